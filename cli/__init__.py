@@ -1,0 +1,1 @@
+"""The `embedgpu` command: argument parsing and printing."""

@@ -1,0 +1,57 @@
+"""StarSpace embeddings, trained on the GPU or the CPU.
+
+The names in `__all__` are the public API. Submodules are internal, except `embedgpu.starwrap`.
+"""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from embedgpu.errors import (
+    DataError,
+    DeviceError,
+    DivergenceError,
+    EmbedGPUError,
+    ModelFileError,
+    OutputError,
+    ResourceError,
+    SettingsError,
+)
+
+if TYPE_CHECKING:
+    from embedgpu.api import load, train
+    from embedgpu.evaluation import Metrics
+    from embedgpu.model import Model
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataError",
+    "DeviceError",
+    "DivergenceError",
+    "EmbedGPUError",
+    "Metrics",
+    "Model",
+    "ModelFileError",
+    "OutputError",
+    "ResourceError",
+    "SettingsError",
+    "load",
+    "train",
+]
+
+# In a checkout, cli/, cuda_kernels/ and datasets/ lie beside this package instead of inside it.
+if not (Path(__file__).parent / "cuda_kernels").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+_LAZY_MODULES = {"load": "api", "train": "api", "Metrics": "evaluation", "Model": "model"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import NumPy and Numba only when they are needed, so that `--help` is instant."""
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Training and ranking with Numba, on threads."""

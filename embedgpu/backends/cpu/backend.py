@@ -1,0 +1,57 @@
+"""The CPU backend."""
+
+import numpy as np
+
+from embedgpu.backends.base import Exclusions, Ranking, Trainer, Vectors
+from embedgpu.backends.cpu import ranking
+from embedgpu.backends.cpu.trainer import CpuTrainer
+from embedgpu.corpus import Bags
+from embedgpu.parallel import chunks, for_each, usable_threads
+from embedgpu.settings import Settings
+from embedgpu.tables import Tables, aligned_zeros
+from embedgpu.training.plan import Job
+
+_BAGS_PER_TASK = 1024
+_QUERIES_PER_TASK = 512
+
+
+class CpuBackend:
+    def __init__(self, threads: int) -> None:
+        self._threads = usable_threads(threads)
+        self.name = "the CPU"
+
+    def trainer(self, job: Job, tables: Tables) -> Trainer:
+        return CpuTrainer(job, tables)
+
+    def project(self, table: np.ndarray, bags: Bags, settings: Settings) -> Vectors:
+        out = np.zeros((bags.size, settings.dim), np.float32)
+        parts = list(chunks(bags.size, _BAGS_PER_TASK))
+        for_each(
+            lambda part: ranking.project(table, bags.take(part), settings.cosine, settings.p, out[part]),
+            parts,
+            max(1, min(self._threads, len(parts))),
+        )
+        return Vectors(out, settings.dim)
+
+    def to_host(self, vectors: Vectors) -> np.ndarray:
+        return vectors.array
+
+    def rank(self, queries: Vectors, answers: Vectors, candidates: Vectors, excluded: Exclusions, k: int) -> Ranking:
+        count = len(queries.array)
+        out = Ranking(
+            answer_scores=np.empty(count, np.float32),
+            better=np.zeros(count, np.int32),
+            tied=np.zeros(count, np.int32),
+            top_scores=np.full((count, k), -np.inf, np.float32),
+            top_ids=np.full((count, k), -1, np.int32),
+        )
+
+        def rank_part(part: slice) -> None:
+            panels = aligned_zeros(ranking.STRIP * queries.dim)
+            scores = aligned_zeros(ranking.STRIP * ranking.QUERY_BLOCK)
+            arrays = queries.array, answers.array, candidates.array
+            ranking.rank(*arrays, excluded, part.start, part.stop, panels, scores, out)
+
+        parts = list(chunks(count, min(_QUERIES_PER_TASK, max(32, -(-count // self._threads)))))
+        for_each(rank_part, parts, max(1, min(self._threads, len(parts))))
+        return out.sorted()

@@ -1,0 +1,128 @@
+"""Projecting bags and ranking candidates, compiled."""
+
+import numpy as np
+
+from embedgpu.backends.base import SMALLEST_NORM, Exclusions, Ranking
+from embedgpu.compiled.intrinsics import trailing_zeros
+from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.compiled.simd import LANES, at_least, load, splat, store
+from embedgpu.corpus import Bags
+
+QUERY_BLOCK = 4
+PANEL = 2 * LANES  # Candidates that are scored together, stored dimension by dimension.
+STRIP = 16 * PANEL  # Candidates that stay in cache while a thread's queries pass over them.
+
+
+@compiled
+def project(table: np.ndarray, bags: Bags, cosine: bool, length_power: float, out: np.ndarray) -> None:
+    for bag in range(len(bags.spans)):
+        vector, size = out[bag], 0
+        for span in (0, 2):
+            for position in range(bags.spans[bag, span], bags.spans[bag, span + 1]):
+                row = table[bags.tokens[position]]
+                weight = bags.weights[position] if len(bags.weights) else np.float32(1)
+                size += 1
+                for column in range(len(vector)):
+                    vector[column] += weight * row[column]
+        divisor = float(max(size, 1)) ** length_power
+        if cosine:
+            square = 0.0
+            for column in range(len(vector)):
+                square += np.float64(vector[column]) * np.float64(vector[column])
+            divisor = max(np.sqrt(square), SMALLEST_NORM)
+        for column in range(len(vector)):
+            vector[column] /= np.float32(divisor)
+
+
+@inlined
+def _score_panel(
+    queries: np.ndarray, query: int, last: int, panels: np.ndarray, panel: int, scores: np.ndarray, index: int
+) -> None:
+    """Score four queries against a panel. Every score sums its terms in the same order, so equal vectors tie."""
+    q0, q1, q2, q3 = (
+        queries[query], queries[min(query + 1, last)], queries[min(query + 2, last)], queries[min(query + 3, last)]
+    )  # fmt: skip
+    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(np.float32(0))
+    for column in range(queries.shape[1]):
+        low, high = load(panels, panel + column * PANEL), load(panels, panel + column * PANEL + LANES)
+        x0, x1, x2, x3 = splat(q0[column]), splat(q1[column]), splat(q2[column]), splat(q3[column])
+        a0, a1, a2, a3 = a0 + x0 * low, a1 + x1 * low, a2 + x2 * low, a3 + x3 * low
+        b0, b1, b2, b3 = b0 + x0 * high, b1 + x1 * high, b2 + x2 * high, b3 + x3 * high
+    store(scores, index, a0)
+    store(scores, index + LANES, b0)
+    store(scores, index + STRIP, a1)
+    store(scores, index + STRIP + LANES, b1)
+    store(scores, index + 2 * STRIP, a2)
+    store(scores, index + 2 * STRIP + LANES, b2)
+    store(scores, index + 3 * STRIP, a3)
+    store(scores, index + 3 * STRIP + LANES, b3)
+
+
+@inlined
+def _is_worse(score: np.float32, candidate: int, other_score: np.float32, other: int) -> bool:
+    return score < other_score or (score == other_score and candidate < other)
+
+
+@helper
+def _replace_worst(scores: np.ndarray, ids: np.ndarray, score: np.float32, candidate: int) -> None:
+    """The arrays are a heap with the worst entry first."""
+    node, child = 0, 1
+    while child < len(ids):
+        if child + 1 < len(ids) and _is_worse(scores[child + 1], ids[child + 1], scores[child], ids[child]):
+            child += 1
+        if _is_worse(score, candidate, scores[child], ids[child]):
+            break
+        scores[node], ids[node] = scores[child], ids[child]
+        node, child = child, 2 * child + 1
+    scores[node], ids[node] = score, candidate
+
+
+@inlined
+def _tally(scores: np.ndarray, first: int, query: int, out: Ranking) -> None:
+    """Take in one query's scores for a strip. NaN marks a candidate that does not compete."""
+    answer, better, tied = out.answer_scores[query], np.int32(0), np.int32(0)
+    for i in range(STRIP):
+        better = np.int32(better + np.int32(scores[i] > answer))
+        tied = np.int32(tied + np.int32(scores[i] == answer))
+    out.better[query] += better
+    out.tied[query] += tied
+    if out.top_ids.shape[1]:
+        top_scores, top_ids = out.top_scores[query], out.top_ids[query]
+        for start in range(0, STRIP, LANES):
+            promising = at_least(load(scores, start), splat(top_scores[0]))
+            while promising:
+                i = start + trailing_zeros(promising)
+                promising &= promising - np.uint64(1)
+                if scores[i] >= top_scores[0]:
+                    _replace_worst(top_scores, top_ids, scores[i], first + i)
+
+
+@compiled
+def rank(
+    queries: np.ndarray, answers: np.ndarray, candidates: np.ndarray, excluded: Exclusions, start: int, stop: int,
+    panels: np.ndarray, scores: np.ndarray, out: Ranking,
+) -> None:  # fmt: skip
+    """Rank for queries[start:stop]. `panels` and `scores` are scratch space."""
+    dim = queries.shape[1]
+    for query in range(start, stop):
+        sums = splat(np.float32(0))
+        for column in range(dim):
+            sums += splat(queries[query, column]) * splat(answers[query, column])
+        store(scores, 0, sums)
+        out.answer_scores[query] = scores[0]
+    for first in range(0, len(candidates), STRIP):
+        count = min(STRIP, len(candidates) - first)
+        for i in range(count):
+            for column in range(dim):
+                panels[(i // PANEL * dim + column) * PANEL + i % PANEL] = candidates[first + i, column]
+        for block in range(start, stop, QUERY_BLOCK):
+            for i in range(0, count, PANEL):
+                _score_panel(queries, block, stop - 1, panels, i * dim, scores, i)
+            for query in range(block, min(block + QUERY_BLOCK, stop)):
+                row = scores[(query - block) * STRIP :]
+                for i in range(count, STRIP):
+                    row[i] = np.nan
+                for entry in range(excluded.starts[query], excluded.starts[query + 1]):
+                    if first <= excluded.ids[entry] < first + count:
+                        row[excluded.ids[entry] - first] = np.nan
+                _tally(row, first, query, out)

@@ -1,0 +1,257 @@
+"""The training step for one tile, and a thread's loop over tiles. `cuda_kernels/train.cu` is the twin."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.backends.base import SMALLEST_NORM
+from embedgpu.backends.cpu.losses import IGNORED, hinge, softmax
+from embedgpu.backends.cpu.rows import (
+    add_scaled,
+    cap_length,
+    dot,
+    dot_with_four,
+    prefetch_row,
+    scale_row,
+    weighted_sum,
+)
+from embedgpu.compiled.intrinsics import fetch_add, float_bits, prefetch
+from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.compiled.random import survives
+from embedgpu.compiled.simd import LANES
+from embedgpu.corpus import Corpus
+from embedgpu.sampling import Draws, Sampler, count_features, draw_tile
+from embedgpu.tables import aligned_zeros
+from embedgpu.training.plan import ADAGRAD_EPSILON, SMALLEST_PUSH, Rule
+
+_ROWS_AHEAD = 12
+_LHS, _RHS = 0, 1
+
+
+class Weights(NamedTuple):
+    """What all threads update, without locks. Rows are numbered through both tables."""
+
+    table: np.ndarray  # float32, flat.
+    squares: np.ndarray  # float32 (rows, 2): Adagrad's sum for each side.
+    damping: np.ndarray  # float32 (rows,)
+    width: int
+    rhs_offset: int  # The first row of the right-hand table.
+
+
+class Workspace(NamedTuple):
+    """One thread's scratch space."""
+
+    draws: Draws
+    # The tile's features after dropout, bag after bag.
+    rows: np.ndarray
+    offsets: np.ndarray  # Of each row in the flat table.
+    feature_weights: np.ndarray
+    # Per bag.
+    bag_starts: np.ndarray
+    fingerprints: np.ndarray  # Equal for equal bags.
+    vectors: np.ndarray  # Flat. After the bags come one gradient per example and one spare row.
+    energies: np.ndarray  # Each vector's squared length divided by dim.
+    # One example at a time.
+    scores: np.ndarray
+    picked: np.ndarray
+    pulls: np.ndarray
+    # What the examples leave for the update.
+    answer_pulls: np.ndarray  # 0 where there is no update.
+    push_counts: np.ndarray  # Per negative: how many examples push it,
+    pushers: np.ndarray  # their vectors,
+    pushes: np.ndarray  # how hard,
+    push_energies: np.ndarray  # and the sum of their energies.
+
+    @classmethod
+    def empty(cls, sampler: Sampler, width: int, features: int) -> "Workspace":
+        size, negatives, vectors = sampler.tile_size, sampler.negatives, sampler.bags + sampler.tile_size + 4
+        return cls(
+            draws=Draws.empty(sampler),
+            rows=np.zeros(features + _ROWS_AHEAD, np.int64),
+            offsets=np.zeros(features + _ROWS_AHEAD, np.int64),
+            feature_weights=np.empty(features + _ROWS_AHEAD, np.float32),
+            bag_starts=np.zeros(sampler.bags + 1, np.int64),
+            fingerprints=np.zeros(sampler.bags, np.uint32),
+            vectors=aligned_zeros(vectors * width),
+            energies=np.zeros(vectors, np.float32),
+            scores=np.full(negatives + 2 * LANES, IGNORED),
+            picked=np.zeros(negatives + 1, np.int64),
+            pulls=np.zeros(negatives + 1, np.float32),
+            answer_pulls=np.zeros(size, np.float32),
+            push_counts=np.zeros(negatives, np.int64),
+            pushers=np.zeros(negatives * size, np.int64),
+            pushes=np.zeros(negatives * size, np.float32),
+            push_energies=np.zeros(negatives, np.float32),
+        )
+
+
+@helper
+def _list_features(corpus: Corpus, weights: Weights, rule: Rule, work: Workspace) -> None:
+    spans, size, count = work.draws.spans, len(work.answer_pulls), 0
+    for bag in range(len(spans)):
+        drop_below, first_row = (rule.drop_lhs, 0) if bag < size else (rule.drop_rhs, weights.rhs_offset)
+        place = 0
+        for span in (0, 2):
+            for position in range(spans[bag, span], spans[bag, span + 1]):
+                work.rows[count] = first_row + corpus.tokens[position]
+                work.feature_weights[count] = corpus.weights[position] if len(corpus.weights) else 1
+                count += 1 if drop_below == 0 else int(survives(work.draws.dropout_keys[bag], place, drop_below))
+                place += 1
+        work.bag_starts[bag + 1] = count
+    for feature in range(count):
+        work.offsets[feature] = work.rows[feature] * weights.width
+    for bag in range(size, len(spans)):
+        fingerprint = np.uint32(0)
+        for feature in range(work.bag_starts[bag], work.bag_starts[bag + 1]):
+            content = work.rows[feature] + 0x9E3779B9 * float_bits(work.feature_weights[feature])
+            fingerprint = np.uint32((fingerprint ^ fingerprint >> 15) * 0x2C1B3C6D + content)
+        work.fingerprints[bag] = fingerprint
+
+
+@helper
+def _project(weights: Weights, rule: Rule, work: Workspace) -> None:
+    width, fetched, features = weights.width, 0, work.bag_starts[-1]
+    for bag in range(len(work.fingerprints)):
+        start, stop = work.bag_starts[bag], work.bag_starts[bag + 1]
+        while fetched < min(stop + _ROWS_AHEAD, features):
+            prefetch_row(weights.table, work.offsets[fetched], width)
+            fetched += 1
+        square = weighted_sum(
+            weights.table, work.offsets, work.feature_weights, start, stop, width, work.vectors, bag * width
+        )
+        if rule.cosine:
+            factor = np.float32(1) / max(np.sqrt(square), np.float32(SMALLEST_NORM))
+        elif stop - start <= 1:
+            factor = np.float32(1)
+        else:
+            factor = np.float32(stop - start) ** -rule.length_power
+        scale_row(work.vectors, bag * width, width, factor)
+        work.energies[bag] = square * factor * factor / np.float32(rule.dim)
+
+
+@inlined
+def _is_empty(work: Workspace, bag: int) -> bool:
+    return work.bag_starts[bag] == work.bag_starts[bag + 1]
+
+
+@helper
+def _differentiate(rule: Rule, rate: np.float32, width: int, work: Workspace) -> float:
+    """Score each example, and leave its gradient and its pushes in the workspace. Returns the summed loss."""
+    size, negatives, bags, total_loss = len(work.answer_pulls), len(work.push_counts), len(work.fingerprints), 0.0
+    any_empty = False
+    for negative in range(negatives):
+        work.push_counts[negative] = work.push_energies[negative] = 0
+        any_empty |= _is_empty(work, 2 * size + negative)
+    for example in range(size):
+        work.answer_pulls[example] = 0
+        weight, left, right = work.draws.weights[example], example * width, (size + example) * width
+        if weight == 0 or _is_empty(work, example) or _is_empty(work, size + example):
+            continue
+        answer = dot(work.vectors, left, right, width)
+        for first in range(0, negatives, 4):
+            dot_with_four(work.vectors, left, (2 * size + first) * width, width, work.scores, first)
+        work.scores[negatives] = work.scores[negatives + 1] = work.scores[negatives + 2] = IGNORED
+        fingerprint, rivals = work.fingerprints[size + example], work.fingerprints[2 * size :]
+        for negative in range(negatives):
+            work.scores[negative] = IGNORED if rivals[negative] == fingerprint else work.scores[negative]
+        if any_empty:
+            for negative in range(negatives):
+                if _is_empty(work, 2 * size + negative):
+                    work.scores[negative] = IGNORED
+
+        if rule.softmax:
+            loss, count, answer_pull = softmax(answer, work.scores, negatives, work.picked, work.pulls)
+        else:
+            loss, count, answer_pull = hinge(
+                answer, work.scores, negatives, rule.margin, rule.max_violators, work.picked, work.pulls
+            )
+        total_loss += weight * loss + np.float32(0) * answer  # A NaN violates no margin, but must show.
+        if count == 0 or not rule.learns:
+            continue
+        for i in range(count):
+            negative = work.picked[i]
+            work.picked[i] = (2 * size + negative) * width
+            if rate * work.pulls[i] > np.float32(SMALLEST_PUSH):
+                slot = negative * size + work.push_counts[negative]
+                work.pushers[slot], work.pushes[slot] = left, weight * work.pulls[i]
+                work.push_energies[negative] += work.energies[example]
+                work.push_counts[negative] += 1
+        work.picked[count], work.pulls[count] = right, answer_pull
+        # A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
+        work.answer_pulls[example] = min(answer_pull, np.float32(-1e-30))
+        gradient = bags + example
+        square = weighted_sum(work.vectors, work.picked, work.pulls, 0, count + 1, width, work.vectors, gradient * width)
+        work.energies[gradient] = square / np.float32(rule.dim)
+    return total_loss
+
+
+@inlined
+def _step_bag(
+    weights: Weights, rule: Rule, work: Workspace, bag: int, direction: int, energy: np.float32, rate: np.float32
+) -> None:
+    """Move each feature of a bag against one of the workspace's vectors."""
+    side = _LHS if bag < len(work.answer_pulls) else _RHS
+    capped = side == _LHS or weights.rhs_offset == 0
+    for feature in range(work.bag_starts[bag], work.bag_starts[bag + 1]):
+        row, offset = work.rows[feature], work.offsets[feature]
+        prefetch(weights.squares, 2 * work.rows[feature + 4])
+        step = rate * work.feature_weights[feature] * weights.damping[row]
+        if rule.adagrad:
+            seen = weights.squares[row, side] + energy
+            weights.squares[row, side] = seen
+            step /= np.sqrt(seen + np.float32(ADAGRAD_EPSILON))
+        if step != 0:
+            square = add_scaled(weights.table, offset, work.vectors, direction, -step, weights.width)
+            if capped:
+                cap_length(weights.table, offset, weights.width, square, rule.max_norm)
+
+
+@helper
+def _update(weights: Weights, rule: Rule, rate: np.float32, work: Workspace) -> None:
+    size, bags, width = len(work.answer_pulls), len(work.fingerprints), weights.width
+    for example in range(size):
+        if work.answer_pulls[example] != 0:
+            step, gradient = rate * work.draws.weights[example], bags + example
+            _step_bag(weights, rule, work, example, gradient * width, work.energies[gradient], step)
+            step *= work.answer_pulls[example]
+            _step_bag(weights, rule, work, size + example, example * width, work.energies[example], step)
+    spare = (bags + size) * width
+    for negative in range(len(work.push_counts)):
+        start, stop = negative * size, negative * size + work.push_counts[negative]
+        while start < stop:
+            # All pushes on a negative are written as one, except when StarSpace's order is wanted.
+            end = start + 1 if rule.serial else stop
+            energy = work.energies[work.pushers[start] // width] if rule.serial else work.push_energies[negative]
+            weighted_sum(work.vectors, work.pushers, work.pushes, start, end, width, work.vectors, spare)
+            _step_bag(weights, rule, work, 2 * size + negative, spare, energy, rate)
+            start = end
+
+
+@compiled
+def train_tiles(
+    sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, cursor: np.ndarray, tile: int, stop: int,
+    losses: np.ndarray, first_epoch: int,
+) -> tuple[int, int]:  # fmt: skip
+    """Train on `tile`, then on tiles claimed from the shared `cursor`, until `stop`.
+
+    Returns early, with a tile's number and its count of features, if the workspace is too small for it.
+    """
+    while tile < stop:
+        draw_tile(sampler, tile, work.draws)
+        features = count_features(work.draws)
+        if features + _ROWS_AHEAD > len(work.rows):
+            return tile, features
+        rate = np.float32(rule.start_rate - tile * rule.rate_drop)
+        _list_features(sampler.corpus, weights, rule, work)
+        _project(weights, rule, work)
+        epoch = tile // (sampler.pair_tiles + sampler.word_tiles)
+        losses[epoch - first_epoch] += _differentiate(rule, rate, weights.width, work)
+        _update(weights, rule, rate, work)
+        tile = fetch_add(cursor, 1)
+    return stop, 0
+
+
+@compiled
+def cap_rows(weights: Weights, start: int, stop: int, max_norm: np.float32) -> None:
+    for offset in range(start * weights.width, stop * weights.width, weights.width):
+        cap_length(weights.table, offset, weights.width, dot(weights.table, offset, offset, weights.width), max_norm)

@@ -1,0 +1,88 @@
+"""Hogwild training on threads."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from embedgpu.backends.cpu.step import Weights, Workspace, cap_rows, train_tiles
+from embedgpu.memory import host_memory_limit, require_memory
+from embedgpu.parallel import chunks, usable_threads
+from embedgpu.sampling import Sampler
+from embedgpu.tables import Tables
+from embedgpu.training.plan import Job, Rule
+
+PREFERRED_TILE = 16
+_FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
+_CACHE_LINE = 16  # Elements that keep two threads' counters apart.
+
+
+class CpuTrainer:
+    def __init__(self, job: Job, tables: Tables) -> None:
+        size = job.tile_size(PREFERRED_TILE)
+        self.sampler = job.sampler.with_tile_size(size)
+        self._threads = 1 if job.serial else max(1, min(usable_threads(job.settings.thread), job.safe_width // size))
+        self.in_flight = self._threads * size
+        self.first_slice = self._threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
+        self._job, self._capped_rows = job, tables.rows
+        self._rule = Rule.of(job.settings, self.sampler, serial=job.serial)
+        rows, width = tables.rows_of_both.shape
+        self._weights = Weights(
+            table=tables.storage.reshape(-1),
+            squares=np.zeros((rows, 2), np.float32),
+            damping=job.damping(self.in_flight - size, rows),
+            width=width,
+            rhs_offset=rows - tables.rows,
+        )
+        scratch = self._threads * (4 * width * (self.sampler.bags + size) + 12 * self.sampler.negatives * size)
+        remedy = "Lower -negSearchLimit, -batchSize or -thread."
+        require_memory(scratch, host_memory_limit(), "The threads' scratch space", "this machine", remedy)
+        self._workspaces: dict[tuple[int, int], Workspace] = {}
+        self._pool = ThreadPoolExecutor(self._threads)
+        self._run(self.sampler, self._rule, 0, 0)  # Compile now, so that no slice is mistaken for a slow one.
+        self.write_back()
+
+    def train(self, first: int, stop: int) -> np.ndarray:
+        return self._run(self.sampler, self._rule, first, stop)
+
+    def validate(self) -> float:
+        assert self._job.validation is not None
+        sampler = self._job.validation.with_tile_size(self.sampler.tile_size)
+        rule = self._rule._replace(learns=False)
+        parts = chunks(sampler.tiles, self.first_slice)
+        return sum(self._run(sampler, rule, part.start, part.stop).sum() for part in parts)
+
+    def write_back(self) -> None:
+        # Rows are capped as they are written. This catches those that never were, or lost a race.
+        parts = chunks(self._capped_rows, max(4096, -(-self._capped_rows // self._threads)))
+        list(self._pool.map(lambda part: cap_rows(self._weights, part.start, part.stop, self._rule.max_norm), parts))
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _run(self, sampler: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        first_epoch = first // sampler.tiles
+        epochs = max(first, stop - 1) // sampler.tiles - first_epoch + 1
+        losses = np.zeros((self._threads, epochs + _CACHE_LINE))
+        cursor = np.full(_CACHE_LINE, first + self._threads, np.int64)
+
+        def work(thread: int) -> None:
+            key, tile, features = (thread, sampler.negatives), first + thread, 0
+            while True:
+                if features or key not in self._workspaces:
+                    self._workspaces[key] = Workspace.empty(sampler, self._weights.width, 2 * features + 4096)
+                tile, features = train_tiles(
+                    sampler, self._weights, rule, self._workspaces[key], cursor, tile, stop, losses[thread], first_epoch
+                )
+                if tile == stop:
+                    return
+
+        workers = []
+        try:
+            for thread in range(self._threads):
+                workers.append(self._pool.submit(work, thread))
+            for worker in workers:
+                worker.result()
+        finally:
+            cursor[0] = stop
+            wait(workers)
+        return losses[:, :epochs].sum(axis=0)

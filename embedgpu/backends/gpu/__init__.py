@@ -1,0 +1,1 @@
+"""Training and ranking with CUDA kernels, through CuPy."""

@@ -1,0 +1,1 @@
+"""Numba support: the compiler decorator and machine-level primitives."""

@@ -1,0 +1,87 @@
+"""Single machine operations that Numba does not expose."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from embedgpu.compiled.jit import source_stamp
+
+source_stamp(__name__)
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make an intrinsic from a function of (IR builder, *IR values).
+
+    A parameter of type `None` is an array, and arrives as the pointer to its data.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            operands = [
+                context.make_array(actual)(context, builder, value).data if declared is None else value
+                for declared, actual, value in zip(parameters, signature.args, values, strict=True)
+            ]
+            value = emit(builder, *operands)
+            return context.get_dummy_value() if result is types.void else value
+
+        def typed(*actual: Any) -> Any:
+            return result(*(declared or each for declared, each in zip(parameters, actual, strict=True))), generate
+
+        # Numba reads the number of arguments from the Python signature.
+        by_arity: list[Callable[..., Any]] = [
+            lambda _, a: typed(a),
+            lambda _, a, b: typed(a, b),
+            lambda _, a, b, c: typed(a, b, c),
+        ]
+        definition = by_arity[len(parameters) - 1]
+        definition.__name__, definition.__module__, definition.__doc__ = emit.__name__, emit.__module__, emit.__doc__
+        return intrinsic(definition)
+
+    return decorate
+
+
+@operation(types.uint64, types.uint64, types.uint64)
+def multiply_high(builder: Any, a: Any, b: Any) -> Any:
+    """The upper 64 bits of a product."""
+    wide = ir.IntType(128)
+    return builder.trunc(builder.lshr(builder.mul(builder.zext(a, wide), builder.zext(b, wide)), wide(64)), I64)
+
+
+@operation(types.int64, types.uint64)
+def trailing_zeros(builder: Any, value: Any) -> Any:
+    return builder.cttz(value, cgutils.false_bit)
+
+
+@operation(types.uint32, types.float32)
+def float_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, I32)
+
+
+@operation(types.int64, None, types.int64)
+def fetch_add(builder: Any, counter: Any, amount: Any) -> Any:
+    """Atomically add to the first element of an int64 array, and return its old value."""
+    return builder.atomic_rmw("add", counter, amount, "monotonic")
+
+
+@operation(types.uint64, None, types.int64)
+def load_word(builder: Any, data: Any, index: Any) -> Any:
+    """Eight bytes from any position of a byte array. They must all lie inside it."""
+    return builder.load(builder.bitcast(builder.gep(data, [index]), I64.as_pointer()), align=1)
+
+
+@operation(types.void, None, types.int64, types.uint64)
+def store_word(builder: Any, data: Any, index: Any, word: Any) -> None:
+    builder.store(word, builder.bitcast(builder.gep(data, [index]), I64.as_pointer()), align=1)
+
+
+@operation(types.void, None, types.int64)
+def prefetch(builder: Any, data: Any, index: Any) -> None:
+    """Start loading an element's cache line. Any index is safe."""
+    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(builder.gep(data, [index]), I8.as_pointer()), I32(0), I32(3), I32(1)])

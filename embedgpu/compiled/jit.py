@@ -1,0 +1,87 @@
+"""The decorator for compiled functions: no GIL, no allocation, cached on disk."""
+
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numba
+from numba.core import event
+
+from embedgpu.caches import cache_folder
+
+F = TypeVar("F", bound=Callable[..., Any])
+log = logging.getLogger("embedgpu")
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_stamps: dict[str, str] = {}
+
+
+def source_stamp(module_name: str) -> str:
+    """A hash of a module's source and of the compiled modules that it has imported.
+
+    Numba's cache watches only the file that defines a function, not the files it calls into.
+    """
+    if module_name not in _stamps:
+        module = sys.modules[module_name]
+        used = {
+            value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+            for value in vars(module).values()
+        }
+        digest = hashlib.sha256(Path(str(module.__file__)).read_bytes())
+        for name in sorted(used & _stamps.keys() - {module_name}):
+            digest.update(_stamps[name].encode())
+        digest.update(_stamps.get(__name__, "").encode())
+        _stamps[module_name] = digest.hexdigest()[:16]
+    return _stamps[module_name]
+
+
+def numba_cache_folder() -> Path:
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "numba")
+
+
+def compiled(function: F) -> F:
+    """Compile a function that Python calls. It cannot allocate: callers pass every buffer."""
+    # Numba reads the folder now, so the rest of the process keeps its own setting.
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(numba_cache_folder() / source_stamp(function.__module__))
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # No folder can be written: compile in each process.
+        return numba.njit(**_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+def helper(function: F) -> F:
+    """Compile a function that only compiled code calls."""
+    source_stamp(function.__module__)
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: F) -> F:
+    """Like `helper`, for a small function on a hot path: passing arrays to a real call costs more than its work."""
+    source_stamp(function.__module__)
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+class _FirstCompileNotice(event.Listener):
+    """Explains the pause of a first run."""
+
+    announced = False
+
+    def on_start(self, compilation: Any) -> None:
+        if not self.announced and compilation.data["dispatcher"].py_func.__module__ in _stamps:
+            self.announced = True
+            log.info("compiling for this processor; this happens once and takes some seconds")
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+source_stamp(__name__)
+event.register("numba:compile", _FirstCompileNotice())

@@ -1,0 +1,108 @@
+"""A vector of 16 floats for compiled code. LLVM maps it to the processor's own registers.
+
+Rows are padded to whole vectors, so loops over a row need neither a tail nor Numba's auto-vectoriser,
+whose set-up costs more than a row of 100 floats does.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import ConcreteTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+from embedgpu.compiled.intrinsics import I32, operation
+from embedgpu.compiled.jit import source_stamp
+
+source_stamp(__name__)
+LANES = 16
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_FUSABLE = ("contract",)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"embedgpu.float32x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+vector = VectorType()
+
+
+def _address(builder: Any, data: Any, index: Any) -> Any:
+    return builder.bitcast(builder.gep(data, [index]), _VECTOR.as_pointer())
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def _fold(builder: Any, a: Any, b: Any, run: int, count: int) -> Any:
+    """Lay `a` and `b` end to end, and add each of the first `count` lanes in even runs to its twin in the next."""
+    lanes = [i // run * 2 * run + i % run for i in range(count)]
+    return builder.fadd(_shuffle(builder, a, b, lanes), _shuffle(builder, a, b, [lane + run for lane in lanes]))
+
+
+@operation(vector, None, types.int64)
+def load(builder: Any, data: Any, index: Any) -> Any:
+    """The vector that starts at a flat index of a contiguous float32 array."""
+    return builder.load(_address(builder, data, index), align=4)
+
+
+@operation(types.void, None, types.int64, vector)
+def store(builder: Any, data: Any, index: Any, value: Any) -> None:
+    builder.store(value, _address(builder, data, index), align=4)
+
+
+@operation(vector, types.float32)
+def splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, I32(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
+@operation(types.float32, vector)
+def total(builder: Any, value: Any) -> Any:
+    for run in (8, 4, 2, 1):
+        value = _fold(builder, value, value, run, run)
+    return builder.extract_element(value, I32(0))
+
+
+@operation(types.void, None, types.int64, types.UniTuple(vector, 4))
+def store_totals(builder: Any, data: Any, index: Any, values: Any) -> None:
+    """Store the totals of four vectors side by side, at a third of the cost of four `total` calls."""
+    a, b, c, d = cgutils.unpack_tuple(builder, values, 4)
+    sums = _fold(builder, _fold(builder, a, b, 8, 16), _fold(builder, c, d, 8, 16), 4, 16)
+    sums = _fold(builder, sums, sums, 2, 8)
+    sums = _fold(builder, sums, sums, 1, 4)
+    builder.store(sums, builder.bitcast(builder.gep(data, [index]), sums.type.as_pointer()), align=4)
+
+
+@operation(types.uint64, vector, vector)
+def at_least(builder: Any, a: Any, b: Any) -> Any:
+    """A bit for each lane in which a >= b."""
+    return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", a, b), ir.IntType(LANES)), ir.IntType(64))
+
+
+@infer_global(operator.add)
+@infer_global(operator.iadd)
+@infer_global(operator.mul)
+class _Arithmetic(ConcreteTemplate):
+    cases = (vector(vector, vector),)
+
+
+@lower_builtin(operator.add, vector, vector)
+@lower_builtin(operator.iadd, vector, vector)
+def _add(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+    return builder.fadd(*operands, flags=_FUSABLE)
+
+
+@lower_builtin(operator.mul, vector, vector)
+def _multiply(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+    return builder.fmul(*operands, flags=_FUSABLE)

@@ -1,0 +1,60 @@
+"""Examples as flat arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Corpus(NamedTuple):
+    """Lines of bags of features.
+
+    A line's first bag holds its words and may be empty. The others are its items: one label each in the
+    fastText format, one document each in labelDoc. Free text has the first bag only.
+    """
+
+    tokens: np.ndarray  # int32 rows of the table.
+    weights: np.ndarray  # float32, one per token; empty if all are 1.
+    bag_starts: np.ndarray  # int64 offsets into tokens, and the end.
+    line_starts: np.ndarray  # int64 offsets into bag_starts, and the end.
+    line_weights: np.ndarray  # float32, one per line; empty if all are 1.
+
+    @property
+    def lines(self) -> int:
+        return len(self.line_starts) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self)
+
+
+class Bags(NamedTuple):
+    """Bags picked from a token array. Row (a, b, c, d) of `spans` is tokens[a:b] followed by tokens[c:d]."""
+
+    tokens: np.ndarray
+    weights: np.ndarray
+    spans: np.ndarray
+
+    @classmethod
+    def between(cls, tokens: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> "Bags":
+        stops = starts[1:]
+        return cls(tokens, weights, np.stack([starts[:-1], stops, stops, stops], axis=1))
+
+    @classmethod
+    def of_corpus(cls, corpus: Corpus) -> "Bags":
+        return cls.between(corpus.tokens, corpus.weights, corpus.bag_starts)
+
+    @classmethod
+    def of_rows(cls, rows: np.ndarray) -> "Bags":
+        """Each row alone in a bag."""
+        return cls.between(rows.astype(np.int32), np.empty(0, np.float32), np.arange(len(rows) + 1, dtype=np.int64))
+
+    @property
+    def size(self) -> int:
+        return len(self.spans)
+
+    def take(self, which: slice | np.ndarray) -> "Bags":
+        return self._replace(spans=self.spans[which])
+
+    def rows(self, index: int) -> list[int]:
+        start, stop, resume, end = self.spans[index].tolist()
+        return self.tokens[start:stop].tolist() + self.tokens[resume:end].tolist()

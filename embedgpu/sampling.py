@@ -1,0 +1,261 @@
+"""Drawing pairs and negatives as spans of the token array. Only this file knows the train modes.
+
+`cuda_kernels/sampler.cuh` is its twin and makes the same draws. Training is a numbered sequence of tiles.
+A tile has `tile_size` pairs that share `negatives` negatives, and its number and the seed decide all of them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.compiled.intrinsics import prefetch
+from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.compiled.random import below, draw, shuffled
+from embedgpu.corpus import Bags, Corpus
+from embedgpu.errors import DataError
+from embedgpu.settings import Settings
+from embedgpu.text.symbols import offsets_of
+
+RUN = 8  # Word examples are shuffled in runs of neighbours, which share most of their rows.
+_ORDER, _EXAMPLES, _NEGATIVES, _ROTATION = range(4)
+_NO_SPANS = (0, 0, 0, 0)
+Spans = tuple[int, int, int, int]
+
+
+class Sampler(NamedTuple):
+    """A corpus and how to draw from it."""
+
+    corpus: Corpus
+    word_starts: np.ndarray  # int64: the word examples before each line, and their total.
+    run_lines: np.ndarray  # int32: the line in which each run of word examples starts.
+    pairs: int  # Per epoch.
+    words: int
+    mode: int
+    label_doc: bool
+    window: int
+    word_weight: np.float32
+    tile_size: int
+    negatives: int
+    pair_tiles: int
+    word_tiles: int
+    seed: np.uint64
+
+    @classmethod
+    def of(cls, corpus: Corpus, settings: Settings, tile_size: int = 1) -> "Sampler":
+        word_starts = offsets_of(words_per_line(corpus, settings))
+        runs_before = -(-word_starts // RUN)
+        pairs, words = 0 if settings.train_mode == 5 else corpus.lines, int(word_starts[-1])
+        if settings.has_word_examples and not words:
+            raise DataError("-trainWord needs words, and the usable lines hold only labels.")
+        return cls(
+            corpus=corpus,
+            word_starts=word_starts,
+            run_lines=np.repeat(np.arange(len(word_starts) - 1, dtype=np.int32), np.diff(runs_before)),
+            pairs=pairs,
+            words=words,
+            mode=settings.train_mode,
+            label_doc=settings.label_doc,
+            window=settings.ws,
+            word_weight=np.float32(settings.word_weight if pairs else 1),
+            tile_size=0,
+            negatives=min(settings.neg_search_limit, pairs or words),
+            pair_tiles=0,
+            word_tiles=0,
+            seed=np.uint64(settings.seed),
+        ).with_tile_size(tile_size)
+
+    def with_tile_size(self, size: int) -> "Sampler":
+        word_slots = len(self.run_lines) * RUN
+        return self._replace(tile_size=size, pair_tiles=-(-self.pairs // size), word_tiles=-(-word_slots // size))
+
+    @property
+    def examples(self) -> int:
+        """Per epoch."""
+        return self.pairs + self.words
+
+    @property
+    def tiles(self) -> int:
+        """Per epoch."""
+        return self.pair_tiles + self.word_tiles
+
+    @property
+    def bags(self) -> int:
+        """Per tile: the left sides, the right sides, then the negatives."""
+        return 2 * self.tile_size + self.negatives
+
+
+def words_per_line(corpus: Corpus, settings: Settings) -> np.ndarray:
+    """The word examples of each line in one epoch: its words, or in labelDoc its mean document length."""
+    if not settings.has_word_examples:
+        return np.empty(0, np.int64)
+    first_bags, ends = corpus.line_starts[:-1], corpus.line_starts[1:]
+    if not settings.label_doc:
+        return corpus.bag_starts[first_bags + 1] - corpus.bag_starts[first_bags]
+    return -((corpus.bag_starts[first_bags + 1] - corpus.bag_starts[ends]) // (ends - first_bags - 1))
+
+
+class Draws(NamedTuple):
+    """What was drawn for one tile."""
+
+    spans: np.ndarray  # int64 (bags, 4); all 0 where the last tile has no example.
+    dropout_keys: np.ndarray  # uint32 (bags,)
+    lines: np.ndarray  # int64 (bags,)
+    keys: np.ndarray  # uint64 (bags,)
+    weights: np.ndarray  # float32 (tile_size,)
+
+    @classmethod
+    def empty(cls, sampler: Sampler) -> "Draws":
+        bags = sampler.bags
+        return cls(
+            spans=np.zeros((bags, 4), np.int64),
+            dropout_keys=np.zeros(bags, np.uint32),
+            lines=np.zeros(bags, np.int64),
+            keys=np.zeros(bags, np.uint64),
+            weights=np.zeros(sampler.tile_size, np.float32),
+        )
+
+
+@inlined
+def _pair(corpus: Corpus, mode: int, line: int, key: np.uint64) -> tuple[Spans, Spans]:
+    starts, words, end = corpus.bag_starts, corpus.line_starts[line], corpus.line_starts[line + 1]
+    first = words + 1
+    picked = first + 1 if mode == 4 else first + below(draw(key, 0), end - first)
+    item = (starts[picked], starts[picked + 1], 0, 0)
+    if mode == 0:
+        return (starts[words], starts[first], 0, 0), item
+    if mode == 1:
+        return (starts[words], starts[picked], starts[picked + 1], starts[end]), item
+    if mode == 4:
+        return (starts[words], starts[picked], 0, 0), item
+    words_and_item = (starts[words], starts[first], starts[picked], starts[picked + 1])
+    if mode == 2:
+        return words_and_item, (starts[first], starts[picked], starts[picked + 1], starts[end])
+    other = first + below(draw(key, 1), end - first - 1)
+    other += int(other >= picked)
+    return words_and_item, (starts[other], starts[other + 1], 0, 0)
+
+
+@inlined
+def _negative(corpus: Corpus, mode: int, line: int, key: np.uint64) -> Spans:
+    starts, first, end = corpus.bag_starts, corpus.line_starts[line] + 1, corpus.line_starts[line + 1]
+    picked = first + below(draw(key, 0), end - first)
+    if mode == 2:
+        return starts[first], starts[picked], starts[picked + 1], starts[end]
+    return starts[picked], starts[picked + 1], 0, 0
+
+
+@inlined
+def _word_pair(sampler: Sampler, line: int, slot: int, rotation: np.uint64) -> tuple[Spans, Spans]:
+    """The context and the word of a line's word example number `slot`."""
+    starts, bag = sampler.corpus.bag_starts, sampler.corpus.line_starts[line]
+    position = starts[bag] + slot
+    if sampler.label_doc:
+        # A stretch from a random start visits each token as often as one random document would.
+        bag, end = bag + 1, sampler.corpus.line_starts[line + 1]
+        length = starts[end] - starts[bag]
+        position = starts[bag] + (slot + below(draw(rotation, line), length)) % length
+        while end - bag > 1:
+            middle = (bag + end) >> 1
+            bag, end = (middle, end) if starts[middle] <= position else (bag, middle)
+    left, right = max(starts[bag], position - sampler.window), min(starts[bag + 1], position + sampler.window)
+    return (left, position, position + 1, right), (position, position + 1, 0, 0)
+
+
+@inlined
+def _word_negative(sampler: Sampler, line: int, key: np.uint64) -> Spans:
+    starts, bag = sampler.corpus.bag_starts, sampler.corpus.line_starts[line]
+    if sampler.label_doc:
+        bag += 1 + below(draw(key, 0), sampler.corpus.line_starts[line + 1] - bag - 1)
+    length = starts[bag + 1] - starts[bag]
+    position = starts[bag] + below(draw(key, 1), length)
+    return position, position + min(length, 1), 0, 0
+
+
+@inlined
+def _put(spans: np.ndarray, bag: int, value: Spans) -> None:
+    spans[bag, 0], spans[bag, 1], spans[bag, 2], spans[bag, 3] = value
+
+
+@helper
+def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
+    corpus, size = sampler.corpus, sampler.tile_size
+    tiles = sampler.pair_tiles + sampler.word_tiles
+    epoch, place = number // tiles, number % tiles
+    # Pair tiles are spread evenly among word tiles.
+    pairs_before = place * sampler.pair_tiles // tiles
+    of_words = (place + 1) * sampler.pair_tiles // tiles == pairs_before
+    place = place - pairs_before if of_words else pairs_before
+    key = draw(draw(sampler.seed, epoch), int(of_words))
+    order, examples, negatives = draw(key, _ORDER), draw(key, _EXAMPLES), draw(key, _NEGATIVES)
+
+    # Lines, then their bags, then spans: each stage's cache misses overlap.
+    for i in range(size):
+        index, line = place * size + i, -1
+        draws.keys[i] = draw(examples, index)
+        if of_words and index < len(sampler.run_lines) * RUN:
+            run = shuffled(index // RUN, len(sampler.run_lines), order)
+            word = run * RUN + index % RUN
+            if word < sampler.words:
+                line = sampler.run_lines[run]
+                while sampler.word_starts[line + 1] <= word:
+                    line += 1
+                draws.lines[size + i] = word - sampler.word_starts[line]
+        elif not of_words and index < sampler.pairs:
+            line = shuffled(index, sampler.pairs, order)
+        draws.lines[i] = line
+        prefetch(corpus.line_starts, line)
+    for bag in range(2 * size, len(draws.lines)):
+        draws.keys[bag] = draw(negatives, place * sampler.negatives + bag - 2 * size)
+        draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1)
+        prefetch(corpus.line_starts, draws.lines[bag])
+    for bag in range(len(draws.lines)):
+        if not size <= bag < 2 * size and draws.lines[bag] >= 0:
+            prefetch(corpus.bag_starts, corpus.line_starts[draws.lines[bag]] + 1)
+
+    for i in range(size):
+        line = draws.lines[i]
+        left = right = _NO_SPANS
+        draws.weights[i] = sampler.word_weight if of_words else 1
+        if line >= 0:
+            if of_words:
+                left, right = _word_pair(sampler, line, draws.lines[size + i], draw(key, _ROTATION))
+            else:
+                left, right = _pair(corpus, sampler.mode, line, draws.keys[i])
+            if len(corpus.line_weights):
+                draws.weights[i] *= corpus.line_weights[line]
+        _put(draws.spans, i, left)
+        _put(draws.spans, size + i, right)
+        prefetch(corpus.tokens, left[0])
+        prefetch(corpus.tokens, right[0])
+        draws.dropout_keys[i] = np.uint32(draws.keys[i])
+        draws.dropout_keys[size + i] = draws.keys[i] >> np.uint64(32)
+    for bag in range(2 * size, len(draws.lines)):
+        line, key = draws.lines[bag], draws.keys[bag]
+        spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
+        _put(draws.spans, bag, spans)
+        prefetch(corpus.tokens, spans[0])
+        draws.dropout_keys[bag] = np.uint32(key)
+
+
+@inlined
+def count_features(draws: Draws) -> int:
+    """Before dropout."""
+    count, spans = 0, draws.spans
+    for bag in range(len(spans)):
+        count += spans[bag, 1] - spans[bag, 0] + spans[bag, 3] - spans[bag, 2]
+    return count
+
+
+@compiled
+def _split_lines(corpus: Corpus, mode: int, seed: np.uint64, left: np.ndarray, right: np.ndarray) -> None:
+    for line in range(len(left)):
+        left_spans, right_spans = _pair(corpus, mode, line, draw(seed, line))
+        _put(left, line, left_spans)
+        _put(right, line, right_spans)
+
+
+def one_pair_per_line(corpus: Corpus, mode: int, seed: int) -> tuple[Bags, Bags]:
+    """The inputs and answers of a test set, in file order."""
+    left, right = (Bags(corpus.tokens, corpus.weights, np.empty((corpus.lines, 4), np.int64)) for _ in range(2))
+    _split_lines(corpus, mode, np.uint64(seed), left.spans, right.spans)
+    return left, right

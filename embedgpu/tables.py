@@ -1,0 +1,91 @@
+"""The embedding tables, and their layout while training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedgpu.memory import host_memory_limit, require_memory
+from embedgpu.parallel import chunks, for_each, ordered_map, usable_threads
+from embedgpu.settings import Settings
+
+ROW_ALIGNMENT = 16  # Floats: one cache line, so that two rows never share one.
+_CHUNK = 1 << 18  # Floats that one thread handles at a time.
+
+
+def row_stride(dim: int) -> int:
+    return -(-dim // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    size = int(np.prod(shape))
+    memory = np.zeros(size + ROW_ALIGNMENT, np.float32)
+    skip = -memory.ctypes.data // memory.itemsize % ROW_ALIGNMENT
+    return memory[skip : skip + size].reshape(shape)
+
+
+def training_bytes(rows: int, settings: Settings) -> int:
+    """The tables, plus each row's Adagrad sums, damping and place in the sweep."""
+    return (1 if settings.share_emb else 2) * rows * 4 * (row_stride(settings.dim) + 4)
+
+
+def require_room(rows: int, settings: Settings, available: int | None, where: str, extra: int = 0) -> None:
+    """Refuse tables that, with `extra` bytes, cannot fit."""
+    remedies = ["lower -dim", "lower -bucket" if settings.ngram_rows else "", "raise -minCount"]
+    remedies.append("" if settings.share_emb else "use -shareEmb 1")
+    what = f"A table of {rows:,} rows x {settings.dim:,}" + ("" if settings.share_emb else " for each side")
+    what += ", with the corpus," if extra else ""
+    remedy = f"To shrink it, {' or '.join(filter(None, remedies))}."
+    require_memory(training_bytes(rows, settings) + extra, available, what, where, remedy)
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """One table for both sides of a pair, or one for each."""
+
+    storage: np.ndarray  # float32 (1 or 2, rows, columns >= dim); the extra columns are 0.
+    dim: int
+
+    @classmethod
+    def zeros(cls, rows: int, settings: Settings) -> "Tables":
+        require_room(rows, settings, host_memory_limit(), "this machine")
+        return cls(aligned_zeros(1 if settings.share_emb else 2, rows, row_stride(settings.dim)), settings.dim)
+
+    @classmethod
+    def random(cls, rows: int, settings: Settings) -> "Tables":
+        """Normal weights that depend on the seed and not on the thread count."""
+        tables = cls.zeros(rows, settings)
+        every_row = tables.rows_of_both[:, : settings.dim]
+
+        def fill(part: slice) -> None:
+            generator = np.random.Generator(np.random.SFC64([settings.seed, part.start]))
+            values = generator.standard_normal(every_row[part].shape, np.float32)
+            with np.errstate(over="ignore"):
+                np.multiply(values, settings.init_rand_sd, out=every_row[part])
+
+        for_each(fill, chunks(len(every_row), _CHUNK // settings.dim), usable_threads(settings.thread))
+        return tables
+
+    @property
+    def shared(self) -> bool:
+        return len(self.storage) == 1
+
+    @property
+    def rows(self) -> int:
+        return self.storage.shape[1]
+
+    @property
+    def rows_of_both(self) -> np.ndarray:
+        return self.storage.reshape(-1, self.storage.shape[2])
+
+    @property
+    def lhs(self) -> np.ndarray:
+        return self.storage[0, :, : self.dim]
+
+    @property
+    def rhs(self) -> np.ndarray:
+        return self.storage[-1, :, : self.dim]
+
+    def are_finite(self, threads: int) -> bool:
+        rows = self.rows_of_both
+        parts = chunks(len(rows), 4 * _CHUNK // rows.shape[1])
+        return all(ordered_map(lambda part: bool(np.isfinite(rows[part]).all()), parts, threads))

@@ -1,0 +1,1 @@
+"""From bytes to a dictionary and a corpus."""

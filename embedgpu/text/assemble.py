@@ -1,0 +1,149 @@
+"""Second pass: turn a block's token stream into bags and lines, now that the dictionary is known."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.corpus import Corpus
+from embedgpu.dictionary import Dictionary
+from embedgpu.settings import Settings
+from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream
+
+FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)
+# What became of a line.
+USABLE, BLANK, NO_WORD, NO_ITEM, ONE_ITEM, OVERFLOW = range(6)
+VERDICTS = 6
+NGRAM_MULTIPLIER = 116049371
+
+
+class Layout(NamedTuple):
+    """How tokens form bags, and which lines are usable."""
+
+    kind: int
+    mode: int
+    word_count: int
+    symbol_count: int
+    ngrams: int
+    bucket: int
+
+    @classmethod
+    def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Layout":
+        kind = FREE_TEXT if free_text else LABEL_DOC if settings.label_doc else FAST_TEXT
+        return cls(kind, settings.train_mode, dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket)
+
+
+@inlined
+def _append(out: Corpus, size: int, row: int, weight: float) -> int:
+    out.tokens[size] = row
+    if len(out.weights):
+        out.weights[size] = weight
+    return size + 1
+
+
+@inlined
+def _weight_of(stream: Stream, entry: int) -> np.float32:
+    return stream.weights[entry] if len(stream.weights) else np.float32(1)
+
+
+@helper
+def _append_ngrams(hashes: np.ndarray, start: int, stop: int, layout: Layout, out: Corpus, size: int) -> int:
+    for first in range(start, stop):
+        if hashes[first] == NOT_IN_NGRAMS:
+            continue
+        state, length = np.uint64(hashes[first]), 1
+        for entry in range(first + 1, stop):
+            if length == layout.ngrams:
+                break
+            if hashes[entry] != NOT_IN_NGRAMS:
+                state = state * np.uint64(NGRAM_MULTIPLIER) + np.uint64(hashes[entry])
+                length += 1
+                size = _append(out, size, layout.symbol_count + int(np.int64(state % np.uint64(layout.bucket))), 1.0)
+    return size
+
+
+@inlined
+def _verdict(layout: Layout, words: int, items: int) -> int:
+    if layout.kind == FREE_TEXT:
+        return USABLE
+    if layout.mode == 5:
+        return USABLE if (items if layout.kind == LABEL_DOC else words) else NO_WORD
+    if items == 0:
+        return NO_ITEM
+    if layout.mode == 0:
+        return USABLE if words else NO_WORD
+    return USABLE if items > 1 else ONE_ITEM
+
+
+@compiled
+def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, verdicts: np.ndarray) -> int:
+    """`rows` maps the stream's ids to the dictionary's. Returns the number of usable lines."""
+    ids = stream.ids
+    word_limit = layout.word_count if layout.kind == FAST_TEXT else layout.symbol_count
+    entry = size = bags = lines = 0
+    out.bag_starts[0] = out.line_starts[0] = 0
+    for line in range(len(verdicts)):
+        first_bag, line_weight, blank, finite = bags, np.float32(1), True, True
+        if layout.kind == LABEL_DOC and layout.mode != 0:
+            bags += 1
+            out.bag_starts[bags] = size
+        separator = FIELD_END
+        while separator != LINE_END:
+            start, scale = entry, np.float32(1)
+            while ids[entry] != LINE_END and ids[entry] != FIELD_END:
+                if ids[entry] >= 0 and 0 <= rows[ids[entry]] < word_limit:
+                    weight = scale * _weight_of(stream, entry)
+                    finite &= math.isfinite(weight)
+                    size = _append(out, size, rows[ids[entry]], weight)
+                elif ids[entry] == WEIGHT_TOKEN and layout.kind == FAST_TEXT:
+                    line_weight = stream.weights[entry]
+                elif ids[entry] == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
+                    scale = stream.weights[entry]
+                entry += 1
+            if layout.ngrams > 1:
+                size = _append_ngrams(stream.hashes, start, entry, layout, out, size)
+            if bags == first_bag or size > out.bag_starts[bags]:
+                bags += 1
+                out.bag_starts[bags] = size
+            if layout.kind == FAST_TEXT:
+                for label in range(start, entry):
+                    if ids[label] >= 0 and rows[ids[label]] >= word_limit:
+                        size = _append(out, size, rows[ids[label]], _weight_of(stream, label))
+                        bags += 1
+                        out.bag_starts[bags] = size
+            blank &= entry == start
+            separator = ids[entry]
+            entry += 1
+        words = out.bag_starts[first_bag + 1] - out.bag_starts[first_bag]
+        verdict = _verdict(layout, words, bags - first_bag - 1) if finite else OVERFLOW
+        verdicts[line] = BLANK if blank else verdict
+        if verdict == USABLE:
+            if len(out.line_weights):
+                out.line_weights[lines] = line_weight
+            lines += 1
+            out.line_starts[lines] = bags
+        else:
+            bags = first_bag
+            size = out.bag_starts[bags]
+    return lines
+
+
+def assemble(stream: Stream, lines: int, rows: np.ndarray, layout: Layout, scratch: Scratch) -> tuple[Corpus, np.ndarray]:
+    """A block's usable lines, as views of the thread's scratch space, and a verdict on each line."""
+    entries = len(stream.ids)
+    most_tokens = entries * min(layout.ngrams, entries)
+    weighted = len(stream.weights) > 0
+    out = Corpus(
+        tokens=scratch.array("tokens", most_tokens, np.int32),
+        weights=scratch.array("token_weights", most_tokens if weighted else 0, np.float32),
+        bag_starts=scratch.array("bag_starts", entries + lines + 1, np.int64),
+        line_starts=scratch.array("line_starts", lines + 1, np.int64),
+        line_weights=scratch.array("line_weights", lines if weighted else 0, np.float32),
+    )
+    verdicts = np.empty(lines, np.uint8)
+    usable = _assemble(stream, rows, layout, out, verdicts)
+    bags = out.line_starts[usable]
+    size = out.bag_starts[bags]
+    used = (size, size, bags + 1, usable + 1, usable)
+    return Corpus(*(array[:length] for array, length in zip(out, used, strict=True))), verdicts

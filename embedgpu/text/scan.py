@@ -1,0 +1,276 @@
+"""First pass: split a block of text into tokens, and name each by its id in the block's own vocabulary."""
+
+import math
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.compiled.intrinsics import load_word, trailing_zeros
+from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.settings import Settings
+from embedgpu.text.numbers import is_digit, parse_number
+from embedgpu.text.source import Block
+from embedgpu.text.symbols import PADDING, Strings, SymbolTable, Table, hash_bytes, intern, padded
+
+# Entries of the token stream that are not ids.
+LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
+NOT_IN_NGRAMS = 1 << 32  # Stands in for the 32-bit hash of a label.
+# What ends a scan early.
+NUL_BYTE, NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2, 3
+
+_WEIGHT_MARKER = padded(b"__weight__")
+_NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
+_NUL, _TAB, _LF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\r +-_0"
+_EACH_BYTE = np.uint64(0x0101010101010101)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Where a loaded model needs text split as StarSpace splits it."""
+
+    empty_tokens: bool = False  # Each extra space yields a token.
+    carriage_returns: bool = False  # CR is an ordinary byte.
+
+
+class Rules(NamedTuple):
+    """How to split and spell tokens."""
+
+    label_prefix: np.ndarray
+    weight_separator: int
+    use_weight: bool
+    normalize: bool
+    hash_tokens: bool
+    tab_separates: bool
+    tab_ends_field: bool
+    weighted_lines: bool
+    empty_tokens: bool
+    carriage_returns: bool
+
+    @classmethod
+    def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False) -> "Rules":
+        return cls(
+            label_prefix=np.array(list(os.fsencode(settings.label)), np.uint8),
+            weight_separator=os.fsencode(settings.weight_sep)[0],
+            use_weight=settings.use_weight,
+            normalize=settings.normalize_text,
+            hash_tokens=settings.ngrams > 1,
+            tab_separates=True,
+            tab_ends_field=settings.label_doc and not free_text,
+            weighted_lines=not settings.label_doc and not free_text,
+            empty_tokens=spelling.empty_tokens,
+            carriage_returns=spelling.carriage_returns,
+        )
+
+
+class Stream(NamedTuple):
+    """Tokens and line ends in text order. `weights` and `hashes` run parallel to `ids`, or are empty."""
+
+    ids: np.ndarray
+    weights: np.ndarray
+    hashes: np.ndarray
+
+
+class Scanned(NamedTuple):
+    """One block after the first pass. After a fault, `lines` counts the lines before it."""
+
+    stream: Stream
+    strings: Strings
+    counts: np.ndarray
+    string_hashes: np.ndarray
+    lines: int
+    loose_weights: int  # Weights that were not wholly a number.
+    fault: int
+    faulty_token: bytes
+
+
+@inlined
+def _token_end(text: np.ndarray, position: int, rules: Rules) -> int:
+    while True:
+        word = load_word(text, position)
+        up_to_space = (word - _EACH_BYTE * np.uint64(_SPACE + 1)) & ~word & _EACH_BYTE * np.uint64(0x80)
+        if up_to_space == 0:
+            position += 8
+            continue
+        position += trailing_zeros(up_to_space) >> 3
+        byte = text[position]
+        if byte == _SPACE or byte == _LF or byte == _NUL:  # noqa: SIM109
+            return position
+        if (byte == _TAB and rules.tab_separates) or (byte == _CR and not rules.carriage_returns):
+            return position
+        position += 1
+
+
+@inlined
+def _starts_with(text: np.ndarray, start: int, stop: int, prefix: np.ndarray, length: int) -> bool:
+    matched = 0
+    while matched < length <= stop - start and text[start + matched] == prefix[matched]:
+        matched += 1
+    return matched == length
+
+
+@inlined
+def _has_weight_marker(text: np.ndarray, start: int, stop: int) -> bool:
+    length = len(_WEIGHT_MARKER) - PADDING
+    for position in range(start, stop - length + 1):  # noqa: SIM110
+        if text[position] == _UNDERSCORE and _starts_with(text, position, stop, _WEIGHT_MARKER, length):
+            return True
+    return False
+
+
+@inlined
+def token_hash(text: np.ndarray, start: int, stop: int) -> int:
+    """StarSpace's hash on x86: FNV-1a over signed bytes, read as a signed 32-bit number."""
+    state = np.int64(2166136261)
+    for position in range(start, stop):
+        state = (state ^ np.int64(np.int8(text[position]))) * 16777619
+    return int(np.int64(np.int32(state)))
+
+
+@helper
+def _parse_weight(text: np.ndarray, start: int, stop: int) -> tuple[np.float32, bool]:
+    """The numeric prefix or 0, and whether that is the whole text. `inf` and `nan` are themselves; `info` is 0."""
+    weight, end = parse_number(text, start, stop)
+    if end == start:
+        first = start + int(text[start] == _PLUS or text[start] == _MINUS)
+        if 0 < stop - first <= 8:
+            spare_bits = np.uint64(64 - 8 * (stop - first))
+            lower_case = (load_word(text, first) | _EACH_BYTE * np.uint64(0x20)) << spare_bits >> spare_bits
+            if lower_case in _NOT_FINITE_WORDS:
+                weight = np.float32(np.nan)
+    return weight, start < end == stop
+
+
+@helper
+def _normalize(text: np.ndarray, start: int, stop: int) -> None:
+    is_number = True
+    for position in range(start, stop):
+        lower_case = text[position] | 0x20
+        if 0x61 <= lower_case <= 0x7A:
+            text[position] = lower_case
+            is_number = False
+        elif text[position] >= 0x80:
+            is_number = False
+    if is_number:
+        for position in range(start, stop):
+            if is_digit(text[position]):
+                text[position] = _ZERO
+
+
+@inlined
+def _mark(out: Stream, index: int, marker: int) -> int:
+    out.ids[index] = marker
+    return index + 1
+
+
+@compiled
+def _scan(
+    text: np.ndarray, size: int, rules: Rules, find_markers: bool, table: Table, out: Stream
+) -> tuple[int, int, int, int, int, int]:
+    """Returns entries, lines, loose weights, the fault and its token's range. The text ends with a line end."""
+    position = entries = lines = loose_weights = 0
+    line_start = True
+    while position < size:
+        if line_start and load_word(text, position) & np.uint64(0xFFFFFF) == 0xBFBBEF:
+            position += 3  # A byte order mark; joining files leaves them inside too.
+        start, stop = position, _token_end(text, position, rules)
+        separator = text[stop]
+        if separator == _NUL:
+            return entries, lines, loose_weights, NUL_BYTE, start, stop
+        if stop > start or rules.empty_tokens:
+            if rules.hash_tokens:
+                is_label = _starts_with(text, start, stop, rules.label_prefix, len(rules.label_prefix))
+                out.hashes[entries] = NOT_IN_NGRAMS if is_label else token_hash(text, start, stop)
+            is_marker = find_markers and _has_weight_marker(text, start, stop)
+            key_stop, weight = stop, np.float32(1)
+            if rules.use_weight or is_marker:
+                key_stop = start
+                while key_stop < stop and text[key_stop] != rules.weight_separator:
+                    key_stop += 1
+                if key_stop < stop:
+                    weight, exact = _parse_weight(text, key_stop + 1, stop)
+                    loose_weights += int(not exact)
+                    if not math.isfinite(weight):
+                        return entries, lines, loose_weights, NOT_FINITE, start, stop
+                    if is_marker and rules.weighted_lines and weight < 0:
+                        return entries, lines, loose_weights, NEGATIVE_LINE_WEIGHT, start, stop
+            if len(out.weights):
+                out.weights[entries] = weight
+            if is_marker:
+                out.ids[entries] = WEIGHT_TOKEN
+            else:
+                if rules.normalize:
+                    _normalize(text, start, key_stop)
+                out.ids[entries] = intern(table, text, start, key_stop, hash_bytes(text, start, key_stop), 1)
+            entries += 1
+        position = stop + 1
+        line_start = separator == _LF or separator == _CR  # noqa: SIM109
+        if line_start:
+            position += int(separator == _CR and text[position] == _LF)
+            entries = _mark(out, entries, LINE_END)
+            lines += 1
+        elif separator == _TAB and rules.tab_ends_field:
+            entries = _mark(out, entries, FIELD_END)
+    return entries, lines, loose_weights, 0, 0, 0
+
+
+def _releasable_copy(array: np.ndarray) -> np.ndarray:
+    """A copy whose memory returns to the system when it is dropped, which the allocator does not promise."""
+    if array.nbytes < 1 << 16 or not hasattr(mmap, "MAP_PRIVATE"):
+        return array.copy()
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+    copy = np.frombuffer(mmap.mmap(-1, array.nbytes, flags=flags), array.dtype)
+    copy[:] = array
+    return copy
+
+
+class Scratch(threading.local):
+    """Buffers that each thread reuses from block to block, since fresh pages cost as much as filling them."""
+
+    def __init__(self) -> None:
+        self.table = SymbolTable()
+        self._buffers: dict[str, np.ndarray] = {}
+
+    def array(self, name: str, size: int, dtype: type) -> np.ndarray:
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = np.empty(size + size // 8, dtype)
+        return self._buffers[name][:size]
+
+
+@compiled
+def _contains_marker(text: np.ndarray, size: int) -> bool:
+    head = load_word(_WEIGHT_MARKER, 0)
+    found = False
+    for position in range(size):
+        found |= load_word(text, position) == head
+    return found
+
+
+def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
+    size = sum(map(len, block))
+    text = scratch.array("text", size + 2 * PADDING, np.uint8)
+    np.concatenate([np.frombuffer(piece, np.uint8) for piece in (*block, bytes(2 * PADDING))], out=text)
+    find_markers = _contains_marker(text, size)
+    most_entries = size * (2 if rules.empty_tokens else 1)
+    out = Stream(
+        ids=scratch.array("ids", most_entries, np.int32),
+        weights=scratch.array("weights", most_entries if rules.use_weight or find_markers else 0, np.float32),
+        hashes=scratch.array("hashes", most_entries if rules.hash_tokens else 0, np.int64),
+    )
+    table = scratch.table
+    table.clear()
+    table.reserve(size // 2 + 1, size)
+    entries, lines, loose_weights, fault, start, stop = _scan(text, size, rules, find_markers, table.arrays, out)
+    return Scanned(
+        stream=Stream(*(_releasable_copy(array[:entries]) for array in out)),
+        strings=Strings(*(array.copy() for array in table.strings)),
+        counts=table.counts.copy(),
+        string_hashes=table.hashes.copy(),
+        lines=lines,
+        loose_weights=loose_weights,
+        fault=fault,
+        faulty_token=text[start:stop].tobytes(),
+    )

@@ -1,0 +1,147 @@
+"""Input as people have it: files, pipes, shards, compressed or UTF-16, turned into blocks of whole lines."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from embedgpu.errors import DataError
+from embedgpu.settings import FilePath, Settings
+
+BLOCK_SIZE = 2 << 20
+Block = list[bytes | memoryview]  # Pieces that make whole lines when joined.
+
+_HEAD_SIZE = 10
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_UNSUPPORTED = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd", b"PAR1\x15": "Parquet"}
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_WIDE_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class _Replayed(io.RawIOBase):
+    """A stream with its first bytes put back. A pipe cannot seek, and `peek` may return too few."""
+
+    def __init__(self, head: bytes, rest: Any) -> None:
+        self._head, self._rest = head, rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._head:
+            return self._rest.readinto(buffer)
+        size = min(len(buffer), len(self._head))
+        buffer[:size], self._head = self._head[:size], self._head[size:]
+        return size
+
+
+def decompressed(stream: Any) -> Any:
+    """A binary stream's content, recognising compression by its first bytes."""
+    head = stream.read(_HEAD_SIZE)
+    whole = io.BufferedReader(_Replayed(head, stream))
+    for magic, open_compressed in _DECOMPRESSORS.items():
+        if re.match(magic, head):
+            return open_compressed(whole)
+    return whole
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, EOFError):
+        return "the compressed data is cut short"
+    return getattr(error, "strerror", None) or str(error)
+
+
+READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
+
+
+def utf8_chunks(stream: Any, size: int) -> Iterator[bytes]:
+    """A stream in pieces. UTF-16 and UTF-32 with a byte order mark become UTF-8; other bytes pass as they are."""
+    chunk = stream.read(max(size, _HEAD_SIZE))
+    for magic, kind in _UNSUPPORTED.items():
+        if chunk.startswith(magic):
+            raise OSError(f"it is {kind}; unpack it to text first, or pipe the text in")
+    encoding = next((name for mark, name in _WIDE_ENCODINGS.items() if chunk.startswith(mark)), None)
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    while chunk:
+        yield decoder.decode(chunk).encode() if decoder else chunk
+        chunk = stream.read(size)
+    if decoder:
+        decoder.decode(b"", final=True)
+
+
+def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool = True) -> Iterator[Block]:
+    """Regroup chunks so that none ends inside a line, or between a CR and its LF."""
+    pending: Block = []
+    for chunk in chunks:
+        cut = chunk.rfind(b"\n") + 1
+        if cut == 0 and cr_ends_line:
+            cut = chunk.rfind(b"\r", 0, len(chunk) - 1) + 1
+        if cut:
+            yield [*pending, memoryview(chunk)[:cut]]
+            pending = []
+        if cut < len(chunk):
+            pending.append(chunk[cut:])
+    if pending:
+        yield [*pending, b"\n"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input: a file, standard input, or several shards."""
+
+    name: str
+    paths: tuple[str, ...]
+
+    @classmethod
+    def single(cls, path: FilePath) -> "Source":
+        if not isinstance(path, str | os.PathLike):
+            raise DataError(f"Expected the path of a text file, not {type(path).__name__}.")
+        name = os.fspath(path)
+        # Opening a named pipe to try it would end its writer, so only look.
+        if name != "-" and not (os.access(name, os.R_OK) and not Path(name).is_dir()):
+            reason = "it is a folder" if Path(name).is_dir() else "no such file"
+            reason = "permission denied" if Path(name).is_file() else reason
+            raise DataError(f"Input file '{name}' cannot be opened: {reason}.")
+        return cls(name, (name,))
+
+    @classmethod
+    def examples(cls, path: FilePath, settings: Settings) -> "Source":
+        """A training, validation or test input, which `-compressFile gzip` turns into numbered shards."""
+        if not settings.compress_file:
+            return cls.single(path)
+        name = os.fspath(path)
+        if settings.num_gz_file == 1 and not Path(f"{name}00.gz").exists() and Path(name).exists():
+            return cls.single(name)
+        return cls(name, tuple(cls.single(f"{name}{shard:02d}.gz").name for shard in range(settings.num_gz_file)))
+
+    @property
+    def size(self) -> int:
+        """Bytes on disk; 0 for a pipe."""
+        return sum(Path(path).stat().st_size for path in self.paths if path != "-")
+
+    def blocks(self, cr_ends_line: bool = True, block_size: int = BLOCK_SIZE) -> Iterator[Block]:
+        for path in self.paths:
+            try:
+                with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
+                    yield from whole_lines(utf8_chunks(decompressed(stream), block_size), cr_ends_line)
+            except READ_FAILURES as error:
+                raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error

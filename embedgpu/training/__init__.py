@@ -1,0 +1,1 @@
+"""Planning and running a training job, on any backend."""
