@@ -55,6 +55,13 @@ class Bags(NamedTuple):
     def take(self, which: slice | np.ndarray) -> "Bags":
         return self._replace(spans=self.spans[which])
 
+    def trimmed(self) -> "Bags":
+        """The same bags over only the stretch of tokens that they use."""
+        pairs = self.spans.reshape(-1, 2)
+        used = pairs[pairs[:, 1] > pairs[:, 0]]
+        start, stop = (used.min(), used.max()) if len(used) else (0, 0)
+        return Bags(self.tokens[start:stop], self.weights[start:stop], self.spans - start)
+
     def rows(self, index: int) -> list[int]:
         start, stop, resume, end = self.spans[index].tolist()
         return self.tokens[start:stop].tolist() + self.tokens[resume:end].tolist()

@@ -83,6 +83,14 @@ class Sampler(NamedTuple):
         """Per tile: the left sides, the right sides, then the negatives."""
         return 2 * self.tile_size + self.negatives
 
+    @property
+    def nbytes(self) -> int:
+        return self.corpus.nbytes + self.word_starts.nbytes + self.run_lines.nbytes
+
+    def epochs_of(self, first: int, stop: int) -> range:
+        """The epochs that a range of tiles touches."""
+        return range(first // self.tiles, max(first, stop - 1) // self.tiles + 1)
+
 
 def words_per_line(corpus: Corpus, settings: Settings) -> np.ndarray:
     """The word examples of each line in one epoch: its words, or in labelDoc its mean document length."""

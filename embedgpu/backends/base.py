@@ -59,6 +59,16 @@ class Ranking(NamedTuple):
     top_scores: np.ndarray  # float32 (queries, k), descending; -inf where there are too few candidates.
     top_ids: np.ndarray  # int32 (queries, k); later candidates first among equals; -1 where there are too few.
 
+    @classmethod
+    def blank(cls, queries: int, k: int) -> "Ranking":
+        return cls(
+            answer_scores=np.zeros(queries, np.float32),
+            better=np.zeros(queries, np.int32),
+            tied=np.zeros(queries, np.int32),
+            top_scores=np.full((queries, k), -np.inf, np.float32),
+            top_ids=np.full((queries, k), -1, np.int32),
+        )
+
     def sorted(self) -> "Ranking":
         order = np.lexsort((self.top_ids, self.top_scores))[:, ::-1]
         scores, ids = (np.take_along_axis(array, order, 1) for array in (self.top_scores, self.top_ids))

@@ -38,13 +38,7 @@ class CpuBackend:
 
     def rank(self, queries: Vectors, answers: Vectors, candidates: Vectors, excluded: Exclusions, k: int) -> Ranking:
         count = len(queries.array)
-        out = Ranking(
-            answer_scores=np.empty(count, np.float32),
-            better=np.zeros(count, np.int32),
-            tied=np.zeros(count, np.int32),
-            top_scores=np.full((count, k), -np.inf, np.float32),
-            top_ids=np.full((count, k), -1, np.int32),
-        )
+        out = Ranking.blank(count, k)
 
         def rank_part(part: slice) -> None:
             panels = aligned_zeros(ranking.STRIP * queries.dim)

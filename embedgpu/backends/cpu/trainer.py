@@ -60,9 +60,8 @@ class CpuTrainer:
         self._pool.shutdown()
 
     def _run(self, sampler: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
-        first_epoch = first // sampler.tiles
-        epochs = max(first, stop - 1) // sampler.tiles - first_epoch + 1
-        losses = np.zeros((self._threads, epochs + _CACHE_LINE))
+        epochs = sampler.epochs_of(first, stop)
+        losses = np.zeros((self._threads, len(epochs) + _CACHE_LINE))
         cursor = np.full(_CACHE_LINE, first + self._threads, np.int64)
 
         def work(thread: int) -> None:
@@ -71,7 +70,7 @@ class CpuTrainer:
                 if features or key not in self._workspaces:
                     self._workspaces[key] = Workspace.empty(sampler, self._weights.width, 2 * features + 4096)
                 tile, features = train_tiles(
-                    sampler, self._weights, rule, self._workspaces[key], cursor, tile, stop, losses[thread], first_epoch
+                    sampler, self._weights, rule, self._workspaces[key], cursor, tile, stop, losses[thread], epochs.start
                 )
                 if tile == stop:
                     return
@@ -85,4 +84,4 @@ class CpuTrainer:
         finally:
             cursor[0] = stop
             wait(workers)
-        return losses[:, :epochs].sum(axis=0)
+        return losses[:, : len(epochs)].sum(axis=0)

@@ -1,0 +1,151 @@
+// Drawing pairs and negatives as spans of the token array. Only this file knows the train modes.
+// embedgpu/sampling.py is its twin, makes the same draws, and describes the fields.
+#pragma once
+#include "random.cuh"
+
+struct Corpus {
+    const int* tokens;
+    const float* weights;  // Null if all are 1.
+    const i64* bag_starts;
+    const i64* line_starts;
+    const float* line_weights;  // Null if all are 1.
+    i64 lines;
+};
+
+struct Sampler {
+    Corpus corpus;
+    const i64* word_starts;
+    const int* run_lines;
+    i64 pairs;
+    i64 words;
+    int mode;
+    bool label_doc;
+    int window;
+    float word_weight;
+    int tile_size;
+    int negatives;
+    i64 pair_tiles;
+    i64 word_tiles;
+    u64 seed;
+};
+
+constexpr int RUN = 8;
+enum Stream { ORDER, EXAMPLES, NEGATIVE_DRAWS, ROTATION };
+
+// Two spans of the token array, read as one.
+struct Bag {
+    i64 start;
+    int first_size;
+    int gap;
+    int size;
+    u32 dropout_key;
+
+    __device__ i64 position(int place) const { return start + place + (place < first_size ? 0 : gap); }
+};
+
+__device__ inline Bag spans(i64 start, i64 stop, i64 resume, i64 end) {
+    return {start, int(stop - start), int(resume - stop), int(stop - start + end - resume), 0};
+}
+
+__device__ inline Bag span(i64 start, i64 stop) { return spans(start, stop, stop, stop); }
+
+struct Example {
+    Bag left, right;
+    float weight;
+};
+
+// Where a tile stands in the run.
+struct TilePlace {
+    i64 epoch;
+    i64 place;  // Among the epoch's tiles of its kind.
+    bool of_words;
+    u64 key;
+};
+
+__device__ inline TilePlace locate_tile(const Sampler& sampler, i64 number) {
+    const i64 tiles = sampler.pair_tiles + sampler.word_tiles;
+    const i64 epoch = number / tiles, place = number - epoch * tiles;
+    // Pair tiles are spread evenly among word tiles.
+    const i64 pairs_before = place * sampler.pair_tiles / tiles;
+    const bool of_words = (place + 1) * sampler.pair_tiles < (pairs_before + 1) * tiles;
+    return {epoch, of_words ? place - pairs_before : pairs_before, of_words, draw(draw(sampler.seed, epoch), of_words)};
+}
+
+__device__ inline Example item_pair(const Corpus& corpus, int mode, i64 line, u64 key) {
+    const i64* starts = corpus.bag_starts;
+    const i64 words = corpus.line_starts[line], end = corpus.line_starts[line + 1], first = words + 1;
+    const i64 picked = mode == 4 ? first + 1 : first + below(draw(key, 0), end - first);
+    const Bag item = span(starts[picked], starts[picked + 1]);
+    if (mode == 0) return {span(starts[words], starts[first]), item};
+    if (mode == 1) return {spans(starts[words], starts[picked], starts[picked + 1], starts[end]), item};
+    if (mode == 4) return {span(starts[words], starts[picked]), item};
+    const Bag words_and_item = spans(starts[words], starts[first], starts[picked], starts[picked + 1]);
+    if (mode == 2) return {words_and_item, spans(starts[first], starts[picked], starts[picked + 1], starts[end])};
+    i64 other = first + below(draw(key, 1), end - first - 1);
+    other += other >= picked;
+    return {words_and_item, span(starts[other], starts[other + 1])};
+}
+
+// The context and the word of a line's word example number `slot`.
+__device__ inline Example word_pair(const Sampler& sampler, i64 line, i64 slot, u64 rotation) {
+    const i64* starts = sampler.corpus.bag_starts;
+    i64 bag = sampler.corpus.line_starts[line];
+    i64 position = starts[bag] + slot;
+    if (sampler.label_doc) {
+        i64 end = sampler.corpus.line_starts[line + 1];
+        const i64 length = starts[end] - starts[++bag];
+        position = starts[bag] + (slot + below(draw(rotation, line), length)) % length;
+        while (end - bag > 1) {
+            const i64 middle = (bag + end) >> 1;
+            (starts[middle] <= position ? bag : end) = middle;
+        }
+    }
+    const i64 left = max(starts[bag], position - sampler.window);
+    const i64 right = min(starts[bag + 1], position + sampler.window);
+    return {spans(left, position, position + 1, right), span(position, position + 1)};
+}
+
+// Example `i` of a tile. Its bags are empty past the end of the epoch.
+__device__ inline Example draw_example(const Sampler& sampler, const TilePlace& tile, int i) {
+    const i64 index = tile.place * sampler.tile_size + i;
+    const u64 order = draw(tile.key, ORDER), key = draw(draw(tile.key, EXAMPLES), index);
+    Example example = {};
+    i64 line;
+    if (tile.of_words) {
+        const i64 runs = (sampler.words + RUN - 1) / RUN;
+        if (index >= runs * RUN) return example;
+        const i64 run = shuffled(index / RUN, runs, order), word = run * RUN + index % RUN;
+        if (word >= sampler.words) return example;
+        for (line = sampler.run_lines[run]; sampler.word_starts[line + 1] <= word;) ++line;
+        example = word_pair(sampler, line, word - sampler.word_starts[line], draw(tile.key, ROTATION));
+    } else {
+        if (index >= sampler.pairs) return example;
+        line = shuffled(index, sampler.pairs, order);
+        example = item_pair(sampler.corpus, sampler.mode, line, key);
+    }
+    example.weight = tile.of_words ? sampler.word_weight : 1.f;
+    if (sampler.corpus.line_weights) example.weight *= sampler.corpus.line_weights[line];
+    example.left.dropout_key = u32(key);
+    example.right.dropout_key = u32(key >> 32);
+    return example;
+}
+
+__device__ inline Bag draw_negative(const Sampler& sampler, const TilePlace& tile, int j) {
+    const u64 key = draw(draw(tile.key, NEGATIVE_DRAWS), tile.place * sampler.negatives + j);
+    const i64* starts = sampler.corpus.bag_starts;
+    const i64 line = below(key, sampler.corpus.lines);
+    const i64 words = sampler.corpus.line_starts[line], end = sampler.corpus.line_starts[line + 1];
+    const i64 picked = words + 1 + below(draw(key, 0), end - words - 1);
+    Bag bag;
+    if (tile.of_words) {
+        const i64 sequence = sampler.label_doc ? picked : words, length = starts[sequence + 1] - starts[sequence];
+        const i64 position = starts[sequence] + below(draw(key, 1), length);
+        bag = span(position, position + (length > 0));
+    } else if (sampler.mode == 2) {
+        bag = spans(starts[words + 1], starts[picked], starts[picked + 1], starts[end]);
+    } else {
+        bag = span(starts[picked], starts[picked + 1]);
+    }
+    bag.dropout_key = u32(key);
+    return bag;
+}

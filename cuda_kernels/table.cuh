@@ -1,0 +1,59 @@
+// Reading and updating the tables, which every block does at once and without locks.
+#pragma once
+#include "team.cuh"
+
+// Rows are numbered through both tables.
+struct Weights {
+    float* table;
+    float* squares;  // Adagrad's sums: two per row, one for each side.
+    const float* damping;
+    const int* sweep_order;  // The left-hand table's rows, the hot ones first.
+    i64 rows;  // Of one table.
+    i64 hot_rows;
+    i64 rhs_offset;
+    int sweep_quota;  // Hot rows, and as many others, that each tile caps.
+    float thinning;
+};
+
+constexpr int ROWS_IN_FLIGHT = CHUNKS_PER_LANE >= LOADS_IN_FLIGHT ? 1 : LOADS_IN_FLIGHT / CHUNKS_PER_LANE;
+
+__device__ inline float4* chunk_address(const Weights& weights, i64 row, int chunk) {
+    return reinterpret_cast<float4*>(weights.table + row * ROW_STRIDE) + chunk;
+}
+
+// Past L1, which never learns of other blocks' updates.
+__device__ inline float4 read_chunk(const Weights& weights, i64 row, int chunk) {
+    return __ldcg(chunk_address(weights, row, chunk));
+}
+
+__device__ inline void add_to_row(const Weights& weights, i64 row, float factor, const Vector& direction) {
+    for_my_chunks([&](int slot, int chunk) {
+        float4* target = chunk_address(weights, row, chunk);
+        const float4 change = factor * direction.chunks[slot];
+#if VECTOR_ATOMICS
+        atomicAdd(target, change);
+#else
+        atomicAdd(&target->x, change.x);
+        atomicAdd(&target->y, change.y);
+        atomicAdd(&target->z, change.z);
+        atomicAdd(&target->w, change.w);
+#endif
+    });
+}
+
+// Adds a multiple of `direction` to the row of each of the team's entries.
+__device__ inline void scatter(const Weights& weights, i64 first_row, Entry mine, const Vector& direction) {
+    for (u32 pending = team_ballot(mine.row >= 0 && mine.factor != 0); __any_sync(WHOLE_WARP, pending);) {
+        const Entry entry = take_entry(mine, pending);
+        if (entry.row >= 0) add_to_row(weights, first_row + entry.row, entry.factor, direction);
+    }
+}
+
+// Shrinks a row to `max_norm` by adding to it, so that no concurrent update is lost. Only one team may
+// cap a row at a time. A negative row means none.
+__device__ inline void cap_row(const Weights& weights, i64 row, float max_norm) {
+    Vector vector;
+    if (row >= 0) vector = read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });
+    const float square = vector.dot(vector);
+    if (square > max_norm * max_norm) add_to_row(weights, row, max_norm * rsqrtf(square) - 1, vector);
+}

@@ -1,0 +1,100 @@
+// A team is LANES neighbouring lanes of a warp that hold one vector between them, in registers.
+// Small rows and short bags get small teams, so that a warp works on several at once.
+//
+// Every function here must be reached by the whole warp. Loops therefore run until the warp's slowest
+// team is done, and a team that has no work passes an empty entry.
+#pragma once
+#include "random.cuh"
+
+constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
+constexpr int CHUNKS = (DIM + 3) / 4;  // A chunk is one float4 of a row.
+constexpr int CHUNKS_PER_LANE = (CHUNKS + LANES - 1) / LANES;
+
+__device__ inline int team_lane() { return threadIdx.x % LANES; }
+
+// A bit for each lane of the team that votes yes.
+__device__ inline u32 team_ballot(bool vote) {
+    return (__ballot_sync(WHOLE_WARP, vote) >> (threadIdx.x % 32 - team_lane())) & (WHOLE_WARP >> (32 - LANES));
+}
+
+__device__ inline int votes_before_me(u32 ballot) { return __popc(ballot & ((1u << team_lane()) - 1)); }
+
+template <class T>
+__device__ inline T team_sum(T value) {
+    for (int step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
+    return value;
+}
+
+__device__ inline float team_max(float value) {
+    for (int step = LANES / 2; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, step));
+    return value;
+}
+
+__device__ inline float4 operator*(float a, float4 x) { return {a * x.x, a * x.y, a * x.z, a * x.w}; }
+
+__device__ inline void add_scaled(float4& sum, float a, float4 x) {
+    sum = {fmaf(a, x.x, sum.x), fmaf(a, x.y, sum.y), fmaf(a, x.z, sum.z), fmaf(a, x.w, sum.w)};
+}
+
+__device__ inline float add_dot(float sum, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+// Calls visit(slot, chunk) for each chunk of a vector that this lane holds.
+template <class Visit>
+__device__ inline void for_my_chunks(Visit visit) {
+#pragma unroll
+    for (int slot = 0; slot < CHUNKS_PER_LANE; ++slot) {
+        const int chunk = slot * LANES + team_lane();
+        if ((slot + 1) * LANES <= CHUNKS || chunk < CHUNKS) visit(slot, chunk);
+    }
+}
+
+struct Vector {
+    float4 chunks[CHUNKS_PER_LANE] = {};
+
+    __device__ float dot(const Vector& other) const {
+        float sum = 0;
+        for_my_chunks([&](int slot, int) { sum = add_dot(sum, chunks[slot], other.chunks[slot]); });
+        return team_sum(sum);
+    }
+};
+
+template <class Read>
+__device__ inline Vector read_vector(Read read) {
+    Vector vector;
+    for_my_chunks([&](int slot, int chunk) { vector.chunks[slot] = read(chunk); });
+    return vector;
+}
+
+// A row with a factor. Each lane of a team brings one, and the team works through them together.
+struct Entry {
+    int row = -1;  // Negative: none.
+    float factor = 0;
+};
+
+// The entry of the first lane in `pending`, which is then removed from it.
+__device__ inline Entry take_entry(Entry mine, u32& pending) {
+    const int lane = __ffs(pending) - 1;
+    const Entry entry = {__shfl_sync(WHOLE_WARP, mine.row, lane, LANES), __shfl_sync(WHOLE_WARP, mine.factor, lane, LANES)};
+    pending &= pending - 1;
+    return lane < 0 ? Entry{} : entry;
+}
+
+// Adds the team's entries to `sum`, with BATCH rows on their way from memory at a time.
+template <int BATCH, class Read>
+__device__ inline void accumulate(Vector& sum, Entry mine, Read read) {
+    for (u32 pending = team_ballot(mine.row >= 0); __any_sync(WHOLE_WARP, pending);) {
+        Vector rows[BATCH];
+        float factors[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            const Entry entry = take_entry(mine, pending);
+            factors[i] = entry.factor;
+            if (entry.row >= 0) rows[i] = read_vector([&](int chunk) { return read(entry.row, chunk); });
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+            for_my_chunks([&](int slot, int) { add_scaled(sum.chunks[slot], factors[i], rows[i].chunks[slot]); });
+    }
+}

@@ -1,0 +1,50 @@
+"""Choosing the device for a job."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from embedgpu.backends.base import Backend
+from embedgpu.errors import DeviceError, ResourceError
+from embedgpu.settings import Settings
+
+R = TypeVar("R")
+log = logging.getLogger("embedgpu")
+GPU_START_SECONDS = 1.2
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def open_backend(device: str, threads: int) -> Backend:
+    if device == "cpu":
+        from embedgpu.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(threads)
+    from embedgpu.backends.gpu.backend import GpuBackend
+
+    return GpuBackend(gpu_index(device))
+
+
+def on_best_device(settings: Settings, cpu_seconds: float, work: Callable[[Backend], R]) -> R:
+    """Run `work` where `-device` says. `cpu_seconds` estimates the whole job on the CPU.
+
+    For `auto`, `work` may be tried on the GPU and then again on the CPU.
+    """
+    if settings.device != "auto":
+        return work(open_backend(settings.device, settings.thread))
+    estimate = f"about {cpu_seconds:.1f} s on the CPU" if cpu_seconds >= 0.05 else "a moment on the CPU"
+    if cpu_seconds < GPU_START_SECONDS:
+        reason = f"the job takes {estimate}, less than starting a GPU"
+    else:
+        try:
+            backend = open_backend("gpu", settings.thread)
+            result = work(backend)
+        except (DeviceError, ResourceError) as error:
+            reason = " ".join(str(error).split()).rstrip(".")
+        else:
+            log.info(f"using {backend.name}: the job would take {estimate}")
+            return result
+    log.info(f"using the CPU: {reason}")
+    return work(open_backend("cpu", settings.thread))

@@ -1,0 +1,155 @@
+"""One GPU: starting it, its memory, and launching kernels. Only this file imports CuPy."""
+
+import contextlib
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedgpu.backends.gpu import failures
+from embedgpu.backends.gpu.source import cuda_source, kernel_parameters
+from embedgpu.caches import cache_folder, is_writable
+from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
+
+log = logging.getLogger("embedgpu")
+COMPILE_OPTIONS = ("--std=c++17",)
+OLDEST_CAPABILITY = 60
+WARP = 32
+_SPLITMIX_FIRST_OUTPUT = 0xE220A8397B1DCDAF
+
+
+def kernel_cache_folder() -> Path:
+    """CuPy's own choice if it is writable, since otherwise the import itself can fail."""
+    usual = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))  # noqa: PTH111
+    return usual if not str(usual).startswith("~") and is_writable(usual) else cache_folder() / "cupy"
+
+
+def import_cupy() -> Any:
+    os.environ["CUPY_CACHE_DIR"] = str(kernel_cache_folder())
+    with warnings.catch_warnings(record=True) as caught:
+        import cupy
+    if caught and len(wheels := failures.cupy_distributions()) > 1:
+        log.warning(f"several CuPy wheels are installed ({', '.join(wheels)}); keep only one")
+    return cupy
+
+
+@contextlib.contextmanager
+def _explained(index: int, errors: type[Exception] | tuple[type[Exception], ...]) -> Iterator[None]:
+    try:
+        yield
+    except EmbedGPUError:
+        raise
+    except errors as error:
+        kind = ResourceError if isinstance(error, MemoryError) else DeviceError
+        raise kind(f"GPU {index} cannot be used: {failures.explain(error)}.") from error
+
+
+class Kernel:
+    """Every launch goes through here, with its arguments checked against the source."""
+
+    def __init__(self, gpu: "Gpu", module: Any, file_name: str, name: str) -> None:
+        self._cupy, self._function = gpu.cupy, module.get_function(name)
+        self._parameters = kernel_parameters(file_name, name)
+        self._shared_bytes = 0
+
+    def reserve_shared_memory(self, size: int) -> None:
+        self._shared_bytes = size
+        if size > self._function.max_dynamic_shared_size_bytes:
+            self._function.max_dynamic_shared_size_bytes = size
+
+    def blocks_per_multiprocessor(self, threads: int) -> int:
+        occupancy = self._cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
+        return occupancy(self._function.kernel.ptr, threads, self._shared_bytes)
+
+    def launch(self, grid: int | tuple[int, int], threads: int, *arguments: Any) -> None:
+        packed = tuple(parameter.pack(value) for parameter, value in zip(self._parameters, arguments, strict=True))
+        blocks = (grid,) if isinstance(grid, int) else grid
+        if all(blocks):
+            self._function(blocks, (threads,), packed, shared_mem=self._shared_bytes)
+
+
+class Gpu:
+    """A GPU on which a kernel has compiled and run. Use it inside `with gpu.active()`."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._modules: dict[str, Any] = {}
+        with _explained(index, Exception):
+            self.cupy = import_cupy()
+            runtime = self.cupy.cuda.runtime
+            if index >= (count := runtime.getDeviceCount()):
+                raise DeviceError(f"There is no GPU {index}: CUDA sees {count}, numbered from 0. Choose one with -device gpu:N.")
+            properties = runtime.getDeviceProperties(index)
+            self.name: str = properties["name"].decode()
+            self.capability: int = 10 * properties["major"] + properties["minor"]
+            self.multiprocessors: int = properties["multiProcessorCount"]
+            self.shared_per_block: int = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
+            self.shared_per_multiprocessor: int = properties["sharedMemPerMultiprocessor"]
+            if self.capability < OLDEST_CAPABILITY:
+                raise DeviceError(
+                    f"GPU {index} ({self.name}) has compute capability {self.capability / 10}, and "
+                    f"{OLDEST_CAPABILITY / 10} is needed. Use -device cpu."
+                )
+            self.nvrtc_version: tuple[int, int] = tuple(self.cupy.cuda.nvrtc.getVersion())
+            with self.cupy.cuda.Device(index):
+                self._probe()
+
+    def _probe(self) -> None:
+        out = self.zeros(WARP, np.uint64)
+        self.kernel("inspect.cu", "probe").launch(1, WARP, 0, out)
+        if out.get()[0] != _SPLITMIX_FIRST_OUTPUT:
+            raise DeviceError(f"GPU {self.index} ({self.name}) ran a test kernel and gave a wrong result.")
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        cuda = self.cupy.cuda
+        errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, cuda.compiler.CompileException)
+        with _explained(self.index, (*errors, cuda.memory.OutOfMemoryError)), cuda.Device(self.index):
+            yield
+
+    def kernel(self, file_name: str, name: str, constants: Mapping[str, int] | None = None) -> Kernel:
+        source = cuda_source(file_name, constants or {})
+        if source not in self._modules:
+            self._modules[source] = self.cupy.RawModule(code=source, options=COMPILE_OPTIONS)
+        return Kernel(self, self._modules[source], file_name, name)
+
+    def free_memory(self) -> int:
+        return self.cupy.cuda.runtime.memGetInfo()[0] + self.cupy.get_default_memory_pool().free_bytes()
+
+    def release_memory(self) -> None:
+        """Hand back what CuPy's pool keeps of dropped arrays."""
+        self.cupy.get_default_memory_pool().free_all_blocks()
+
+    # These use copies and memsets only. CuPy's array operations would each compile a kernel of their own.
+    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Any:
+        return self.cupy.empty(shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Any:
+        return self.cupy.zeros(shape, dtype)
+
+    def upload(self, array: np.ndarray) -> Any:
+        copy = self.empty(array.shape, array.dtype)
+        if array.size:
+            copy.set(np.ascontiguousarray(array))
+        return copy
+
+    def upload_fields(self, record: Any) -> Any:
+        """A named tuple with each array in it, at any depth, moved to the GPU."""
+        if isinstance(record, np.ndarray):
+            return self.upload(record)
+        return type(record)(*map(self.upload_fields, record)) if isinstance(record, tuple) else record
+
+
+@functools.cache
+def _open_in_process(index: int, process: int) -> Gpu:
+    return Gpu(index)
+
+
+def open_gpu(index: int) -> Gpu:
+    # A forked child must not take its parent's success for its own.
+    return _open_in_process(index, os.getpid())

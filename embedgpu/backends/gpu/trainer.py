@@ -1,0 +1,116 @@
+"""Hogwild training on a GPU. Corpus, tables and losses stay there; each slice is one launch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.backends.gpu.device import Gpu
+from embedgpu.backends.gpu.shape import Shape, choose_shape
+from embedgpu.memory import require_memory
+from embedgpu.parallel import chunks
+from embedgpu.sampling import Sampler
+from embedgpu.tables import Tables, require_room
+from embedgpu.training.plan import Job, Rule
+
+_FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
+_MAX_SPILL_BYTES = 1 << 30
+
+
+class Weights(NamedTuple):
+    """See `table.cuh`."""
+
+    table: Any
+    squares: Any
+    damping: Any
+    sweep_order: Any
+    rows: int
+    hot_rows: int
+    rhs_offset: int
+    sweep_quota: int
+    thinning: float = 1e30
+
+
+def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
+    cold = np.ones(rows, bool)
+    cold[hot] = False
+    return np.concatenate([hot.astype(np.int32), np.arange(rows, dtype=np.int32)[cold]])
+
+
+class GpuTrainer:
+    def __init__(self, gpu: Gpu, job: Job, tables: Tables, shape: Shape | None = None) -> None:
+        self._gpu, self._tables = gpu, tables
+        self.shape = shape = shape or choose_shape(job, gpu)
+        self.sampler = job.sampler.with_tile_size(shape.tile)
+        self._rule = Rule.of(job.settings, self.sampler, serial=job.serial)
+        with gpu.active():
+            data_bytes = sum(sampler.nbytes for sampler in (job.sampler, job.validation) if sampler)
+            require_room(tables.rows, job.settings, gpu.free_memory(), f"GPU {gpu.index}", data_bytes)
+            self._train = gpu.kernel("train.cu", "train", shape._asdict())
+            self._cap_rows = gpu.kernel("train.cu", "cap_rows", shape._asdict())
+            self._train.reserve_shared_memory(0 if shape.spill else shape.tile_bytes)
+            self._blocks = self._count_blocks(job)
+            self.in_flight = self._blocks * shape.tile
+            work = _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self._blocks) / job.floats_per_example(shape.tile)
+            self.first_slice = max(self._blocks, int(work / shape.tile))
+            self._training = gpu.upload_fields(self.sampler)
+            self._validation = job.validation and gpu.upload_fields(job.validation.with_tile_size(shape.tile))
+            self._weights = self._upload_weights(job)
+            self._spill = self._allocate_spill()
+            self._cap_all_rows()
+            gpu.cupy.cuda.Device().synchronize()
+
+    def _count_blocks(self, job: Job) -> int:
+        resident = self._gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
+        if self.shape.spill:
+            resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
+        return 1 if job.serial else max(1, min(resident, job.safe_width // self.shape.tile))
+
+    def _allocate_spill(self) -> Any:
+        size = self._blocks * self.shape.tile_bytes if self.shape.spill else 0
+        remedy = "Lower -negSearchLimit or -dim."
+        require_memory(size, self._gpu.free_memory(), "Scratch space", f"GPU {self._gpu.index}", remedy)
+        return self._gpu.empty(size // 4, np.float32)
+
+    def _upload_weights(self, job: Job) -> Weights:
+        gpu, tables, profile = self._gpu, self._tables, job.profile
+        rows = len(tables.rows_of_both)
+        hot = profile.rows[profile.rows < tables.rows][: self.in_flight]
+        return Weights(
+            table=gpu.upload(tables.storage),
+            squares=gpu.zeros((rows, 2), np.float32),
+            damping=gpu.upload(job.damping(self.in_flight - self.shape.tile, rows)),
+            sweep_order=gpu.upload(_sweep_order(hot, tables.rows)),
+            rows=tables.rows,
+            hot_rows=len(hot),
+            rhs_offset=rows - tables.rows,
+            sweep_quota=max(1, int(self.shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 16))),
+        )
+
+    def train(self, first: int, stop: int) -> np.ndarray:
+        return self._run(self._training, self._rule, first, stop)
+
+    def validate(self) -> float:
+        rule, parts = self._rule._replace(learns=False), chunks(self._validation.tiles, self.first_slice)
+        return sum(self._run(self._validation, rule, part.start, part.stop).sum() for part in parts)
+
+    def write_back(self) -> None:
+        with self._gpu.active():
+            self._cap_all_rows()
+            self._weights.table.get(out=self._tables.storage)
+
+    def close(self) -> None:
+        del self._weights, self._training, self._validation, self._spill
+        with self._gpu.active():
+            self._gpu.release_memory()
+
+    def _cap_all_rows(self) -> None:
+        blocks = -(-self._weights.rows * self.shape.lanes // self.shape.threads)
+        self._cap_rows.launch(blocks, self.shape.threads, self._weights, self._rule.max_norm)
+
+    def _run(self, sampler: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        epochs = sampler.epochs_of(first, stop)
+        with self._gpu.active():
+            claimed, losses = self._gpu.zeros(1, np.uint64), self._gpu.zeros(len(epochs), np.float64)
+            arguments = sampler, self._weights, rule, first, stop, epochs.start, claimed, losses, self._spill
+            self._train.launch(self._blocks, self.shape.threads, *arguments)
+            return losses.get()
