@@ -1,10 +1,12 @@
 """The words and labels of a model."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from embedgpu.corpus import Bags
 from embedgpu.text.scan import Spelling
 from embedgpu.text.symbols import Strings, SymbolTable
 
@@ -20,7 +22,9 @@ class Dictionary:
     spelling: Spelling = field(default_factory=Spelling)
 
     @classmethod
-    def from_counts(cls, seen: SymbolTable, label_prefix: bytes, min_words: int, min_labels: int) -> tuple["Dictionary", np.ndarray]:
+    def from_counts(
+        cls, seen: SymbolTable, label_prefix: bytes, min_words: int, min_labels: int
+    ) -> tuple["Dictionary", np.ndarray]:
         """Keep the frequent symbols, most frequent first. Also returns their ids in `seen`."""
         is_label = seen.strings.start_with(label_prefix)
         words = _by_count(np.flatnonzero(~is_label & (seen.counts >= min_words)), seen.counts)
@@ -48,6 +52,20 @@ class Dictionary:
         """The ids of strings, -1 for those that are unknown."""
         table, ids = self._index
         return ids[table.find(strings, hashes)]
+
+
+class BagSpeller:
+    """Writes a bag as StarSpace does: each symbol and a space, without weights or n-grams."""
+
+    def __init__(self, dictionary: Dictionary) -> None:
+        self._size = len(dictionary)
+        self._symbol = functools.cache(lambda row: dictionary.symbols.at(row) + b" ")
+
+    def spell(self, bags: Bags, index: int) -> bytes:
+        return b"".join([self._symbol(row) for row in bags.rows(index) if row < self._size])
+
+    def cached(self, bags: Bags) -> Callable[[int], bytes]:
+        return functools.lru_cache(1 << 16)(functools.partial(self.spell, bags))
 
 
 def _by_count(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ def _one_of(*choices: str) -> Rule:
 _POSITIVE = Rule("above 0", lambda value: value > 0)
 _NOT_NEGATIVE = Rule("0 or more", lambda value: value >= 0)
 _PROBABILITY = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
-_PREFIX = Rule("a prefix without spaces", lambda value: re.fullmatch(r"[^ \t\r\n\0]+", value))
+_PREFIX = Rule("a prefix without spaces", lambda value: re.fullmatch(r"[^ \t\r\n\0]*", value))
 _SEPARATOR = Rule("one character other than a space", lambda value: re.match(r"[^ \t\r\n\0]", value))
 _DEVICE = Rule("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
 
@@ -229,7 +229,7 @@ class Spec(NamedTuple):
             raise self.refusal(value, self.rule.text)
         if self.kind == "integer" and self.name != "seed" and converted > INT32_MAX:
             raise self.refusal(value, f"at most {INT32_MAX}")
-        return converted
+        return os.fsdecode(os.fsencode(converted)[:1]) if self.name == "weight_sep" else converted
 
     def refusal(self, value: Any, expected: str) -> SettingsError:
         return SettingsError(f"-{self.flag} must be {expected}, not {value!r}")

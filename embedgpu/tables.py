@@ -65,6 +65,13 @@ class Tables:
         for_each(fill, chunks(len(every_row), _CHUNK // settings.dim), usable_threads(settings.thread))
         return tables
 
+    def extended(self, rows: int, settings: Settings) -> "Tables":
+        """A copy laid out for training. Rows, or a whole side, that these tables lack are random."""
+        complete = rows == self.rows and self.shared == settings.share_emb
+        tables = Tables.zeros(rows, settings) if complete else Tables.random(rows, settings)
+        tables.storage[: len(self.storage), : self.rows, : self.dim] = self.storage[:, :, : self.dim]
+        return tables
+
     @property
     def shared(self) -> bool:
         return len(self.storage) == 1

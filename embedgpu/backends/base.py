@@ -49,6 +49,10 @@ class Exclusions(NamedTuple):
     def none(cls, queries: int) -> "Exclusions":
         return cls(np.empty(0, np.int32), np.zeros(queries + 1, np.int64))
 
+    def take(self, queries: slice) -> "Exclusions":
+        starts = self.starts[queries.start : queries.stop + 1]
+        return Exclusions(self.ids[starts[0] : starts[-1]], starts - starts[0])
+
 
 class Ranking(NamedTuple):
     """Per query: how its answer stands among the candidates, and the best of them."""

@@ -27,6 +27,17 @@ def open_backend(device: str, threads: int) -> Backend:
     return GpuBackend(gpu_index(device))
 
 
+def require_device(settings: Settings) -> None:
+    """Fail before any work if the GPU was asked for and cannot be used."""
+    if settings.device.startswith("gpu"):
+        open_backend(settings.device, settings.thread)
+
+
+def interactive_backend(settings: Settings) -> Backend:
+    """For queries that come a few at a time, where `auto` means the CPU."""
+    return open_backend("cpu" if settings.device == "auto" else settings.device, settings.thread)
+
+
 def on_best_device(settings: Settings, cpu_seconds: float, work: Callable[[Backend], R]) -> R:
     """Run `work` where `-device` says. `cpu_seconds` estimates the whole job on the CPU.
 

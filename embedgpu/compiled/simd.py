@@ -90,6 +90,13 @@ def at_least(builder: Any, a: Any, b: Any) -> Any:
     return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", a, b), ir.IntType(LANES)), ir.IntType(64))
 
 
+@operation(vector, vector, vector, vector)
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded the same way everywhere. The operators fuse only where LLVM sees fit."""
+    kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), [a, b, c])
+
+
 @infer_global(operator.add)
 @infer_global(operator.iadd)
 @infer_global(operator.mul)

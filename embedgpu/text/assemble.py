@@ -16,6 +16,7 @@ FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)
 USABLE, BLANK, NO_WORD, NO_ITEM, ONE_ITEM, OVERFLOW = range(6)
 VERDICTS = 6
 NGRAM_MULTIPLIER = 116049371
+_NO_TOKEN = -(2**31)
 
 
 class Layout(NamedTuple):
@@ -27,6 +28,7 @@ class Layout(NamedTuple):
     symbol_count: int
     ngrams: int
     bucket: int
+    empty_token: int = _NO_TOKEN  # The stream's id for what a doubled space yields.
 
     @classmethod
     def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Layout":
@@ -100,6 +102,7 @@ def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, ver
                     line_weight = stream.weights[entry]
                 elif ids[entry] == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
                     scale = stream.weights[entry]
+                blank &= ids[entry] == layout.empty_token
                 entry += 1
             if layout.ngrams > 1:
                 size = _append_ngrams(stream.hashes, start, entry, layout, out, size)
@@ -112,7 +115,6 @@ def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, ver
                         size = _append(out, size, rows[ids[label]], _weight_of(stream, label))
                         bags += 1
                         out.bag_starts[bags] = size
-            blank &= entry == start
             separator = ids[entry]
             entry += 1
         words = out.bag_starts[first_bag + 1] - out.bag_starts[first_bag]
@@ -129,10 +131,15 @@ def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, ver
     return lines
 
 
-def assemble(stream: Stream, lines: int, rows: np.ndarray, layout: Layout, scratch: Scratch) -> tuple[Corpus, np.ndarray]:
+def assemble(
+    stream: Stream, lines: int, rows: np.ndarray, layout: Layout, scratch: Scratch
+) -> tuple[Corpus, np.ndarray]:
     """A block's usable lines, as views of the thread's scratch space, and a verdict on each line."""
     entries = len(stream.ids)
-    most_tokens = entries * min(layout.ngrams, entries)
+    most_tokens = entries
+    if layout.ngrams > 1:
+        line_lengths = np.diff(np.flatnonzero(stream.ids == LINE_END), prepend=-1)
+        most_tokens = int(line_lengths @ np.minimum(line_lengths, layout.ngrams))
     weighted = len(stream.weights) > 0
     out = Corpus(
         tokens=scratch.array("tokens", most_tokens, np.int32),

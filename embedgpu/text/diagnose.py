@@ -8,7 +8,7 @@ import numpy as np
 
 from embedgpu.settings import Settings
 from embedgpu.text.assemble import BLANK, NO_ITEM, NO_WORD, ONE_ITEM, USABLE
-from embedgpu.text.scan import NOT_FINITE, NUL_BYTE, Rules, Scanned
+from embedgpu.text.scan import NOT_FINITE, NUL_BYTE, Scanned
 
 _QUOTE_LENGTH = 120
 _SAMPLE_LINES = 200
@@ -30,9 +30,9 @@ def describe_fault(name: str, line: int, scanned: Scanned) -> str:
     return f"'{name}', line {line}: {problem}"
 
 
-def describe_loose_weights(name: str, count: int, rules: Rules) -> str:
+def describe_loose_weights(name: str, count: int, settings: Settings) -> str:
     return (
-        f"'{name}': in {count:,} tokens the text after {chr(rules.weight_separator)!r} is not a number; "
+        f"'{name}': in {count:,} tokens the text after {settings.weight_sep!r} is not a number; "
         "its leading digits, or else 0, count as the weight. -weightSep chooses another separator"
     )
 
@@ -81,14 +81,18 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
             return f"No token starts with {settings.label!r}. Try -label '{other}'."
         if tabbed:
             return "The lines have tabs and no labels. Try -fileFormat labelDoc."
-        return f"No token starts with {settings.label!r}. Set the prefix with -label, or try -trainMode 5 for plain text."
+        return (
+            f"No token starts with {settings.label!r}. Set the prefix with -label, or try -trainMode 5 for plain text."
+        )
     elif verdict == ONE_ITEM and not most(rb"(?s)(?:(?<!\S)" + re.escape(prefix) + rb".*?){2}"):
         return f"-trainMode {settings.train_mode} needs two labels on a line. Try -trainMode 0."
     elif verdict == NO_WORD and most(rb"^\s*(?:" + re.escape(prefix) + rb"\S*\s*)+$"):
         return f"The lines hold labels only, and -trainMode {settings.train_mode} needs words. Try -trainMode 1."
     elif settings.normalize_text and prefix != prefix.lower():
         return "-normalizeText lower-cases labels too. Give -label in lower case."
-    return "The tokens are not in the dictionary. Check -minCount and -minCountLabel, and that the model fits this data."
+    return (
+        "The tokens are not in the dictionary. Check -minCount and -minCountLabel, and that the model fits this data."
+    )
 
 
 def describe_skipped(name: str, head: bytes, verdicts: np.ndarray, counts: np.ndarray, settings: Settings) -> str:

@@ -22,13 +22,14 @@ from embedgpu.text import diagnose
 from embedgpu.text.assemble import OVERFLOW, VERDICTS, Layout, assemble
 from embedgpu.text.scan import Rules, Scanned, Scratch, Spelling, Stream, scan
 from embedgpu.text.source import Block, Source
-from embedgpu.text.symbols import SymbolTable
+from embedgpu.text.symbols import SymbolTable, pack_strings
+from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu")
 _HEAD_SIZE = 1 << 20
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     stream: Stream
     lines: int
 
@@ -39,8 +40,10 @@ class Tokenized:
 
     name: str
     seen: SymbolTable = field(default_factory=SymbolTable)
-    parts: dict[int, _Part] = field(default_factory=dict)
+    parts: dict[int, Part] = field(default_factory=dict)
     lines: int = 0
+    empty_token: int | None = None
+    loose_weights: int = 0
     head: bytes = b""  # The first lines, to quote in messages.
 
 
@@ -58,8 +61,8 @@ def _rename(ids: np.ndarray, new_ids: np.ndarray) -> None:
             ids[i] = new_ids[ids[i]]
 
 
-def tokenize(name: str, blocks: Iterable[Block], rules: Rules, threads: int) -> Tokenized:
-    text, scratch, loose_weights = Tokenized(name), Scratch(), 0
+def tokenize(name: str, blocks: Iterable[Block], rules: Rules, threads: int, first_line: int = 1) -> Tokenized:
+    text, scratch = Tokenized(name), Scratch()
 
     def scan_block(numbered: tuple[int, Block]) -> Scanned:
         number, block = numbered
@@ -69,13 +72,13 @@ def tokenize(name: str, blocks: Iterable[Block], rules: Rules, threads: int) -> 
 
     for scanned in ordered_map(scan_block, enumerate(blocks), threads):
         if scanned.fault:
-            raise DataError(diagnose.describe_fault(name, text.lines + scanned.lines + 1, scanned))
+            raise DataError(diagnose.describe_fault(name, first_line + text.lines + scanned.lines, scanned))
         _rename(scanned.stream.ids, text.seen.add(scanned.strings, scanned.counts, scanned.string_hashes))
-        text.parts[len(text.parts)] = _Part(scanned.stream, scanned.lines)
+        text.parts[len(text.parts)] = Part(scanned.stream, scanned.lines)
         text.lines += scanned.lines
-        loose_weights += scanned.loose_weights
-    if loose_weights:
-        log.warning(diagnose.describe_loose_weights(name, loose_weights, rules))
+        text.loose_weights += scanned.loose_weights
+    if rules.empty_tokens and (found := int(text.seen.find(pack_strings([b""]))[0])) >= 0:
+        text.empty_token = found
     return text
 
 
@@ -93,6 +96,8 @@ def build_corpus(text: Tokenized, rows: np.ndarray, layout: Layout, threads: int
     """Assemble `text`, using it up. `rows` maps the ids of `text.seen` to the dictionary's."""
     scratch = Scratch()
     threads = max(1, min(threads, len(text.parts)))
+    if text.empty_token is not None:
+        layout = layout._replace(empty_token=text.empty_token)
 
     # Each block is assembled twice: to measure it, then into its place. Memory never holds two whole copies.
     def measure(number: int) -> tuple[_Extent, np.ndarray]:
@@ -130,7 +135,10 @@ def build_corpus(text: Tokenized, rows: np.ndarray, layout: Layout, threads: int
 
 def _tokenize_source(source: Source, settings: Settings, spelling: Spelling, free_text: bool = False) -> Tokenized:
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns)
-    return tokenize(source.name, blocks, Rules.of(settings, spelling, free_text), usable_threads(settings.thread))
+    text = tokenize(source.name, blocks, Rules.of(settings, spelling, free_text), usable_threads(settings.thread))
+    if text.loose_weights:
+        log.warning(diagnose.describe_loose_weights(source.name, text.loose_weights, settings))
+    return text
 
 
 def _examples(text: Tokenized, rows: np.ndarray, dictionary: Dictionary, settings: Settings) -> Corpus:
@@ -147,6 +155,7 @@ def _examples(text: Tokenized, rows: np.ndarray, dictionary: Dictionary, setting
     return corpus
 
 
+@phase("reading")
 def read_training_data(source: Source, settings: Settings) -> tuple[Dictionary, Corpus]:
     """Build a new dictionary and the examples from one input."""
     text = _tokenize_source(source, settings, Spelling())
@@ -165,16 +174,20 @@ def read_training_data(source: Source, settings: Settings) -> tuple[Dictionary, 
     return dictionary, _examples(text, rows, dictionary, settings)
 
 
+@phase("reading")
 def read_examples(source: Source, settings: Settings, dictionary: Dictionary, report_unknown: bool = False) -> Corpus:
     """Read examples with a dictionary that exists. Unknown tokens vanish."""
     text = _tokenize_source(source, settings, dictionary.spelling)
     rows = dictionary.find(text.seen.strings, text.seen.hashes)
     if report_unknown and (unknown := np.count_nonzero(rows < 0)):
         share = text.seen.counts[rows < 0].sum() / text.seen.counts.sum()
-        log.warning(f"'{source.name}': {unknown:,} words and labels ({share:.1%} of the tokens) are not in the loaded model and are ignored")
+        log.warning(
+            f"'{source.name}': {unknown:,} words and labels ({share:.1%} of the tokens) are not in the loaded model and are ignored"
+        )
     return _examples(text, rows, dictionary, settings)
 
 
+@phase("reading")
 def read_documents(source: Source, settings: Settings, dictionary: Dictionary) -> Loaded:
     """Read free text: each line, blank or not, is one bag."""
     text = _tokenize_source(source, settings, dictionary.spelling, free_text=True)

@@ -48,7 +48,7 @@ class _Replayed(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._head:
-            return self._rest.readinto(buffer)
+            return self._rest.readinto1(buffer)
         size = min(len(buffer), len(self._head))
         buffer[:size], self._head = self._head[:size], self._head[size:]
         return size
@@ -56,7 +56,10 @@ class _Replayed(io.RawIOBase):
 
 def decompressed(stream: Any) -> Any:
     """A binary stream's content, recognising compression by its first bytes."""
-    head = stream.read(_HEAD_SIZE)
+    head = b""
+    # No signature holds a line end, and someone who has typed a short line is waiting for its answer.
+    while len(head) < _HEAD_SIZE and b"\n" not in head and (more := stream.read1(_HEAD_SIZE - len(head))):
+        head += more
     whole = io.BufferedReader(_Replayed(head, stream))
     for magic, open_compressed in _DECOMPRESSORS.items():
         if re.match(magic, head):
@@ -73,9 +76,9 @@ def describe_failure(error: Exception) -> str:
 READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
 
 
-def utf8_chunks(stream: Any, size: int) -> Iterator[bytes]:
+def utf8_chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
     """A stream in pieces. UTF-16 and UTF-32 with a byte order mark become UTF-8; other bytes pass as they are."""
-    chunk = stream.read(max(size, _HEAD_SIZE))
+    chunk = read(max(size, _HEAD_SIZE))
     for magic, kind in _UNSUPPORTED.items():
         if chunk.startswith(magic):
             raise OSError(f"it is {kind}; unpack it to text first, or pipe the text in")
@@ -83,7 +86,7 @@ def utf8_chunks(stream: Any, size: int) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
     while chunk:
         yield decoder.decode(chunk).encode() if decoder else chunk
-        chunk = stream.read(size)
+        chunk = read(size)
     if decoder:
         decoder.decode(b"", final=True)
 
@@ -138,10 +141,13 @@ class Source:
         """Bytes on disk; 0 for a pipe."""
         return sum(Path(path).stat().st_size for path in self.paths if path != "-")
 
-    def blocks(self, cr_ends_line: bool = True, block_size: int = BLOCK_SIZE) -> Iterator[Block]:
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
+        """With `interactive`, a block is yielded as soon as a line is there."""
         for path in self.paths:
             try:
                 with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
-                    yield from whole_lines(utf8_chunks(decompressed(stream), block_size), cr_ends_line)
+                    content = decompressed(stream)
+                    chunks = utf8_chunks(content.read1 if interactive else content.read, BLOCK_SIZE)
+                    yield from whole_lines(chunks, cr_ends_line)
             except READ_FAILURES as error:
                 raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error

@@ -59,6 +59,9 @@ class Observer:
     def ended(self, ending: Ending, progress: Progress) -> None:
         pass
 
+    def stopped(self) -> None:
+        """An exception is ending the loop."""
+
 
 def divergence(settings: Settings) -> DivergenceError:
     return DivergenceError(
@@ -73,7 +76,9 @@ def _batches(sampler: Sampler, batch_size: int) -> int:
 
 
 class EpochLoop:
-    def __init__(self, job: Job, trainer: Trainer, observer: Observer, checkpoint: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, job: Job, trainer: Trainer, observer: Observer, checkpoint: Callable[[int], None] | None
+    ) -> None:
         self._job, self._trainer, self._observer, self._checkpoint = job, trainer, observer, checkpoint
         self._settings = settings = job.settings
         self._tiles = trainer.sampler.tiles
@@ -86,7 +91,11 @@ class EpochLoop:
         self.history: list[Epoch] = []
 
     def run(self) -> None:
-        ending = self._run_slices()
+        try:
+            ending = self._run_slices()
+        except BaseException:
+            self._observer.stopped()
+            raise
         self._observer.ended(ending, self._progress())
 
     def _run_slices(self) -> Ending:
@@ -97,15 +106,19 @@ class EpochLoop:
             epoch, place = divmod(self._tile, self._tiles)
             if place == 0:
                 if epoch and self._checkpoint:
+                    self._observer.advanced(self._progress())
                     self._checkpoint(epoch)
                 self._announce(epoch)
             tiles = min(size, (epoch + 1 if pauses else settings.epoch) * self._tiles - self._tile)
+            self._observer.advanced(self._progress())
             before = time.perf_counter()
             self._account(self._trainer.train(self._tile, self._tile + tiles), self._tile + tiles)
             if tiles == size:
-                size = max(self._trainer.in_flight // self._trainer.sampler.tile_size, int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))))
+                size = max(
+                    self._trainer.in_flight // self._trainer.sampler.tile_size,
+                    int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))),
+                )
             progress = self._progress()
-            self._observer.advanced(progress)
             if self._worse_epochs > settings.validation_patience:
                 return Ending.OUT_OF_PATIENCE
             if progress.seconds > settings.max_train_time and progress.done < progress.total:
@@ -134,7 +147,9 @@ class EpochLoop:
     def _end_epoch(self) -> None:
         validation_error = None
         if self._job.validation is not None:
-            validation_error = float(self._trainer.validate()) / _batches(self._job.validation, self._settings.batch_size)
+            validation_error = float(self._trainer.validate()) / _batches(
+                self._job.validation, self._settings.batch_size
+            )
             self._worse_epochs += validation_error > self._best_validation
             self._best_validation = min(self._best_validation, validation_error)
         self._epoch_loss = 0.0

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
+from embedgpu.parallel import usable_threads
 from embedgpu.sampling import Draws, Sampler, count_features, draw_tile
 from embedgpu.settings import Settings
 
@@ -21,6 +22,8 @@ SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coeffi
 _SAMPLE_EXAMPLES = 4096
 _SAMPLE_FEATURES = 1 << 18
 _SAMPLE_TILE = 32
+_CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
+_THREAD_SCALING = 0.7  # n threads are n to this power times as fast as one.
 
 
 class Rule(NamedTuple):
@@ -135,7 +138,7 @@ class Job:
     def tile_size(self, preferred: int) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
         batch = min(self.settings.batch_size, self.sampler.examples)
-        return batch if self.serial else max(batch, min(preferred, self.safe_width // 4))
+        return batch if self.serial else max(batch, min(preferred, 2 * self.safe_width))
 
     def damping(self, in_flight: int, rows: int) -> np.ndarray:
         """The factor on each row's updates."""
@@ -151,3 +154,10 @@ class Job:
         profile, negatives = self.profile, self.sampler.negatives
         rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
         return (self.settings.dim + 32) * (2 * rows + negatives * (0.5 if self.settings.loss == "softmax" else 0.2) + 4)
+
+    @property
+    def cpu_seconds(self) -> float:
+        """A rough time for the whole job on the CPU."""
+        examples = self.settings.epoch * (self.sampler.examples + (self.validation.examples if self.validation else 0))
+        threads = usable_threads(self.settings.thread) ** _THREAD_SCALING
+        return min(self.settings.max_train_time, examples * self.floats_per_example(16) / (_CPU_SPEED * threads))

@@ -5,7 +5,7 @@ import numpy as np
 from embedgpu.backends.base import SMALLEST_NORM, Exclusions, Ranking
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
-from embedgpu.compiled.simd import LANES, at_least, load, splat, store
+from embedgpu.compiled.simd import LANES, at_least, load, multiply_add, splat, store
 from embedgpu.corpus import Bags
 
 QUERY_BLOCK = 4
@@ -46,8 +46,10 @@ def _score_panel(
     for column in range(queries.shape[1]):
         low, high = load(panels, panel + column * PANEL), load(panels, panel + column * PANEL + LANES)
         x0, x1, x2, x3 = splat(q0[column]), splat(q1[column]), splat(q2[column]), splat(q3[column])
-        a0, a1, a2, a3 = a0 + x0 * low, a1 + x1 * low, a2 + x2 * low, a3 + x3 * low
-        b0, b1, b2, b3 = b0 + x0 * high, b1 + x1 * high, b2 + x2 * high, b3 + x3 * high
+        a0, b0 = multiply_add(x0, low, a0), multiply_add(x0, high, b0)
+        a1, b1 = multiply_add(x1, low, a1), multiply_add(x1, high, b1)
+        a2, b2 = multiply_add(x2, low, a2), multiply_add(x2, high, b2)
+        a3, b3 = multiply_add(x3, low, a3), multiply_add(x3, high, b3)
     store(scores, index, a0)
     store(scores, index + LANES, b0)
     store(scores, index + STRIP, a1)
@@ -107,7 +109,7 @@ def rank(
     for query in range(start, stop):
         sums = splat(np.float32(0))
         for column in range(dim):
-            sums += splat(queries[query, column]) * splat(answers[query, column])
+            sums = multiply_add(splat(queries[query, column]), splat(answers[query, column]), sums)
         store(scores, 0, sums)
         out.answer_scores[query] = scores[0]
     for first in range(0, len(candidates), STRIP):

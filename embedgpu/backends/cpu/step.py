@@ -180,7 +180,9 @@ def _differentiate(rule: Rule, rate: np.float32, width: int, work: Workspace) ->
         # A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
         work.answer_pulls[example] = min(answer_pull, np.float32(-1e-30))
         gradient = bags + example
-        square = weighted_sum(work.vectors, work.picked, work.pulls, 0, count + 1, width, work.vectors, gradient * width)
+        square = weighted_sum(
+            work.vectors, work.picked, work.pulls, 0, count + 1, width, work.vectors, gradient * width
+        )
         work.energies[gradient] = square / np.float32(rule.dim)
     return total_loss
 

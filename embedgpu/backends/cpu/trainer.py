@@ -70,7 +70,15 @@ class CpuTrainer:
                 if features or key not in self._workspaces:
                     self._workspaces[key] = Workspace.empty(sampler, self._weights.width, 2 * features + 4096)
                 tile, features = train_tiles(
-                    sampler, self._weights, rule, self._workspaces[key], cursor, tile, stop, losses[thread], epochs.start
+                    sampler,
+                    self._weights,
+                    rule,
+                    self._workspaces[key],
+                    cursor,
+                    tile,
+                    stop,
+                    losses[thread],
+                    epochs.start,
                 )
                 if tile == stop:
                     return

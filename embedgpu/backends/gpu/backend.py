@@ -61,8 +61,17 @@ class GpuBackend:
             rows = self._resident(table)
             self._require(4 * bags.size * width, f"Embedding {bags.size:,} bags")
             out = gpu.zeros((bags.size, width), np.float32)
-            arguments = rows, table.shape[1], gpu.upload_fields(bags.trimmed()), settings.dim, settings.cosine, settings.p
-            gpu.kernel("rank.cu", "project").launch(_blocks(bags.size * WARP, _THREADS), _THREADS, *arguments, out, width)
+            arguments = (
+                rows,
+                table.shape[1],
+                gpu.upload_fields(bags.trimmed()),
+                settings.dim,
+                settings.cosine,
+                settings.p,
+            )
+            gpu.kernel("rank.cu", "project").launch(
+                _blocks(bags.size * WARP, _THREADS), _THREADS, *arguments, out, width
+            )
         return Vectors(out, settings.dim)
 
     def to_host(self, vectors: Vectors) -> np.ndarray:

@@ -83,7 +83,9 @@ class Gpu:
             self.cupy = import_cupy()
             runtime = self.cupy.cuda.runtime
             if index >= (count := runtime.getDeviceCount()):
-                raise DeviceError(f"There is no GPU {index}: CUDA sees {count}, numbered from 0. Choose one with -device gpu:N.")
+                raise DeviceError(
+                    f"There is no GPU {index}: CUDA sees {count}, numbered from 0. Choose one with -device gpu:N."
+                )
             properties = runtime.getDeviceProperties(index)
             self.name: str = properties["name"].decode()
             self.capability: int = 10 * properties["major"] + properties["minor"]

@@ -1,0 +1,96 @@
+"""`embedgpu train` and `embedgpu test`."""
+
+import logging
+
+from embedgpu import atomic, evaluation
+from embedgpu.backends.choice import require_device
+from embedgpu.candidates import Candidates
+from embedgpu.cli import signals, transcript
+from embedgpu.cli.flags import Arguments
+from embedgpu.cli.progress import ConsoleObserver
+from embedgpu.corpus import Corpus
+from embedgpu.formats import files
+from embedgpu.model_data import ModelData
+from embedgpu.settings import SETTING_NAMES, SPECS, Flags, OnLoad, make_settings, only_settings
+from embedgpu.text.source import Source
+from embedgpu.training.fit import TrainingInterrupted, fit
+from embedgpu.training.preflight import check_room_to_save, check_training_run
+
+log = logging.getLogger("embedgpu")
+_REPORTING = {"verbose", "debug"}
+_TRAIN_FLAGS = SETTING_NAMES | _REPORTING | {"train_file"}
+# What decides how a model reads text and scores it.
+QUERY_FLAGS = {name for name, spec in SPECS.items() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED)}
+QUERY_FLAGS |= _REPORTING | {"device", "thread"}
+_TEST_FLAGS = QUERY_FLAGS | {name for name, spec in SPECS.items() if spec.group == "Test"}
+_TEST_FLAGS |= {"test_file", "model", "compress_file", "num_gz_file", "seed"}
+
+
+def _continued_model(arguments: Arguments, flags: Flags, source: Source) -> tuple[ModelData, Corpus]:
+    assert flags.init_model
+    opened = transcript.load_model(flags.init_model, only_settings(arguments.given), flags.verbose)
+    model = opened.model.for_training()
+    corpus = transcript.load_examples(source, model, report_unknown=True)
+    if opened.format.is_complete:
+        basedoc = flags.basedoc
+        transcript.candidates(Candidates.from_file(basedoc, model) if basedoc else Candidates.labels(model), basedoc)
+        transcript.loaded_arguments(model.settings)
+    return model, corpus
+
+
+def run_train(arguments: Arguments) -> None:
+    flags, settings = Flags(**arguments.given), make_settings(only_settings(arguments.given))
+    assert flags.train_file and flags.model
+    path = flags.model
+    transcript.arguments(settings)
+    transcript.warn_of_unused(arguments.given, _TRAIN_FLAGS, "train")
+    source = Source.examples(flags.train_file, settings)
+    check_training_run(settings, source)
+    require_device(settings)
+    if flags.init_model:
+        model, corpus = _continued_model(arguments, flags, source)
+    else:
+        model, corpus = transcript.new_model(source, settings, flags.verbose)
+    validation = None
+    if flags.validation_file:
+        validation = transcript.load_examples(Source.examples(flags.validation_file, settings), model)
+    check_room_to_save(model)
+
+    def save(suffix: str) -> None:
+        transcript.save(model, files.with_tsv(path, suffix))
+
+    suffix, interrupt = "", None
+    try:
+        fit(model, corpus, validation, ConsoleObserver(), save)
+    except TrainingInterrupted as caught:
+        suffix, interrupt = ".interrupted", caught
+    with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
+        save(suffix)
+    if interrupt:
+        log.warning(f"interrupted; the work so far is in {path}{suffix} and {path}{suffix}.tsv, for -initModel")
+        raise interrupt
+
+
+def run_test(arguments: Arguments) -> None:
+    flags = Flags(**arguments.given)
+    assert flags.test_file and flags.model
+    transcript.arguments(flags)
+    transcript.warn_of_unused(arguments.given, _TEST_FLAGS, "test")
+    source, listing = Source.examples(flags.test_file, flags), None
+    if flags.prediction_file:
+        atomic.check_output(flags.prediction_file, [*source.paths, flags.model, flags.basedoc])
+        listing = evaluation.Listing(flags.prediction_file, flags.k, flags.exclude_lhs)
+    else:
+        transcript.warn_of_unused(
+            {"k": flags.k, "exclude_lhs": flags.exclude_lhs}, set(), "without -predictionFile, test"
+        )
+    require_device(flags)
+    model, kind, _ = transcript.load_model(flags.model, only_settings(arguments.given), flags.verbose)
+    evaluation.require_testable(model.settings)
+    candidates = Candidates.of(model, flags.basedoc)
+    corpus = transcript.load_examples(source, model)
+    if kind.is_complete:
+        transcript.candidates(candidates, flags.basedoc)
+        transcript.loaded_arguments(model.settings)
+    transcript.candidates(candidates, flags.basedoc)
+    transcript.metrics(evaluation.evaluate(model, corpus, candidates, listing))

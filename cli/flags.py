@@ -1,0 +1,106 @@
+"""Parsing flags as StarSpace spells them, and describing them."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from embedgpu.errors import SettingsError
+from embedgpu.settings import EXPECTED_KIND, GROUPS, SPECS, Spec, suggestion
+
+_BY_FLAG = {spec.flag: spec for spec in SPECS.values()}
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+HELP_FLAGS = ("-h", "-help", "--h", "--help")
+_HELP_WIDTH, _HELP_INDENT = 110, 24
+
+
+class UsageError(SettingsError):
+    """The command line has the wrong form. The command's usage is printed with it."""
+
+
+class HelpWanted(Exception):
+    pass
+
+
+class Arguments(NamedTuple):
+    positional: list[str]
+    given: dict[str, Any]  # By setting name.
+    options: dict[str, str]  # A command's own flags, which are not settings.
+
+
+def parse_value(spec: Spec, text: str) -> Any:
+    if spec.kind in ("text", "path"):
+        return spec.check(text)
+    word = text.strip().lower()
+    if spec.kind == "boolean" and word in _BOOLEANS:
+        return _BOOLEANS[word]
+    if spec.kind == "number" and _NUMBER.fullmatch(word):
+        return spec.check(float(word))
+    if spec.kind == "integer" and _NUMBER.fullmatch(word) and float(word).is_integer():
+        return spec.check(int(word) if word.isdigit() else int(float(word)))
+    raise spec.refusal(text, EXPECTED_KIND[spec.kind])
+
+
+def parse(words: Sequence[str], positional: range = range(1), options: Sequence[str] = ()) -> Arguments:
+    """Every flag takes one value, and the last repeat wins."""
+    arguments, remaining = Arguments([], {}, {}), iter(words)
+    raw: dict[str, str] = {}
+    for word in remaining:
+        if word in HELP_FLAGS:
+            raise HelpWanted
+        if not re.match(r"--?[^-0-9]", word):
+            if len(arguments.positional) + 1 >= positional.stop:
+                raise UsageError(f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value.")
+            arguments.positional.append(word)
+            continue
+        flag = word.removeprefix("-").removeprefix("-")
+        if flag not in _BY_FLAG and flag not in options:
+            name, equals, value = flag.partition("=")
+            if equals and (name in _BY_FLAG or name in options):
+                raise UsageError(f"Unknown argument: {word}. Write -{name} {value}, with a space.")
+            raise UsageError(f"Unknown argument: {word}.{suggestion(name, [*_BY_FLAG, *options], '-')}")
+        text = next(remaining, None)
+        if text is None or (text.startswith("-") and text.lstrip("-") in _BY_FLAG):
+            example = ", such as 1" if flag in _BY_FLAG and _BY_FLAG[flag].kind == "boolean" else ""
+            raise UsageError(f"{word} needs a value{example}.")
+        (arguments.options if flag in options else raw)[flag] = text
+    if len(arguments.positional) < positional.start:
+        raise UsageError("An argument is missing.")
+    arguments.given.update({_BY_FLAG[flag].name: parse_value(_BY_FLAG[flag], text) for flag, text in raw.items()})
+    return arguments
+
+
+def require(given: Mapping[str, Any], *names: str) -> None:
+    if missing := [f"-{SPECS[name].flag}" for name in names if not given.get(name)]:
+        raise UsageError(f"{' and '.join(missing)} must be given.")
+
+
+def parse_count(name: str, text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise UsageError(f"{name} must be a whole number, 0 or more, not {text!r}.")
+    return int(text)
+
+
+def show(value: Any) -> str:
+    """A value as StarSpace prints it."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+
+
+def describe(spec: Spec) -> str:
+    choices = f" ({spec.rule.text})" if spec.rule and spec.name in ("similarity", "loss", "device") else ""
+    return spec.help + choices
+
+
+def flag_help() -> str:
+    lines = []
+    for group in GROUPS:
+        lines.append(f"\n{group}:")
+        for spec in SPECS.values():
+            if spec.group == group:
+                text = describe(spec) + (f" [{show(spec.default)}]" if show(spec.default) else "")
+                lead = f"  -{spec.flag}".ljust(_HELP_INDENT)
+                lines += textwrap.wrap(text, _HELP_WIDTH, initial_indent=lead, subsequent_indent=" " * _HELP_INDENT)
+    return "\n".join(lines)

@@ -1,0 +1,117 @@
+"""Choosing the command, and turning every failure into one message and an exit code."""
+
+import atexit
+import gc
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import embedgpu
+from embedgpu.cli import console, flags, signals
+from embedgpu.errors import EmbedGPUError
+from embedgpu.settings import Flags, suggestion
+
+
+class Command(NamedTuple):
+    module: str  # Has a function `run_<command>`. It is imported only after the command line has proved sound.
+    arguments: str
+    summary: str
+    positional: range = range(1)
+    required: tuple[str, ...] = ()
+    options: tuple[tuple[str, str], ...] = ()  # Flags of this command alone, with their help.
+
+
+COMMANDS = {
+    "train": Command(
+        "commands", "-trainFile FILE -model MODEL [flags]", "train a model", required=("train_file", "model")
+    ),
+    "test": Command(
+        "commands", "-testFile FILE -model MODEL [flags]", "rank a test set's answers", required=("test_file", "model")
+    ),
+    "embed_doc": Command("tools", "MODEL [FILE]", "print a vector for each line", range(1, 3)),
+    "query_nn": Command("tools", "MODEL [K]", "print the symbols nearest to each line", range(1, 3)),
+    "query_predict": Command("tools", "MODEL K [BASEDOC]", "print the best candidates for each line", range(2, 4)),
+    "print_ngrams": Command("tools", "MODEL", "print the row of the n-gram on each line", range(1, 3)),
+    "shims": Command("shims", "DIR", "write executables named like StarSpace's into a folder", range(1, 2)),
+    "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings", range(2)),
+    "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches"),
+}
+_BROKEN_PIPE_EXIT = 141
+
+
+def overview() -> str:
+    listing = "\n".join(f"  {name:15}{command.summary}" for name, command in COMMANDS.items())
+    return f"usage: embedgpu COMMAND [arguments]\n\nCommands:\n{listing}\n\n`embedgpu COMMAND -h` lists the flags."
+
+
+def usage(name: str) -> str:
+    command = COMMANDS[name]
+    text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary.capitalize()}."
+    if command.options:
+        text += "\n\n" + "\n".join(f"  -{flag:21}{description}" for flag, description in command.options)
+    if command.required:
+        return f"{text} Every flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
+    return text
+
+
+def _dispatch(name: str, words: Sequence[str]) -> int:
+    command, debug = COMMANDS[name], False
+    try:
+        arguments = flags.parse(words, command.positional, [flag for flag, _ in command.options])
+        flags.require(arguments.given, *command.required)
+        chosen = Flags(**arguments.given)
+        debug = chosen.debug
+        console.show_log(chosen.verbose, debug)
+        getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
+        return 0
+    except flags.HelpWanted:
+        console.say(usage(name))
+        return 0
+    except BrokenPipeError:
+        console.discard_stdout()
+        return _BROKEN_PIPE_EXIT
+    except (EmbedGPUError, MemoryError, OSError) as error:
+        if debug:
+            traceback.print_exc()
+        if isinstance(error, flags.UsageError):
+            console.say(usage(name))
+        cause = "Out of memory. " if isinstance(error, MemoryError) and not isinstance(error, EmbedGPUError) else ""
+        console.remark(f"embedgpu: error: {cause}{error}")
+        return 1
+
+
+def main(words: Sequence[str]) -> int:
+    name = words[0] if words else ""
+    if name in COMMANDS:
+        try:
+            with signals.as_interrupts():
+                return _dispatch(name, words[1:])
+        except KeyboardInterrupt as interrupt:
+            return 128 + signals.cause_of(interrupt)
+    if name in ("-version", "--version"):
+        console.say(f"embedgpu {embedgpu.__version__}")
+        return 0
+    console.say(overview())
+    if name in ("help", *flags.HELP_FLAGS):
+        console.say("\nThe flags of train and test:", flags.flag_help())
+        return 0
+    console.remark(
+        f"embedgpu: error: {f'Unknown command {name!r}.' if name else 'No command was given.'}{suggestion(name, COMMANDS)}"
+    )
+    return 1
+
+
+def run() -> NoReturn:
+    """The process's entry point."""
+    # Importing Numba and CuPy makes millions of lasting objects. Collecting among them at the usual rate,
+    # and freeing them one by one at the end, would cost a short command a third of its time.
+    gc.set_threshold(200_000, 50, 100)
+    code = main(sys.argv[1:])
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        if stream:
+            stream.flush()
+    os._exit(code)

@@ -1,0 +1,114 @@
+"""StarSpace's utilities: embed_doc, query_nn, query_predict and print_ngrams."""
+
+import logging
+from collections.abc import Callable
+
+from embedgpu import lookup
+from embedgpu.backends.base import Backend
+from embedgpu.backends.choice import interactive_backend
+from embedgpu.candidates import Candidates
+from embedgpu.cli import transcript
+from embedgpu.cli.commands import QUERY_FLAGS
+from embedgpu.cli.console import emit, say
+from embedgpu.cli.flags import Arguments, parse_count
+from embedgpu.corpus import Bags
+from embedgpu.dictionary import BagSpeller
+from embedgpu.errors import SettingsError
+from embedgpu.formats.files import Opened
+from embedgpu.formats.rows import format_numbers
+from embedgpu.model_data import ModelData
+from embedgpu.ranking import Ranker
+from embedgpu.settings import only_settings
+from embedgpu.text.queries import bags_of, read_lines
+from embedgpu.text.source import Source
+
+log = logging.getLogger("embedgpu")
+_PROMPT = b"Enter some text: "
+
+
+def _open(arguments: Arguments, command: str) -> tuple[Opened, Backend]:
+    transcript.warn_of_unused(arguments.given, QUERY_FLAGS, command)
+    opened = transcript.load_model(
+        arguments.positional[0], only_settings(arguments.given), arguments.given.get("verbose", False)
+    )
+    return opened, interactive_backend(opened.model.settings)
+
+
+def _announce_labels(opened: Opened) -> None:
+    if opened.format.is_complete:
+        transcript.candidates(Candidates.labels(opened.model), None)
+
+
+def neighbour_lines(model: ModelData, scored: lookup.Scored) -> bytes:
+    return b"".join(b"%s %g\n" % (model.dictionary.symbols.at(row), score) for row, score in scored)
+
+
+def _converse(model: ModelData, answer: Callable[[Bags], list[bytes]]) -> None:
+    """Answer each line of standard input, up to an empty one."""
+    emit(_PROMPT)
+    for lines in read_lines(Source.single("-"), model):
+        texts = lines.texts[: lines.texts.index(b"")] if b"" in lines.texts else lines.texts
+        if texts:
+            emit(
+                b"".join(
+                    text + _PROMPT for text in answer(bags_of(lines._replace(texts=texts), model, tab_separates=False))
+                )
+            )
+        if len(texts) < len(lines.texts):
+            return
+
+
+def run_embed_doc(arguments: Arguments) -> None:
+    path = arguments.positional[1] if len(arguments.positional) > 1 else "-"
+    source = Source.single(path)
+    opened, backend = _open(arguments, "embed_doc")
+    _announce_labels(opened)
+    if len(arguments.positional) == 1:
+        say("Input your sentence / document now:")
+    for lines in read_lines(source, opened.model):
+        vectors = lookup.vectors_of(backend, opened.model, bags_of(lines, opened.model, optional_weights=True))
+        pairs = zip(lines.texts, format_numbers(vectors, b" "), strict=True)
+        emit(b"".join(b"%s\n%s \n" % (text, numbers[1:]) for text, numbers in pairs))
+
+
+def run_query_nn(arguments: Arguments) -> None:
+    k = parse_count("K", arguments.positional[1]) if len(arguments.positional) > 1 else 5
+    opened, backend = _open(arguments, "query_nn")
+    model = opened.model
+    _announce_labels(opened)
+    transcript.loaded_arguments(model.settings)
+    neighbours = lookup.Neighbours(backend, model)
+    _converse(model, lambda queries: [neighbour_lines(model, scored) for scored in neighbours.of(queries, k)])
+
+
+def run_query_predict(arguments: Arguments) -> None:
+    k = parse_count("K", arguments.positional[1])
+    basedoc = arguments.positional[2] if len(arguments.positional) > 2 else None
+    (model, kind, _), backend = _open(arguments, "query_predict")
+    candidates = Candidates.of(model, basedoc)
+    if kind.is_complete:
+        transcript.candidates(candidates, basedoc)
+        transcript.loaded_arguments(model.settings)
+    transcript.candidates(candidates, basedoc)
+    ranker, spell = Ranker(backend, model, candidates.bags), BagSpeller(model.dictionary).cached(candidates.bags)
+
+    def listing(scored: lookup.Scored) -> bytes:
+        return b"".join(b"%d[%g]: %s\n" % (i, score, spell(index)) for i, (index, score) in enumerate(scored)) + b"\n"
+
+    _converse(model, lambda queries: list(map(listing, lookup.best_candidates(ranker, queries, k))))
+
+
+def run_print_ngrams(arguments: Arguments) -> None:
+    if len(arguments.positional) > 1:
+        log.warning(f"print_ngrams does not use its second argument, {arguments.positional[1]!r}")
+    opened, _ = _open(arguments, "print_ngrams")
+    model = opened.model
+    _announce_labels(opened)
+    if not opened.format.is_complete:
+        raise SettingsError("A text model has no n-gram rows. Give the binary model.")
+    if model.settings.ngrams == 1:
+        raise SettingsError("The model has no n-grams: it was trained with -ngrams 1.")
+    for lines in read_lines(Source.single("-"), model):
+        for number, text in enumerate(lines.texts, lines.first_number):
+            row = lookup.ngram_row(lines._replace(texts=[text], first_number=number), model)
+            emit(text + format_numbers(model.tables.lhs[row : row + 1], b"\t")[0] + b"\n")

@@ -1,0 +1,79 @@
+"""What the model formats have in common."""
+
+import dataclasses
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.dictionary import Dictionary
+from embedgpu.errors import SettingsError
+from embedgpu.memory import host_memory_limit, require_memory
+from embedgpu.model_data import ModelData
+from embedgpu.settings import SPECS, OnLoad, Settings
+from embedgpu.tables import Tables
+from embedgpu.text.scan import Spelling
+from embedgpu.text.symbols import Strings
+
+FORMAT_VERSION = 1
+_CR = ord("\r")
+
+
+class Damaged(Exception):
+    """What is wrong with a file. The loader adds the file's name."""
+
+
+class Contents(NamedTuple):
+    """A file as read, before its settings meet the caller's."""
+
+    stored: dict[str, Any]
+    dictionary: Dictionary
+    tables: Tables
+
+
+def describe(model: ModelData) -> dict[str, Any]:
+    """The part of a model that embedgpu's own formats keep as JSON."""
+    spelling = dataclasses.asdict(model.dictionary.spelling)
+    return {"version": FORMAT_VERSION, "settings": model.settings.stored(), "spelling": spelling}
+
+
+def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling]:
+    try:
+        description = json.loads(text)
+        if description["version"] > FORMAT_VERSION:
+            raise Damaged(f"it has format version {description['version']}, from a later embedgpu. Upgrade to read it")
+        stored = dict(description["settings"])
+        if any(SPECS[name].on_load is OnLoad.FORGOTTEN for name in stored):
+            raise Damaged("its stored settings are damaged")
+        return stored, Spelling(**{name: bool(value) for name, value in description["spelling"].items()})
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise Damaged("its stored settings are cut short or damaged") from error
+
+
+def checked_settings(stored: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**stored)
+    except SettingsError as error:
+        raise Damaged(f"its stored settings are damaged ({error})") from error
+
+
+def starspace_spelling(symbols: Strings, empty_tokens: bool) -> Spelling:
+    return Spelling(empty_tokens, carriage_returns=bool(symbols.end_with(_CR).any()))
+
+
+def empty_storage(sides: int, rows: int, dim: int) -> np.ndarray:
+    what = f"The model's table of {rows:,} rows x {dim:,}"
+    remedy = "Convert it to safetensors on a larger machine: that format is not read into memory."
+    require_memory(4 * sides * rows * dim, host_memory_limit(), what, "this machine", remedy)
+    return np.empty((sides, rows, dim), np.float32)
+
+
+def words_first(
+    symbols: Strings, counts: np.ndarray, is_label: np.ndarray, storage: np.ndarray
+) -> tuple[Strings, np.ndarray]:
+    """Move labels after words, with their rows in `storage`: an edited file may have them anywhere."""
+    if not (is_label[:-1] > is_label[1:]).any():
+        return symbols, counts
+    order = np.argsort(is_label, kind="stable")
+    storage[:, : len(order)] = storage[:, order]
+    return symbols.take(order), counts[order]

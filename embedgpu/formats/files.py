@@ -1,0 +1,132 @@
+"""Saving and loading: a path's ending chooses the format to write, a file's content the format to read."""
+
+import enum
+import logging
+import mmap
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu import atomic
+from embedgpu.errors import ModelFileError
+from embedgpu.formats import starspace, tensors, vectors
+from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.model_data import ModelData
+from embedgpu.parallel import usable_threads
+from embedgpu.settings import FilePath, Settings, make_settings, merge_stored
+from embedgpu.text.source import READ_FAILURES, decompressed, describe_failure
+from embedgpu.timing import phase
+
+log = logging.getLogger("embedgpu")
+_HEAD_SIZE = 32
+_LEAST_BYTES_PER_NUMBER = 8  # As text. Trained weights take 9 to 11.
+
+
+class Format(enum.Enum):
+    STARSPACE = "starspace"
+    SAFETENSORS = "safetensors"
+    TSV = "tsv"
+    VEC = "vec"
+
+    @classmethod
+    def for_path(cls, path: FilePath) -> "Format":
+        endings = {".safetensors": cls.SAFETENSORS, ".tsv": cls.TSV, ".vec": cls.VEC}
+        return endings.get(Path(path).suffix.lower(), cls.STARSPACE)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it holds the settings, the n-gram rows and the right-hand table."""
+        return self in (Format.STARSPACE, Format.SAFETENSORS)
+
+
+_WRITERS = {
+    Format.STARSPACE: starspace.pieces,
+    Format.SAFETENSORS: tensors.pieces,
+    Format.TSV: vectors.tsv_pieces,
+    Format.VEC: vectors.vec_pieces,
+}
+
+
+def with_tsv(path: FilePath, suffix: str = "") -> dict[FilePath, Format]:
+    """The two files that `train` writes. A suffix names a checkpoint, which keeps the model's format."""
+    return {f"{os.fspath(path)}{suffix}": Format.for_path(path), f"{os.fspath(path)}{suffix}.tsv": Format.TSV}
+
+
+def check_disk_space(targets: Mapping[FilePath, Format], settings: Settings, symbols: int) -> None:
+    rows = (symbols + settings.ngram_rows) * (1 if settings.share_emb else 2)
+    size = sum(
+        (rows if kind.is_complete else symbols) * (4 if kind is Format.SAFETENSORS else _LEAST_BYTES_PER_NUMBER)
+        for kind in targets.values()
+    )
+    atomic.check_disk_space(next(iter(targets)), size * settings.dim)
+
+
+def _omissions(settings: Settings) -> str:
+    lacking = ["the n-gram rows"] * (settings.ngrams > 1) + ["the right-hand table"] * (not settings.share_emb)
+    return " and ".join(lacking)
+
+
+def warn_of_omissions(targets: Mapping[FilePath, Format], settings: Settings) -> None:
+    for path, kind in targets.items():
+        if not kind.is_complete and (lacking := _omissions(settings)):
+            log.warning(f"'{path}' leaves out {lacking}; only the binary and safetensors formats hold the whole model")
+
+
+def save(model: ModelData, targets: Mapping[FilePath, Format]) -> None:
+    threads = usable_threads(model.settings.thread)
+    with phase("saving"):
+        if not model.tables.are_finite(threads):
+            raise ModelFileError("The model holds NaN or infinity, and was not saved.")
+        pieces: dict[FilePath, Iterable[Any]] = {path: _WRITERS[kind](model, threads) for path, kind in targets.items()}
+        atomic.write_files(pieces)
+
+
+class Opened(NamedTuple):
+    model: ModelData
+    format: Format
+    stored: dict[str, Any]  # The settings that the file itself holds.
+
+
+def _bytes_of(path: FilePath) -> np.ndarray:
+    """A plain file is mapped; a pipe or a compressed file is read."""
+    with Path(path).open("rb") as file:
+        content = decompressed(file)
+        if type(content) is type(file) and Path(path).is_file() and Path(path).stat().st_size:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+        return np.frombuffer(bytearray(content.read()), np.uint8)
+
+
+def _read(path: FilePath, settings: Settings) -> tuple[Contents, Format]:
+    data, threads = _bytes_of(path), usable_threads(settings.thread)
+    head = data[:_HEAD_SIZE].tobytes()
+    if head.startswith(starspace.MAGIC):
+        return starspace.read(data, threads), Format.STARSPACE
+    if head and starspace.MAGIC.startswith(head):
+        raise Damaged("it is cut short in its header")
+    if head.startswith(b"STARSPACE-") and b"\0" in head:
+        raise Damaged(f"its signature is {head.partition(bytes(1))[0]!r}, and only STARSPACE-2018-2 is known")
+    if tensors.recognises(head):
+        return tensors.read(data), Format.SAFETENSORS
+    return vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads), Format.TSV
+
+
+def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
+    """Load a model, and combine its settings with the explicit ones in `given`."""
+    try:
+        with phase("loading the model"):
+            contents, kind = _read(path, make_settings(given))
+    except Damaged as error:
+        raise ModelFileError(f"Model file '{path}' cannot be loaded: {error}.") from error
+    except READ_FAILURES as error:
+        raise ModelFileError(f"Model file '{path}' cannot be opened: {describe_failure(error)}.") from error
+    merged, overruled = merge_stored(contents.stored, given)
+    for note in overruled:
+        log.warning(note)
+    settings, tables = make_settings(merged), contents.tables
+    if not kind.is_complete and (lacking := _omissions(settings)):
+        log.warning(f"'{path}' is text and lacks {lacking}; random values stand in. The binary model has them")
+        tables = tables.extended(len(contents.dictionary) + settings.ngram_rows, settings)
+    return Opened(ModelData(settings, contents.dictionary, tables), kind, contents.stored)

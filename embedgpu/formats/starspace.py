@@ -1,0 +1,163 @@
+"""StarSpace's binary model, followed by the settings that it does not store."""
+
+import json
+import os
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embedgpu.compiled.intrinsics import load_word, store_word
+from embedgpu.compiled.jit import compiled
+from embedgpu.dictionary import Dictionary
+from embedgpu.formats import contents, rows
+from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.model_data import ModelData
+from embedgpu.tables import Tables
+from embedgpu.text.symbols import Strings, gather_strings
+
+MAGIC = b"STARSPACE-2018-2\0"
+_TRAILER = b"\nembedgpu "
+_INTEGERS = (
+    "dim", "epoch", "min_count", "min_count_label", "max_neg_samples", "neg_search_limit", "ngrams", "bucket",
+    "train_mode",
+)  # fmt: skip
+_FIXED_PART = struct.Struct("<9i??c")
+_LENGTH = struct.Struct("<Q")
+_SIZES = struct.Struct("<iiiiq")  # batchSize, symbols, words, labels, tokens.
+_ENTRY_TAIL = 10  # NUL, count, type.
+_LONGEST_NAME = 16
+
+
+@compiled
+def _write_entries(symbols: Strings, counts: np.ndarray, word_count: int, out: np.ndarray) -> None:
+    for i in range(len(counts)):
+        for byte in range(symbols.starts[i], symbols.starts[i + 1]):
+            out[byte + i * _ENTRY_TAIL] = symbols.data[byte]
+        end = symbols.starts[i + 1] + i * _ENTRY_TAIL
+        out[end] = 0
+        store_word(out, end + 1, np.uint64(counts[i]))
+        out[end + 9] = i >= word_count
+
+
+def pieces(model: ModelData, threads: int) -> Iterator[Any]:
+    settings, dictionary = model.settings, model.dictionary
+    integers = (getattr(settings, name) for name in _INTEGERS)
+    yield MAGIC + _FIXED_PART.pack(*integers, settings.share_emb, settings.use_weight, os.fsencode(settings.weight_sep))
+    for name in (settings.file_format, settings.similarity):
+        yield _LENGTH.pack(len(name)) + name.encode()
+    yield _SIZES.pack(
+        settings.batch_size, len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count
+    )
+    entries = np.empty(dictionary.symbols.starts[-1] + _ENTRY_TAIL * len(dictionary), np.uint8)
+    _write_entries(dictionary.symbols, dictionary.counts, dictionary.word_count, entries)
+    yield entries
+    for table in model.tables.storage:
+        yield b"[%d,%d](" % (len(table), settings.dim)
+        yield from rows.format_bracketed_rows(table, settings.dim, threads)
+        yield b")"
+    yield _TRAILER + json.dumps(contents.describe(model)).encode() + b"\n"
+
+
+@compiled
+def _read_entries(data: np.ndarray, position: int, ends: np.ndarray, counts: np.ndarray) -> bool:
+    """Find the NUL that ends each symbol. Returns whether all entries were there."""
+    for i in range(len(ends)):
+        while position + _ENTRY_TAIL <= len(data) and data[position] != 0:
+            position += 1
+        if position + _ENTRY_TAIL > len(data):
+            return False
+        ends[i], counts[i] = position, load_word(data, position + 1)
+        position += _ENTRY_TAIL
+    return True
+
+
+class _Reader:
+    """A cursor over the file. No size from it is believed until the file is known to be that long."""
+
+    def __init__(self, data: np.ndarray, threads: int) -> None:
+        self.data, self.position, self.threads = data, len(MAGIC), threads
+
+    @property
+    def remaining(self) -> int:
+        return len(self.data) - self.position
+
+    def peek(self, size: int) -> bytes:
+        return self.data[self.position : self.position + size].tobytes()
+
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        if self.remaining < layout.size:
+            raise Damaged("it is cut short in its header")
+        self.position += layout.size
+        return layout.unpack_from(self.data.data, self.position - layout.size)
+
+    def name(self) -> str:
+        (length,) = self.unpack(_LENGTH)
+        if length > _LONGEST_NAME:
+            raise Damaged("its header is damaged")
+        return self.unpack(struct.Struct(f"{length}s"))[0].decode(errors="replace")
+
+    def entries(self, size: int) -> tuple[Strings, np.ndarray, np.ndarray]:
+        """Symbols, counts and types."""
+        if size * _ENTRY_TAIL <= self.remaining:
+            ends, counts = np.empty(size, np.int64), np.empty(size, np.int64)
+            if _read_entries(self.data, self.position, ends, counts):
+                starts = np.concatenate([[self.position], ends + _ENTRY_TAIL])
+                self.position = int(starts[-1])
+                return gather_strings(self.data, starts[:-1], ends), counts, self.data[ends + _ENTRY_TAIL - 1]
+        raise Damaged("it is cut short in its dictionary, or its header is damaged")
+
+    def tables(self, sides: int, height: int, dim: int) -> np.ndarray:
+        opening = b"[%d,%d](" % (height, dim)
+        if not re.match(rb"\[\d+,\d+\]\(", self.peek(32)) and self.remaining >= len(opening):
+            raise Damaged("its dictionary is damaged")
+        if self.peek(len(opening)) != opening[: self.remaining]:
+            raise Damaged(f"its table does not have the {height} rows of {dim} that its header calls for")
+        closings = rows.find_all(self.data, self.position, ord(")"), self.threads)
+        if 2 * sides * height * dim > self.remaining or len(closings) < sides * (height + 1):
+            raise Damaged("it is cut short in its table")
+        storage = contents.empty_storage(sides, height, dim)
+        for table, ends in zip(storage, closings[: sides * (height + 1)].reshape(sides, -1), strict=True):
+            stops, starts = ends[:-1], np.concatenate([[self.position + len(opening) + 1], ends[:-2] + 3])
+            framed = self.peek(len(opening)) == opening and (starts < stops).all() and ends[-1] == ends[-2] + 1
+            if not (
+                framed and (self.data[starts - 1] == ord("(")).all() and (self.data[stops[:-1] + 1] == ord(",")).all()
+            ):
+                raise Damaged("its table is damaged")
+            if fault := rows.parse_rows(self.data, starts, stops, True, table, self.threads):
+                raise Damaged(f"row {fault.row} of its table does not hold {dim} finite numbers")
+            self.position = int(ends[-1]) + 1
+        return storage
+
+
+def read(data: np.ndarray, threads: int) -> Contents:
+    reader = _Reader(data, threads)
+    *integers, share_emb, use_weight, weight_sep = reader.unpack(_FIXED_PART)
+    stored: dict[str, Any] = dict(zip(_INTEGERS, integers, strict=True))
+    stored |= {"share_emb": share_emb, "use_weight": use_weight, "weight_sep": os.fsdecode(weight_sep)}
+    stored |= {"file_format": reader.name(), "similarity": reader.name()}
+    stored["batch_size"], size, word_count, label_count, token_count = reader.unpack(_SIZES)
+    # StarSpace accepts these, and they mean what 0, 0 and 1 do.
+    for name, least in (("min_count", 0), ("min_count_label", 0), ("ngrams", 1)):
+        stored[name] = max(least, stored[name])
+    settings = contents.checked_settings(stored)
+    if min(word_count, label_count) < 0 or not 0 < size == word_count + label_count:
+        raise Damaged("its header is damaged")
+    symbols, counts, types = reader.entries(size)
+    if types.max() > 1 or types.sum() != label_count:
+        raise Damaged("its dictionary is damaged")
+    storage = reader.tables(1 if share_emb else 2, size + settings.ngram_rows, settings.dim)
+    symbols, counts = contents.words_first(symbols, counts, types == 1, storage)
+
+    spelling = contents.starspace_spelling(symbols, empty_tokens=True)
+    if (trailer := reader.peek(reader.remaining)).strip():
+        if not trailer.startswith(_TRAILER):
+            raise Damaged("what follows its table is cut short or damaged")
+        remembered, spelling = contents.parse_description(trailer[len(_TRAILER) :])
+        stored = remembered | stored
+        contents.checked_settings(stored)
+    return Contents(
+        stored, Dictionary(symbols, counts, word_count, token_count, spelling), Tables(storage, settings.dim)
+    )

@@ -1,0 +1,133 @@
+"""A symbol and its vector on each line: StarSpace's TSV, and word2vec's text with its `count dim` header."""
+
+import codecs
+import io
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embedgpu.compiled.jit import compiled
+from embedgpu.dictionary import Dictionary
+from embedgpu.errors import OutputError
+from embedgpu.formats import contents, rows
+from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.model_data import ModelData
+from embedgpu.tables import Tables
+from embedgpu.text.diagnose import quote
+from embedgpu.text.source import utf8_chunks
+from embedgpu.text.symbols import Strings, SymbolTable, gather_strings
+
+log = logging.getLogger("embedgpu")
+_TAB, _LF, _CR, _SPACE = b"\t\n\r "
+
+
+def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> Strings:
+    symbols = model.dictionary.symbols
+    for byte in forbidden:
+        if len(found := np.flatnonzero(symbols.data[: symbols.starts[-1]] == byte)):
+            symbol = symbols.at(int(np.searchsorted(symbols.starts, found[0], "right")) - 1)
+            raise OutputError(f"The {format_name} format cannot hold the symbol {quote(symbol)}. Use another format.")
+    return symbols
+
+
+def tsv_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+    symbols = _symbols_without(model, b"\t\n", "TSV")
+    yield from rows.format_named_rows(model.tables.storage[0], model.settings.dim, symbols, b"\t", threads)
+
+
+def vec_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+    symbols = _symbols_without(model, b" \t\n", ".vec")
+    yield b"%d %d\n" % (symbols.size, model.settings.dim)
+    yield from rows.format_named_rows(model.tables.storage[0], model.settings.dim, symbols, b" ", threads)
+
+
+@compiled
+def _find_in_lines(text: np.ndarray, starts: np.ndarray, stops: np.ndarray, byte: int, out: np.ndarray) -> None:
+    for line in range(len(starts)):
+        position = starts[line]
+        while position < stops[line] and text[position] != byte and text[position] != _TAB:
+            position += 1
+        out[line] = position
+
+
+def _as_utf8(data: np.ndarray) -> np.ndarray:
+    head = data[:3].tobytes()
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return np.frombuffer(bytearray().join(utf8_chunks(io.BytesIO(data.data).read, len(data))), np.uint8)
+    return data[3:] if head == codecs.BOM_UTF8 else data
+
+
+def _lines(data: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The start, stop and number of each line that is not empty."""
+    ends = rows.find_all(data, 0, _LF, threads)
+    if not len(ends):
+        ends = rows.find_all(data, 0, _CR, threads)
+    starts, stops = np.append(0, ends + 1), np.append(ends, len(data))
+    short = np.flatnonzero(stops - starts < 3)  # The shortest row is a tab and a digit.
+    blank = [
+        line for line in short[stops[short] > starts[short]] if not data[starts[line] : stops[line]].tobytes().strip()
+    ]
+    kept = stops > starts
+    kept[blank] = False
+    return starts[kept], stops[kept], np.flatnonzero(kept) + 1
+
+
+def _first_of_each(symbols: Strings, storage: np.ndarray, name: str) -> tuple[Strings, np.ndarray]:
+    table = SymbolTable()
+    ids = table.add(symbols, np.ones(symbols.size, np.int64))
+    if len(table) == symbols.size:
+        return symbols, storage
+    repeated = quote(table.strings.at(int(table.counts.argmax())))
+    log.warning(
+        f"'{name}' repeats {symbols.size - len(table):,} symbols, such as {repeated}; the first of each is used"
+    )
+    first = np.unique(ids, return_index=True)[1]
+    return symbols.take(first), np.ascontiguousarray(storage[:, first])
+
+
+def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> Contents:
+    data = _as_utf8(data)
+    starts, stops, numbers = _lines(data, threads)
+    head = [data[start:stop].tobytes() for start, stop in zip(starts[:2], stops[:2], strict=True)]
+    if not head:
+        raise Damaged("it is empty")
+    # A first line of two integers is a header, unless the rest shows that it is a row of one number.
+    header = re.fullmatch(rb"(\d{1,18})[ \t](\d{1,18})\s*", head[0])
+    if header and len(head) > 1 and (len(head[1].split()) != 2 or header.groups() == (b"%d" % (len(starts) - 1), b"1")):
+        starts, stops, numbers = starts[1:], stops[1:], numbers[1:]
+        if int(header[1]) != len(starts):
+            raise Damaged(f"its first line announces {int(header[1]):,} rows, and it has {len(starts):,}")
+        first_row, dim = head[1], int(header[2])
+    else:
+        first_row = head[0]
+        dim = len(first_row.partition(b"\t" if b"\t" in first_row else b" ")[2].split())
+    symbol_ends = np.empty_like(starts)
+    _find_in_lines(data, starts, stops, _TAB if b"\t" in first_row else _SPACE, symbol_ends)
+    if dim == 0 or b"\0" in first_row:
+        raise Damaged("it is not a StarSpace, safetensors, TSV or word2vec text model")
+
+    # A line too short for its numbers ends the reading, so a damaged file cannot ask for a huge table.
+    too_short = np.flatnonzero(stops - symbol_ends < 2 * dim)
+    readable = int(too_short[0]) if len(too_short) else len(starts)
+    storage = contents.empty_storage(1, readable, dim)
+    fault = rows.parse_rows(data, symbol_ends[:readable], stops[:readable], False, storage[0], threads)
+    if fault or len(too_short):
+        row = fault.row if fault else readable
+        problem = (
+            "a value that is not a finite number" if fault and fault.kind == rows.BAD_NUMBER else f"not {dim} numbers"
+        )
+        line = quote(data[starts[row] : stops[row]].tobytes())
+        kind = "" if row else "it is not a StarSpace or safetensors model, and as text, "
+        raise Damaged(f"{kind}line {numbers[row]} has {problem}: {line}")
+
+    symbols, storage = _first_of_each(gather_strings(data, starts, symbol_ends), storage, name)
+    if not symbols.data[: symbols.starts[-1]].all():
+        raise Damaged("a symbol holds a NUL byte")
+    is_label = symbols.start_with(label_prefix)
+    symbols, counts = contents.words_first(symbols, np.ones(symbols.size, np.int64), is_label, storage)
+    spelling = contents.starspace_spelling(symbols, empty_tokens=bool((np.diff(symbols.starts) == 0).any()))
+    dictionary = Dictionary(symbols, counts, int((~is_label).sum()), symbols.size, spelling)
+    return Contents({"dim": dim}, dictionary, Tables(storage, dim))

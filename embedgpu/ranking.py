@@ -1,0 +1,54 @@
+"""Ranking queries against candidates on a backend, in batches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from embedgpu.backends.base import Backend, Exclusions, Ranking, Vectors
+from embedgpu.corpus import Bags
+from embedgpu.errors import ModelFileError
+from embedgpu.model_data import ModelData
+from embedgpu.parallel import chunks, usable_threads
+
+_FLOATS_PER_BATCH = 1 << 24
+_SCORING_SPEED = 2.5e10  # Multiply-adds a second on one core.
+_PROJECTION_SPEED = 2e9
+
+
+def cpu_seconds(model: ModelData, queries: int, candidates: int, features: int) -> float:
+    """A rough time for projecting and ranking on the CPU."""
+    dim = model.settings.dim
+    seconds = queries * candidates * (dim + 8) / _SCORING_SPEED + features * dim / _PROJECTION_SPEED
+    return seconds / usable_threads(model.settings.thread)
+
+
+def finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ModelFileError("A result is NaN or infinite: the model's table is damaged, or a weight is too large.")
+    return values
+
+
+class Ranker:
+    """Candidates, projected once."""
+
+    def __init__(self, backend: Backend, model: ModelData, candidates: Bags, side: int = -1) -> None:
+        """`side` is the table that the candidates are projected with: 0 left, -1 right."""
+        self._backend, self._model, self._size = backend, model, candidates.size
+        self._candidates = self._project(candidates, side)
+
+    def rank(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | None = None) -> Ranking:
+        """The best k, or all candidates if there are fewer. Without answers, only the listing has a meaning."""
+        k = min(k, self._size)
+        batches = [Ranking.blank(0, k), *self._batches(queries, answers, k, excluded or Exclusions.none(queries.size))]
+        ranking = Ranking(*map(np.concatenate, zip(*batches, strict=True)))
+        finite(ranking.answer_scores)
+        return ranking
+
+    def _batches(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Iterator[Ranking]:
+        for part in chunks(queries.size, _FLOATS_PER_BATCH // (self._model.settings.dim + k)):
+            left = self._project(queries.take(part), 0)
+            right = left if answers is None else self._project(answers.take(part), -1)
+            yield self._backend.rank(left, right, self._candidates, excluded.take(part), k)
+
+    def _project(self, bags: Bags, side: int) -> Vectors:
+        return self._backend.project(self._model.tables.storage[side], bags, self._model.settings)

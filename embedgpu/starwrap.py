@@ -1,0 +1,238 @@
+"""A drop-in for StarSpace's Python module. The names are StarSpace's.
+
+Methods work in any order: one that needs a model, data or candidates loads them if `args` says where they
+are, and otherwise raises an `EmbedGPUError`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from embedgpu import atomic, evaluation, lookup
+from embedgpu.backends.choice import interactive_backend
+from embedgpu.candidates import Candidates
+from embedgpu.cli import transcript
+from embedgpu.cli.console import emit
+from embedgpu.cli.progress import ConsoleObserver
+from embedgpu.cli.tools import neighbour_lines
+from embedgpu.corpus import Bags, Corpus
+from embedgpu.errors import SettingsError
+from embedgpu.formats import files
+from embedgpu.model_data import ModelData
+from embedgpu.ranking import Ranker
+from embedgpu.settings import SPECS, FilePath, Flags, OnLoad, make_settings, only_settings, suggestion
+from embedgpu.text.queries import Lines, bags_of
+from embedgpu.text.source import Source
+from embedgpu.training.fit import fit
+from embedgpu.training.preflight import check_training_run
+
+__all__ = ["Matrix", "args", "starSpace"]
+
+Matrix = np.ndarray
+_STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb")
+_SPECS = {spec.flag: spec for spec in SPECS.values()}
+
+
+class args:
+    """Every flag as an attribute, and `isTrain`."""
+
+    _assigned: set[str]
+
+    def __init__(self) -> None:
+        defaults = {flag: "" if spec.default is None else spec.default for flag, spec in _SPECS.items()}
+        vars(self).update(defaults, isTrain=False, _assigned=set())
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"args has no attribute {name!r}.{suggestion(name, [*_SPECS, 'isTrain'])}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        getattr(self, name)
+        vars(self)[name] = value
+        self._assigned.add(name)
+
+    def _given(self, assigned_only: bool = False) -> dict[str, Any]:
+        flags = self._assigned & _SPECS.keys() if assigned_only else _SPECS
+        return {_SPECS[flag].name: _SPECS[flag].check(getattr(self, flag)) for flag in flags}
+
+    def _adopt(self, values: Mapping[str, Any]) -> None:
+        vars(self).update({SPECS[name].flag: value for name, value in values.items()})
+
+
+class starSpace:
+    def __init__(self, arguments: args) -> None:
+        if not isinstance(arguments, args):
+            raise TypeError(f"starSpace takes a starwrap.args, not {type(arguments).__name__}")
+        self._args = arguments
+        self._data: ModelData | None = None
+        self._corpora: dict[Any, Corpus] = {}
+        self._candidates: dict[FilePath | None, Candidates] = {}
+        self._searchers: dict[Any, Any] = {}
+
+    def init(self) -> None:
+        flags = self._flags()
+        source = Source.examples(self._required("trainFile"), flags)
+        model, corpus = transcript.new_model(source, make_settings(only_settings(self._args._given())), flags.verbose)
+        self._use(model)
+        self._corpora[source, flags.train_mode, flags.label, flags.normalize_text] = corpus
+        if flags.validation_file:
+            self._examples(flags.validation_file)
+
+    def initFromSavedModel(self, path: FilePath) -> None:
+        self._load(path)
+        if self._args.basedoc or not self._model().settings.label_doc:
+            self.loadBaseDocs()
+
+    def initFromTsv(self, path: FilePath) -> None:
+        self._load(path)
+
+    def train(self) -> None:
+        if self._data is None:
+            self.init()
+        model = self._model().for_training()
+        settings = model.settings
+        corpus = self._examples(self._required("trainFile"))
+        validation = self._examples(settings.validation_file) if settings.validation_file else None
+        if settings.save_every_epoch:
+            check_training_run(settings, None)
+
+        def save(suffix: str) -> None:
+            transcript.save(model, files.with_tsv(self._required("model"), suffix))
+
+        try:
+            fit(model, corpus, validation, ConsoleObserver(), save)
+        except KeyboardInterrupt:
+            self._data = model
+            raise
+        else:
+            self._data = model
+        finally:
+            self._searchers.clear()
+
+    def evaluate(self) -> None:
+        flags, model, listing = self._flags(), self._model(), None
+        evaluation.require_testable(model.settings)
+        if flags.prediction_file:
+            atomic.check_output(flags.prediction_file, [flags.test_file, flags.basedoc])
+            listing = evaluation.Listing(flags.prediction_file, flags.k, flags.exclude_lhs)
+        corpus = self._examples(self._required("testFile"))
+        self.loadBaseDocs()
+        transcript.metrics(evaluation.evaluate(model, corpus, self._current_candidates(), listing))
+
+    def loadBaseDocs(self) -> None:
+        self._candidates.clear()
+        self._searchers.clear()
+        transcript.candidates(self._current_candidates(), self._args.basedoc)
+
+    def getDocVector(self, text: str | bytes, sep: str | bytes) -> Matrix:
+        model = self._model()
+        return lookup.vectors_of(self._searcher("backend"), model, self._bag(text, sep))
+
+    def nearestNeighbor(self, text: str | bytes, k: int) -> None:
+        (scored,) = self._searcher("symbols").of(self._bag(text, " "), SPECS["k"].check(k))
+        emit(neighbour_lines(self._model(), scored))
+
+    def predictTags(self, text: str | bytes, k: int) -> dict[str, float]:
+        self._args.K = k = SPECS["k"].check(k)
+        dictionary, candidates = self._model().dictionary, self._current_candidates()
+        tags: dict[str, float] = {}
+        for index, score in lookup.best_candidates(self._searcher("candidates"), self._bag(text, " "), k)[0]:
+            rows = [row for row in candidates.bags.rows(index) if row < len(dictionary)]
+            tags.setdefault(
+                dictionary.symbols.at(rows[0]).decode(errors="surrogateescape") if rows else "__label_unk", score
+            )
+        return tags
+
+    def saveModel(self, path: FilePath) -> None:
+        kind = files.Format.for_path(path)
+        self._save(path, kind if kind.is_complete else files.Format.STARSPACE)
+
+    def saveModelTsv(self, path: FilePath) -> None:
+        self._save(path, files.Format.TSV)
+
+    def _save(self, path: FilePath, kind: files.Format) -> None:
+        model = self._model()
+        atomic.check_output(path)
+        files.warn_of_omissions({path: kind}, model.settings)
+        transcript.save(model, {path: kind})
+
+    def _flags(self) -> Flags:
+        return Flags(**self._args._given())
+
+    def _required(self, flag: str) -> FilePath:
+        if not (path := getattr(self._args, flag)):
+            raise SettingsError(f"Set args.{flag} first.")
+        return path
+
+    def _use(self, model: ModelData) -> None:
+        self._data = model
+        for cache in (self._corpora, self._candidates, self._searchers):
+            cache.clear()
+
+    def _model(self) -> ModelData:
+        """The model with the present `args`, except for those that shape its tables."""
+        if self._data is None:
+            raise SettingsError("There is no model yet. Call init(), initFromSavedModel() or initFromTsv() first.")
+        fixed = {name: value for name, value in self._data.settings.stored().items() if name in _STRUCTURAL}
+        return self._data.with_settings(make_settings(only_settings(self._args._given()) | fixed))
+
+    def _load(self, path: FilePath) -> None:
+        flags, previous = self._flags(), self._data
+        model, kind, _ = transcript.load_model(
+            path, only_settings(self._args._given(assigned_only=True)), flags.verbose
+        )
+        # Scripts load a binary model and then its TSV. What the TSV lacks is kept from the binary.
+        if previous and not kind.is_complete and _is_tsv_of(model, previous):
+            rows, model = model.tables.lhs[: len(model.dictionary)], previous.for_training()
+            model.tables.lhs[: len(rows)] = rows
+        else:
+            kept = {name for name, spec in SPECS.items() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED)}
+            self._args._adopt({name: getattr(model.settings, name) for name in kept})
+        self._use(model)
+        if data := flags.train_file if self._args.isTrain else flags.test_file:
+            self._examples(data)
+
+    def _examples(self, path: FilePath) -> Corpus:
+        model = self._model()
+        settings, source = model.settings, Source.examples(path, model.settings)
+        key = source, settings.train_mode, settings.label, settings.normalize_text
+        if key not in self._corpora:
+            self._corpora[key] = transcript.load_examples(source, model)
+        return self._corpora[key]
+
+    def _current_candidates(self) -> Candidates:
+        basedoc = self._args.basedoc or None
+        if basedoc not in self._candidates:
+            self._candidates[basedoc] = Candidates.of(self._model(), basedoc)
+        return self._candidates[basedoc]
+
+    def _searcher(self, kind: str) -> Any:
+        """A backend, or projected symbols or candidates, kept until the model or a setting changes."""
+        model = self._model()
+        key = kind, model.settings, self._args.basedoc
+        if key not in self._searchers:
+            if kind == "backend":
+                self._searchers[key] = interactive_backend(model.settings)
+            elif kind == "symbols":
+                self._searchers[key] = lookup.Neighbours(self._searcher("backend"), model)
+            else:
+                self._searchers[key] = Ranker(self._searcher("backend"), model, self._current_candidates().bags)
+        return self._searchers[key]
+
+    def _bag(self, text: str | bytes, separators: str | bytes) -> Bags:
+        line, breaks = (
+            each.encode(errors="surrogateescape") if isinstance(each, str) else each for each in (text, separators)
+        )
+        model = self._model()
+        breaks += b"\n" if model.dictionary.spelling.carriage_returns else b"\r\n"
+        if b" " not in breaks:  # No symbol holds a space, so a token with one must stay unknown.
+            line = line.replace(b" ", b"\x1f")
+        line = line.translate(bytes.maketrans(breaks, b" " * len(breaks)))
+        return bags_of(Lines([line], "the text", 1), model, tab_separates=False)
+
+
+def _is_tsv_of(text: ModelData, binary: ModelData) -> bool:
+    return (
+        text.settings.dim == binary.settings.dim
+        and text.dictionary.symbols.as_list() == binary.dictionary.symbols.as_list()
+    )

@@ -1,0 +1,43 @@
+"""Telling the user when a setting does nothing, or does more than it did in StarSpace."""
+
+import logging
+import os
+import re
+
+from embedgpu.corpus import Corpus
+from embedgpu.settings import SPECS, Settings
+
+log = logging.getLogger("embedgpu")
+
+
+def _idle_settings(settings: Settings) -> dict[str, str]:
+    """Each setting that another makes idle, with what it needs."""
+    needs = {
+        "margin": (settings.loss == "hinge", "-loss hinge"),
+        "max_neg_samples": (settings.loss == "hinge", "-loss hinge"),
+        "p": (not settings.cosine, "-similarity dot"),
+        "bucket": (settings.ngrams > 1, "-ngrams above 1"),
+        "ws": (settings.has_word_examples, "-trainMode 5 or -trainWord 1"),
+        "word_weight": (settings.train_word and settings.train_mode != 5, "-trainWord 1 in modes 0 to 4"),
+        "validation_patience": (bool(settings.validation_file), "-validationFile"),
+        "save_temp_model": (settings.save_every_epoch, "-saveEveryEpoch 1"),
+        "num_gz_file": (bool(settings.compress_file), "-compressFile gzip"),
+    }
+    return {
+        name: need for name, (met, need) in needs.items() if not met and getattr(settings, name) != SPECS[name].default
+    }
+
+
+def explain_settings(settings: Settings, corpus: Corpus) -> None:
+    for name, need in _idle_settings(settings).items():
+        log.warning(f"-{SPECS[name].flag} has no effect without {need}")
+    if settings.normalize_text and re.fullmatch(rb"[^A-Za-z\x80-\xff]*", os.fsencode(settings.label)):
+        log.warning(f"-normalizeText rewrites labels too: {settings.label}12 and {settings.label}34 become one")
+    elif settings.normalize_text and not settings.label_doc:
+        log.info("-normalizeText lower-cases labels too")
+    if not settings.label_doc and (settings.dropout_lhs or settings.dropout_rhs):
+        log.info("dropout applies to the fastText format, where StarSpace ignores it")
+    if not settings.label_doc and len(corpus.line_weights):
+        log.info("__weight__ tokens weight their examples; StarSpace ignores them")
+    if settings.train_word and settings.train_mode != 5 and settings.word_weight != 1:
+        log.info(f"word examples have -wordWeight {settings.word_weight:g}; StarSpace ignores that flag and uses 1")

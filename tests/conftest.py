@@ -1,0 +1,88 @@
+import functools
+import io
+import logging
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import embedgpu
+from embedgpu.backends.choice import open_backend
+from embedgpu.cli.main import main
+from helpers import topic_lines
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def gpu_problem():
+    try:
+        open_backend("gpu", 1)
+    except embedgpu.DeviceError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_problem():
+        if os.environ.get("EMBEDGPU_REQUIRE_GPU"):
+            pytest.fail(gpu_problem())
+        pytest.skip("no usable GPU")
+
+
+def pytest_report_header():
+    return f"GPU: {gpu_problem() or 'usable'}"
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(device):
+    return open_backend(device, 2)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """Every test works in an empty folder, and leaves the log as it found it."""
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    logging.getLogger("embedgpu").handlers.clear()
+    for name in ("embedgpu", "embedgpu.timing"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def topics(folder):
+    """train.txt and test.txt, whose labels follow from their words."""
+    (folder / "train.txt").write_text(topic_lines(600, seed=0))
+    (folder / "test.txt").write_text(topic_lines(100, seed=1))
+
+
+class Result(NamedTuple):
+    code: int
+    out: bytes
+    err: str
+
+
+@pytest.fixture
+def cli(capfdbinary, monkeypatch):
+    """Run a command in this process. Its exit code must be `expect`."""
+
+    def run(*words, stdin=b"", expect=0):
+        words = words[0].split() if len(words) == 1 else words
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        capfdbinary.readouterr()
+        code = main([str(word) for word in words])
+        out, err = capfdbinary.readouterr()
+        assert code == expect, err.decode(errors="replace")
+        return Result(code, out, err.decode(errors="replace"))
+
+    return run

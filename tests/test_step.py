@@ -1,0 +1,134 @@
+"""The reference replays StarSpace's recorded steps, and each backend matches the reference."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import reference
+from draws import tile_of
+from embedgpu.backends.gpu.shape import choose_shape
+from embedgpu.backends.gpu.trainer import GpuTrainer
+from embedgpu.backends.choice import open_backend
+from embedgpu.cli import flags
+from embedgpu.settings import only_settings
+from embedgpu.training.fit import plan_job
+from embedgpu.training.plan import Job
+from helpers import CASES, load, read, topic_lines
+
+STEPS = CASES / "update_steps"
+TRACED_RUNS = [run for run in json.loads((STEPS / "case.json").read_text())["runs"] if run["compare"] == "steps"]
+BASE = {
+    "dim": 10, "epoch": 2, "lr": 0.05, "margin": 0.3, "norm": 1e6, "init_rand_sd": 0.3, "neg_search_limit": 7,
+    "max_neg_samples": 3, "batch_size": 4,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("run", TRACED_RUNS, ids=lambda run: run["id"])
+def test_reference_replays_starspace(run):
+    start = load(STEPS / run["right"]["start"], **only_settings(flags.parse(run["args"][1:]).given))
+    trainer = reference.Trainer(start.tables, start.settings)
+    for batch in map(json.loads, (STEPS / run["right"]["trace"]).read_text().splitlines()):
+        assert trainer.batch(batch["pairs"], batch["negatives"], batch["rate"]) == pytest.approx(batch["loss"], abs=1e-4)
+    np.testing.assert_allclose(trainer.storage, load(STEPS / run["right"]["end"]).tables.storage, atol=1e-4)
+
+
+def assert_matches_reference(make_trainer, text, job_type=None, **settings):
+    model, corpus = read(text, **BASE | settings)
+    settings, job = model.settings, plan_job(model, corpus, serial=job_type is None)
+    if job_type:
+        job = job_type(**{field.name: getattr(job, field.name) for field in dataclasses.fields(job)})
+    expected = reference.Trainer(model.tables, settings, merge_pushes=job_type is not None)
+    start = expected.storage.copy()
+    trainer = make_trainer(job, model.tables)
+    tiles, losses = settings.epoch * trainer.sampler.tiles, np.zeros(settings.epoch)
+    for number in range(tiles):
+        pairs, negatives, weights = tile_of(trainer.sampler, number, settings)
+        rate = settings.lr - (settings.lr - settings.term_lr) * number / tiles
+        losses[number // trainer.sampler.tiles] += expected.batch(pairs, negatives, rate, weights)
+    actual_losses = trainer.train(0, tiles)
+    trainer.write_back()
+    trainer.close()
+    assert np.abs(expected.storage - start).max() > 1e-3
+    np.testing.assert_allclose(actual_losses, losses, rtol=1e-4, atol=1e-4, equal_nan=False)
+    np.testing.assert_allclose(model.tables.storage[..., : settings.dim], expected.storage, rtol=0, atol=1e-4, equal_nan=False)
+    assert not model.tables.storage[..., settings.dim :].any()
+
+
+@pytest.mark.parametrize("dim", [1, 10, 33, 300])
+@pytest.mark.parametrize("adagrad", [True, False], ids=["adagrad", "sgd"])
+@pytest.mark.parametrize("similarity", ["cosine", "dot"])
+@pytest.mark.parametrize("loss", ["hinge", "softmax"])
+def test_serial_step(backend, loss, similarity, adagrad, dim):
+    text = topic_lines(22, seed=dim, weighted=True)
+    settings = {"loss": loss, "similarity": similarity, "adagrad": adagrad, "dim": dim, "use_weight": True}
+    assert_matches_reference(backend.trainer, text, **settings, lr=0.02)
+
+
+@pytest.mark.parametrize("file_format", ["fastText", "labelDoc"])
+@pytest.mark.parametrize("mode", range(6))
+def test_serial_step_in_every_mode(backend, mode, file_format):
+    text = topic_lines(14, seed=mode, labels=3, documents=3 * (file_format == "labelDoc"))
+    assert_matches_reference(backend.trainer, text, train_mode=mode, file_format=file_format, ws=2)
+
+
+EXAMPLE_WEIGHTS = "".join(f"__weight__:{i % 3} {line}\n" for i, line in enumerate(topic_lines(20, 0).splitlines()))
+OPTIONS = {
+    "separate tables and n-grams": (topic_lines(20, 0), {"share_emb": False, "ngrams": 3, "bucket": 50}),
+    "dropout": (topic_lines(20, 0, documents=3), {"file_format": "labelDoc", "train_mode": 2, "dropout_lhs": 0.5, "dropout_rhs": 0.7}),
+    "dropout of labels": (topic_lines(20, 0), {"dropout_rhs": 0.4, "loss": "softmax"}),
+    "word examples": (topic_lines(12, 0), {"train_word": True, "word_weight": 0.3, "ws": 3}),
+    "example weights": (EXAMPLE_WEIGHTS, {}),
+    "all violators, end rate, p": (topic_lines(20, 0), {"max_neg_samples": 0, "term_lr": 0.02, "similarity": "dot", "p": 1}),
+    "long bags": (topic_lines(6, 0, length=1500), {"adagrad": False, "lr": 0.001}),
+    "dim 2048": (topic_lines(10, 0), {"dim": 2048, "adagrad": False}),
+    "dim 2500": (topic_lines(10, 0), {"dim": 2500, "adagrad": False}),
+    "1000 negatives": (topic_lines(1000, 0), {"neg_search_limit": 1000, "batch_size": 250, "epoch": 1, "adagrad": False}),
+    "far-apart softmax scores": (topic_lines(20, 0), {"loss": "softmax", "similarity": "dot", "init_rand_sd": 6, "adagrad": False, "lr": 0.001}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_serial_step_with_option(backend, option):
+    text, settings = OPTIONS[option]
+    assert_matches_reference(backend.trainer, text, **settings)
+
+
+class OneTileAtATime(Job):
+    """The production step, with nothing else in flight."""
+
+    safe_width = 1
+
+    def tile_size(self, preferred):
+        return 21
+
+
+@pytest.mark.parametrize("loss", ["hinge", "softmax"])
+@pytest.mark.parametrize(("dim", "length"), [(3, 6), (50, 2), (100, 60), (300, 6)])
+def test_parallel_step(backend, loss, dim, length):
+    """Within a tile a GPU updates in any order, which SGD does not notice."""
+    settings = {"loss": loss, "dim": dim, "adagrad": False, "neg_search_limit": 37, "lr": 0.02}
+    assert_matches_reference(backend.trainer, topic_lines(70, 0, length=length), OneTileAtATime, **settings)
+
+
+def test_parallel_step_with_adagrad(backend):
+    """No row occurs twice on a side of this tile, so the order cannot matter to Adagrad either."""
+    text = "".join(f"a{i} b{i} c{i} __label__{i}\n" for i in range(400))
+    settings = {"neg_search_limit": 1, "margin": 2, "epoch": 1, "seed": 3}
+    assert_matches_reference(backend.trainer, text, OneTileAtATime, **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "change",
+    [{"vector_atomics": False}, {"spill": True}, {"lanes": 1}, {"lanes": 2, "threads": 64}, {"lanes": 32, "threads": 512}],
+    ids=str,
+)
+def test_kernel_paths_that_other_cards_and_jobs_take(change):
+    gpu = open_backend("gpu", 1).gpu
+
+    def make_trainer(job, tables):
+        return GpuTrainer(gpu, job, tables, choose_shape(job, gpu, **change))
+
+    assert_matches_reference(make_trainer, topic_lines(70, 0), OneTileAtATime, adagrad=False, dim=33)
