@@ -18,6 +18,7 @@ from embedgpu.text.symbols import offsets_of
 
 RUN = 8  # Word examples are shuffled in runs of neighbours, which share most of their rows.
 _ORDER, _EXAMPLES, _NEGATIVES, _ROTATION = range(4)
+_PREFETCHED_TOKENS = 128
 _NO_SPANS = (0, 0, 0, 0)
 Spans = tuple[int, int, int, int]
 
@@ -233,16 +234,19 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
                 draws.weights[i] *= corpus.line_weights[line]
         _put(draws.spans, i, left)
         _put(draws.spans, size + i, right)
-        prefetch(corpus.tokens, left[0])
-        prefetch(corpus.tokens, right[0])
         draws.dropout_keys[i] = np.uint32(draws.keys[i])
         draws.dropout_keys[size + i] = draws.keys[i] >> np.uint64(32)
     for bag in range(2 * size, len(draws.lines)):
         line, key = draws.lines[bag], draws.keys[bag]
         spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
         _put(draws.spans, bag, spans)
-        prefetch(corpus.tokens, spans[0])
         draws.dropout_keys[bag] = np.uint32(key)
+    for bag in range(len(draws.spans)):
+        for span in (0, 2):
+            start, stop = draws.spans[bag, span], draws.spans[bag, span + 1]
+            for position in range(start, min(stop, start + _PREFETCHED_TOKENS), 16):
+                prefetch(corpus.tokens, position)
+            prefetch(corpus.tokens, stop - 1)
 
 
 @inlined

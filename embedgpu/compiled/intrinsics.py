@@ -45,6 +45,11 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
     return decorate
 
 
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), [0] * lanes))
+
+
 @operation(types.uint64, types.uint64, types.uint64)
 def multiply_high(builder: Any, a: Any, b: Any) -> Any:
     """The upper 64 bits of a product."""

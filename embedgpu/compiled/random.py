@@ -1,14 +1,19 @@
 """Counter-based random numbers. `cuda_kernels/random.cuh` is the twin of this file, bit for bit."""
 
-import numpy as np
+from typing import Any
 
-from embedgpu.compiled.intrinsics import multiply_high
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from embedgpu.compiled.intrinsics import I32, I64, broadcast, multiply_high, operation
 from embedgpu.compiled.jit import helper, inlined
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_A = np.uint64(0xBF58476D1CE4E5B9)
 _MIX_B = np.uint64(0x94D049BB133111EB)
 _SHUFFLE_ROUNDS = 4
+_PLACE_STEP = 0x9E3779B9
 
 
 @inlined
@@ -45,10 +50,20 @@ def shuffled(index: int, count: int, key: np.uint64) -> int:
             return int(np.int64(value))
 
 
-@inlined
-def survives(key: np.uint32, position: int, drop_below: int) -> bool:
-    """Whether dropout keeps the feature at a position of a bag. `drop_below` is the chance times 2^32."""
-    state = np.uint32(key + np.uint32(position) * np.uint32(0x9E3779B9))
-    state = np.uint32((state ^ (state >> np.uint32(16))) * np.uint32(0x7FEB352D))
-    state = np.uint32((state ^ (state >> np.uint32(15))) * np.uint32(0x846CA68B))
-    return state >= drop_below
+@operation(types.uint64, types.uint32, types.int64, types.uint32)
+def survivors(builder: Any, key: Any, first: Any, drop_below: Any) -> Any:
+    """A bit for each of 64 places of a bag, from `first` on, whose feature dropout keeps.
+
+    `drop_below` is the chance of dropout times 2^32. This is `feature_bits` of the twin, on vectors.
+    """
+    kind = ir.VectorType(I32, 64)
+
+    def each(value: int) -> Any:
+        return ir.Constant(kind, [value] * 64)
+
+    start = builder.add(key, builder.mul(builder.trunc(first, I32), I32(_PLACE_STEP)))
+    steps = ir.Constant(kind, [place * _PLACE_STEP % 2**32 for place in range(64)])
+    state = builder.add(broadcast(builder, start, 64), steps)
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        state = builder.mul(builder.xor(state, builder.lshr(state, each(shift))), each(factor))
+    return builder.bitcast(builder.icmp_unsigned(">=", state, broadcast(builder, drop_below, 64)), I64)

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from embedgpu.compiled.intrinsics import I32, operation
+from embedgpu.compiled.intrinsics import I32, broadcast, operation
 from embedgpu.compiled.jit import source_stamp
 
 source_stamp(__name__)
@@ -63,8 +63,7 @@ def store(builder: Any, data: Any, index: Any, value: Any) -> None:
 
 @operation(vector, types.float32)
 def splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), value, I32(0))
-    return _shuffle(builder, first, first, [0] * LANES)
+    return broadcast(builder, value, LANES)
 
 
 @operation(types.float32, vector)

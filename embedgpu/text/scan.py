@@ -241,19 +241,21 @@ class Scratch(threading.local):
 
 
 @compiled
-def _contains_marker(text: np.ndarray, size: int) -> bool:
-    head = load_word(_WEIGHT_MARKER, 0)
-    found = False
-    for position in range(size):
-        found |= load_word(text, position) == head
-    return found
+def _may_hold_marker(text: np.ndarray, size: int) -> bool:
+    """A quick test that misses no `__weight__`, so that most blocks need no search in each token."""
+    found = np.uint8(0)
+    second, third, fourth = text[2:], text[7:], text[8:]
+    for i in range(np.uint64(size)):
+        mismatch = (text[i] ^ _UNDERSCORE) | (second[i] ^ ord("w")) | (third[i] ^ ord("t")) | (fourth[i] ^ _UNDERSCORE)
+        found = np.uint8(found | np.uint8(np.uint8(mismatch) == 0))
+    return found != 0
 
 
 def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
     size = sum(map(len, block))
     text = scratch.array("text", size + 2 * PADDING, np.uint8)
     np.concatenate([np.frombuffer(piece, np.uint8) for piece in (*block, bytes(2 * PADDING))], out=text)
-    find_markers = _contains_marker(text, size)
+    find_markers = _may_hold_marker(text, size)
     most_entries = size * (2 if rules.empty_tokens else 1)
     out = Stream(
         ids=scratch.array("ids", most_entries, np.int32),

@@ -48,22 +48,32 @@ def weighted_sum(
     out: np.ndarray, target: int,
 ) -> np.float32:  # fmt: skip
     """Sum rows[start:stop], each times its weight, into a row of `out`. Returns the sum's squared length."""
-    for column in range(target, target + width, LANES):
-        store(out, column, splat(ZERO))
-    i = start
-    while i + 4 <= stop:
-        r0, r1, r2, r3 = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
-        w0, w1, w2, w3 = splat(weights[i]), splat(weights[i + 1]), splat(weights[i + 2]), splat(weights[i + 3])
-        for column in range(0, width, LANES):
-            sums = load(out, target + column) + w0 * load(source, r0 + column) + w1 * load(source, r1 + column)
-            store(out, target + column, sums + w2 * load(source, r2 + column) + w3 * load(source, r3 + column))
-        i += 4
-    while i < stop:
-        r0, w0 = rows[i], splat(weights[i])
-        for column in range(0, width, LANES):
-            store(out, target + column, load(out, target + column) + w0 * load(source, r0 + column))
-        i += 1
-    return dot(out, target, target, width)
+    squares, column = splat(ZERO), 0
+    while column + 4 * LANES <= width:
+        s0 = s1 = s2 = s3 = splat(ZERO)
+        for i in range(np.uint64(start), np.uint64(stop)):
+            row, weight = rows[i] + column, splat(weights[i])
+            s0, s1 = s0 + weight * load(source, row), s1 + weight * load(source, row + LANES)
+            s2, s3 = s2 + weight * load(source, row + 2 * LANES), s3 + weight * load(source, row + 3 * LANES)
+        store(out, target + column, s0)
+        store(out, target + column + LANES, s1)
+        store(out, target + column + 2 * LANES, s2)
+        store(out, target + column + 3 * LANES, s3)
+        squares += (s0 * s0 + s1 * s1) + (s2 * s2 + s3 * s3)
+        column += 4 * LANES
+    if column < width:
+        # One to three vectors are left. Doing the last one more than once is cheaper than a loop for each case.
+        second, third = min(LANES, width - LANES - column), width - LANES - column
+        s0 = s1 = s2 = splat(ZERO)
+        for i in range(np.uint64(start), np.uint64(stop)):
+            row, weight = rows[i] + column, splat(weights[i])
+            s0, s1 = s0 + weight * load(source, row), s1 + weight * load(source, row + second)
+            s2 += weight * load(source, row + third)
+        store(out, target + column, s0)
+        store(out, target + column + second, s1)
+        store(out, target + column + third, s2)
+        squares += s0 * s0 + splat(np.float32(second > 0)) * s1 * s1 + splat(np.float32(third > second)) * s2 * s2
+    return total(squares)
 
 
 @inlined

@@ -15,9 +15,9 @@ from embedgpu.backends.cpu.rows import (
     scale_row,
     weighted_sum,
 )
-from embedgpu.compiled.intrinsics import fetch_add, float_bits, prefetch
+from embedgpu.compiled.intrinsics import fetch_add, float_bits, prefetch, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
-from embedgpu.compiled.random import survives
+from embedgpu.compiled.random import survivors
 from embedgpu.compiled.simd import LANES
 from embedgpu.corpus import Corpus
 from embedgpu.sampling import Draws, Sampler, count_features, draw_tile
@@ -25,6 +25,7 @@ from embedgpu.tables import aligned_zeros
 from embedgpu.training.plan import ADAGRAD_EPSILON, SMALLEST_PUSH, Rule
 
 _ROWS_AHEAD = 12
+_CACHED_FLOATS = 1 << 17  # A smaller table stays in cache without prefetching.
 _LHS, _RHS = 0, 1
 
 
@@ -87,30 +88,33 @@ class Workspace(NamedTuple):
 
 @helper
 def _list_features(corpus: Corpus, weights: Weights, rule: Rule, work: Workspace) -> None:
-    spans, size, count = work.draws.spans, len(work.answer_pulls), 0
+    spans, size, count = work.draws.spans, len(work.answer_pulls), np.uint64(0)
     for bag in range(len(spans)):
         drop_below, first_row = (rule.drop_lhs, 0) if bag < size else (rule.drop_rhs, weights.rhs_offset)
-        place = 0
+        key, place, fingerprint, first_feature = work.draws.dropout_keys[bag], 0, np.uint32(0), count
         for span in (0, 2):
-            for position in range(spans[bag, span], spans[bag, span + 1]):
-                work.rows[count] = first_row + corpus.tokens[position]
-                work.feature_weights[count] = corpus.weights[position] if len(corpus.weights) else 1
-                count += 1 if drop_below == 0 else int(survives(work.draws.dropout_keys[bag], place, drop_below))
-                place += 1
-        work.bag_starts[bag + 1] = count
-    for feature in range(count):
-        work.offsets[feature] = work.rows[feature] * weights.width
-    for bag in range(size, len(spans)):
-        fingerprint = np.uint32(0)
-        for feature in range(work.bag_starts[bag], work.bag_starts[bag + 1]):
-            content = work.rows[feature] + 0x9E3779B9 * float_bits(work.feature_weights[feature])
-            fingerprint = np.uint32((fingerprint ^ fingerprint >> 15) * 0x2C1B3C6D + content)
-        work.fingerprints[bag] = fingerprint
+            for first in range(spans[bag, span], spans[bag, span + 1], 64):
+                length = min(64, spans[bag, span + 1] - first)
+                kept = ~np.uint64(0) >> np.uint64(64 - length)
+                if drop_below:
+                    kept &= survivors(key, place, drop_below)
+                place += length
+                while kept:
+                    position = np.uint64(first + trailing_zeros(kept))
+                    kept &= kept - np.uint64(1)
+                    row = first_row + corpus.tokens[position]
+                    weight = corpus.weights[position] if len(corpus.weights) else np.float32(1)
+                    work.rows[count], work.offsets[count], work.feature_weights[count] = row, row * weights.width, weight
+                    mixed = (row + 0x9E3779B9 * (float_bits(weight) + np.int64(count - first_feature))) * 0x2C1B3C6D
+                    fingerprint = np.uint32(fingerprint + (mixed ^ mixed >> 29))
+                    count += np.uint64(1)
+        work.bag_starts[bag + 1], work.fingerprints[bag] = count, fingerprint
 
 
 @helper
 def _project(weights: Weights, rule: Rule, work: Workspace) -> None:
-    width, fetched, features = weights.width, 0, work.bag_starts[-1]
+    width, fetched = weights.width, 0
+    features = work.bag_starts[-1] if len(weights.table) > _CACHED_FLOATS else 0
     for bag in range(len(work.fingerprints)):
         start, stop = work.bag_starts[bag], work.bag_starts[bag + 1]
         while fetched < min(stop + _ROWS_AHEAD, features):

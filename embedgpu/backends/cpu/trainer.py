@@ -11,7 +11,7 @@ from embedgpu.sampling import Sampler
 from embedgpu.tables import Tables
 from embedgpu.training.plan import Job, Rule
 
-PREFERRED_TILE = 16
+PREFERRED_TILE = 32
 _FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
 _CACHE_LINE = 16  # Elements that keep two threads' counters apart.
 
