@@ -15,52 +15,45 @@ struct Outcome {
 
 struct Scores {
     float* values;
-    int count;  // NEGATIVES, or 0 for a team without an example.
+    bool exist;  // Not for a team without an example.
 
-    // Calls visit(j, exists) for each negative, one per lane. Lanes past the end come along, for the warp's sake.
+    // Calls visit(score) for this lane's share.
     template <class Visit>
     __device__ void for_each(Visit visit) const {
-#pragma unroll 4
-        for (int first = 0; first < NEGATIVES; first += LANES) visit(first + team_lane(), first + team_lane() < count);
+        for (int first = 0; exist && first < NEGATIVES; first += 32)
+            for_my_share<NEGATIVES>(first, [&](int j) { visit(values[j]); });
     }
-
-    __device__ float& operator[](int j) const { return values[j]; }
 };
 
 __device__ inline Outcome hinge(float answer, Scores scores, float margin, int limit) {
     float loss = 0;
     int violators = 0;
-    scores.for_each([&](int j, bool exists) {
-        const float excess = exists ? margin - answer + scores[j] : 0;
-        const u32 violating = team_ballot(excess > 0);
-        const bool picked = excess > 0 && violators + votes_before_me(violating) < limit;
-        if (exists) scores[j] = picked;
-        if (picked) loss += excess;
-        violators += __popc(violating);
-    });
-    const float pull = 1.f / max(1, min(violators, limit));
-    scores.for_each([&](int j, bool exists) {
-        if (exists) scores[j] *= pull;
-    });
-    return {team_sum(loss) / NEGATIVES, violators ? -1.f : 0.f};
+    for (int first = 0; first < NEGATIVES; first += 32) {
+        const auto excess = [&](int j) { return margin - answer + scores.values[j]; };
+        u32 picked = team_mask<NEGATIVES>(first, [&](int j) { return scores.exist && excess(j) > 0; });
+        while (violators + __popc(picked) > limit) picked &= ~(0x80000000u >> __clz(picked));
+        violators += __popc(picked);
+        for_my_share<NEGATIVES>(first, [&](int j) {
+            const bool is_picked = picked >> (j - first) & 1;
+            if (is_picked) loss += excess(j);
+            if (scores.exist) scores.values[j] = is_picked;
+        });
+    }
+    const float pull = __fdividef(1, violators);
+    if (violators > 1) scores.for_each([&](float& score) { score *= pull; });
+    return {team_sum(loss) * (1.f / NEGATIVES), violators ? -1.f : 0.f};
 }
 
 __device__ inline Outcome softmax(float answer, Scores scores) {
     float highest = IGNORED, rival_mass = 0;
-    scores.for_each([&](int j, bool exists) {
-        if (exists) highest = fmaxf(highest, scores[j]);
-    });
+    scores.for_each([&](float score) { highest = fmaxf(highest, score); });
     highest = team_max(highest);
     const bool has_rivals = highest != IGNORED;
     highest = fmaxf(highest, answer);
-    scores.for_each([&](int j, bool exists) {
-        if (exists) rival_mass += scores[j] = expf(scores[j] - highest);
-    });
+    scores.for_each([&](float& score) { rival_mass += score = __expf(score - highest); });
     rival_mass = team_sum(rival_mass);
-    const float mass = rival_mass + expf(answer - highest), share = 1 / mass;
-    scores.for_each([&](int j, bool exists) {
-        if (exists) scores[j] *= share;
-    });
+    const float mass = rival_mass + __expf(answer - highest), share = 1 / mass;
+    scores.for_each([&](float& score) { score *= share; });
     // A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
     return {logf(mass) + highest - answer, has_rivals ? fminf(-rival_mass * share, -1e-30f) : 0.f};
 }

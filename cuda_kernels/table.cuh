@@ -6,13 +6,12 @@
 struct Weights {
     float* table;
     float* squares;  // Adagrad's sums: two per row, one for each side.
-    const float* damping;
+    const float* damping;  // Two per row: the factor on an update, and the chance that it is written at all.
     const int* sweep_order;  // The left-hand table's rows, the hot ones first.
     i64 rows;  // Of one table.
     i64 hot_rows;
     i64 rhs_offset;
     int sweep_quota;  // Hot rows, and as many others, that each tile caps.
-    float thinning;
 };
 
 constexpr int ROWS_IN_FLIGHT = CHUNKS_PER_LANE >= LOADS_IN_FLIGHT ? 1 : LOADS_IN_FLIGHT / CHUNKS_PER_LANE;

@@ -82,8 +82,9 @@ __device__ inline Entry take_entry(Entry mine, u32& pending) {
 }
 
 // Adds the team's entries to `sum`, with BATCH rows on their way from memory at a time.
-template <int BATCH, class Read>
-__device__ inline void accumulate(Vector& sum, Entry mine, Read read) {
+// With CAPPED, a row longer than `max_norm` counts as if it had been shrunk to that length.
+template <int BATCH, bool CAPPED, class Read>
+__device__ inline void accumulate(Vector& sum, Entry mine, float max_norm, Read read) {
     for (u32 pending = team_ballot(mine.row >= 0); __any_sync(WHOLE_WARP, pending);) {
         Vector rows[BATCH];
         float factors[BATCH];
@@ -94,7 +95,33 @@ __device__ inline void accumulate(Vector& sum, Entry mine, Read read) {
             if (entry.row >= 0) rows[i] = read_vector([&](int chunk) { return read(entry.row, chunk); });
         }
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
+        for (int i = 0; i < BATCH; ++i) {
+            if (CAPPED) factors[i] *= fminf(1, max_norm * rsqrtf(rows[i].dot(rows[i])));
             for_my_chunks([&](int slot, int) { add_scaled(sum.chunks[slot], factors[i], rows[i].chunks[slot]); });
+        }
     }
+}
+
+// Calls visit(i) for this lane's share of the 32 numbers from `first` on, as far as they are below COUNT.
+template <int COUNT, class Visit>
+__device__ inline void for_my_share(int first, Visit visit) {
+#pragma unroll
+    for (int step = 0; step < (COUNT < 32 ? COUNT : 32); step += LANES)
+        if (first + step + team_lane() < COUNT) visit(first + step + team_lane());
+}
+
+// A bit for each of those numbers that passes a test. The whole team learns all the bits.
+template <int COUNT, class Test>
+__device__ inline u32 team_mask(int first, Test test) {
+    u32 mask = 0;
+    for_my_share<COUNT>(first, [&](int i) { mask |= u32(test(i)) << (i - first); });
+    return LANES == 32 ? __ballot_sync(WHOLE_WARP, mask) : team_sum(mask);
+}
+
+// Calls visit(i), in every lane of the team, for each i below COUNT that passes a test.
+// Teams go at their own pace here, so `visit` may not talk to other lanes.
+template <int COUNT, class Test, class Visit>
+__device__ inline void for_each_passing(Test test, Visit visit) {
+    for (int first = 0; first < COUNT; first += 32)
+        for (u32 mask = team_mask<COUNT>(first, test); mask; mask &= mask - 1) visit(first + __ffs(mask) - 1);
 }

@@ -26,6 +26,7 @@ constexpr int TEAMS = THREADS / LANES;
 constexpr int BAGS = 2 * TILE + NEGATIVES;  // Left sides, right sides, negatives.
 constexpr int FIRST_NEGATIVE = 2 * TILE;
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
+constexpr float NO_CAP = 3e38f;
 constexpr float ADAGRAD_EPSILON = 1e-6f;
 constexpr float SMALLEST_PUSH = 1e-8f;
 
@@ -88,7 +89,8 @@ __device__ inline void project(const Corpus& corpus, const Weights& weights, con
         u32 fingerprint = 0;
         int size = 0;
         for_each_feature(corpus, bag, index < TILE ? rule.drop_lhs : rule.drop_rhs, [&](Entry entry, int place) {
-            accumulate<ROWS_IN_FLIGHT>(sum, entry, [&](int row, int chunk) {
+            // Under dot, a row that awaits its cap would lengthen the next steps, and those the next rows.
+            accumulate<ROWS_IN_FLIGHT, !COSINE>(sum, entry, first_row ? NO_CAP : rule.max_norm, [&](int row, int chunk) {
                 return read_chunk(weights, first_row + row, chunk);
             });
             const u32 kept = DROPOUT ? team_ballot(entry.row >= 0) : 0;
@@ -99,13 +101,13 @@ __device__ inline void project(const Corpus& corpus, const Weights& weights, con
         if (!DROPOUT) size = bag.size;
         fingerprint = team_sum(fingerprint);
         const float square = sum.dot(sum);
-        const float factor = COSINE ? 1 / fmaxf(sqrtf(square), SMALLEST_NORM) : __powf(max(size, 1), -rule.length_power);
+        const float factor = COSINE ? rsqrtf(fmaxf(square, SMALLEST_NORM * SMALLEST_NORM)) : __powf(max(size, 1), -rule.length_power);
         if (!exists) return;
         for_my_chunks([&](int slot, int chunk) { tile.vectors[index][chunk] = factor * sum.chunks[slot]; });
         if (team_lane() == 0) {
             if (size == 0) tile.bags[index].size = 0;
             tile.fingerprints[index] = fingerprint;
-            tile.energies[index] = square * factor * factor / DIM;
+            tile.energies[index] = square * factor * factor * (1.f / DIM);
         }
     });
 }
@@ -147,7 +149,7 @@ __device__ inline float differentiate(const Rule& rule, Tile& tile) {
     for_each_by_team(0, TILE, [&](int example, bool exists) {
         const bool usable = exists && tile.bags[example].size && tile.bags[TILE + example].size && tile.weights[example] != 0;
         const float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
-        const Scores scores = {tile.pulls[example], usable ? NEGATIVES : 0};
+        const Scores scores = {tile.pulls[example], usable};
         const Outcome outcome = SOFTMAX ? softmax(answer, scores) : hinge(answer, scores, rule.margin, rule.max_violators);
         if (!exists || team_lane()) return;
         tile.answer_pulls[example] = outcome.answer_pull;
@@ -164,16 +166,18 @@ struct Direction {
     float energy = 0;  // What Adagrad adds to their sums.
 };
 
+__device__ inline void add_tile_vector(Vector& sum, float factor, const Tile& tile, int index) {
+    for_my_chunks([&](int slot, int chunk) { add_scaled(sum.chunks[slot], factor, tile.vectors[index][chunk]); });
+}
+
 __device__ inline Direction left_direction(const Tile& tile, int example, bool exists) {
-    const auto read = [&](int index, int chunk) { return tile.vectors[index][chunk]; };
     const float answer_pull = exists ? tile.answer_pulls[example] : 0;
     if (!__any_sync(WHOLE_WARP, answer_pull != 0)) return {};
-    Vector gradient = read_vector([&](int chunk) { return answer_pull * read(TILE + example, chunk); });
-    for (int j = team_lane(); j - team_lane() < NEGATIVES; j += LANES) {
-        const float pull = answer_pull != 0 && j < NEGATIVES ? tile.pulls[example][j] : 0;
-        accumulate<1>(gradient, pull != 0 ? Entry{FIRST_NEGATIVE + j, pull} : Entry{}, read);
-    }
-    return {gradient, answer_pull != 0 ? tile.weights[example] : 0, gradient.dot(gradient) / DIM};
+    Vector gradient;
+    add_tile_vector(gradient, answer_pull, tile, TILE + example);
+    for_each_passing<NEGATIVES>([&](int j) { return answer_pull != 0 && tile.pulls[example][j] != 0; },
+                                [&](int j) { add_tile_vector(gradient, tile.pulls[example][j], tile, FIRST_NEGATIVE + j); });
+    return {gradient, answer_pull != 0 ? tile.weights[example] : 0, ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : 0};
 }
 
 __device__ inline Direction right_direction(const Tile& tile, int example, bool exists) {
@@ -181,21 +185,19 @@ __device__ inline Direction right_direction(const Tile& tile, int example, bool 
     return {tile_vector(tile, example), factor, tile.energies[example]};
 }
 
-// The pushes of examples [first, stop) on a negative, as one.
-__device__ inline Direction negative_direction(const Tile& tile, int j, bool exists, int first, int stop, float rate) {
-    Vector sum;
-    float energy = 0;
-    bool pushed = false;
-    for (int example = first + team_lane(); example - team_lane() < stop; example += LANES) {
-        Entry entry;
-        if (exists && example < stop && tile.answer_pulls[example] != 0 && rate * tile.pulls[example][j] > SMALLEST_PUSH) {
-            entry = {example, tile.weights[example] * tile.pulls[example][j]};
-            energy += tile.energies[example];
-            pushed = true;
-        }
-        accumulate<1>(sum, entry, [&](int index, int chunk) { return tile.vectors[index][chunk]; });
-    }
-    return {sum, team_ballot(pushed) ? 1.f : 0.f, team_sum(energy)};
+// All pushes on a negative as one, or in the serial mode those of a single example.
+__device__ inline Direction negative_direction(const Tile& tile, int j, bool exists, int only, float rate) {
+    Direction direction;
+    const auto pushes = [&](int example) {
+        return exists && (!SERIAL || example == only) && tile.answer_pulls[example] != 0 &&
+               rate * tile.pulls[example][j] > SMALLEST_PUSH;
+    };
+    for_each_passing<TILE>(pushes, [&](int example) {
+        add_tile_vector(direction.vector, tile.weights[example] * tile.pulls[example][j], tile, example);
+        direction.energy += tile.energies[example];
+        direction.factor = 1;
+    });
+    return direction;
 }
 
 __device__ inline float add_to_square(float* square, float energy, bool active) {
@@ -210,17 +212,20 @@ __device__ inline float add_to_square(float* square, float energy, bool active) 
 
 __device__ inline void step_bag(const Corpus& corpus, const Weights& weights, const Rule& rule, const Tile& tile,
                                 int index, const Direction& direction, float rate) {
+    if (!__any_sync(WHOLE_WARP, direction.factor != 0)) return;
     const Bag bag = direction.factor != 0 ? tile.bags[index] : Bag{};
     const int side = index >= TILE;
     const i64 first_row = side ? weights.rhs_offset : 0;
     for_each_feature(corpus, bag, side ? rule.drop_rhs : rule.drop_lhs, [&](Entry entry, int place) {
         const i64 row = first_row + max(entry.row, 0);
-        float damping = __ldg(weights.damping + row);
-        const float chance = fminf(1, damping * weights.thinning);
-        if (feature_bits(~bag.dropout_key, place) * 0x1p-32f > chance) entry = {};
-        entry.factor *= -rate * direction.factor * damping / chance;
-        if (ADAGRAD)
-            entry.factor *= rsqrtf(add_to_square(weights.squares + 2 * row + side, direction.energy / chance, entry.row >= 0) + ADAGRAD_EPSILON);
+        const float2 damping = __ldg(reinterpret_cast<const float2*>(weights.damping) + row);
+        // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
+        if (feature_bits(~bag.dropout_key, place) * 0x1p-32f > damping.y) entry = {};
+        entry.factor *= -rate * direction.factor * damping.x;
+        if (ADAGRAD) {
+            const float energy = __fdividef(direction.energy, damping.y);
+            entry.factor *= rsqrtf(add_to_square(weights.squares + 2 * row + side, energy, entry.row >= 0) + ADAGRAD_EPSILON);
+        }
         scatter(weights, first_row, entry, direction.vector);
     });
 }
@@ -236,7 +241,7 @@ __device__ inline void update(const Corpus& corpus, const Weights& weights, cons
         }
         for (int j = 0; j < NEGATIVES; ++j)
             for (int example = 0; example < TILE; ++example)
-                step(FIRST_NEGATIVE + j, negative_direction(tile, j, mine, example, example + 1, rate));
+                step(FIRST_NEGATIVE + j, negative_direction(tile, j, mine, example, rate));
         return;
     }
     // Each kind of bag starts in a warp of its own.
@@ -245,7 +250,7 @@ __device__ inline void update(const Corpus& corpus, const Weights& weights, cons
         const int example = min(task % SIDE, TILE - 1), j = task - 2 * SIDE;
         const Direction direction = task < SIDE ? left_direction(tile, example, task < TILE)
                                     : j < 0     ? right_direction(tile, example, task - SIDE < TILE)
-                                                : negative_direction(tile, j, exists, 0, TILE, rate);
+                                                : negative_direction(tile, j, exists, 0, rate);
         step(task < SIDE ? example : j < 0 ? TILE + example : FIRST_NEGATIVE + j, direction);
     });
 }

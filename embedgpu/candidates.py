@@ -8,7 +8,7 @@ from embedgpu.backends.base import Exclusions
 from embedgpu.compiled.intrinsics import float_bits
 from embedgpu.compiled.jit import compiled
 from embedgpu.compiled.random import draw
-from embedgpu.corpus import Bags
+from embedgpu.corpus import Bags, expand_ranges
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.model_data import ModelData
 from embedgpu.settings import FilePath
@@ -34,12 +34,6 @@ def fingerprints(bags: Bags) -> np.ndarray:
     out = np.empty(bags.size, np.uint64)
     _fingerprint(bags, out)
     return out
-
-
-def expand_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The concatenation of range(start, start + length) for each pair."""
-    offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 
+def expand_ranges(starts: np.ndarray, lengths: np.ndarray, every: int = 1) -> np.ndarray:
+    """The concatenation of range(start, start + length) for each pair, or each `every`-th element of it."""
+    stops = np.cumsum(lengths)
+    taken = np.diff(-(-stops // every), prepend=0)
+    return np.repeat(starts - (stops - lengths), taken) + every * np.arange(taken.sum())
+
+
 class Corpus(NamedTuple):
     """Lines of bags of features.
 

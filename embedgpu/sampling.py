@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.compiled.intrinsics import prefetch
-from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.random import below, draw, shuffled
 from embedgpu.corpus import Bags, Corpus
 from embedgpu.errors import DataError
@@ -185,7 +185,7 @@ def _put(spans: np.ndarray, bag: int, value: Spans) -> None:
     spans[bag, 0], spans[bag, 1], spans[bag, 2], spans[bag, 3] = value
 
 
-@helper
+@compiled
 def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     corpus, size = sampler.corpus, sampler.tile_size
     tiles = sampler.pair_tiles + sampler.word_tiles

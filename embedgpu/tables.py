@@ -25,7 +25,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
 
 def training_bytes(rows: int, settings: Settings) -> int:
     """The tables, plus each row's Adagrad sums, damping and place in the sweep."""
-    return (1 if settings.share_emb else 2) * rows * 4 * (row_stride(settings.dim) + 4)
+    return (1 if settings.share_emb else 2) * rows * 4 * (row_stride(settings.dim) + 5)
 
 
 def require_room(rows: int, settings: Settings, available: int | None, where: str, extra: int = 0) -> None:

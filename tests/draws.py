@@ -3,20 +3,14 @@
 import numpy as np
 
 from embedgpu.backends.gpu.device import open_gpu
-from embedgpu.compiled.jit import compiled
 from embedgpu.sampling import Draws, draw_tile
 from helpers import bag
 from reference import survives_dropout
 
 
-@compiled
-def _draw(sampler, number, draws):
-    draw_tile(sampler, number, draws)
-
-
 def cpu_draws(sampler, number):
     draws = Draws.empty(sampler)
-    _draw(sampler, number, draws)
+    draw_tile(sampler, number, draws)
     return draws
 
 
@@ -35,5 +29,7 @@ def tile_of(sampler, number, settings):
     bags = []
     for index, (spans, key) in enumerate(zip(draws.spans, draws.dropout_keys.tolist(), strict=True)):
         chance = settings.dropout_lhs if index < size else settings.dropout_rhs
-        bags.append([each for place, each in enumerate(bag(sampler.corpus, spans)) if survives_dropout(key, place, chance)])
+        bags.append(
+            [each for place, each in enumerate(bag(sampler.corpus, spans)) if survives_dropout(key, place, chance)]
+        )
     return list(zip(bags[:size], bags[size : 2 * size], strict=True)), bags[2 * size :], draws.weights.tolist()

@@ -68,13 +68,19 @@ def bag(corpus, spans):
 
 def lines_of(corpus):
     """A corpus as lists of bags."""
-    bags = [bag(corpus, (start, stop, 0, 0)) for start, stop in zip(corpus.bag_starts, corpus.bag_starts[1:], strict=False)]
+    bags = [
+        bag(corpus, (start, stop, 0, 0)) for start, stop in zip(corpus.bag_starts, corpus.bag_starts[1:], strict=False)
+    ]
     return [bags[start:stop] for start, stop in zip(corpus.line_starts, corpus.line_starts[1:], strict=False)]
 
 
 def metrics_of(stdout):
-    numbers = re.search(rb"hit@1: (\S+) hit@10: (\S+) hit@20: (\S+) hit@50: (\S+) mean ranks : (\S+) Total examples : (\d+)\n", stdout)
-    return dict(zip(("hit@1", "hit@10", "hit@20", "hit@50", "mean_rank", "examples"), map(float, numbers.groups()), strict=True))
+    numbers = re.search(
+        rb"hit@1: (\S+) hit@10: (\S+) hit@20: (\S+) hit@50: (\S+) mean ranks : (\S+) Total examples : (\d+)\n", stdout
+    )
+    return dict(
+        zip(("hit@1", "hit@10", "hit@20", "hit@50", "mean_rank", "examples"), map(float, numbers.groups()), strict=True)
+    )
 
 
 _NUMBER = re.compile(rb"(?<![^\s\[])(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)(?=[\s\]])")

@@ -53,7 +53,11 @@ class Trainer:
             self._step(0, left, gradient, gradient @ gradient, rate * weight)
             self._step(1, right, u, u @ u, rate * weight * answer_pull)
         for j, bag in enumerate(negatives):
-            pushes = [(weight * pulls[j] * u, u @ u) for _, _, weight, u, _, _, pulls in updates if rate * pulls.get(j, 0) > 1e-8]
+            pushes = [
+                (weight * pulls[j] * u, u @ u)
+                for _, _, weight, u, _, _, pulls in updates
+                if rate * pulls.get(j, 0) > 1e-8
+            ]
             if self.merge_pushes and pushes:
                 pushes = [(sum(push for push, _ in pushes), sum(energy for _, energy in pushes))]
             for push, energy in pushes:

@@ -23,7 +23,9 @@ Q8_CORRECTED = {"epoch": 6, "batch_size": 9}
 
 
 def runs(*rules):
-    found = [(path.parent, run) for path in sorted(CASES.glob("*/case.json")) for run in json.loads(path.read_text())["runs"]]
+    found = [
+        (path.parent, run) for path in sorted(CASES.glob("*/case.json")) for run in json.loads(path.read_text())["runs"]
+    ]
     chosen = [pytest.param(case, run, id=f"{case.name}/{run['id']}") for case, run in found if run["compare"] in rules]
     return pytest.mark.parametrize(("case", "run"), chosen)
 
@@ -69,21 +71,32 @@ def mean_rank_over_all_draws(model, test_file):
     def rank(left, right):
         query = reference.project(model.tables.lhs, left, model.settings)
         competing = [rival != right if model.settings.label_doc else rival[0][0] != right[0][0] for rival in rivals]
-        return 1 + np.sum(vectors[competing] @ query > reference.project(model.tables.rhs, right, model.settings) @ query)
+        return 1 + np.sum(
+            vectors[competing] @ query > reference.project(model.tables.rhs, right, model.settings) @ query
+        )
 
     lines = lines_of(read_examples(Source.single(test_file), model.settings, model.dictionary))
     return np.mean([np.mean([rank(*pair) for pair in splits(line, model.settings.train_mode)]) for line in lines])
 
 
 def share_with_nearest_in_group(model):
-    groups = {word: number for number, line in enumerate(Path("groups.txt").read_bytes().splitlines()) for word in line.split()}
+    groups = {
+        word: number
+        for number, line in enumerate(Path("groups.txt").read_bytes().splitlines())
+        for word in line.split()
+    }
     names, unit = symbols(model), model.tables.lhs / np.linalg.norm(model.tables.lhs, axis=1, keepdims=True)
     nearest = (unit @ unit.T - 3 * np.eye(len(unit))).argmax(axis=1)
-    return np.mean([groups.get(names[nearest[row]]) == groups[name] for row, name in enumerate(names) if name in groups])
+    return np.mean(
+        [groups.get(names[nearest[row]]) == groups[name] for row, name in enumerate(names) if name in groups]
+    )
 
 
 def entries(model):
-    return {(name, count, row >= model.dictionary.word_count) for row, (name, count) in enumerate(zip(symbols(model), model.dictionary.counts, strict=True))}
+    return {
+        (name, count, row >= model.dictionary.word_count)
+        for row, (name, count) in enumerate(zip(symbols(model), model.dictionary.counts, strict=True))
+    }
 
 
 @runs("train", "steps")

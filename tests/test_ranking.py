@@ -19,14 +19,19 @@ from helpers import bag, metrics_of
 @pytest.mark.parametrize("dim", [1, 33, 2048])
 def test_projection(backend, similarity, dim):
     generator = np.random.default_rng(0)
-    table, settings = generator.normal(size=(40, dim)).astype(np.float32), Settings(dim=dim, similarity=similarity, p=0.7)
+    table, settings = (
+        generator.normal(size=(40, dim)).astype(np.float32),
+        Settings(dim=dim, similarity=similarity, p=0.7),
+    )
     spans = np.array([[0, 0, 0, 0], [5, 6, 0, 0], [3, 3, 7, 9], [10, 60, 61, 300]])
     bags = Bags(generator.integers(40, size=300, dtype=np.int32), generator.normal(size=300).astype(np.float32), spans)
     expected = [reference.project(table, bag(bags, each), settings) for each in spans]
     np.testing.assert_allclose(backend.to_host(backend.project(table, bags, settings)), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("queries", "candidates", "k"), [(1, 1, 1), (5, 3, 10), (130, 700, 0), (67, 9000, 12), (8300, 40, 40)])
+@pytest.mark.parametrize(
+    ("queries", "candidates", "k"), [(1, 1, 1), (5, 3, 10), (130, 700, 0), (67, 9000, 12), (8300, 40, 40)]
+)
 def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
     """Small integers multiply exactly, and tie often."""
     generator = np.random.default_rng(queries)
@@ -67,7 +72,9 @@ def test_a_seeded_fair_coin_decides_ties(device):
 def test_sums_stay_exact_past_float32(cli):
     Path("model.tsv").write_text("w\t1\n" + "".join(f"__label__{i}\t{i}\n" for i in range(9999)))
     Path("test.txt").write_text("w __label__0\n" * 4000)
-    assert metrics_of(cli("test -testFile test.txt -model model.tsv -similarity dot -device cpu").out)["mean_rank"] == 9999
+    assert (
+        metrics_of(cli("test -testFile test.txt -model model.tsv -similarity dot -device cpu").out)["mean_rank"] == 9999
+    )
 
 
 def test_exclude_lhs_also_works_with_a_basedoc(cli, device):

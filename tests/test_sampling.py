@@ -77,7 +77,9 @@ def test_train_word_adds_word_examples_to_the_pairs():
 
 
 def test_dropout_keeps_its_share():
-    pairs, negatives = epoch_of(("a " * 50 + "\t" + "b " * 50 + "\n") * 200, file_format="labelDoc", dropout_lhs=0.2, dropout_rhs=0.7)
+    pairs, negatives = epoch_of(
+        ("a " * 50 + "\t" + "b " * 50 + "\n") * 200, file_format="labelDoc", dropout_lhs=0.2, dropout_rhs=0.7
+    )
     sizes = np.mean([(len(left), len(right)) for left, right in pairs], axis=0)
     assert [*sizes, np.mean(list(map(len, negatives)))] == pytest.approx([40, 15, 15], abs=0.7)
 

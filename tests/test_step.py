@@ -30,7 +30,9 @@ def test_reference_replays_starspace(run):
     start = load(STEPS / run["right"]["start"], **only_settings(flags.parse(run["args"][1:]).given))
     trainer = reference.Trainer(start.tables, start.settings)
     for batch in map(json.loads, (STEPS / run["right"]["trace"]).read_text().splitlines()):
-        assert trainer.batch(batch["pairs"], batch["negatives"], batch["rate"]) == pytest.approx(batch["loss"], abs=1e-4)
+        assert trainer.batch(batch["pairs"], batch["negatives"], batch["rate"]) == pytest.approx(
+            batch["loss"], abs=1e-4
+        )
     np.testing.assert_allclose(trainer.storage, load(STEPS / run["right"]["end"]).tables.storage, atol=1e-4)
 
 
@@ -52,7 +54,9 @@ def assert_matches_reference(make_trainer, text, job_type=None, **settings):
     trainer.close()
     assert np.abs(expected.storage - start).max() > 1e-3
     np.testing.assert_allclose(actual_losses, losses, rtol=1e-4, atol=1e-4, equal_nan=False)
-    np.testing.assert_allclose(model.tables.storage[..., : settings.dim], expected.storage, rtol=0, atol=1e-4, equal_nan=False)
+    np.testing.assert_allclose(
+        model.tables.storage[..., : settings.dim], expected.storage, rtol=0, atol=1e-4, equal_nan=False
+    )
     assert not model.tables.storage[..., settings.dim :].any()
 
 
@@ -100,7 +104,7 @@ class OneTileAtATime(Job):
 
     safe_width = 1
 
-    def tile_size(self, preferred):
+    def tile_size(self, preferred=None):
         return 21
 
 
@@ -122,7 +126,13 @@ def test_parallel_step_with_adagrad(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "change",
-    [{"vector_atomics": False}, {"spill": True}, {"lanes": 1}, {"lanes": 2, "threads": 64}, {"lanes": 32, "threads": 512}],
+    [
+        {"vector_atomics": False},
+        {"spill": True},
+        {"lanes": 1},
+        {"lanes": 2, "threads": 64},
+        {"lanes": 32, "threads": 512},
+    ],
     ids=str,
 )
 def test_kernel_paths_that_other_cards_and_jobs_take(change):

@@ -61,7 +61,12 @@ def test_one_cpu_thread_repeats_exactly_and_the_seed_matters(cli, topics, flags)
 
 def test_rate_falls_to_term_lr(cli, topics, device):
     out = cli(f"{TRAIN} -device {device} -lr 0.1 -termLr 0.06 -epoch 4").out
-    assert re.findall(rb"Training epoch (\d): (\S+) 0.01\n", out) == [(b"0", b"0.1"), (b"1", b"0.09"), (b"2", b"0.08"), (b"3", b"0.07")]
+    assert re.findall(rb"Training epoch (\d): (\S+) 0.01\n", out) == [
+        (b"0", b"0.1"),
+        (b"1", b"0.09"),
+        (b"2", b"0.08"),
+        (b"3", b"0.07"),
+    ]
 
 
 def test_error_is_the_mean_over_batches_of_their_summed_loss(cli, topics, device):
@@ -79,8 +84,12 @@ def test_validation_has_no_side_effect(cli, topics):
 
 
 def test_patience_counts_every_worse_epoch(cli, topics, device):
-    Path("wrong.txt").write_text(re.sub(r"__label__(\d+)", lambda m: f"__label__{(int(m[1]) + 1) % 12}", topic_lines(100, 2)))
-    out = cli(f"{TRAIN} -device {device} -epoch 30 -loss softmax -initRandSd 0.1 -validationFile wrong.txt -validationPatience 2").out
+    Path("wrong.txt").write_text(
+        re.sub(r"__label__(\d+)", lambda m: f"__label__{(int(m[1]) + 1) % 12}", topic_lines(100, 2))
+    )
+    out = cli(
+        f"{TRAIN} -device {device} -epoch 30 -loss softmax -initRandSd 0.1 -validationFile wrong.txt -validationPatience 2"
+    ).out
     errors = errors_in(out, b"Validation")
     assert sum(error > min(errors[:i]) for i, error in enumerate(errors) if i) == 3
     assert errors[-1] > min(errors)
@@ -123,7 +132,9 @@ def test_init_model_continues_from_every_format_and_onto_itself(cli, topics, dev
     model.save(start)
     before = table(start).copy()
     Path("more.txt").write_text(topic_lines(100, 5) + "newword w1_1 __label__1\n")
-    result = cli(f"train -trainFile more.txt -initModel {start} -model {start} -lr 1e-4 -epoch 1 -loss softmax -device {device}")
+    result = cli(
+        f"train -trainFile more.txt -initModel {start} -model {start} -lr 1e-4 -epoch 1 -loss softmax -device {device}"
+    )
     assert "1 words and labels" in result.err
     assert 0 < np.abs(table(start) - before).max() < 0.05
 

@@ -12,7 +12,8 @@ from embedgpu.sampling import Sampler
 from embedgpu.timing import phase
 from embedgpu.training.loop import Epoch, EpochLoop, Observer, divergence
 from embedgpu.training.notices import explain_settings
-from embedgpu.training.plan import Job, sample_profile
+from embedgpu.training.plan import Job
+from embedgpu.training.profile import sample_profile
 
 log = logging.getLogger("embedgpu")
 

@@ -18,7 +18,7 @@ from embedgpu.backends.cpu.rows import (
 from embedgpu.compiled.intrinsics import fetch_add, float_bits, prefetch, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.random import survivors
-from embedgpu.compiled.simd import LANES
+from embedgpu.compiled.simd import LANES, load, store
 from embedgpu.corpus import Corpus
 from embedgpu.sampling import Draws, Sampler, count_features, draw_tile
 from embedgpu.tables import aligned_zeros
@@ -34,15 +34,33 @@ class Weights(NamedTuple):
 
     table: np.ndarray  # float32, flat.
     squares: np.ndarray  # float32 (rows, 2): Adagrad's sum for each side.
-    damping: np.ndarray  # float32 (rows,)
+    slots: np.ndarray  # int16 (rows,): a hot row's place in `hot_rows`, otherwise -1.
+    hot_rows: np.ndarray  # int64
+    damping: np.ndarray  # float32, for each hot row.
     width: int
     rhs_offset: int  # The first row of the right-hand table.
+    merge_interval: int  # Tiles.
+
+
+class Copies(NamedTuple):
+    """A thread's own copies of the hot rows, whose cache lines would otherwise bounce between all cores."""
+
+    values: np.ndarray  # float32, flat: the rows, and then the rows as they were at the last merge.
+    squares: np.ndarray  # float32 (2, hot rows, 2), likewise.
+    offset: int  # From the start of the table to the start of `values`, in floats, so one index reaches both.
+
+    @classmethod
+    def empty(cls, weights: Weights) -> "Copies":
+        values = aligned_zeros(2 * len(weights.hot_rows) * weights.width)
+        offset = (values.ctypes.data - weights.table.ctypes.data) // values.itemsize
+        return cls(values, np.zeros((2, len(weights.hot_rows), 2), np.float32), offset)
 
 
 class Workspace(NamedTuple):
     """One thread's scratch space."""
 
     draws: Draws
+    copies: Copies
     # The tile's features after dropout, bag after bag.
     rows: np.ndarray
     offsets: np.ndarray  # Of each row in the flat table.
@@ -64,16 +82,17 @@ class Workspace(NamedTuple):
     push_energies: np.ndarray  # and the sum of their energies.
 
     @classmethod
-    def empty(cls, sampler: Sampler, width: int, features: int) -> "Workspace":
+    def empty(cls, sampler: Sampler, weights: Weights, features: int) -> "Workspace":
         size, negatives, vectors = sampler.tile_size, sampler.negatives, sampler.bags + sampler.tile_size + 4
         return cls(
             draws=Draws.empty(sampler),
+            copies=Copies.empty(weights),
             rows=np.zeros(features + _ROWS_AHEAD, np.int64),
             offsets=np.zeros(features + _ROWS_AHEAD, np.int64),
             feature_weights=np.empty(features + _ROWS_AHEAD, np.float32),
             bag_starts=np.zeros(sampler.bags + 1, np.int64),
             fingerprints=np.zeros(sampler.bags, np.uint32),
-            vectors=aligned_zeros(vectors * width),
+            vectors=aligned_zeros(vectors * weights.width),
             energies=np.zeros(vectors, np.float32),
             scores=np.full(negatives + 2 * LANES, IGNORED),
             picked=np.zeros(negatives + 1, np.int64),
@@ -104,7 +123,9 @@ def _list_features(corpus: Corpus, weights: Weights, rule: Rule, work: Workspace
                     kept &= kept - np.uint64(1)
                     row = first_row + corpus.tokens[position]
                     weight = corpus.weights[position] if len(corpus.weights) else np.float32(1)
-                    work.rows[count], work.offsets[count], work.feature_weights[count] = row, row * weights.width, weight
+                    slot = weights.slots[np.uint64(row)]
+                    work.rows[count], work.feature_weights[count] = row, weight
+                    work.offsets[count] = row * weights.width if slot < 0 else work.copies.offset + slot * weights.width
                     mixed = (row + 0x9E3779B9 * (float_bits(weight) + np.int64(count - first_feature))) * 0x2C1B3C6D
                     fingerprint = np.uint32(fingerprint + (mixed ^ mixed >> 29))
                     count += np.uint64(1)
@@ -198,13 +219,17 @@ def _step_bag(
     """Move each feature of a bag against one of the workspace's vectors."""
     side = _LHS if bag < len(work.answer_pulls) else _RHS
     capped = side == _LHS or weights.rhs_offset == 0
-    for feature in range(work.bag_starts[bag], work.bag_starts[bag + 1]):
+    for feature in range(np.uint64(work.bag_starts[bag]), np.uint64(work.bag_starts[bag + 1])):
         row, offset = work.rows[feature], work.offsets[feature]
-        prefetch(weights.squares, 2 * work.rows[feature + 4])
-        step = rate * work.feature_weights[feature] * weights.damping[row]
+        slot, step = weights.slots[np.uint64(row)], rate * work.feature_weights[feature]
+        if slot >= 0:
+            step *= weights.damping[slot]
         if rule.adagrad:
-            seen = weights.squares[row, side] + energy
-            weights.squares[row, side] = seen
+            prefetch(weights.squares, 2 * work.rows[feature + np.uint64(4)])
+            if slot >= 0:
+                seen = work.copies.squares[0, slot, side] = work.copies.squares[0, slot, side] + energy
+            else:
+                seen = weights.squares[row, side] = weights.squares[row, side] + energy
             step /= np.sqrt(seen + np.float32(ADAGRAD_EPSILON))
         if step != 0:
             square = add_scaled(weights.table, offset, work.vectors, direction, -step, weights.width)
@@ -233,6 +258,27 @@ def _update(weights: Weights, rule: Rule, rate: np.float32, work: Workspace) -> 
             start = end
 
 
+@helper
+def _merge(weights: Weights, max_norm: np.float32, copies: Copies) -> None:
+    """Add what this thread changed in its copies to the shared rows, and copy those anew."""
+    width, count = weights.width, len(weights.hot_rows)
+    for slot in range(count):
+        row, mine, before = weights.hot_rows[slot], slot * width, (count + slot) * width
+        prefetch_row(weights.table, weights.hot_rows[min(slot + 2, count - 1)] * width, width)
+        if add_scaled(copies.values, before, copies.values, mine, np.float32(-1), width) != 0:
+            square = add_scaled(weights.table, row * width, copies.values, before, np.float32(-1), width)
+            if weights.rhs_offset == 0 or row < weights.rhs_offset:
+                cap_length(weights.table, row * width, width, square, max_norm)
+        for column in range(0, width, LANES):
+            value = load(weights.table, row * width + column)
+            store(copies.values, mine + column, value)
+            store(copies.values, before + column, value)
+        for side in range(2):
+            if copies.squares[0, slot, side] != copies.squares[1, slot, side]:
+                weights.squares[row, side] += copies.squares[0, slot, side] - copies.squares[1, slot, side]
+            copies.squares[0, slot, side] = copies.squares[1, slot, side] = weights.squares[row, side]
+
+
 @compiled
 def train_tiles(
     sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, cursor: np.ndarray, tile: int, stop: int,
@@ -242,11 +288,16 @@ def train_tiles(
 
     Returns early, with a tile's number and its count of features, if the workspace is too small for it.
     """
-    while tile < stop:
-        draw_tile(sampler, tile, work.draws)
-        features = count_features(work.draws)
-        if features + _ROWS_AHEAD > len(work.rows):
-            return tile, features
+    done = features = 0
+    while True:
+        if tile < stop:
+            draw_tile(sampler, tile, work.draws)
+            features = count_features(work.draws)
+        leaving = tile >= stop or features + _ROWS_AHEAD > len(work.rows)
+        if leaving or done % weights.merge_interval == 0:
+            _merge(weights, rule.max_norm, work.copies)
+        if leaving:
+            return min(tile, stop), features
         rate = np.float32(rule.start_rate - tile * rule.rate_drop)
         _list_features(sampler.corpus, weights, rule, work)
         _project(weights, rule, work)
@@ -254,7 +305,7 @@ def train_tiles(
         losses[epoch - first_epoch] += _differentiate(rule, rate, weights.width, work)
         _update(weights, rule, rate, work)
         tile = fetch_add(cursor, 1)
-    return stop, 0
+        done += 1
 
 
 @compiled

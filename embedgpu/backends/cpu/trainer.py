@@ -11,27 +11,39 @@ from embedgpu.sampling import Sampler
 from embedgpu.tables import Tables
 from embedgpu.training.plan import Job, Rule
 
-PREFERRED_TILE = 32
+_EXAMPLES_PER_MERGE = 256
+_HOT_UPDATES_PER_MERGE = 2  # A row that a thread updates less often is not worth copying.
+_MOST_HOT_BYTES = 1 << 18
 _FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
 _CACHE_LINE = 16  # Elements that keep two threads' counters apart.
 
 
 class CpuTrainer:
     def __init__(self, job: Job, tables: Tables) -> None:
-        size = job.tile_size(PREFERRED_TILE)
+        size = job.tile_size()
         self.sampler = job.sampler.with_tile_size(size)
         self._threads = 1 if job.serial else max(1, min(usable_threads(job.settings.thread), job.safe_width // size))
-        self.in_flight = self._threads * size
+        merge_interval = max(1, min(_EXAMPLES_PER_MERGE, job.safe_width // self._threads) // size)
+        self.in_flight = self._threads * size * (merge_interval if self._threads > 1 else 1)
         self.first_slice = self._threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
         self._job, self._capped_rows = job, tables.rows
         self._rule = Rule.of(job.settings, self.sampler, serial=job.serial)
         rows, width = tables.rows_of_both.shape
+        damping = job.damping(self.in_flight - self.in_flight // self._threads)
+        contended = job.profile.frequency * merge_interval * size >= _HOT_UPDATES_PER_MERGE
+        contended[_MOST_HOT_BYTES // (4 * width) if self._threads > 1 else 0 :] = False
+        hot = np.flatnonzero(contended | (damping < 1))[: np.iinfo(np.int16).max]
+        slots = np.full(rows, -1, np.int16)
+        slots[job.profile.rows[hot]] = np.arange(len(hot))
         self._weights = Weights(
             table=tables.storage.reshape(-1),
             squares=np.zeros((rows, 2), np.float32),
-            damping=job.damping(self.in_flight - size, rows),
+            slots=slots,
+            hot_rows=job.profile.rows[hot],
+            damping=damping[hot],
             width=width,
             rhs_offset=rows - tables.rows,
+            merge_interval=merge_interval,
         )
         scratch = self._threads * (4 * width * (self.sampler.bags + size) + 12 * self.sampler.negatives * size)
         remedy = "Lower -negSearchLimit, -batchSize or -thread."
@@ -68,7 +80,7 @@ class CpuTrainer:
             key, tile, features = (thread, sampler.negatives), first + thread, 0
             while True:
                 if features or key not in self._workspaces:
-                    self._workspaces[key] = Workspace.empty(sampler, self._weights.width, 2 * features + 4096)
+                    self._workspaces[key] = Workspace.empty(sampler, self._weights, 2 * features + 4096)
                 tile, features = train_tiles(
                     sampler,
                     self._weights,

@@ -3,10 +3,11 @@
 from typing import NamedTuple, Protocol
 
 from embedgpu.tables import row_stride
-from embedgpu.training.plan import Job
+from embedgpu.training.plan import LARGEST_TILE, Job
 
 _STATIC_SHARED_BYTES = 1024 + 128  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
+_LARGEST_BATCH = 256
 
 
 class Card(Protocol):
@@ -53,12 +54,18 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
     """`tuning` overrides a choice, for experiments."""
     settings, profile, negatives = job.settings, job.profile, job.sampler.negatives
     room = card.shared_per_block - _STATIC_SHARED_BYTES
-    tile = tuning.get("tile") or min(job.tile_size(16), 256)
-    size = tile_bytes(settings.dim, tile, negatives)
     chunks = -(-settings.dim // 4)
-    longest = max(profile.lhs_size, profile.rhs_size)
-    lanes = min(32, max(4, _power_of_two_from(chunks / (4 if longest < 16 else 1))))
-    threads = tuning.get("threads", 256)
+    # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
+    share = job.safe_width / card.multiprocessors
+    tile = tuning.get("tile") or min(job.tile_size(int(min(LARGEST_TILE, max(8, share / 2)))), _LARGEST_BATCH)
+    size = tile_bytes(settings.dim, tile, negatives)
+    blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
+    resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
+    threads = tuning.get("threads") or min(resident_threads, max(256, 1024 // _power_of_two_from(blocks)))
+    # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
+    spare = _power_of_two_from(threads / (2 * tile + negatives))
+    for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)), 16)
+    lanes = min(32, max(4, _power_of_two_from(chunks / 4), for_bags // 2, spare))
     shape = Shape(
         dim=settings.dim,
         row_stride=row_stride(settings.dim),
@@ -68,8 +75,8 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
         spill=size > room,
         threads=threads,
         lanes=lanes,
-        loads_in_flight=8,
-        blocks_per_multiprocessor=max(1, 512 // threads) if chunks <= 128 else 1,
+        loads_in_flight=4,
+        blocks_per_multiprocessor=max(1, resident_threads // threads),
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
         cosine=settings.cosine,
         softmax=settings.loss == "softmax",

@@ -13,6 +13,7 @@ from embedgpu.tables import Tables, require_room
 from embedgpu.training.plan import Job, Rule
 
 _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
+MOST_WRITES_IN_FLIGHT = 512  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
 
 
@@ -27,7 +28,15 @@ class Weights(NamedTuple):
     hot_rows: int
     rhs_offset: int
     sweep_quota: int
-    thinning: float = 1e30
+
+
+def _damping(job: Job, stale: int, rows: int) -> np.ndarray:
+    """Each row's factor and chance. Their product is the job's damping."""
+    factors = job.damping(stale)
+    chances = np.clip(MOST_WRITES_IN_FLIGHT / (max(stale, 1e-9) * job.profile.frequency), factors, 1)
+    pairs = np.ones((rows, 2), np.float32)
+    pairs[job.profile.rows] = np.stack([factors / chances, chances], axis=1)
+    return pairs
 
 
 def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
@@ -78,7 +87,7 @@ class GpuTrainer:
         return Weights(
             table=gpu.upload(tables.storage),
             squares=gpu.zeros((rows, 2), np.float32),
-            damping=gpu.upload(job.damping(self.in_flight - self.shape.tile, rows)),
+            damping=gpu.upload(_damping(job, self.in_flight - self.shape.tile, rows)),
             sweep_order=gpu.upload(_sweep_order(hot, tables.rows)),
             rows=tables.rows,
             hot_rows=len(hot),
