@@ -11,9 +11,10 @@ from embedgpu.cli.progress import ConsoleObserver
 from embedgpu.corpus import Corpus
 from embedgpu.formats import files
 from embedgpu.model_data import ModelData
-from embedgpu.settings import SETTING_NAMES, SPECS, Flags, OnLoad, make_settings, only_settings
+from embedgpu.settings import SETTING_NAMES, SPECS, Flags, OnLoad, only_settings
 from embedgpu.text.source import Source
 from embedgpu.training.fit import TrainingInterrupted, fit
+from embedgpu.training.inputs import TrainingInput
 from embedgpu.training.preflight import check_room_to_save, check_training_run
 
 log = logging.getLogger("embedgpu")
@@ -26,11 +27,11 @@ _TEST_FLAGS = QUERY_FLAGS | {name for name, spec in SPECS.items() if spec.group 
 _TEST_FLAGS |= {"test_file", "model", "compress_file", "num_gz_file", "seed"}
 
 
-def _continued_model(arguments: Arguments, flags: Flags, source: Source) -> tuple[ModelData, Corpus]:
+def _continued_model(training: TrainingInput, flags: Flags) -> tuple[ModelData, Corpus]:
     assert flags.init_model
-    opened = transcript.load_model(flags.init_model, only_settings(arguments.given), flags.verbose)
+    opened = transcript.load_model(flags.init_model, training.given, flags.verbose)
     model = opened.model.for_training()
-    corpus = transcript.load_examples(source, model, report_unknown=True)
+    corpus = transcript.loaded(training.source, training.read_for(model))
     if opened.format.is_complete:
         basedoc = flags.basedoc
         transcript.candidates(Candidates.from_file(basedoc, model) if basedoc else Candidates.labels(model), basedoc)
@@ -39,18 +40,17 @@ def _continued_model(arguments: Arguments, flags: Flags, source: Source) -> tupl
 
 
 def run_train(arguments: Arguments) -> None:
-    flags, settings = Flags(**arguments.given), make_settings(only_settings(arguments.given))
+    flags = Flags(**arguments.given)
     assert flags.train_file and flags.model
-    path = flags.model
+    training, path = TrainingInput(flags.train_file, only_settings(arguments.given)), flags.model
+    settings = training.settings
     transcript.arguments(settings)
     transcript.warn_of_unused(arguments.given, _TRAIN_FLAGS, "train")
-    source = Source.examples(flags.train_file, settings)
-    check_training_run(settings, source)
+    check_training_run(settings, training.source)
     require_device(settings)
-    if flags.init_model:
-        model, corpus = _continued_model(arguments, flags, source)
-    else:
-        model, corpus = transcript.new_model(source, settings, flags.verbose)
+    model, corpus = (
+        _continued_model(training, flags) if flags.init_model else transcript.new_model(training, flags.verbose)
+    )
     validation = None
     if flags.validation_file:
         validation = transcript.load_examples(Source.examples(flags.validation_file, settings), model)

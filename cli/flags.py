@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from embedgpu.errors import SettingsError
@@ -71,8 +71,9 @@ def parse(words: Sequence[str], positional: range = range(1), options: Sequence[
     return arguments
 
 
-def require(given: Mapping[str, Any], *names: str) -> None:
-    if missing := [f"-{SPECS[name].flag}" for name in names if not given.get(name)]:
+def require(arguments: Arguments, *flags: str) -> None:
+    values = {SPECS[name].flag: value for name, value in arguments.given.items()} | arguments.options
+    if missing := [f"-{flag}" for flag in flags if not values.get(flag)]:
         raise UsageError(f"{' and '.join(missing)} must be given.")
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import embedgpu
+from embedgpu.backends.choice import anticipate_gpu
 from embedgpu.cli import console, flags, signals
 from embedgpu.errors import EmbedGPUError
 from embedgpu.settings import Flags, suggestion
@@ -26,15 +27,22 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command(
-        "commands", "-trainFile FILE -model MODEL [flags]", "train a model", required=("train_file", "model")
+        "commands", "-trainFile FILE -model MODEL [flags]", "train a model", required=("trainFile", "model")
     ),
     "test": Command(
-        "commands", "-testFile FILE -model MODEL [flags]", "rank a test set's answers", required=("test_file", "model")
+        "commands", "-testFile FILE -model MODEL [flags]", "rank a test set's answers", required=("testFile", "model")
     ),
     "embed_doc": Command("tools", "MODEL [FILE]", "print a vector for each line", range(1, 3)),
     "query_nn": Command("tools", "MODEL [K]", "print the symbols nearest to each line", range(1, 3)),
     "query_predict": Command("tools", "MODEL K [BASEDOC]", "print the best candidates for each line", range(2, 4)),
     "print_ngrams": Command("tools", "MODEL", "print the row of the n-gram on each line", range(1, 3)),
+    "prepare": Command(
+        "prepare",
+        "-trainFile FILE -output CORPUS [flags]",
+        "tokenise text once, for data larger than memory",
+        required=("trainFile", "output"),
+        options=(("output", "the corpus to write; give it to train as -trainFile"),),
+    ),
     "shims": Command("shims", "DIR", "write executables named like StarSpace's into a folder", range(1, 2)),
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings", range(2)),
     "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches"),
@@ -61,10 +69,12 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
     command, debug = COMMANDS[name], False
     try:
         arguments = flags.parse(words, command.positional, [flag for flag, _ in command.options])
-        flags.require(arguments.given, *command.required)
+        flags.require(arguments, *command.required)
         chosen = Flags(**arguments.given)
         debug = chosen.debug
         console.show_log(chosen.verbose, debug)
+        if name in ("train", "test"):
+            anticipate_gpu(chosen)
         getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
         return 0
     except flags.HelpWanted:
@@ -109,6 +119,7 @@ def run() -> NoReturn:
     # Importing Numba and CuPy makes millions of lasting objects. Collecting among them at the usual rate,
     # and freeing them one by one at the end, would cost a short command a third of its time.
     gc.set_threshold(200_000, 50, 100)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, which starts a thread per core.
     code = main(sys.argv[1:])
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):

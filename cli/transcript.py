@@ -17,6 +17,7 @@ from embedgpu.settings import SPECS, FilePath, Settings
 from embedgpu.text import reader
 from embedgpu.text.diagnose import quote
 from embedgpu.text.source import Source
+from embedgpu.training.inputs import TrainingInput
 
 log = logging.getLogger("embedgpu")
 _PRINTED = (
@@ -62,16 +63,17 @@ def _shape(model: ModelData, verbose: bool) -> None:
             )
 
 
-def _loaded(source: Source, corpus: Corpus) -> Corpus:
+def loaded(source: Source, corpus: Corpus) -> Corpus:
     say(f"Loading data from file : {source.name}", f"Total number of examples loaded : {corpus.lines}")
     return corpus
 
 
-def new_model(source: Source, settings: Settings, verbose: bool) -> tuple[ModelData, Corpus]:
+def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus]:
+    source, settings = training.source, training.settings
     say("Start to initialize starspace model.", f"Build dict from input file : {source.name}")
-    dictionary, corpus = reader.read_training_data(source, settings)
+    dictionary, corpus = training.read()
     remark("\n".join((f"Read {dictionary.token_count // 1_000_000}M words", *_sizes(dictionary))))
-    _loaded(source, corpus)
+    loaded(source, corpus)
     model = ModelData.untrained(settings, dictionary)
     _shape(model, verbose)
     return model, corpus
@@ -95,8 +97,8 @@ def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files
     return opened
 
 
-def load_examples(source: Source, model: ModelData, report_unknown: bool = False) -> Corpus:
-    return _loaded(source, reader.read_examples(source, model.settings, model.dictionary, report_unknown))
+def load_examples(source: Source, model: ModelData) -> Corpus:
+    return loaded(source, reader.read_examples(source, model.settings, model.dictionary))
 
 
 def candidates(found: Candidates, basedoc: FilePath | None) -> None:

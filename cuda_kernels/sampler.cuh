@@ -15,7 +15,7 @@ struct Corpus {
 struct Sampler {
     Corpus corpus;
     const i64* word_starts;
-    const int* run_lines;
+    const int* word_index;
     i64 pairs;
     i64 words;
     int mode;
@@ -29,7 +29,7 @@ struct Sampler {
     u64 seed;
 };
 
-constexpr int RUN = 8;
+constexpr int INDEX_STEP = 16;
 enum Stream { ORDER, EXAMPLES, NEGATIVE_DRAWS, ROTATION };
 
 // Two spans of the token array, read as one.
@@ -109,18 +109,15 @@ __device__ inline Example word_pair(const Sampler& sampler, i64 line, i64 slot, 
 __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& tile, int i) {
     const i64 index = tile.place * sampler.tile_size + i;
     const u64 order = draw(tile.key, ORDER), key = draw(draw(tile.key, EXAMPLES), index);
-    Example example = {};
-    i64 line;
+    const i64 count = tile.of_words ? sampler.words : sampler.pairs;
+    if (index >= count) return {};
+    Example example;
+    i64 line = shuffled(index, count, order);
     if (tile.of_words) {
-        const i64 runs = (sampler.words + RUN - 1) / RUN;
-        if (index >= runs * RUN) return example;
-        const i64 run = shuffled(index / RUN, runs, order), word = run * RUN + index % RUN;
-        if (word >= sampler.words) return example;
-        for (line = sampler.run_lines[run]; sampler.word_starts[line + 1] <= word;) ++line;
+        const i64 word = line;
+        for (line = sampler.word_index[word / INDEX_STEP]; sampler.word_starts[line + 1] <= word;) ++line;
         example = word_pair(sampler, line, word - sampler.word_starts[line], draw(tile.key, ROTATION));
     } else {
-        if (index >= sampler.pairs) return example;
-        line = shuffled(index, sampler.pairs, order);
         example = item_pair(sampler.corpus, sampler.mode, line, key);
     }
     example.weight = tile.of_words ? sampler.word_weight : 1.f;

@@ -7,24 +7,25 @@ from embedgpu.formats import files
 from embedgpu.model import Model
 from embedgpu.model_data import ModelData
 from embedgpu.settings import FilePath, make_settings, merge_stored
-from embedgpu.text.reader import read_examples, read_training_data
+from embedgpu.text.reader import read_examples
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit
+from embedgpu.training.inputs import TrainingInput
 from embedgpu.training.loop import Observer
 from embedgpu.training.preflight import check_room_to_save, check_training_run
 
 
 def train(data: FilePath, **given: Any) -> Model:
     """Train a model on a text file. The keywords are the flags of `embedgpu train`, in snake_case."""
-    settings = make_settings(given)
-    source = Source.examples(data, settings)
-    check_training_run(settings, source)
+    training = TrainingInput(data, given)
+    settings = training.settings
+    check_training_run(settings, training.source)
     require_device(settings)
     if settings.init_model:
-        model = files.load(settings.init_model, given).model.for_training()
-        corpus = read_examples(source, model.settings, model.dictionary, report_unknown=True)
+        model = files.load(settings.init_model, training.given).model.for_training()
+        corpus = training.read_for(model)
     else:
-        dictionary, corpus = read_training_data(source, settings)
+        dictionary, corpus = training.read()
         model = ModelData.untrained(settings, dictionary)
     validation = None
     if settings.validation_file:

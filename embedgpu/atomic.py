@@ -4,9 +4,10 @@ import contextlib
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from embedgpu.errors import OutputError
 from embedgpu.memory import format_size
@@ -60,28 +61,37 @@ def check_disk_space(path: FilePath, size: int) -> None:
             raise OSError(f"it needs {format_size(size)} or more, and the disk has {format_size(free)} free")
 
 
-def write_files(contents: Mapping[FilePath, Iterable[Any]]) -> None:
-    """Write each file's pieces under a temporary name. Only when all are on disk do they take their places."""
-    moves: list[tuple[FilePath, Path, Path]] = []
-    try:
-        for path, pieces in contents.items():
-            with _named_failure(path):
-                if _is_stream(Path(path)):
-                    with Path(path).open("ab") as stream:
-                        stream.writelines(pieces)
-                    continue
-                target = Path(os.path.realpath(path))
-                partial = _partial_name(target)
-                with partial.open("xb") as file:
-                    moves.append((path, partial, target))
-                    if target.is_file():
-                        shutil.copymode(target, partial)
-                    file.writelines(pieces)
-                    file.flush()
-                    os.fsync(file.fileno())
-        for path, partial, target in moves:
-            with _named_failure(path):
-                partial.replace(target)
-    finally:
-        for _, partial, _ in moves:
+@contextlib.contextmanager
+def replacing(path: FilePath) -> Iterator[IO[bytes]]:
+    """A file under a temporary name, which takes the place of `path` if the block succeeds."""
+    with _named_failure(path):
+        if _is_stream(Path(path)):
+            with Path(path).open("ab") as stream:
+                yield stream
+            return
+        target = Path(os.path.realpath(path))
+        partial = _partial_name(target)
+        try:
+            with partial.open("xb") as file:
+                if target.is_file():
+                    shutil.copymode(target, partial)
+                yield file
+                _make_durable(file)
+            partial.replace(target)
+        finally:
             partial.unlink(missing_ok=True)
+
+
+def _make_durable(file: IO[bytes]) -> None:
+    file.flush()
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        os.fsync(file.fileno())
+
+
+def write_files(contents: Mapping[FilePath, Iterable[Any]]) -> None:
+    """Write each file's pieces. Only when all are on disk does any take its place."""
+    with contextlib.ExitStack() as stack:
+        for path, pieces in contents.items():
+            file = stack.enter_context(replacing(path))
+            file.writelines(pieces)
+            _make_durable(file)

@@ -12,6 +12,26 @@ def expand_ranges(starts: np.ndarray, lengths: np.ndarray, every: int = 1) -> np
     return np.repeat(starts - (stops - lengths), taken) + every * np.arange(taken.sum())
 
 
+class Extent(NamedTuple):
+    """The size of a corpus, or a position in one."""
+
+    tokens: int
+    bags: int
+    lines: int
+    weighted_tokens: bool
+    weighted_lines: bool
+
+    def arrays(self) -> list[tuple[int, type]]:
+        """The length and dtype of each array of `Corpus`."""
+        return [
+            (self.tokens, np.int32),
+            (self.tokens if self.weighted_tokens else 0, np.float32),
+            (self.bags + 1, np.int64),
+            (self.lines + 1, np.int64),
+            (self.lines if self.weighted_lines else 0, np.float32),
+        ]
+
+
 class Corpus(NamedTuple):
     """Lines of bags of features.
 
@@ -32,6 +52,26 @@ class Corpus(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self)
+
+    def stretch(self, first: int, stop: int) -> "Corpus":
+        """Views of a range of lines. Their offsets still count from the start of this corpus."""
+        line_starts = self.line_starts[first : stop + 1]
+        bag_starts = self.bag_starts[line_starts[0] : line_starts[-1] + 1]
+        tokens = slice(bag_starts[0], bag_starts[-1])
+        return Corpus(self.tokens[tokens], self.weights[tokens], bag_starts, line_starts, self.line_weights[first:stop])
+
+    def place(self, piece: "Corpus", at: Extent) -> None:
+        """Copy a smaller corpus, or a stretch of one, to a position in this one."""
+        tokens, lines = slice(at.tokens, at.tokens + len(piece.tokens)), slice(at.lines, at.lines + piece.lines)
+        self.tokens[tokens] = piece.tokens
+        self.bag_starts[at.bags : at.bags + len(piece.bag_starts)] = piece.bag_starts + (
+            at.tokens - piece.bag_starts[0]
+        )
+        self.line_starts[at.lines : lines.stop + 1] = piece.line_starts + (at.bags - piece.line_starts[0])
+        if len(self.weights):
+            self.weights[tokens] = piece.weights if len(piece.weights) else 1
+        if len(self.line_weights):
+            self.line_weights[lines] = piece.line_weights if len(piece.line_weights) else 1
 
 
 class Bags(NamedTuple):

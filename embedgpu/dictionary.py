@@ -39,6 +39,10 @@ class Dictionary:
     def label_count(self) -> int:
         return len(self) - self.word_count
 
+    def has_same_symbols(self, other: "Dictionary") -> bool:
+        mine, theirs, size = self.symbols, other.symbols, self.symbols.starts[-1]
+        return np.array_equal(mine.starts, theirs.starts) and np.array_equal(mine.data[:size], theirs.data[:size])
+
     @functools.cached_property
     def _index(self) -> tuple[SymbolTable, np.ndarray]:
         table = SymbolTable()

@@ -31,9 +31,9 @@ def host_memory_limit() -> int | None:
     with contextlib.suppress(ImportError):
         import resource
 
-        address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if address_space != resource.RLIM_INFINITY:
-            limits.append(address_space)
+        limits += {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)} - {
+            resource.RLIM_INFINITY
+        }
     return min(limits, default=None)
 
 

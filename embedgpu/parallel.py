@@ -27,15 +27,16 @@ def usable_threads(requested: int) -> int:
 
 def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
     """Map on threads, in order, taking only a few items ahead so that memory stays bounded."""
-    if threads == 1:
-        yield from map(function, items)
-        return
+    return map(function, items) if threads == 1 else in_background(function, items, threads)
+
+
+def in_background(function: Callable[[A], R], items: Iterable[A], threads: int = 1) -> Iterator[R]:
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > threads + threads // 2:
+            if len(pending) > threads + max(2, threads // 2):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

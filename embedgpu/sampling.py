@@ -4,6 +4,7 @@
 A tile has `tile_size` pairs that share `negatives` negatives, and its number and the seed decide all of them.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,47 @@ from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.random import below, draw, shuffled
 from embedgpu.corpus import Bags, Corpus
-from embedgpu.errors import DataError
+from embedgpu.parallel import chunks
 from embedgpu.settings import Settings
 from embedgpu.text.symbols import offsets_of
 
-RUN = 8  # Word examples are shuffled in runs of neighbours, which share most of their rows.
+INDEX_STEP = 16  # Word examples between entries of `Sampler.word_index`.
 _ORDER, _EXAMPLES, _NEGATIVES, _ROTATION = range(4)
 _PREFETCHED_TOKENS = 128
 _NO_SPANS = (0, 0, 0, 0)
 Spans = tuple[int, int, int, int]
+
+
+def _tile_counts(pairs: int, words: int, tile_size: int) -> tuple[int, int]:
+    return -(-pairs // tile_size), -(-words // tile_size)
+
+
+class Census(NamedTuple):
+    """What one epoch holds."""
+
+    pairs: int
+    words: int
+    batches: int  # As StarSpace would form them: word examples are batched within their line.
+
+    @classmethod
+    def of(cls, pieces: Iterable[Corpus], settings: Settings) -> "Census":
+        pairs = words = word_batches = 0
+        for piece in pieces:
+            pairs += 0 if settings.train_mode == 5 else piece.lines
+            for part in chunks(piece.lines if settings.has_word_examples else 0, 1 << 20):
+                counts = words_per_line(
+                    piece.line_starts[part.start : part.stop + 1] - piece.line_starts[0], piece.bag_starts, settings
+                )
+                words += int(counts.sum())
+                word_batches -= int((-counts // settings.batch_size).sum())
+        return cls(pairs, words, -(-pairs // settings.batch_size) + word_batches)
+
+    @property
+    def examples(self) -> int:
+        return self.pairs + self.words
+
+    def tiles(self, tile_size: int) -> int:
+        return sum(_tile_counts(self.pairs, self.words, tile_size))
 
 
 class Sampler(NamedTuple):
@@ -28,7 +61,7 @@ class Sampler(NamedTuple):
 
     corpus: Corpus
     word_starts: np.ndarray  # int64: the word examples before each line, and their total.
-    run_lines: np.ndarray  # int32: the line in which each run of word examples starts.
+    word_index: np.ndarray  # int32: the line of every INDEX_STEP-th word example.
     pairs: int  # Per epoch.
     words: int
     mode: int
@@ -43,15 +76,13 @@ class Sampler(NamedTuple):
 
     @classmethod
     def of(cls, corpus: Corpus, settings: Settings, tile_size: int = 1) -> "Sampler":
-        word_starts = offsets_of(words_per_line(corpus, settings))
-        runs_before = -(-word_starts // RUN)
+        word_starts = offsets_of(words_per_line(corpus.line_starts, corpus.bag_starts, settings))
+        entries_before = -(-word_starts // INDEX_STEP)
         pairs, words = 0 if settings.train_mode == 5 else corpus.lines, int(word_starts[-1])
-        if settings.has_word_examples and not words:
-            raise DataError("-trainWord needs words, and the usable lines hold only labels.")
         return cls(
             corpus=corpus,
             word_starts=word_starts,
-            run_lines=np.repeat(np.arange(len(word_starts) - 1, dtype=np.int32), np.diff(runs_before)),
+            word_index=np.repeat(np.arange(len(word_starts) - 1, dtype=np.int32), np.diff(entries_before)),
             pairs=pairs,
             words=words,
             mode=settings.train_mode,
@@ -66,13 +97,8 @@ class Sampler(NamedTuple):
         ).with_tile_size(tile_size)
 
     def with_tile_size(self, size: int) -> "Sampler":
-        word_slots = len(self.run_lines) * RUN
-        return self._replace(tile_size=size, pair_tiles=-(-self.pairs // size), word_tiles=-(-word_slots // size))
-
-    @property
-    def examples(self) -> int:
-        """Per epoch."""
-        return self.pairs + self.words
+        pair_tiles, word_tiles = _tile_counts(self.pairs, self.words, size)
+        return self._replace(tile_size=size, pair_tiles=pair_tiles, word_tiles=word_tiles)
 
     @property
     def tiles(self) -> int:
@@ -84,23 +110,19 @@ class Sampler(NamedTuple):
         """Per tile: the left sides, the right sides, then the negatives."""
         return 2 * self.tile_size + self.negatives
 
-    @property
-    def nbytes(self) -> int:
-        return self.corpus.nbytes + self.word_starts.nbytes + self.run_lines.nbytes
-
     def epochs_of(self, first: int, stop: int) -> range:
         """The epochs that a range of tiles touches."""
         return range(first // self.tiles, max(first, stop - 1) // self.tiles + 1)
 
 
-def words_per_line(corpus: Corpus, settings: Settings) -> np.ndarray:
+def words_per_line(line_starts: np.ndarray, bag_starts: np.ndarray, settings: Settings) -> np.ndarray:
     """The word examples of each line in one epoch: its words, or in labelDoc its mean document length."""
     if not settings.has_word_examples:
         return np.empty(0, np.int64)
-    first_bags, ends = corpus.line_starts[:-1], corpus.line_starts[1:]
+    first_bags, ends = line_starts[:-1], line_starts[1:]
     if not settings.label_doc:
-        return corpus.bag_starts[first_bags + 1] - corpus.bag_starts[first_bags]
-    return -((corpus.bag_starts[first_bags + 1] - corpus.bag_starts[ends]) // (ends - first_bags - 1))
+        return bag_starts[first_bags + 1] - bag_starts[first_bags]
+    return -((bag_starts[first_bags + 1] - bag_starts[ends]) // (ends - first_bags - 1))
 
 
 class Draws(NamedTuple):
@@ -198,21 +220,20 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     order, examples, negatives = draw(key, _ORDER), draw(key, _EXAMPLES), draw(key, _NEGATIVES)
 
     # Lines, then their bags, then spans: each stage's cache misses overlap.
+    count = sampler.words if of_words else sampler.pairs
     for i in range(size):
-        index, line = place * size + i, -1
+        index = place * size + i
         draws.keys[i] = draw(examples, index)
-        if of_words and index < len(sampler.run_lines) * RUN:
-            run = shuffled(index // RUN, len(sampler.run_lines), order)
-            word = run * RUN + index % RUN
-            if word < sampler.words:
-                line = sampler.run_lines[run]
-                while sampler.word_starts[line + 1] <= word:
-                    line += 1
-                draws.lines[size + i] = word - sampler.word_starts[line]
-        elif not of_words and index < sampler.pairs:
-            line = shuffled(index, sampler.pairs, order)
-        draws.lines[i] = line
-        prefetch(corpus.line_starts, line)
+        draws.lines[i] = shuffled(index, count, order) if index < count else -1
+        prefetch(sampler.word_index, draws.lines[i] // INDEX_STEP if of_words else 0)
+    for i in range(size):
+        if of_words and draws.lines[i] >= 0:
+            word = draws.lines[i]
+            line = np.int64(sampler.word_index[word // INDEX_STEP])
+            while sampler.word_starts[line + 1] <= word:
+                line += 1
+            draws.lines[i], draws.lines[size + i] = line, word - sampler.word_starts[line]
+        prefetch(corpus.line_starts, draws.lines[i])
     for bag in range(2 * size, len(draws.lines)):
         draws.keys[bag] = draw(negatives, place * sampler.negatives + bag - 2 * size)
         draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1)

@@ -19,12 +19,14 @@ from embedgpu.cli.tools import neighbour_lines
 from embedgpu.corpus import Bags, Corpus
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
+from embedgpu.formats.prepared import PREPARED_SETTINGS
 from embedgpu.model_data import ModelData
 from embedgpu.ranking import Ranker
-from embedgpu.settings import SPECS, FilePath, Flags, OnLoad, make_settings, only_settings, suggestion
+from embedgpu.settings import SPECS, FilePath, Flags, OnLoad, Settings, make_settings, only_settings, suggestion
 from embedgpu.text.queries import Lines, bags_of
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit
+from embedgpu.training.inputs import TrainingInput
 from embedgpu.training.preflight import check_training_run
 
 __all__ = ["Matrix", "args", "starSpace"]
@@ -56,7 +58,7 @@ class args:
         return {_SPECS[flag].name: _SPECS[flag].check(getattr(self, flag)) for flag in flags}
 
     def _adopt(self, values: Mapping[str, Any]) -> None:
-        vars(self).update({SPECS[name].flag: value for name, value in values.items()})
+        vars(self).update({SPECS[name].flag: value for name, value in values.items() if value is not None})
 
 
 class starSpace:
@@ -71,10 +73,11 @@ class starSpace:
 
     def init(self) -> None:
         flags = self._flags()
-        source = Source.examples(self._required("trainFile"), flags)
-        model, corpus = transcript.new_model(source, make_settings(only_settings(self._args._given())), flags.verbose)
+        training = TrainingInput(self._required("trainFile"), only_settings(self._args._given(assigned_only=True)))
+        model, corpus = transcript.new_model(training, flags.verbose)
+        self._args._adopt(training.given)
         self._use(model)
-        self._corpora[source, flags.train_mode, flags.label, flags.normalize_text] = corpus
+        self._corpora[_corpus_key(training.source, model.settings)] = corpus
         if flags.validation_file:
             self._examples(flags.validation_file)
 
@@ -195,7 +198,7 @@ class starSpace:
     def _examples(self, path: FilePath) -> Corpus:
         model = self._model()
         settings, source = model.settings, Source.examples(path, model.settings)
-        key = source, settings.train_mode, settings.label, settings.normalize_text
+        key = _corpus_key(source, settings)
         if key not in self._corpora:
             self._corpora[key] = transcript.load_examples(source, model)
         return self._corpora[key]
@@ -231,8 +234,9 @@ class starSpace:
         return bags_of(Lines([line], "the text", 1), model, tab_separates=False)
 
 
+def _corpus_key(source: Source, settings: Settings) -> tuple[Any, ...]:
+    return source, *(getattr(settings, name) for name in PREPARED_SETTINGS)
+
+
 def _is_tsv_of(text: ModelData, binary: ModelData) -> bool:
-    return (
-        text.settings.dim == binary.settings.dim
-        and text.dictionary.symbols.as_list() == binary.dictionary.symbols.as_list()
-    )
+    return text.settings.dim == binary.settings.dim and text.dictionary.has_same_symbols(binary.dictionary)

@@ -28,14 +28,13 @@ def training_bytes(rows: int, settings: Settings) -> int:
     return (1 if settings.share_emb else 2) * rows * 4 * (row_stride(settings.dim) + 5)
 
 
-def require_room(rows: int, settings: Settings, available: int | None, where: str, extra: int = 0) -> None:
-    """Refuse tables that, with `extra` bytes, cannot fit."""
+def require_room(rows: int, settings: Settings, available: int | None, where: str) -> None:
+    """Refuse tables that cannot fit."""
     remedies = ["lower -dim", "lower -bucket" if settings.ngram_rows else "", "raise -minCount"]
     remedies.append("" if settings.share_emb else "use -shareEmb 1")
     what = f"A table of {rows:,} rows x {settings.dim:,}" + ("" if settings.share_emb else " for each side")
-    what += ", with the corpus," if extra else ""
     remedy = f"To shrink it, {' or '.join(filter(None, remedies))}."
-    require_memory(training_bytes(rows, settings) + extra, available, what, where, remedy)
+    require_memory(training_bytes(rows, settings), available, what, where, remedy)
 
 
 @dataclass(frozen=True, eq=False)

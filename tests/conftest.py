@@ -6,12 +6,12 @@ import sys
 from typing import NamedTuple
 
 import pytest
+from helpers import topic_lines
 from hypothesis import HealthCheck, settings
 
 import embedgpu
 from embedgpu.backends.choice import open_backend
 from embedgpu.cli.main import main
-from helpers import topic_lines
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

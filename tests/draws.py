@@ -1,11 +1,11 @@
 """Looking at what each backend draws."""
 
 import numpy as np
+from helpers import bag
+from reference import survives_dropout
 
 from embedgpu.backends.gpu.device import open_gpu
 from embedgpu.sampling import Draws, draw_tile
-from helpers import bag
-from reference import survives_dropout
 
 
 def cpu_draws(sampler, number):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 import reference
+from helpers import CASES, assert_same_but_for_rounding, bag, lines_of, load, metrics_of, symbols
+
 from embedgpu.candidates import Candidates
 from embedgpu.cli import flags
 from embedgpu.corpus import Bags
@@ -17,7 +18,6 @@ from embedgpu.formats import files
 from embedgpu.settings import only_settings
 from embedgpu.text.reader import read_examples
 from embedgpu.text.source import Source
-from helpers import CASES, assert_same_but_for_rounding, bag, lines_of, load, metrics_of, symbols
 
 Q8_CORRECTED = {"epoch": 6, "batch_size": 9}
 

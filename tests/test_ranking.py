@@ -2,9 +2,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
+from helpers import bag, metrics_of
 
 import embedgpu
-import reference
 from embedgpu.backends.base import Exclusions
 from embedgpu.corpus import Bags
 from embedgpu.model_data import ModelData
@@ -12,7 +13,6 @@ from embedgpu.ranking import Ranker
 from embedgpu.settings import Settings
 from embedgpu.tables import Tables
 from embedgpu.text.symbols import offsets_of
-from helpers import bag, metrics_of
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot"])

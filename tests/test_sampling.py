@@ -2,10 +2,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-
 from draws import cpu_draws, gpu_draws, tile_of
-from embedgpu.sampling import Sampler
 from helpers import bag, lines_of, read, symbols, topic_lines
+
+from embedgpu.sampling import Sampler
 
 
 def epoch_of(text, epoch=0, tile=7, **settings):

@@ -5,17 +5,18 @@ import json
 
 import numpy as np
 import pytest
-
 import reference
 from draws import tile_of
-from embedgpu.backends.gpu.shape import choose_shape
-from embedgpu.backends.gpu.trainer import GpuTrainer
+from helpers import CASES, load, read, topic_lines
+
 from embedgpu.backends.choice import open_backend
+from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.cli import flags
 from embedgpu.settings import only_settings
 from embedgpu.training.fit import plan_job
 from embedgpu.training.plan import Job
-from helpers import CASES, load, read, topic_lines
+from embedgpu.training.trainer import Trainer
 
 STEPS = CASES / "update_steps"
 TRACED_RUNS = [run for run in json.loads((STEPS / "case.json").read_text())["runs"] if run["compare"] == "steps"]
@@ -36,21 +37,21 @@ def test_reference_replays_starspace(run):
     np.testing.assert_allclose(trainer.storage, load(STEPS / run["right"]["end"]).tables.storage, atol=1e-4)
 
 
-def assert_matches_reference(make_trainer, text, job_type=None, **settings):
+def assert_matches_reference(make_engine, text, job_type=None, **settings):
     model, corpus = read(text, **BASE | settings)
     settings, job = model.settings, plan_job(model, corpus, serial=job_type is None)
     if job_type:
         job = job_type(**{field.name: getattr(job, field.name) for field in dataclasses.fields(job)})
     expected = reference.Trainer(model.tables, settings, merge_pushes=job_type is not None)
     start = expected.storage.copy()
-    trainer = make_trainer(job, model.tables)
+    trainer = Trainer(job, make_engine(job, model.tables))
     tiles, losses = settings.epoch * trainer.sampler.tiles, np.zeros(settings.epoch)
     for number in range(tiles):
         pairs, negatives, weights = tile_of(trainer.sampler, number, settings)
         rate = settings.lr - (settings.lr - settings.term_lr) * number / tiles
         losses[number // trainer.sampler.tiles] += expected.batch(pairs, negatives, rate, weights)
     actual_losses = trainer.train(0, tiles)
-    trainer.write_back()
+    trainer.engine.write_back()
     trainer.close()
     assert np.abs(expected.storage - start).max() > 1e-3
     np.testing.assert_allclose(actual_losses, losses, rtol=1e-4, atol=1e-4, equal_nan=False)
@@ -67,14 +68,14 @@ def assert_matches_reference(make_trainer, text, job_type=None, **settings):
 def test_serial_step(backend, loss, similarity, adagrad, dim):
     text = topic_lines(22, seed=dim, weighted=True)
     settings = {"loss": loss, "similarity": similarity, "adagrad": adagrad, "dim": dim, "use_weight": True}
-    assert_matches_reference(backend.trainer, text, **settings, lr=0.02)
+    assert_matches_reference(backend.engine, text, **settings, lr=0.02)
 
 
 @pytest.mark.parametrize("file_format", ["fastText", "labelDoc"])
 @pytest.mark.parametrize("mode", range(6))
 def test_serial_step_in_every_mode(backend, mode, file_format):
     text = topic_lines(14, seed=mode, labels=3, documents=3 * (file_format == "labelDoc"))
-    assert_matches_reference(backend.trainer, text, train_mode=mode, file_format=file_format, ws=2)
+    assert_matches_reference(backend.engine, text, train_mode=mode, file_format=file_format, ws=2)
 
 
 EXAMPLE_WEIGHTS = "".join(f"__weight__:{i % 3} {line}\n" for i, line in enumerate(topic_lines(20, 0).splitlines()))
@@ -96,7 +97,7 @@ OPTIONS = {
 @pytest.mark.parametrize("option", OPTIONS)
 def test_serial_step_with_option(backend, option):
     text, settings = OPTIONS[option]
-    assert_matches_reference(backend.trainer, text, **settings)
+    assert_matches_reference(backend.engine, text, **settings)
 
 
 class OneTileAtATime(Job):
@@ -113,14 +114,14 @@ class OneTileAtATime(Job):
 def test_parallel_step(backend, loss, dim, length):
     """Within a tile a GPU updates in any order, which SGD does not notice."""
     settings = {"loss": loss, "dim": dim, "adagrad": False, "neg_search_limit": 37, "lr": 0.02}
-    assert_matches_reference(backend.trainer, topic_lines(70, 0, length=length), OneTileAtATime, **settings)
+    assert_matches_reference(backend.engine, topic_lines(70, 0, length=length), OneTileAtATime, **settings)
 
 
 def test_parallel_step_with_adagrad(backend):
     """No row occurs twice on a side of this tile, so the order cannot matter to Adagrad either."""
     text = "".join(f"a{i} b{i} c{i} __label__{i}\n" for i in range(400))
     settings = {"neg_search_limit": 1, "margin": 2, "epoch": 1, "seed": 3}
-    assert_matches_reference(backend.trainer, text, OneTileAtATime, **settings)
+    assert_matches_reference(backend.engine, text, OneTileAtATime, **settings)
 
 
 @pytest.mark.gpu
@@ -138,7 +139,7 @@ def test_parallel_step_with_adagrad(backend):
 def test_kernel_paths_that_other_cards_and_jobs_take(change):
     gpu = open_backend("gpu", 1).gpu
 
-    def make_trainer(job, tables):
-        return GpuTrainer(gpu, job, tables, choose_shape(job, gpu, **change))
+    def make_engine(job, tables):
+        return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
 
-    assert_matches_reference(make_trainer, topic_lines(70, 0), OneTileAtATime, adagrad=False, dim=33)
+    assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, adagrad=False, dim=33)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import load, metrics_of, symbols, table, topic_lines
 
 import embedgpu
-from helpers import load, metrics_of, symbols, table, topic_lines
 
 TRAIN = "train -trainFile train.txt -model m -dim 16"
 

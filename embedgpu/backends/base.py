@@ -4,27 +4,36 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from embedgpu.corpus import Bags
+from embedgpu.corpus import Bags, Corpus
 from embedgpu.sampling import Sampler
 from embedgpu.settings import Settings
 from embedgpu.tables import Tables
-from embedgpu.training.plan import Job
+from embedgpu.training.plan import Job, Rule
 
 SMALLEST_NORM = 2.0**-23
 
 
-class Trainer(Protocol):
-    """A job in progress. The tables that it was given are current only after `write_back`."""
+class Engine(Protocol):
+    """A job's tables on a device. The host's are current only after `write_back`."""
 
-    sampler: Sampler  # The job's, with this trainer's tile size.
-    in_flight: int
+    tile_size: int
+    in_flight: int  # Examples.
     first_slice: int  # Tiles that surely take less than a tenth of a second.
 
-    def train(self, first: int, stop: int) -> np.ndarray:
-        """Train on a range of tiles. Returns the summed loss within each epoch that the range touches."""
+    def corpus_room(self, corpus: Corpus) -> int:
+        """The bytes that the device can give to this corpus."""
 
-    def validate(self) -> float:
-        """The summed loss of the validation examples, with the same draws every time."""
+    def epochs_per_copy(self, job: Job) -> float:
+        """Roughly how many epochs on a shard take as long as bringing it to the device."""
+
+    def host_buffer(self, size: int) -> np.ndarray:
+        """Bytes that `stage` reads quickly."""
+
+    def stage(self, sampler: Sampler) -> Sampler:
+        """Move a sampler's arrays to the device. Another thread may be in `run`."""
+
+    def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        """Work through a range of tiles. Returns the summed loss within each epoch that the range touches."""
 
     def write_back(self) -> None:
         """Apply the norm cap to every row, and update the host's tables."""
@@ -82,7 +91,7 @@ class Ranking(NamedTuple):
 class Backend(Protocol):
     name: str
 
-    def trainer(self, job: Job, tables: Tables) -> Trainer: ...
+    def engine(self, job: Job, tables: Tables) -> Engine: ...
 
     def project(self, table: np.ndarray, bags: Bags, settings: Settings) -> Vectors:
         """Sum and normalise each bag's rows. `table` is one side of `Tables.storage`."""

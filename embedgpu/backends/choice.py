@@ -1,20 +1,39 @@
 """Choosing the device for a job."""
 
+from __future__ import annotations
+
+import contextlib
 import logging
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from embedgpu.backends.base import Backend
 from embedgpu.errors import DeviceError, ResourceError
-from embedgpu.settings import Settings
+from embedgpu.settings import Flags, Settings
+
+if TYPE_CHECKING:
+    from embedgpu.backends.base import Backend
 
 R = TypeVar("R")
 log = logging.getLogger("embedgpu")
-GPU_START_SECONDS = 1.2
+GPU_START_SECONDS = 0.6  # What using a GPU adds to a command: importing CuPy, a context, and ending it.
+_LIKELY_GPU_WORK = 5e10  # Bytes of text x epochs x dim.
 
 
 def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
+
+
+def anticipate_gpu(flags: Flags) -> None:
+    """If the job will probably use a GPU, start CUDA now, while Python imports and reads."""
+    likely = flags.device.startswith("gpu")
+    if flags.device == "auto" and flags.train_file:
+        with contextlib.suppress(OSError, ValueError):
+            likely = Path(flags.train_file).stat().st_size * flags.epoch * flags.dim > _LIKELY_GPU_WORK
+    if likely:
+        from embedgpu.backends.gpu.driver import start_context_in_background
+
+        start_context_in_background(gpu_index(flags.device))
 
 
 def open_backend(device: str, threads: int) -> Backend:

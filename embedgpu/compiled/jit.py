@@ -1,5 +1,6 @@
 """The decorator for compiled functions: no GIL, no allocation, cached on disk."""
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -10,7 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 from embedgpu.caches import cache_folder
 
@@ -44,17 +45,35 @@ def numba_cache_folder() -> Path:
     return Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "numba")
 
 
+class _Cache(caching.FunctionCache):
+    """Numba's cache, made quicker to read and unable to stop a run."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # The base class first imports all that compiling could need, which takes longer than a small job.
+        try:
+            return self._load_overload(signature, context)
+        except Exception:  # A damaged entry is compiled again.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, result)
+
+
 def compiled(function: F) -> F:
     """Compile a function that Python calls. It cannot allocate: callers pass every buffer."""
+    dispatcher = numba.njit(**_OPTIONS)(function)
     # Numba reads the folder now, so the rest of the process keeps its own setting.
     previous = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(numba_cache_folder() / source_stamp(function.__module__))
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # No folder can be written: compile in each process.
-        return numba.njit(**_OPTIONS)(function)
+        with contextlib.suppress(RuntimeError):  # No folder can be written: compile in each process.
+            dispatcher._cache = _Cache(function)
     finally:
         numba.config.CACHE_DIR = previous
+    return dispatcher
 
 
 def helper(function: F) -> F:

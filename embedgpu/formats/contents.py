@@ -9,7 +9,6 @@ import numpy as np
 from embedgpu.dictionary import Dictionary
 from embedgpu.errors import SettingsError
 from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.model_data import ModelData
 from embedgpu.settings import SPECS, OnLoad, Settings
 from embedgpu.tables import Tables
 from embedgpu.text.scan import Spelling
@@ -31,10 +30,9 @@ class Contents(NamedTuple):
     tables: Tables
 
 
-def describe(model: ModelData) -> dict[str, Any]:
-    """The part of a model that embedgpu's own formats keep as JSON."""
-    spelling = dataclasses.asdict(model.dictionary.spelling)
-    return {"version": FORMAT_VERSION, "settings": model.settings.stored(), "spelling": spelling}
+def describe(stored: dict[str, Any], dictionary: Dictionary) -> dict[str, Any]:
+    """What embedgpu's own formats keep as JSON."""
+    return {"version": FORMAT_VERSION, "settings": stored, "spelling": dataclasses.asdict(dictionary.spelling)}
 
 
 def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling]:

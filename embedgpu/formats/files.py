@@ -2,7 +2,6 @@
 
 import enum
 import logging
-import mmap
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,8 +11,9 @@ import numpy as np
 
 from embedgpu import atomic
 from embedgpu.errors import ModelFileError
-from embedgpu.formats import starspace, tensors, vectors
+from embedgpu.formats import framing, starspace, tensors, vectors
 from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.mapping import map_file
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import usable_threads
 from embedgpu.settings import FilePath, Settings, make_settings, merge_stored
@@ -95,7 +95,7 @@ def _bytes_of(path: FilePath) -> np.ndarray:
     with Path(path).open("rb") as file:
         content = decompressed(file)
         if type(content) is type(file) and Path(path).is_file() and Path(path).stat().st_size:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+            return map_file(file)
         return np.frombuffer(bytearray(content.read()), np.uint8)
 
 
@@ -108,7 +108,7 @@ def _read(path: FilePath, settings: Settings) -> tuple[Contents, Format]:
         raise Damaged("it is cut short in its header")
     if head.startswith(b"STARSPACE-") and b"\0" in head:
         raise Damaged(f"its signature is {head.partition(bytes(1))[0]!r}, and only STARSPACE-2018-2 is known")
-    if tensors.recognises(head):
+    if framing.recognises(head):
         return tensors.read(data), Format.SAFETENSORS
     return vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads), Format.TSV
 

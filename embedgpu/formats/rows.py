@@ -86,7 +86,7 @@ def find_all(text: np.ndarray, start: int, byte: int, threads: int) -> np.ndarra
 
 @inlined
 def _is_blank(byte: int) -> bool:
-    return byte == _TAB or byte == _SPACE or byte == _CR  # noqa: SIM109
+    return byte == _TAB or byte == _SPACE or byte == _CR
 
 
 @compiled

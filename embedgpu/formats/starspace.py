@@ -58,7 +58,7 @@ def pieces(model: ModelData, threads: int) -> Iterator[Any]:
         yield b"[%d,%d](" % (len(table), settings.dim)
         yield from rows.format_bracketed_rows(table, settings.dim, threads)
         yield b")"
-    yield _TRAILER + json.dumps(contents.describe(model)).encode() + b"\n"
+    yield _TRAILER + json.dumps(contents.describe(settings.stored(), dictionary)).encode() + b"\n"
 
 
 @compiled

@@ -9,9 +9,10 @@ import numpy as np
 from embedgpu.corpus import Bags
 from embedgpu.model_data import ModelData
 from embedgpu.text.assemble import Layout
-from embedgpu.text.reader import Part, Tokenized, build_corpus, tokenize
+from embedgpu.text.build import build_corpus
 from embedgpu.text.scan import Rules
 from embedgpu.text.source import Source
+from embedgpu.text.tokens import Tokenized, tokenize
 
 
 class Lines(NamedTuple):
@@ -43,11 +44,10 @@ def _with_optional_weights(
 ) -> tuple[Tokenized, np.ndarray]:
     """Read `word:2` as a weighted word, unless the model knows it as a word of its own."""
     cut, cut_rows = tokenize_lines(lines, model, use_weight=True)
-    stream, whole_ids = cut.parts[0].stream, whole.parts[0].stream.ids
+    stream, whole_ids = cut.parts[0].stream(), whole.parts[0].stream().ids
     known = np.flatnonzero(whole_ids >= 0)
     known = known[whole_rows[whole_ids[known]] >= 0]
     stream.ids[known], stream.weights[known] = len(cut_rows) + whole_ids[known], 1
-    cut.parts[0] = Part(stream, cut.lines)
     return cut, np.concatenate([cut_rows, whole_rows])
 
 

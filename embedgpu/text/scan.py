@@ -115,7 +115,7 @@ def _starts_with(text: np.ndarray, start: int, stop: int, prefix: np.ndarray, le
 @inlined
 def _has_weight_marker(text: np.ndarray, start: int, stop: int) -> bool:
     length = len(_WEIGHT_MARKER) - PADDING
-    for position in range(start, stop - length + 1):  # noqa: SIM110
+    for position in range(start, stop - length + 1):
         if text[position] == _UNDERSCORE and _starts_with(text, position, stop, _WEIGHT_MARKER, length):
             return True
     return False
@@ -207,7 +207,7 @@ def _scan(
                 out.ids[entries] = intern(table, text, start, key_stop, hash_bytes(text, start, key_stop), 1)
             entries += 1
         position = stop + 1
-        line_start = separator == _LF or separator == _CR  # noqa: SIM109
+        line_start = separator == _LF or separator == _CR
         if line_start:
             position += int(separator == _CR and text[position] == _LF)
             entries = _mark(out, entries, LINE_END)

@@ -82,6 +82,8 @@ def utf8_chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
     for magic, kind in _UNSUPPORTED.items():
         if chunk.startswith(magic):
             raise OSError(f"it is {kind}; unpack it to text first, or pipe the text in")
+    if b'{"embedgpu_corpus"' in chunk[:48] and b"\0" in chunk[:8]:
+        raise OSError("it is a prepared corpus, which serves only as an uncompressed training file")
     encoding = next((name for mark, name in _WIDE_ENCODINGS.items() if chunk.startswith(mark)), None)
     decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
     while chunk:

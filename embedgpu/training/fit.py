@@ -3,19 +3,25 @@
 import logging
 from collections.abc import Callable
 
-from embedgpu.backends.base import Backend, Trainer
+import numpy as np
+
+from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import on_best_device
 from embedgpu.corpus import Corpus
+from embedgpu.errors import DataError
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import usable_threads
-from embedgpu.sampling import Sampler
+from embedgpu.sampling import Census, Sampler
 from embedgpu.timing import phase
 from embedgpu.training.loop import Epoch, EpochLoop, Observer, divergence
 from embedgpu.training.notices import explain_settings
 from embedgpu.training.plan import Job
 from embedgpu.training.profile import sample_profile
+from embedgpu.training.shards import cut_into_shards
+from embedgpu.training.trainer import Trainer, make_trainer
 
 log = logging.getLogger("embedgpu")
+_SAMPLE_BYTES = 1 << 25
 
 
 class TrainingInterrupted(KeyboardInterrupt):
@@ -24,9 +30,15 @@ class TrainingInterrupted(KeyboardInterrupt):
 
 def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
     settings = model.settings
-    sampler = Sampler.of(corpus, settings)
-    validation_sampler = Sampler.of(validation, settings) if validation else None
-    return Job(settings, sampler, validation_sampler, sample_profile(sampler, settings, model.tables.rows), serial)
+    for examples in filter(None, (corpus, validation)):
+        if settings.has_word_examples and not Census.of([examples], settings).words:
+            raise DataError("-trainWord needs words, and the usable lines hold only labels.")
+    sample = corpus
+    if settings.has_word_examples and corpus.nbytes > 2 * _SAMPLE_BYTES:  # Spare indexing all its words.
+        (shard,) = cut_into_shards(corpus, corpus.nbytes // _SAMPLE_BYTES, settings.seed, keep=1)
+        sample = shard.gather(np.empty(shard.nbytes, np.uint8), 1)
+    profile = sample_profile(Sampler.of(sample, settings), settings, model.tables.rows)
+    return Job(settings, corpus, validation, Census.of([corpus], settings), profile, serial)
 
 
 def fit(
@@ -37,10 +49,10 @@ def fit(
     explain_settings(settings, corpus)
 
     def start(backend: Backend) -> Trainer:
-        return backend.trainer(job, model.tables)
+        return make_trainer(job, backend.engine(job, model.tables))
 
     def write_back() -> None:
-        trainer.write_back()
+        trainer.engine.write_back()
         if not model.tables.are_finite(usable_threads(settings.thread)):
             raise divergence(settings)
 
@@ -55,8 +67,8 @@ def fit(
         job = plan_job(model, corpus, validation)
     with phase("starting the device"):
         trainer = on_best_device(settings, job.cpu_seconds, start)
-    log.debug(f"tiles of {trainer.sampler.tile_size} examples, {trainer.in_flight:,} examples in flight")
-    loop = EpochLoop(job, trainer, observer, checkpoint if settings.save_every_epoch else None)
+    log.debug(f"tiles of {trainer.engine.tile_size} examples, {trainer.engine.in_flight:,} examples in flight")
+    loop = EpochLoop(trainer, observer, checkpoint if settings.save_every_epoch else None)
     try:
         with phase("training"):
             loop.run()

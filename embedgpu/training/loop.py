@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Trainer
 from embedgpu.errors import DivergenceError
-from embedgpu.sampling import Sampler
+from embedgpu.sampling import Census
 from embedgpu.settings import Settings
-from embedgpu.training.plan import Job
+from embedgpu.training.trainer import Trainer
 
 # Short enough for Ctrl-C, the progress bar and the watchdog of a GPU that drives a screen.
 SLICE_SECONDS = 0.05
@@ -70,19 +69,12 @@ def divergence(settings: Settings) -> DivergenceError:
     )
 
 
-def _batches(sampler: Sampler, batch_size: int) -> int:
-    """The batches that StarSpace would form in an epoch. Word examples are batched within their line."""
-    return -(-sampler.pairs // batch_size) + int((-(-np.diff(sampler.word_starts) // batch_size)).sum())
-
-
 class EpochLoop:
-    def __init__(
-        self, job: Job, trainer: Trainer, observer: Observer, checkpoint: Callable[[int], None] | None
-    ) -> None:
-        self._job, self._trainer, self._observer, self._checkpoint = job, trainer, observer, checkpoint
-        self._settings = settings = job.settings
-        self._tiles = trainer.sampler.tiles
-        self._batches = _batches(job.sampler, settings.batch_size)
+    def __init__(self, trainer: Trainer, observer: Observer, checkpoint: Callable[[int], None] | None) -> None:
+        self._job, self._trainer, self._observer, self._checkpoint = trainer.job, trainer, observer, checkpoint
+        self._settings = settings = trainer.job.settings
+        self._tiles = trainer.tiles
+        self._batches = trainer.job.census.batches
         self._rate_drop = (settings.lr - settings.term_lr) / max(1, settings.epoch)
         self._tile = 0
         self._epoch_loss = self._error = 0.0
@@ -99,7 +91,7 @@ class EpochLoop:
         self._observer.ended(ending, self._progress())
 
     def _run_slices(self) -> Ending:
-        settings, size = self._settings, self._trainer.first_slice
+        settings, size = self._settings, self._trainer.engine.first_slice
         # Unless something must happen between epochs, a slice may span many: small epochs take microseconds.
         pauses = self._job.validation is not None or self._checkpoint is not None
         while self._tile < settings.epoch * self._tiles:
@@ -115,7 +107,7 @@ class EpochLoop:
             self._account(self._trainer.train(self._tile, self._tile + tiles), self._tile + tiles)
             if tiles == size:
                 size = max(
-                    self._trainer.in_flight // self._trainer.sampler.tile_size,
+                    self._trainer.engine.in_flight // self._trainer.engine.tile_size,
                     int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))),
                 )
             progress = self._progress()
@@ -147,9 +139,7 @@ class EpochLoop:
     def _end_epoch(self) -> None:
         validation_error = None
         if self._job.validation is not None:
-            validation_error = float(self._trainer.validate()) / _batches(
-                self._job.validation, self._settings.batch_size
-            )
+            validation_error = self._trainer.validate() / Census.of([self._job.validation], self._settings).batches
             self._worse_epochs += validation_error > self._best_validation
             self._best_validation = min(self._best_validation, validation_error)
         self._epoch_loss = 0.0
@@ -157,7 +147,7 @@ class EpochLoop:
         self._observer.epoch_ended(self.history[-1])
 
     def _progress(self) -> Progress:
-        examples, epochs_done = self._job.sampler.examples, self._tile / self._tiles
+        examples, epochs_done = self._job.census.examples, self._tile / self._tiles
         epoch = max(0, self._tile - 1) // self._tiles
         return Progress(
             done=self._tile * examples // self._tiles,

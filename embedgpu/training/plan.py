@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embedgpu.corpus import Corpus
 from embedgpu.parallel import usable_threads
-from embedgpu.sampling import Sampler
+from embedgpu.sampling import INDEX_STEP, Census
 from embedgpu.settings import Settings
 from embedgpu.training.profile import Profile
 
@@ -47,22 +48,23 @@ class Rule(NamedTuple):
     serial: bool
 
     @classmethod
-    def of(cls, settings: Settings, sampler: Sampler, learns: bool = True, serial: bool = False) -> "Rule":
+    def of(cls, job: "Job", tiles_per_epoch: int) -> "Rule":
+        settings = job.settings
         return cls(
             dim=settings.dim,
             cosine=settings.cosine,
             length_power=np.float32(settings.p),
             softmax=settings.loss == "softmax",
             margin=np.float32(settings.margin),
-            max_violators=settings.max_neg_samples or sampler.negatives,
+            max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
             max_norm=np.float32(settings.norm),
             drop_lhs=int(settings.dropout_lhs * 2**32),
             drop_rhs=int(settings.dropout_rhs * 2**32),
             start_rate=settings.lr,
-            rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * sampler.tiles),
-            learns=learns,
-            serial=serial,
+            rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
+            learns=True,
+            serial=job.serial,
         )
 
 
@@ -71,21 +73,33 @@ class Job:
     """Everything that a backend needs to train."""
 
     settings: Settings
-    sampler: Sampler
-    validation: Sampler | None
+    corpus: Corpus
+    validation: Corpus | None
+    census: Census
     profile: Profile
     serial: bool = False  # One batch at a time, in StarSpace's order of updates: for comparing number by number.
 
     @property
+    def negatives(self) -> int:
+        return min(self.settings.neg_search_limit, self.census.pairs or self.census.words)
+
+    @property
+    def nbytes(self) -> int:
+        """The corpus and its index of word examples."""
+        return self.corpus.nbytes + (
+            8 * self.corpus.lines + 4 * self.census.words // INDEX_STEP if self.census.words else 0
+        )
+
+    @property
     def safe_width(self) -> int:
         """The most examples that may be in flight."""
-        examples = self.sampler.examples
+        examples = self.census.examples
         return max(1, min(examples * self.settings.epoch // MIN_ROUNDS, examples // MIN_ROUNDS_PER_EPOCH))
 
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
-        batch = min(self.settings.batch_size, self.sampler.examples)
-        largest = min(preferred, 2 * self.safe_width, max(8, 4 * self.sampler.negatives))
+        batch = min(self.settings.batch_size, self.census.examples)
+        largest = min(preferred, 2 * self.safe_width, max(8, 4 * self.negatives))
         return batch if self.serial else max(batch, 1 << max(1, largest).bit_length() - 1)
 
     def damping(self, stale: int) -> np.ndarray:
@@ -100,13 +114,19 @@ class Job:
 
     def floats_per_example(self, tile_size: int) -> float:
         """Multiply-adds on rows in memory, the main cost of an example; those on a tile's vectors count less."""
-        profile, negatives = self.profile, self.sampler.negatives
+        profile, negatives = self.profile, self.negatives
         rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
         return (self.settings.dim + 32) * (2 * rows + negatives * (0.5 if self.settings.loss == "softmax" else 0.2) + 4)
 
     @property
     def cpu_seconds(self) -> float:
         """A rough time for the whole job on the CPU."""
-        examples = self.settings.epoch * (self.sampler.examples + (self.validation.examples if self.validation else 0))
+        examples = (
+            self.settings.epoch
+            * self.census.examples
+            * (1 + (self.validation.lines / self.corpus.lines if self.validation else 0))
+        )
         threads = usable_threads(self.settings.thread) ** _THREAD_SCALING
-        return min(self.settings.max_train_time, examples * self.floats_per_example(16) / (_CPU_SPEED * threads))
+        return min(
+            self.settings.max_train_time, examples * self.floats_per_example(self.tile_size()) / (_CPU_SPEED * threads)
+        )

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from embedgpu.backends.base import Exclusions, Ranking, Trainer, Vectors
+from embedgpu.backends.base import Engine, Exclusions, Ranking, Vectors
 from embedgpu.backends.cpu import ranking
-from embedgpu.backends.cpu.trainer import CpuTrainer
+from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.corpus import Bags
 from embedgpu.parallel import chunks, for_each, usable_threads
 from embedgpu.settings import Settings
@@ -20,8 +20,8 @@ class CpuBackend:
         self._threads = usable_threads(threads)
         self.name = "the CPU"
 
-    def trainer(self, job: Job, tables: Tables) -> Trainer:
-        return CpuTrainer(job, tables)
+    def engine(self, job: Job, tables: Tables) -> Engine:
+        return CpuEngine(job, tables)
 
     def project(self, table: np.ndarray, bags: Bags, settings: Settings) -> Vectors:
         out = np.zeros((bags.size, settings.dim), np.float32)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Exclusions, Ranking, Trainer, Vectors
+from embedgpu.backends.base import Engine, Exclusions, Ranking, Vectors
 from embedgpu.backends.gpu.device import WARP, open_gpu
-from embedgpu.backends.gpu.trainer import GpuTrainer
+from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.corpus import Bags
 from embedgpu.memory import require_memory
 from embedgpu.parallel import chunks
@@ -41,8 +41,8 @@ class GpuBackend:
         self.name = f"GPU {index} ({self.gpu.name})"
         self._uploaded: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, Any]] = {}
 
-    def trainer(self, job: Job, tables: Tables) -> Trainer:
-        return GpuTrainer(self.gpu, job, tables)
+    def engine(self, job: Job, tables: Tables) -> Engine:
+        return GpuEngine(self.gpu, job, tables)
 
     def _resident(self, table: np.ndarray) -> Any:
         """A table on the GPU, copied once. Keeping the host's array keeps its address from being reused."""

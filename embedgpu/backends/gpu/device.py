@@ -121,7 +121,15 @@ class Gpu:
         return Kernel(self, self._modules[source], file_name, name)
 
     def free_memory(self) -> int:
-        return self.cupy.cuda.runtime.memGetInfo()[0] + self.cupy.get_default_memory_pool().free_bytes()
+        """Also within the limit that CUPY_GPU_MEMORY_LIMIT sets."""
+        pool = self.cupy.get_default_memory_pool()
+        free = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def pinned_bytes(self, size: int) -> np.ndarray:
+        """Host memory that the GPU copies from at full speed. It bypasses CuPy's pool, which never shrinks."""
+        cuda = self.cupy.cuda
+        return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
 
     def release_memory(self) -> None:
         """Hand back what CuPy's pool keeps of dropped arrays."""

@@ -52,7 +52,7 @@ def tile_bytes(dim: int, tile: int, negatives: int) -> int:
 
 def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
     """`tuning` overrides a choice, for experiments."""
-    settings, profile, negatives = job.settings, job.profile, job.sampler.negatives
+    settings, profile, negatives = job.settings, job.profile, job.negatives
     room = card.shared_per_block - _STATIC_SHARED_BYTES
     chunks = -(-settings.dim // 4)
     # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
@@ -81,7 +81,7 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
         cosine=settings.cosine,
         softmax=settings.loss == "softmax",
         adagrad=settings.adagrad,
-        weighted=any(len(sampler.corpus.weights) > 0 for sampler in (job.sampler, job.validation) if sampler),
+        weighted=any(len(corpus.weights) > 0 for corpus in (job.corpus, job.validation) if corpus),
         dropout=settings.dropout_lhs > 0 or settings.dropout_rhs > 0,
         serial=job.serial,
     )

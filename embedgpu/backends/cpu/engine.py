@@ -1,10 +1,13 @@
 """Hogwild training on threads."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
 from embedgpu.backends.cpu.step import Weights, Workspace, cap_rows, train_tiles
+from embedgpu.corpus import Corpus
+from embedgpu.mapping import is_mapped
 from embedgpu.memory import host_memory_limit, require_memory
 from embedgpu.parallel import chunks, usable_threads
 from embedgpu.sampling import Sampler
@@ -15,19 +18,19 @@ _EXAMPLES_PER_MERGE = 256
 _HOT_UPDATES_PER_MERGE = 2  # A row that a thread updates less often is not worth copying.
 _MOST_HOT_BYTES = 1 << 18
 _FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
+_PAGE_CACHE_SHARE = 0.6
+_DISK_BYTES_PER_SECOND = 2e9
 _CACHE_LINE = 16  # Elements that keep two threads' counters apart.
 
 
-class CpuTrainer:
+class CpuEngine:
     def __init__(self, job: Job, tables: Tables) -> None:
-        size = job.tile_size()
-        self.sampler = job.sampler.with_tile_size(size)
+        self.tile_size = size = job.tile_size()
         self._threads = 1 if job.serial else max(1, min(usable_threads(job.settings.thread), job.safe_width // size))
         merge_interval = max(1, min(_EXAMPLES_PER_MERGE, job.safe_width // self._threads) // size)
         self.in_flight = self._threads * size * (merge_interval if self._threads > 1 else 1)
         self.first_slice = self._threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
-        self._job, self._capped_rows = job, tables.rows
-        self._rule = Rule.of(job.settings, self.sampler, serial=job.serial)
+        self._capped_rows, self._max_norm = tables.rows, np.float32(job.settings.norm)
         rows, width = tables.rows_of_both.shape
         damping = job.damping(self.in_flight - self.in_flight // self._threads)
         contended = job.profile.frequency * merge_interval * size >= _HOT_UPDATES_PER_MERGE
@@ -45,53 +48,47 @@ class CpuTrainer:
             rhs_offset=rows - tables.rows,
             merge_interval=merge_interval,
         )
-        scratch = self._threads * (4 * width * (self.sampler.bags + size) + 12 * self.sampler.negatives * size)
+        scratch = self._threads * (4 * width * (3 * size + job.negatives) + 12 * job.negatives * size)
         remedy = "Lower -negSearchLimit, -batchSize or -thread."
         require_memory(scratch, host_memory_limit(), "The threads' scratch space", "this machine", remedy)
         self._workspaces: dict[tuple[int, int], Workspace] = {}
         self._pool = ThreadPoolExecutor(self._threads)
-        self._run(self.sampler, self._rule, 0, 0)  # Compile now, so that no slice is mistaken for a slow one.
         self.write_back()
 
-    def train(self, first: int, stop: int) -> np.ndarray:
-        return self._run(self.sampler, self._rule, first, stop)
+    def corpus_room(self, corpus: Corpus) -> int:
+        """Drawing at random from a mapped file that does not stay in the page cache would wait on the disk."""
+        limit = host_memory_limit()
+        return int(_PAGE_CACHE_SHARE * limit) if limit and is_mapped(corpus.tokens) else sys.maxsize
 
-    def validate(self) -> float:
-        assert self._job.validation is not None
-        sampler = self._job.validation.with_tile_size(self.sampler.tile_size)
-        rule = self._rule._replace(learns=False)
-        parts = chunks(sampler.tiles, self.first_slice)
-        return sum(self._run(sampler, rule, part.start, part.stop).sum() for part in parts)
+    def epochs_per_copy(self, job: Job) -> float:
+        return job.nbytes / _DISK_BYTES_PER_SECOND / max(1e-9, job.cpu_seconds / job.settings.epoch)
+
+    def host_buffer(self, size: int) -> np.ndarray:
+        return np.empty(size, np.uint8)
+
+    def stage(self, sampler: Sampler) -> Sampler:
+        return sampler
 
     def write_back(self) -> None:
         # Rows are capped as they are written. This catches those that never were, or lost a race.
         parts = chunks(self._capped_rows, max(4096, -(-self._capped_rows // self._threads)))
-        list(self._pool.map(lambda part: cap_rows(self._weights, part.start, part.stop, self._rule.max_norm), parts))
+        list(self._pool.map(lambda part: cap_rows(self._weights, part.start, part.stop, self._max_norm), parts))
 
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _run(self, sampler: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
-        epochs = sampler.epochs_of(first, stop)
+    def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        epochs = staged.epochs_of(first, stop)
         losses = np.zeros((self._threads, len(epochs) + _CACHE_LINE))
         cursor = np.full(_CACHE_LINE, first + self._threads, np.int64)
 
         def work(thread: int) -> None:
-            key, tile, features = (thread, sampler.negatives), first + thread, 0
+            key, tile, features = (thread, staged.negatives), first + thread, 0
             while True:
                 if features or key not in self._workspaces:
-                    self._workspaces[key] = Workspace.empty(sampler, self._weights, 2 * features + 4096)
-                tile, features = train_tiles(
-                    sampler,
-                    self._weights,
-                    rule,
-                    self._workspaces[key],
-                    cursor,
-                    tile,
-                    stop,
-                    losses[thread],
-                    epochs.start,
-                )
+                    self._workspaces[key] = Workspace.empty(staged, self._weights, 2 * features + 4096)
+                common = staged, self._weights, rule, self._workspaces[key]
+                tile, features = train_tiles(*common, cursor, tile, stop, losses[thread], epochs.start)
                 if tile == stop:
                     return
 

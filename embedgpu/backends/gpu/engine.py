@@ -6,13 +6,16 @@ import numpy as np
 
 from embedgpu.backends.gpu.device import Gpu
 from embedgpu.backends.gpu.shape import Shape, choose_shape
+from embedgpu.corpus import Corpus
 from embedgpu.memory import require_memory
-from embedgpu.parallel import chunks
 from embedgpu.sampling import Sampler
 from embedgpu.tables import Tables, require_room
 from embedgpu.training.plan import Job, Rule
 
 _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
+_FLOATS_PER_SECOND = 8e9  # Likewise.
+_COPY_BYTES_PER_SECOND = 1.2e10  # Gathering a shard on the host, and sending it.
+_USABLE_MEMORY_SHARE = 0.95
 MOST_WRITES_IN_FLIGHT = 512  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
 
@@ -45,15 +48,13 @@ def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
     return np.concatenate([hot.astype(np.int32), np.arange(rows, dtype=np.int32)[cold]])
 
 
-class GpuTrainer:
+class GpuEngine:
     def __init__(self, gpu: Gpu, job: Job, tables: Tables, shape: Shape | None = None) -> None:
         self._gpu, self._tables = gpu, tables
         self.shape = shape = shape or choose_shape(job, gpu)
-        self.sampler = job.sampler.with_tile_size(shape.tile)
-        self._rule = Rule.of(job.settings, self.sampler, serial=job.serial)
+        self.tile_size, self._max_norm = shape.tile, job.settings.norm
         with gpu.active():
-            data_bytes = sum(sampler.nbytes for sampler in (job.sampler, job.validation) if sampler)
-            require_room(tables.rows, job.settings, gpu.free_memory(), f"GPU {gpu.index}", data_bytes)
+            require_room(tables.rows, job.settings, gpu.free_memory(), f"GPU {gpu.index}")
             self._train = gpu.kernel("train.cu", "train", shape._asdict())
             self._cap_rows = gpu.kernel("train.cu", "cap_rows", shape._asdict())
             self._train.reserve_shared_memory(0 if shape.spill else shape.tile_bytes)
@@ -61,8 +62,7 @@ class GpuTrainer:
             self.in_flight = self._blocks * shape.tile
             work = _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self._blocks) / job.floats_per_example(shape.tile)
             self.first_slice = max(self._blocks, int(work / shape.tile))
-            self._training = gpu.upload_fields(self.sampler)
-            self._validation = job.validation and gpu.upload_fields(job.validation.with_tile_size(shape.tile))
+            self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
             self._spill = self._allocate_spill()
             self._cap_all_rows()
@@ -95,12 +95,23 @@ class GpuTrainer:
             sweep_quota=max(1, int(self.shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 16))),
         )
 
-    def train(self, first: int, stop: int) -> np.ndarray:
-        return self._run(self._training, self._rule, first, stop)
+    def corpus_room(self, corpus: Corpus) -> int:
+        with self._gpu.active():
+            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory())
 
-    def validate(self) -> float:
-        rule, parts = self._rule._replace(learns=False), chunks(self._validation.tiles, self.first_slice)
-        return sum(self._run(self._validation, rule, part.start, part.stop).sum() for part in parts)
+    def epochs_per_copy(self, job: Job) -> float:
+        work = job.census.examples * job.floats_per_example(self.tile_size)
+        return job.nbytes / _COPY_BYTES_PER_SECOND / (work / (_FLOATS_PER_SECOND * self._gpu.multiprocessors))
+
+    def host_buffer(self, size: int) -> np.ndarray:
+        with self._gpu.active():
+            return self._gpu.pinned_bytes(size)
+
+    def stage(self, sampler: Sampler) -> Sampler:
+        with self._gpu.active(), self._copies:
+            staged = self._gpu.upload_fields(sampler)
+            self._copies.synchronize()
+        return staged
 
     def write_back(self) -> None:
         with self._gpu.active():
@@ -108,18 +119,18 @@ class GpuTrainer:
             self._weights.table.get(out=self._tables.storage)
 
     def close(self) -> None:
-        del self._weights, self._training, self._validation, self._spill
+        del self._weights, self._spill
         with self._gpu.active():
             self._gpu.release_memory()
 
     def _cap_all_rows(self) -> None:
         blocks = -(-self._weights.rows * self.shape.lanes // self.shape.threads)
-        self._cap_rows.launch(blocks, self.shape.threads, self._weights, self._rule.max_norm)
+        self._cap_rows.launch(blocks, self.shape.threads, self._weights, self._max_norm)
 
-    def _run(self, sampler: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
-        epochs = sampler.epochs_of(first, stop)
+    def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        epochs = staged.epochs_of(first, stop)
         with self._gpu.active():
             claimed, losses = self._gpu.zeros(1, np.uint64), self._gpu.zeros(len(epochs), np.float64)
-            arguments = sampler, self._weights, rule, first, stop, epochs.start, claimed, losses, self._spill
+            arguments = staged, self._weights, rule, first, stop, epochs.start, claimed, losses, self._spill
             self._train.launch(self._blocks, self.shape.threads, *arguments)
             return losses.get()

@@ -1,0 +1,1 @@
+"""Benchmarks. Run `python -m benchmarks --help` in the checkout."""

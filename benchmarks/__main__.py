@@ -1,0 +1,74 @@
+"""Measure embedgpu and its peers. Each result is printed as a line of JSON."""
+
+import argparse
+import json
+import logging
+import platform
+import re
+import tempfile
+from pathlib import Path
+
+import embedgpu
+from benchmarks import ceiling, commands, pytorch, quality, scale
+from benchmarks.harness import EMBEDGPU, Bench, timed
+from benchmarks.tasks import TASKS
+from embedgpu.backends.choice import open_backend
+from embedgpu.parallel import available_cores
+
+SUITES = {
+    "tasks": quality.embedgpu_tasks,
+    "starspace": quality.starspace_tasks,
+    "commands": commands.whole_commands,
+    "threads": commands.thread_scaling,
+    "pytorch": pytorch.time_to_floor,
+    "ceiling": ceiling.kernel_against_ceiling,
+    "files": scale.reading_and_writing,
+    "ranking": scale.ranking,
+    "growth": scale.growth,
+    "streaming": scale.streaming,
+    "huge": scale.huge,
+}
+
+
+def _gpu_name() -> str | None:
+    try:
+        return open_backend("gpu", 1).name
+    except embedgpu.DeviceError:
+        return None
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return names[0] if names else platform.processor()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
+    parser.add_argument("--starspace", type=Path, help="a StarSpace binary to run beside embedgpu")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=[name for name in SUITES if name != "huge"])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--devices", nargs="+", choices=("cpu", "gpu"), help="by default, those that work")
+    options = parser.parse_args()
+    for name in options.tasks if {"tasks", "starspace"} & set(options.suites) else ():
+        if not (path := TASKS[name].train_file(options.data)).is_file():
+            parser.error(f"{path} is missing")
+    logging.getLogger("embedgpu").setLevel(logging.ERROR)
+    gpu = _gpu_name()
+    devices, failed = options.devices or (["cpu", "gpu"] if gpu else ["cpu"]), False
+    print(
+        json.dumps({"suite": "machine", "processor": _processor(), "cores": available_cores(), "gpu": gpu}), flush=True
+    )
+    timed(*EMBEDGPU, "doctor")
+    for suite in options.suites:
+        with tempfile.TemporaryDirectory() as scratch:
+            tasks, binary = [TASKS[name] for name in options.tasks], options.starspace and options.starspace.resolve()
+            for row in SUITES[suite](Bench(options.data, Path(scratch), tasks, devices, binary, available_cores())):
+                print(json.dumps({"suite": suite, **row}), flush=True)
+                failed |= suite == "tasks" and not row.get("holds", True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,80 @@
+"""What the suites share: where things are, timing a command, and scoring in parallel."""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.tasks import Task
+from embedgpu.parallel import available_cores
+
+EMBEDGPU = (sys.executable, "-m", "embedgpu")
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    scratch: Path
+    tasks: list[Task]
+    devices: list[str]
+    starspace: Path | None
+    threads: int
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    log: str
+
+    @property
+    def loop(self) -> tuple[int, float]:
+        """The examples and seconds of embedgpu's training loop."""
+        examples, seconds = re.findall(r"trained on ([\d,]+) examples in (\S+) s", self.log)[0]
+        return int(examples.replace(",", "")), float(seconds)
+
+
+def timed(*command: object, env: Mapping[str, str] | None = None, expect: int = 0, **options: Any) -> Run:
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, **(env or {})}, **options
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        run = Run(seconds, usage.ru_maxrss * 1024, log.read())
+    if process.returncode != expect:
+        raise RuntimeError(f"{command} ended with {process.returncode}:\n{run.log[-2000:]}")
+    return run
+
+
+def train(bench: Bench, task: Task, model: Path, *more: object) -> Run:
+    files = "-trainFile", task.train_file(bench.data), "-model", model
+    return timed(*EMBEDGPU, "train", *files, *task.flags.split(), "-thread", bench.threads, *more)
+
+
+def seconds_of(work: Callable[[], object], repeats: int = 3) -> float:
+    """The median."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[repeats // 2]
+
+
+def in_processes(function: Callable[..., float], calls: Sequence[tuple[Any, ...]]) -> list[float]:
+    """Only after the timing is done, since it takes every core."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(available_cores(), multiprocessing.get_context("spawn")) as pool:
+        return [future.result() for future in [pool.submit(function, *call) for call in calls]]

@@ -1,0 +1,62 @@
+"""Every task as a whole command: time and quality, on each device and with StarSpace."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from benchmarks import starspace
+from benchmarks.harness import Bench, Row, in_processes, train
+from benchmarks.referee import score_tsv
+
+SEEDS = (0, 1, 2)
+
+
+def _with_scores(bench: Bench, rows: list[Row]) -> Iterator[Row]:
+    by_name = {task.name: task for task in bench.tasks}
+    calls = [(by_name[row["task"]], bench.data, model) for row in rows for model in row["models"]]
+    scores = iter(in_processes(score_tsv, calls))
+    for row in rows:
+        own = [round(next(scores), 4) for _ in row.pop("models")]
+        floor = by_name[row["task"]].floor
+        yield row | {"scores": own, "score": median(own), "floor": floor, "holds": median(own) >= floor}
+
+
+def embedgpu_tasks(bench: Bench) -> Iterator[Row]:
+    rows = []
+    for task in bench.tasks:
+        for device in bench.devices:
+            models = [bench.scratch / f"{task.name}-{device}-{seed}" for seed in SEEDS]
+            if device == "gpu":  # Each shape of the kernel is compiled once.
+                train(bench, task, models[0], "-device", device)
+            runs = [
+                train(bench, task, model, "-device", device, "-seed", seed)
+                for seed, model in zip(SEEDS, models, strict=True)
+            ]
+            loop = median(run.loop[1] for run in runs)
+            times = {
+                "loop_s": loop,
+                "command_s": median(run.seconds for run in runs),
+                "examples_per_s": runs[0].loop[0] / loop,
+            }
+            rows.append(
+                {
+                    "task": task.name,
+                    "trainer": device,
+                    **times,
+                    "models": [model.with_suffix(".tsv") for model in models],
+                }
+            )
+        if len(bench.devices) > 1:
+            auto = train(bench, task, bench.scratch / "auto")
+            chosen = "gpu" if "using GPU" in auto.log else "cpu"
+            yield {"task": task.name, "trainer": "auto", "command_s": auto.seconds, "chose": chosen}
+    yield from _with_scores(bench, rows)
+
+
+def starspace_tasks(bench: Bench) -> Iterator[Row]:
+    rows = []
+    for task in bench.tasks if bench.starspace else ():
+        model = bench.scratch / f"{task.name}-starspace"
+        threads, loop, whole = starspace.train(bench, task, model)
+        times = {"threads": threads, "loop_s": loop, "command_s": whole}
+        rows.append({"task": task.name, "trainer": "starspace", **times, "models": [model.with_suffix(".tsv")]})
+    yield from _with_scores(bench, rows)

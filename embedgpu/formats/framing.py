@@ -1,0 +1,89 @@
+"""The safetensors container, which holds both models and prepared corpora.
+
+The library's NumPy interface copies whole tensors in both directions. These few lines of framing let tensors
+be written in pieces and mapped instead, and the tests hold them against the library.
+"""
+
+import contextlib
+import json
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from embedgpu.dictionary import Dictionary
+from embedgpu.formats.contents import Damaged
+from embedgpu.text.scan import Spelling
+from embedgpu.text.symbols import PADDING, Strings
+
+_LENGTH = struct.Struct("<Q")
+_DTYPE_NAMES = {np.dtype("<i8"): "I64", np.dtype("<i4"): "I32", np.dtype("<f4"): "F32", np.dtype("u1"): "U8"}
+_ALIGNMENT = 64
+Layout = tuple[tuple[int, ...], Any]  # Shape and dtype.
+
+
+def recognises(head: bytes) -> bool:
+    return head[5:9] == b"\0\0\0{"
+
+
+def frame(kind: str, description: Any, layouts: Mapping[str, Layout]) -> tuple[bytes, dict[str, int]]:
+    """The header, and where each tensor starts in the file. Wider dtypes come first, so that all are aligned."""
+    header: dict[str, Any] = {"__metadata__": {kind: json.dumps(description)}}
+    starts, offset = {}, 0
+    for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: -np.dtype(item[1][1]).itemsize):
+        starts[name], offset = offset, offset + math.prod(shape) * np.dtype(dtype).itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[np.dtype(dtype)], "shape": shape, "data_offsets": [starts[name], offset]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH.size + len(text)) % _ALIGNMENT)
+    return _LENGTH.pack(len(text)) + text, {name: _LENGTH.size + len(text) + start for name, start in starts.items()}
+
+
+def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
+    symbols = dictionary.symbols
+    return {
+        "sizes": np.array([dictionary.word_count, dictionary.token_count], np.int64),
+        "counts": dictionary.counts,
+        "symbol_starts": symbols.starts,
+        "symbol_bytes": np.append(symbols.data[: symbols.starts[-1]], np.zeros(PADDING, np.uint8)),
+    }
+
+
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise Damaged("its header is damaged") from error
+
+
+class Framed:
+    """A container's tensors, as views of its bytes."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        body_start = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
+        if body_start > len(data):
+            raise Damaged("it is cut short in its header")
+        with _as_damage():
+            self._header, self._body = json.loads(data[_LENGTH.size : body_start].tobytes()), data[body_start:]
+            self.metadata: dict[str, str] = dict(self._header.get("__metadata__", {}))
+
+    def tensor(self, name: str, dtype: Any, dimensions: int = 1) -> np.ndarray:
+        with _as_damage():
+            entry = self._header[name]
+            (start, stop), shape = entry["data_offsets"], entry["shape"]
+            if stop > len(self._body):
+                raise Damaged("it is cut short")
+            if entry["dtype"] != _DTYPE_NAMES[np.dtype(dtype)] or len(shape) != dimensions or min(start, *shape) < 0:
+                raise ValueError(entry)
+            array = self._body[start:stop].view(dtype).reshape(shape)
+        return array if array.flags.aligned else array.copy()
+
+    def dictionary(self, spelling: Spelling) -> Dictionary:
+        sizes, counts, starts = (self.tensor(name, np.int64) for name in ("sizes", "counts", "symbol_starts"))
+        symbols = Strings(self.tensor("symbol_bytes", np.uint8), starts)
+        fits = 0 < len(counts) == symbols.size and starts[0] == 0 and starts[-1] <= len(symbols.data) - PADDING
+        if not (fits and (starts[1:] >= starts[:-1]).all() and len(sizes) == 2 and 0 <= sizes[0] <= len(counts)):
+            raise Damaged("its dictionary is damaged")
+        return Dictionary(symbols, counts, int(sizes[0]), int(sizes[1]), spelling)

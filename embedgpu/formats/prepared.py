@@ -1,0 +1,178 @@
+"""A prepared corpus: text that was tokenised once, in bounded memory, into a file that training maps."""
+
+import contextlib
+import math
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import numpy as np
+
+from embedgpu import atomic
+from embedgpu.compiled.jit import compiled
+from embedgpu.corpus import Corpus, Extent
+from embedgpu.dictionary import Dictionary
+from embedgpu.errors import DataError, SettingsError
+from embedgpu.formats import contents, framing
+from embedgpu.formats.contents import Damaged
+from embedgpu.mapping import map_file
+from embedgpu.parallel import chunks, ordered_map, usable_threads
+from embedgpu.settings import SPECS, FilePath, Settings
+from embedgpu.text.reader import read_training_data
+from embedgpu.text.scan import Stream
+from embedgpu.text.source import Source
+from embedgpu.timing import phase
+
+_KIND = "embedgpu_corpus"
+# What decided the tokens, and which lines were kept.
+PREPARED_SETTINGS = (*(name for name, spec in SPECS.items() if spec.group == "Text"), "train_mode")
+_LINES_PER_CHECK = 1 << 16
+
+
+class _SharedFile:
+    """A file that threads read and write at offsets. Writing through a mapping would crash on a full disk."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._lock, self._end = file, threading.Lock(), 0
+
+    def write(self, array: np.ndarray, offset: int | None = None) -> int:
+        with self._lock:
+            if offset is None:
+                offset, self._end = self._end, self._end + array.nbytes
+            self._file.seek(offset)
+            self._file.write(array.data)
+        return offset
+
+    def read(self, offset: int, size: int, dtype: Any) -> np.ndarray:
+        array = np.empty(size, dtype)
+        with self._lock:
+            self._file.seek(offset)
+            cast(Any, self._file).readinto(array.data)
+        return array
+
+    def keep(self, stream: Stream) -> Callable[[], Stream]:
+        places = [(self.write(array), len(array), array.dtype) for array in stream]
+        return lambda: Stream(*(self.read(*place) for place in places))
+
+
+class _Tensor(NamedTuple):
+    """As much of an array as `Corpus.place` needs."""
+
+    file: _SharedFile
+    start: int
+    size: int
+    dtype: Any
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __setitem__(self, part: slice, values: Any) -> None:
+        array = np.ascontiguousarray(np.broadcast_to(values, part.stop - part.start), self.dtype)
+        self.file.write(array, self.start + part.start * array.itemsize)
+
+
+def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Dictionary, int]:
+    """Returns the dictionary and the number of examples. The token stream waits in a file beside `path`."""
+    atomic.check_output(path, source.paths)
+    with atomic.replacing(path) as file, tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent) as spill:
+        out = _SharedFile(file)
+
+        def allocate(dictionary: Dictionary, extent: Extent) -> Corpus:
+            tensors, arrays = (
+                framing.dictionary_tensors(dictionary),
+                dict(zip(Corpus._fields, extent.arrays(), strict=True)),
+            )
+            layouts = {name: (array.shape, array.dtype) for name, array in tensors.items()}
+            layouts |= {name: ((size,), dtype) for name, (size, dtype) in arrays.items()}
+            stored = {name: getattr(settings, name) for name in PREPARED_SETTINGS}
+            header, starts = framing.frame(_KIND, contents.describe(stored, dictionary), layouts)
+            out.write(np.frombuffer(header, np.uint8), 0)
+            for name, array in tensors.items():
+                out.write(array, starts[name])
+            return Corpus(*(cast(np.ndarray, _Tensor(out, starts[name], *arrays[name])) for name in Corpus._fields))
+
+        dictionary, corpus = read_training_data(source, settings, _SharedFile(spill).keep, allocate)
+    return dictionary, corpus.lines
+
+
+def is_prepared(path: FilePath) -> bool:
+    """Only a regular file can be one, so nothing is taken from a pipe."""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if os.fspath(path) != "-" and Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return framing.recognises(file.read(16))
+    return False
+
+
+@compiled
+def _is_sound(corpus: Corpus, first: int, stop: int, rows: int, least_items: int) -> bool:
+    """Whether training on these lines would stay inside every array."""
+    sound = True
+    for line in range(first, stop):
+        words, end = corpus.line_starts[line], corpus.line_starts[line + 1]
+        if not (0 <= words < end - least_items and end < len(corpus.bag_starts)):
+            return False
+        for bag in range(words, end):
+            if not 0 <= corpus.bag_starts[bag] + int(bag > words) <= corpus.bag_starts[bag + 1] <= len(corpus.tokens):
+                return False
+    start, end = corpus.bag_starts[corpus.line_starts[first]], corpus.bag_starts[corpus.line_starts[stop]]
+    for position in range(np.uint64(start), np.uint64(end)):
+        sound &= np.uint32(corpus.tokens[position]) < np.uint32(rows)
+    for position in range(start, min(end, len(corpus.weights))):
+        sound &= math.isfinite(corpus.weights[position])
+    return sound
+
+
+def _least_items(settings: Settings) -> int:
+    return {0: 1, 5: int(settings.label_doc)}.get(settings.train_mode, 2)
+
+
+class Prepared:
+    """An open prepared corpus."""
+
+    def __init__(self, path: FilePath) -> None:
+        self._path = path
+        with self._named_damage(), Path(path).open("rb") as file:
+            self._framed = framing.Framed(map_file(file))
+            if _KIND not in self._framed.metadata:
+                raise Damaged("it is a safetensors file, but neither text nor a prepared corpus")
+            self._stored, self._spelling = contents.parse_description(self._framed.metadata[_KIND])
+            self._settings = contents.checked_settings(self._stored)
+
+    @contextlib.contextmanager
+    def _named_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as error:
+            raise DataError(f"Input file '{self._path}' cannot be read: {error}.") from error
+
+    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the corpus's settings to explicit ones, which must agree with them."""
+        for name, value in self._stored.items():
+            wanted = SPECS[name].check(given.get(name, value))
+            # Modes 1 to 4 keep the same lines.
+            if wanted != value and not (name == "train_mode" and 1 <= min(wanted, value) <= max(wanted, value) <= 4):
+                flag = f"-{SPECS[name].flag}"
+                raise SettingsError(
+                    f"'{self._path}' was prepared with {flag} {value}. Prepare it again to use {flag} {wanted}."
+                )
+        return self._stored | dict(given)
+
+    @phase("checking the prepared corpus")
+    def read(self, threads: int) -> tuple[Dictionary, Corpus]:
+        with self._named_damage():
+            dictionary = self._framed.dictionary(self._spelling)
+            dtypes = (dtype for _, dtype in Extent(0, 0, 0, False, False).arrays())
+            corpus = Corpus(*map(self._framed.tensor, Corpus._fields, dtypes))
+            limits = len(dictionary) + self._settings.ngram_rows, _least_items(self._settings)
+            aligned = len(corpus.weights) in (0, len(corpus.tokens)) and len(corpus.line_weights) in (0, corpus.lines)
+            parts = chunks(corpus.lines, _LINES_PER_CHECK)
+            checks = ordered_map(
+                lambda part: _is_sound(corpus, part.start, part.stop, *limits), parts, usable_threads(threads)
+            )
+            if not (aligned and corpus.lines > 0 and all(checks)):
+                raise Damaged("its examples are damaged")
+        return dictionary, corpus

@@ -1,0 +1,133 @@
+"""Feeding an engine: the whole corpus at once if it fits, otherwise shard by shard."""
+
+import logging
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.backends.base import Engine
+from embedgpu.memory import format_size, require_memory
+from embedgpu.parallel import chunks, usable_threads
+from embedgpu.sampling import Census, Sampler
+from embedgpu.training.plan import Job, Rule
+from embedgpu.training.shards import cut_into_shards
+
+log = logging.getLogger("embedgpu")
+LARGEST_SHARD_BYTES = 1 << 30
+MOST_EPOCHS_PER_VISIT = 16
+_SHARDS_IN_MEMORY = 3  # One in use, one on its way, and slack for unequal sizes.
+
+
+class Trainer:
+    """A job in progress, on a corpus that stays on the device."""
+
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self.job, self.engine = job, engine
+        self._validation = job.validation and engine.stage(Sampler.of(job.validation, job.settings, engine.tile_size))
+        self.tiles = self._load()  # Per epoch.
+        self._rule = Rule.of(job, self.tiles)
+
+    def _load(self) -> int:
+        self.sampler = Sampler.of(self.job.corpus, self.job.settings, self.engine.tile_size)
+        self._staged = self.engine.stage(self.sampler)
+        self.engine.run(self._staged, Rule.of(self.job, 1), 0, 0)  # Compiling must not pass for a slow slice.
+        return self.sampler.tiles
+
+    def train(self, first: int, stop: int) -> np.ndarray:
+        """Train on a range of tiles. Returns the summed loss within each epoch that the range touches."""
+        return self.engine.run(self._staged, self._rule, first, stop)
+
+    def validate(self) -> float:
+        """The summed loss of the validation examples, with the same draws every time."""
+        assert self._validation
+        rule, parts = self._rule._replace(learns=False), chunks(self._validation.tiles, self.engine.first_slice)
+        return float(sum(self.engine.run(self._validation, rule, part.start, part.stop).sum() for part in parts))
+
+    def close(self) -> None:
+        del self._staged, self._validation
+        self.engine.close()
+
+
+class _Visit(NamedTuple):
+    shard: int
+    first_epoch: int
+    tiles: int
+
+
+class StreamingTrainer(Trainer):
+    """A job on a corpus that passes through the device. The next shard is copied while this one trains.
+
+    Where copying a shard takes longer than an epoch on it, each visit trains several of its epochs.
+    """
+
+    def _load(self) -> int:
+        job, engine, settings = self.job, self.engine, self.job.settings
+        room = engine.corpus_room(job.corpus)
+        count = math.ceil(job.nbytes / max(1, min(LARGEST_SHARD_BYTES, room // _SHARDS_IN_MEMORY)))
+        self._shards = cut_into_shards(job.corpus, min(count, job.corpus.lines), settings.seed)
+        largest = max(shard.nbytes for shard in self._shards)
+        require_memory(2 * largest, room, "Streaming the longest lines", "the device", "Split them into shorter ones.")
+        self._shard_tiles = [Census.of(shard.stripes, settings).tiles(engine.tile_size) for shard in self._shards]
+        self._buffers = [engine.host_buffer(largest) for _ in range(2)]
+        epochs = min(MOST_EPOCHS_PER_VISIT, math.ceil(engine.epochs_per_copy(job)))
+        self._passes = -(-settings.epoch // epochs)
+        log.info(f"streaming the {format_size(job.nbytes)} corpus in {len(self._shards)} shards, {self._passes} times")
+        self._loader = ThreadPoolExecutor(1)
+        self._number, self._visit_start, self._visit = -1, 0, _Visit(0, 0, 0)
+        self._next: Future[Sampler] = self._loader.submit(self._fetch, 0)
+        self._advance()
+        engine.run(self._staged, Rule.of(job, 1), 0, 0)
+        return sum(self._shard_tiles)
+
+    def _plan(self, number: int) -> _Visit:
+        this_pass, place = divmod(number, len(self._shards))
+        shard = int(np.random.default_rng([self.job.settings.seed, this_pass]).permutation(len(self._shards))[place])
+        first, stop = (self.job.settings.epoch * each // self._passes for each in (this_pass, this_pass + 1))
+        return _Visit(shard, first, (stop - first) * self._shard_tiles[shard])
+
+    def _fetch(self, number: int) -> Sampler:
+        settings, visit = self.job.settings, self._plan(number)
+        corpus = self._shards[visit.shard].gather(self._buffers[number % 2], usable_threads(settings.thread))
+        sampler = Sampler.of(corpus, settings, self.engine.tile_size)
+        seed = np.uint64((settings.seed + visit.shard) % 2**64)
+        return self.engine.stage(sampler._replace(seed=seed, negatives=self.job.negatives))
+
+    def _advance(self) -> None:
+        self._staged = self._next.result()
+        self._visit_start += self._visit.tiles
+        self._number += 1
+        self._visit = self._plan(self._number)
+        if self._number + 1 < self._passes * len(self._shards):
+            self._next = self._loader.submit(self._fetch, self._number + 1)
+
+    def train(self, first: int, stop: int) -> np.ndarray:
+        """Ranges must follow one another."""
+        first_epoch = first // self.tiles
+        losses = np.zeros((stop - 1) // self.tiles - first_epoch + 1)
+        while first < stop:
+            if first == self._visit_start + self._visit.tiles:
+                self._advance()
+            end = min(stop, self._visit_start + self._visit.tiles, (first // self.tiles + 1) * self.tiles)
+            # The shard counts tiles in its own epochs, and the rate falls by the run's.
+            shift = self._visit.first_epoch * self._staged.tiles - self._visit_start
+            rule = self._rule._replace(start_rate=self._rule.start_rate + shift * self._rule.rate_drop)
+            losses[first // self.tiles - first_epoch] += self.engine.run(
+                self._staged, rule, first + shift, end + shift
+            ).sum()
+            first = end
+        return losses
+
+    def close(self) -> None:
+        self._loader.shutdown()
+        del self._next, self._buffers
+        super().close()
+
+
+def make_trainer(job: Job, engine: Engine) -> Trainer:
+    try:
+        return (Trainer if job.nbytes <= engine.corpus_room(job.corpus) else StreamingTrainer)(job, engine)
+    except BaseException:
+        engine.close()
+        raise
