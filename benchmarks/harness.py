@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +16,13 @@ from benchmarks.tasks import Task
 from embedgpu.parallel import available_cores
 
 EMBEDGPU = (sys.executable, "-m", "embedgpu")
+# A child starts with its parent's peak memory, so a small parent measures it.
+WITH_PEAK_MEMORY = (
+    sys.executable,
+    "-c",
+    "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)",
+)
 Row = dict[str, Any]
 
 
@@ -32,8 +38,12 @@ class Bench:
 
 class Run(NamedTuple):
     seconds: float
-    peak_bytes: int
     log: str
+
+    @property
+    def peak_bytes(self) -> int:
+        """For a command that was run behind `WITH_PEAK_MEMORY`."""
+        return 1024 * int(self.log.split()[-1])
 
     @property
     def loop(self) -> tuple[int, float]:
@@ -43,16 +53,15 @@ class Run(NamedTuple):
 
 
 def timed(*command: object, env: Mapping[str, str] | None = None, expect: int = 0, **options: Any) -> Run:
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=log, env={**os.environ, **(env or {})}, **options
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        log.seek(0)
-        run = Run(seconds, usage.ru_maxrss * 1024, log.read())
+    start = time.perf_counter()
+    process = subprocess.run(
+        list(map(str, command)),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        env={**os.environ, **(env or {})},
+        **options,
+    )
+    run = Run(time.perf_counter() - start, process.stderr.decode(errors="replace"))
     if process.returncode != expect:
         raise RuntimeError(f"{command} ended with {process.returncode}:\n{run.log[-2000:]}")
     return run

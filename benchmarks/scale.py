@@ -8,7 +8,8 @@ import numpy as np
 import embedgpu
 from benchmarks import zipf
 from benchmarks.commands import Stopwatch
-from benchmarks.harness import EMBEDGPU, Bench, Row, seconds_of, timed
+from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_of, timed
+from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.device import import_cupy
 from embedgpu.corpus import Bags
@@ -36,7 +37,12 @@ def reading_and_writing(bench: Bench) -> Iterator[Row]:
     for threads, tokens in ((1, 20_000_000), (bench.threads, 20_000_000 * min(10, bench.threads))):
         source = Source.single(zipf.write(bench.scratch / "zipf.txt", tokens, 100, _VOCABULARY, bench.threads))
         seconds = seconds_of(lambda: read_training_data(source, Settings(thread=threads)))  # noqa: B023
-        yield {"what": "reading text", "threads": threads, "MB_per_s": source.size / seconds / 1e6}
+        yield {"what": "reading Zipf text", "threads": threads, "MB_per_s": source.size / seconds / 1e6}
+    wiki = TASKS["wiki_sentences"]
+    for threads in (1, bench.threads) if wiki.train_file(bench.data).exists() else ():
+        source = Source("wiki", (str(wiki.train_file(bench.data)),) * threads)
+        seconds = seconds_of(lambda: read_training_data(source, Settings(**wiki.settings, thread=threads)))  # noqa: B023
+        yield {"what": "reading Wikipedia", "threads": threads, "MB_per_s": source.size / seconds / 1e6}
     model = _random_model(100_000, thread=1)
     for name in ("model.tsv", "model"):
         path, numbers = bench.scratch / name, model.tables.lhs.size / 1e6
@@ -68,14 +74,16 @@ def growth(bench: Bench) -> Iterator[Row]:
     flags = "-model", model, "-dim", 16, "-epoch", 1, "-thread", bench.threads
     for tokens in (_BASE_TOKENS, 10 * _BASE_TOKENS, 100 * _BASE_TOKENS):
         zipf.write(text, tokens, 100, _VOCABULARY // 10, bench.threads)
-        run = timed(*EMBEDGPU, "train", "-trainFile", text, *flags, "-device", "cpu")
+        run = timed(*WITH_PEAK_MEMORY, *EMBEDGPU, "train", "-trainFile", text, *flags, "-device", "cpu")
         yield {"what": "train", "tokens": tokens, "seconds": run.seconds, "peak_bytes": run.peak_bytes}
     cap = 1_000_000_000
 
     def limit() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 
-    run = timed(*EMBEDGPU, "prepare", "-trainFile", text, "-output", corpus, "-thread", 4, preexec_fn=limit)
+    run = timed(
+        *WITH_PEAK_MEMORY, *EMBEDGPU, "prepare", "-trainFile", text, "-output", corpus, "-thread", 4, preexec_fn=limit
+    )
     yield {
         "what": "prepare",
         "cap": cap,
@@ -83,7 +91,7 @@ def growth(bench: Bench) -> Iterator[Row]:
         "seconds": run.seconds,
         "peak_bytes": run.peak_bytes,
     }
-    run = timed(*EMBEDGPU, "train", "-trainFile", corpus, *flags, "-device", "cpu", preexec_fn=limit)
+    run = timed(*WITH_PEAK_MEMORY, *EMBEDGPU, "train", "-trainFile", corpus, *flags, "-device", "cpu", preexec_fn=limit)
     yield {"what": "train on it", "cap": cap, "seconds": run.seconds, "streamed": "streaming" in run.log}
 
 
@@ -117,7 +125,7 @@ def huge(bench: Bench) -> Iterator[Row]:
     test, path = bench.scratch / "late.txt", bench.scratch / "model.safetensors"
     test.write_bytes(zipf.lines(2**40, 1000, 2, 2, late=True).tobytes())
     flags = "-dim", 16, "-epoch", 1, "-thread", bench.threads, "-device", bench.devices[-1], "-verbose", 1
-    run = timed(*EMBEDGPU, "train", "-trainFile", text, "-model", path, *flags)
+    run = timed(*WITH_PEAK_MEMORY, *EMBEDGPU, "train", "-trainFile", text, "-model", path, *flags)
     text.unlink()
     model = files.load(path, {}).model
     dictionary = model.dictionary

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from embedgpu.errors import SettingsError
-from embedgpu.settings import EXPECTED_KIND, GROUPS, SPECS, Spec, suggestion
+from embedgpu.settings import EXPECTED_KIND, GROUPS, SPECS, OnLoad, Spec, suggestion
 
 _BY_FLAG = {spec.flag: spec for spec in SPECS.values()}
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -105,3 +105,26 @@ def flag_help() -> str:
                 lead = f"  -{spec.flag}".ljust(_HELP_INDENT)
                 lines += textwrap.wrap(text, _HELP_WIDTH, initial_indent=lead, subsequent_indent=" " * _HELP_INDENT)
     return "\n".join(lines)
+
+
+def flag_tables() -> str:
+    """The tables of docs/flags.md. `python -m embedgpu.cli.flags` prints them."""
+    lines = []
+    for group in GROUPS:
+        lines += [
+            f"\n## {group}\n",
+            "| Flag | Value | Default | With a loaded model | Meaning |",
+            "|---|---|---|---|---|",
+        ]
+        for spec in SPECS.values():
+            if spec.group == group:
+                value = f"{spec.kind}, {spec.rule.text}" if spec.rule else spec.kind
+                default = f"`{show(spec.default)}`" if show(spec.default) else ""
+                kept = spec.on_load.name.lower() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED) else ""
+                meaning = spec.help.replace("<", "&lt;")
+                lines.append(f"| `-{spec.flag}` | {value.removeprefix('text, ')} | {default} | {kept} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(flag_tables(), end="")

@@ -8,7 +8,7 @@ import numpy as np
 
 from embedgpu.corpus import Bags
 from embedgpu.text.scan import Spelling
-from embedgpu.text.symbols import Strings, SymbolTable
+from embedgpu.text.symbols import Ranges, Strings, SymbolTable
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,16 +46,16 @@ class Dictionary:
     @functools.cached_property
     def _index(self) -> tuple[SymbolTable, np.ndarray]:
         table = SymbolTable()
-        slots = table.add(self.symbols, self.counts)
+        slots = table.add(self.symbols.keyed())
         # A model that StarSpace wrote can repeat a symbol; the first counts. The extra last entry answers -1.
         ids = np.full(len(table) + 1, -1, np.int32)
         ids[slots[::-1]] = np.arange(len(self) - 1, -1, -1)
         return table, ids
 
-    def find(self, strings: Strings, hashes: np.ndarray | None = None) -> np.ndarray:
+    def find(self, strings: Ranges) -> np.ndarray:
         """The ids of strings, -1 for those that are unknown."""
         table, ids = self._index
-        return ids[table.find(strings, hashes)]
+        return ids[table.find(strings)]
 
 
 class BagSpeller:

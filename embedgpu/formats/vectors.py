@@ -77,7 +77,7 @@ def _lines(data: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray, np.n
 
 def _first_of_each(symbols: Strings, storage: np.ndarray, name: str) -> tuple[Strings, np.ndarray]:
     table = SymbolTable()
-    ids = table.add(symbols, np.ones(symbols.size, np.int64))
+    ids = table.add(symbols.keyed())
     if len(table) == symbols.size:
         return symbols, storage
     repeated = quote(table.strings.at(int(table.counts.argmax())))

@@ -9,7 +9,7 @@ from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.corpus import Corpus
 from embedgpu.dictionary import Dictionary
 from embedgpu.settings import Settings
-from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream
+from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream, translate
 
 FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)
 # What became of a line.
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
 @inlined
 def _append(out: Corpus, size: int, row: int, weight: float) -> int:
-    out.tokens[size] = row
+    out.tokens[np.uint64(size)] = row
     if len(out.weights):
         out.weights[size] = weight
     return size + 1
@@ -80,7 +80,7 @@ def _verdict(layout: Layout, words: int, items: int) -> int:
 
 @compiled
 def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, verdicts: np.ndarray) -> int:
-    """`rows` maps the stream's ids to the dictionary's. Returns the number of usable lines."""
+    """`rows` has each entry's id in the dictionary, or a negative number. Returns the number of usable lines."""
     ids = stream.ids
     word_limit = layout.word_count if layout.kind == FAST_TEXT else layout.symbol_count
     entry = size = bags = lines = 0
@@ -92,29 +92,31 @@ def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, ver
             out.bag_starts[bags] = size
         separator = FIELD_END
         while separator != LINE_END:
-            start, scale = entry, np.float32(1)
-            while ids[entry] != LINE_END and ids[entry] != FIELD_END:
-                if ids[entry] >= 0 and 0 <= rows[ids[entry]] < word_limit:
+            start, scale, first_label, last_label = entry, np.float32(1), len(ids), 0
+            while ids[np.uint64(entry)] != LINE_END and ids[np.uint64(entry)] != FIELD_END:
+                token, row = ids[np.uint64(entry)], rows[np.uint64(entry)]
+                if row >= word_limit:
+                    first_label, last_label = min(first_label, entry), entry
+                elif row >= 0:
                     weight = scale * _weight_of(stream, entry)
-                    finite &= math.isfinite(weight)
-                    size = _append(out, size, rows[ids[entry]], weight)
-                elif ids[entry] == WEIGHT_TOKEN and layout.kind == FAST_TEXT:
+                    finite &= scale == 1 or math.isfinite(weight)
+                    size = _append(out, size, row, weight)
+                elif token == WEIGHT_TOKEN and layout.kind == FAST_TEXT:
                     line_weight = stream.weights[entry]
-                elif ids[entry] == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
+                elif token == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
                     scale = stream.weights[entry]
-                blank &= ids[entry] == layout.empty_token
+                blank &= token == layout.empty_token
                 entry += 1
             if layout.ngrams > 1:
                 size = _append_ngrams(stream.hashes, start, entry, layout, out, size)
             if bags == first_bag or size > out.bag_starts[bags]:
                 bags += 1
                 out.bag_starts[bags] = size
-            if layout.kind == FAST_TEXT:
-                for label in range(start, entry):
-                    if ids[label] >= 0 and rows[ids[label]] >= word_limit:
-                        size = _append(out, size, rows[ids[label]], _weight_of(stream, label))
-                        bags += 1
-                        out.bag_starts[bags] = size
+            for label in range(first_label, last_label + 1):
+                if rows[label] >= word_limit:
+                    size = _append(out, size, rows[label], _weight_of(stream, label))
+                    bags += 1
+                    out.bag_starts[bags] = size
             separator = ids[entry]
             entry += 1
         words = out.bag_starts[first_bag + 1] - out.bag_starts[first_bag]
@@ -149,7 +151,9 @@ def assemble(
         line_weights=scratch.array("line_weights", lines if weighted else 0, np.float32),
     )
     verdicts = np.empty(lines, np.uint8)
-    usable = _assemble(stream, rows, layout, out, verdicts)
+    entry_rows = scratch.array("rows", entries, np.int32)
+    translate(stream.ids, rows, entry_rows)
+    usable = _assemble(stream, entry_rows, layout, out, verdicts)
     bags = out.line_starts[usable]
     size = out.bag_starts[bags]
     used = (size, size, bags + 1, usable + 1, usable)

@@ -24,7 +24,9 @@ class Loaded(NamedTuple):
 
 
 def allocate_in_memory(extent: Extent) -> Corpus:
-    return Corpus(*(np.zeros(size, dtype) for size, dtype in extent.arrays()))
+    corpus = Corpus(*(np.empty(size, dtype) for size, dtype in extent.arrays()))
+    corpus.bag_starts[0] = corpus.line_starts[0] = 0
+    return corpus
 
 
 def build_corpus(

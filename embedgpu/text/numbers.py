@@ -55,7 +55,7 @@ def parse_number(text: np.ndarray, start: int, stop: int) -> tuple[np.float32, i
         return np.float32(0), start
     if position + 1 < stop and text[position] | 0x20 == _LETTER_E:
         sign = text[position + 1]
-        cursor = position + 1 + int(sign == _MINUS or sign == _PLUS)  # noqa: SIM109
+        cursor = position + 1 + int(sign == _MINUS or sign == _PLUS)
         exponent = 0
         while cursor < stop and is_digit(text[cursor]):
             exponent = min(exponent * 10 + (text[cursor] - _ZERO), 10**6)
@@ -71,7 +71,7 @@ def _six_digits(value: np.float32) -> tuple[int, int]:
     """A positive value as an integer of six digits, and the power of ten of the first."""
     binary_exponent = np.int64(float_bits(value) >> 23) - 127
     if binary_exponent == -127:
-        exponent = math.floor(math.log10(float(value)))
+        exponent = math.floor(math.log10(np.float64(value)))
     else:
         exponent = (binary_exponent * 1233) >> 12  # 1233 / 4096 is log10(2); this is at most one too low.
     digits = np.int64(np.rint(_times_power_of_ten(np.float64(value), 5 - exponent)))

@@ -83,7 +83,7 @@ def read_training_data(
 def read_examples(source: Source, settings: Settings, dictionary: Dictionary, report_unknown: bool = False) -> Corpus:
     """Read examples with a dictionary that exists. Unknown tokens vanish."""
     text = _tokenize_source(source, settings, dictionary.spelling)
-    rows = dictionary.find(text.seen.strings, text.seen.hashes)
+    rows = dictionary.find(text.seen.ranges)
     if report_unknown and (unknown := np.count_nonzero(rows < 0)):
         share = text.seen.counts[rows < 0].sum() / text.seen.counts.sum()
         log.warning(
@@ -97,5 +97,5 @@ def read_examples(source: Source, settings: Settings, dictionary: Dictionary, re
 def read_documents(source: Source, settings: Settings, dictionary: Dictionary) -> Loaded:
     """Read free text: each line, blank or not, is one bag."""
     text = _tokenize_source(source, settings, dictionary.spelling, free_text=True)
-    rows = dictionary.find(text.seen.strings, text.seen.hashes)
+    rows = dictionary.find(text.seen.ranges)
     return build_corpus(text, rows, Layout.of(settings, dictionary, free_text=True), usable_threads(settings.thread))

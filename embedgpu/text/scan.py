@@ -14,7 +14,7 @@ from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.settings import Settings
 from embedgpu.text.numbers import is_digit, parse_number
 from embedgpu.text.source import Block
-from embedgpu.text.symbols import PADDING, Strings, SymbolTable, Table, hash_bytes, intern, padded
+from embedgpu.text.symbols import PADDING, Ranges, Strings, SymbolTable, key_of, padded
 
 # Entries of the token stream that are not ids.
 LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
@@ -78,9 +78,8 @@ class Scanned(NamedTuple):
     """One block after the first pass. After a fault, `lines` counts the lines before it."""
 
     stream: Stream
-    strings: Strings
+    symbols: Ranges
     counts: np.ndarray
-    string_hashes: np.ndarray
     lines: int
     loose_weights: int  # Weights that were not wholly a number.
     fault: int
@@ -96,8 +95,8 @@ def _token_end(text: np.ndarray, position: int, rules: Rules) -> int:
             position += 8
             continue
         position += trailing_zeros(up_to_space) >> 3
-        byte = text[position]
-        if byte == _SPACE or byte == _LF or byte == _NUL:  # noqa: SIM109
+        byte = text[np.uint64(position)]
+        if byte == _SPACE or byte == _LF or byte == _NUL:
             return position
         if (byte == _TAB and rules.tab_separates) or (byte == _CR and not rules.carriage_returns):
             return position
@@ -161,25 +160,29 @@ def _normalize(text: np.ndarray, start: int, stop: int) -> None:
 
 
 @inlined
-def _mark(out: Stream, index: int, marker: int) -> int:
-    out.ids[index] = marker
-    return index + 1
+def _mark(tokens: Ranges, out: Stream, entry: np.uint64, marker: int) -> np.uint64:
+    out.ids[entry], tokens.keys[entry] = marker, 0
+    return entry + np.uint64(1)
 
 
 @compiled
 def _scan(
-    text: np.ndarray, size: int, rules: Rules, find_markers: bool, table: Table, out: Stream
+    tokens: Ranges, size: int, rules: Rules, find_markers: bool, out: Stream
 ) -> tuple[int, int, int, int, int, int]:
-    """Returns entries, lines, loose weights, the fault and its token's range. The text ends with a line end."""
-    position = entries = lines = loose_weights = 0
+    """List the tokens of a text that ends with a line end, and put the markers in the stream.
+
+    Returns entries, lines, loose weights, the fault and its token's range.
+    """
+    text, entries = tokens.data, np.uint64(0)
+    position = lines = loose_weights = 0
     line_start = True
     while position < size:
         if line_start and load_word(text, position) & np.uint64(0xFFFFFF) == 0xBFBBEF:
             position += 3  # A byte order mark; joining files leaves them inside too.
         start, stop = position, _token_end(text, position, rules)
-        separator = text[stop]
+        separator = text[np.uint64(stop)]
         if separator == _NUL:
-            return entries, lines, loose_weights, NUL_BYTE, start, stop
+            return int(np.int64(entries)), lines, loose_weights, NUL_BYTE, start, stop
         if stop > start or rules.empty_tokens:
             if rules.hash_tokens:
                 is_label = _starts_with(text, start, stop, rules.label_prefix, len(rules.label_prefix))
@@ -194,27 +197,35 @@ def _scan(
                     weight, exact = _parse_weight(text, key_stop + 1, stop)
                     loose_weights += int(not exact)
                     if not math.isfinite(weight):
-                        return entries, lines, loose_weights, NOT_FINITE, start, stop
+                        return int(np.int64(entries)), lines, loose_weights, NOT_FINITE, start, stop
                     if is_marker and rules.weighted_lines and weight < 0:
-                        return entries, lines, loose_weights, NEGATIVE_LINE_WEIGHT, start, stop
+                        return int(np.int64(entries)), lines, loose_weights, NEGATIVE_LINE_WEIGHT, start, stop
             if len(out.weights):
                 out.weights[entries] = weight
             if is_marker:
-                out.ids[entries] = WEIGHT_TOKEN
+                entries = _mark(tokens, out, entries, WEIGHT_TOKEN)
             else:
                 if rules.normalize:
                     _normalize(text, start, key_stop)
-                out.ids[entries] = intern(table, text, start, key_stop, hash_bytes(text, start, key_stop), 1)
-            entries += 1
+                tokens.starts[entries], tokens.stops[entries] = start, key_stop
+                tokens.keys[entries] = key_of(text, start, key_stop)
+                entries += np.uint64(1)
         position = stop + 1
         line_start = separator == _LF or separator == _CR
         if line_start:
             position += int(separator == _CR and text[position] == _LF)
-            entries = _mark(out, entries, LINE_END)
+            entries = _mark(tokens, out, entries, LINE_END)
             lines += 1
         elif separator == _TAB and rules.tab_ends_field:
-            entries = _mark(out, entries, FIELD_END)
-    return entries, lines, loose_weights, 0, 0, 0
+            entries = _mark(tokens, out, entries, FIELD_END)
+    return int(np.int64(entries)), lines, loose_weights, 0, 0, 0
+
+
+@compiled
+def translate(ids: np.ndarray, new_ids: np.ndarray, out: np.ndarray) -> None:
+    """Markers stay as they are. On its own, this loop has many cache misses under way at once."""
+    for i in range(np.uint64(len(ids))):
+        out[i] = new_ids[np.uint32(ids[i])] if ids[i] >= 0 else ids[i]
 
 
 def _releasable_copy(array: np.ndarray) -> np.ndarray:
@@ -241,36 +252,39 @@ class Scratch(threading.local):
 
 
 @compiled
-def _may_hold_marker(text: np.ndarray, size: int) -> bool:
-    """A quick test that misses no `__weight__`, so that most blocks need no search in each token."""
-    found = np.uint8(0)
+def _survey(text: np.ndarray, size: int) -> tuple[int, bool]:
+    """How many bytes could separate tokens, and a quick test that misses no `__weight__`."""
+    separators, found = 0, np.uint8(0)
     second, third, fourth = text[2:], text[7:], text[8:]
+    for i in range(np.uint64(size)):
+        separators += int(text[i] <= _SPACE)
     for i in range(np.uint64(size)):
         mismatch = (text[i] ^ _UNDERSCORE) | (second[i] ^ ord("w")) | (third[i] ^ ord("t")) | (fourth[i] ^ _UNDERSCORE)
         found = np.uint8(found | np.uint8(np.uint8(mismatch) == 0))
-    return found != 0
+    return separators, bool(found)
 
 
 def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
     size = sum(map(len, block))
     text = scratch.array("text", size + 2 * PADDING, np.uint8)
     np.concatenate([np.frombuffer(piece, np.uint8) for piece in (*block, bytes(2 * PADDING))], out=text)
-    find_markers = _may_hold_marker(text, size)
-    most_entries = size * (2 if rules.empty_tokens else 1)
+    separators, find_markers = _survey(text, size)
+    most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1))
     out = Stream(
         ids=scratch.array("ids", most_entries, np.int32),
         weights=scratch.array("weights", most_entries if rules.use_weight or find_markers else 0, np.float32),
         hashes=scratch.array("hashes", most_entries if rules.hash_tokens else 0, np.int64),
     )
+    columns = (("starts", np.int64), ("stops", np.int64), ("keys", np.uint64))
+    tokens = Ranges(text, *(scratch.array(name, most_entries, dtype) for name, dtype in columns))
+    entries, lines, loose_weights, fault, start, stop = _scan(tokens, size, rules, find_markers, out)
     table = scratch.table
     table.clear()
-    table.reserve(size // 2 + 1, size)
-    entries, lines, loose_weights, fault, start, stop = _scan(text, size, rules, find_markers, table.arrays, out)
+    table.add(Ranges(text, *(column[:entries] for column in tokens[1:])), ids=out.ids[:entries])
     return Scanned(
         stream=Stream(*(_releasable_copy(array[:entries]) for array in out)),
-        strings=Strings(*(array.copy() for array in table.strings)),
+        symbols=Strings(*(array.copy() for array in table.strings)).keyed(table.keys.copy()),
         counts=table.counts.copy(),
-        string_hashes=table.hashes.copy(),
         lines=lines,
         loose_weights=loose_weights,
         fault=fault,

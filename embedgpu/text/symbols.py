@@ -1,5 +1,6 @@
 """A hash table of byte strings in flat arrays. Ids follow the order of insertion."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,8 +14,7 @@ PADDING = 8  # Text is read and written in 8-byte words, so every buffer ends wi
 MAX_SYMBOLS = 2**31 - 2
 _SIZE, _MASK = 0, 1
 _FIRST_SLOTS = 1024
-_LOOKAHEAD = 16
-_U32 = np.uint64(32)
+_ONE, _TWO, _U32, _LOOKAHEAD, _HASHED = map(np.uint64, (1, 2, 32, 16, 1 << 63))
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -33,7 +33,15 @@ class Strings(NamedTuple):
 
     def as_list(self) -> list[bytes]:
         data, starts = self.data.tobytes(), self.starts.tolist()
-        return [data[start:stop] for start, stop in zip(starts, starts[1:], strict=False)]  # noqa: RUF007
+        return [data[start:stop] for start, stop in itertools.pairwise(starts)]
+
+    def keyed(self, keys: np.ndarray | None = None) -> "Ranges":
+        ranges = Ranges(
+            self.data, self.starts[:-1], self.starts[1:], np.empty(self.size, np.uint64) if keys is None else keys
+        )
+        if keys is None:
+            _keys_of(ranges)
+        return ranges
 
     def take(self, indices: np.ndarray) -> "Strings":
         return gather_strings(self.data, self.starts[indices], self.starts[indices + 1])
@@ -86,10 +94,19 @@ class Table(NamedTuple):
 
     data: np.ndarray
     starts: np.ndarray
-    hashes: np.ndarray
+    keys: np.ndarray
     counts: np.ndarray
-    slots: np.ndarray  # (hash << 32) | (id + 1), or 0. Only the first mask + 1 are in use, to stay in cache.
+    slots: np.ndarray  # Pairs of key and id; key 0 is a free slot. Only the first mask + 1 are in use.
     state: np.ndarray  # Size and mask.
+
+
+class Ranges(NamedTuple):
+    """Strings anywhere in a byte array, with their keys."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    keys: np.ndarray
 
 
 @inlined
@@ -100,96 +117,93 @@ def _word_within(text: np.ndarray, position: int, stop: int) -> np.uint64:
 
 
 @inlined
-def hash_bytes(text: np.ndarray, start: int, stop: int) -> np.uint64:
+def key_of(text: np.ndarray, start: int, stop: int) -> np.uint64:
+    """A string of up to 7 bytes is its own key, so finding it costs one cache miss. A longer one is hashed."""
+    if stop - start < 8:
+        return _word_within(text, start, stop) | np.uint64(stop - start + 1) << np.uint64(56)
     state = np.uint64(stop - start)
     for position in range(start, stop, 8):
         state = (state ^ _word_within(text, position, stop)) * _MULTIPLIER
         state ^= state >> _U32
-    return (state * _MULTIPLIER) >> _U32
+    return state | _HASHED
 
 
 @inlined
-def _probe(table: Table, text: np.ndarray, start: int, stop: int, hashed: np.uint64) -> int:
-    """The slot that holds a string, or the free one where it belongs."""
-    mask = table.state[_MASK]
-    slot = np.int64(hashed) & mask
-    while table.slots[slot] != 0:
-        if table.slots[slot] >> _U32 == hashed:
-            symbol = _symbol_in(table, slot)
-            first, last = table.starts[symbol], table.starts[symbol + 1]
-            same = last - first == stop - start
-            offset = 0
-            while same and offset < last - first:
-                same = _word_within(table.data, first + offset, last) == _word_within(text, start + offset, stop)
-                offset += 8
-            if same:
-                break
-        slot = (slot + 1) & mask
-    return slot
+def _home(key: np.uint64, mask: np.uint64) -> np.uint64:
+    return ((key ^ key >> _U32) * _MULTIPLIER >> _U32 & mask) * _TWO
 
 
 @inlined
-def _symbol_in(table: Table, slot: int) -> int:
-    return int(np.int64(np.uint32(table.slots[slot]))) - 1
+def _is_symbol(table: Table, symbol: np.uint64, text: np.ndarray, start: int, stop: int) -> bool:
+    first, last = table.starts[symbol], table.starts[symbol + _ONE]
+    same, offset = last - first == stop - start, 0
+    while same and offset < last - first:
+        same = _word_within(table.data, first + offset, last) == _word_within(text, start + offset, stop)
+        offset += 8
+    return same
 
 
 @helper
-def _double(slots: np.ndarray, hashes: np.ndarray, state: np.ndarray) -> None:
-    mask = state[_MASK] = 2 * state[_MASK] + 1
-    for slot in range(mask + 1):
+def _double(slots: np.ndarray, keys: np.ndarray, state: np.ndarray) -> None:
+    mask = state[_MASK] = _TWO * state[_MASK] + _ONE
+    for slot in range(_TWO * mask + _TWO):
         slots[slot] = 0
     for symbol in range(state[_SIZE]):
-        slot = np.int64(hashes[symbol]) & mask
-        while slots[slot] != 0:
-            slot = (slot + 1) & mask
-        slots[slot] = (np.uint64(hashes[symbol]) << _U32) | np.uint64(symbol + 1)
-
-
-@inlined
-def intern(table: Table, text: np.ndarray, start: int, stop: int, hashed: np.uint64, count: int) -> int:
-    """Count a string and return its id. The caller has reserved room for it."""
-    slot = _probe(table, text, start, stop, hashed)
-    symbol = _symbol_in(table, slot)
-    if symbol >= 0:
-        table.counts[symbol] += count
-        return symbol
-    symbol = table.state[_SIZE]
-    first = table.starts[symbol]
-    for offset in range(0, stop - start, 8):
-        store_word(table.data, first + offset, load_word(text, start + offset))
-    table.starts[symbol + 1] = first + stop - start
-    table.hashes[symbol] = hashed
-    table.counts[symbol] = count
-    table.slots[slot] = (hashed << _U32) | np.uint64(symbol + 1)
-    table.state[_SIZE] = symbol + 1
-    if 2 * symbol >= table.state[_MASK]:
-        _double(table.slots, table.hashes, table.state)
-    return symbol
+        prefetch(slots, _home(keys[min(symbol + _LOOKAHEAD, state[_SIZE] - _ONE)], mask))
+        slot = _home(keys[symbol], mask)
+        while slots[slot]:
+            slot = slot + _TWO & _TWO * mask
+        slots[slot], slots[slot + _ONE] = keys[symbol], symbol
 
 
 @compiled
-def _hash_all(strings: Strings, hashes: np.ndarray) -> None:
-    for i in range(len(hashes)):
-        hashes[i] = hash_bytes(strings.data, strings.starts[i], strings.starts[i + 1])
+def _keys_of(ranges: Ranges) -> None:
+    for i in range(len(ranges.keys)):
+        ranges.keys[i] = key_of(ranges.data, ranges.starts[i], ranges.stops[i])
 
 
 @compiled
-def _look_up_all(table: Table, strings: Strings, hashes: np.ndarray, counts: np.ndarray, ids: np.ndarray) -> None:
-    """Find each string. Given counts, add those that are missing."""
-    for i in range(len(ids)):
-        # A large table misses the cache three times per string: slot, offset and bytes. Start each miss early.
-        if i + 3 * _LOOKAHEAD < len(ids):
-            mask = table.state[_MASK]
-            prefetch(table.slots, hashes[i + 3 * _LOOKAHEAD] & mask)
-            likely = _symbol_in(table, hashes[i + 2 * _LOOKAHEAD] & mask)
-            prefetch(table.starts, likely)
-            prefetch(table.counts, likely)
-            prefetch(table.data, table.starts[max(0, _symbol_in(table, hashes[i + _LOOKAHEAD] & mask))])
-        start, stop, hashed = strings.starts[i], strings.starts[i + 1], np.uint64(hashes[i])
-        if len(counts):
-            ids[i] = intern(table, strings.data, start, stop, hashed, counts[i])
+def _look_up(table: Table, ranges: Ranges, add: bool, ids: np.ndarray) -> None:
+    """Find each string whose key is not 0, or with `add` insert it. Indices are unsigned, which spares a test."""
+    slots, mask, count = table.slots, table.state[_MASK], np.uint64(len(ids))
+    for i in range(count):
+        # Start the cache misses of later strings: the slot, and for a hashed key its offset and then its bytes.
+        if i + _TWO * _LOOKAHEAD < count:
+            prefetch(slots, _home(ranges.keys[i + _TWO * _LOOKAHEAD], mask))
+            if ranges.keys[i + _LOOKAHEAD] & _HASHED:
+                prefetch(table.starts, slots[_home(ranges.keys[i + _LOOKAHEAD], mask) + _ONE])
+            if ranges.keys[i + (_LOOKAHEAD >> _ONE)] & _HASHED:
+                prefetch(table.data, table.starts[slots[_home(ranges.keys[i + (_LOOKAHEAD >> _ONE)], mask) + _ONE]])
+        key, start, stop = ranges.keys[i], ranges.starts[i], ranges.stops[i]
+        if not key:
+            continue
+        slot = _home(key, mask)
+        while slots[slot] and (
+            slots[slot] != key
+            or (key >= _HASHED and not _is_symbol(table, slots[slot + _ONE], ranges.data, start, stop))
+        ):
+            slot = slot + _TWO & _TWO * mask
+        if slots[slot]:
+            ids[i] = slots[slot + _ONE]
+        elif not add:
+            ids[i] = -1
         else:
-            ids[i] = _symbol_in(table, _probe(table, strings.data, start, stop, hashed))
+            symbol = table.state[_SIZE]
+            first = table.starts[symbol]
+            for offset in range(0, stop - start, 8):
+                store_word(table.data, first + offset, load_word(ranges.data, start + offset))
+            table.starts[symbol + _ONE], table.keys[symbol], table.counts[symbol] = first + stop - start, key, 0
+            ids[i], slots[slot], slots[slot + _ONE], table.state[_SIZE] = symbol, key, symbol, symbol + _ONE
+            if _TWO * symbol >= mask:
+                _double(slots, table.keys, table.state)
+                mask = table.state[_MASK]
+
+
+@compiled
+def _count(totals: np.ndarray, ids: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(np.uint64(len(ids))):
+        if ids[i] >= 0:
+            totals[np.uint32(ids[i])] += counts[i] if len(counts) else 1
 
 
 def _grown(array: np.ndarray, used: int, needed: int) -> np.ndarray:
@@ -207,15 +221,18 @@ class SymbolTable:
         self.arrays = Table(
             data=np.zeros(PADDING, np.uint8),
             starts=np.zeros(1, np.int64),
-            hashes=np.empty(0, np.uint32),
+            keys=np.empty(0, np.uint64),
             counts=np.empty(0, np.int64),
-            slots=np.empty(_FIRST_SLOTS, np.uint64),
-            state=np.empty(2, np.int64),
+            slots=np.zeros(2 * _FIRST_SLOTS, np.uint64),
+            state=np.array([0, _FIRST_SLOTS - 1], np.uint64),
         )
-        self.clear()
 
     def __len__(self) -> int:
         return int(self.arrays.state[_SIZE])
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.strings.keyed(self.keys)
 
     @property
     def strings(self) -> Strings:
@@ -227,15 +244,32 @@ class SymbolTable:
         return self.arrays.counts[: len(self)]
 
     @property
-    def hashes(self) -> np.ndarray:
-        return self.arrays.hashes[: len(self)]
+    def keys(self) -> np.ndarray:
+        return self.arrays.keys[: len(self)]
+
+    @property
+    def _slots(self) -> np.ndarray:
+        return self.arrays.slots[: 2 * int(self.arrays.state[_MASK]) + 2]
 
     def clear(self) -> None:
-        self.arrays.state[:] = 0, _FIRST_SLOTS - 1
-        self.arrays.slots[:_FIRST_SLOTS] = 0
+        self.arrays.state[_SIZE] = 0
+        self._slots[:] = 0
 
-    def reserve(self, symbols: int, byte_count: int) -> None:
-        """Make room for that many new strings."""
+    def add(self, ranges: Ranges, counts: np.ndarray | None = None, ids: np.ndarray | None = None) -> np.ndarray:
+        """Count strings, by default once each, and return their ids. Given `ids`, those without a key keep theirs."""
+        ids = np.empty(len(ranges.keys), np.int32) if ids is None else ids
+        self._reserve(len(ids), len(ranges.data))
+        _look_up(self.arrays, ranges, True, ids)
+        _count(self.arrays.counts, ids, np.empty(0, np.int64) if counts is None else counts)
+        return ids
+
+    def find(self, ranges: Ranges) -> np.ndarray:
+        """The ids of strings, -1 for those that are absent."""
+        ids = np.empty(len(ranges.keys), np.int32)
+        _look_up(self.arrays, ranges, False, ids)
+        return ids
+
+    def _reserve(self, symbols: int, byte_count: int) -> None:
         table, size = self.arrays, len(self)
         if size + symbols > MAX_SYMBOLS:
             raise DataError(f"The text has more than {MAX_SYMBOLS:,} distinct tokens.")
@@ -243,25 +277,8 @@ class SymbolTable:
         self.arrays = Table(
             data=_grown(table.data, used_bytes, used_bytes + byte_count + PADDING),
             starts=_grown(table.starts, size + 1, size + symbols + 1),
-            hashes=_grown(table.hashes, size, size + symbols),
+            keys=_grown(table.keys, size, size + symbols),
             counts=_grown(table.counts, size, size + symbols),
-            slots=_grown(table.slots, table.state[_MASK] + 1, 1 << (2 * (size + symbols)).bit_length()),
+            slots=_grown(table.slots, len(self._slots), 2 << (2 * (size + symbols)).bit_length()),
             state=table.state,
         )
-
-    def add(self, strings: Strings, counts: np.ndarray, hashes: np.ndarray | None = None) -> np.ndarray:
-        """Count strings, and return their ids."""
-        self.reserve(strings.size, len(strings.data))
-        return self._look_up(strings, counts, hashes)
-
-    def find(self, strings: Strings, hashes: np.ndarray | None = None) -> np.ndarray:
-        """The ids of strings, -1 for those that are absent."""
-        return self._look_up(strings, np.empty(0, np.int64), hashes)
-
-    def _look_up(self, strings: Strings, counts: np.ndarray, hashes: np.ndarray | None) -> np.ndarray:
-        if hashes is None:
-            hashes = np.empty(strings.size, np.uint32)
-            _hash_all(strings, hashes)
-        ids = np.empty(strings.size, np.int32)
-        _look_up_all(self.arrays, strings, hashes, counts, ids)
-        return ids

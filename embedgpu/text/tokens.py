@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.compiled.jit import compiled
 from embedgpu.errors import DataError
 from embedgpu.parallel import in_background, ordered_map
 from embedgpu.text import diagnose
-from embedgpu.text.scan import Rules, Scanned, Scratch, Stream, scan
+from embedgpu.text.scan import Rules, Scanned, Scratch, Stream, scan, translate
 from embedgpu.text.source import Block
 from embedgpu.text.symbols import SymbolTable, pack_strings
 
@@ -45,13 +44,6 @@ def keep_in_memory(stream: Stream) -> Callable[[], Stream]:
     return lambda: stream
 
 
-@compiled
-def _rename(ids: np.ndarray, new_ids: np.ndarray) -> None:
-    for i in range(len(ids)):
-        if ids[i] >= 0:
-            ids[i] = new_ids[np.uint32(ids[i])]
-
-
 def tokenize(
     name: str, blocks: Iterable[Block], rules: Rules, threads: int, first_line: int = 1, keep: Keeper = keep_in_memory
 ) -> Tokenized:
@@ -68,16 +60,16 @@ def tokenize(
             raise DataError(diagnose.describe_fault(name, first_line + text.lines + scanned.lines, scanned))
         text.lines += scanned.lines
         text.loose_weights += scanned.loose_weights
-        return scanned, text.seen.add(scanned.strings, scanned.counts, scanned.string_hashes)
+        return scanned, text.seen.add(scanned.symbols, scanned.counts)
 
     def put_away(joined: tuple[Scanned, np.ndarray]) -> Part:
         scanned, new_ids = joined
-        _rename(scanned.stream.ids, new_ids)
+        translate(scanned.stream.ids, new_ids, scanned.stream.ids)
         return Part(keep(scanned.stream), scanned.lines)
 
     scanned = ordered_map(scan_block, enumerate(blocks), threads)
     joined = in_background(join, scanned) if threads > 2 else map(join, scanned)
     text.parts.update(enumerate(ordered_map(put_away, joined, max(1, threads // 4))))
-    if rules.empty_tokens and (found := int(text.seen.find(pack_strings([b""]))[0])) >= 0:
+    if rules.empty_tokens and (found := int(text.seen.find(pack_strings([b""]).keyed())[0])) >= 0:
         text.empty_token = found
     return text

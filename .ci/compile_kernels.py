@@ -1,0 +1,61 @@
+"""Compile every kernel with NVRTC for the oldest architecture and a new one. It needs no GPU."""
+
+import itertools
+import sys
+from importlib import resources
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from cupy.cuda import nvrtc
+
+from embedgpu.backends.gpu.device import COMPILE_OPTIONS
+from embedgpu.backends.gpu.shape import choose_shape
+from embedgpu.backends.gpu.source import cuda_source
+from embedgpu.corpus import Corpus
+from embedgpu.sampling import Census
+from embedgpu.settings import Settings
+from embedgpu.training.plan import Job
+from embedgpu.training.profile import Profile
+
+SHARED_MEMORY = {60: 48 << 10, 90: 227 << 10, 120: 99 << 10}
+SETTINGS: list[dict[str, Any]] = [
+    {},
+    {"dim": 1, "loss": "softmax", "similarity": "dot", "adagrad": False, "neg_search_limit": 1},
+    {"dim": 2048, "neg_search_limit": 1000, "dropout_lhs": 0.5},
+]
+
+
+def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> dict[str, int]:
+    shared, ones = SHARED_MEMORY[capability], np.ones(1)
+    card = SimpleNamespace(
+        capability=capability, multiprocessors=56, shared_per_block=shared, shared_per_multiprocessor=shared + 1024,
+        nvrtc_version=nvrtc.getVersion(),
+    )  # fmt: skip
+    census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, 20, 1, 1)
+    job = Job(Settings(**settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, serial)
+    return choose_shape(job, card)._asdict()
+
+
+def compiles(name: str, capability: int, constants: dict[str, int]) -> bool:
+    program = nvrtc.createProgram(cuda_source(name, constants), name, (), ())
+    try:
+        nvrtc.compileProgram(program, (*COMPILE_OPTIONS, f"-arch=sm_{capability}"))
+    except nvrtc.NVRTCError:
+        print(f"{name} for sm_{capability} with {constants}:\n{nvrtc.getProgramLog(program)}")
+        return False
+    return True
+
+
+def main() -> int:
+    names = [file.name for file in resources.files("embedgpu.cuda_kernels").iterdir() if file.name.endswith(".cu")]
+    results = []
+    for name, capability in itertools.product(names, SHARED_MEMORY):
+        shapes = [train_constants(capability, *choice) for choice in itertools.product(SETTINGS, (False, True))]
+        results += [compiles(name, capability, constants) for constants in (shapes if name == "train.cu" else [{}])]
+    print(f"NVRTC {nvrtc.getVersion()}: {sum(results)} of {len(results)} kernel builds succeeded")
+    return int(not (results and all(results)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

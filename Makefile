@@ -1,0 +1,18 @@
+PYTHON ?= python3
+VENV ?= .venv
+# cuda12, cuda13, or nothing where there is no NVIDIA driver.
+CUDA ?= $(shell $(PYTHON) -I embedgpu/backends/gpu/driver.py)
+comma := ,
+
+.PHONY: demo test
+
+demo: $(VENV)/installed
+	$(VENV)/bin/embedgpu demo
+
+test: $(VENV)/installed
+	$(VENV)/bin/pytest
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[test$(addprefix $(comma),$(CUDA))]'
+	touch $@

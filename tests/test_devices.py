@@ -1,0 +1,147 @@
+"""Choosing a device, explaining its failures, caches, and the checks on kernel arguments."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import COMMAND
+
+from embedgpu import caches
+from embedgpu.backends import choice
+from embedgpu.backends.gpu import device as gpu_device
+from embedgpu.backends.gpu import failures
+from embedgpu.backends.gpu.source import kernel_parameters
+
+TRAIN = "train -trainFile train.txt -model m"
+
+
+@pytest.fixture
+def broken_gpu(monkeypatch):
+    """Make starting the GPU raise an error, whether or not there is one."""
+
+    def fail_with(error, driver=12040, wheels=("cupy-cuda13x",)):
+        def import_cupy():
+            raise error
+
+        monkeypatch.setattr(gpu_device, "import_cupy", import_cupy)
+        monkeypatch.setattr(gpu_device, "_open_in_process", lambda index, process: gpu_device.Gpu(index))
+        monkeypatch.setattr(failures, "driver_cuda_version", lambda: driver)
+        monkeypatch.setattr(failures, "cupy_distributions", lambda: dict.fromkeys(wheels, "14"))
+
+    return fail_with
+
+
+@pytest.mark.parametrize(
+    ("error", "machine", "remedy"),
+    [
+        (ModuleNotFoundError(name="cupy"), {"wheels": ()}, "CuPy is not installed. Run pip install '.[cuda1"),
+        (RuntimeError("cudaErrorInsufficientDriver"), {"driver": 0}, "no NVIDIA driver"),
+        (RuntimeError("cudaErrorInsufficientDriver"), {}, "for CUDA 12.4, is too old"),
+        (RuntimeError("cudaErrorNoDevice"), {}, "CUDA_VISIBLE_DEVICES"),
+        (RuntimeError("Failure finding libnvrtc.so.13"), {}, "[ctk]"),
+        (RuntimeError("Failed to find CUDA headers"), {}, "[ctk]"),
+        (RuntimeError("nvrtc: error: invalid value for --gpu-architecture"), {}, "dropped Pascal and Volta"),
+        (ImportError("undefined symbol"), {"wheels": ("cupy-cuda12x", "cupy-cuda13x")}, "several CuPy wheels"),
+        (OSError(30, "Read-only file system", "cache"), {}, "CUPY_CACHE_DIR"),
+        (MemoryError("Out of memory allocating 9 bytes"), {}, "out of memory"),
+        (RuntimeError("cudaErrorInitializationError"), {}, "spawn"),
+        (RuntimeError("cudaErrorLaunchTimeout"), {}, "watchdog"),
+        (RuntimeError("something new"), {}, "something new"),
+    ],
+)
+def test_gpu_fails_with_cause_and_remedy_and_auto_falls_back(
+    cli, topics, broken_gpu, monkeypatch, error, machine, remedy
+):
+    broken_gpu(error, **machine)
+    assert remedy in cli(f"{TRAIN} -device gpu", expect=1).err
+    assert not Path("m").exists()
+    monkeypatch.setattr(choice, "GPU_START_SECONDS", 0)
+    assert re.search(f"^embedgpu: using the CPU: .*{re.escape(remedy)}", cli(TRAIN).err, re.M)
+
+
+def test_doctor_reports_a_failure(cli, broken_gpu):
+    broken_gpu(RuntimeError("cudaErrorNoDevice"))
+    assert re.search(
+        rb"(?s)CPU .*works.*Driver.*CuPy.*NVRTC.*cache.*Test launch +failed.*sees no GPU", cli("doctor").out
+    )
+    cli("doctor -device gpu", expect=1)
+
+
+def test_a_small_job_stays_on_the_cpu_and_never_imports_cupy(topics):
+    code = f"import sys; from embedgpu.cli.main import main; main({TRAIN.split()}); sys.exit('cupy' in sys.modules)"
+    err = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert re.search("using the CPU: .* less than starting a GPU", err)
+
+
+@pytest.mark.gpu
+def test_a_large_job_goes_to_the_gpu(cli, topics):
+    assert "using GPU 0" in cli(f"{TRAIN} -epoch 10000 -thread 1").err
+    assert re.search(rb"Test launch +works", cli("doctor -device gpu").out)
+    assert "There is no GPU 99" in cli(f"{TRAIN} -device gpu:99", expect=1).err
+
+
+@pytest.mark.gpu
+def test_a_table_too_large_for_the_gpu(cli, topics, monkeypatch):
+    monkeypatch.setattr(gpu_device.Gpu, "free_memory", lambda self: 1000)
+    assert re.search("GPU 0 has 1 kB free.*lower -dim", cli(f"{TRAIN} -device gpu", expect=1).err)
+    assert "using the CPU: A table of" in cli(f"{TRAIN} -epoch 3000 -thread 1 -maxTrainTime 1").err
+
+
+def test_an_unwritable_home_stops_neither_device(topics, device):
+    from embedgpu.compiled.jit import numba_cache_folder
+
+    unset = ("XDG_CACHE_HOME", "EMBEDGPU_CACHE_DIR", "CUPY_CACHE_DIR")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    # A folder under a file cannot be made, even by root. Compiled CPU code is shared, to save the wait.
+    environment |= {
+        "HOME": str(Path("train.txt/home").absolute()),
+        "TMPDIR": str(Path.cwd()),
+        "NUMBA_CACHE_DIR": str(numba_cache_folder()),
+    }
+    subprocess.run([*COMMAND, *TRAIN.split(), "-device", device], env=environment, check=True, capture_output=True)
+    assert device == "cpu" or list(Path().glob("embedgpu-*/cupy/*.cubin"))
+
+
+def test_the_cache_moves_to_a_private_temporary_folder(monkeypatch, folder):
+    Path("file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "file"))
+    monkeypatch.delenv("EMBEDGPU_CACHE_DIR", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    private = folder / f"embedgpu-{os.getuid()}"
+    assert caches.cache_folder.__wrapped__() == private
+    private.chmod(0o777)
+    assert caches.cache_folder.__wrapped__() != private
+
+
+def test_other_flags_compile_nothing_new(cli, topics):
+    cli(TRAIN)
+    more = (
+        "-dim 37 -loss softmax -similarity dot -adagrad 0 -ngrams 2 -bucket 9 -useWeight 1 -trainWord 1 -dropoutLHS 0.1"
+    )
+    err = subprocess.run([*COMMAND, *TRAIN.split(), *more.split()], capture_output=True, text=True, check=True).stderr
+    assert "trained on" in err and "compiling" not in err
+
+
+def test_kernel_arguments_are_checked():
+    def device_array(dtype, contiguous=True):
+        return SimpleNamespace(
+            dtype=np.dtype(dtype),
+            size=1,
+            data=SimpleNamespace(ptr=4096),
+            flags=SimpleNamespace(c_contiguous=contiguous),
+        )
+
+    key, out = kernel_parameters("inspect.cu", "probe")
+    assert (key.pack(2**63).tobytes(), out.pack(device_array(np.uint64))) == ((2**63).to_bytes(8, "little"), 4096)
+    for wrong in (device_array(np.int64), device_array(np.uint64, contiguous=False), np.zeros(1, np.uint64), None):
+        with pytest.raises(TypeError, match="out must be"):
+            out.pack(wrong)
+    with pytest.raises(TypeError, match="integer"):
+        key.pack(1.0)
+    with pytest.raises(OverflowError):
+        kernel_parameters("rank.cu", "tally")[2].pack(2**31)
