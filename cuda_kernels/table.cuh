@@ -53,6 +53,6 @@ __device__ inline void scatter(const Weights& weights, i64 first_row, Entry mine
 __device__ inline void cap_row(const Weights& weights, i64 row, float max_norm) {
     Vector vector;
     if (row >= 0) vector = read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });
-    const float square = vector.dot(vector);
-    if (square > max_norm * max_norm) add_to_row(weights, row, max_norm * rsqrtf(square) - 1, vector);
+    const float factor = shrinkage(vector.dot(vector), max_norm);
+    if (factor != 1) add_to_row(weights, row, factor - 1, vector);
 }

@@ -40,6 +40,13 @@ __device__ inline float add_dot(float sum, float4 a, float4 b) {
     return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
+// NaN if the square has overflowed. The true 0 would wipe out the row and hide the divergence.
+__device__ inline float inverse_length(float square) { return fmaf(0, square, rsqrtf(square)); }
+
+__device__ inline float shrinkage(float square, float max_norm) {
+    return square > max_norm * max_norm ? max_norm * inverse_length(square) : 1;
+}
+
 // Calls visit(slot, chunk) for each chunk of a vector that this lane holds.
 template <class Visit>
 __device__ inline void for_my_chunks(Visit visit) {
@@ -96,7 +103,7 @@ __device__ inline void accumulate(Vector& sum, Entry mine, float max_norm, Read 
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
-            if (CAPPED) factors[i] *= fminf(1, max_norm * rsqrtf(rows[i].dot(rows[i])));
+            if (CAPPED) factors[i] *= shrinkage(rows[i].dot(rows[i]), max_norm);
             for_my_chunks([&](int slot, int) { add_scaled(sum.chunks[slot], factors[i], rows[i].chunks[slot]); });
         }
     }

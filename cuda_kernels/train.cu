@@ -101,7 +101,7 @@ __device__ inline void project(const Corpus& corpus, const Weights& weights, con
         if (!DROPOUT) size = bag.size;
         fingerprint = team_sum(fingerprint);
         const float square = sum.dot(sum);
-        const float factor = COSINE ? rsqrtf(fmaxf(square, SMALLEST_NORM * SMALLEST_NORM)) : __powf(max(size, 1), -rule.length_power);
+        const float factor = COSINE ? inverse_length(fmaxf(square, SMALLEST_NORM * SMALLEST_NORM)) : __powf(max(size, 1), -rule.length_power);
         if (!exists) return;
         for_my_chunks([&](int slot, int chunk) { tile.vectors[index][chunk] = factor * sum.chunks[slot]; });
         if (team_lane() == 0) {

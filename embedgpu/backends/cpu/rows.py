@@ -90,6 +90,12 @@ def add_scaled(
 
 
 @inlined
+def inverse_length(square: np.float32) -> np.float32:
+    """NaN if the square has overflowed. The true 0 would wipe out the row and hide the divergence."""
+    return np.float32(1) / np.sqrt(square) + ZERO * square
+
+
+@inlined
 def cap_length(table: np.ndarray, row: int, width: int, square: np.float32, max_norm: np.float32) -> None:
     if square > max_norm * max_norm:
-        scale_row(table, row, width, max_norm / np.sqrt(square))
+        scale_row(table, row, width, max_norm * inverse_length(square))

@@ -11,6 +11,7 @@ from embedgpu.backends.cpu.rows import (
     cap_length,
     dot,
     dot_with_four,
+    inverse_length,
     prefetch_row,
     scale_row,
     weighted_sum,
@@ -145,7 +146,7 @@ def _project(weights: Weights, rule: Rule, work: Workspace) -> None:
             weights.table, work.offsets, work.feature_weights, start, stop, width, work.vectors, bag * width
         )
         if rule.cosine:
-            factor = np.float32(1) / max(np.sqrt(square), np.float32(SMALLEST_NORM))
+            factor = inverse_length(max(square, np.float32(SMALLEST_NORM**2)))
         elif stop - start <= 1:
             factor = np.float32(1)
         else:
