@@ -30,10 +30,10 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> 
     shared, ones = SHARED_MEMORY[capability], np.ones(1)
     card = SimpleNamespace(
         capability=capability, multiprocessors=56, shared_per_block=shared, shared_per_multiprocessor=shared + 1024,
-        nvrtc_version=nvrtc.getVersion(),
+        l2_bytes=4 << 20, nvrtc_version=nvrtc.getVersion(),
     )  # fmt: skip
     census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, 20, 1, 1)
-    job = Job(Settings(**settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, serial)
+    job = Job(Settings(**settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 1000, serial)
     return choose_shape(job, card)._asdict()
 
 

@@ -43,7 +43,7 @@ def uniform_job(settings: Settings) -> Job:
     none = np.empty(0, np.float32)
     corpus = Corpus(tokens, none, np.append(0, np.tile([WORDS, 1], LINES).cumsum()), 2 * np.arange(LINES + 1), none)
     profile = sample_profile(Sampler.of(corpus, settings), settings, ROWS)
-    return Job(settings, corpus, None, Census.of([corpus], settings), profile)
+    return Job(settings, corpus, None, Census.of([corpus], settings), profile, ROWS)
 
 
 def settings_for(adagrad: bool, threads: int) -> Settings:

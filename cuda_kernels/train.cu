@@ -217,14 +217,14 @@ __device__ inline void step_bag(const Corpus& corpus, const Weights& weights, co
     const int side = index >= TILE;
     const i64 first_row = side ? weights.rhs_offset : 0;
     for_each_feature(corpus, bag, side ? rule.drop_rhs : rule.drop_lhs, [&](Entry entry, int place) {
-        const i64 row = first_row + max(entry.row, 0);
-        const float2 damping = __ldg(reinterpret_cast<const float2*>(weights.damping) + row);
+        RowState& state = reinterpret_cast<RowState*>(weights.row_states)[first_row + max(entry.row, 0)];
+        const float2 damping = __ldg(&state.damping);
         // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
         if (feature_bits(~bag.dropout_key, place) * 0x1p-32f > damping.y) entry = {};
         entry.factor *= -rate * direction.factor * damping.x;
         if (ADAGRAD) {
             const float energy = __fdividef(direction.energy, damping.y);
-            entry.factor *= rsqrtf(add_to_square(weights.squares + 2 * row + side, energy, entry.row >= 0) + ADAGRAD_EPSILON);
+            entry.factor *= rsqrtf(add_to_square(state.squares + side, energy, entry.row >= 0) + ADAGRAD_EPSILON);
         }
         scatter(weights, first_row, entry, direction.vector);
     });

@@ -117,7 +117,9 @@ def test_an_example_of_weight_0_teaches_nothing(cli, topics, device):
     np.testing.assert_array_equal(table("m")[0, row], table("start")[0, row])
 
 
-@pytest.mark.parametrize("flags", ["-norm 1e30", "-norm 1e30 -loss softmax", "-shareEmb 0 -lr 3e38", "-lr 1e30 -similarity cosine"])
+@pytest.mark.parametrize(
+    "flags", ["-norm 1e30", "-norm 1e30 -loss softmax", "-shareEmb 0 -lr 3e38", "-lr 1e30 -similarity cosine"]
+)
 def test_divergence_is_reported_and_the_old_model_stays(cli, topics, device, flags):
     Path("m").write_text("previous")
     result = cli(f"{TRAIN} -device {device} -similarity dot -adagrad 0 -lr 1e9 -margin 1e30 {flags}", expect=1)

@@ -1,7 +1,6 @@
 """First pass: split a block of text into tokens, and name each by its id in the block's own vocabulary."""
 
 import math
-import mmap
 import os
 import threading
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ NOT_IN_NGRAMS = 1 << 32  # Stands in for the 32-bit hash of a label.
 # What ends a scan early.
 NUL_BYTE, NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2, 3
 
+_SLAB_BYTES = 34 << 20
 _WEIGHT_MARKER = padded(b"__weight__")
 _NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
 _NUL, _TAB, _LF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\r +-_0"
@@ -228,22 +228,23 @@ def translate(ids: np.ndarray, new_ids: np.ndarray, out: np.ndarray) -> None:
         out[i] = new_ids[np.uint32(ids[i])] if ids[i] >= 0 else ids[i]
 
 
-def _releasable_copy(array: np.ndarray) -> np.ndarray:
-    """A copy whose memory returns to the system when it is dropped, which the allocator does not promise."""
-    if array.nbytes < 1 << 16 or not hasattr(mmap, "MAP_PRIVATE"):
-        return array.copy()
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
-    copy = np.frombuffer(mmap.mmap(-1, array.nbytes, flags=flags), array.dtype)
-    copy[:] = array
-    return copy
-
-
 class Scratch(threading.local):
     """Buffers that each thread reuses from block to block, since fresh pages cost as much as filling them."""
 
     def __init__(self) -> None:
         self.table = SymbolTable()
         self._buffers: dict[str, np.ndarray] = {}
+        self._slab = np.empty(0, np.uint8)
+
+    def lasting_copy(self, array: np.ndarray) -> np.ndarray:
+        """Cut from slabs so large that they get huge pages, and return to the system when they are dropped."""
+        if not _SLAB_BYTES // 1024 < array.nbytes <= _SLAB_BYTES:
+            return array.copy()
+        if array.nbytes > len(self._slab):
+            self._slab = np.empty(_SLAB_BYTES, np.uint8)
+        copy, self._slab = self._slab[: array.nbytes].view(array.dtype), self._slab[array.nbytes + -array.nbytes % 64 :]
+        copy[:] = array
+        return copy
 
     def array(self, name: str, size: int, dtype: type) -> np.ndarray:
         if name not in self._buffers or len(self._buffers[name]) < size:
@@ -282,7 +283,7 @@ def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
     table.clear()
     table.add(Ranges(text, *(column[:entries] for column in tokens[1:])), ids=out.ids[:entries])
     return Scanned(
-        stream=Stream(*(_releasable_copy(array[:entries]) for array in out)),
+        stream=Stream(*(scratch.lasting_copy(array[:entries]) for array in out)),
         symbols=Strings(*(array.copy() for array in table.strings)).keyed(table.keys.copy()),
         counts=table.counts.copy(),
         lines=lines,

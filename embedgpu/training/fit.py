@@ -38,7 +38,7 @@ def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None,
         (shard,) = cut_into_shards(corpus, corpus.nbytes // _SAMPLE_BYTES, settings.seed, keep=1)
         sample = shard.gather(np.empty(shard.nbytes, np.uint8), 1)
     profile = sample_profile(Sampler.of(sample, settings), settings, model.tables.rows)
-    return Job(settings, corpus, validation, Census.of([corpus], settings), profile, serial)
+    return Job(settings, corpus, validation, Census.of([corpus], settings), profile, model.tables.rows, serial)
 
 
 def fit(

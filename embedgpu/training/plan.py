@@ -20,9 +20,9 @@ MIN_ROUNDS_PER_EPOCH = 4  # and each epoch this many.
 # The updates in flight on one row may add up to so many whole ones. Under SGD that is a budget for the sum of
 # their rates. Adagrad bears more, at any rate: each update shortens the next, stale or not.
 SGD_RATE_BUDGET = 0.8
-ADAGRAD_STALE_UPDATES = 512.0
+ADAGRAD_STALE_UPDATES = 256.0
 FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole steps of that length.
-LARGEST_TILE = 32
+SMALLEST_TILE, LARGEST_TILE = 16, 32
 ADAGRAD_EPSILON = 1e-6
 SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
@@ -77,6 +77,7 @@ class Job:
     validation: Corpus | None
     census: Census
     profile: Profile
+    table_rows: int
     serial: bool = False  # One batch at a time, in StarSpace's order of updates: for comparing number by number.
 
     @property
@@ -99,7 +100,7 @@ class Job:
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
         batch = min(self.settings.batch_size, self.census.examples)
-        largest = min(preferred, 2 * self.safe_width, max(8, 4 * self.negatives))
+        largest = min(preferred, 2 * self.safe_width, max(SMALLEST_TILE, 4 * self.negatives))
         return batch if self.serial else max(batch, 1 << max(1, largest).bit_length() - 1)
 
     def damping(self, stale: int) -> np.ndarray:

@@ -92,6 +92,7 @@ class Gpu:
             self.multiprocessors: int = properties["multiProcessorCount"]
             self.shared_per_block: int = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
             self.shared_per_multiprocessor: int = properties["sharedMemPerMultiprocessor"]
+            self.l2_bytes: int = properties["l2CacheSize"]
             if self.capability < OLDEST_CAPABILITY:
                 raise DeviceError(
                     f"GPU {index} ({self.name}) has compute capability {self.capability / 10}, and "

@@ -16,7 +16,7 @@ _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
 _FLOATS_PER_SECOND = 8e9  # Likewise.
 _COPY_BYTES_PER_SECOND = 1.2e10  # Gathering a shard on the host, and sending it.
 _USABLE_MEMORY_SHARE = 0.95
-MOST_WRITES_IN_FLIGHT = 512  # On one row.
+MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
 
 
@@ -24,8 +24,7 @@ class Weights(NamedTuple):
     """See `table.cuh`."""
 
     table: Any
-    squares: Any
-    damping: Any
+    row_states: Any
     sweep_order: Any
     rows: int
     hot_rows: int
@@ -33,13 +32,14 @@ class Weights(NamedTuple):
     sweep_quota: int
 
 
-def _damping(job: Job, stale: int, rows: int) -> np.ndarray:
-    """Each row's factor and chance. Their product is the job's damping."""
+def _row_states(job: Job, stale: int, rows: int) -> np.ndarray:
+    """See `RowState`. A row's factor times its chance is the job's damping."""
     factors = job.damping(stale)
     chances = np.clip(MOST_WRITES_IN_FLIGHT / (max(stale, 1e-9) * job.profile.frequency), factors, 1)
-    pairs = np.ones((rows, 2), np.float32)
-    pairs[job.profile.rows] = np.stack([factors / chances, chances], axis=1)
-    return pairs
+    states = np.zeros((rows, 4), np.float32)
+    states[:, :2] = 1
+    states[job.profile.rows, :2] = np.stack([factors / chances, chances], axis=1)
+    return states
 
 
 def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
@@ -86,8 +86,7 @@ class GpuEngine:
         hot = profile.rows[profile.rows < tables.rows][: self.in_flight]
         return Weights(
             table=gpu.upload(tables.storage),
-            squares=gpu.zeros((rows, 2), np.float32),
-            damping=gpu.upload(_damping(job, self.in_flight - self.shape.tile, rows)),
+            row_states=gpu.upload(_row_states(job, self.in_flight - self.shape.tile, rows)),
             sweep_order=gpu.upload(_sweep_order(hot, tables.rows)),
             rows=tables.rows,
             hot_rows=len(hot),

@@ -1,13 +1,15 @@
 """The compile-time constants of the training kernel, chosen from the job and the card."""
 
+import math
 from typing import NamedTuple, Protocol
 
 from embedgpu.tables import row_stride
-from embedgpu.training.plan import LARGEST_TILE, Job
+from embedgpu.training.plan import LARGEST_TILE, SMALLEST_TILE, Job
 
 _STATIC_SHARED_BYTES = 1024 + 128  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
 _LARGEST_BATCH = 256
+_L2_SHARE = 0.35
 
 
 class Card(Protocol):
@@ -15,6 +17,7 @@ class Card(Protocol):
     multiprocessors: int
     shared_per_block: int
     shared_per_multiprocessor: int
+    l2_bytes: int
     nvrtc_version: tuple[int, int]
 
 
@@ -41,7 +44,7 @@ class Shape(NamedTuple):
 
 
 def _power_of_two_from(value: float) -> int:
-    return 1 << max(0, int(-(-value // 1)) - 1).bit_length()
+    return 1 << max(0, math.ceil(value) - 1).bit_length()
 
 
 def tile_bytes(dim: int, tile: int, negatives: int) -> int:
@@ -50,22 +53,31 @@ def tile_bytes(dim: int, tile: int, negatives: int) -> int:
     return -(-((2 * tile + negatives) * per_bag + 4 * tile * ((negatives | 1) + 2)) // 16) * 16
 
 
+def _cached_width(job: Job, card: Card) -> float:
+    """The most examples in flight whose rows are still in L2 when their update comes."""
+    row_bytes = 4 * row_stride(job.settings.dim)
+    if job.table_rows * row_bytes < card.l2_bytes:
+        return math.inf
+    return _L2_SHARE * card.l2_bytes / (row_bytes * max(job.profile.rare_size, 0.1))
+
+
 def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
     """`tuning` overrides a choice, for experiments."""
     settings, profile, negatives = job.settings, job.profile, job.negatives
     room = card.shared_per_block - _STATIC_SHARED_BYTES
     chunks = -(-settings.dim // 4)
     # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
-    share = job.safe_width / card.multiprocessors
-    tile = tuning.get("tile") or min(job.tile_size(int(min(LARGEST_TILE, max(8, share / 2)))), _LARGEST_BATCH)
+    share = min(job.safe_width, _cached_width(job, card)) / card.multiprocessors
+    preferred = int(min(LARGEST_TILE, max(SMALLEST_TILE, share / 2)))
+    tile = tuning.get("tile") or min(job.tile_size(preferred), _LARGEST_BATCH)
     size = tile_bytes(settings.dim, tile, negatives)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(resident_threads, max(256, 1024 // _power_of_two_from(blocks)))
     # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
     spare = _power_of_two_from(threads / (2 * tile + negatives))
-    for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)), 16)
-    lanes = min(32, max(4, _power_of_two_from(chunks / 4), for_bags // 2, spare))
+    for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
+    lanes = min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare))
     shape = Shape(
         dim=settings.dim,
         row_stride=row_stride(settings.dim),
