@@ -43,6 +43,28 @@ COMMANDS = {
         required=("trainFile", "output"),
         options=(("output", "the corpus to write; give it to train as -trainFile"),),
     ),
+    "dataset": Command(
+        "data", "NAME [-output DIR] [-archive FILE]", "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2),
+        options=(
+            ("output", "the folder for the converted files [./NAME]"),
+            ("archive", "convert this archive instead of downloading one"),
+        ),
+    ),
+    "convert": Command(
+        "data", "TABLE -text COLUMNS [flags]", "turn a CSV, TSV or JSON Lines table into training lines", range(1, 2),
+        required=("text",),
+        options=(
+            ("text", "the columns that hold the text, separated by commas"),
+            ("labels", "the columns that hold labels"),
+            ("labelSep", "what separates several labels in one cell [none]"),
+            ("weight", "the column that holds each example's weight"),
+            ("separator", "the table's field separator, or tab [detected]"),
+            ("encoding", "the table's encoding [detected]"),
+            ("output", "the file to write [standard output]"),
+            ("fileFormat", "labelDoc makes each text column a document [fastText]"),
+            ("label", "the prefix to give labels [__label__]"),
+        ),
+    ),
     "shims": Command("shims", "DIR", "write executables named like StarSpace's into a folder", range(1, 2)),
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings", range(2)),
     "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches"),
@@ -57,10 +79,10 @@ def overview() -> str:
 
 def usage(name: str) -> str:
     command = COMMANDS[name]
-    text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary.capitalize()}."
+    text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary[0].upper()}{command.summary[1:]}."
     if command.options:
         text += "\n\n" + "\n".join(f"  -{flag:21}{description}" for flag, description in command.options)
-    if command.required:
+    if "[flags]" in command.arguments and command.module in ("commands", "prepare"):
         return f"{text} Every flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
     return text
 
