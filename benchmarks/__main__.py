@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import embedgpu
-from benchmarks import ceiling, commands, pytorch, quality, scale
+from benchmarks import ceiling, commands, pytorch, quality, scale, search
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
@@ -26,6 +26,7 @@ SUITES = {
     "ranking": scale.ranking,
     "growth": scale.growth,
     "streaming": scale.streaming,
+    "search": search.better_settings,
     "huge": scale.huge,
 }
 

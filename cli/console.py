@@ -33,6 +33,11 @@ def _clear_of_progress_bar() -> contextlib.AbstractContextManager[None]:
     return tqdm.tqdm.external_write_mode(file=sys.stderr) if tqdm and sys.stderr.isatty() else contextlib.nullcontext()
 
 
+def status_on_stderr(wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """For when stdout must hold nothing but a result."""
+    return contextlib.redirect_stdout(sys.stderr) if wanted else contextlib.nullcontext()
+
+
 def say(*lines: str) -> None:
     """Print status lines. A reader that has gone away must not cost the user a training run."""
     try:

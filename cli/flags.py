@@ -77,6 +77,12 @@ def require(arguments: Arguments, *flags: str) -> None:
         raise UsageError(f"{' and '.join(missing)} must be given.")
 
 
+def parse_choice(arguments: Arguments, flag: str, choices: Sequence[str], default: str) -> str:
+    if (choice := arguments.options.get(flag, default)) not in choices:
+        raise UsageError(f"-{flag} must be {' or '.join(choices)}, not {choice!r}.")
+    return choice
+
+
 def parse_count(name: str, text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise UsageError(f"{name} must be a whole number, 0 or more, not {text!r}.")

@@ -32,6 +32,41 @@ COMMANDS = {
     "test": Command(
         "commands", "-testFile FILE -model MODEL [flags]", "rank a test set's answers", required=("testFile", "model")
     ),
+    "predict": Command(
+        "inference",
+        "MODEL [FILE] [-K 5] [-basedoc FILE] [-excludeInput 1]",
+        "give each line its best labels or documents",
+        range(1, 3),
+        options=(("format", "tsv or jsonl [tsv]"), ("output", "the file to write [standard output]")),
+    ),
+    "embed": Command(
+        "inference",
+        "MODEL [FILE] -output FILE.npy",
+        "give each line a vector",
+        range(1, 3),
+        required=("output",),
+        options=(("output", "the NumPy file to write"), ("side", "lhs for inputs, rhs for candidates [lhs]")),
+    ),
+    "export": Command(
+        "model_files",
+        "MODEL OUTPUT [-format F]",
+        "convert a model to another format",
+        range(2, 3),
+        options=(("format", "starspace, safetensors, tsv, vec, or projector for a folder [by OUTPUT's ending]"),),
+    ),
+    "info": Command("model_files", "MODEL", "describe a model", range(1, 2)),
+    "plot": Command(
+        "model_files",
+        "MODEL -output FILE.png",
+        "draw the training curves and a map of the vectors",
+        range(1, 2),
+        required=("output",),
+        options=(
+            ("output", "the picture to write: .png, .svg or .pdf"),
+            ("among", "labels or words [labels, if there are any]"),
+            ("points", "how many of the most frequent to draw [200]"),
+        ),
+    ),
     "embed_doc": Command("tools", "MODEL [FILE]", "print a vector for each line", range(1, 3)),
     "query_nn": Command("tools", "MODEL [K]", "print the symbols nearest to each line", range(1, 3)),
     "query_predict": Command("tools", "MODEL K [BASEDOC]", "print the best candidates for each line", range(2, 4)),
@@ -44,14 +79,20 @@ COMMANDS = {
         options=(("output", "the corpus to write; give it to train as -trainFile"),),
     ),
     "dataset": Command(
-        "data", "NAME [-output DIR] [-archive FILE]", "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2),
+        "data",
+        "NAME [-output DIR] [-archive FILE]",
+        "download and convert ag_news, fb15k, lastfm or cooking",
+        range(1, 2),
         options=(
             ("output", "the folder for the converted files [./NAME]"),
             ("archive", "convert this archive instead of downloading one"),
         ),
     ),
     "convert": Command(
-        "data", "TABLE -text COLUMNS [flags]", "turn a CSV, TSV or JSON Lines table into training lines", range(1, 2),
+        "data",
+        "TABLE -text COLUMNS [flags]",
+        "turn a CSV, TSV or JSON Lines table into training lines",
+        range(1, 2),
         required=("text",),
         options=(
             ("text", "the columns that hold the text, separated by commas"),

@@ -1,11 +1,11 @@
 """Showing training: StarSpace's lines on stdout, and on stderr a bar for a terminal or plain lines for a log."""
 
 import logging
-import sys
-from typing import Any
 
 from embedgpu.cli.console import remark, say
-from embedgpu.training.loop import Ending, Epoch, Observer, Progress
+from embedgpu.history import Epoch
+from embedgpu.training.bar import BarObserver, can_show_bar
+from embedgpu.training.loop import Ending, Observer, Progress
 
 log = logging.getLogger("embedgpu")
 LOG_INTERVAL_SECONDS = 5
@@ -39,12 +39,7 @@ class ConsoleObserver(Observer):
         self._epoch_lines = epoch_lines
         self._pending: list[str] = []  # A slice can hold many epochs; they are printed together.
         self._logged_at = 0.0
-        self._bar: Any = None
-        self._bar_type: Any = None
-        if sys.stderr.isatty():
-            from tqdm import tqdm
-
-            self._bar_type = tqdm
+        self._bar = BarObserver() if can_show_bar() else None
 
     def epoch_started(self, index: int, rate: float, rate_drop: float) -> None:
         self._pending.append(f"Training epoch {index}: {rate:g} {rate_drop:g}")
@@ -56,12 +51,8 @@ class ConsoleObserver(Observer):
 
     def advanced(self, progress: Progress) -> None:
         self._flush()
-        if self._bar_type:
-            if self._bar is None:
-                self._bar = self._bar_type(total=progress.total, unit=" examples", unit_scale=True, dynamic_ncols=True)
-            self._bar.set_description_str(f"epoch {progress.epoch}", refresh=False)
-            self._bar.set_postfix_str(f"loss {progress.error:.5f}, lr {progress.rate:.5f}", refresh=False)
-            self._bar.update(progress.done - self._bar.n)
+        if self._bar:
+            self._bar.advanced(progress)
         elif progress.seconds - self._logged_at >= LOG_INTERVAL_SECONDS and progress.done < progress.total:
             self._logged_at = progress.seconds
             remark(log_line(progress))
@@ -71,14 +62,14 @@ class ConsoleObserver(Observer):
             self._pending.append(_ENDINGS[ending])
         self.advanced(progress)
         self.stopped()
-        if not self._bar_type:
+        if not self._bar:
             remark(log_line(progress))
         log.info(f"trained on {progress.done:,} examples in {progress.seconds:.6f} s")
 
     def stopped(self) -> None:
         self._flush()
         if self._bar is not None:
-            self._bar.close()
+            self._bar.stopped()
 
     def _flush(self) -> None:
         if self._pending and self._epoch_lines:

@@ -9,9 +9,9 @@ from embedgpu.cli.console import remark, say
 from embedgpu.cli.flags import show
 from embedgpu.corpus import Corpus
 from embedgpu.dictionary import Dictionary
-from embedgpu.evaluation import Metrics
 from embedgpu.formats import files
 from embedgpu.formats.files import Format
+from embedgpu.metrics import Metrics
 from embedgpu.model_data import ModelData
 from embedgpu.settings import SPECS, FilePath, Settings
 from embedgpu.text import reader
@@ -63,8 +63,8 @@ def _shape(model: ModelData, verbose: bool) -> None:
             )
 
 
-def loaded(source: Source, corpus: Corpus) -> Corpus:
-    say(f"Loading data from file : {source.name}", f"Total number of examples loaded : {corpus.lines}")
+def loaded(name: str, corpus: Corpus) -> Corpus:
+    say(f"Loading data from file : {name}", f"Total number of examples loaded : {corpus.lines}")
     return corpus
 
 
@@ -73,7 +73,7 @@ def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus
     say("Start to initialize starspace model.", f"Build dict from input file : {source.name}")
     dictionary, corpus = training.read()
     remark("\n".join((f"Read {dictionary.token_count // 1_000_000}M words", *_sizes(dictionary))))
-    loaded(source, corpus)
+    loaded(source.name, corpus)
     model = ModelData.untrained(settings, dictionary)
     _shape(model, verbose)
     return model, corpus
@@ -98,7 +98,7 @@ def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files
 
 
 def load_examples(source: Source, model: ModelData) -> Corpus:
-    return loaded(source, reader.read_examples(source, model.settings, model.dictionary))
+    return loaded(source.name, reader.read_examples(source, model.settings, model.dictionary))
 
 
 def candidates(found: Candidates, basedoc: FilePath | None) -> None:
@@ -123,4 +123,17 @@ def metrics(result: Metrics) -> None:
         "Evaluation Metrics : ",
         f"hit@1: {result.hit_at_1:g} hit@10: {result.hit_at_10:g} hit@20: {result.hit_at_20:g} "
         f"hit@50: {result.hit_at_50:g} mean ranks : {result.mean_rank:g} Total examples : {result.examples}",
+    )
+
+
+def more_metrics(result: Metrics) -> None:
+    line = f"MRR: {result.mrr:g}"
+    if result.precision_at_k is not None:
+        line += f" precision@{result.k}: {result.precision_at_k:g} recall@{result.k}: {result.recall_at_k:g}"
+    say(
+        line,
+        *(
+            f"precision: {scores.precision:<9g} recall: {scores.recall:<9g} F1: {scores.f1:<9g} support: {scores.support:<7} {label}"
+            for label, scores in result.per_label.items()
+        ),
     )

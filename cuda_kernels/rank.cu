@@ -1,6 +1,6 @@
 // Projecting bags and ranking candidates. Nothing here depends on a compile-time setting.
 //
-// Vectors are rows of `width` floats: a multiple of 16, padded with zeros.
+// Vectors are rows of `width` floats: for scoring a multiple of 16, padded with zeros.
 #include "random.cuh"
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;

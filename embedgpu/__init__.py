@@ -1,6 +1,6 @@
 """StarSpace embeddings, trained on the GPU or the CPU.
 
-The names in `__all__` are the public API. Submodules are internal, except `embedgpu.starwrap`.
+The names in `__all__` are the public API. Submodules are internal, except `embedgpu.sklearn` and `embedgpu.starwrap`.
 """
 
 import importlib
@@ -16,25 +16,34 @@ from embedgpu.errors import (
     OutputError,
     ResourceError,
     SettingsError,
+    TrainingInterrupted,
 )
 
 if TYPE_CHECKING:
     from embedgpu.api import load, train
-    from embedgpu.evaluation import Metrics
+    from embedgpu.history import Coverage, Epoch
+    from embedgpu.metrics import LabelScores, Metrics
     from embedgpu.model import Model
+    from embedgpu.search import Index, Predictions
 
 __version__ = "0.1.0"
 __all__ = [
+    "Coverage",
     "DataError",
     "DeviceError",
     "DivergenceError",
     "EmbedGPUError",
+    "Epoch",
+    "Index",
+    "LabelScores",
     "Metrics",
     "Model",
     "ModelFileError",
     "OutputError",
+    "Predictions",
     "ResourceError",
     "SettingsError",
+    "TrainingInterrupted",
     "load",
     "train",
 ]
@@ -43,7 +52,17 @@ __all__ = [
 if not (Path(__file__).parent / "cuda_kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
-_LAZY_MODULES = {"load": "api", "train": "api", "Metrics": "evaluation", "Model": "model"}
+_LAZY_MODULES = {
+    "load": "api",
+    "train": "api",
+    "Coverage": "history",
+    "Epoch": "history",
+    "LabelScores": "metrics",
+    "Metrics": "metrics",
+    "Model": "model",
+    "Index": "search",
+    "Predictions": "search",
+}
 
 
 def __getattr__(name: str) -> Any:

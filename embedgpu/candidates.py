@@ -1,6 +1,9 @@
 """The things that a query is ranked against: every label, or the lines of a base document file."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +16,7 @@ from embedgpu.errors import DataError, SettingsError
 from embedgpu.model_data import ModelData
 from embedgpu.settings import FilePath
 from embedgpu.text.assemble import BLANK
+from embedgpu.text.memory import LinesInMemory, column
 from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source
 from embedgpu.text.symbols import offsets_of
@@ -36,6 +40,26 @@ def fingerprints(bags: Bags) -> np.ndarray:
     return out
 
 
+class Owned(NamedTuple):
+    """Pairs of a query and the key of a candidate."""
+
+    owners: np.ndarray
+    keys: np.ndarray
+
+    def _hashes(self) -> np.ndarray:
+        return self.keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self.owners.astype(np.uint64)
+
+    def _take(self, which: np.ndarray) -> "Owned":
+        return Owned(self.owners[which], self.keys[which])
+
+    def distinct(self) -> "Owned":
+        return self._take(np.unique(self._hashes(), return_index=True)[1])
+
+    def without(self, other: "Owned") -> "Owned":
+        unwanted, hashes = np.sort(other._hashes()), self._hashes()
+        return self._take(np.searchsorted(unwanted, hashes, "left") == np.searchsorted(unwanted, hashes, "right"))
+
+
 @dataclass(frozen=True, eq=False)
 class Candidates:
     bags: Bags
@@ -48,17 +72,19 @@ class Candidates:
         return cls(Bags.of_rows(words + labels), True, labels)
 
     @classmethod
-    def from_file(cls, path: FilePath, model: ModelData) -> "Candidates":
-        corpus, verdicts = read_documents(Source.single(path), model.settings, model.dictionary)
+    def from_source(cls, source: Source, model: ModelData) -> "Candidates":
+        corpus, verdicts = read_documents(source, model.settings, model.dictionary)
         kept = np.flatnonzero((verdicts != BLANK) | (np.diff(corpus.bag_starts) > 0))
         if not len(kept):
-            raise DataError(f"The base documents file '{path}' is empty.")
+            raise DataError(f"There are no candidates: '{source.name}' is empty.")
         return cls(Bags.of_corpus(corpus).take(kept), False, kept)
 
     @classmethod
-    def of(cls, model: ModelData, basedoc: FilePath | None) -> "Candidates":
-        if basedoc:
-            return cls.from_file(basedoc, model)
+    def of(cls, model: ModelData, basedoc: FilePath | Iterable[str] | None) -> "Candidates":
+        if isinstance(basedoc, str | os.PathLike):
+            return cls.from_source(Source.single(basedoc), model)
+        if basedoc is not None:
+            return cls.from_source(LinesInMemory("basedoc", (), column(basedoc, "basedoc")), model)
         if model.settings.label_doc:
             raise SettingsError(
                 "A labelDoc model has no labels to rank. Give the candidates, one per line, with -basedoc."
@@ -75,8 +101,11 @@ class Candidates:
             return fingerprints(bags)
         return bags.tokens[np.where(bags.spans[:, 1] > bags.spans[:, 0], bags.spans[:, 0], bags.spans[:, 2])]
 
-    def matching(self, queries: int, owners: np.ndarray, keys: np.ndarray) -> Exclusions:
+    def matching(self, queries: int, *parts: Owned) -> Exclusions:
         """For each query, the candidates that have one of the keys that it owns."""
+        if not parts:
+            return Exclusions.none(queries)
+        owners, keys = map(np.concatenate, zip(*parts, strict=True))
         own_keys = self.keys(self.bags)
         order = np.argsort(own_keys, kind="stable")
         by_owner = np.argsort(owners, kind="stable")

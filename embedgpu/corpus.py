@@ -109,6 +109,13 @@ class Bags(NamedTuple):
         start, stop = (used.min(), used.max()) if len(used) else (0, 0)
         return Bags(self.tokens[start:stop], self.weights[start:stop], self.spans - start)
 
+    def flattened(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every feature's bag and row."""
+        starts, stops = self.spans.reshape(-1, 2).T
+        return np.repeat(np.arange(2 * self.size) // 2, stops - starts), self.tokens[
+            expand_ranges(starts, stops - starts)
+        ]
+
     def rows(self, index: int) -> list[int]:
         start, stop, resume, end = self.spans[index].tolist()
         return self.tokens[start:stop].tolist() + self.tokens[resume:end].tolist()

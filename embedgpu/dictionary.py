@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from embedgpu.corpus import Bags
+from embedgpu.settings import Settings
 from embedgpu.text.scan import Spelling
-from embedgpu.text.symbols import Ranges, Strings, SymbolTable
+from embedgpu.text.symbols import Ranges, Strings, SymbolTable, pack_strings
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +24,31 @@ class Dictionary:
 
     @classmethod
     def from_counts(
-        cls, seen: SymbolTable, label_prefix: bytes, min_words: int, min_labels: int
+        cls, symbols: Strings, counts: np.ndarray, is_label: np.ndarray, settings: Settings
     ) -> tuple["Dictionary", np.ndarray]:
-        """Keep the frequent symbols, most frequent first. Also returns their ids in `seen`."""
-        is_label = seen.strings.start_with(label_prefix)
-        words = _by_count(np.flatnonzero(~is_label & (seen.counts >= min_words)), seen.counts)
-        labels = _by_count(np.flatnonzero(is_label & (seen.counts >= min_labels)), seen.counts)
+        """Keep the frequent symbols, most frequent first. Also returns their places in `symbols`."""
+        words = _by_count(np.flatnonzero(~is_label & (counts >= settings.min_count)), counts)
+        labels = _by_count(np.flatnonzero(is_label & (counts >= settings.min_count_label)), counts)
         kept = np.concatenate([words, labels])
-        return cls(seen.strings.take(kept), seen.counts[kept], len(words), int(seen.counts.sum())), kept
+        return cls(symbols.take(kept), counts[kept], len(words), int(counts.sum())), kept
+
+    @classmethod
+    def empty(cls, spelling: Spelling) -> "Dictionary":
+        return cls(pack_strings([]), np.empty(0, np.int64), 0, 0, spelling)
+
+    def with_spelling(self, spelling: Spelling) -> "Dictionary":
+        return replace(self, spelling=spelling)
+
+    def grown(
+        self, symbols: Strings, counts: np.ndarray, is_label: np.ndarray, settings: Settings
+    ) -> tuple["Dictionary", np.ndarray]:
+        """Add new words after the words, and new labels after the labels. Also returns the old symbols' new ids."""
+        added, _ = Dictionary.from_counts(symbols, counts, is_label, settings)
+        old, new, words = np.arange(len(self)), len(self) + np.arange(len(added)), self.word_count
+        order = np.concatenate([old[:words], new[: added.word_count], old[words:], new[added.word_count :]])
+        joined = self.symbols.followed_by(added.symbols).take(order), np.append(self.counts, added.counts)[order]
+        sizes = words + added.word_count, self.token_count + added.token_count
+        return Dictionary(*joined, *sizes, self.spelling), np.flatnonzero(order < len(self))
 
     def __len__(self) -> int:
         return self.symbols.size
@@ -56,6 +74,22 @@ class Dictionary:
         """The ids of strings, -1 for those that are unknown."""
         table, ids = self._index
         return ids[table.find(strings)]
+
+    def find_in_free_text(self, strings: Ranges) -> np.ndarray:
+        """Where labels came apart from the text, no token is one."""
+        ids = self.find(strings)
+        return np.where(ids < self.word_count, ids, np.int32(-1)) if self.spelling.literal else ids
+
+    @functools.cached_property
+    def _label_ids(self) -> dict[bytes, int]:
+        ids = np.arange(self.word_count, len(self))
+        return dict(zip(self.symbols.take(ids).as_list(), ids.tolist(), strict=True))
+
+    def find_label(self, name: bytes, prefix: bytes) -> int:
+        """The id of a label, or -1. One that came from a file may be named with its prefix or without."""
+        if not self.spelling.literal and name in self._label_ids:
+            return self._label_ids[name]
+        return self._label_ids.get(prefix + name, -1)
 
 
 class BagSpeller:

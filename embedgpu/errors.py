@@ -1,5 +1,7 @@
 """The failures a user can cause or repair. Each message names the cause."""
 
+from typing import Any
+
 
 class EmbedGPUError(Exception):
     """Base of every error that embedgpu raises on purpose."""
@@ -31,3 +33,10 @@ class ResourceError(EmbedGPUError, MemoryError):
 
 class DivergenceError(EmbedGPUError, ArithmeticError):
     """Weights became infinite or NaN."""
+
+
+class TrainingInterrupted(KeyboardInterrupt):
+    """Ctrl-C came during training."""
+
+    model: Any = None
+    """From `embedgpu.train`: a `Model` with the work so far."""

@@ -1,7 +1,7 @@
 """Testing a model: the rank of each example's answer among the candidates."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,97 +9,123 @@ import numpy as np
 from embedgpu import atomic
 from embedgpu.backends.base import Backend, Exclusions, Ranking
 from embedgpu.backends.choice import on_best_device
-from embedgpu.candidates import Candidates
-from embedgpu.corpus import Bags, Corpus
-from embedgpu.dictionary import BagSpeller
+from embedgpu.candidates import Candidates, Owned, fingerprints
+from embedgpu.corpus import Bags, Corpus, expand_ranges
 from embedgpu.errors import SettingsError
+from embedgpu.metrics import Metrics, hits_among, label_scores
 from embedgpu.model_data import ModelData
+from embedgpu.prediction_file import prediction_text
 from embedgpu.ranking import Ranker, cpu_seconds
 from embedgpu.sampling import one_pair_per_line
 from embedgpu.settings import FilePath, Settings
 from embedgpu.timing import phase
 
 
-@dataclass(frozen=True)
-class Metrics:
-    """hit@k is the share of examples whose answer ranks k-th or better."""
+class Request(NamedTuple):
+    """What a test should do beyond ranking each answer."""
 
-    hit_at_1: float
-    hit_at_10: float
-    hit_at_20: float
-    hit_at_50: float
-    mean_rank: float
-    examples: int
-
-
-class Listing(NamedTuple):
-    """What to write to a prediction file."""
-
-    path: FilePath
-    k: int
-    exclude_lhs: bool
+    k: int = 5
+    prediction_file: FilePath | None = None
+    exclude_lhs: bool = False  # From the listing only.
+    exclude_input: bool = False  # From the ranks too.
+    known: Sequence[Corpus] = ()  # True examples, whose answers do not compete for the same input.
+    top_k_metrics: bool = False
 
 
-def require_testable(settings: Settings) -> None:
+def require_testable(settings: Settings, filtered: bool = False) -> None:
     if settings.train_mode == 5:
         raise SettingsError("Test is undefined in trainMode 5, which has no answers. Give another -trainMode.")
+    if filtered and settings.train_mode not in (0, 4):
+        raise SettingsError(
+            "Filtering by known answers needs a fixed input, as in trainMode 0 or 4. Try -excludeInput 1."
+        )
 
 
-def input_items(corpus: Corpus, inputs: Bags) -> tuple[np.ndarray, Bags]:
-    """The labels or documents that are part of each line's input, with the line that each is from."""
+def _items(corpus: Corpus, candidates: Candidates, within: Bags | None = None) -> Owned:
+    """Each line's labels or documents, or those that are part of one side of its pair."""
     lines = np.repeat(np.arange(corpus.lines), np.diff(corpus.line_starts))
-    starts, (a, b, c, d) = corpus.bag_starts[:-1], inputs.spans[lines].T
-    inside = ((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d))
-    inside[corpus.line_starts[:-1]] = False
-    return lines[inside], Bags.of_corpus(corpus).take(inside)
+    chosen = np.ones(len(lines), bool)
+    if within:
+        starts, (a, b, c, d) = corpus.bag_starts[:-1], within.spans[lines].T
+        chosen = ((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d))
+    chosen[corpus.line_starts[:-1]] = False
+    return Owned(lines[chosen], candidates.keys(Bags.of_corpus(corpus).take(chosen)))
 
 
-def ranks_of(ranking: Ranking, seed: int) -> np.ndarray:
-    """A seeded coin decides each tie."""
-    return 1 + ranking.better.astype(np.int64) + np.random.default_rng(seed).binomial(ranking.tied, 0.5)
+def _known_answers(inputs: Bags, known: Sequence[Corpus], mode: int, candidates: Candidates) -> Owned:
+    """For each input, the answers that any of the corpora give to it."""
+    prints, keys = [], []
+    for corpus in known:
+        left, right = one_pair_per_line(corpus, mode, 0)
+        answers = _items(corpus, candidates, right if mode == 4 else None)
+        prints.append(fingerprints(left)[answers.owners])
+        keys.append(answers.keys)
+    order = np.argsort(all_prints := np.concatenate(prints))
+    first, stop = (np.searchsorted(all_prints[order], fingerprints(inputs), side) for side in ("left", "right"))
+    return Owned(
+        np.repeat(np.arange(inputs.size), stop - first), np.concatenate(keys)[order[expand_ranges(first, stop - first)]]
+    )
 
 
-def evaluate(model: ModelData, corpus: Corpus, candidates: Candidates, listing: Listing | None = None) -> Metrics:
+def evaluate(model: ModelData, corpus: Corpus, candidates: Candidates, request: Request = Request()) -> Metrics:  # noqa: B008
     inputs, answers = one_pair_per_line(corpus, model.settings.train_mode, model.settings.seed)
-    ranks = rank_answers(model, corpus, inputs, answers, candidates, listing)
-    hit_at_1, hit_at_10, hit_at_20, hit_at_50 = (float(np.mean(ranks <= k)) for k in (1, 10, 20, 50))
-    return Metrics(hit_at_1, hit_at_10, hit_at_20, hit_at_50, float(ranks.mean()), len(ranks))
+    return evaluate_pairs(model, corpus, inputs, answers, candidates, request)[0]
 
 
-def rank_answers(
-    model: ModelData, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, listing: Listing | None
-) -> np.ndarray:
-    """Rank one given pair for each line. An answer does not compete with itself."""
-    owners, keys = np.arange(corpus.lines), candidates.keys(answers)
-    excluded = candidates.matching(corpus.lines, owners, keys)
-    unlisted: Exclusions | None = None
-    if listing and listing.exclude_lhs:
-        lines, items = input_items(corpus, inputs)
-        unlisted = candidates.matching(corpus.lines, np.append(owners, lines), np.append(keys, candidates.keys(items)))
+def evaluate_pairs(
+    model: ModelData, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
+) -> tuple[Metrics, np.ndarray]:
+    """The metrics and the ranks, for one given pair of each line. An answer does not compete with itself."""
+    mode, lines = model.settings.train_mode, corpus.lines
+    answer_keys = Owned(np.arange(lines), candidates.keys(answers))
+    withheld = [_items(corpus, candidates, inputs)] if request.exclude_input else []
+    if request.known:
+        withheld.append(_known_answers(inputs, [corpus, *request.known], mode, candidates))
+    truth = _items(corpus, candidates, answers if mode else None).distinct() if request.top_k_metrics else answer_keys
+    # Each pass ranks once, with its own candidates left out.
+    passes = {"ranks": candidates.matching(lines, answer_keys, *withheld)}
+    if request.prediction_file and request.exclude_lhs:
+        passes["listing"] = candidates.matching(lines, answer_keys, _items(corpus, candidates, inputs), *withheld)
+    if request.top_k_metrics:
+        passes["top"] = candidates.matching(lines, *(each.without(truth) for each in withheld))
 
-    def rank(backend: Backend) -> tuple[Ranking, Ranking]:
+    def rank(backend: Backend) -> dict[str, Ranking]:
         with phase("ranking"):
-            ranker, k = Ranker(backend, model, candidates.bags), listing.k if listing else 0
-            ranking = ranker.rank(inputs, answers, k, excluded)
-            return ranking, ranker.rank(inputs, answers, k, unlisted) if unlisted else ranking
+            ranker, listed = Ranker(backend, model, candidates.bags), request.k if request.prediction_file else 0
+            return {
+                name: ranker.rank(inputs, answers, request.k if name == "top" else listed, excluded)
+                for name, excluded in passes.items()
+            }
 
-    seconds = cpu_seconds(model, corpus.lines, candidates.size, len(corpus.tokens) + len(candidates.bags.tokens))
-    ranking, listed = on_best_device(model.settings, seconds, rank)
-    if listing:
+    seconds = len(passes) * cpu_seconds(model, lines, candidates.size, len(corpus.tokens) + len(candidates.bags.tokens))
+    results = on_best_device(model.settings, seconds, rank)
+    if request.prediction_file:
         with phase("writing predictions"):
-            atomic.write_files({listing.path: _prediction_text(model, inputs, answers, candidates, listed, listing.k)})
-    return ranks_of(ranking, model.settings.seed)
+            listing = results.get("listing", results["ranks"])
+            text = prediction_text(model.dictionary, inputs, answers, candidates.bags, listing, request.k)
+            atomic.write_files({request.prediction_file: text})
+    coins = np.random.default_rng(model.settings.seed).binomial(results["ranks"].tied, 0.5)
+    ranks = 1 + results["ranks"].better.astype(np.int64) + coins
+    metrics = Metrics.of_ranks(ranks)
+    if request.top_k_metrics:
+        metrics = _with_top_k(metrics, model, candidates, results["top"].top_ids, truth, request.k)
+    return metrics, ranks
 
 
-def _prediction_text(
-    model: ModelData, inputs: Bags, answers: Bags, candidates: Candidates, ranking: Ranking, k: int
-) -> Iterator[bytes]:
-    speller = BagSpeller(model.dictionary)
-    spell_candidate = speller.cached(candidates.bags)
-    for example, answer_score in enumerate(ranking.answer_scores.tolist()):
-        top = zip(ranking.top_scores[example].tolist(), ranking.top_ids[example].tolist(), strict=True)
-        entries = [(score, b"--", spell_candidate(index)) for score, index in top if index >= 0]
-        answer = speller.spell(answers, example)
-        entries.insert(sum(score >= answer_score for score, _, _ in entries), (answer_score, b"++", answer))
-        yield b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (example, speller.spell(inputs, example), answer)
-        yield b"".join(b"(%s) [%g]\t%s\n" % (mark, score, text) for score, mark, text in entries[:k]) + b"\n"
+def _with_top_k(
+    metrics: Metrics, model: ModelData, candidates: Candidates, top_ids: np.ndarray, truth: Owned, k: int
+) -> Metrics:
+    true_ids: Exclusions = candidates.matching(len(top_ids), truth)
+    if not (k and len(true_ids.ids)):
+        return dataclasses.replace(metrics, k=k)
+    hits = hits_among(top_ids, true_ids, candidates.size)
+    # A document that stands twice among the candidates is still one answer.
+    found = Owned(np.nonzero(hits)[0], candidates.keys(candidates.bags)[top_ids[hits]]).distinct()
+    words = model.dictionary.word_count
+    per_label = (
+        label_scores(top_ids, hits, true_ids, lambda label: model.name_of(words + label))
+        if candidates.are_labels
+        else {}
+    )
+    precision, recall = float(hits.sum() / max(1, (top_ids >= 0).sum())), len(found.owners) / len(truth.owners)
+    return dataclasses.replace(metrics, k=k, precision_at_k=precision, recall_at_k=recall, per_label=per_label)

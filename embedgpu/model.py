@@ -1,56 +1,223 @@
 """A trained model."""
 
 import dataclasses
-from typing import Any
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
 
 from embedgpu import atomic, evaluation
 from embedgpu.candidates import Candidates
-from embedgpu.evaluation import Listing, Metrics
-from embedgpu.formats import files
+from embedgpu.corpus import Bags
+from embedgpu.errors import DataError, SettingsError
+from embedgpu.formats import files, tensors
+from embedgpu.history import Coverage, Epoch
+from embedgpu.metrics import Label, Metrics
 from embedgpu.model_data import ModelData
-from embedgpu.settings import SPECS, FilePath
-from embedgpu.text.reader import read_examples
+from embedgpu.ranking import cpu_seconds, finite
+from embedgpu.search import Backends, Index, Predictions
+from embedgpu.settings import SPECS, FilePath, make_settings
+from embedgpu.text.memory import LabelledTexts, LinesInMemory, as_data, column, read_data
+from embedgpu.text.queries import read_lines
+from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source
+
+Texts = str | Iterable[str] | Iterable[bytes] | None
+
+
+def _read_only(table: np.ndarray) -> np.ndarray:
+    view = table.view()
+    view.flags.writeable = False
+    return view
 
 
 class Model:
-    """Vectors for words and labels. Get one from `embedgpu.train` or `embedgpu.load`."""
+    """Vectors for words and labels. Get one from `embedgpu.train` or `embedgpu.load`.
 
-    def __init__(self, data: ModelData) -> None:
-        self._data = data
+    A model never changes, so any number of threads may query it. `device` defaults to the one it was made with.
+    """
+
+    def __init__(self, data: ModelData, coverage: Coverage | None = None) -> None:
+        self._data, self._backends = data, Backends(data)
+        self._indexes: dict[str, Index] = {}
+        self.coverage = coverage
+        """After continued training: how much of the data the starting model knew."""
 
     def __repr__(self) -> str:
         dictionary = self._data.dictionary
-        return f"<embedgpu.Model: {dictionary.word_count:,} words, {dictionary.label_count:,} labels, dim {self._data.settings.dim}>"
+        return f"<embedgpu.Model: {dictionary.word_count:,} words, {dictionary.label_count:,} labels, dim {self.dim}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The safetensors file, which says nothing of a device."""
+        return {"file": b"".join(tensors.pieces(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored, *rest = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))
+        Model.__init__(
+            self, ModelData(make_settings(stored), *rest), state["coverage"] and Coverage(**state["coverage"])
+        )
+
+    @property
+    def dim(self) -> int:
+        return self._data.settings.dim
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords of `train` that a model file keeps."""
+        return self._data.settings.stored()
+
+    @property
+    def history(self) -> list[Epoch]:
+        return list(self._data.history)
+
+    @functools.cached_property
+    def words(self) -> tuple[str, ...]:
+        """They name the first rows of the tables."""
+        return tuple(map(str, map(self._data.name_of, range(self._data.dictionary.word_count))))
+
+    @functools.cached_property
+    def labels(self) -> tuple[Label, ...]:
+        """They name the rows after the words, and are spelled as they were given."""
+        return tuple(map(self._data.name_of, range(self._data.dictionary.word_count, len(self._data.dictionary))))
+
+    @property
+    def lhs_table(self) -> np.ndarray:
+        """The rows that inputs are summed from, read-only: words, labels, then n-gram buckets."""
+        return _read_only(self._data.tables.lhs)
+
+    @property
+    def rhs_table(self) -> np.ndarray:
+        """The rows that candidates are summed from. With `share_emb` they are the same."""
+        return _read_only(self._data.tables.rhs)
 
     def save(self, path: FilePath) -> None:
-        """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise it is StarSpace's."""
+        """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise StarSpace's."""
         targets = {path: files.Format.for_path(path)}
         atomic.check_output(path)
         files.warn_of_omissions(targets, self._data.settings)
         files.save(self._data, targets)
 
+    def embed(
+        self, texts: Texts = None, *, labels: Any = None, side: Literal["lhs", "rhs"] = "lhs", device: str | None = None,
+        on_gpu: bool = False,
+    ) -> Any:  # fmt: skip
+        """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
+        if side not in ("lhs", "rhs"):
+            raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
+        bags, table = self._bags(texts, labels), self._data.tables.storage[-(side == "rhs")]
+        if on_gpu:
+            if device == "cpu":
+                raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
+            named = [each for each in (device, self._data.settings.device) if each and each.startswith("gpu")]
+            return self._backends.get([*named, "gpu"][0]).project(table, bags, self._data.settings, padded=False).array
+        backend = self._backends.get(self._checked(device), cpu_seconds(self._data, 0, 0, len(bags.tokens)))
+        return finite(backend.to_host(backend.project(table, bags, self._data.settings)))
+
+    def index(self, documents: FilePath | Iterable[str], *, device: str | None = None) -> Index:
+        """Embed documents, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
+        if isinstance(documents, str | os.PathLike):
+            lines = read_lines(Source.single(documents), self._data, interactive=False)
+            texts = [text.decode(errors="surrogateescape") for batch in lines for text in batch.texts]
+        else:
+            texts = list(column(documents, "candidates"))
+        index = Index(
+            self._data,
+            Candidates.from_source(LinesInMemory("the candidates", (), texts), self._data),
+            texts.__getitem__,
+        )
+        index._ranker(self._backends.get(self._checked(device)))
+        return index
+
+    def predict(
+        self, texts: Texts = None, k: int = 5, *, labels: Any = None, candidates: Index | FilePath | Iterable[str] | None = None,
+        exclude_input: bool = False, device: str | None = None,
+    ) -> Predictions:  # fmt: skip
+        """The k best labels, or `candidates`, for each text. `labels` adds labels to each input."""
+        if candidates is None:
+            index = self._symbols("labels", side=-1)
+            if self._data.settings.label_doc or not len(index):
+                raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
+        else:
+            index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
+        if index._model is not self._data:
+            raise SettingsError("These candidates were embedded by another model.")
+        return index._search(
+            self._backends, self._checked(device), self._bags(texts, labels), SPECS["k"].check(k), exclude_input
+        )
+
+    def nearest(
+        self, texts: Texts = None, k: int = 5, *, labels: Any = None, among: Literal["all", "words", "labels"] = "all",
+        exclude_input: bool = True, device: str | None = None,
+    ) -> Predictions:  # fmt: skip
+        """The k symbols nearest to each text, on the input's side. `indices` are rows of `lhs_table`."""
+        if among not in ("all", "words", "labels"):
+            raise SettingsError(f"among must be 'all', 'words' or 'labels', not {among!r}")
+        index = self._symbols(among, side=0)
+        return index._search(
+            self._backends, self._checked(device), self._bags(texts, labels), SPECS["k"].check(k), exclude_input
+        )
+
     def evaluate(
         self,
-        data: FilePath,
+        data: FilePath | Iterable[str] | None = None,
         *,
-        basedoc: FilePath | None = None,
-        prediction_file: FilePath | None = None,
+        labels: Any = None,
+        basedoc: FilePath | Iterable[str] | None = None,
         k: int = 5,
+        filter_by: FilePath | Iterable[FilePath | Iterable[str]] = (),
+        exclude_input: bool = False,
+        prediction_file: FilePath | None = None,
         exclude_lhs: bool = False,
         seed: int = 0,
         device: str | None = None,
     ) -> Metrics:
-        """Rank the answer of each line of `data` among the labels, or among the lines of `basedoc`."""
-        model = self._running_with(seed=seed, device=device)
-        evaluation.require_testable(model.settings)
-        source, listing = Source.examples(data, model.settings), None
-        if prediction_file:
-            atomic.check_output(prediction_file, [*source.paths, basedoc])
-            listing = Listing(prediction_file, SPECS["k"].check(k), exclude_lhs)
-        candidates = Candidates.of(model, basedoc)
-        return evaluation.evaluate(model, read_examples(source, model.settings, model.dictionary), candidates, listing)
+        """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
-    def _running_with(self, **changes: Any) -> ModelData:
-        changes = {name: value for name, value in changes.items() if value is not None}
-        return self._data.with_settings(dataclasses.replace(self._data.settings, **changes))
+        `filter_by` lists data sets of true examples: their answers to the same input do not compete.
+        """
+        settings = dataclasses.replace(self._data.settings, seed=seed, device=device or self._data.settings.device)
+        model, known = (
+            self._data.with_settings(settings),
+            [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by),
+        )
+        evaluation.require_testable(settings, bool(known))
+        sources = [as_data(data, labels, None, settings), *(as_data(each, None, None, settings) for each in known)]
+        if prediction_file:
+            named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
+            atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
+        candidates = Candidates.of(model, basedoc)
+        corpus, *others = (read_data(source, settings, model.dictionary) for source in sources)
+        request = evaluation.Request(SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True)
+        return evaluation.evaluate(model, corpus, candidates, request)
+
+    @staticmethod
+    def _checked(device: str | None) -> str | None:
+        return device and SPECS["device"].check(device)
+
+    def _bags(self, texts: Texts, labels: Any) -> Bags:
+        model = self._data
+        if texts is None and labels is None:
+            raise DataError("Give texts, labels or both.")
+        several = [texts] if isinstance(texts, str | bytes) else texts
+        if labels is None:
+            source = LinesInMemory("the texts", (), column(several, "texts"))
+            return Bags.of_corpus(read_documents(source, model.settings, model.dictionary).corpus)
+        corpus = (
+            LabelledTexts(several, labels)
+            .scan(model.settings, model.dictionary.spelling, keep_all=True)
+            .build(model.dictionary)
+        )
+        return Bags.between(corpus.tokens, corpus.weights, corpus.bag_starts[corpus.line_starts])
+
+    def _symbols(self, among: str, side: int) -> Index:
+        """Rows as candidates. On the right-hand side, indices count from the first label."""
+        key, dictionary = f"{among} {side}", self._data.dictionary
+        if key not in self._indexes:
+            first = dictionary.word_count if among == "labels" else 0
+            rows = np.arange(first, dictionary.word_count if among == "words" else len(dictionary))
+            skip, name_of = first if side else 0, self._data.name_of
+            candidates = Candidates(Bags.of_rows(rows), True, rows - skip)
+            self._indexes[key] = Index(self._data, candidates, lambda index: name_of(skip + index), side)
+        return self._indexes[key]

@@ -68,6 +68,8 @@ class Settings:
         "train writes this file and a .tsv beside it; test reads it")
     init_model: FilePath | None = _setting(None, "initModel", _FILES,
         "start from this model's weights and dictionary")
+    grow_dictionary: bool = _setting(False, "growDictionary", _FILES,
+        "with initModel, add the data's new words and labels; always so for a .vec file")
     validation_file: FilePath | None = _setting(None, "validationFile", _FILES,
         "examples whose loss is measured after each epoch")
     compress_file: str = _setting("", "compressFile", _FILES,
@@ -140,6 +142,8 @@ class Settings:
         "weight of the examples that trainWord adds", _NOT_NEGATIVE, _RECORDED)
     validation_patience: int = _setting(10, "validationPatience", _TRAINING,
         "stop when more epochs than this were worse than the best", _NOT_NEGATIVE)
+    keep_best: bool = _setting(False, "keepBest", _TRAINING,
+        "end with the weights of the epoch that had the lowest validation error")
     max_train_time: int = _setting(8_640_000, "maxTrainTime", _TRAINING,
         "seconds after which training stops and saves", _NOT_NEGATIVE)
     save_every_epoch: bool = _setting(False, "saveEveryEpoch", _TRAINING,
@@ -197,9 +201,17 @@ class Flags(Settings):
     prediction_file: FilePath | None = _setting(None, "predictionFile", _TEST,
         "write each example's best candidates here")
     k: int = _setting(5, "K", _TEST,
-        "candidates listed per example", _NOT_NEGATIVE)
+        "candidates listed per example, and the k of precision and recall", _NOT_NEGATIVE)
     exclude_lhs: bool = _setting(False, "excludeLHS", _TEST,
         "leave the input's own labels out of the listing")
+    exclude_input: bool = _setting(False, "excludeInput", _TEST,
+        "the input's own labels or documents do not compete at all, as a recommender needs")
+    filter_by: str = _setting("", "filterBy", _TEST,
+        "files of true examples, separated by commas; their answers to the same input do not compete")
+    all_metrics: bool = _setting(False, "allMetrics", _TEST,
+        "also print MRR, precision and recall at K, and each label's scores")
+    json: FilePath | None = _setting(None, "json", _TEST,
+        "write all metrics here as JSON; with - nothing else goes to standard output")
     verbose: bool = _setting(False, "verbose", _RUN,
         "report the table's shape and the time of each phase")
     debug: bool = _setting(False, "debug", _RUN,

@@ -32,8 +32,9 @@ from embedgpu.training.preflight import check_training_run
 __all__ = ["Matrix", "args", "starSpace"]
 
 Matrix = np.ndarray
+_NOT_OFFERED = ("filter_by", "all_metrics", "json", "grow_dictionary")
 _STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb")
-_SPECS = {spec.flag: spec for spec in SPECS.values()}
+_SPECS = {spec.flag: spec for spec in SPECS.values() if spec.name not in _NOT_OFFERED}
 
 
 class args:
@@ -58,7 +59,13 @@ class args:
         return {_SPECS[flag].name: _SPECS[flag].check(getattr(self, flag)) for flag in flags}
 
     def _adopt(self, values: Mapping[str, Any]) -> None:
-        vars(self).update({SPECS[name].flag: value for name, value in values.items() if value is not None})
+        vars(self).update(
+            {
+                SPECS[name].flag: value
+                for name, value in values.items()
+                if value is not None and name not in _NOT_OFFERED
+            }
+        )
 
 
 class starSpace:
@@ -77,6 +84,7 @@ class starSpace:
         model, corpus = transcript.new_model(training, flags.verbose)
         self._args._adopt(training.given)
         self._use(model)
+        assert isinstance(training.source, Source)
         self._corpora[_corpus_key(training.source, model.settings)] = corpus
         if flags.validation_file:
             self._examples(flags.validation_file)
@@ -97,7 +105,7 @@ class starSpace:
         corpus = self._examples(self._required("trainFile"))
         validation = self._examples(settings.validation_file) if settings.validation_file else None
         if settings.save_every_epoch:
-            check_training_run(settings, None)
+            check_training_run(settings)
 
         def save(suffix: str) -> None:
             transcript.save(model, files.with_tsv(self._required("model"), suffix))
@@ -113,14 +121,14 @@ class starSpace:
             self._searchers.clear()
 
     def evaluate(self) -> None:
-        flags, model, listing = self._flags(), self._model(), None
+        flags, model = self._flags(), self._model()
         evaluation.require_testable(model.settings)
         if flags.prediction_file:
             atomic.check_output(flags.prediction_file, [flags.test_file, flags.basedoc])
-            listing = evaluation.Listing(flags.prediction_file, flags.k, flags.exclude_lhs)
+        request = evaluation.Request(flags.k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
         corpus = self._examples(self._required("testFile"))
         self.loadBaseDocs()
-        transcript.metrics(evaluation.evaluate(model, corpus, self._current_candidates(), listing))
+        transcript.metrics(evaluation.evaluate(model, corpus, self._current_candidates(), request))
 
     def loadBaseDocs(self) -> None:
         self._candidates.clear()

@@ -13,7 +13,7 @@ from helpers import CASES, assert_same_but_for_rounding, bag, lines_of, load, me
 from embedgpu.candidates import Candidates
 from embedgpu.cli import flags
 from embedgpu.corpus import Bags
-from embedgpu.evaluation import Listing, rank_answers
+from embedgpu.evaluation import Request, evaluate_pairs
 from embedgpu.formats import files
 from embedgpu.settings import only_settings
 from embedgpu.text.reader import read_examples
@@ -188,8 +188,8 @@ def test_test_with_random_pairs(case, run, execute, device):
     corpus = read_examples(Source.single(given["test_file"]), model.settings, model.dictionary)
     spans = np.array(list(recorded_spans(corpus, model, (case / run["writes"][0]).read_bytes())))
     inputs, answers = (Bags(corpus.tokens, corpus.weights, spans[:, side].copy()) for side in range(2))
-    listing = Listing("replayed.txt", given.get("k", 5), given.get("exclude_lhs", False))
-    ranks = rank_answers(model, corpus, inputs, answers, Candidates.of(model, given.get("basedoc")), listing)
+    request = Request(given.get("k", 5), "replayed.txt", given.get("exclude_lhs", False))
+    _, ranks = evaluate_pairs(model, corpus, inputs, answers, Candidates.of(model, given.get("basedoc")), request)
     assert ranks.tolist() == right["ranks_for_recorded_draws"]
     assert_same_but_for_rounding(Path("replayed.txt").read_bytes(), (case / right["predictions"]).read_bytes())
 

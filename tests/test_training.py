@@ -132,13 +132,15 @@ def test_divergence_is_reported_and_the_old_model_stays(cli, topics, device, fla
 def test_init_model_continues_from_every_format_and_onto_itself(cli, topics, device, start):
     model = embedgpu.train("train.txt", dim=16, device="cpu")
     model.save(start)
-    before = table(start).copy()
+    before, names = table(start).copy(), symbols(load(start))
     Path("more.txt").write_text(topic_lines(100, 5) + "newword w1_1 __label__1\n")
     result = cli(
         f"train -trainFile more.txt -initModel {start} -model {start} -lr 1e-4 -epoch 1 -loss softmax -device {device}"
     )
-    assert "1 words and labels" in result.err
-    assert 0 < np.abs(table(start) - before).max() < 0.05
+    assert ("1 were added" if start == "first.vec" else "1 words and labels are new") in result.err
+    after = load(start)
+    rows = [symbols(after).index(name) for name in names]
+    assert 0 < np.abs(after.tables.storage[:, rows] - before).max() < 0.05
 
 
 @pytest.mark.parametrize("text", ["a __label__x", "a __label__x\nb __label__y\nc __label__z"])
@@ -160,6 +162,6 @@ def test_python_api(topics, device):
     assert Path("predictions.txt").read_text().count("\n(") == 200
     model.save("model.safetensors")
     for name in ("saved", "saved.tsv", "model.safetensors"):
-        assert embedgpu.load(name).evaluate("test.txt", device=device) == metrics
+        assert embedgpu.load(name).evaluate("test.txt", k=2, device=device) == metrics
     with pytest.raises(embedgpu.SettingsError, match="Did you mean neg_search_limit"):
         embedgpu.train("train.txt", negSearchLimit=5)

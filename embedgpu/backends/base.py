@@ -93,8 +93,8 @@ class Backend(Protocol):
 
     def engine(self, job: Job, tables: Tables) -> Engine: ...
 
-    def project(self, table: np.ndarray, bags: Bags, settings: Settings) -> Vectors:
-        """Sum and normalise each bag's rows. `table` is one side of `Tables.storage`."""
+    def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
+        """Sum and normalise each bag's rows. `table` is one side of `Tables.storage`. `rank` needs `padded`."""
 
     def to_host(self, vectors: Vectors) -> np.ndarray: ...
 

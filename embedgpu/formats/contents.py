@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu.dictionary import Dictionary
 from embedgpu.errors import SettingsError
+from embedgpu.history import Epoch
 from embedgpu.memory import host_memory_limit, require_memory
 from embedgpu.settings import SPECS, OnLoad, Settings
 from embedgpu.tables import Tables
@@ -15,6 +17,7 @@ from embedgpu.text.scan import Spelling
 from embedgpu.text.symbols import Strings
 
 FORMAT_VERSION = 1
+_MOST_EPOCHS = 10_000
 _CR = ord("\r")
 
 
@@ -28,14 +31,21 @@ class Contents(NamedTuple):
     stored: dict[str, Any]
     dictionary: Dictionary
     tables: Tables
+    history: list[Epoch]
 
 
-def describe(stored: dict[str, Any], dictionary: Dictionary) -> dict[str, Any]:
-    """What embedgpu's own formats keep as JSON."""
-    return {"version": FORMAT_VERSION, "settings": stored, "spelling": dataclasses.asdict(dictionary.spelling)}
+def describe(stored: dict[str, Any], dictionary: Dictionary, history: Sequence[Epoch] = ()) -> dict[str, Any]:
+    """What embedgpu's own formats keep as JSON. A long history is thinned out evenly."""
+    kept = history[:: -(len(history) // _MOST_EPOCHS + 1)][::-1]
+    return {
+        "version": FORMAT_VERSION,
+        "settings": stored,
+        "spelling": dataclasses.asdict(dictionary.spelling),
+        "history": list(map(dataclasses.astuple, kept)),
+    }
 
 
-def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling]:
+def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list[Epoch]]:
     try:
         description = json.loads(text)
         if description["version"] > FORMAT_VERSION:
@@ -43,8 +53,12 @@ def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling]:
         stored = dict(description["settings"])
         if any(SPECS[name].on_load is OnLoad.FORGOTTEN for name in stored):
             raise Damaged("its stored settings are damaged")
-        return stored, Spelling(**{name: bool(value) for name, value in description["spelling"].items()})
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        history = [
+            Epoch(int(index), float(error), None if validation is None else float(validation))
+            for index, error, validation in description["history"]
+        ]
+        return stored, Spelling(**{name: bool(value) for name, value in description["spelling"].items()}), history
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise Damaged("its stored settings are cut short or damaged") from error
 
 

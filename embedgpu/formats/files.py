@@ -110,7 +110,15 @@ def _read(path: FilePath, settings: Settings) -> tuple[Contents, Format]:
         raise Damaged(f"its signature is {head.partition(bytes(1))[0]!r}, and only STARSPACE-2018-2 is known")
     if framing.recognises(head):
         return tensors.read(data), Format.SAFETENSORS
-    return vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads), Format.TSV
+    contents, has_header = vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads)
+    return contents, Format.VEC if has_header else Format.TSV
+
+
+def merged_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    merged, overruled = merge_stored(stored, given)
+    for note in overruled:
+        log.warning(note)
+    return make_settings(merged)
 
 
 def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
@@ -122,11 +130,19 @@ def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
         raise ModelFileError(f"Model file '{path}' cannot be loaded: {error}.") from error
     except READ_FAILURES as error:
         raise ModelFileError(f"Model file '{path}' cannot be opened: {describe_failure(error)}.") from error
-    merged, overruled = merge_stored(contents.stored, given)
-    for note in overruled:
-        log.warning(note)
-    settings, tables = make_settings(merged), contents.tables
+    # Word vectors have no labels, so training can only start from them by adding some.
+    settings, tables = (
+        merged_settings(contents.stored, {"grow_dictionary": kind is Format.VEC, **given}),
+        contents.tables,
+    )
     if not kind.is_complete and (lacking := _omissions(settings)):
         log.warning(f"'{path}' is text and lacks {lacking}; random values stand in. The binary model has them")
         tables = tables.extended(len(contents.dictionary) + settings.ngram_rows, settings)
-    return Opened(ModelData(settings, contents.dictionary, tables), kind, contents.stored)
+    return Opened(ModelData(settings, contents.dictionary, tables, contents.history), kind, contents.stored)
+
+
+def load_as_stored(path: FilePath, given: Mapping[str, Any]) -> Opened:
+    """Like `load`, but the model also keeps the rate, loss and so on that it was trained with."""
+    opened = load(path, given)
+    settings = make_settings(opened.stored | merge_stored(opened.stored, given)[0])
+    return opened._replace(model=opened.model.with_settings(settings))

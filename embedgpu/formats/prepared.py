@@ -139,7 +139,7 @@ class Prepared:
             self._framed = framing.Framed(map_file(file))
             if _KIND not in self._framed.metadata:
                 raise Damaged("it is a safetensors file, but neither text nor a prepared corpus")
-            self._stored, self._spelling = contents.parse_description(self._framed.metadata[_KIND])
+            self._stored, self._spelling, _ = contents.parse_description(self._framed.metadata[_KIND])
             self._settings = contents.checked_settings(self._stored)
 
     @contextlib.contextmanager

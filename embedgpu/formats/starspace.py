@@ -14,6 +14,7 @@ from embedgpu.compiled.jit import compiled
 from embedgpu.dictionary import Dictionary
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.history import Epoch
 from embedgpu.model_data import ModelData
 from embedgpu.tables import Tables
 from embedgpu.text.symbols import Strings, gather_strings
@@ -58,7 +59,7 @@ def pieces(model: ModelData, threads: int) -> Iterator[Any]:
         yield b"[%d,%d](" % (len(table), settings.dim)
         yield from rows.format_bracketed_rows(table, settings.dim, threads)
         yield b")"
-    yield _TRAILER + json.dumps(contents.describe(settings.stored(), dictionary)).encode() + b"\n"
+    yield _TRAILER + json.dumps(contents.describe(settings.stored(), dictionary, model.history)).encode() + b"\n"
 
 
 @compiled
@@ -152,12 +153,13 @@ def read(data: np.ndarray, threads: int) -> Contents:
     symbols, counts = contents.words_first(symbols, counts, types == 1, storage)
 
     spelling = contents.starspace_spelling(symbols, empty_tokens=True)
+    history: list[Epoch] = []
     if (trailer := reader.peek(reader.remaining)).strip():
         if not trailer.startswith(_TRAILER):
             raise Damaged("what follows its table is cut short or damaged")
-        remembered, spelling = contents.parse_description(trailer[len(_TRAILER) :])
+        remembered, spelling, history = contents.parse_description(trailer[len(_TRAILER) :])
         stored = remembered | stored
         contents.checked_settings(stored)
     return Contents(
-        stored, Dictionary(symbols, counts, word_count, token_count, spelling), Tables(storage, settings.dim)
+        stored, Dictionary(symbols, counts, word_count, token_count, spelling), Tables(storage, settings.dim), history
     )

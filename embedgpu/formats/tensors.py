@@ -21,7 +21,9 @@ def pieces(model: ModelData, threads: int) -> Iterator[Any]:
     if not model.tables.shared:
         tensors["rhs"] = model.tables.rhs
     layouts = {name: (array.shape, array.dtype) for name, array in tensors.items()}
-    header, starts = framing.frame(_KIND, contents.describe(model.settings.stored(), model.dictionary), layouts)
+    header, starts = framing.frame(
+        _KIND, contents.describe(model.settings.stored(), model.dictionary, model.history), layouts
+    )
     yield header
     for array in map(tensors.__getitem__, starts):
         for part in chunks(len(array), _ELEMENTS_PER_PIECE // math.prod(array.shape[1:])):
@@ -32,7 +34,7 @@ def read(data: np.ndarray) -> Contents:
     framed = framing.Framed(data)
     if _KIND not in framed.metadata:
         raise Damaged("it is a safetensors file, but not an embedgpu model")
-    stored, spelling = contents.parse_description(framed.metadata[_KIND])
+    stored, spelling, history = contents.parse_description(framed.metadata[_KIND])
     settings, dictionary = contents.checked_settings(stored), framed.dictionary(spelling)
     sides = [framed.tensor(name, np.float32, 2) for name in (["lhs"] if settings.share_emb else ["lhs", "rhs"])]
     shape = len(dictionary) + settings.ngram_rows, settings.dim
@@ -42,4 +44,4 @@ def read(data: np.ndarray) -> Contents:
         storage = np.lib.stride_tricks.as_strided(sides[0], (len(sides), *shape), (sides[0].nbytes, *sides[0].strides))
     else:  # Another program has written the file again, in its own order.
         storage = np.stack(sides)
-    return Contents(stored, dictionary, Tables(storage, settings.dim))
+    return Contents(stored, dictionary, Tables(storage, settings.dim), history)

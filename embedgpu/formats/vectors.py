@@ -11,14 +11,13 @@ import numpy as np
 
 from embedgpu.compiled.jit import compiled
 from embedgpu.dictionary import Dictionary
-from embedgpu.errors import OutputError
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.model_data import ModelData
 from embedgpu.tables import Tables
 from embedgpu.text.diagnose import quote
 from embedgpu.text.source import utf8_chunks
-from embedgpu.text.symbols import Strings, SymbolTable, gather_strings
+from embedgpu.text.symbols import Strings, SymbolTable, gather_strings, pack_strings
 
 log = logging.getLogger("embedgpu")
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
@@ -26,11 +25,11 @@ _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> Strings:
     symbols = model.dictionary.symbols
-    for byte in forbidden:
-        if len(found := np.flatnonzero(symbols.data[: symbols.starts[-1]] == byte)):
-            symbol = symbols.at(int(np.searchsorted(symbols.starts, found[0], "right")) - 1)
-            raise OutputError(f"The {format_name} format cannot hold the symbol {quote(symbol)}. Use another format.")
-    return symbols
+    if not any((symbols.data[: symbols.starts[-1]] == byte).any() for byte in forbidden):
+        return symbols
+    log.warning(f"{format_name} cannot hold the white space in some symbols; it is written as %09, %0A or %20")
+    pattern = re.compile(b"[%s]" % forbidden)
+    return pack_strings(pattern.sub(lambda match: b"%%%02X" % match[0][0], symbol) for symbol in symbols.as_list())
 
 
 def tsv_pieces(model: ModelData, threads: int) -> Iterator[Any]:
@@ -88,7 +87,8 @@ def _first_of_each(symbols: Strings, storage: np.ndarray, name: str) -> tuple[St
     return symbols.take(first), np.ascontiguousarray(storage[:, first])
 
 
-def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> Contents:
+def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tuple[Contents, bool]:
+    """Also returns whether the file has word2vec's header."""
     data = _as_utf8(data)
     starts, stops, numbers = _lines(data, threads)
     head = [data[start:stop].tobytes() for start, stop in zip(starts[:2], stops[:2], strict=True)]
@@ -130,4 +130,4 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> Cont
     symbols, counts = contents.words_first(symbols, np.ones(symbols.size, np.int64), is_label, storage)
     spelling = contents.starspace_spelling(symbols, empty_tokens=bool((np.diff(symbols.starts) == 0).any()))
     dictionary = Dictionary(symbols, counts, int((~is_label).sum()), symbols.size, spelling)
-    return Contents({"dim": dim}, dictionary, Tables(storage, dim))
+    return Contents({"dim": dim}, dictionary, Tables(storage, dim), []), first_row is not head[0]

@@ -36,7 +36,7 @@ def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: bool) -> tup
     """The lines as one block, and the dictionary's id for each of their distinct tokens."""
     rules = Rules.of(model.settings, model.dictionary.spelling, free_text=True)._replace(**changed_rules)
     text = tokenize(lines.source_name, [[b"\n".join(lines.texts), b"\n"]], rules, 1, lines.first_number)
-    return text, model.dictionary.find(text.seen.ranges)
+    return text, model.dictionary.find_in_free_text(text.seen.ranges)
 
 
 def _with_optional_weights(

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,20 +12,20 @@ from embedgpu.corpus import Corpus, Extent
 from embedgpu.dictionary import Dictionary
 from embedgpu.errors import DataError
 from embedgpu.parallel import usable_threads
-from embedgpu.settings import INT32_MAX, Settings
+from embedgpu.settings import Settings
 from embedgpu.text import diagnose
 from embedgpu.text.assemble import OVERFLOW, VERDICTS, Layout
 from embedgpu.text.build import Allocator, Loaded, allocate_in_memory, build_corpus
 from embedgpu.text.scan import Rules, Spelling
 from embedgpu.text.source import Source
-from embedgpu.text.symbols import SymbolTable
+from embedgpu.text.symbols import Strings, SymbolTable
 from embedgpu.text.tokens import Keeper, Tokenized, keep_in_memory, tokenize
 from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu")
 
 
-def _tokenize_source(
+def tokenize_source(
     source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = keep_in_memory
 ) -> Tokenized:
     threads = usable_threads(settings.thread)
@@ -64,39 +65,54 @@ def read_training_data(
     allocate: Callable[[Dictionary, Extent], Corpus] = lambda _, extent: allocate_in_memory(extent),
 ) -> tuple[Dictionary, Corpus]:
     """Build a new dictionary and the examples from one input."""
-    text = _tokenize_source(source, settings, Spelling(), keep=keep)
-    prefix = os.fsencode(settings.label)
-    dictionary, kept = Dictionary.from_counts(text.seen, prefix, settings.min_count, settings.min_count_label)
+    text = tokenize_source(source, settings, Spelling(), keep=keep)
+    symbols = text.seen.strings
+    dictionary, kept = Dictionary.from_counts(
+        symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), settings
+    )
+    del symbols
     if len(text.seen) and not len(dictionary):
         raise DataError(
             f"Empty vocabulary: no token of '{source.name}' occurs more than {text.seen.counts.max()} times. "
             "Try a smaller -minCount and -minCountLabel."
         )
-    if len(dictionary) + settings.ngram_rows > INT32_MAX:
-        raise DataError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
     rows = np.full(len(text.seen), -1, np.int32)
     rows[kept] = np.arange(len(kept))
     text.seen = SymbolTable()
     return dictionary, _examples(text, rows, dictionary, settings, functools.partial(allocate, dictionary))
 
 
+class Scan(NamedTuple):
+    """Examples that have been read, and wait for their dictionary."""
+
+    symbols: Strings
+    counts: np.ndarray
+    is_label: np.ndarray
+    rows_in: Callable[[Dictionary], np.ndarray]  # Each symbol's id, or -1.
+    build: Callable[[Dictionary], Corpus]  # Unknown tokens vanish. It can be called once.
+
+
 @phase("reading")
-def read_examples(source: Source, settings: Settings, dictionary: Dictionary, report_unknown: bool = False) -> Corpus:
-    """Read examples with a dictionary that exists. Unknown tokens vanish."""
-    text = _tokenize_source(source, settings, dictionary.spelling)
-    rows = dictionary.find(text.seen.ranges)
-    if report_unknown and (unknown := np.count_nonzero(rows < 0)):
-        share = text.seen.counts[rows < 0].sum() / text.seen.counts.sum()
-        log.warning(
-            f"'{source.name}': {unknown:,} words and labels ({share:.1%} of the tokens) "
-            f"are not in the loaded model and are ignored"
-        )
-    return _examples(text, rows, dictionary, settings)
+def scan_examples(source: Source, settings: Settings, spelling: Spelling) -> Scan:
+    text = tokenize_source(source, settings, spelling)
+
+    def rows_in(dictionary: Dictionary) -> np.ndarray:
+        return dictionary.find(text.seen.ranges)
+
+    def build(dictionary: Dictionary) -> Corpus:
+        return _examples(text, rows_in(dictionary), dictionary, settings)
+
+    symbols = text.seen.strings
+    return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), rows_in, build)
+
+
+def read_examples(source: Source, settings: Settings, dictionary: Dictionary) -> Corpus:
+    return scan_examples(source, settings, dictionary.spelling).build(dictionary)
 
 
 @phase("reading")
 def read_documents(source: Source, settings: Settings, dictionary: Dictionary) -> Loaded:
     """Read free text: each line, blank or not, is one bag."""
-    text = _tokenize_source(source, settings, dictionary.spelling, free_text=True)
-    rows = dictionary.find(text.seen.ranges)
+    text = tokenize_source(source, settings, dictionary.spelling, free_text=True)
+    rows = dictionary.find_in_free_text(text.seen.ranges)
     return build_corpus(text, rows, Layout.of(settings, dictionary, free_text=True), usable_threads(settings.thread))

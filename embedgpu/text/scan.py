@@ -30,10 +30,12 @@ _EACH_BYTE = np.uint64(0x0101010101010101)
 
 @dataclass(frozen=True)
 class Spelling:
-    """Where a loaded model needs text split as StarSpace splits it."""
+    """Where a model's text departs from the usual rules: StarSpace trained it, or it came from memory."""
 
     empty_tokens: bool = False  # Each extra space yields a token.
     carriage_returns: bool = False  # CR is an ordinary byte.
+    literal: bool = False  # Labels came apart from the text, in which nothing was markup.
+    integer_labels: bool = False
 
 
 class Rules(NamedTuple):
@@ -49,6 +51,7 @@ class Rules(NamedTuple):
     weighted_lines: bool
     empty_tokens: bool
     carriage_returns: bool
+    literal: bool
 
     @classmethod
     def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False) -> "Rules":
@@ -63,6 +66,7 @@ class Rules(NamedTuple):
             weighted_lines=not settings.label_doc and not free_text,
             empty_tokens=spelling.empty_tokens,
             carriage_returns=spelling.carriage_returns,
+            literal=spelling.literal and (free_text or settings.label_doc),
         )
 
 
@@ -185,7 +189,9 @@ def _scan(
             return int(np.int64(entries)), lines, loose_weights, NUL_BYTE, start, stop
         if stop > start or rules.empty_tokens:
             if rules.hash_tokens:
-                is_label = _starts_with(text, start, stop, rules.label_prefix, len(rules.label_prefix))
+                is_label = not rules.literal and _starts_with(
+                    text, start, stop, rules.label_prefix, len(rules.label_prefix)
+                )
                 out.hashes[entries] = NOT_IN_NGRAMS if is_label else token_hash(text, start, stop)
             is_marker = find_markers and _has_weight_marker(text, start, stop)
             key_stop, weight = stop, np.float32(1)
@@ -270,6 +276,7 @@ def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
     text = scratch.array("text", size + 2 * PADDING, np.uint8)
     np.concatenate([np.frombuffer(piece, np.uint8) for piece in (*block, bytes(2 * PADDING))], out=text)
     separators, find_markers = _survey(text, size)
+    find_markers &= not rules.literal
     most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1))
     out = Stream(
         ids=scratch.array("ids", most_entries, np.int32),

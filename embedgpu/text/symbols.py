@@ -46,6 +46,10 @@ class Strings(NamedTuple):
     def take(self, indices: np.ndarray) -> "Strings":
         return gather_strings(self.data, self.starts[indices], self.starts[indices + 1])
 
+    def followed_by(self, other: "Strings") -> "Strings":
+        size = self.starts[-1]
+        return Strings(np.append(self.data[:size], other.data), np.append(self.starts, size + other.starts[1:]))
+
     def start_with(self, prefix: bytes) -> np.ndarray:
         found = np.flatnonzero(np.diff(self.starts) >= len(prefix))
         for offset, byte in enumerate(prefix):

@@ -8,12 +8,13 @@ import numpy as np
 from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import on_best_device
 from embedgpu.corpus import Corpus
-from embedgpu.errors import DataError
+from embedgpu.errors import DataError, SettingsError, TrainingInterrupted
+from embedgpu.history import Epoch
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import usable_threads
 from embedgpu.sampling import Census, Sampler
 from embedgpu.timing import phase
-from embedgpu.training.loop import Epoch, EpochLoop, Observer, divergence
+from embedgpu.training.loop import EpochLoop, Observer, divergence
 from embedgpu.training.notices import explain_settings
 from embedgpu.training.plan import Job
 from embedgpu.training.profile import sample_profile
@@ -22,10 +23,6 @@ from embedgpu.training.trainer import Trainer, make_trainer
 
 log = logging.getLogger("embedgpu")
 _SAMPLE_BYTES = 1 << 25
-
-
-class TrainingInterrupted(KeyboardInterrupt):
-    """Ctrl-C came during training. The model's tables hold the work so far."""
 
 
 def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
@@ -42,11 +39,22 @@ def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None,
 
 
 def fit(
-    model: ModelData, corpus: Corpus, validation: Corpus | None, observer: Observer, save: Callable[[str], None]
-) -> list[Epoch]:
-    """Train the model's tables in place. `save` writes a checkpoint, given the suffix of its name."""
+    model: ModelData,
+    corpus: Corpus,
+    validation: Corpus | None,
+    observer: Observer,
+    save: Callable[[str], None],
+    review: Callable[[Epoch], bool] | None = None,
+) -> None:
+    """Train the model's tables in place.
+
+    `save` writes a checkpoint, given the suffix of its name. `review` sees each epoch, and can stop the run.
+    """
     settings = model.settings
-    explain_settings(settings, corpus)
+    explain_settings(settings, corpus, validation is not None)
+    if settings.keep_best and validation is None:
+        raise SettingsError("-keepBest needs validation data, from -validationFile.")
+    best: list[tuple[Epoch, np.ndarray]] = []
 
     def start(backend: Backend) -> Trainer:
         return make_trainer(job, backend.engine(job, model.tables))
@@ -60,15 +68,31 @@ def fit(
         write_back()
         save(f"_epoch{epoch}" if settings.save_temp_model else "")
 
+    def after_epoch(epoch: Epoch) -> bool:
+        is_best = settings.keep_best and all(
+            (epoch.validation_error or 0) < (rival.validation_error or 0) for rival, _ in best
+        )
+        if is_best or review:
+            write_back()
+        if is_best:
+            best[:] = [(epoch, model.tables.storage.copy())]
+        return bool(review and review(epoch))
+
     if settings.epoch == 0:
         on_best_device(settings, 0, lambda backend: None)
-        return []
+        return
     with phase("planning"):
         job = plan_job(model, corpus, validation)
     with phase("starting the device"):
         trainer = on_best_device(settings, job.cpu_seconds, start)
     log.debug(f"tiles of {trainer.engine.tile_size} examples, {trainer.engine.in_flight:,} examples in flight")
-    loop = EpochLoop(trainer, observer, checkpoint if settings.save_every_epoch else None)
+    loop = EpochLoop(
+        trainer,
+        observer,
+        checkpoint if settings.save_every_epoch else None,
+        after_epoch if review or settings.keep_best else None,
+        model.history,
+    )
     try:
         with phase("training"):
             loop.run()
@@ -79,4 +103,6 @@ def fit(
         raise TrainingInterrupted from interrupt
     finally:
         trainer.close()
-    return loop.history
+    for epoch, storage in best:
+        log.info(f"keeping the weights of epoch {epoch.index}, which had the lowest validation error")
+        model.tables.storage[:] = storage

@@ -4,12 +4,12 @@ import enum
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from embedgpu.errors import DivergenceError
+from embedgpu.history import Epoch
 from embedgpu.sampling import Census
 from embedgpu.settings import Settings
 from embedgpu.training.trainer import Trainer
@@ -22,6 +22,7 @@ class Ending(enum.Enum):
     FINISHED = enum.auto()
     OUT_OF_PATIENCE = enum.auto()
     OUT_OF_TIME = enum.auto()
+    ASKED_TO_STOP = enum.auto()
 
 
 class Progress(NamedTuple):
@@ -32,15 +33,6 @@ class Progress(NamedTuple):
     rate: float
     error: float  # So far in this epoch.
     seconds: float
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """What one epoch came to. An error is the mean, over batches, of a batch's summed loss."""
-
-    index: int
-    train_error: float
-    validation_error: float | None
 
 
 class Observer:
@@ -70,7 +62,16 @@ def divergence(settings: Settings) -> DivergenceError:
 
 
 class EpochLoop:
-    def __init__(self, trainer: Trainer, observer: Observer, checkpoint: Callable[[int], None] | None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        observer: Observer,
+        checkpoint: Callable[[int], None] | None = None,
+        review: Callable[[Epoch], bool] | None = None,
+        history: list[Epoch] | None = None,
+    ) -> None:
+        """`checkpoint` runs before each epoch but the first. `review` runs after each, and can stop the run."""
+        self._review, self._asked_to_stop = review, False
         self._job, self._trainer, self._observer, self._checkpoint = trainer.job, trainer, observer, checkpoint
         self._settings = settings = trainer.job.settings
         self._tiles = trainer.tiles
@@ -80,7 +81,7 @@ class EpochLoop:
         self._epoch_loss = self._error = 0.0
         self._best_validation, self._worse_epochs = math.inf, 0
         self._started = time.perf_counter()
-        self.history: list[Epoch] = []
+        self.history = [] if history is None else history
 
     def run(self) -> None:
         try:
@@ -93,7 +94,7 @@ class EpochLoop:
     def _run_slices(self) -> Ending:
         settings, size = self._settings, self._trainer.engine.first_slice
         # Unless something must happen between epochs, a slice may span many: small epochs take microseconds.
-        pauses = self._job.validation is not None or self._checkpoint is not None
+        pauses = any(each is not None for each in (self._job.validation, self._checkpoint, self._review))
         while self._tile < settings.epoch * self._tiles:
             epoch, place = divmod(self._tile, self._tiles)
             if place == 0:
@@ -111,6 +112,8 @@ class EpochLoop:
                     int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))),
                 )
             progress = self._progress()
+            if self._asked_to_stop:
+                return Ending.ASKED_TO_STOP
             if self._worse_epochs > settings.validation_patience:
                 return Ending.OUT_OF_PATIENCE
             if progress.seconds > settings.max_train_time and progress.done < progress.total:
@@ -145,6 +148,7 @@ class EpochLoop:
         self._epoch_loss = 0.0
         self.history.append(Epoch(len(self.history), self._error, validation_error))
         self._observer.epoch_ended(self.history[-1])
+        self._asked_to_stop = bool(self._review and self._review(self.history[-1]))
 
     def _progress(self) -> Progress:
         examples, epochs_done = self._job.census.examples, self._tile / self._tiles

@@ -10,7 +10,7 @@ from embedgpu.settings import SPECS, Settings
 log = logging.getLogger("embedgpu")
 
 
-def _idle_settings(settings: Settings) -> dict[str, str]:
+def _idle_settings(settings: Settings, validates: bool) -> dict[str, str]:
     """Each setting that another makes idle, with what it needs."""
     needs = {
         "margin": (settings.loss == "hinge", "-loss hinge"),
@@ -19,7 +19,7 @@ def _idle_settings(settings: Settings) -> dict[str, str]:
         "bucket": (settings.ngrams > 1, "-ngrams above 1"),
         "ws": (settings.has_word_examples, "-trainMode 5 or -trainWord 1"),
         "word_weight": (settings.train_word and settings.train_mode != 5, "-trainWord 1 in modes 0 to 4"),
-        "validation_patience": (bool(settings.validation_file), "-validationFile"),
+        "validation_patience": (validates, "-validationFile"),
         "save_temp_model": (settings.save_every_epoch, "-saveEveryEpoch 1"),
         "num_gz_file": (bool(settings.compress_file), "-compressFile gzip"),
     }
@@ -28,8 +28,8 @@ def _idle_settings(settings: Settings) -> dict[str, str]:
     }
 
 
-def explain_settings(settings: Settings, corpus: Corpus) -> None:
-    for name, need in _idle_settings(settings).items():
+def explain_settings(settings: Settings, corpus: Corpus, validates: bool) -> None:
+    for name, need in _idle_settings(settings, validates).items():
         log.warning(f"-{SPECS[name].flag} has no effect without {need}")
     if settings.normalize_text and re.fullmatch(rb"[^A-Za-z\x80-\xff]*", os.fsencode(settings.label)):
         log.warning(f"-normalizeText rewrites labels too: {settings.label}12 and {settings.label}34 become one")
@@ -38,6 +38,6 @@ def explain_settings(settings: Settings, corpus: Corpus) -> None:
     if not settings.label_doc and (settings.dropout_lhs or settings.dropout_rhs):
         log.info("dropout applies to the fastText format, where StarSpace ignores it")
     if not settings.label_doc and len(corpus.line_weights):
-        log.info("__weight__ tokens weight their examples; StarSpace ignores them")
+        log.info("examples are weighted; StarSpace ignores their __weight__ tokens")
     if settings.train_word and settings.train_mode != 5 and settings.word_weight != 1:
         log.info(f"word examples have -wordWeight {settings.word_weight:g}; StarSpace ignores that flag and uses 1")

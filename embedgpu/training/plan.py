@@ -17,10 +17,10 @@ from embedgpu.training.profile import Profile
 
 MIN_ROUNDS = 128  # The run reads what it has written at least this many times,
 MIN_ROUNDS_PER_EPOCH = 4  # and each epoch this many.
-# The updates in flight on one row may add up to so many whole ones. Under SGD that is a budget for the sum of
-# their rates. Adagrad bears more, at any rate: each update shortens the next, stale or not.
+# The rates of the updates in flight on one row may add up to this. Adagrad bears more than plain SGD, because
+# each update shortens the next, stale or not.
 SGD_RATE_BUDGET = 0.8
-ADAGRAD_STALE_UPDATES = 256.0
+ADAGRAD_RATE_BUDGET = 5.0
 FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole steps of that length.
 SMALLEST_TILE, LARGEST_TILE = 16, 32
 ADAGRAD_EPSILON = 1e-6
@@ -108,7 +108,7 @@ class Job:
         settings, profile = self.settings, self.profile
         if stale == 0:
             return np.ones(len(profile.rows), np.float32)
-        allowed = ADAGRAD_STALE_UPDATES if settings.adagrad else SGD_RATE_BUDGET / max(settings.lr, settings.term_lr)
+        allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
         heat = profile.frequency if settings.adagrad else np.maximum(profile.heat, 1e-30)
         least = FEWEST_STALE_UPDATES / np.minimum(1, profile.frequency)
         return np.minimum(1, np.maximum(allowed / heat, least) / stale).astype(np.float32)

@@ -7,14 +7,11 @@ from embedgpu.memory import host_memory_limit
 from embedgpu.model_data import ModelData
 from embedgpu.settings import Settings
 from embedgpu.tables import require_room
-from embedgpu.text.source import Source
+from embedgpu.text.memory import Data
 
 
-def check_training_run(settings: Settings, training: Source | None) -> None:
-    sources = [training] if training else []
-    if settings.validation_file:
-        sources.append(Source.examples(settings.validation_file, settings))
-    inputs = [path for source in sources for path in source.paths]
+def check_training_run(settings: Settings, *sources: Data | None) -> None:
+    inputs = [path for source in sources if source for path in source.paths]
     if inputs.count("-") > 1:
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
     if settings.model:

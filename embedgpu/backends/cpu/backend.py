@@ -23,7 +23,7 @@ class CpuBackend:
     def engine(self, job: Job, tables: Tables) -> Engine:
         return CpuEngine(job, tables)
 
-    def project(self, table: np.ndarray, bags: Bags, settings: Settings) -> Vectors:
+    def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
         out = np.zeros((bags.size, settings.dim), np.float32)
         parts = list(chunks(bags.size, _BAGS_PER_TASK))
         for_each(

@@ -55,8 +55,8 @@ class GpuBackend:
     def _require(self, size: int, what: str) -> None:
         require_memory(size, self.gpu.free_memory(), what, self.name, "Use -device cpu.")
 
-    def project(self, table: np.ndarray, bags: Bags, settings: Settings) -> Vectors:
-        gpu, width = self.gpu, row_stride(settings.dim)
+    def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
+        gpu, width = self.gpu, row_stride(settings.dim) if padded else settings.dim
         with gpu.active():
             rows = self._resident(table)
             self._require(4 * bags.size * width, f"Embedding {bags.size:,} bags")

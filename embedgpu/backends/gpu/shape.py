@@ -69,6 +69,8 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
     # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
     share = min(job.safe_width, _cached_width(job, card)) / card.multiprocessors
     preferred = int(min(LARGEST_TILE, max(SMALLEST_TILE, share / 2)))
+    if tile_bytes(settings.dim, preferred, negatives) > room:
+        preferred = SMALLEST_TILE
     tile = tuning.get("tile") or min(job.tile_size(preferred), _LARGEST_BATCH)
     size = tile_bytes(settings.dim, tile, negatives)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)

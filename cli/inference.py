@@ -1,0 +1,112 @@
+"""`embedgpu predict` and `embedgpu embed`: one result for each line, in order, as the lines arrive."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import embedgpu
+from embedgpu import atomic
+from embedgpu.backends.choice import require_device
+from embedgpu.cli import transcript
+from embedgpu.cli.commands import QUERY_FLAGS
+from embedgpu.cli.console import emit, remark
+from embedgpu.cli.flags import Arguments, parse_choice
+from embedgpu.errors import OutputError
+from embedgpu.model import Model
+from embedgpu.search import Predictions
+from embedgpu.settings import Flags, only_settings
+from embedgpu.text.queries import read_lines
+from embedgpu.text.source import Source
+
+
+def _open(arguments: Arguments, command: str, more_flags: set[str]) -> tuple[Model, Iterator[list[bytes]]]:
+    transcript.warn_of_unused(arguments.given, QUERY_FLAGS | more_flags, command)
+    path, name = (*arguments.positional, "-")[:2]
+    source = Source.single(name)
+    if output := arguments.options.get("output"):
+        atomic.check_output(output, [path, name, arguments.given.get("basedoc")])
+    require_device(Flags(**arguments.given))
+    model = embedgpu.load(path, **only_settings(arguments.given))
+    return model, (lines.texts for lines in read_lines(source, model._data, interactive=not Path(name).is_file()))
+
+
+def _cell(value: object) -> str:
+    """Text that a CSV reader keeps in one cell, and that a spreadsheet does not take for a formula."""
+    text = str(value).replace("\r", " ").replace("\n", " ")
+    if isinstance(value, str) and re.match(r"'*[=+\-@]", text):
+        text = "'" + text
+    return '"{}"'.format(text.replace('"', '""')) if re.search('[\t"]', text) else text
+
+
+def _result_lines(texts: list[bytes], found: Predictions, as_json: bool) -> Iterator[bytes]:
+    columns = found.indices.tolist(), found.labels.tolist(), found.scores.tolist()
+    for line, known, *row in zip(texts, found.known.tolist(), *columns, strict=True):
+        text, entries = line.decode(errors="surrogateescape"), list(zip(*row, strict=True))
+        if as_json:
+            best = [
+                {"index": index, "label": label, "score": float(f"{score:g}")}
+                for index, label, score in entries
+                if index >= 0
+            ]
+            # Bytes that are not UTF-8 become \udcXX escapes.
+            yield (
+                json.dumps({"text": text, "known": known, "predictions": best}, ensure_ascii=False).encode(
+                    errors="backslashreplace"
+                )
+                + b"\n"
+            )
+        else:
+            cells = (
+                f"\t{index}\t{_cell(label)}\t{score:g}" if index >= 0 else "\t\t\t" for index, label, score in entries
+            )
+            yield f"{_cell(text)}{''.join(cells)}\n".encode(errors="surrogateescape")
+
+
+def run_predict(arguments: Arguments) -> None:
+    output, flags = arguments.options.get("output"), Flags(**arguments.given)
+    usual = "jsonl" if output and output.endswith((".jsonl", ".json")) else "tsv"
+    as_json = parse_choice(arguments, "format", ("tsv", "jsonl"), usual) == "jsonl"
+    model, batches = _open(arguments, "predict", {"k", "basedoc", "exclude_input"})
+    candidates = model.index(flags.basedoc) if flags.basedoc else None
+    model.predict([], candidates=candidates)  # Refuse a model without labels before waiting for input.
+    results = (
+        b"".join(
+            _result_lines(
+                texts, model.predict(texts, flags.k, candidates=candidates, exclude_input=flags.exclude_input), as_json
+            )
+        )
+        for texts in batches
+    )
+    if output:
+        atomic.write_files({output: results})
+    else:
+        for result in results:
+            emit(result)
+
+
+def _npy_header(rows: int, dim: int) -> bytes:
+    """NumPy pads it so that its length does not depend on the number of rows."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (rows, dim)})
+    return header.getvalue()
+
+
+def run_embed(arguments: Arguments) -> None:
+    is_rhs, path = parse_choice(arguments, "side", ("lhs", "rhs"), "lhs") == "rhs", arguments.options["output"]
+    model, batches = _open(arguments, "embed", set())
+    rows = empty = 0
+    with atomic.replacing(path) as file:
+        if not Path(file.name).is_file():
+            raise OutputError(f"Cannot write '{path}': a .npy file starts with its length, so it cannot be a pipe.")
+        file.write(_npy_header(0, model.dim))
+        for texts in batches:
+            vectors = model.embed(texts, side="rhs" if is_rhs else "lhs")
+            file.write(vectors.data)
+            rows, empty = rows + len(vectors), empty + int((~vectors.any(axis=1)).sum())
+        file.seek(0)
+        file.write(_npy_header(rows, model.dim))
+    remark(f"Wrote {rows:,} vectors of {model.dim} to {path}; {empty:,} are zero, for lines without a known word.")

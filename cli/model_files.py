@@ -1,0 +1,76 @@
+"""`embedgpu export`, `embedgpu info` and `embedgpu plot`."""
+
+import logging
+from pathlib import Path
+
+from embedgpu import atomic
+from embedgpu.cli import transcript
+from embedgpu.cli.commands import QUERY_FLAGS
+from embedgpu.cli.console import say
+from embedgpu.cli.flags import Arguments, parse_choice, parse_count, show
+from embedgpu.formats import files
+from embedgpu.formats.files import Format, Opened
+from embedgpu.formats.projector import save_for_projector
+from embedgpu.memory import format_size
+from embedgpu.plotting import plot
+from embedgpu.settings import SPECS, only_settings
+
+log = logging.getLogger("embedgpu")
+_SHOWN_SYMBOLS = 8
+
+
+def _open(arguments: Arguments, command: str) -> Opened:
+    transcript.warn_of_unused(arguments.given, QUERY_FLAGS - {"device"}, command)
+    return files.load_as_stored(arguments.positional[0], only_settings(arguments.given))
+
+
+def run_export(arguments: Arguments) -> None:
+    source, target = arguments.positional
+    name = parse_choice(
+        arguments, "format", (*(kind.value for kind in Format), "projector"), Format.for_path(target).value
+    )
+    if name == "projector":
+        if Path(target).is_dir():
+            atomic.check_output(Path(target, "vectors.tsv"), [source])
+        written = save_for_projector(_open(arguments, "export").model, target)
+    else:
+        atomic.check_output(target, [source])
+        model, written = _open(arguments, "export").model, [target]
+        files.warn_of_omissions({target: Format(name)}, model.settings)
+        files.save(model, {target: Format(name)})
+    say(f"Wrote {', '.join(map(str, written))}.")
+
+
+def run_info(arguments: Arguments) -> None:
+    model, kind, stored = _open(arguments, "info")
+    dictionary, tables = model.dictionary, model.tables
+
+    def symbols(first: int, count: int) -> str:
+        shown = ", ".join(repr(model.name_of(row)) for row in range(first, first + min(count, _SHOWN_SYMBOLS)))
+        return f"{count:,}" + (f": {shown}" if count else "") + ", ..." * (count > _SHOWN_SYMBOLS)
+
+    rows = {
+        "format": kind.value,
+        "words": symbols(0, dictionary.word_count),
+        "labels": symbols(dictionary.word_count, dictionary.label_count),
+        "tables": f"{len(tables.storage)} of {tables.rows:,} rows x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
+        "settings": " ".join(f"-{SPECS[name].flag} {show(value)}" for name, value in stored.items()),
+    }
+    if kind.is_complete:
+        rows["tokens read"] = f"{dictionary.token_count:,}"
+    if model.history:
+        last = model.history[-1]
+        validation = "" if last.validation_error is None else f", validation error {last.validation_error:g}"
+        rows["training"] = f"{last.index + 1} epochs, the last with error {last.train_error:g}{validation}"
+    say(*(f"{name:13}{value}" for name, value in rows.items()))
+
+
+def run_plot(arguments: Arguments) -> None:
+    path, points = arguments.options["output"], parse_count("-points", arguments.options.get("points", "200"))
+    atomic.check_output(path, arguments.positional)
+    model = _open(arguments, "plot").model
+    among = parse_choice(arguments, "among", ("labels", "words"), "labels" if model.dictionary.label_count else "words")
+    if not model.history:
+        log.info("this file holds no training history, so only the map is drawn")
+    plot(model, path, points, among)
+    say(f"Wrote {path}.")

@@ -1,0 +1,29 @@
+"""The files of TensorFlow's Embedding Projector."""
+
+from pathlib import Path
+
+from embedgpu import atomic
+from embedgpu.formats.rows import format_numbers
+from embedgpu.model_data import ModelData
+from embedgpu.parallel import chunks
+from embedgpu.settings import FilePath
+
+_CONFIG = b'embeddings {\n  tensor_name: "embedgpu"\n  tensor_path: "vectors.tsv"\n  metadata_path: "metadata.tsv"\n}\n'
+
+
+def _metadata_line(model: ModelData, row: int) -> bytes:
+    name = " ".join(str(model.name_of(row)).encode(errors="surrogateescape").decode(errors="backslashreplace").split())
+    kind = "word" if row < model.dictionary.word_count else "label"
+    return f"{name or '(empty)'}\t{kind}\t{model.dictionary.counts[row]}\n".encode()
+
+
+def save_for_projector(model: ModelData, folder: FilePath) -> list[FilePath]:
+    rows = len(model.dictionary)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    vectors = (
+        b"%s\n" % line[1:] for part in chunks(rows, 4096) for line in format_numbers(model.tables.lhs[part], b"\t")
+    )
+    metadata = [b"symbol\tkind\tcount\n", *(_metadata_line(model, row) for row in range(rows))]
+    contents = {"vectors.tsv": vectors, "metadata.tsv": metadata, "projector_config.pbtxt": [_CONFIG]}
+    atomic.write_files({Path(folder, name): pieces for name, pieces in contents.items()})
+    return [Path(folder, name) for name in contents]

@@ -1,0 +1,91 @@
+"""The best candidates for new inputs."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedgpu.backends.base import Backend
+from embedgpu.backends.choice import GPU_START_SECONDS, open_backend
+from embedgpu.candidates import Candidates, Owned
+from embedgpu.corpus import Bags
+from embedgpu.errors import DeviceError, ResourceError
+from embedgpu.metrics import Label
+from embedgpu.model_data import ModelData
+from embedgpu.ranking import Ranker, cpu_seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """One row for each input, best first. A place without a candidate holds None, NaN and -1."""
+
+    labels: np.ndarray  # object (n, k): the labels, symbols or documents, as they were given.
+    scores: np.ndarray  # float32 (n, k)
+    indices: np.ndarray  # int64 (n, k): each one's place among the candidates.
+    known: np.ndarray  # bool (n,): False for an input without a known word, which gets no candidates.
+
+    def __len__(self) -> int:
+        return len(self.known)
+
+
+class Backends:
+    """A model's backends, opened once. A GPU keeps its copy of the tables."""
+
+    def __init__(self, model: ModelData) -> None:
+        self._settings, self._lock = model.settings, threading.Lock()
+        self._open: dict[str, Backend] = {}
+        self._gpu_failed = False
+
+    def get(self, device: str | None, cpu_estimate: float = 0) -> Backend:
+        device = device or self._settings.device
+        if device == "auto" and cpu_estimate > GPU_START_SECONDS and not self._gpu_failed:
+            try:
+                return self.get("gpu")
+            except (DeviceError, ResourceError):
+                self._gpu_failed = True
+        device = "cpu" if device == "auto" else device
+        with self._lock:
+            if device not in self._open:
+                self._open[device] = open_backend(device, self._settings.thread)
+            return self._open[device]
+
+
+class Index:
+    """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one."""
+
+    def __init__(
+        self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label], side: int = -1
+    ) -> None:
+        """`name_of` takes a candidate's index."""
+        self._model, self._candidates, self._name_of, self._side = model, candidates, name_of, side
+        self._rankers: dict[str, Ranker] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._candidates.size
+
+    def _ranker(self, backend: Backend) -> Ranker:
+        with self._lock:
+            if backend.name not in self._rankers:
+                self._rankers[backend.name] = Ranker(backend, self._model, self._candidates.bags, self._side)
+            return self._rankers[backend.name]
+
+    def _own_parts(self, inputs: Bags) -> Owned:
+        """Each input's symbols, or among documents the whole input."""
+        if not self._candidates.are_labels:
+            return Owned(np.arange(inputs.size), self._candidates.keys(inputs))
+        return Owned(*inputs.flattened())
+
+    def _search(self, backends: Backends, device: str | None, inputs: Bags, k: int, exclude_input: bool) -> Predictions:
+        backend = backends.get(device, cpu_seconds(self._model, inputs.size, len(self), len(inputs.tokens)))
+        excluded = self._candidates.matching(inputs.size, self._own_parts(inputs)) if exclude_input else None
+        ranking = self._ranker(backend).rank(inputs, None, k, excluded)
+        owners, rows = inputs.flattened()
+        known = np.bincount(owners[rows < len(self._model.dictionary)], minlength=inputs.size) > 0
+        found = known[:, None] & (ranking.top_ids >= 0)
+        indices, labels = np.full(found.shape, -1, np.int64), np.full(found.shape, None, object)
+        indices[found] = self._candidates.indices[ranking.top_ids[found]]
+        distinct, which = np.unique(indices[found], return_inverse=True)
+        labels[found] = np.array([self._name_of(index) for index in distinct.tolist()], object)[which]
+        return Predictions(labels, np.where(found, ranking.top_scores, np.float32("nan")), indices, known)

@@ -1,0 +1,102 @@
+"""Estimators for scikit-learn. `X` is a sequence of texts, and the parameters are the settings of `train`."""
+
+import inspect
+from typing import Any, Self
+
+import numpy as np
+
+from embedgpu.api import train
+from embedgpu.errors import DataError, SettingsError
+from embedgpu.settings import SETTING_NAMES, SPECS, suggestion
+from embedgpu.text.memory import column
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, column_or_1d
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "embedgpu.sklearn needs scikit-learn: install embedgpu with the extra `sklearn`."
+    ) from error
+
+__all__ = ["StarSpaceClassifier", "StarSpaceTransformer"]
+
+_NOT_PARAMETERS = {"model", "validation_file", "validation_patience", "keep_best", "compress_file", "num_gz_file"}
+_NOT_PARAMETERS |= {"save_every_epoch", "save_temp_model", "file_format", "train_mode"}
+_DEFAULTS = {name: spec.default for name, spec in SPECS.items() if name in SETTING_NAMES - _NOT_PARAMETERS}
+
+
+def _texts(X: Any) -> list[Any]:
+    """A table of one column is as good as the column."""
+    return list(np.asarray(X, object)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else column(X, "X"))
+
+
+class _Estimator(BaseEstimator):
+    def __init__(self, **settings: Any) -> None:
+        for name in settings.keys() - _DEFAULTS:
+            raise SettingsError(f"Unknown parameter {name!r}.{suggestion(name, _DEFAULTS)}")
+        vars(self).update(_DEFAULTS | settings)
+
+    # scikit-learn finds the parameters in this signature.
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
+        + [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in _DEFAULTS.items()]
+    )
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string, tags.input_tags.two_d_array, tags.non_deterministic = True, False, True
+        return tags
+
+    def _train(self, X: Any, labels: Any, sample_weight: Any, mode: int) -> None:
+        changed = {name: getattr(self, name) for name, value in _DEFAULTS.items() if getattr(self, name) != value}
+        texts = _texts(X)
+        labels = [None] * len(texts) if labels is None else labels
+        self.model_ = train(
+            texts, labels=labels, sample_weight=sample_weight, train_mode=mode, progress=False, **changed
+        )
+
+
+class StarSpaceClassifier(ClassifierMixin, _Estimator):
+    """Gives each text the class whose vector is nearest, and a text without a known word the commonest class."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        y = column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        self.classes_, numbers, counts = np.unique(y, return_inverse=True, return_counts=True)
+        if len(self.classes_) < 2:
+            raise DataError("y holds only one class.")
+        self._priors = counts / len(y)
+        self._train(X, numbers, sample_weight, mode=0)
+        return self
+
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        inputs, classes = self.model_.embed(_texts(X)), self.model_.embed(labels=range(len(self.classes_)), side="rhs")
+        scores = inputs @ classes.T
+        scores[:, ~classes.any(axis=1)] = scores.min(initial=0) - 1  # Classes below min_count_label.
+        scores[~inputs.any(axis=1)] = 1e-6 * self._priors
+        return scores
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._scores(X).argmax(axis=1)
+        return self.classes_[best]
+
+
+class StarSpaceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
+    """Turns texts into vectors. It learns them from the labels `y`, or without labels from neighbouring words."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        if getattr(y, "ndim", 1) == 2 and y.shape[1] > 1:  # An indicator matrix.
+            y = [np.flatnonzero(row) for row in (y.toarray() if hasattr(y, "toarray") else np.asarray(y))]
+        self._train(X, y, sample_weight, mode=5 if y is None else 0)
+        self._n_features_out = self.model_.dim
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.embed(_texts(X))
