@@ -14,7 +14,7 @@ _HELD_OUT = 7  # One training line in so many, where a data set has no validatio
 _MOST_VALIDATION_LINES = 20_000
 _SOFTMAX = {"loss": "softmax", "similarity": "dot", "lr": 0.1, "norm": 10, "epoch": 20, "init_rand_sd": 0.01}
 _STARTS: dict[str, dict[str, Any]] = {
-    "cooking": _SOFTMAX | {"neg_search_limit": 200},
+    "cooking": {"lr": 0.05, "epoch": 50, "margin": 0.3, "neg_search_limit": 200},
     "clinc_softmax": _SOFTMAX | {"neg_search_limit": 200},
     "squad": {"file_format": "labelDoc", "lr": 0.05, "epoch": 20, "margin": 0.3, "init_rand_sd": 0.01, "dim": 200},
     "fb15k": _SOFTMAX | {"neg_search_limit": 200, "dim": 200, "norm": 5},

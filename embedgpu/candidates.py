@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Exclusions
 from embedgpu.compiled.intrinsics import float_bits
 from embedgpu.compiled.jit import compiled
 from embedgpu.compiled.random import draw
 from embedgpu.corpus import Bags, expand_ranges
 from embedgpu.errors import DataError, SettingsError
+from embedgpu.exclusions import Exclusions
 from embedgpu.model_data import ModelData
 from embedgpu.settings import FilePath
 from embedgpu.text.assemble import BLANK
@@ -46,18 +46,10 @@ class Owned(NamedTuple):
     owners: np.ndarray
     keys: np.ndarray
 
-    def _hashes(self) -> np.ndarray:
-        return self.keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self.owners.astype(np.uint64)
-
-    def _take(self, which: np.ndarray) -> "Owned":
-        return Owned(self.owners[which], self.keys[which])
-
     def distinct(self) -> "Owned":
-        return self._take(np.unique(self._hashes(), return_index=True)[1])
-
-    def without(self, other: "Owned") -> "Owned":
-        unwanted, hashes = np.sort(other._hashes()), self._hashes()
-        return self._take(np.searchsorted(unwanted, hashes, "left") == np.searchsorted(unwanted, hashes, "right"))
+        hashes = self.keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self.owners.astype(np.uint64)
+        first = np.unique(hashes, return_index=True)[1]
+        return Owned(self.owners[first], self.keys[first])
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,11 +93,9 @@ class Candidates:
             return fingerprints(bags)
         return bags.tokens[np.where(bags.spans[:, 1] > bags.spans[:, 0], bags.spans[:, 0], bags.spans[:, 2])]
 
-    def matching(self, queries: int, *parts: Owned) -> Exclusions:
+    def matching(self, queries: int, owned: Owned) -> Exclusions:
         """For each query, the candidates that have one of the keys that it owns."""
-        if not parts:
-            return Exclusions.none(queries)
-        owners, keys = map(np.concatenate, zip(*parts, strict=True))
+        owners, keys = owned
         own_keys = self.keys(self.bags)
         order = np.argsort(own_keys, kind="stable")
         by_owner = np.argsort(owners, kind="stable")

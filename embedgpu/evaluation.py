@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu import atomic
-from embedgpu.backends.base import Backend, Exclusions, Ranking
+from embedgpu.backends.base import Backend, Ranking
 from embedgpu.backends.choice import on_best_device
 from embedgpu.candidates import Candidates, Owned, fingerprints
-from embedgpu.corpus import Bags, Corpus, expand_ranges
+from embedgpu.corpus import Bags, Corpus
 from embedgpu.errors import SettingsError
+from embedgpu.exclusions import Exclusions
 from embedgpu.metrics import Metrics, hits_among, label_scores
 from embedgpu.model_data import ModelData
 from embedgpu.prediction_file import prediction_text
@@ -52,7 +53,7 @@ def _items(corpus: Corpus, candidates: Candidates, within: Bags | None = None) -
     return Owned(lines[chosen], candidates.keys(Bags.of_corpus(corpus).take(chosen)))
 
 
-def _known_answers(inputs: Bags, known: Sequence[Corpus], mode: int, candidates: Candidates) -> Owned:
+def _known_answers(inputs: Bags, known: Sequence[Corpus], mode: int, candidates: Candidates) -> Exclusions:
     """For each input, the answers that any of the corpora give to it."""
     prints, keys = [], []
     for corpus in known:
@@ -60,11 +61,9 @@ def _known_answers(inputs: Bags, known: Sequence[Corpus], mode: int, candidates:
         answers = _items(corpus, candidates, right if mode == 4 else None)
         prints.append(fingerprints(left)[answers.owners])
         keys.append(answers.keys)
-    order = np.argsort(all_prints := np.concatenate(prints))
-    first, stop = (np.searchsorted(all_prints[order], fingerprints(inputs), side) for side in ("left", "right"))
-    return Owned(
-        np.repeat(np.arange(inputs.size), stop - first), np.concatenate(keys)[order[expand_ranges(first, stop - first)]]
-    )
+    distinct, groups = np.unique(np.concatenate([fingerprints(inputs), *prints]), return_inverse=True)
+    by_group = candidates.matching(len(distinct), Owned(groups[inputs.size :], np.concatenate(keys)))
+    return by_group.of_queries(groups[: inputs.size])
 
 
 def evaluate(model: ModelData, corpus: Corpus, candidates: Candidates, request: Request = Request()) -> Metrics:  # noqa: B008
@@ -77,17 +76,18 @@ def evaluate_pairs(
 ) -> tuple[Metrics, np.ndarray]:
     """The metrics and the ranks, for one given pair of each line. An answer does not compete with itself."""
     mode, lines = model.settings.train_mode, corpus.lines
-    answer_keys = Owned(np.arange(lines), candidates.keys(answers))
-    withheld = [_items(corpus, candidates, inputs)] if request.exclude_input else []
+    withheld = Exclusions.none(lines)
     if request.known:
-        withheld.append(_known_answers(inputs, [corpus, *request.known], mode, candidates))
-    truth = _items(corpus, candidates, answers if mode else None).distinct() if request.top_k_metrics else answer_keys
+        withheld = _known_answers(inputs, [corpus, *request.known], mode, candidates)
+    if request.exclude_input:
+        withheld = withheld.joined(candidates.matching(lines, _items(corpus, candidates, inputs)))
     # Each pass ranks once, with its own candidates left out.
-    passes = {"ranks": candidates.matching(lines, answer_keys, *withheld)}
+    passes = {"ranks": withheld.joined(candidates.matching(lines, Owned(np.arange(lines), candidates.keys(answers))))}
     if request.prediction_file and request.exclude_lhs:
-        passes["listing"] = candidates.matching(lines, answer_keys, _items(corpus, candidates, inputs), *withheld)
+        passes["listing"] = passes["ranks"].joined(candidates.matching(lines, _items(corpus, candidates, inputs)))
     if request.top_k_metrics:
-        passes["top"] = candidates.matching(lines, *(each.without(truth) for each in withheld))
+        truth = _items(corpus, candidates, answers if mode else None).distinct()
+        passes["top"] = withheld.without(candidates.matching(lines, truth))
 
     def rank(backend: Backend) -> dict[str, Ranking]:
         with phase("ranking"):
@@ -115,7 +115,7 @@ def evaluate_pairs(
 def _with_top_k(
     metrics: Metrics, model: ModelData, candidates: Candidates, top_ids: np.ndarray, truth: Owned, k: int
 ) -> Metrics:
-    true_ids: Exclusions = candidates.matching(len(top_ids), truth)
+    true_ids = candidates.matching(len(top_ids), truth)
     if not (k and len(true_ids.ids)):
         return dataclasses.replace(metrics, k=k)
     hits = hits_among(top_ids, true_ids, candidates.size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from embedgpu.backends.base import Exclusions
+from embedgpu.exclusions import Exclusions
 
 Label = str | int
 

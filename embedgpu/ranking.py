@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embedgpu.backends.base import Backend, Exclusions, Ranking, Vectors
+from embedgpu.backends.base import Backend, Ranking, Vectors
 from embedgpu.corpus import Bags
 from embedgpu.errors import ModelFileError
+from embedgpu.exclusions import Exclusions
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import chunks, usable_threads
 

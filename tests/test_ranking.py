@@ -6,8 +6,8 @@ import reference
 from helpers import bag, metrics_of
 
 import embedgpu
-from embedgpu.backends.base import Exclusions
 from embedgpu.corpus import Bags
+from embedgpu.exclusions import Exclusions
 from embedgpu.model_data import ModelData
 from embedgpu.ranking import Ranker
 from embedgpu.settings import Settings

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from embedgpu.corpus import Bags, Corpus
+from embedgpu.exclusions import Exclusions
 from embedgpu.sampling import Sampler
 from embedgpu.settings import Settings
 from embedgpu.tables import Tables
@@ -46,21 +47,6 @@ class Vectors(NamedTuple):
 
     array: Any  # float32 (count, columns >= dim); the extra columns are 0.
     dim: int
-
-
-class Exclusions(NamedTuple):
-    """For each query, the candidates that do not compete: ids[starts[i]:starts[i + 1]]."""
-
-    ids: np.ndarray  # int32
-    starts: np.ndarray  # int64
-
-    @classmethod
-    def none(cls, queries: int) -> "Exclusions":
-        return cls(np.empty(0, np.int32), np.zeros(queries + 1, np.int64))
-
-    def take(self, queries: slice) -> "Exclusions":
-        starts = self.starts[queries.start : queries.stop + 1]
-        return Exclusions(self.ids[starts[0] : starts[-1]], starts - starts[0])
 
 
 class Ranking(NamedTuple):

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from embedgpu.backends.base import Engine, Exclusions, Ranking, Vectors
+from embedgpu.backends.base import Engine, Ranking, Vectors
 from embedgpu.backends.cpu import ranking
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.corpus import Bags
+from embedgpu.exclusions import Exclusions
 from embedgpu.parallel import chunks, for_each, usable_threads
 from embedgpu.settings import Settings
 from embedgpu.tables import Tables, aligned_zeros

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from embedgpu.backends.base import SMALLEST_NORM, Exclusions, Ranking
+from embedgpu.backends.base import SMALLEST_NORM, Ranking
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.simd import LANES, at_least, load, multiply_add, splat, store
 from embedgpu.corpus import Bags
+from embedgpu.exclusions import Exclusions
 
 QUERY_BLOCK = 4
 PANEL = 2 * LANES  # Candidates that are scored together, stored dimension by dimension.

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Engine, Exclusions, Ranking, Vectors
+from embedgpu.backends.base import Engine, Ranking, Vectors
 from embedgpu.backends.gpu.device import WARP, open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.corpus import Bags
+from embedgpu.exclusions import Exclusions
 from embedgpu.memory import require_memory
 from embedgpu.parallel import chunks
 from embedgpu.settings import Settings
