@@ -33,7 +33,7 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> 
         l2_bytes=4 << 20, nvrtc_version=nvrtc.getVersion(),
     )  # fmt: skip
     census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, 20, 1, 1)
-    job = Job(Settings(**settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 1000, serial)
+    job = Job(Settings(**settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial)
     return choose_shape(job, card)._asdict()
 
 

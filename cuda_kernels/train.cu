@@ -89,6 +89,7 @@ __device__ inline void project(const Corpus& corpus, const Weights& weights, con
         u32 fingerprint = 0;
         int size = 0;
         for_each_feature(corpus, bag, index < TILE ? rule.drop_lhs : rule.drop_rhs, [&](Entry entry, int place) {
+            if (BEYOND_L2 && entry.row >= 0) prefetch(row_state(weights, first_row + entry.row));
             // Under dot, a row that awaits its cap would lengthen the next steps, and those the next rows.
             accumulate<ROWS_IN_FLIGHT, !COSINE>(sum, entry, first_row ? NO_CAP : rule.max_norm, [&](int row, int chunk) {
                 return read_chunk(weights, first_row + row, chunk);
@@ -217,7 +218,7 @@ __device__ inline void step_bag(const Corpus& corpus, const Weights& weights, co
     const int side = index >= TILE;
     const i64 first_row = side ? weights.rhs_offset : 0;
     for_each_feature(corpus, bag, side ? rule.drop_rhs : rule.drop_lhs, [&](Entry entry, int place) {
-        RowState& state = reinterpret_cast<RowState*>(weights.row_states)[first_row + max(entry.row, 0)];
+        RowState& state = row_state(weights, first_row + max(entry.row, 0));
         const float2 damping = __ldg(&state.damping);
         // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
         if (feature_bits(~bag.dropout_key, place) * 0x1p-32f > damping.y) entry = {};

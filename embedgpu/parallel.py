@@ -27,10 +27,9 @@ def usable_threads(requested: int) -> int:
 
 def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
     """Map on threads, in order, taking only a few items ahead so that memory stays bounded."""
-    return map(function, items) if threads == 1 else in_background(function, items, threads)
-
-
-def in_background(function: Callable[[A], R], items: Iterable[A], threads: int = 1) -> Iterator[R]:
+    if threads == 1:
+        yield from map(function, items)
+        return
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

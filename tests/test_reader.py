@@ -56,7 +56,9 @@ def test_reader_matches_plain_python_at_any_thread_count_and_boundary(text, cut_
     assert_reads_like_plain_python(text.rstrip() if cut_end else text, chosen, block_size)
 
 
-def test_a_vocabulary_that_outgrows_its_table_many_times():
+@pytest.mark.parametrize("per_thread", [3000, 10**6])
+def test_a_vocabulary_that_outgrows_its_table_many_times(monkeypatch, per_thread):
+    monkeypatch.setattr("embedgpu.text.tokens.MOST_SYMBOLS_PER_THREAD", per_thread)
     ranks = (100_000 ** np.random.default_rng(0).random((9000, 9))).astype(int)
     text = "".join(" ".join(f"w{rank}" * (1 + rank % 3) for rank in line) + " the" * 8 + " #a\n" for line in ranks)
     assert_reads_like_plain_python(text.encode(), Settings(label="#", thread=4), 100_000)

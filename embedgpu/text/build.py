@@ -1,5 +1,6 @@
 """The second pass over a whole input: assembling its blocks, in parallel, into one corpus."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,11 +39,16 @@ def build_corpus(
     """
     scratch, numbers = Scratch(), range(len(text.parts))
     threads = max(1, min(threads, len(numbers)))
-    if text.empty_token is not None:
-        layout = layout._replace(empty_token=text.empty_token)
+    empty = np.flatnonzero(np.diff(text.seen.strings.starts) == 0) if text.empty_tokens else []
+
+    @functools.lru_cache(2 * threads)
+    def translation(numbering: int) -> tuple[np.ndarray, Layout]:
+        places = text.numberings[numbering]
+        found = np.flatnonzero(places == empty[0]) if len(empty) else []
+        return rows[places], layout._replace(empty_token=int(found[0])) if len(found) else layout
 
     def assembled(part: Part) -> tuple[Corpus, np.ndarray]:
-        return assemble(part.stream(), part.lines, rows, layout, scratch)
+        return assemble(part.stream(), part.lines, *translation(part.numbering), scratch)
 
     def measure(number: int) -> tuple[Extent, np.ndarray]:
         piece, verdicts = assembled(text.parts[number])

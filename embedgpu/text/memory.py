@@ -64,7 +64,7 @@ def column(values: Any, name: str) -> Iterable[Any]:
 class LinesInMemory(Source):
     lines: Iterable[Any] = ()
 
-    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
         batch, size = [], 0
         for line in map(one_line, self.lines):
             batch.append(line)
@@ -138,7 +138,7 @@ class LabelledTexts:
 
         def build(dictionary: Dictionary) -> Corpus:
             rows, layout = rows_in(dictionary), Layout.of(settings, dictionary, free_text=not as_documents)
-            label_rows = dict(zip(counts, rows[len(text.seen) :].tolist(), strict=True))
+            label_rows = dict(zip(counts, rows[text.seen.size :].tolist(), strict=True))
             corpus, verdicts = build_corpus(text, rows, layout, usable_threads(settings.thread))
             usable = verdicts == USABLE
             if not as_documents:
@@ -154,7 +154,7 @@ class LabelledTexts:
 
         symbols = text.seen.strings.followed_by(pack_strings(spelled))
         all_counts = np.append(text.seen.counts, np.array(list(counts.values()), np.int64))
-        return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= len(text.seen), rows_in, build)
+        return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, rows_in, build)
 
     def _report(self, usable: np.ndarray, settings: Settings) -> None:
         need = {0: "a known word and a known label", 5: "a known word"}.get(settings.train_mode, "two known labels")

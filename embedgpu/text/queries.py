@@ -48,6 +48,7 @@ def _with_optional_weights(
     known = np.flatnonzero(whole_ids >= 0)
     known = known[whole_rows[whole_ids[known]] >= 0]
     stream.ids[known], stream.weights[known] = len(cut_rows) + whole_ids[known], 1
+    cut.numberings[0] = np.arange(len(cut_rows) + len(whole_rows))
     return cut, np.concatenate([cut_rows, whole_rows])
 
 

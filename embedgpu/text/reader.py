@@ -18,8 +18,8 @@ from embedgpu.text.assemble import OVERFLOW, VERDICTS, Layout
 from embedgpu.text.build import Allocator, Loaded, allocate_in_memory, build_corpus
 from embedgpu.text.scan import Rules, Spelling
 from embedgpu.text.source import Source
-from embedgpu.text.symbols import Strings, SymbolTable
-from embedgpu.text.tokens import Keeper, Tokenized, keep_in_memory, tokenize
+from embedgpu.text.symbols import Strings, pack_strings
+from embedgpu.text.tokens import Keeper, Tokenized, Vocabulary, keep_in_memory, tokenize
 from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu")
@@ -29,7 +29,7 @@ def tokenize_source(
     source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = keep_in_memory
 ) -> Tokenized:
     threads = usable_threads(settings.thread)
-    blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
+    blocks = source.blocks(cr_ends_line=not spelling.carriage_returns)
     text = tokenize(source.name, blocks, Rules.of(settings, spelling, free_text), threads, keep=keep)
     if text.loose_weights:
         log.warning(diagnose.describe_loose_weights(source.name, text.loose_weights, settings))
@@ -71,14 +71,14 @@ def read_training_data(
         symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), settings
     )
     del symbols
-    if len(text.seen) and not len(dictionary):
+    if text.seen.size and not len(dictionary):
         raise DataError(
             f"Empty vocabulary: no token of '{source.name}' occurs more than {text.seen.counts.max()} times. "
             "Try a smaller -minCount and -minCountLabel."
         )
-    rows = np.full(len(text.seen), -1, np.int32)
+    rows = np.full(text.seen.size, -1, np.int32)
     rows[kept] = np.arange(len(kept))
-    text.seen = SymbolTable()
+    text.seen = Vocabulary(pack_strings([]), np.empty(0, np.uint64), np.empty(0, np.int64))  # Free its memory.
     return dictionary, _examples(text, rows, dictionary, settings, functools.partial(allocate, dictionary))
 
 

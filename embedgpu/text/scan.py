@@ -1,4 +1,4 @@
-"""First pass: split a block of text into tokens, and name each by its id in the block's own vocabulary."""
+"""First pass: split a block of text into tokens, and name each by its id in the thread's vocabulary."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.settings import Settings
 from embedgpu.text.numbers import is_digit, parse_number
 from embedgpu.text.source import Block
-from embedgpu.text.symbols import PADDING, Ranges, Strings, SymbolTable, key_of, padded
+from embedgpu.text.symbols import PADDING, Ranges, SymbolTable, key_of, padded
 
 # Entries of the token stream that are not ids.
 LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
@@ -79,11 +79,8 @@ class Stream(NamedTuple):
 
 
 class Scanned(NamedTuple):
-    """One block after the first pass. After a fault, `lines` counts the lines before it."""
+    """What the first pass found in a block. After a fault, `lines` counts the lines before it."""
 
-    stream: Stream
-    symbols: Ranges
-    counts: np.ndarray
     lines: int
     loose_weights: int  # Weights that were not wholly a number.
     fault: int
@@ -238,7 +235,6 @@ class Scratch(threading.local):
     """Buffers that each thread reuses from block to block, since fresh pages cost as much as filling them."""
 
     def __init__(self) -> None:
-        self.table = SymbolTable()
         self._buffers: dict[str, np.ndarray] = {}
         self._slab = np.empty(0, np.uint8)
 
@@ -271,7 +267,7 @@ def _survey(text: np.ndarray, size: int) -> tuple[int, bool]:
     return separators, bool(found)
 
 
-def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
+def scan(block: Block, rules: Rules, scratch: Scratch, table: SymbolTable) -> tuple[Stream, Scanned]:
     size = sum(map(len, block))
     text = scratch.array("text", size + 2 * PADDING, np.uint8)
     np.concatenate([np.frombuffer(piece, np.uint8) for piece in (*block, bytes(2 * PADDING))], out=text)
@@ -286,15 +282,6 @@ def scan(block: Block, rules: Rules, scratch: Scratch) -> Scanned:
     columns = (("starts", np.int64), ("stops", np.int64), ("keys", np.uint64))
     tokens = Ranges(text, *(scratch.array(name, most_entries, dtype) for name, dtype in columns))
     entries, lines, loose_weights, fault, start, stop = _scan(tokens, size, rules, find_markers, out)
-    table = scratch.table
-    table.clear()
     table.add(Ranges(text, *(column[:entries] for column in tokens[1:])), ids=out.ids[:entries])
-    return Scanned(
-        stream=Stream(*(scratch.lasting_copy(array[:entries]) for array in out)),
-        symbols=Strings(*(array.copy() for array in table.strings)).keyed(table.keys.copy()),
-        counts=table.counts.copy(),
-        lines=lines,
-        loose_weights=loose_weights,
-        fault=fault,
-        faulty_token=text[start:stop].tobytes(),
-    )
+    stream = Stream(*(scratch.lasting_copy(array[:entries]) for array in out))
+    return stream, Scanned(lines, loose_weights, fault, text[start:stop].tobytes())

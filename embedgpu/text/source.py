@@ -18,11 +18,9 @@ from typing import Any
 from embedgpu.errors import DataError
 from embedgpu.settings import FilePath, Settings
 
-# A small block keeps its vocabulary in cache. A large one leaves less for the single thread that joins them.
-BLOCK_SIZE = 1 << 19
+BLOCK_SIZE = 1 << 20
 Block = list[bytes | memoryview]  # Pieces that make whole lines when joined.
 
-_MOST_BLOCK_UNITS = 8
 _HEAD_SIZE = 10
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -145,14 +143,13 @@ class Source:
         """Bytes on disk; 0 for a pipe."""
         return sum(Path(path).stat().st_size for path in self.paths if path != "-")
 
-    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
         """With `interactive`, a block is yielded as soon as a line is there."""
-        size = BLOCK_SIZE * max(1, min(threads // 2, _MOST_BLOCK_UNITS, self.size // (4 * threads * BLOCK_SIZE) or 2))
         for path in self.paths:
             try:
                 with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
                     content = decompressed(stream)
-                    chunks = utf8_chunks(content.read1 if interactive else content.read, size)
+                    chunks = utf8_chunks(content.read1 if interactive else content.read, BLOCK_SIZE)
                     yield from whole_lines(chunks, cr_ends_line)
             except READ_FAILURES as error:
                 raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error

@@ -255,10 +255,6 @@ class SymbolTable:
     def _slots(self) -> np.ndarray:
         return self.arrays.slots[: 2 * int(self.arrays.state[_MASK]) + 2]
 
-    def clear(self) -> None:
-        self.arrays.state[_SIZE] = 0
-        self._slots[:] = 0
-
     def add(self, ranges: Ranges, counts: np.ndarray | None = None, ids: np.ndarray | None = None) -> np.ndarray:
         """Count strings, by default once each, and return their ids. Given `ids`, those without a key keep theirs."""
         ids = np.empty(len(ranges.keys), np.int32) if ids is None else ids

@@ -23,7 +23,6 @@ class Profile:
     lhs_size: float
     rhs_size: float
     negative_size: float
-    rare_size: float = 0  # Features of an example whose rows are too rare to stay in any cache.
 
 
 def _draw_spans(sampler: Sampler) -> np.ndarray:
@@ -64,7 +63,6 @@ def sample_profile(sampler: Sampler, settings: Settings, table_rows: int) -> Pro
     frequency, heat = np.bincount(which, share), np.bincount(which, share * np.concatenate(forces))
     if len(corpus.line_weights):
         heat *= corpus.line_weights.mean(dtype=np.float64)
-    rare_size = float(frequency[np.bincount(which) == 1].sum())
     lhs_size, rhs_size, negative_size = sizes
     order = np.argsort(-frequency)
-    return Profile(distinct[order], frequency[order], heat[order], lhs_size, rhs_size, negative_size, rare_size)
+    return Profile(distinct[order], frequency[order], heat[order], lhs_size, rhs_size, negative_size)

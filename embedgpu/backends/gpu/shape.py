@@ -9,7 +9,6 @@ from embedgpu.training.plan import LARGEST_TILE, SMALLEST_TILE, Job
 _STATIC_SHARED_BYTES = 1024 + 128  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
 _LARGEST_BATCH = 256
-_L2_SHARE = 0.35
 
 
 class Card(Protocol):
@@ -35,6 +34,7 @@ class Shape(NamedTuple):
     loads_in_flight: int  # float4 loads that a lane starts before it needs the first.
     blocks_per_multiprocessor: int  # What the compiler leaves registers for.
     vector_atomics: bool
+    beyond_l2: bool
     cosine: bool
     softmax: bool
     adagrad: bool
@@ -53,29 +53,25 @@ def tile_bytes(dim: int, tile: int, negatives: int) -> int:
     return -(-((2 * tile + negatives) * per_bag + 4 * tile * ((negatives | 1) + 2)) // 16) * 16
 
 
-def _cached_width(job: Job, card: Card) -> float:
-    """The most examples in flight whose rows are still in L2 when their update comes."""
-    row_bytes = 4 * row_stride(job.settings.dim)
-    if job.table_rows * row_bytes < card.l2_bytes:
-        return math.inf
-    return _L2_SHARE * card.l2_bytes / (row_bytes * max(job.profile.rare_size, 0.1))
-
-
 def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
     """`tuning` overrides a choice, for experiments."""
     settings, profile, negatives = job.settings, job.profile, job.negatives
     room = card.shared_per_block - _STATIC_SHARED_BYTES
     chunks = -(-settings.dim // 4)
     # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
-    share = min(job.safe_width, _cached_width(job, card)) / card.multiprocessors
+    share = job.safe_width / card.multiprocessors
     preferred = int(min(LARGEST_TILE, max(SMALLEST_TILE, share / 2)))
-    if tile_bytes(settings.dim, preferred, negatives) > room:
+    # So does one that waits for DRAM, where many small blocks hide each other's barriers.
+    beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
+    if (beyond_l2 and negatives <= 2 * SMALLEST_TILE) or tile_bytes(settings.dim, preferred, negatives) > room:
         preferred = SMALLEST_TILE
     tile = tuning.get("tile") or min(job.tile_size(preferred), _LARGEST_BATCH)
     size = tile_bytes(settings.dim, tile, negatives)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
-    threads = tuning.get("threads") or min(resident_threads, max(256, 1024 // _power_of_two_from(blocks)))
+    threads = tuning.get("threads") or min(
+        resident_threads, max(128 if blocks >= 6 else 256, 1024 // _power_of_two_from(blocks))
+    )
     # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
     spare = _power_of_two_from(threads / (2 * tile + negatives))
     for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
@@ -92,6 +88,7 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
         loads_in_flight=4,
         blocks_per_multiprocessor=max(1, resident_threads // threads),
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
+        beyond_l2=beyond_l2,
         cosine=settings.cosine,
         softmax=settings.loss == "softmax",
         adagrad=settings.adagrad,
