@@ -107,7 +107,6 @@ def streaming(bench: Bench) -> Iterator[Row]:
         "document to the rest, no dropout, 5 epochs": {"train_mode": 2, "epoch": 5},
         "sentence pairs, 50 epochs": {"train_mode": 3, "epoch": 50, "neg_search_limit": 10},
         "sentence pairs, 5 epochs": {"train_mode": 3, "epoch": 5, "neg_search_limit": 10},
-        "words, 1 epoch": {"train_mode": 5, "epoch": 1, "neg_search_limit": 10},
     }
     pool, stopwatch = import_cupy().get_default_memory_pool(), Stopwatch()
     for name, job in jobs.items():

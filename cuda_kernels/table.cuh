@@ -29,8 +29,6 @@ __device__ inline RowState& row_state(const Weights& weights, i64 row) {
     return reinterpret_cast<RowState*>(weights.row_states)[row];
 }
 
-__device__ inline void prefetch(const RowState& state) { asm volatile("prefetch.global.L2 [%0];" ::"l"(&state)); }
-
 // Past L1, which never learns of other blocks' updates.
 __device__ inline float4 read_chunk(const Weights& weights, i64 row, int chunk) {
     return __ldcg(chunk_address(weights, row, chunk));

@@ -89,7 +89,6 @@ __device__ inline void project(const Corpus& corpus, const Weights& weights, con
         u32 fingerprint = 0;
         int size = 0;
         for_each_feature(corpus, bag, index < TILE ? rule.drop_lhs : rule.drop_rhs, [&](Entry entry, int place) {
-            if (BEYOND_L2 && entry.row >= 0) prefetch(row_state(weights, first_row + entry.row));
             // Under dot, a row that awaits its cap would lengthen the next steps, and those the next rows.
             accumulate<ROWS_IN_FLIGHT, !COSINE>(sum, entry, first_row ? NO_CAP : rule.max_norm, [&](int row, int chunk) {
                 return read_chunk(weights, first_row + row, chunk);

@@ -1,5 +1,6 @@
 """Prepared corpora, and streaming a corpus that does not fit."""
 
+import dataclasses
 import re
 import resource
 import shutil
@@ -15,8 +16,11 @@ import embedgpu
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.formats.prepared import Prepared
+from embedgpu.memory import host_memory_limit
 from embedgpu.text import source
+from embedgpu.training.fit import plan_job
 from embedgpu.training.shards import cut_into_shards
+from embedgpu.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -126,3 +130,25 @@ def test_preparing_and_training_under_a_memory_cap(device, cli):
     assert "streaming" in err and "trained on 120,000 examples" in err
     for name in ("corpus", "train.txt"):
         Path(name).unlink()
+
+
+@pytest.mark.skipif((host_memory_limit() or 0) < 20e9, reason="needs 20 GB of memory")
+def test_tokens_past_2_to_the_31_train_like_any_others(backend):
+    tables = []
+    for skipped in (0, 2**31 + 5):
+        model, corpus = read(topic_lines(40, 0), dim=8, train_word=True, adagrad=False, margin=1)
+        tokens = np.zeros(skipped + len(corpus.tokens), np.int32)  # Pages that are never written take no memory.
+        tokens[skipped:] = corpus.tokens
+        job = dataclasses.replace(
+            plan_job(model, corpus, serial=True),
+            corpus=corpus._replace(tokens=tokens, bag_starts=corpus.bag_starts + skipped),
+        )
+        engine = backend.engine(job, model.tables)
+        if engine.corpus_room(job.corpus) < job.nbytes:
+            pytest.skip("needs 9 GB on the device")
+        trainer = Trainer(job, engine)
+        assert trainer.train(0, trainer.tiles)[0] > 0
+        engine.write_back()
+        trainer.close()
+        tables.append(model.tables.storage)
+    np.testing.assert_allclose(*tables, atol=1e-5)

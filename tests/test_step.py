@@ -130,7 +130,7 @@ def test_parallel_step_with_adagrad(backend):
     [
         {"vector_atomics": False},
         {"spill": True},
-        {"beyond_l2": True, "threads": 128},
+        {"threads": 128},
         {"lanes": 1},
         {"lanes": 2, "threads": 64},
         {"lanes": 32, "threads": 512},

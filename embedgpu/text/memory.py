@@ -64,7 +64,7 @@ def column(values: Any, name: str) -> Iterable[Any]:
 class LinesInMemory(Source):
     lines: Iterable[Any] = ()
 
-    def blocks(self, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         batch, size = [], 0
         for line in map(one_line, self.lines):
             batch.append(line)

@@ -29,7 +29,7 @@ def tokenize_source(
     source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = keep_in_memory
 ) -> Tokenized:
     threads = usable_threads(settings.thread)
-    blocks = source.blocks(cr_ends_line=not spelling.carriage_returns)
+    blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
     text = tokenize(source.name, blocks, Rules.of(settings, spelling, free_text), threads, keep=keep)
     if text.loose_weights:
         log.warning(diagnose.describe_loose_weights(source.name, text.loose_weights, settings))

@@ -143,13 +143,15 @@ class Source:
         """Bytes on disk; 0 for a pipe."""
         return sum(Path(path).stat().st_size for path in self.paths if path != "-")
 
-    def blocks(self, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         """With `interactive`, a block is yielded as soon as a line is there."""
+        # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
+        size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
         for path in self.paths:
             try:
                 with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
                     content = decompressed(stream)
-                    chunks = utf8_chunks(content.read1 if interactive else content.read, BLOCK_SIZE)
+                    chunks = utf8_chunks(content.read1 if interactive else content.read, size)
                     yield from whole_lines(chunks, cr_ends_line)
             except READ_FAILURES as error:
                 raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error

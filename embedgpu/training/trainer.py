@@ -16,7 +16,7 @@ from embedgpu.training.shards import cut_into_shards
 
 log = logging.getLogger("embedgpu")
 LARGEST_SHARD_BYTES = 1 << 30
-MOST_EPOCHS_PER_VISIT = 16
+MOST_EPOCHS_PER_VISIT = 64
 _SHARDS_IN_MEMORY = 3  # One in use, one on its way, and slack for unequal sizes.
 
 

@@ -14,8 +14,9 @@ from embedgpu.training.plan import Job, Rule
 
 _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
 _FLOATS_PER_SECOND = 8e9  # Likewise.
-_COPY_BYTES_PER_SECOND = 1.2e10  # Gathering a shard on the host, and sending it.
+_COPY_BYTES_PER_SECOND = 2.5e9  # Gathering a shard on the host, and sending it.
 _USABLE_MEMORY_SHARE = 0.95
+_HOT_FREQUENCY = 1e-3
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
 
@@ -83,7 +84,7 @@ class GpuEngine:
     def _upload_weights(self, job: Job) -> Weights:
         gpu, tables, profile = self._gpu, self._tables, job.profile
         rows = len(tables.rows_of_both)
-        hot = profile.rows[profile.rows < tables.rows][: self.in_flight]
+        hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)][: self.in_flight]
         return Weights(
             table=gpu.upload(tables.storage),
             row_states=gpu.upload(_row_states(job, self.in_flight - self.shape.tile, rows)),
@@ -91,7 +92,7 @@ class GpuEngine:
             rows=tables.rows,
             hot_rows=len(hot),
             rhs_offset=rows - tables.rows,
-            sweep_quota=max(1, int(self.shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 16))),
+            sweep_quota=max(1, int(self.shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24))),
         )
 
     def corpus_room(self, corpus: Corpus) -> int:

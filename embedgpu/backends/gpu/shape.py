@@ -34,7 +34,6 @@ class Shape(NamedTuple):
     loads_in_flight: int  # float4 loads that a lane starts before it needs the first.
     blocks_per_multiprocessor: int  # What the compiler leaves registers for.
     vector_atomics: bool
-    beyond_l2: bool
     cosine: bool
     softmax: bool
     adagrad: bool
@@ -70,7 +69,7 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(
-        resident_threads, max(128 if blocks >= 6 else 256, 1024 // _power_of_two_from(blocks))
+        resident_threads, max(128 if blocks >= 6 and not beyond_l2 else 256, 1024 // _power_of_two_from(blocks))
     )
     # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
     spare = _power_of_two_from(threads / (2 * tile + negatives))
@@ -88,7 +87,6 @@ def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
         loads_in_flight=4,
         blocks_per_multiprocessor=max(1, resident_threads // threads),
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
-        beyond_l2=beyond_l2,
         cosine=settings.cosine,
         softmax=settings.loss == "softmax",
         adagrad=settings.adagrad,
