@@ -53,10 +53,9 @@ def embedgpu_tasks(bench: Bench) -> Iterator[Row]:
 
 
 def starspace_tasks(bench: Bench) -> Iterator[Row]:
-    rows = []
     for task in bench.tasks if bench.starspace else ():
         model = bench.scratch / f"{task.name}-starspace"
         threads, loop, whole = starspace.train(bench, task, model)
-        times = {"threads": threads, "loop_s": loop, "command_s": whole}
-        rows.append({"task": task.name, "trainer": "starspace", **times, "models": [model.with_suffix(".tsv")]})
-    yield from _with_scores(bench, rows)
+        score = round(score_tsv(task, bench.data, model.with_suffix(".tsv")), 4)
+        row = {"task": task.name, "trainer": "starspace", "threads": threads}
+        yield row | {"loop_s": loop, "command_s": whole, "score": score}
