@@ -171,9 +171,8 @@ def main(words: Sequence[str]) -> int:
     if name in ("help", *flags.HELP_FLAGS):
         console.say("\nThe flags of train and test:", flags.flag_help())
         return 0
-    console.remark(
-        f"embedgpu: error: {f'Unknown command {name!r}.' if name else 'No command was given.'}{suggestion(name, COMMANDS)}"
-    )
+    problem = f"Unknown command {name!r}." if name else "No command was given."
+    console.remark(f"embedgpu: error: {problem}{suggestion(name, COMMANDS)}")
     return 1
 
 

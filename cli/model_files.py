@@ -53,7 +53,7 @@ def run_info(arguments: Arguments) -> None:
         "format": kind.value,
         "words": symbols(0, dictionary.word_count),
         "labels": symbols(dictionary.word_count, dictionary.label_count),
-        "tables": f"{len(tables.storage)} of {tables.rows:,} rows x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
+        "tables": f"{len(tables.storage)} of {tables.rows:,} x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
         "settings": " ".join(f"-{SPECS[name].flag} {show(value)}" for name, value in stored.items()),
     }
     if kind.is_complete:

@@ -133,7 +133,8 @@ def more_metrics(result: Metrics) -> None:
     say(
         line,
         *(
-            f"precision: {scores.precision:<9g} recall: {scores.recall:<9g} F1: {scores.f1:<9g} support: {scores.support:<7} {label}"
+            f"precision: {scores.precision:<9g} recall: {scores.recall:<9g} "
+            f"F1: {scores.f1:<9g} support: {scores.support:<7} {label}"
             for label, scores in result.per_label.items()
         ),
     )

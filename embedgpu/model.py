@@ -100,9 +100,14 @@ class Model:
         files.save(self._data, targets)
 
     def embed(
-        self, texts: Texts = None, *, labels: Any = None, side: Literal["lhs", "rhs"] = "lhs", device: str | None = None,
+        self,
+        texts: Texts = None,
+        *,
+        labels: Any = None,
+        side: Literal["lhs", "rhs"] = "lhs",
+        device: str | None = None,
         on_gpu: bool = False,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
         if side not in ("lhs", "rhs"):
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
@@ -131,9 +136,15 @@ class Model:
         return index
 
     def predict(
-        self, texts: Texts = None, k: int = 5, *, labels: Any = None, candidates: Index | FilePath | Iterable[str] | None = None,
-        exclude_input: bool = False, device: str | None = None,
-    ) -> Predictions:  # fmt: skip
+        self,
+        texts: Texts = None,
+        k: int = 5,
+        *,
+        labels: Any = None,
+        candidates: Index | FilePath | Iterable[str] | None = None,
+        exclude_input: bool = False,
+        device: str | None = None,
+    ) -> Predictions:
         """The k best labels, or `candidates`, for each text. `labels` adds labels to each input."""
         if candidates is None:
             index = self._symbols("labels", side=-1)
@@ -148,9 +159,15 @@ class Model:
         )
 
     def nearest(
-        self, texts: Texts = None, k: int = 5, *, labels: Any = None, among: Literal["all", "words", "labels"] = "all",
-        exclude_input: bool = True, device: str | None = None,
-    ) -> Predictions:  # fmt: skip
+        self,
+        texts: Texts = None,
+        k: int = 5,
+        *,
+        labels: Any = None,
+        among: Literal["all", "words", "labels"] = "all",
+        exclude_input: bool = True,
+        device: str | None = None,
+    ) -> Predictions:
         """The k symbols nearest to each text, on the input's side. `indices` are rows of `lhs_table`."""
         if among not in ("all", "words", "labels"):
             raise SettingsError(f"among must be 'all', 'words' or 'labels', not {among!r}")

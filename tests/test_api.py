@@ -73,12 +73,19 @@ def test_integer_labels_come_back_as_integers_and_gaps_are_skipped(caplog):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"data": ["a"], "labels": [1, 2]}, "1 texts and 2 labels"), ({"data": pd.DataFrame({"a": ["b"]})}, "one of its columns"),
-     ({"data": [["a"]], "labels": [1]}, "not list"), ({"data": "a", "labels": [1]}, "must be a list"), ({}, "must be a list"),
-     ({"data": ["a"], "labels": [1], "sample_weight": [np.nan]}, "row 0 is nan"), ({"data": [""], "labels": [1]}, "None of the 1 rows"),
-     ({"data": ["a"], "label_s": [1]}, "Did you mean labels"), ({"data": ["a __label__b"], "keep_best": True}, "needs validation")],
+    [
+        ({"data": ["a"], "labels": [1, 2]}, "1 texts and 2 labels"),
+        ({"data": pd.DataFrame({"a": ["b"]})}, "one of its columns"),
+        ({"data": [["a"]], "labels": [1]}, "not list"),
+        ({"data": "a", "labels": [1]}, "must be a list"),
+        ({}, "must be a list"),
+        ({"data": ["a"], "labels": [1], "sample_weight": [np.nan]}, "row 0 is nan"),
+        ({"data": [""], "labels": [1]}, "None of the 1 rows"),
+        ({"data": ["a"], "label_s": [1]}, "Did you mean labels"),
+        ({"data": ["a __label__b"], "keep_best": True}, "needs validation"),
+    ],
     ids=range(9),
-)  # fmt: skip
+)
 def test_bad_arguments_raise(arguments, message):
     with pytest.raises(embedgpu.EmbedGPUError, match=message):
         embedgpu.train(**arguments)
@@ -174,9 +181,18 @@ def test_history_callback_and_best_epoch(device):
         return epoch.index == 3
 
     model = embedgpu.train(
-        TEXTS, labels=LABELS, validation_data=TEXTS, validation_labels=wrong, callback=callback, keep_best=True,
-        epoch=9, dim=8, loss="softmax", init_rand_sd=0.1, device=device,
-    )  # fmt: skip
+        TEXTS,
+        labels=LABELS,
+        validation_data=TEXTS,
+        validation_labels=wrong,
+        callback=callback,
+        keep_best=True,
+        epoch=9,
+        dim=8,
+        loss="softmax",
+        init_rand_sd=0.1,
+        device=device,
+    )
     assert model.history == [epoch for epoch, _ in seen] and len(seen) == 4
     best = min(seen, key=lambda each: each[0].validation_error)
     assert best[0].index < 3

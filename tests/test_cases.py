@@ -1,5 +1,6 @@
 """Every recorded run of StarSpace, under the rule that its case names."""
 
+import itertools
 import json
 import re
 import shutil
@@ -162,7 +163,7 @@ def recorded_spans(corpus, model, recorded):
     printed = re.findall(rb"LHS:\n(.*)\nRHS: \n(.*)\n", recorded)
     for line, texts in enumerate(printed):
         edges = corpus.bag_starts[corpus.line_starts[line] : corpus.line_starts[line + 1] + 1].tolist()
-        items, words = list(zip(edges[1:], edges[2:], strict=False)), (edges[0], edges[1])
+        items, words = list(itertools.pairwise(edges[1:])), (edges[0], edges[1])
         options = {
             0: [((*words, 0, 0), (a, b, 0, 0)) for a, b in items],
             1: [((edges[0], a, b, edges[-1]), (a, b, 0, 0)) for a, b in items],

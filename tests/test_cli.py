@@ -101,9 +101,15 @@ def test_the_tsv_may_not_replace_the_training_data(cli):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("-predictionFile absent/p", "no folder"), ("-predictionFile m", "also an input"), ("-basedoc empty", "is empty"),
-     ("-basedoc absent", "cannot be opened"), ("-model train.txt", "not a StarSpace"), ("-trainMode 5", "undefined")],
-)  # fmt: skip
+    [
+        ("-predictionFile absent/p", "no folder"),
+        ("-predictionFile m", "also an input"),
+        ("-basedoc empty", "is empty"),
+        ("-basedoc absent", "cannot be opened"),
+        ("-model train.txt", "not a StarSpace"),
+        ("-trainMode 5", "undefined"),
+    ],
+)
 def test_a_bad_test_command(cli, topics, words, message):
     cli(TRAIN)
     Path("empty").write_text("\n")
@@ -219,9 +225,11 @@ def test_a_full_disk_leaves_both_previous_files(cli, topics):
     cli(f"{TRAIN} -dim 2")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     result = subprocess.run(
-        [*COMMAND, *TRAIN.split()], capture_output=True, text=True,
+        [*COMMAND, *TRAIN.split()],
+        capture_output=True,
+        text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
-    )  # fmt: skip
+    )
     assert result.returncode == 1
     assert result.stderr.endswith("embedgpu: error: Cannot write 'm': File too large.\n")
     assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -157,10 +157,17 @@ def test_starwrap_args_refuse_unknown_names():
 def test_no_order_of_calls_crashes_starwrap(attributes):
     Path("data").write_text(topic_lines(10, 0))
     calls = [
-        ("init",), ("train",), ("evaluate",), ("loadBaseDocs",), ("getDocVector", "oak", " "), ("nearestNeighbor", "oak", 2),
-        ("predictTags", "oak", 2), ("saveModelTsv", os.devnull), ("initFromTsv", CASES / "ft4_unshared" / "model.tsv"),
+        ("init",),
+        ("train",),
+        ("evaluate",),
+        ("loadBaseDocs",),
+        ("getDocVector", "oak", " "),
+        ("nearestNeighbor", "oak", 2),
+        ("predictTags", "oak", 2),
+        ("saveModelTsv", os.devnull),
+        ("initFromTsv", CASES / "ft4_unshared" / "model.tsv"),
         ("initFromSavedModel", CASES / "doc0_search" / "model"),
-    ]  # fmt: skip
+    ]
     answered = 0
     for order in itertools.product(calls, repeat=3):
         space = wrapped(**attributes)

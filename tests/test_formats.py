@@ -55,10 +55,18 @@ def test_numbers_are_written_as_c_writes_them_and_read_back():
 def models(draw):
     words, labels = (draw(st.lists(SYMBOL, min_size=least, max_size=6, unique=True)) for least in (1, 0))
     chosen = Settings(
-        dim=draw(st.integers(1, 20)), share_emb=draw(st.booleans()), ngrams=draw(st.integers(1, 2)), bucket=3, label="#",
-        p=draw(st.floats(0, 2)), normalize_text=draw(st.booleans()), weight_sep=draw(st.sampled_from(":|é")),
-        similarity=draw(st.sampled_from(["dot", "cosine"])), seed=draw(st.integers(0, 2**64 - 1)), init_rand_sd=1,
-    )  # fmt: skip
+        dim=draw(st.integers(1, 20)),
+        share_emb=draw(st.booleans()),
+        ngrams=draw(st.integers(1, 2)),
+        bucket=3,
+        label="#",
+        p=draw(st.floats(0, 2)),
+        normalize_text=draw(st.booleans()),
+        weight_sep=draw(st.sampled_from(":|é")),
+        similarity=draw(st.sampled_from(["dot", "cosine"])),
+        seed=draw(st.integers(0, 2**64 - 1)),
+        init_rand_sd=1,
+    )
     names = words + [b"#" + label for label in labels]
     counts = np.array(draw(st.lists(st.integers(1, 2**40), min_size=len(names), max_size=len(names))))
     return ModelData.untrained(chosen, Dictionary(pack_strings(names), counts, len(words), 2**41))
@@ -184,11 +192,17 @@ def test_a_huge_number_in_the_header_allocates_nothing(offsets):
 
 @pytest.mark.parametrize(
     "content",
-    [b"a\t1\t2\n__label__x\t3\t4\n", b"__label__x\t3\t4\r\n\r\na\t1\t2", b"2 2\na 1 2 \n__label__x 3 4 \n",
-     b"\xef\xbb\xbfa\t+1.0\t2e0\r__label__x\t3\t4\r", "a\t1\t2\n__label__x\t3\t4\n".encode("utf-16"),
-     b"a\t1\t2\n__label__x\t3\t4\na\t5\t6\n", gzip.compress(b"a 1 2\n__label__x 3 4\n")],
+    [
+        b"a\t1\t2\n__label__x\t3\t4\n",
+        b"__label__x\t3\t4\r\n\r\na\t1\t2",
+        b"2 2\na 1 2 \n__label__x 3 4 \n",
+        b"\xef\xbb\xbfa\t+1.0\t2e0\r__label__x\t3\t4\r",
+        "a\t1\t2\n__label__x\t3\t4\n".encode("utf-16"),
+        b"a\t1\t2\n__label__x\t3\t4\na\t5\t6\n",
+        gzip.compress(b"a 1 2\n__label__x 3 4\n"),
+    ],
     ids=range(7),
-)  # fmt: skip
+)
 def test_edited_text_models_are_read_properly(content):
     Path("m.tsv").write_bytes(content)
     model = load("m.tsv")
@@ -201,11 +215,18 @@ def test_edited_text_models_are_read_properly(content):
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [("a\t1\t2\nb\t3\n", "line 2 has not 2 numbers"), ("a\t1\t2\nb\t3\t4\t5\n", "line 2 has not 2 numbers"),
-     ("a\t1\t2\n\nb\t3\t4x\n", "line 3 has a value"), ("a\t1\t2\nb\tnan\t4\n", "line 2 has a value"),
-     ("a\t1\t2\nb\t3,5\t4\n", "line 2 has a value"), ("3 2\na 1 2\nb 3 4\n", "announces 3 rows"),
-     ("some words __label__a\n", "not a StarSpace"), ("", "empty"), ("STARSPACE-2017-1\0", "STARSPACE-2017-1")],
-)  # fmt: skip
+    [
+        ("a\t1\t2\nb\t3\n", "line 2 has not 2 numbers"),
+        ("a\t1\t2\nb\t3\t4\t5\n", "line 2 has not 2 numbers"),
+        ("a\t1\t2\n\nb\t3\t4x\n", "line 3 has a value"),
+        ("a\t1\t2\nb\tnan\t4\n", "line 2 has a value"),
+        ("a\t1\t2\nb\t3,5\t4\n", "line 2 has a value"),
+        ("3 2\na 1 2\nb 3 4\n", "announces 3 rows"),
+        ("some words __label__a\n", "not a StarSpace"),
+        ("", "empty"),
+        ("STARSPACE-2017-1\0", "STARSPACE-2017-1"),
+    ],
+)
 def test_damaged_text_models_are_refused(content, problem):
     Path("m.tsv").write_text(content)
     with pytest.raises(embedgpu.ModelFileError, match=problem):

@@ -81,6 +81,7 @@ def test_exclude_lhs_also_works_with_a_basedoc(cli, device):
     Path("model.tsv").write_text("#a\t1\t0\n#b\t1\t1\n#c\t0\t1\n")
     Path("test.txt").write_text("#a #b\n")
     Path("base.txt").write_text("#a\n#b\n#c\n")
-    command = f"test -testFile test.txt -model model.tsv -label # -trainMode 4 -basedoc base.txt -predictionFile p -device {device}"
+    command = f"test -testFile test.txt -model model.tsv -label # -trainMode 4 -device {device}"
+    command += " -basedoc base.txt -predictionFile p"
     assert metrics_of(cli(f"{command} -excludeLHS 1").out)["mean_rank"] == 2
     assert Path("p").read_text().partition("Predictions: \n")[2] == "(++) [0.707107]\t#b \n(--) [0]\t#c \n\n"

@@ -19,18 +19,50 @@ from embedgpu.text import source
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
 
-TOKENS = [b"a", b"B", b"a", b"12", b"34", b"caf\xc3\xa9", b"\xff\x80", b"\x01", b"seven77", b"eight888", b"eight889",
-          b"a-token-of-more-than-16-bytes", b"#x", b"#y", b"#Y", b"#", b"a:2", b"#x:.5", b"B:-1e-1x", b"a:", b":3",
-          b"a:information", b"__weight__:2", b"__weight__", b"x__weight__:0.5"]  # fmt: skip
+TOKENS = [
+    b"a",
+    b"B",
+    b"a",
+    b"12",
+    b"34",
+    b"caf\xc3\xa9",
+    b"\xff\x80",
+    b"\x01",
+    b"seven77",
+    b"eight888",
+    b"eight889",
+    b"a-token-of-more-than-16-bytes",
+    b"#x",
+    b"#y",
+    b"#Y",
+    b"#",
+    b"a:2",
+    b"#x:.5",
+    b"B:-1e-1x",
+    b"a:",
+    b":3",
+    b"a:information",
+    b"__weight__:2",
+    b"__weight__",
+    b"x__weight__:0.5",
+]
 GAPS = [b" ", b" ", b" ", b"  ", b"\t", b" \t", b"\n", b"\n", b"\r\n", b"\r", b"\n\n", b" \n ", b"\n\xef\xbb\xbf"]
 TEXTS = st.lists(st.tuples(st.sampled_from(TOKENS), st.sampled_from(GAPS)).map(b"".join), min_size=3, max_size=80).map(
     b"".join
 )
 SETTINGS = st.builds(
-    Settings, label=st.just("#"), file_format=st.sampled_from(["fastText", "labelDoc"]), train_mode=st.sampled_from([0, 1, 5]),
-    ngrams=st.integers(1, 3), bucket=st.just(97), use_weight=st.booleans(), normalize_text=st.booleans(),
-    min_count=st.integers(1, 2), min_count_label=st.integers(1, 2), thread=st.integers(1, 5),
-)  # fmt: skip
+    Settings,
+    label=st.just("#"),
+    file_format=st.sampled_from(["fastText", "labelDoc"]),
+    train_mode=st.sampled_from([0, 1, 5]),
+    ngrams=st.integers(1, 3),
+    bucket=st.just(97),
+    use_weight=st.booleans(),
+    normalize_text=st.booleans(),
+    min_count=st.integers(1, 2),
+    min_count_label=st.integers(1, 2),
+    thread=st.integers(1, 5),
+)
 
 
 def assert_reads_like_plain_python(text, chosen, block_size):
@@ -174,9 +206,13 @@ def test_a_mostly_unusable_file_trains_with_the_same_advice(cli):
 
 @pytest.mark.parametrize(
     ("token", "problem"),
-    [*((f"x:{weight}", "not a finite") for weight in ("inf", "-Infinity", "NaN", "1e39")), ("__weight__:nan", "not a finite"),
-     ("__weight__:-1", "negative"), ("nu\0l", "NUL byte")],
-)  # fmt: skip
+    [
+        *((f"x:{weight}", "not a finite") for weight in ("inf", "-Infinity", "NaN", "1e39")),
+        ("__weight__:nan", "not a finite"),
+        ("__weight__:-1", "negative"),
+        ("nu\0l", "NUL byte"),
+    ],
+)
 def test_a_bad_token_is_refused_with_its_line_number(cli, monkeypatch, token, problem):
     monkeypatch.setattr(source, "BLOCK_SIZE", 64)
     Path("train.txt").write_text(topic_lines(40, 0) + f"\n{token} __label__1\n")
@@ -192,10 +228,16 @@ def test_a_word_that_starts_like_infinity_is_no_weight(caplog):
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [(b"", "it is empty"), (gzip.compress(b"a __label__b\n" * 99)[:-12], "cut short"), (b"PK\x03\x04abc", "zip archive"),
-     (b"\xff\xfea\0\0\xd8a\0", "utf-16"), ("a b\n".encode("utf-16-le"), "UTF-16 without"), (b"\x1f\x8b\x08\0" + b"x" * 20, "cannot be read")],
+    [
+        (b"", "it is empty"),
+        (gzip.compress(b"a __label__b\n" * 99)[:-12], "cut short"),
+        (b"PK\x03\x04abc", "zip archive"),
+        (b"\xff\xfea\0\0\xd8a\0", "utf-16"),
+        ("a b\n".encode("utf-16-le"), "UTF-16 without"),
+        (b"\x1f\x8b\x08\0" + b"x" * 20, "cannot be read"),
+    ],
     ids=range(6),
-)  # fmt: skip
+)
 def test_unreadable_content(cli, content, problem):
     Path("train.txt").write_bytes(content)
     assert problem in cli("train -trainFile train.txt -model m", expect=1).err

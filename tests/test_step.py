@@ -21,9 +21,16 @@ from embedgpu.training.trainer import Trainer
 STEPS = CASES / "update_steps"
 TRACED_RUNS = [run for run in json.loads((STEPS / "case.json").read_text())["runs"] if run["compare"] == "steps"]
 BASE = {
-    "dim": 10, "epoch": 2, "lr": 0.05, "margin": 0.3, "norm": 1e6, "init_rand_sd": 0.3, "neg_search_limit": 7,
-    "max_neg_samples": 3, "batch_size": 4,
-}  # fmt: skip
+    "dim": 10,
+    "epoch": 2,
+    "lr": 0.05,
+    "margin": 0.3,
+    "norm": 1e6,
+    "init_rand_sd": 0.3,
+    "neg_search_limit": 7,
+    "max_neg_samples": 3,
+    "batch_size": 4,
+}
 
 
 @pytest.mark.parametrize("run", TRACED_RUNS, ids=lambda run: run["id"])
@@ -81,17 +88,29 @@ def test_serial_step_in_every_mode(backend, mode, file_format):
 EXAMPLE_WEIGHTS = "".join(f"__weight__:{i % 3} {line}\n" for i, line in enumerate(topic_lines(20, 0).splitlines()))
 OPTIONS = {
     "separate tables and n-grams": (topic_lines(20, 0), {"share_emb": False, "ngrams": 3, "bucket": 50}),
-    "dropout": (topic_lines(20, 0, documents=3), {"file_format": "labelDoc", "train_mode": 2, "dropout_lhs": 0.5, "dropout_rhs": 0.7}),
+    "dropout": (
+        topic_lines(20, 0, documents=3),
+        {"file_format": "labelDoc", "train_mode": 2, "dropout_lhs": 0.5, "dropout_rhs": 0.7},
+    ),
     "dropout of labels": (topic_lines(20, 0), {"dropout_rhs": 0.4, "loss": "softmax"}),
     "word examples": (topic_lines(12, 0), {"train_word": True, "word_weight": 0.3, "ws": 3}),
     "example weights": (EXAMPLE_WEIGHTS, {}),
-    "all violators, end rate, p": (topic_lines(20, 0), {"max_neg_samples": 0, "term_lr": 0.02, "similarity": "dot", "p": 1}),
+    "all violators, end rate, p": (
+        topic_lines(20, 0),
+        {"max_neg_samples": 0, "term_lr": 0.02, "similarity": "dot", "p": 1},
+    ),
     "long bags": (topic_lines(6, 0, length=1500), {"adagrad": False, "lr": 0.001}),
     "dim 2048": (topic_lines(10, 0), {"dim": 2048, "adagrad": False}),
     "dim 2500": (topic_lines(10, 0), {"dim": 2500, "adagrad": False}),
-    "1000 negatives": (topic_lines(1000, 0), {"neg_search_limit": 1000, "batch_size": 250, "epoch": 1, "adagrad": False}),
-    "far-apart softmax scores": (topic_lines(20, 0), {"loss": "softmax", "similarity": "dot", "init_rand_sd": 6, "adagrad": False, "lr": 0.001}),
-}  # fmt: skip
+    "1000 negatives": (
+        topic_lines(1000, 0),
+        {"neg_search_limit": 1000, "batch_size": 250, "epoch": 1, "adagrad": False},
+    ),
+    "far-apart softmax scores": (
+        topic_lines(20, 0),
+        {"loss": "softmax", "similarity": "dot", "init_rand_sd": 6, "adagrad": False, "lr": 0.001},
+    ),
+}
 
 
 @pytest.mark.parametrize("option", OPTIONS)

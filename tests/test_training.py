@@ -88,7 +88,8 @@ def test_patience_counts_every_worse_epoch(cli, topics, device):
         re.sub(r"__label__(\d+)", lambda m: f"__label__{(int(m[1]) + 1) % 12}", topic_lines(100, 2))
     )
     out = cli(
-        f"{TRAIN} -device {device} -epoch 30 -loss softmax -initRandSd 0.1 -validationFile wrong.txt -validationPatience 2"
+        f"{TRAIN} -device {device} -epoch 30 -loss softmax -initRandSd 0.1 "
+        "-validationFile wrong.txt -validationPatience 2"
     ).out
     errors = errors_in(out, b"Validation")
     assert sum(error > min(errors[:i]) for i, error in enumerate(errors) if i) == 3

@@ -164,7 +164,7 @@ class LabelledTexts:
             )
         if not usable.all():
             log.warning(
-                f"skipped {(~usable).sum():,} of {len(usable):,} rows that lack {need}; the first is row {usable.argmin()}"
+                f"skipped {(~usable).sum():,} of {len(usable):,} rows that lack {need}, first row {usable.argmin()}"
             )
 
 
