@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
 from benchmarks.harness import EMBEDGPU, Bench, Row, timed, train
@@ -54,7 +55,7 @@ def thread_scaling(bench: Bench) -> Iterator[Row]:
         dictionary, corpus = read_training_data(source, Settings(**task.settings, thread=bench.threads))
         row: Row = {"task": name}
         for threads in (count for count in (1, 2, 4, 8, 16) if count <= bench.threads):
-            settings = Settings(**task.settings | {"epoch": epochs}, thread=threads, device="cpu")
+            settings = replace(Settings(**task.settings), epoch=epochs, thread=threads, device="cpu")
             fit(ModelData.untrained(settings, dictionary), corpus, None, stopwatch, print)
             row[f"{threads} threads"] = round(stopwatch.examples_per_second)
         yield row

@@ -8,6 +8,7 @@ import importlib.util
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,7 @@ def time_to_floor(bench: Bench) -> Iterator[Row]:
         task, (dictionary, corpus) = TASKS[name], _read(name, bench.data, bench.threads)
         symbols = dictionary.symbols.as_list()
         for epochs in (task.settings["epoch"] // divisor for divisor in (1, 2, 4)):
-            settings = Settings(**task.settings | {"epoch": epochs}, device="gpu", thread=bench.threads)
+            settings = replace(Settings(**task.settings), epoch=epochs, device="gpu", thread=bench.threads)
             for batch_size in (*batch_sizes, None):
                 model = ModelData.untrained(settings, dictionary)
                 if batch_size:

@@ -98,7 +98,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
     source, top_k = Source.examples(flags.test_file, flags), bool(flags.all_metrics or flags.json)
     known = [Source.single(path) for path in flags.filter_by.split(",") if path]
     inputs = [flags.model, flags.basedoc, *(path for each in (source, *known) for path in each.paths)]
-    for path in filter(None, (flags.prediction_file, flags.json != "-" and flags.json)):
+    for path in filter(None, (flags.prediction_file, None if flags.json == "-" else flags.json)):
         atomic.check_output(path, inputs)
     if not flags.prediction_file:
         idle = {"k": flags.k, "exclude_lhs": flags.exclude_lhs}

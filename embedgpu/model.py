@@ -54,9 +54,11 @@ class Model:
         return {"file": b"".join(tensors.pieces(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored, *rest = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))
+        stored, dictionary, tables, history = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))
         Model.__init__(
-            self, ModelData(make_settings(stored), *rest), state["coverage"] and Coverage(**state["coverage"])
+            self,
+            ModelData(make_settings(stored), dictionary, tables, history),
+            state["coverage"] and Coverage(**state["coverage"]),
         )
 
     @property
@@ -178,7 +180,7 @@ class Model:
 
     def evaluate(
         self,
-        data: FilePath | Iterable[str] | None = None,
+        data: FilePath | Iterable[str] | Iterable[bytes] | None = None,
         *,
         labels: Any = None,
         basedoc: FilePath | Iterable[str] | None = None,

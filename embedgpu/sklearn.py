@@ -35,7 +35,8 @@ class _Estimator(BaseEstimator):
     def __init__(self, **settings: Any) -> None:
         for name in settings.keys() - _DEFAULTS:
             raise SettingsError(f"Unknown parameter {name!r}.{suggestion(name, _DEFAULTS)}")
-        vars(self).update(_DEFAULTS | settings)
+        for name, value in (_DEFAULTS | settings).items():
+            setattr(self, name, value)
 
     # scikit-learn finds the parameters in this signature.
     __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

@@ -130,7 +130,8 @@ def test_help_and_wrong_commands(cli):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from embedgpu.cli.main import main; main(['train', '-h']); main(['test', '-x']); print(sorted(sys.modules))"
+    code = "import sys; from embedgpu.cli.main import main; main(['train', '-h']); "
+    code += "main(['test', '-x']); print(sorted(sys.modules))"
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.splitlines()[-1]

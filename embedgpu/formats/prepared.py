@@ -85,7 +85,7 @@ def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Diction
                 framing.dictionary_tensors(dictionary),
                 dict(zip(Corpus._fields, extent.arrays(), strict=True)),
             )
-            layouts = {name: (array.shape, array.dtype) for name, array in tensors.items()}
+            layouts: dict[str, framing.Layout] = {name: (array.shape, array.dtype) for name, array in tensors.items()}
             layouts |= {name: ((size,), dtype) for name, (size, dtype) in arrays.items()}
             stored = {name: getattr(settings, name) for name in PREPARED_SETTINGS}
             header, starts = framing.frame(_KIND, contents.describe(stored, dictionary), layouts)
@@ -120,7 +120,7 @@ def _is_sound(corpus: Corpus, first: int, stop: int, rows: int, least_items: int
                 return False
     start, end = corpus.bag_starts[corpus.line_starts[first]], corpus.bag_starts[corpus.line_starts[stop]]
     for position in range(np.uint64(start), np.uint64(end)):
-        sound &= np.uint32(corpus.tokens[position]) < np.uint32(rows)
+        sound &= 0 <= corpus.tokens[position] < rows
     for position in range(start, min(end, len(corpus.weights))):
         sound &= math.isfinite(corpus.weights[position])
     return sound

@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 
 @inlined
-def _append(out: Corpus, size: int, row: int, weight: float) -> int:
+def _append(out: Corpus, size: int, row: int, weight: float | np.float32) -> int:
     out.tokens[np.uint64(size)] = row
     if len(out.weights):
         out.weights[size] = weight

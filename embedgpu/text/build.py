@@ -39,12 +39,12 @@ def build_corpus(
     """
     scratch, numbers = Scratch(), range(len(text.parts))
     threads = max(1, min(threads, len(numbers)))
-    empty = np.flatnonzero(np.diff(text.seen.strings.starts) == 0) if text.empty_tokens else []
+    empty = np.flatnonzero(np.diff(text.seen.strings.starts) == 0) if text.empty_tokens else np.empty(0, int)
 
     @functools.lru_cache(2 * threads)
     def translation(numbering: int) -> tuple[np.ndarray, Layout]:
         places = text.numberings[numbering]
-        found = np.flatnonzero(places == empty[0]) if len(empty) else []
+        found = np.flatnonzero(places == empty[0]) if len(empty) else empty
         return rows[places], layout._replace(empty_token=int(found[0])) if len(found) else layout
 
     def assembled(part: Part) -> tuple[Corpus, np.ndarray]:

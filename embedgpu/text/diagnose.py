@@ -115,4 +115,4 @@ def describe_skipped(name: str, head: bytes, verdicts: np.ndarray, counts: np.nd
     message += f"\nLine {rejected[0] + 1} has {reasons[first]}"
     if not sample:
         return message + "."
-    return f"{message}: {quote(sample[0])}\n{_remedy(sample, counts[NO_WORD:].argmax() + NO_WORD, settings)}"
+    return f"{message}: {quote(sample[0])}\n{_remedy(sample, int(counts[NO_WORD:].argmax()) + NO_WORD, settings)}"

@@ -12,7 +12,7 @@ _MAX_POWER = 80
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(_MAX_POWER + 1)])
 # Three ASCII digits, first digit in the lowest byte, and how many zeros end them.
 _TRIPLES = np.array([int.from_bytes(b"%03d" % n, "little") for n in range(1000)], np.uint32)
-_TRAILING_ZEROS = np.array([3 - len((b"%03d" % n).rstrip(b"0")) for n in range(1000)], np.uint8)
+_TRAILING_ZEROS = np.array([3 - len((b"%03d" % n).rstrip(b"0")) for n in range(1000)], np.int8)
 _LEADING_ZEROS = np.uint64(int.from_bytes(b"0.000000", "little"))
 _ZERO, _PLUS, _MINUS, _POINT, _LETTER_E = b"0+-.e"
 
@@ -69,7 +69,7 @@ def parse_number(text: np.ndarray, start: int, stop: int) -> tuple[np.float32, i
 @inlined
 def _six_digits(value: np.float32) -> tuple[int, int]:
     """A positive value as an integer of six digits, and the power of ten of the first."""
-    binary_exponent = np.int64(float_bits(value) >> 23) - 127
+    binary_exponent = int(np.int64(float_bits(value) >> 23)) - 127
     if binary_exponent == -127:
         exponent = math.floor(math.log10(np.float64(value)))
     else:
@@ -85,7 +85,7 @@ def _six_digits(value: np.float32) -> tuple[int, int]:
 def format_number(value: np.float32, out: np.ndarray, position: int) -> int:
     """Write a finite value as C's %g does, and return where it ends. Up to 8 bytes after that are overwritten."""
     out[position] = _MINUS
-    position += np.int64(float_bits(value) >> 31)
+    position += int(np.int64(float_bits(value) >> 31))
     if value == 0:
         out[position] = _ZERO
         return position + 1
@@ -93,7 +93,7 @@ def format_number(value: np.float32, out: np.ndarray, position: int) -> int:
     high = np.uint32(number) // np.uint32(1000)
     low = np.uint32(number) - high * np.uint32(1000)
     digits = np.uint64(_TRIPLES[high]) | np.uint64(_TRIPLES[low]) << np.uint64(24)
-    length = 6 - np.int64(_TRAILING_ZEROS[low]) if low else 3 - np.int64(_TRAILING_ZEROS[high])
+    length = 6 - _TRAILING_ZEROS[low] if low else 3 - _TRAILING_ZEROS[high]
     if -4 <= exponent < 0:
         store_word(out, position, _LEADING_ZEROS)
         store_word(out, position + 1 - exponent, digits)

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def read_lines(source: Source, model: ModelData, interactive: bool = True) -> It
         number += len(texts)
 
 
-def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: bool) -> tuple[Tokenized, np.ndarray]:
+def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: Any) -> tuple[Tokenized, np.ndarray]:
     """The lines as one block, and the dictionary's id for each of their distinct tokens."""
     rules = Rules.of(model.settings, model.dictionary.spelling, free_text=True)._replace(**changed_rules)
     text = tokenize(lines.source_name, [[b"\n".join(lines.texts), b"\n"]], rules, 1, lines.first_number)

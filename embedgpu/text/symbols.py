@@ -150,8 +150,8 @@ def _is_symbol(table: Table, symbol: np.uint64, text: np.ndarray, start: int, st
 @helper
 def _double(slots: np.ndarray, keys: np.ndarray, state: np.ndarray) -> None:
     mask = state[_MASK] = _TWO * state[_MASK] + _ONE
-    for slot in range(_TWO * mask + _TWO):
-        slots[slot] = 0
+    for i in range(_TWO * mask + _TWO):
+        slots[i] = 0
     for symbol in range(state[_SIZE]):
         prefetch(slots, _home(keys[min(symbol + _LOOKAHEAD, state[_SIZE] - _ONE)], mask))
         slot = _home(keys[symbol], mask)

@@ -48,7 +48,7 @@ def _forces(corpus: Corpus, positions: np.ndarray, settings: Settings) -> np.nda
 
 def sample_profile(sampler: Sampler, settings: Settings, table_rows: int) -> Profile:
     corpus, spans = sampler.corpus, _draw_spans(sampler)
-    examples = max(1, np.count_nonzero(spans[:, 1, :, 0, 1]))
+    examples = max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
     rows, shares, forces, sizes = [], [], [], []
     for role, dropout in enumerate((settings.dropout_lhs, settings.dropout_rhs, settings.dropout_rhs)):
         starts, stops = spans[:, role].reshape(-1, 2).T

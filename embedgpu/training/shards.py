@@ -25,7 +25,9 @@ class Shard:
         self.stripes = [corpus.stretch(first, stop) for first, stop in zip(first_lines, stop_lines, strict=True)]
         sizes = [(len(stripe.tokens), len(stripe.bag_starts) - 1, stripe.lines) for stripe in self.stripes]
         weighted = len(corpus.weights) > 0, len(corpus.line_weights) > 0
-        self._offsets = [Extent(*offset, *weighted) for offset in np.cumsum([(0, 0, 0), *sizes], axis=0).tolist()]
+        self._offsets = [
+            Extent._make((*offset, *weighted)) for offset in np.cumsum([(0, 0, 0), *sizes], axis=0).tolist()
+        ]
         arrays = self._offsets[-1].arrays()
         self._sizes = [-(-size * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT for size, dtype in arrays]
         self.nbytes = sum(self._sizes)

@@ -62,7 +62,7 @@ def _score_panel(
 
 
 @inlined
-def _is_worse(score: np.float32, candidate: int, other_score: np.float32, other: int) -> bool:
+def _is_worse(score: np.float32, candidate: int, other_score: np.float32, other: int) -> bool | np.bool:
     return score < other_score or (score == other_score and candidate < other)
 
 

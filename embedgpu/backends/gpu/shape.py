@@ -1,7 +1,7 @@
 """The compile-time constants of the training kernel, chosen from the job and the card."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from embedgpu.tables import row_stride
 from embedgpu.training.plan import LARGEST_TILE, SMALLEST_TILE, Job
@@ -52,7 +52,7 @@ def tile_bytes(dim: int, tile: int, negatives: int) -> int:
     return -(-((2 * tile + negatives) * per_bag + 4 * tile * ((negatives | 1) + 2)) // 16) * 16
 
 
-def choose_shape(job: Job, card: Card, **tuning: int) -> Shape:
+def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     """`tuning` overrides a choice, for experiments."""
     settings, profile, negatives = job.settings, job.profile, job.negatives
     room = card.shared_per_block - _STATIC_SHARED_BYTES
