@@ -91,7 +91,7 @@ __device__ inline void stage(float (*panel)[SIDE + 4], const float* vectors, i64
 // A block of 256 threads owns SIDE x SIDE scores, a warp 16 rows of them, and a thread 8 x 8 in four
 // quarters. `window.scores` has room for whole blocks.
 extern "C" __global__ void __launch_bounds__(256)
-score(const float* queries, const float* candidates, i64 width, Window window) {
+    score(const float* queries, const float* candidates, i64 width, Window window) {
     __shared__ __align__(16) float left[DEPTH][SIDE + 4], right[DEPTH][SIDE + 4];
     const int top = threadIdx.x / 16 * 4, edge = threadIdx.x % 16 * 4;
     const auto spread = [](int i) { return i % 4 + i / 4 * (SIDE / 2); };
@@ -105,7 +105,8 @@ score(const float* queries, const float* candidates, i64 width, Window window) {
 #pragma unroll
             for (int y = 0; y < 8; ++y)
 #pragma unroll
-                for (int x = 0; x < 8; ++x) sums[y][x] = fmaf(left[k][top + spread(y)], right[k][edge + spread(x)], sums[y][x]);
+                for (int x = 0; x < 8; ++x)
+                    sums[y][x] = fmaf(left[k][top + spread(y)], right[k][edge + spread(x)], sums[y][x]);
         __syncthreads();
     }
 #pragma unroll

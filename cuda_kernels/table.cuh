@@ -4,16 +4,16 @@
 
 // All that an update needs besides the row itself, in one sector of memory.
 struct __align__(16) RowState {
-    float2 damping;  // The factor on an update, and the chance that it is written at all.
+    float2 damping;    // The factor on an update, and the chance that it is written at all.
     float squares[2];  // Adagrad's sum for each side.
 };
 
 // Rows are numbered through both tables.
 struct Weights {
     float* table;
-    float* row_states;  // A RowState for each row.
+    float* row_states;       // A RowState for each row.
     const int* sweep_order;  // The left-hand table's rows, the hot ones first.
-    i64 rows;  // Of one table.
+    i64 rows;                // Of one table.
     i64 hot_rows;
     i64 rhs_offset;
     int sweep_quota;  // Hot rows, and as many others, that each tile caps.

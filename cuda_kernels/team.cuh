@@ -83,7 +83,8 @@ struct Entry {
 // The entry of the first lane in `pending`, which is then removed from it.
 __device__ inline Entry take_entry(Entry mine, u32& pending) {
     const int lane = __ffs(pending) - 1;
-    const Entry entry = {__shfl_sync(WHOLE_WARP, mine.row, lane, LANES), __shfl_sync(WHOLE_WARP, mine.factor, lane, LANES)};
+    const Entry entry = {__shfl_sync(WHOLE_WARP, mine.row, lane, LANES),
+                         __shfl_sync(WHOLE_WARP, mine.factor, lane, LANES)};
     pending &= pending - 1;
     return lane < 0 ? Entry{} : entry;
 }

@@ -33,9 +33,9 @@ constexpr float SMALLEST_PUSH = 1e-8f;
 // In shared memory if it fits, otherwise in global memory. Odd pitches spread rows over the banks.
 struct Tile {
     float4 vectors[BAGS][CHUNKS | 1];
-    Bag bags[BAGS];  // Size 0 once dropout has left nothing.
-    u32 fingerprints[BAGS];  // Equal for equal bags.
-    float energies[BAGS];  // Each vector's squared length divided by DIM.
+    Bag bags[BAGS];                    // Size 0 once dropout has left nothing.
+    u32 fingerprints[BAGS];            // Equal for equal bags.
+    float energies[BAGS];              // Each vector's squared length divided by DIM.
     float pulls[TILE][NEGATIVES | 1];  // Scores, and then coefficients.
     float answer_pulls[TILE];
     float weights[TILE];
@@ -57,7 +57,8 @@ __device__ inline void for_each_feature(const Corpus& corpus, const Bag& bag, u3
     const auto feature = [&](int place) {
         if (place >= bag.size || (DROPOUT && feature_bits(bag.dropout_key, place) < drop_below)) return Entry{};
         const i64 position = bag.position(place);
-        return Entry{__ldg(corpus.tokens + position), WEIGHTED && corpus.weights ? __ldg(corpus.weights + position) : 1.f};
+        return Entry{__ldg(corpus.tokens + position),
+                     WEIGHTED && corpus.weights ? __ldg(corpus.weights + position) : 1.f};
     };
     Entry next = feature(team_lane());
     for (int first = 0; __any_sync(WHOLE_WARP, first < bag.size); first += LANES) {
@@ -90,18 +91,20 @@ __device__ inline void project(const Corpus& corpus, const Weights& weights, con
         int size = 0;
         for_each_feature(corpus, bag, index < TILE ? rule.drop_lhs : rule.drop_rhs, [&](Entry entry, int place) {
             // Under dot, a row that awaits its cap would lengthen the next steps, and those the next rows.
-            accumulate<ROWS_IN_FLIGHT, !COSINE>(sum, entry, first_row ? NO_CAP : rule.max_norm, [&](int row, int chunk) {
-                return read_chunk(weights, first_row + row, chunk);
-            });
+            accumulate<ROWS_IN_FLIGHT, !COSINE>(
+                sum, entry, first_row ? NO_CAP : rule.max_norm,
+                [&](int row, int chunk) { return read_chunk(weights, first_row + row, chunk); });
             const u32 kept = DROPOUT ? team_ballot(entry.row >= 0) : 0;
             if (DROPOUT) place = size + votes_before_me(kept);
             size += __popc(kept);
-            if (entry.row >= 0) fingerprint += feature_bits(entry.row + 0x2C1B3C6Du * __float_as_uint(entry.factor), place);
+            if (entry.row >= 0)
+                fingerprint += feature_bits(entry.row + 0x2C1B3C6Du * __float_as_uint(entry.factor), place);
         });
         if (!DROPOUT) size = bag.size;
         fingerprint = team_sum(fingerprint);
         const float square = sum.dot(sum);
-        const float factor = COSINE ? inverse_length(fmaxf(square, SMALLEST_NORM * SMALLEST_NORM)) : __powf(max(size, 1), -rule.length_power);
+        const float factor = COSINE ? inverse_length(fmaxf(square, SMALLEST_NORM * SMALLEST_NORM))
+                                    : __powf(max(size, 1), -rule.length_power);
         if (!exists) return;
         for_my_chunks([&](int slot, int chunk) { tile.vectors[index][chunk] = factor * sum.chunks[slot]; });
         if (team_lane() == 0) {
@@ -147,10 +150,12 @@ __device__ inline Vector tile_vector(const Tile& tile, int index) {
 __device__ inline float differentiate(const Rule& rule, Tile& tile) {
     float loss = 0;
     for_each_by_team(0, TILE, [&](int example, bool exists) {
-        const bool usable = exists && tile.bags[example].size && tile.bags[TILE + example].size && tile.weights[example] != 0;
+        const bool usable =
+            exists && tile.bags[example].size && tile.bags[TILE + example].size && tile.weights[example] != 0;
         const float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
         const Scores scores = {tile.pulls[example], usable};
-        const Outcome outcome = SOFTMAX ? softmax(answer, scores) : hinge(answer, scores, rule.margin, rule.max_violators);
+        const Outcome outcome =
+            SOFTMAX ? softmax(answer, scores) : hinge(answer, scores, rule.margin, rule.max_violators);
         if (!exists || team_lane()) return;
         tile.answer_pulls[example] = outcome.answer_pull;
         // A NaN violates no margin, but must show.
@@ -175,8 +180,9 @@ __device__ inline Direction left_direction(const Tile& tile, int example, bool e
     if (!__any_sync(WHOLE_WARP, answer_pull != 0)) return {};
     Vector gradient;
     add_tile_vector(gradient, answer_pull, tile, TILE + example);
-    for_each_passing<NEGATIVES>([&](int j) { return answer_pull != 0 && tile.pulls[example][j] != 0; },
-                                [&](int j) { add_tile_vector(gradient, tile.pulls[example][j], tile, FIRST_NEGATIVE + j); });
+    for_each_passing<NEGATIVES>(
+        [&](int j) { return answer_pull != 0 && tile.pulls[example][j] != 0; },
+        [&](int j) { add_tile_vector(gradient, tile.pulls[example][j], tile, FIRST_NEGATIVE + j); });
     return {gradient, answer_pull != 0 ? tile.weights[example] : 0, ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : 0};
 }
 
@@ -230,8 +236,11 @@ __device__ inline void step_bag(const Corpus& corpus, const Weights& weights, co
     });
 }
 
-__device__ inline void update(const Corpus& corpus, const Weights& weights, const Rule& rule, const Tile& tile, float rate) {
-    const auto step = [&](int index, const Direction& direction) { step_bag(corpus, weights, rule, tile, index, direction, rate); };
+__device__ inline void update(const Corpus& corpus, const Weights& weights, const Rule& rule, const Tile& tile,
+                              float rate) {
+    const auto step = [&](int index, const Direction& direction) {
+        step_bag(corpus, weights, rule, tile, index, direction, rate);
+    };
     if (SERIAL) {  // One team, in StarSpace's order.
         if (threadIdx.x >= 32) return;
         const bool mine = team_index() == 0;
@@ -267,13 +276,14 @@ __device__ inline void sweep(const Weights& weights, float max_norm, u32 first, 
 // Trains on tiles [first, stop), adding each one's loss to losses[its epoch - first_epoch].
 // `claimed` starts at 0. `spill` has TILE_BYTES for each block if a tile does not fit in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
-train(Sampler sampler, Weights weights, Rule rule, i64 first, i64 stop, i64 first_epoch, u64* claimed, double* losses,
-      float* spill) {
+    train(Sampler sampler, Weights weights, Rule rule, i64 first, i64 stop, i64 first_epoch, u64* claimed,
+          double* losses, float* spill) {
     extern __shared__ float4 shared[];
     __shared__ i64 number;
     __shared__ TilePlace place;
     __shared__ float tile_loss;
-    Tile& tile = *reinterpret_cast<Tile*>(SPILL ? reinterpret_cast<float4*>(spill) + i64(blockIdx.x) * (TILE_BYTES / 16) : shared);
+    Tile& tile = *reinterpret_cast<Tile*>(SPILL ? reinterpret_cast<float4*>(spill) + i64(blockIdx.x) * (TILE_BYTES / 16)
+                                                : shared);
     const bool leader = threadIdx.x == THREADS - 1;
     if (leader) place = locate_tile(sampler, number = first + blockIdx.x), tile_loss = 0;
     __syncthreads();
