@@ -117,7 +117,7 @@ def time_to_floor(bench: Bench) -> Iterator[Row]:
             for batch_size in (*batch_sizes, None):
                 model = ModelData.untrained(settings, dictionary)
                 if batch_size:
-                    Baseline(model.with_settings(Settings(**task.settings | {"epoch": 1})), corpus).train(batch_size)
+                    Baseline(model.with_settings(replace(settings, epoch=1)), corpus).train(batch_size)
                     baseline = Baseline(model, corpus)
                     seconds, table = baseline.train(batch_size), baseline.bags.weight.cpu().numpy()
                 else:

@@ -55,11 +55,8 @@ class Model:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored, dictionary, tables, history = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))
-        Model.__init__(
-            self,
-            ModelData(make_settings(stored), dictionary, tables, history),
-            state["coverage"] and Coverage(**state["coverage"]),
-        )
+        coverage = state["coverage"] and Coverage(**state["coverage"])
+        Model.__init__(self, ModelData(make_settings(stored), dictionary, tables, history), coverage)
 
     @property
     def dim(self) -> int:
