@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,10 @@ from helpers import COMMAND, lines_of, metrics_of, read, topic_lines
 import embedgpu
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.backends.gpu.engine import GpuEngine
-from embedgpu.formats.prepared import Prepared
+from embedgpu.formats.prepared import Prepared, prepare
 from embedgpu.memory import host_memory_limit
-from embedgpu.text import source
+from embedgpu.settings import Settings
+from embedgpu.text import source, tokens
 from embedgpu.training.fit import plan_job
 from embedgpu.training.shards import cut_into_shards
 from embedgpu.training.trainer import Trainer
@@ -34,12 +36,33 @@ FIXTURES = Path(__file__).parent / "fixtures"
 )  # fmt: skip
 def test_a_prepared_corpus_trains_the_same_model_as_its_text(cli, monkeypatch, text, flags):
     monkeypatch.setattr(source, "BLOCK_SIZE", 1000)
-    cli(f"prepare -trainFile - -output corpus {flags}", stdin=text.encode())
+    with monkeypatch.context() as patch:
+        patch.setattr(tokens, "MOST_SYMBOLS_PER_THREAD", 20)
+        cli(f"prepare -trainFile - -output corpus {flags}", stdin=text.encode())
     cli(f"train -trainFile - -model a -thread 1 -dim 8 {flags}", stdin=text.encode())
     cli("train -trainFile corpus -model b -thread 1 -dim 8")
     assert Path("a").read_bytes() == Path("b").read_bytes()
     assert sorted(path.name for path in Path().iterdir()) == ["a", "a.tsv", "b", "b.tsv", "corpus"]
     assert safetensors.numpy.load_file("corpus")["bag_starts"][0] == 0
+
+
+def test_the_memory_of_prepare_does_not_grow_with_the_tokens(monkeypatch):
+    monkeypatch.setattr(source, "BLOCK_SIZE", 100_000)
+    monkeypatch.setattr(tokens, "MOST_SYMBOLS_PER_THREAD", 1000)
+    text = "".join(" ".join(f"w{line}_{place}" for place in range(500)) + " __label__a\n" for line in range(40))
+
+    def peak(copies):
+        Path("train.txt").write_text(text * copies)
+        tracemalloc.start()
+        try:
+            prepare(source.Source.single("train.txt"), Settings(thread=1), "corpus")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # Loads the compiled code.
+    added_tokens = 100 * 40 * 500
+    assert peak(110) - peak(10) < added_tokens / 2
 
 
 def test_a_prepared_corpus_refuses_what_it_cannot_honour(cli, topics):

@@ -1,11 +1,12 @@
 """A prepared corpus: text that was tokenised once, in bounded memory, into a file that training maps."""
 
 import contextlib
+import functools
 import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -22,7 +23,7 @@ from embedgpu.mapping import map_file
 from embedgpu.parallel import chunks, ordered_map, usable_threads
 from embedgpu.settings import SPECS, FilePath, Settings
 from embedgpu.text.reader import read_training_data
-from embedgpu.text.scan import Stream
+from embedgpu.text.scan import Stream, translate
 from embedgpu.text.source import Source
 from embedgpu.timing import phase
 
@@ -53,9 +54,18 @@ class _SharedFile:
             cast(Any, self._file).readinto(array.data)
         return array
 
-    def keep(self, stream: Stream) -> Callable[[], Stream]:
-        places = [(self.write(array), len(array), array.dtype) for array in stream]
-        return lambda: Stream(*(self.read(*place) for place in places))
+
+class _KeptOnDisk:
+    def __init__(self, file: _SharedFile, stream: Stream) -> None:
+        self._file, self._places = file, [(file.write(array), len(array), array.dtype) for array in stream]
+
+    def stream(self) -> Stream:
+        return Stream(*(self._file.read(*place) for place in self._places))
+
+    def renumber(self, new_ids: np.ndarray) -> None:
+        ids = self._file.read(*self._places[0])
+        translate(ids, new_ids, ids)
+        self._file.write(ids, self._places[0][0])
 
 
 class _Tensor(NamedTuple):
@@ -94,7 +104,8 @@ def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Diction
                 out.write(array, starts[name])
             return Corpus(*(cast(np.ndarray, _Tensor(out, starts[name], *arrays[name])) for name in Corpus._fields))
 
-        dictionary, corpus = read_training_data(source, settings, _SharedFile(spill).keep, allocate)
+        keep = functools.partial(_KeptOnDisk, _SharedFile(spill))
+        dictionary, corpus = read_training_data(source, settings, keep, allocate)
     return dictionary, corpus.lines
 
 

@@ -1,6 +1,5 @@
 """The second pass over a whole input: assembling its blocks, in parallel, into one corpus."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,14 +40,14 @@ def build_corpus(
     threads = max(1, min(threads, len(numbers)))
     empty = np.flatnonzero(np.diff(text.seen.strings.starts) == 0) if text.empty_tokens else np.empty(0, int)
 
-    @functools.lru_cache(2 * threads)
-    def translation(numbering: int) -> tuple[np.ndarray, Layout]:
-        places = text.numberings[numbering]
+    def translation(places: np.ndarray) -> tuple[np.ndarray, Layout]:
         found = np.flatnonzero(places == empty[0]) if len(empty) else empty
         return rows[places], layout._replace(empty_token=int(found[0])) if len(found) else layout
 
+    translations = dict(zip(text.numberings, ordered_map(translation, text.numberings.values(), threads), strict=True))
+
     def assembled(part: Part) -> tuple[Corpus, np.ndarray]:
-        return assemble(part.stream(), part.lines, *translation(part.numbering), scratch)
+        return assemble(part.kept.stream(), part.lines, *translations[part.numbering], scratch)
 
     def measure(number: int) -> tuple[Extent, np.ndarray]:
         piece, verdicts = assembled(text.parts[number])

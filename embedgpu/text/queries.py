@@ -44,7 +44,7 @@ def _with_optional_weights(
 ) -> tuple[Tokenized, np.ndarray]:
     """Read `word:2` as a weighted word, unless the model knows it as a word of its own."""
     cut, cut_rows = tokenize_lines(lines, model, use_weight=True)
-    stream, whole_ids = cut.parts[0].stream(), whole.parts[0].stream().ids
+    stream, whole_ids = cut.parts[0].kept.stream(), whole.parts[0].kept.stream().ids
     known = np.flatnonzero(whole_ids >= 0)
     known = known[whole_rows[whole_ids[known]] >= 0]
     stream.ids[known], stream.weights[known] = len(cut_rows) + whole_ids[known], 1

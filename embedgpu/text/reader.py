@@ -19,14 +19,14 @@ from embedgpu.text.build import Allocator, Loaded, allocate_in_memory, build_cor
 from embedgpu.text.scan import Rules, Spelling
 from embedgpu.text.source import Source
 from embedgpu.text.symbols import Strings, pack_strings
-from embedgpu.text.tokens import Keeper, Tokenized, Vocabulary, keep_in_memory, tokenize
+from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
 from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu")
 
 
 def tokenize_source(
-    source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = keep_in_memory
+    source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = KeptInMemory
 ) -> Tokenized:
     threads = usable_threads(settings.thread)
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
@@ -61,7 +61,7 @@ def _examples(
 def read_training_data(
     source: Source,
     settings: Settings,
-    keep: Keeper = keep_in_memory,
+    keep: Keeper = KeptInMemory,
     allocate: Callable[[Dictionary, Extent], Corpus] = lambda _, extent: allocate_in_memory(extent),
 ) -> tuple[Dictionary, Corpus]:
     """Build a new dictionary and the examples from one input."""

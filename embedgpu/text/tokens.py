@@ -7,20 +7,42 @@ then joined and put in order of first occurrence, which depends on neither the t
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from embedgpu.errors import DataError
 from embedgpu.parallel import ordered_map
 from embedgpu.text import diagnose
-from embedgpu.text.scan import Rules, Scanned, Scratch, Stream, scan
+from embedgpu.text.scan import Rules, Scanned, Scratch, Stream, scan, translate
 from embedgpu.text.source import Block
 from embedgpu.text.symbols import Ranges, Strings, SymbolTable
 
 _HEAD_SIZE = 1 << 20
 MOST_SYMBOLS_PER_THREAD = 1_500_000  # A thread then hands its vocabulary in and starts another, to bound memory.
-Keeper = Callable[[Stream], Callable[[], Stream]]  # Puts a stream away, and returns how to get it back.
+_JOINED = -1  # The numbering of every block whose vocabulary was handed in.
+
+
+class Kept(Protocol):
+    """A block's stream, put away until the second pass."""
+
+    def stream(self) -> Stream: ...
+
+    def renumber(self, new_ids: np.ndarray) -> None: ...
+
+
+Keeper = Callable[[Stream], Kept]
+
+
+class KeptInMemory:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def stream(self) -> Stream:
+        return self._stream
+
+    def renumber(self, new_ids: np.ndarray) -> None:
+        translate(self._stream.ids, new_ids, self._stream.ids)
 
 
 class Vocabulary(NamedTuple):
@@ -37,10 +59,11 @@ class Vocabulary(NamedTuple):
         return self.strings.keyed(self.keys)
 
 
-class Part(NamedTuple):
+@dataclass
+class Part:
     """One block."""
 
-    stream: Callable[[], Stream]
+    kept: Kept
     lines: int
     numbering: int  # Which of `Tokenized.numberings` its ids follow.
 
@@ -50,7 +73,7 @@ class Tokenized:
     name: str
     seen: Vocabulary
     parts: dict[int, Part]
-    numberings: list[np.ndarray]  # Each maps a thread's ids to places in `seen`.
+    numberings: dict[int, np.ndarray]  # Each maps a thread's ids to places in `seen`.
     empty_tokens: bool
     loose_weights: int
     head: bytes  # The first lines, to quote in messages.
@@ -62,6 +85,7 @@ class _Local:
 
     number: int
     table: SymbolTable = field(default_factory=SymbolTable)
+    parts: list[Part] = field(default_factory=list)
     first_places: list[np.ndarray] = field(default_factory=list)  # Block by block: (block << 32) + order within it.
 
 
@@ -70,19 +94,24 @@ class _Vocabularies:
         self._open: dict[int, _Local] = {}
         self._lock = threading.Lock()
         self._joined, self._first_places = SymbolTable(), np.empty(0, np.int64)
-        self._numberings: list[np.ndarray] = []
+        self._handed_in = False
 
     def mine(self) -> _Local:
         thread = threading.get_ident()
-        if thread not in self._open or len(self._open[thread].table) > MOST_SYMBOLS_PER_THREAD:
+        if thread not in self._open:
             with self._lock:
-                if thread in self._open:
-                    self._join(self._open[thread])
-                self._open[thread] = _Local(len(self._numberings))
-                self._numberings.append(np.empty(0, np.int32))
+                self._open[thread] = _Local(len(self._open))
+        elif len((full := self._open[thread]).table) > MOST_SYMBOLS_PER_THREAD:
+            with self._lock:
+                ids, self._handed_in = self._join(full), True
+            # Keeping `ids` for the second pass instead would take memory in step with the text.
+            for part in full.parts:
+                part.kept.renumber(ids)
+                part.numbering = _JOINED
+            self._open[thread] = _Local(full.number)
         return self._open[thread]
 
-    def _join(self, local: _Local) -> None:
+    def _join(self, local: _Local) -> np.ndarray:
         if not len(self._joined):
             self._joined, ids = local.table, np.arange(len(local.table), dtype=np.int32)
         else:
@@ -91,30 +120,26 @@ class _Vocabularies:
             unseen = np.full(max(missing, len(self._first_places)), np.iinfo(np.int64).max)
             self._first_places = np.append(self._first_places, unseen)
         np.minimum.at(self._first_places, ids, np.concatenate(local.first_places))
-        self._numberings[local.number] = ids
+        return ids
 
-    def finish(self) -> tuple[Vocabulary, list[np.ndarray]]:
-        while self._open:
-            self._join(self._open.popitem()[1])
+    def finish(self) -> tuple[Vocabulary, dict[int, np.ndarray]]:
+        numberings = {local.number: self._join(local) for local in map(self._open.pop, list(self._open))}
         table, self._joined = self._joined, SymbolTable()
         seen = Vocabulary(table.strings, table.keys, table.counts)
         del table
-        if len(self._numberings) < 2:
-            return seen, self._numberings
+        if len(numberings) < 2 and not self._handed_in:
+            return seen, numberings
         order = np.argsort(self._first_places[: seen.size])
         places = np.empty(seen.size, np.int32)
         places[order] = np.arange(seen.size, dtype=np.int32)
-        for ids in self._numberings:
-            np.take(places, ids, out=ids, mode="clip")
-        return Vocabulary(seen.strings.take(order), seen.keys[order], seen.counts[order]), self._numberings
-
-
-def keep_in_memory(stream: Stream) -> Callable[[], Stream]:
-    return lambda: stream
+        numberings = {number: places[ids] for number, ids in numberings.items()}
+        if self._handed_in:
+            numberings[_JOINED] = places
+        return Vocabulary(seen.strings.take(order), seen.keys[order], seen.counts[order]), numberings
 
 
 def tokenize(
-    name: str, blocks: Iterable[Block], rules: Rules, threads: int, first_line: int = 1, keep: Keeper = keep_in_memory
+    name: str, blocks: Iterable[Block], rules: Rules, threads: int, first_line: int = 1, keep: Keeper = KeptInMemory
 ) -> Tokenized:
     scratch, vocabularies, head = Scratch(), _Vocabularies(), [b""]
 
@@ -125,7 +150,8 @@ def tokenize(
         known = len(local.table)
         stream, scanned = scan(block, rules, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))
-        return scanned, Part(keep(stream), scanned.lines, local.number)
+        local.parts.append(Part(keep(stream), scanned.lines, local.number))
+        return scanned, local.parts[-1]
 
     parts: dict[int, Part] = {}
     line, loose_weights = first_line, 0
