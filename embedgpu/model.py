@@ -151,9 +151,7 @@ class Model:
                 raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
         else:
             index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
-        if index._model is not self._data:
-            raise SettingsError("These candidates were embedded by another model.")
-        return index._search(
+        return self._own(index)._search(
             self._backends, self._checked(device), self._bags(texts, labels), SPECS["k"].check(k), exclude_input
         )
 
@@ -180,7 +178,7 @@ class Model:
         data: FilePath | Iterable[str] | Iterable[bytes] | None = None,
         *,
         labels: Any = None,
-        basedoc: FilePath | Iterable[str] | None = None,
+        basedoc: Index | FilePath | Iterable[str] | None = None,
         k: int = 5,
         filter_by: FilePath | Iterable[FilePath | Iterable[str]] = (),
         exclude_input: bool = False,
@@ -203,7 +201,7 @@ class Model:
         if prediction_file:
             named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
             atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
-        candidates = Candidates.of(model, basedoc)
+        candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
         corpus, *others = (read_data(source, settings, model.dictionary) for source in sources)
         request = evaluation.Request(SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True)
         return evaluation.evaluate(model, corpus, candidates, request)
@@ -212,12 +210,19 @@ class Model:
     def _checked(device: str | None) -> str | None:
         return device and SPECS["device"].check(device)
 
+    def _own(self, index: Index) -> Index:
+        if index._model is not self._data:
+            raise SettingsError("These candidates were embedded by another model.")
+        return index
+
     def _bags(self, texts: Texts, labels: Any) -> Bags:
         model = self._data
         if texts is None and labels is None:
             raise DataError("Give texts, labels or both.")
         several = [texts] if isinstance(texts, str | bytes) else texts
         if labels is None:
+            if model.dictionary.spelling.literal and not model.dictionary.word_count:
+                raise DataError("This model was trained on labels alone and knows no text. Query it with labels=[...].")
             source = LinesInMemory("the texts", (), column(several, "texts"))
             return Bags.of_corpus(read_documents(source, model.settings, model.dictionary).corpus)
         corpus = (

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
@@ -64,6 +65,12 @@ class Index:
 
     def __len__(self) -> int:
         return self._candidates.size
+
+    def __repr__(self) -> str:
+        return f"<embedgpu.Index: {len(self):,} candidates>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An Index cannot be pickled. Keep the model and the documents, and call Model.index again.")
 
     def _ranker(self, backend: Backend) -> Ranker:
         with self._lock:

@@ -247,3 +247,26 @@ def test_scikit_learn(device):
     assert cross_val_score(pipeline, pd.Series(TEXTS), y, cv=2).mean() > 0.9
     assert cross_val_score(StarSpaceClassifier(**QUICK), TEXTS, y < 60, cv=2, scoring="roc_auc").mean() > 0.9
     assert StarSpaceTransformer(dim=3).set_output(transform="pandas").fit_transform(TEXTS).shape == (600, 3)
+
+
+def test_an_index_serves_as_the_basedoc_of_its_own_model_only():
+    questions, answers = ["a b", "c d", "e f"], ["one two", "three four", "five six"]
+    model, other = (
+        embedgpu.train(questions * 9, labels=answers * 9, file_format="labelDoc", dim=8, device="cpu") for _ in range(2)
+    )
+    index = model.index(answers)
+    assert repr(index) == "<embedgpu.Index: 3 candidates>"
+    by_index, by_list = (model.evaluate(questions, labels=answers, basedoc=each) for each in (index, answers))
+    assert by_index == by_list
+    with pytest.raises(embedgpu.SettingsError, match="another model"):
+        other.evaluate(questions, labels=answers, basedoc=index)
+    with pytest.raises(TypeError, match=r"call Model\.index again"):
+        pickle.dumps(index)
+
+
+@pytest.mark.parametrize("query", ["embed", "predict", "nearest"])
+def test_a_model_of_labels_alone_says_how_to_query_it(query):
+    model = embedgpu.train(labels=[["a", "b"], ["b", "c"]] * 9, train_mode=1, dim=4, device="cpu")
+    with pytest.raises(embedgpu.DataError, match="labels="):
+        getattr(model, query)("a")
+    assert len(getattr(model, query)(labels=["a"])) == 1
