@@ -1,5 +1,6 @@
 """The things that a query is ranked against: every label, or the lines of a base document file."""
 
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -93,12 +94,20 @@ class Candidates:
             return fingerprints(bags)
         return bags.tokens[np.where(bags.spans[:, 1] > bags.spans[:, 0], bags.spans[:, 0], bags.spans[:, 2])]
 
+    @functools.cached_property
+    def own_keys(self) -> np.ndarray:
+        return self.keys(self.bags)
+
+    @functools.cached_property
+    def _by_key(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.own_keys, kind="stable")
+        return order, self.own_keys[order]
+
     def matching(self, queries: int, owned: Owned) -> Exclusions:
         """For each query, the candidates that have one of the keys that it owns."""
         owners, keys = owned
-        own_keys = self.keys(self.bags)
-        order = np.argsort(own_keys, kind="stable")
+        order, sorted_keys = self._by_key
         by_owner = np.argsort(owners, kind="stable")
-        first, stop = (np.searchsorted(own_keys[order], keys[by_owner], side) for side in ("left", "right"))
+        first, stop = (np.searchsorted(sorted_keys, keys[by_owner], side) for side in ("left", "right"))
         counts = np.bincount(owners[by_owner], stop - first, queries).astype(np.int64)
         return Exclusions(order[expand_ranges(first, stop - first)].astype(np.int32), offsets_of(counts))

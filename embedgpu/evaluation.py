@@ -83,11 +83,12 @@ def evaluate_pairs(
         withheld = withheld.joined(candidates.matching(lines, _items(corpus, candidates, inputs)))
     # Each pass ranks once, with its own candidates left out.
     passes = {"ranks": withheld.joined(candidates.matching(lines, Owned(np.arange(lines), candidates.keys(answers))))}
-    if request.prediction_file and request.exclude_lhs:
+    if request.prediction_file and request.exclude_lhs and not request.exclude_input:
         passes["listing"] = passes["ranks"].joined(candidates.matching(lines, _items(corpus, candidates, inputs)))
     if request.top_k_metrics:
         truth = _items(corpus, candidates, answers if mode else None).distinct()
-        passes["top"] = withheld.without(candidates.matching(lines, truth))
+        true_ids = candidates.matching(lines, truth)
+        passes["top"] = withheld.without(true_ids)
 
     def rank(backend: Backend) -> dict[str, Ranking]:
         with phase("ranking"):
@@ -108,24 +109,32 @@ def evaluate_pairs(
     ranks = 1 + results["ranks"].better.astype(np.int64) + coins
     metrics = Metrics.of_ranks(ranks)
     if request.top_k_metrics:
-        metrics = _with_top_k(metrics, model, candidates, results["top"].top_ids, truth, request.k)
+        metrics = _with_top_k(
+            metrics, model, candidates, results["top"].top_ids, true_ids, len(truth.owners), request.k
+        )
     return metrics, ranks
 
 
 def _with_top_k(
-    metrics: Metrics, model: ModelData, candidates: Candidates, top_ids: np.ndarray, truth: Owned, k: int
+    metrics: Metrics,
+    model: ModelData,
+    candidates: Candidates,
+    top_ids: np.ndarray,
+    true_ids: Exclusions,
+    answers: int,
+    k: int,
 ) -> Metrics:
-    true_ids = candidates.matching(len(top_ids), truth)
+    """`answers` also counts the true answers that are not among the candidates."""
     if not (k and len(true_ids.ids)):
         return dataclasses.replace(metrics, k=k)
     hits = hits_among(top_ids, true_ids, candidates.size)
     # A document that stands twice among the candidates is still one answer.
-    found = Owned(np.nonzero(hits)[0], candidates.keys(candidates.bags)[top_ids[hits]]).distinct()
+    found = Owned(np.nonzero(hits)[0], candidates.own_keys[top_ids[hits]]).distinct()
     words = model.dictionary.word_count
     per_label = (
         label_scores(top_ids, hits, true_ids, lambda label: model.name_of(words + label))
         if candidates.are_labels
         else {}
     )
-    precision, recall = float(hits.sum() / max(1, (top_ids >= 0).sum())), len(found.owners) / len(truth.owners)
+    precision, recall = float(hits.sum() / max(1, (top_ids >= 0).sum())), len(found.owners) / answers
     return dataclasses.replace(metrics, k=k, precision_at_k=precision, recall_at_k=recall, per_label=per_label)

@@ -78,17 +78,15 @@ class Index:
                 self._rankers[backend.name] = Ranker(backend, self._model, self._candidates.bags, self._side)
             return self._rankers[backend.name]
 
-    def _own_parts(self, inputs: Bags) -> Owned:
+    def _own_parts(self, inputs: Bags, symbols: Owned) -> Owned:
         """Each input's symbols, or among documents the whole input."""
-        if not self._candidates.are_labels:
-            return Owned(np.arange(inputs.size), self._candidates.keys(inputs))
-        return Owned(*inputs.flattened())
+        return symbols if self._candidates.are_labels else Owned(np.arange(inputs.size), self._candidates.keys(inputs))
 
     def _search(self, backends: Backends, device: str | None, inputs: Bags, k: int, exclude_input: bool) -> Predictions:
         backend = backends.get(device, cpu_seconds(self._model, inputs.size, len(self), len(inputs.tokens)))
-        excluded = self._candidates.matching(inputs.size, self._own_parts(inputs)) if exclude_input else None
+        owners, rows = symbols = Owned(*inputs.flattened())
+        excluded = self._candidates.matching(inputs.size, self._own_parts(inputs, symbols)) if exclude_input else None
         ranking = self._ranker(backend).rank(inputs, None, k, excluded)
-        owners, rows = inputs.flattened()
         known = np.bincount(owners[rows < len(self._model.dictionary)], minlength=inputs.size) > 0
         found = known[:, None] & (ranking.top_ids >= 0)
         indices, labels = np.full(found.shape, -1, np.int64), np.full(found.shape, None, object)
