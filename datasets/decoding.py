@@ -1,17 +1,14 @@
 """A table's bytes as lines of text, whatever the compression, the encoding and the line ends."""
 
 import codecs
-import contextlib
 import io
 import logging
 import re
-import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.text.source import READ_FAILURES, decompressed, describe_failure
+from embedgpu.text.source import open_input
 
 log = logging.getLogger("embedgpu")
 _CHUNK_SIZE = 1 << 16
@@ -117,9 +114,5 @@ def read_lines(name: str, encoding: str | None = None) -> Iterator[Line]:
     """The lines of a file, or of standard input for `-`. Every line end becomes LF."""
     if encoding is not None:
         _check_encoding(encoding)
-    try:
-        opened: Any = contextlib.nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb")  # noqa: SIM115
-        with opened as stream:
-            yield from _decoded(name, decompressed(stream), encoding)
-    except READ_FAILURES as error:
-        raise DataError(f"Input file '{name}' cannot be read: {describe_failure(error)}.") from error
+    with open_input(name) as content:
+        yield from _decoded(name, content, encoding)

@@ -109,6 +109,16 @@ def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool = True) -> Iterator[
         yield [*pending, b"\n"]
 
 
+@contextlib.contextmanager
+def open_input(path: str) -> Iterator[Any]:
+    """A file, or standard input for `-`, decompressed. A failure to read it becomes a `DataError`."""
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
+            yield decompressed(stream)
+    except READ_FAILURES as error:
+        raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error
+
+
 @dataclass(frozen=True)
 class Source:
     """One input: a file, standard input, or several shards."""
@@ -148,10 +158,6 @@ class Source:
         # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
         size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
         for path in self.paths:
-            try:
-                with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
-                    content = decompressed(stream)
-                    chunks = utf8_chunks(content.read1 if interactive else content.read, size)
-                    yield from whole_lines(chunks, cr_ends_line)
-            except READ_FAILURES as error:
-                raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error
+            with open_input(path) as content:
+                chunks = utf8_chunks(content.read1 if interactive else content.read, size)
+                yield from whole_lines(chunks, cr_ends_line)
