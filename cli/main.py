@@ -123,7 +123,7 @@ def usage(name: str) -> str:
     text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary[0].upper()}{command.summary[1:]}."
     if command.options:
         text += "\n\n" + "\n".join(f"  -{flag:21}{description}" for flag, description in command.options)
-    if "[flags]" in command.arguments and command.module in ("commands", "prepare"):
+    if command.module in ("commands", "prepare"):
         return f"{text} Every flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
     return text
 

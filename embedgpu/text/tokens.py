@@ -141,12 +141,13 @@ class _Vocabularies:
 def tokenize(
     name: str, blocks: Iterable[Block], rules: Rules, threads: int, first_line: int = 1, keep: Keeper = KeptInMemory
 ) -> Tokenized:
-    scratch, vocabularies, head = Scratch(), _Vocabularies(), [b""]
+    scratch, vocabularies, head = Scratch(), _Vocabularies(), b""
 
     def scan_block(numbered: tuple[int, Block]) -> tuple[Scanned, Part]:
+        nonlocal head
         (number, block), local = numbered, vocabularies.mine()
         if number == 0:
-            head[0] = b"".join(block)[:_HEAD_SIZE]
+            head = b"".join(block)[:_HEAD_SIZE]
         known = len(local.table)
         stream, scanned = scan(block, rules, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))
@@ -162,4 +163,4 @@ def tokenize(
         parts[len(parts)] = part
         loose_weights += scanned.loose_weights
     seen, numberings = vocabularies.finish()
-    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, head[0])
+    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, head)

@@ -54,7 +54,7 @@ def fit(
     explain_settings(settings, corpus, validation is not None)
     if settings.keep_best and validation is None:
         raise SettingsError("-keepBest needs validation data, from -validationFile.")
-    best: list[tuple[Epoch, np.ndarray]] = []
+    best: tuple[Epoch, np.ndarray] | None = None
 
     def start(backend: Backend) -> Trainer:
         return make_trainer(job, backend.engine(job, model.tables))
@@ -69,13 +69,14 @@ def fit(
         save(f"_epoch{epoch}" if settings.save_temp_model else "")
 
     def after_epoch(epoch: Epoch) -> bool:
-        is_best = settings.keep_best and all(
-            (epoch.validation_error or 0) < (rival.validation_error or 0) for rival, _ in best
+        nonlocal best
+        is_best = settings.keep_best and (
+            best is None or (epoch.validation_error or 0) < (best[0].validation_error or 0)
         )
         if is_best or review:
             write_back()
         if is_best:
-            best[:] = [(epoch, model.tables.storage.copy())]
+            best = epoch, model.tables.storage.copy()
         return bool(review and review(epoch))
 
     if settings.epoch == 0:
@@ -103,6 +104,7 @@ def fit(
         raise TrainingInterrupted from interrupt
     finally:
         trainer.close()
-    for epoch, storage in best:
+    if best:
+        epoch, storage = best
         log.info(f"keeping the weights of epoch {epoch.index}, which had the lowest validation error")
         model.tables.storage[:] = storage
