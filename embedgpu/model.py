@@ -9,15 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from embedgpu import atomic, evaluation
+from embedgpu.backends.choice import Backends
 from embedgpu.candidates import Candidates
 from embedgpu.corpus import Bags
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import files, tensors
 from embedgpu.history import Coverage, Epoch
+from embedgpu.lookup import vectors_of
 from embedgpu.metrics import Label, Metrics
 from embedgpu.model_data import ModelData
-from embedgpu.ranking import cpu_seconds, finite
-from embedgpu.search import Backends, Index, Predictions
+from embedgpu.ranking import cpu_seconds
+from embedgpu.search import Index, Predictions
 from embedgpu.settings import SPECS, FilePath, make_settings
 from embedgpu.text.memory import LabelledTexts, LinesInMemory, as_data, column, read_data
 from embedgpu.text.queries import read_lines
@@ -40,7 +42,7 @@ class Model:
     """
 
     def __init__(self, data: ModelData, coverage: Coverage | None = None) -> None:
-        self._data, self._backends = data, Backends(data)
+        self._data, self._backends = data, Backends(data.settings)
         self._indexes: dict[str, Index] = {}
         self.coverage = coverage
         """After continued training: how much of the data the starting model knew."""
@@ -110,14 +112,16 @@ class Model:
         """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
         if side not in ("lhs", "rhs"):
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
-        bags, table = self._bags(texts, labels), self._data.tables.storage[-(side == "rhs")]
+        bags, table_side = self._bags(texts, labels), -(side == "rhs")
+        table = self._data.tables.storage[table_side]
+        settings, chosen = self._data.settings, self._backends.resolve(device)
         if on_gpu:
             if device == "cpu":
                 raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
-            named = [each for each in (device, self._data.settings.device) if each and each.startswith("gpu")]
-            return self._backends.get([*named, "gpu"][0]).project(table, bags, self._data.settings, padded=False).array
-        backend = self._backends.get(self._checked(device), cpu_seconds(self._data, 0, 0, len(bags.tokens)))
-        return finite(backend.to_host(backend.project(table, bags, self._data.settings)))
+            gpu = next(each for each in (chosen, settings.device, "gpu") if each.startswith("gpu"))
+            return self._backends.run(gpu, 0, lambda backend: backend.project(table, bags, settings, False).array)
+        seconds = cpu_seconds(self._data, 0, 0, len(bags.tokens))
+        return self._backends.run(chosen, seconds, lambda backend: vectors_of(backend, self._data, bags, table_side))
 
     def index(self, documents: FilePath | Iterable[str], *, device: str | None = None) -> Index:
         """Embed documents, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
@@ -131,7 +135,7 @@ class Model:
             Candidates.from_source(LinesInMemory("the candidates", (), texts), self._data),
             texts.__getitem__,
         )
-        index._ranker(self._backends.get(self._checked(device)))
+        self._backends.run(device, 0, index._ranker)
         return index
 
     def predict(
@@ -152,7 +156,7 @@ class Model:
         else:
             index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
         return self._own(index)._search(
-            self._backends, self._checked(device), self._bags(texts, labels), SPECS["k"].check(k), exclude_input
+            self._backends, device, self._bags(texts, labels), SPECS["k"].check(k), exclude_input
         )
 
     def nearest(
@@ -169,9 +173,7 @@ class Model:
         if among not in ("all", "words", "labels"):
             raise SettingsError(f"among must be 'all', 'words' or 'labels', not {among!r}")
         index = self._symbols(among, side=0)
-        return index._search(
-            self._backends, self._checked(device), self._bags(texts, labels), SPECS["k"].check(k), exclude_input
-        )
+        return index._search(self._backends, device, self._bags(texts, labels), SPECS["k"].check(k), exclude_input)
 
     def evaluate(
         self,
@@ -191,7 +193,7 @@ class Model:
 
         `filter_by` lists data sets of true examples: their answers to the same input do not compete.
         """
-        settings = dataclasses.replace(self._data.settings, seed=seed, device=device or self._data.settings.device)
+        settings = dataclasses.replace(self._data.settings, seed=seed, device=self._backends.resolve(device))
         model, known = (
             self._data.with_settings(settings),
             [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by),
@@ -205,10 +207,6 @@ class Model:
         corpus, *others = (read_data(source, settings, model.dictionary) for source in sources)
         request = evaluation.Request(SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True)
         return evaluation.evaluate(model, corpus, candidates, request)
-
-    @staticmethod
-    def _checked(device: str | None) -> str | None:
-        return device and SPECS["device"].check(device)
 
     def _own(self, index: Index) -> Index:
         if index._model is not self._data:

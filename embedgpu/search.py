@@ -8,10 +8,9 @@ from typing import NoReturn
 import numpy as np
 
 from embedgpu.backends.base import Backend
-from embedgpu.backends.choice import GPU_START_SECONDS, open_backend
+from embedgpu.backends.choice import Backends
 from embedgpu.candidates import Candidates, Owned
 from embedgpu.corpus import Bags
-from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.metrics import Label
 from embedgpu.model_data import ModelData
 from embedgpu.ranking import Ranker, cpu_seconds
@@ -28,28 +27,6 @@ class Predictions:
 
     def __len__(self) -> int:
         return len(self.known)
-
-
-class Backends:
-    """A model's backends, opened once. A GPU keeps its copy of the tables."""
-
-    def __init__(self, model: ModelData) -> None:
-        self._settings, self._lock = model.settings, threading.Lock()
-        self._open: dict[str, Backend] = {}
-        self._gpu_failed = False
-
-    def get(self, device: str | None, cpu_estimate: float = 0) -> Backend:
-        device = device or self._settings.device
-        if device == "auto" and cpu_estimate > GPU_START_SECONDS and not self._gpu_failed:
-            try:
-                return self.get("gpu")
-            except (DeviceError, ResourceError):
-                self._gpu_failed = True
-        device = "cpu" if device == "auto" else device
-        with self._lock:
-            if device not in self._open:
-                self._open[device] = open_backend(device, self._settings.thread)
-            return self._open[device]
 
 
 class Index:
@@ -83,10 +60,10 @@ class Index:
         return symbols if self._candidates.are_labels else Owned(np.arange(inputs.size), self._candidates.keys(inputs))
 
     def _search(self, backends: Backends, device: str | None, inputs: Bags, k: int, exclude_input: bool) -> Predictions:
-        backend = backends.get(device, cpu_seconds(self._model, inputs.size, len(self), len(inputs.tokens)))
         owners, rows = symbols = Owned(*inputs.flattened())
         excluded = self._candidates.matching(inputs.size, self._own_parts(inputs, symbols)) if exclude_input else None
-        ranking = self._ranker(backend).rank(inputs, None, k, excluded)
+        seconds = cpu_seconds(self._model, inputs.size, len(self), len(inputs.tokens))
+        ranking = backends.run(device, seconds, lambda backend: self._ranker(backend).rank(inputs, None, k, excluded))
         known = np.bincount(owners[rows < len(self._model.dictionary)], minlength=inputs.size) > 0
         found = known[:, None] & (ranking.top_ids >= 0)
         indices, labels = np.full(found.shape, -1, np.int64), np.full(found.shape, None, object)

@@ -270,3 +270,12 @@ def test_a_model_of_labels_alone_says_how_to_query_it(query):
     with pytest.raises(embedgpu.DataError, match="labels="):
         getattr(model, query)("a")
     assert len(getattr(model, query)(labels=["a"])) == 1
+
+
+def test_every_query_refuses_an_unknown_device(topics):
+    model = embedgpu.train("train.txt", epoch=1, dim=4, device="cpu")
+    queries = (model.embed, lambda *texts, **keywords: model.embed(*texts, on_gpu=True, **keywords))
+    for query in (*queries, model.predict, model.nearest, model.index, model.evaluate):
+        for wrong in ("nonsense", ""):
+            with pytest.raises(embedgpu.SettingsError, match="-device must be"):
+                query(["w1_1 __label__1"], device=wrong)

@@ -264,3 +264,9 @@ def test_demo(cli, device):
     assert metrics_of(out)["hit@1"] > 0.5
     assert re.search(rb"private network\? +ipaddress", out)
     assert load("kept/model").dictionary.label_count > 20
+
+
+def test_verbose_times_both_passes_over_test_data(cli, topics):
+    cli("train -trainFile train.txt -model m -epoch 1")
+    err = cli("test -testFile test.txt -model m -verbose 1").err
+    assert "reading: " in err and "assembling the examples: " in err

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from helpers import COMMAND
 
+import embedgpu
 from embedgpu import caches
 from embedgpu.backends import choice
 from embedgpu.backends.gpu import device as gpu_device
@@ -90,6 +91,17 @@ def test_a_table_too_large_for_the_gpu(cli, topics, monkeypatch):
     monkeypatch.setattr(gpu_device.Gpu, "free_memory", lambda self: 1000)
     assert re.search("GPU 0 has 1 kB free.*lower -dim", cli(f"{TRAIN} -device gpu", expect=1).err)
     assert "using the CPU: A table of" in cli(f"{TRAIN} -epoch 3000 -thread 1 -maxTrainTime 1").err
+
+
+@pytest.mark.gpu
+def test_queries_fall_back_when_the_table_does_not_fit(topics, monkeypatch):
+    model = embedgpu.train("train.txt")
+    monkeypatch.setattr(choice, "GPU_START_SECONDS", -1)
+    monkeypatch.setattr(gpu_device.Gpu, "free_memory", lambda self: 1000)
+    assert model.predict("w3_1", k=1).labels.tolist() == [["__label__3"]]
+    assert model.embed("w3_1").any()
+    with pytest.raises(embedgpu.ResourceError):
+        model.embed("w3_1", device="gpu")
 
 
 def test_an_unwritable_home_stops_neither_device(topics, device):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from embedgpu.errors import DeviceError, ResourceError
-from embedgpu.settings import Flags, Settings
+from embedgpu.settings import SPECS, Flags, Settings
 
 if TYPE_CHECKING:
     from embedgpu.backends.base import Backend
@@ -57,24 +58,48 @@ def interactive_backend(settings: Settings) -> Backend:
     return open_backend("cpu" if settings.device == "auto" else settings.device, settings.thread)
 
 
-def on_best_device(settings: Settings, cpu_seconds: float, work: Callable[[Backend], R]) -> R:
-    """Run `work` where `-device` says. `cpu_seconds` estimates the whole job on the CPU.
+class Backends:
+    """Backends that are opened once, so that a GPU keeps its copy of the tables, and the rule of `auto`."""
 
-    For `auto`, `work` may be tried on the GPU and then again on the CPU.
-    """
-    if settings.device != "auto":
-        return work(open_backend(settings.device, settings.thread))
-    estimate = f"about {cpu_seconds:.1f} s on the CPU" if cpu_seconds >= 0.05 else "a moment on the CPU"
-    if cpu_seconds < GPU_START_SECONDS:
-        reason = f"the job takes {estimate}, less than starting a GPU"
-    else:
-        try:
-            backend = open_backend("gpu", settings.thread)
-            result = work(backend)
-        except (DeviceError, ResourceError) as error:
-            reason = " ".join(str(error).split()).rstrip(".")
-        else:
-            log.info(f"using {backend.name}: the job would take {estimate}")
-            return result
-    log.info(f"using the CPU: {reason}")
-    return work(open_backend("cpu", settings.thread))
+    def __init__(self, settings: Settings, announce: bool = False) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self._open: dict[str, Backend] = {}
+        self._level = logging.INFO if announce else logging.DEBUG
+        self._gpu_problem = ""
+
+    def resolve(self, device: str | None) -> str:
+        return self._settings.device if device is None else SPECS["device"].check(device)
+
+    def _get(self, device: str) -> Backend:
+        with self._lock:
+            if device not in self._open:
+                self._open[device] = open_backend(device, self._settings.thread)
+            return self._open[device]
+
+    def run(self, device: str | None, cpu_seconds: float, work: Callable[[Backend], R]) -> R:
+        """Run `work` on `device`, by default the settings'. `cpu_seconds` estimates the whole job on the CPU.
+
+        For `auto`, `work` may be tried on the GPU and then again on the CPU.
+        """
+        if (device := self.resolve(device)) != "auto":
+            return work(self._get(device))
+        estimate = f"about {cpu_seconds:.1f} s on the CPU" if cpu_seconds >= 0.05 else "a moment on the CPU"
+        if cpu_seconds < GPU_START_SECONDS:
+            reason = f"the job takes {estimate}, less than starting a GPU"
+        elif not (reason := self._gpu_problem):
+            try:
+                backend = self._get("gpu")
+                result = work(backend)
+            except (DeviceError, ResourceError) as error:
+                reason = " ".join(str(error).split()).rstrip(".")
+                self._gpu_problem = reason if isinstance(error, DeviceError) else ""  # A smaller job may fit.
+            else:
+                log.log(self._level, f"using {backend.name}: the job would take {estimate}")
+                return result
+        log.log(self._level, f"using the CPU: {reason}")
+        return work(self._get("cpu"))
+
+
+def on_best_device(settings: Settings, cpu_seconds: float, work: Callable[[Backend], R]) -> R:
+    """Run a whole job where `-device` says, and say what `auto` chose."""
+    return Backends(settings, announce=True).run(None, cpu_seconds, work)

@@ -11,7 +11,7 @@ from embedgpu.model_data import ModelData
 from embedgpu.text.assemble import Layout
 from embedgpu.text.build import build_corpus
 from embedgpu.text.scan import Rules
-from embedgpu.text.source import Source
+from embedgpu.text.source import Source, joined
 from embedgpu.text.tokens import Tokenized, tokenize
 
 
@@ -26,7 +26,7 @@ class Lines(NamedTuple):
 def read_lines(source: Source, model: ModelData, interactive: bool = True) -> Iterator[Lines]:
     keep_cr, number = model.dictionary.spelling.carriage_returns, 1
     for block in source.blocks(cr_ends_line=not keep_cr, interactive=interactive):
-        text = b"".join(block)
+        text = joined(block)
         texts = text.split(b"\n")[:-1] if keep_cr else text.splitlines()
         yield Lines([line.removeprefix(codecs.BOM_UTF8) for line in texts], source.name, number)
         number += len(texts)

@@ -99,6 +99,7 @@ def scan_examples(source: Source, settings: Settings, spelling: Spelling) -> Sca
     def rows_in(dictionary: Dictionary) -> np.ndarray:
         return dictionary.find(text.seen.ranges)
 
+    @phase("assembling the examples")
     def build(dictionary: Dictionary) -> Corpus:
         return _examples(text, rows_in(dictionary), dictionary, settings)
 

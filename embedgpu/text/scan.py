@@ -12,7 +12,7 @@ from embedgpu.compiled.intrinsics import load_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.settings import Settings
 from embedgpu.text.numbers import is_digit, parse_number
-from embedgpu.text.source import Block
+from embedgpu.text.source import Block, FileRange
 from embedgpu.text.symbols import PADDING, Ranges, SymbolTable, key_of, padded
 
 # Entries of the token stream that are not ids.
@@ -267,10 +267,19 @@ def _survey(text: np.ndarray, size: int) -> tuple[int, bool]:
     return separators, bool(found)
 
 
+def _copy(block: Block, target: memoryview) -> None:
+    for piece in block:
+        if isinstance(piece, FileRange):
+            piece.read_into(target[: len(piece)])
+        else:
+            target[: len(piece)] = piece
+        target = target[len(piece) :]
+
+
 def scan(block: Block, rules: Rules, scratch: Scratch, table: SymbolTable) -> tuple[Stream, Scanned]:
     size = sum(map(len, block))
     text = scratch.array("text", size + 2 * PADDING, np.uint8)
-    np.concatenate([np.frombuffer(piece, np.uint8) for piece in (*block, bytes(2 * PADDING))], out=text)
+    _copy([*block, bytes(2 * PADDING)], text.data)
     separators, find_markers = _survey(text, size)
     find_markers &= not rules.literal
     most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1))

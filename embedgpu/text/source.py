@@ -19,9 +19,9 @@ from embedgpu.errors import DataError
 from embedgpu.settings import FilePath, Settings
 
 BLOCK_SIZE = 1 << 20
-Block = list[bytes | memoryview]  # Pieces that make whole lines when joined.
 
 _HEAD_SIZE = 10
+_PROBE_SIZE = 1 << 16
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -35,6 +35,35 @@ _WIDE_ENCODINGS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """Bytes of a plain file, which the thread that scans them reads for itself."""
+
+    path: str
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __bytes__(self) -> bytes:
+        self.read_into(memoryview(content := bytearray(len(self))))
+        return bytes(content)
+
+    def read_into(self, target: memoryview) -> None:
+        with _named_failure(self.path), Path(self.path).open("rb") as file:
+            file.seek(self.start)
+            if file.readinto(target) < len(self):
+                raise OSError("it became shorter meanwhile")
+
+
+Block = list[bytes | memoryview | FileRange]  # Pieces that make whole lines when joined.
+
+
+def joined(block: Block) -> bytes:
+    return b"".join(map(bytes, block))
 
 
 class _Replayed(io.RawIOBase):
@@ -110,13 +139,44 @@ def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool = True) -> Iterator[
 
 
 @contextlib.contextmanager
-def open_input(path: str) -> Iterator[Any]:
-    """A file, or standard input for `-`, decompressed. A failure to read it becomes a `DataError`."""
+def _named_failure(path: str) -> Iterator[None]:
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
-            yield decompressed(stream)
+        yield
     except READ_FAILURES as error:
         raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error
+
+
+@contextlib.contextmanager
+def open_input(path: str) -> Iterator[Any]:
+    """A file, or standard input for `-`, decompressed. A failure to read it becomes a `DataError`."""
+    with (
+        _named_failure(path),
+        contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as raw,
+    ):
+        yield decompressed(raw)
+
+
+def _is_plain(path: str) -> bool:
+    """A regular file whose bytes are its text, with lines that end in LF."""
+    if path == "-" or path.startswith("/dev/") or not Path(path).is_file() or not Path(path).stat().st_size:
+        return False
+    with open_input(path) as content, Path(path).open("rb") as file:
+        head = file.read(_PROBE_SIZE)
+        return b"\n" in head and head == next(utf8_chunks(content.read, _PROBE_SIZE), b"")
+
+
+def _file_ranges(path: str, size: int) -> Iterator[Block]:
+    """Only the end of each block is read here."""
+    with _named_failure(path), Path(path).open("rb") as file:
+        start, end = 0, file.seek(0, os.SEEK_END)
+        while start < end:
+            file.seek(min(start + size, end) - 1)
+            closed = file.readline().endswith(b"\n")
+            stop = file.tell()
+            if stop <= start:
+                raise OSError("it became shorter meanwhile")
+            yield [FileRange(path, start, stop)] if closed else [FileRange(path, start, stop), b"\n"]
+            start = stop
 
 
 @dataclass(frozen=True)
@@ -158,6 +218,9 @@ class Source:
         # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
         size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
         for path in self.paths:
+            if _is_plain(path):
+                yield from _file_ranges(path, size)
+                continue
             with open_input(path) as content:
                 chunks = utf8_chunks(content.read1 if interactive else content.read, size)
                 yield from whole_lines(chunks, cr_ends_line)

@@ -15,7 +15,7 @@ from embedgpu.errors import DataError
 from embedgpu.parallel import ordered_map
 from embedgpu.text import diagnose
 from embedgpu.text.scan import Rules, Scanned, Scratch, Stream, scan, translate
-from embedgpu.text.source import Block
+from embedgpu.text.source import Block, joined
 from embedgpu.text.symbols import Ranges, Strings, SymbolTable
 
 _HEAD_SIZE = 1 << 20
@@ -111,9 +111,13 @@ class _Vocabularies:
             self._open[thread] = _Local(full.number)
         return self._open[thread]
 
-    def _join(self, local: _Local) -> np.ndarray:
+    def _join(self, local: _Local, found: np.ndarray | None = None) -> np.ndarray:
+        """`found` has the ids of the symbols that are known to be in the joined table already, and otherwise -1."""
         if not len(self._joined):
             self._joined, ids = local.table, np.arange(len(local.table), dtype=np.int32)
+        elif found is not None:
+            ranges = local.table.strings.keyed(np.where(found < 0, local.table.keys, np.uint64(0)))
+            ids = self._joined.add(ranges, local.table.counts, found)
         else:
             ids = self._joined.add(local.table.ranges, local.table.counts)
         if (missing := len(self._joined) - len(self._first_places)) > 0:
@@ -123,7 +127,13 @@ class _Vocabularies:
         return ids
 
     def finish(self) -> tuple[Vocabulary, dict[int, np.ndarray]]:
-        numberings = {local.number: self._join(local) for local in map(self._open.pop, list(self._open))}
+        waiting, numberings = list(map(self._open.pop, list(self._open))), {}
+        while waiting:
+            # Vocabularies overlap, so most of the work is finding what is there, which threads can share.
+            batch = [waiting.pop() for _ in range(min(len(waiting), 1 + 3 * len(numberings)))]
+            for found in list(ordered_map(lambda local: self._joined.find(local.table.ranges), batch, len(batch))):
+                number = batch[0].number
+                numberings[number] = self._join(batch.pop(0), found)
         table, self._joined = self._joined, SymbolTable()
         seen = Vocabulary(table.strings, table.keys, table.counts)
         del table
@@ -147,7 +157,7 @@ def tokenize(
         nonlocal head
         (number, block), local = numbered, vocabularies.mine()
         if number == 0:
-            head = b"".join(block)[:_HEAD_SIZE]
+            head = joined(block)[:_HEAD_SIZE]
         known = len(local.table)
         stream, scanned = scan(block, rules, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))
