@@ -13,8 +13,10 @@ from embedgpu.backends.gpu.device import COMPILE_OPTIONS
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.corpus import Corpus
+from embedgpu.fasttext_options import implied_settings
+from embedgpu.lexicon import Lexicon
 from embedgpu.sampling import Census
-from embedgpu.settings import Settings
+from embedgpu.settings import make_settings
 from embedgpu.training.plan import Job
 from embedgpu.training.profile import Profile
 
@@ -23,6 +25,10 @@ SETTINGS: list[dict[str, Any]] = [
     {},
     {"dim": 1, "loss": "softmax", "similarity": "dot", "adagrad": False, "neg_search_limit": 1},
     {"dim": 2048, "neg_search_limit": 1000, "dropout_lhs": 0.5},
+    {"deterministic": True, "train_mode": 5, "maxn": 3},
+    implied_settings("skipgram") | {"loss": "ns", "maxn": 3},
+    implied_settings("cbow") | {"loss": "softmax", "deterministic": True},
+    implied_settings("supervised") | {"loss": "ova"},
 ]
 
 
@@ -33,7 +39,10 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> 
         l2_bytes=4 << 20, nvrtc_version=nvrtc.getVersion(),
     )  # fmt: skip
     census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, 20, 1, 1)
-    job = Job(Settings(**settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial)
+    lexicon = Lexicon.none()._replace(expanded=settings.get("maxn", 0), outputs=700)
+    job = Job(
+        make_settings(settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial, lexicon
+    )
     return choose_shape(job, card)._asdict()
 
 
@@ -51,7 +60,8 @@ def main() -> int:
     names = [file.name for file in resources.files("embedgpu.cuda_kernels").iterdir() if file.name.endswith(".cu")]
     results = []
     for name, capability in itertools.product(names, SHARED_MEMORY):
-        shapes = [train_constants(capability, *choice) for choice in itertools.product(SETTINGS, (False, True))]
+        shapes = [train_constants(capability, each, serial=False) for each in SETTINGS]
+        shapes.append(train_constants(capability, {}, serial=True))
         results += [compiles(name, capability, constants) for constants in (shapes if name == "train.cu" else [{}])]
     print(f"NVRTC {nvrtc.getVersion()}: {sum(results)} of {len(results)} kernel builds succeeded")
     return int(not (results and all(results)))

@@ -42,7 +42,7 @@ def uniform_job(settings: Settings) -> Job:
     tokens = np.random.default_rng(0).integers(ROWS, size=LINES * (WORDS + 1), dtype=np.int32)
     none = np.empty(0, np.float32)
     corpus = Corpus(tokens, none, np.append(0, np.tile([WORDS, 1], LINES).cumsum()), 2 * np.arange(LINES + 1), none)
-    profile = sample_profile(Sampler.of(corpus, settings), settings, ROWS)
+    profile = sample_profile(Sampler.of(corpus, settings), settings, 0)
     return Job(settings, corpus, None, Census.of([corpus], settings), profile, ROWS)
 
 

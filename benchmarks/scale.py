@@ -46,7 +46,7 @@ def reading_and_writing(bench: Bench) -> Iterator[Row]:
     model = _random_model(100_000, thread=1)
     for name in ("model.tsv", "model"):
         path, numbers = bench.scratch / name, model.tables.lhs.size / 1e6
-        writing = seconds_of(lambda: files.save(model, {path: files.Format.for_path(path)}))  # noqa: B023
+        writing = seconds_of(lambda: files.save(model, {path: files.Format.for_path(path, model.settings)}))  # noqa: B023
         reading = seconds_of(lambda: files.load(path, {"thread": 1}))  # noqa: B023
         yield {"what": name, "threads": 1, "M_numbers_per_s": {"written": numbers / writing, "read": numbers / reading}}
     path = bench.scratch / "model.safetensors"

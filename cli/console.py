@@ -4,8 +4,11 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 
 from embedgpu.errors import OutputError
+
+_SILENCED = threading.Event()
 
 
 def discard_stdout() -> None:
@@ -38,8 +41,15 @@ def status_on_stderr(wanted: bool) -> contextlib.AbstractContextManager[object]:
     return contextlib.redirect_stdout(sys.stderr) if wanted else contextlib.nullcontext()
 
 
+def silence() -> None:
+    """Leave status lines and errors to the leader of a distributed run. The log still passes."""
+    _SILENCED.set()
+
+
 def say(*lines: str) -> None:
     """Print status lines. A reader that has gone away must not cost the user a training run."""
+    if _SILENCED.is_set():
+        return
     try:
         with _clear_of_progress_bar():
             emit("".join(f"{line}\n" for line in lines).encode(errors="surrogateescape"))
@@ -48,20 +58,25 @@ def say(*lines: str) -> None:
 
 
 def remark(line: str) -> None:
+    if not _SILENCED.is_set():
+        _to_stderr(line)
+
+
+def _to_stderr(line: str) -> None:
     with contextlib.suppress(OSError), _clear_of_progress_bar():
         print(line, file=sys.stderr, flush=True)
 
 
 class _Remarks(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        remark(f"embedgpu: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}")
+        _to_stderr(f"embedgpu: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}")
 
 
 _HANDLER = _Remarks()
 
 
-def show_log(verbose: bool = False, debug: bool = False) -> None:
+def show_log(verbose: bool = False, debug: bool = False, quiet: bool = False) -> None:
     log = logging.getLogger("embedgpu")
     log.addHandler(_HANDLER)
-    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    log.setLevel(logging.DEBUG if debug else logging.WARNING if quiet else logging.INFO)
     logging.getLogger("embedgpu.timing").setLevel(logging.DEBUG if verbose or debug else logging.INFO)

@@ -2,13 +2,14 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from embedgpu.errors import SettingsError
-from embedgpu.settings import EXPECTED_KIND, GROUPS, SPECS, OnLoad, Spec, suggestion
+from embedgpu.fasttext_options import command_specs, refuse_left_out
+from embedgpu.settings import GROUPS, SPECS
+from embedgpu.specs import EXPECTED_KIND, OnLoad, Spec, suggestion
 
-_BY_FLAG = {spec.flag: spec for spec in SPECS.values()}
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 HELP_FLAGS = ("-h", "-help", "--h", "--help")
@@ -42,9 +43,12 @@ def parse_value(spec: Spec, text: str) -> Any:
     raise spec.refusal(text, EXPECTED_KIND[spec.kind])
 
 
-def parse(words: Sequence[str], positional: range = range(1), options: Sequence[str] = ()) -> Arguments:
-    """Every flag takes one value, and the last repeat wins."""
+def parse(
+    words: Sequence[str], positional: range = range(1), options: Sequence[str] = (), specs: Mapping[str, Spec] = SPECS
+) -> Arguments:
+    """Every flag but fastText's -saveOutput takes one value, and the last repeat wins."""
     arguments, remaining = Arguments([], {}, {}), iter(words)
+    by_flag = {spec.flag: spec for spec in specs.values()}
     raw: dict[str, str] = {}
     for word in remaining:
         if word in HELP_FLAGS:
@@ -55,24 +59,25 @@ def parse(words: Sequence[str], positional: range = range(1), options: Sequence[
             arguments.positional.append(word)
             continue
         flag = word.removeprefix("-").removeprefix("-")
-        if flag not in _BY_FLAG and flag not in options:
+        if flag not in by_flag and flag not in options:
             name, equals, value = flag.partition("=")
-            if equals and (name in _BY_FLAG or name in options):
+            refuse_left_out(name)
+            if equals and (name in by_flag or name in options):
                 raise UsageError(f"Unknown argument: {word}. Write -{name} {value}, with a space.")
-            raise UsageError(f"Unknown argument: {word}.{suggestion(name, [*_BY_FLAG, *options], '-')}")
-        text = next(remaining, None)
-        if text is None or (text.startswith("-") and text.lstrip("-") in _BY_FLAG):
-            example = ", such as 1" if flag in _BY_FLAG and _BY_FLAG[flag].kind == "boolean" else ""
+            raise UsageError(f"Unknown argument: {word}.{suggestion(name, [*by_flag, *options], '-')}")
+        text = "1" if flag == "saveOutput" else next(remaining, None)
+        if text is None or (text.startswith("-") and text.lstrip("-") in by_flag):
+            example = ", such as 1" if flag in by_flag and by_flag[flag].kind == "boolean" else ""
             raise UsageError(f"{word} needs a value{example}.")
         (arguments.options if flag in options else raw)[flag] = text
     if len(arguments.positional) < positional.start:
         raise UsageError("An argument is missing.")
-    arguments.given.update({_BY_FLAG[flag].name: parse_value(_BY_FLAG[flag], text) for flag, text in raw.items()})
+    arguments.given.update({by_flag[flag].name: parse_value(by_flag[flag], text) for flag, text in raw.items()})
     return arguments
 
 
-def require(arguments: Arguments, *flags: str) -> None:
-    values = {SPECS[name].flag: value for name, value in arguments.given.items()} | arguments.options
+def require(arguments: Arguments, flags: Sequence[str], specs: Mapping[str, Spec]) -> None:
+    values = {specs[name].flag: value for name, value in arguments.given.items()} | arguments.options
     if missing := [f"-{flag}" for flag in flags if not values.get(flag)]:
         raise UsageError(f"{' and '.join(missing)} must be given.")
 
@@ -101,11 +106,11 @@ def describe(spec: Spec) -> str:
     return spec.help + choices
 
 
-def flag_help() -> str:
+def flag_help(specs: Iterable[Spec] = SPECS.values(), groups: Sequence[str] = GROUPS) -> str:
     lines = []
-    for group in GROUPS:
+    for group in groups:
         lines.append(f"\n{group}:")
-        for spec in SPECS.values():
+        for spec in specs:
             if spec.group == group:
                 text = describe(spec) + (f" [{show(spec.default)}]" if show(spec.default) else "")
                 lead = f"  -{spec.flag}".ljust(_HELP_INDENT)
@@ -129,6 +134,14 @@ def flag_tables() -> str:
                 kept = spec.on_load.name.lower() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED) else ""
                 meaning = spec.help.replace("<", "&lt;")
                 lines.append(f"| `-{spec.flag}` | {value.removeprefix('text, ')} | {default} | {kept} | {meaning} |")
+    lines += [
+        "\n## supervised, skipgram and cbow\n",
+        "| Flag | `supervised` | `skipgram`, `cbow` | Meaning |",
+        "|---|---|---|---|",
+    ]
+    for specs in zip(command_specs("supervised").values(), command_specs("skipgram").values(), strict=True):
+        defaults = " | ".join(f"`{show(spec.default)}`" if show(spec.default) else "" for spec in specs)
+        lines.append(f"| `-{specs[0].flag}` | {defaults} | {describe(specs[0]).replace('<', '&lt;')} |")
     return "\n".join(lines) + "\n"
 
 

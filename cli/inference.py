@@ -96,7 +96,7 @@ def _npy_header(rows: int, dim: int) -> bytes:
 
 
 def run_embed(arguments: Arguments) -> None:
-    is_rhs, path = parse_choice(arguments, "side", ("lhs", "rhs"), "lhs") == "rhs", arguments.options["output"]
+    side, path = parse_choice(arguments, "side", ("lhs", "rhs", "word"), "lhs"), arguments.options["output"]
     model, batches = _open(arguments, "embed", set())
     rows = empty = 0
     with atomic.replacing(path) as file:
@@ -104,7 +104,11 @@ def run_embed(arguments: Arguments) -> None:
             raise OutputError(f"Cannot write '{path}': a .npy file starts with its length, so it cannot be a pipe.")
         file.write(_npy_header(0, model.dim))
         for texts in batches:
-            vectors = model.embed(texts, side="rhs" if is_rhs else "lhs")
+            vectors = (
+                model.word_vectors(texts)
+                if side == "word"
+                else model.embed(texts, side="rhs" if side == "rhs" else "lhs")
+            )
             file.write(vectors.data)
             rows, empty = rows + len(vectors), empty + int((~vectors.any(axis=1)).sum())
         file.seek(0)

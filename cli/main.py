@@ -13,7 +13,10 @@ import embedgpu
 from embedgpu.backends.choice import anticipate_gpu
 from embedgpu.cli import console, flags, signals
 from embedgpu.errors import EmbedGPUError
-from embedgpu.settings import Flags, suggestion
+from embedgpu.fasttext_options import GROUPS as FASTTEXT_GROUPS
+from embedgpu.fasttext_options import CommandOptions, command_specs, refuse_left_out
+from embedgpu.settings import SPECS, Flags
+from embedgpu.specs import suggestion
 
 
 class Command(NamedTuple):
@@ -30,8 +33,20 @@ COMMANDS = {
         "commands", "-trainFile FILE -model MODEL [flags]", "train a model", required=("trainFile", "model")
     ),
     "test": Command(
-        "commands", "-testFile FILE -model MODEL [flags]", "rank a test set's answers", required=("testFile", "model")
+        "commands",
+        "-testFile FILE -model MODEL [flags], or MODEL FILE [K]",
+        "rank a test set's answers",
+        range(4),
+        required=("testFile", "model"),
     ),
+    **{
+        name: Command("fasttext", "-input FILE -output NAME [flags]", summary, required=("input", "output"))
+        for name, summary in (
+            ("supervised", "train fastText's classifier"),
+            ("skipgram", "train fastText's word vectors, predicting neighbours from a word"),
+            ("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
+        )
+    },
     "predict": Command(
         "inference",
         "MODEL [FILE] [-K 5] [-basedoc FILE] [-excludeInput 1]",
@@ -45,14 +60,17 @@ COMMANDS = {
         "give each line a vector",
         range(1, 3),
         required=("output",),
-        options=(("output", "the NumPy file to write"), ("side", "lhs for inputs, rhs for candidates [lhs]")),
+        options=(
+            ("output", "the NumPy file to write"),
+            ("side", "lhs for inputs, rhs for candidates, word for a word a line [lhs]"),
+        ),
     ),
     "export": Command(
         "model_files",
         "MODEL OUTPUT [-format F]",
         "convert a model to another format",
         range(2, 3),
-        options=(("format", "starspace, safetensors, tsv, vec, or projector for a folder [by OUTPUT's ending]"),),
+        options=(("format", "starspace, fasttext, safetensors, tsv, vec, or projector for a folder [auto]"),),
     ),
     "info": Command("model_files", "MODEL", "describe a model", range(1, 2)),
     "plot": Command(
@@ -125,19 +143,41 @@ def usage(name: str) -> str:
         text += "\n\n" + "\n".join(f"  -{flag:21}{description}" for flag, description in command.options)
     if command.module in ("commands", "prepare"):
         return f"{text} Every flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
+    if command.module == "fasttext":
+        return f"{text} Defaults are in brackets.\n{flags.flag_help(command_specs(name).values(), FASTTEXT_GROUPS)}"
     return text
+
+
+def _parse(name: str, words: Sequence[str]) -> flags.Arguments:
+    command = COMMANDS[name]
+    specs = command_specs(name) if command.module == "fasttext" else SPECS
+    arguments = flags.parse(words, command.positional, [flag for flag, _ in command.options], specs)
+    if name == "test":  # As fastText's test is called.
+        for setting, word in zip(("model", "test_file", "k"), arguments.positional, strict=False):
+            if setting in arguments.given:
+                raise flags.UsageError(
+                    f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value."
+                )
+            arguments.given[setting] = flags.parse_value(SPECS[setting], word)
+    flags.require(arguments, command.required, specs)
+    return arguments
 
 
 def _dispatch(name: str, words: Sequence[str]) -> int:
     command, debug = COMMANDS[name], False
     try:
-        arguments = flags.parse(words, command.positional, [flag for flag, _ in command.options])
-        flags.require(arguments, *command.required)
-        chosen = Flags(**arguments.given)
-        debug = chosen.debug
-        console.show_log(chosen.verbose, debug)
-        if name in ("train", "test"):
-            anticipate_gpu(chosen)
+        arguments = _parse(name, words)
+        debug = arguments.given.get("debug", False)
+        if command.module == "fasttext":
+            options = CommandOptions(**arguments.given)
+            console.show_log(options.verbose > 2, debug, quiet=options.verbose == 0)
+            shared = {name: getattr(options, name) for name in ("device", "epoch", "dim", "distributed")}
+            anticipate_gpu(Flags(train_file=options.input, **shared), passes=10 if name != "supervised" else 1)
+        else:
+            chosen = Flags(**arguments.given)
+            console.show_log(chosen.verbose, debug)
+            if name in ("train", "test"):
+                anticipate_gpu(chosen)
         getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
         return 0
     except flags.HelpWanted:
@@ -171,8 +211,12 @@ def main(words: Sequence[str]) -> int:
     if name in ("help", *flags.HELP_FLAGS):
         console.say("\nThe flags of train and test:", flags.flag_help())
         return 0
-    problem = f"Unknown command {name!r}." if name else "No command was given."
-    console.remark(f"embedgpu: error: {problem}{suggestion(name, COMMANDS)}")
+    problem = f"Unknown command {name!r}.{suggestion(name, COMMANDS)}" if name else "No command was given."
+    try:
+        refuse_left_out(name)
+    except EmbedGPUError as error:
+        problem = str(error)
+    console.remark(f"embedgpu: error: {problem}")
     return 1
 
 

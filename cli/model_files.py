@@ -8,12 +8,15 @@ from embedgpu.cli import transcript
 from embedgpu.cli.commands import QUERY_FLAGS
 from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments, parse_choice, parse_count, show
+from embedgpu.errors import SettingsError
+from embedgpu.fasttext_options import Options, as_options
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
 from embedgpu.formats.projector import save_for_projector
 from embedgpu.memory import format_size
 from embedgpu.plotting import plot
 from embedgpu.settings import SPECS, only_settings
+from embedgpu.specs import specs_of
 
 log = logging.getLogger("embedgpu")
 _SHOWN_SYMBOLS = 8
@@ -26,9 +29,8 @@ def _open(arguments: Arguments, command: str) -> Opened:
 
 def run_export(arguments: Arguments) -> None:
     source, target = arguments.positional
-    name = parse_choice(
-        arguments, "format", (*(kind.value for kind in Format), "projector"), Format.for_path(target).value
-    )
+    names = [kind.value for kind in Format if kind is not Format.OUTPUTS]
+    name = parse_choice(arguments, "format", (*names, "projector", "auto"), "auto")
     if name == "projector":
         if Path(target).is_dir():
             atomic.check_output(Path(target, "vectors.tsv"), [source])
@@ -36,8 +38,11 @@ def run_export(arguments: Arguments) -> None:
     else:
         atomic.check_output(target, [source])
         model, written = _open(arguments, "export").model, [target]
-        files.warn_of_omissions({target: Format(name)}, model.settings)
-        files.save(model, {target: Format(name)})
+        kind = Format.for_path(target, model.settings) if name == "auto" else Format(name)
+        if name != "auto" and (obstacle := kind.obstacle(model.settings)):
+            raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
+        files.warn_of_omissions({target: kind}, model.settings)
+        files.save(model, {target: kind})
     say(f"Wrote {', '.join(map(str, written))}.")
 
 
@@ -49,12 +54,13 @@ def run_info(arguments: Arguments) -> None:
         shown = ", ".join(repr(model.name_of(row)) for row in range(first, first + min(count, _SHOWN_SYMBOLS)))
         return f"{count:,}" + (f": {shown}" if count else "") + ", ..." * (count > _SHOWN_SYMBOLS)
 
+    specs, shown = (specs_of(Options), as_options(stored)) if model.settings.is_fasttext else (SPECS, stored)
     rows = {
-        "format": kind.value,
+        "format": kind.value + f", {model.settings.objective}" * model.settings.is_fasttext,
         "words": symbols(0, dictionary.word_count),
         "labels": symbols(dictionary.word_count, dictionary.label_count),
         "tables": f"{len(tables.storage)} of {tables.rows:,} x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
-        "settings": " ".join(f"-{SPECS[name].flag} {show(value)}" for name, value in stored.items()),
+        "settings": " ".join(f"-{specs[name].flag} {show(value)}" for name, value in shown.items()),
     }
     if kind.is_complete:
         rows["tokens read"] = f"{dictionary.token_count:,}"

@@ -7,7 +7,16 @@ from embedgpu.formats.prepared import PREPARED_SETTINGS, prepare
 from embedgpu.settings import make_settings, only_settings
 from embedgpu.text.source import Source
 
-_USED_FLAGS = {*PREPARED_SETTINGS, "train_file", "compress_file", "num_gz_file", "thread", "verbose", "debug"}
+_USED_FLAGS = {
+    *PREPARED_SETTINGS,
+    "train_file",
+    "spm_model",
+    "compress_file",
+    "num_gz_file",
+    "thread",
+    "verbose",
+    "debug",
+}
 
 
 def run_prepare(arguments: Arguments) -> None:

@@ -21,12 +21,12 @@ def _clock(seconds: float) -> str:
 
 
 def _speed(progress: Progress) -> str:
-    return f"{progress.done / max(progress.seconds, 1e-9):,.0f} examples/s"
+    return f"{(progress.done - progress.resumed) / max(progress.seconds, 1e-9):,.0f} examples/s"
 
 
 def log_line(progress: Progress) -> str:
     """StarSpace's progress line, and the speed."""
-    left = progress.seconds * (progress.total - progress.done) / max(1, progress.done)
+    left = progress.seconds * (progress.total - progress.done) / max(1, progress.done - progress.resumed)
     eta = "<1min " if left < 60 else _clock(left).partition("m")[0] + "m"
     return (
         f"Epoch: {progress.epoch_share:.1%}  lr: {progress.rate:.6f}  loss: {progress.error:.6f}  eta: {eta}  "
@@ -64,7 +64,7 @@ class ConsoleObserver(Observer):
         self.stopped()
         if not self._bar:
             remark(log_line(progress))
-        log.info(f"trained on {progress.done:,} examples in {progress.seconds:.6f} s")
+        log.info(f"trained on {progress.done - progress.resumed:,} examples in {progress.seconds:.6f} s")
 
     def stopped(self) -> None:
         self._flush()

@@ -17,7 +17,7 @@ from embedgpu.errors import SettingsError
 from embedgpu.formats.files import Opened
 from embedgpu.formats.rows import format_numbers
 from embedgpu.model_data import ModelData
-from embedgpu.ranking import Ranker
+from embedgpu.probabilities import ranker_of
 from embedgpu.settings import only_settings
 from embedgpu.text.queries import bags_of, read_lines
 from embedgpu.text.source import Source
@@ -90,7 +90,10 @@ def run_query_predict(arguments: Arguments) -> None:
         transcript.candidates(candidates, basedoc)
         transcript.loaded_arguments(model.settings)
     transcript.candidates(candidates, basedoc)
-    ranker, spell = Ranker(backend, model, candidates.bags), BagSpeller(model.dictionary).cached(candidates.bags)
+    ranker, spell = (
+        ranker_of(backend, model, candidates.bags, candidates.are_labels),
+        BagSpeller(model.dictionary).cached(candidates.bags),
+    )
 
     def listing(scored: lookup.Scored) -> bytes:
         return b"".join(b"%d[%g]: %s\n" % (i, score, spell(index)) for i, (index, score) in enumerate(scored)) + b"\n"

@@ -63,9 +63,8 @@ def _shape(model: ModelData, verbose: bool) -> None:
             )
 
 
-def loaded(name: str, corpus: Corpus) -> Corpus:
-    say(f"Loading data from file : {name}", f"Total number of examples loaded : {corpus.lines}")
-    return corpus
+def loaded(name: str, examples: int) -> None:
+    say(f"Loading data from file : {name}", f"Total number of examples loaded : {examples}")
 
 
 def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus]:
@@ -73,7 +72,7 @@ def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus
     say("Start to initialize starspace model.", f"Build dict from input file : {source.name}")
     dictionary, corpus = training.read()
     remark("\n".join((f"Read {dictionary.token_count // 1_000_000}M words", *_sizes(dictionary))))
-    loaded(source.name, corpus)
+    loaded(source.name, training.examples(corpus))
     model = ModelData.untrained(settings, dictionary)
     _shape(model, verbose)
     return model, corpus
@@ -83,7 +82,7 @@ def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files
     opened = files.load(path, given)
     model = opened.model
     if opened.format.is_complete:
-        signature = "STARSPACE-2018-2" if opened.format is Format.STARSPACE else "safetensors"
+        signature = "STARSPACE-2018-2" if opened.format is Format.STARSPACE else opened.format.value
         say("Start to load a trained starspace model.", signature)
         _shape(model, verbose)
     else:
@@ -98,7 +97,9 @@ def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files
 
 
 def load_examples(source: Source, model: ModelData) -> Corpus:
-    return loaded(source.name, reader.read_examples(source, model.settings, model.dictionary))
+    corpus = reader.read_examples(source, model.settings, model.dictionary)
+    loaded(source.name, corpus.lines)
+    return corpus
 
 
 def candidates(found: Candidates, basedoc: FilePath | None) -> None:

@@ -1,12 +1,14 @@
 // From one example's scores to its loss and the pull on each negative. A team owns the example.
 // embedgpu/backends/cpu/losses.py is the twin.
 //
-// Both functions replace the scores with the negatives' coefficients. A negative that must be
+// Each function replaces the scores with the negatives' coefficients. A negative that must be
 // ignored scores IGNORED.
 #pragma once
 #include "team.cuh"
 
 #define IGNORED __int_as_float(0xFF800000)
+enum Loss { HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL };
+constexpr float LEAST_CHANCE = 1e-6f;
 
 struct Outcome {
     float loss;
@@ -56,4 +58,52 @@ __device__ inline Outcome softmax(float answer, Scores scores) {
     scores.for_each([&](float& score) { score *= share; });
     // A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
     return {logf(mass) + highest - answer, has_rivals ? fminf(-rival_mass * share, -1e-30f) : 0.f};
+}
+
+__device__ inline float sigmoid(float score) { return __fdividef(1, 1 + __expf(-fmaxf(score, -60))); }
+
+// A pull is the chance that the model gave to the wrong side.
+__device__ inline float logistic_loss(float pull) { return -__logf(fmaxf(1 - fabsf(pull), LEAST_CHANCE)); }
+
+__device__ inline void sigmoids(Scores scores) {
+    scores.for_each([&](float& score) { score = fminf(sigmoid(score), 1 - LEAST_CHANCE); });
+}
+
+__device__ inline float logistic_losses(Scores scores) {
+    float loss = 0;
+    scores.for_each([&](float pull) { loss += logistic_loss(pull); });
+    return team_sum(loss);
+}
+
+// The tile's negatives stand in for `wanted` of the example's own.
+__device__ inline float sampled_negatives(Scores scores, float wanted) {
+    int usable = 0;
+    scores.for_each([&](float score) { usable += score != IGNORED; });
+    const float weight = wanted / max(1, team_sum(usable));
+    sigmoids(scores);
+    const float loss = weight * logistic_losses(scores);
+    scores.for_each([&](float& score) { score *= weight; });
+    return loss;
+}
+
+// In these two, the negatives are all the outputs. for_each_answer(visit) calls visit(score) in one lane.
+template <class Answers>
+__device__ inline float one_vs_all(Scores scores, Answers for_each_answer) {
+    sigmoids(scores);
+    for_each_answer([&](float& score) { score -= score >= 0; });  // A repeated answer counts once.
+    return logistic_losses(scores);
+}
+
+template <class Answers>
+__device__ inline float full_softmax(Scores scores, Answers for_each_answer) {
+    float highest = IGNORED, mass = 0, loss = 0, answers = 0;
+    scores.for_each([&](float score) { highest = fmaxf(highest, score); });
+    highest = team_max(highest);
+    for_each_answer([&](float score) { loss += highest - score, ++answers; });
+    scores.for_each([&](float& score) { mass += score = __expf(score - highest); });
+    mass = team_sum(mass), answers = team_sum(answers);
+    const float share = answers / mass;
+    scores.for_each([&](float& score) { score *= share; });
+    for_each_answer([&](float& score) { score -= 1; });
+    return team_sum(loss) + answers * logf(mass);
 }

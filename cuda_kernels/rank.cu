@@ -1,9 +1,8 @@
 // Projecting bags and ranking candidates. Nothing here depends on a compile-time setting.
 //
 // Vectors are rows of `width` floats: for scoring a multiple of 16, padded with zeros.
-#include "random.cuh"
+#include "warp.cuh"
 
-constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
 
 // Row (a, b, c, d) of `spans` is tokens[a:b] followed by tokens[c:d].
@@ -36,14 +35,6 @@ struct Window {
     int candidates;
     int pitch;
 };
-
-__device__ inline i64 warp_index() { return (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32; }
-
-template <class T>
-__device__ inline T warp_sum(T value) {
-    for (int step = 16; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
-    return value;
-}
 
 // A warp owns a bag, and a thread every 32nd column of it. A block is only a group of warps.
 extern "C" __global__ void project(const float* table, i64 table_width, Bags bags, int dim, bool cosine,

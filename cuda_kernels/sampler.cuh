@@ -12,13 +12,28 @@ struct Corpus {
     i64 lines;
 };
 
+// embedgpu/lexicon.py describes the fields.
+struct Lexicon {
+    const i64* subword_starts;
+    const int* subwords;
+    int expanded;
+    const u32* discards;
+    const i64* noise;
+    int first_output;
+    int outputs;
+};
+
 struct Sampler {
     Corpus corpus;
+    Lexicon lexicon;
     const i64* word_starts;
     const int* word_index;
     i64 pairs;
     i64 words;
     int mode;
+    int objective;
+    bool every_output;
+    bool every_label;
     bool label_doc;
     int window;
     float word_weight;
@@ -30,9 +45,14 @@ struct Sampler {
 };
 
 constexpr int INDEX_STEP = 16;
+enum Objective { STARSPACE, SUPERVISED, SKIPGRAM, CBOW };
+// The training kernel fixes the objective as it is compiled, and so carries no code for the others.
+#ifndef OBJECTIVE
+#define OBJECTIVE sampler.objective
+#endif
 enum Stream { ORDER, EXAMPLES, NEGATIVE_DRAWS, ROTATION };
 
-// Two spans of the token array, read as one.
+// Two spans of the token array, read as one. A negative position p stands for row -1 - p itself.
 struct Bag {
     i64 start;
     int first_size;
@@ -105,6 +125,42 @@ __device__ inline Example word_pair(const Sampler& sampler, i64 line, i64 slot, 
     return {spans(left, position, position + 1, right), span(position, position + 1)};
 }
 
+// Whether an example sees a word. Windows skip most of the frequent ones.
+__device__ inline bool is_sampled(const Lexicon& lexicon, int word, u32 key, i64 position) {
+    return feature_bits(key, u32(position)) >= __ldg(lexicon.discards + word);
+}
+
+// A word, and a context with up to the same random number of sampled words on each side.
+__device__ inline Example window(const Sampler& sampler, i64 line, i64 slot, u64 key) {
+    const i64 bag = sampler.corpus.line_starts[line];
+    const i64 first = sampler.corpus.bag_starts[bag], end = sampler.corpus.bag_starts[bag + 1], position = first + slot;
+    const auto seen = [&](i64 at) { return is_sampled(sampler.lexicon, __ldg(sampler.corpus.tokens + at), key, at); };
+    if (!seen(position)) return {};
+    const int reach = 1 + below(draw(key, 0), sampler.window);
+    i64 left = position, right = position + 1;
+    for (int before = 0; left > first && before < reach;) before += seen(--left);
+    for (int after = 0; right < end && after < reach;) after += seen(right++);
+    const Bag word = span(position, position + 1), context = spans(left, position, position + 1, right);
+    return OBJECTIVE == SKIPGRAM ? Example{word, context} : Example{context, word};
+}
+
+__device__ inline Bag draw_output(const Sampler& sampler, int j, u64 key) {
+    const Lexicon& lexicon = sampler.lexicon;
+    int output = j;
+    if (!sampler.every_output) {
+        const i64 number = below(key, __ldg(lexicon.noise + lexicon.outputs));
+        output = 0;
+        for (int end = lexicon.outputs; end - output > 1;) {
+            const int middle = output + (end - output) / 2;
+            (__ldg(lexicon.noise + middle) <= number ? output : end) = middle;
+        }
+    }
+    const i64 row = lexicon.first_output + output;
+    Bag bag = span(-1 - row, -row);
+    bag.dropout_key = u32(key);
+    return bag;
+}
+
 // Example `i` of a tile. Its bags are empty past the end of the epoch.
 __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& tile, int i) {
     const i64 index = tile.place * sampler.tile_size + i;
@@ -116,19 +172,25 @@ __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& 
     if (tile.of_words) {
         const i64 word = line;
         for (line = sampler.word_index[word / INDEX_STEP]; sampler.word_starts[line + 1] <= word;) ++line;
-        example = word_pair(sampler, line, word - sampler.word_starts[line], draw(tile.key, ROTATION));
+        const i64 slot = word - sampler.word_starts[line];
+        example = OBJECTIVE >= SKIPGRAM ? window(sampler, line, slot, key)
+                                        : word_pair(sampler, line, slot, draw(tile.key, ROTATION));
     } else {
-        example = item_pair(sampler.corpus, sampler.mode, line, key);
+        const Corpus& corpus = sampler.corpus;
+        example = item_pair(corpus, sampler.mode, line, key);
+        if (OBJECTIVE == SUPERVISED && sampler.every_label)
+            example.right = span(example.left.start + example.left.size, corpus.bag_starts[corpus.line_starts[line + 1]]);
     }
     example.weight = tile.of_words ? sampler.word_weight : 1.f;
     if (sampler.corpus.line_weights) example.weight *= sampler.corpus.line_weights[line];
     example.left.dropout_key = u32(key);
-    example.right.dropout_key = u32(key >> 32);
+    example.right.dropout_key = u32(OBJECTIVE >= SKIPGRAM ? key : key >> 32);
     return example;
 }
 
 __device__ inline Bag draw_negative(const Sampler& sampler, const TilePlace& tile, int j) {
     const u64 key = draw(draw(tile.key, NEGATIVE_DRAWS), tile.place * sampler.negatives + j);
+    if (OBJECTIVE != STARSPACE) return draw_output(sampler, j, key);
     const i64* starts = sampler.corpus.bag_starts;
     const i64 line = below(key, sampler.corpus.lines);
     const i64 words = sampler.corpus.line_starts[line], end = sampler.corpus.line_starts[line + 1];

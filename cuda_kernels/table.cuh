@@ -1,4 +1,5 @@
 // Reading and updating the tables, which every block does at once and without locks.
+// A deterministic run leaves the tables alone during a wave, and sums its updates as integers, in any order.
 #pragma once
 #include "team.cuh"
 
@@ -13,11 +14,21 @@ struct Weights {
     float* table;
     float* row_states;       // A RowState for each row.
     const int* sweep_order;  // The left-hand table's rows, the hot ones first.
-    i64 rows;                // Of one table.
+    i64 rows;                // That are capped: those of the left-hand table, or none.
     i64 hot_rows;
     i64 rhs_offset;
     int sweep_quota;  // Hot rows, and as many others, that each tile caps.
+    // For waves.
+    u64* sums;          // SUMS_PER_ROW for each row, 0 between waves.
+    u32* marks;         // 1 for a row that this wave has touched.
+    int* touched;       // Those rows.
 };
+
+constexpr int SUMS_PER_ROW = 4 * CHUNKS + 4;  // Each component of all chunks in turn, then Adagrad's two.
+constexpr float FIXED_POINT_UNIT = 0x1p36f;
+constexpr float ADAGRAD_EPSILON = 1e-6f;
+
+__device__ inline void add_fixed(u64* sum, float value) { atomicAdd(sum, u64(__float2ll_rn(value * FIXED_POINT_UNIT))); }
 
 constexpr int ROWS_IN_FLIGHT = CHUNKS_PER_LANE >= LOADS_IN_FLIGHT ? 1 : LOADS_IN_FLIGHT / CHUNKS_PER_LANE;
 
@@ -36,17 +47,40 @@ __device__ inline float4 read_chunk(const Weights& weights, i64 row, int chunk) 
 
 __device__ inline void add_to_row(const Weights& weights, i64 row, float factor, const Vector& direction) {
     for_my_chunks([&](int slot, int chunk) {
-        float4* target = chunk_address(weights, row, chunk);
         const float4 change = factor * direction.chunks[slot];
-#if VECTOR_ATOMICS
+#if DETERMINISTIC
+        u64* sums = weights.sums + row * SUMS_PER_ROW + chunk;
+        add_fixed(sums, change.x);
+        add_fixed(sums + CHUNKS, change.y);
+        add_fixed(sums + 2 * CHUNKS, change.z);
+        add_fixed(sums + 3 * CHUNKS, change.w);
+#elif VECTOR_ATOMICS
+        float4* target = chunk_address(weights, row, chunk);
         atomicAdd(target, change);
 #else
+        float4* target = chunk_address(weights, row, chunk);
         atomicAdd(&target->x, change.x);
         atomicAdd(&target->y, change.y);
         atomicAdd(&target->z, change.z);
         atomicAdd(&target->w, change.w);
 #endif
     });
+}
+
+// Adds to one of a row's Adagrad sums, and returns it. A wave shows an update only its own addition.
+__device__ inline float add_to_square(const Weights& weights, i64 row, int side, float energy, bool active) {
+    float* square = row_state(weights, row).squares + side;
+    float before = 0;
+    if (DETERMINISTIC) {
+        if (active) add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, energy), before = __ldcg(square);
+        return before + energy;
+    }
+    // Lanes that share a row get their turns in no fixed order, unless they go one by one.
+    for (int turn = 0; turn < (SERIAL ? LANES : 1); ++turn) {
+        if (active && (!SERIAL || turn == team_lane())) before = atomicAdd(square, energy);
+        if (SERIAL) __syncwarp();
+    }
+    return before + energy;
 }
 
 // Adds a multiple of `direction` to the row of each of the team's entries.
@@ -57,11 +91,14 @@ __device__ inline void scatter(const Weights& weights, i64 first_row, Entry mine
     }
 }
 
-// Shrinks a row to `max_norm` by adding to it, so that no concurrent update is lost. Only one team may
-// cap a row at a time. A negative row means none.
+// Shrinks a row to `max_norm`. Only one team may cap a row at a time. A negative row means none.
 __device__ inline void cap_row(const Weights& weights, i64 row, float max_norm) {
     Vector vector;
     if (row >= 0) vector = read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });
     const float factor = shrinkage(vector.dot(vector), max_norm);
-    if (factor != 1) add_to_row(weights, row, factor - 1, vector);
+    if (factor == 1) return;
+    if (DETERMINISTIC)
+        for_my_chunks([&](int slot, int chunk) { *chunk_address(weights, row, chunk) = factor * vector.chunks[slot]; });
+    else
+        add_to_row(weights, row, factor - 1, vector);  // So that no concurrent update is lost.
 }

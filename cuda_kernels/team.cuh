@@ -4,11 +4,13 @@
 // Every function here must be reached by the whole warp. Loops therefore run until the warp's slowest
 // team is done, and a team that has no work passes an empty entry.
 #pragma once
-#include "random.cuh"
+#include "warp.cuh"
 
-constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
 constexpr int CHUNKS = (DIM + 3) / 4;  // A chunk is one float4 of a row.
 constexpr int CHUNKS_PER_LANE = (CHUNKS + LANES - 1) / LANES;
+constexpr int TEAMS = THREADS / LANES;
+
+__device__ inline int team_index() { return threadIdx.x / LANES; }
 
 __device__ inline int team_lane() { return threadIdx.x % LANES; }
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from embedgpu.datasets import recipes
 from embedgpu.errors import SettingsError
-from embedgpu.settings import suggestion
+from embedgpu.specs import suggestion
 
 
 class Dataset(NamedTuple):

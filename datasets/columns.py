@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from embedgpu.datasets.decoding import fault
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.settings import suggestion
+from embedgpu.specs import suggestion
 
 _MOST_LISTED, _LONGEST_LISTED = 20, 40
 

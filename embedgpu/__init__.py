@@ -1,4 +1,4 @@
-"""StarSpace embeddings, trained on the GPU or the CPU.
+"""StarSpace and fastText embeddings, trained on the GPU or the CPU.
 
 The names in `__all__` are the public API. Submodules are internal, except `embedgpu.sklearn` and `embedgpu.starwrap`.
 """
@@ -14,13 +14,14 @@ from embedgpu.errors import (
     EmbedGPUError,
     ModelFileError,
     OutputError,
+    RankError,
     ResourceError,
     SettingsError,
     TrainingInterrupted,
 )
 
 if TYPE_CHECKING:
-    from embedgpu.api import load, train
+    from embedgpu.api import cbow, load, skipgram, supervised, train
     from embedgpu.history import Coverage, Epoch
     from embedgpu.metrics import LabelScores, Metrics
     from embedgpu.model import Model
@@ -41,10 +42,14 @@ __all__ = [
     "ModelFileError",
     "OutputError",
     "Predictions",
+    "RankError",
     "ResourceError",
     "SettingsError",
     "TrainingInterrupted",
+    "cbow",
     "load",
+    "skipgram",
+    "supervised",
     "train",
 ]
 
@@ -53,8 +58,7 @@ if not (Path(__file__).parent / "cuda_kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 _LAZY_MODULES = {
-    "load": "api",
-    "train": "api",
+    **dict.fromkeys(("cbow", "load", "skipgram", "supervised", "train"), "api"),
     "Coverage": "history",
     "Epoch": "history",
     "LabelScores": "metrics",

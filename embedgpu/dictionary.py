@@ -8,8 +8,8 @@ import numpy as np
 
 from embedgpu.corpus import Bags
 from embedgpu.settings import Settings
-from embedgpu.text.scan import Spelling
-from embedgpu.text.symbols import Ranges, Strings, SymbolTable, pack_strings
+from embedgpu.text.scan import END_TOKEN, Spelling
+from embedgpu.text.symbols import Ranges, Strings, SymbolTable
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,17 +24,13 @@ class Dictionary:
 
     @classmethod
     def from_counts(
-        cls, symbols: Strings, counts: np.ndarray, is_label: np.ndarray, settings: Settings
+        cls, symbols: Strings, counts: np.ndarray, is_label: np.ndarray, settings: Settings, spelling: Spelling
     ) -> tuple["Dictionary", np.ndarray]:
         """Keep the frequent symbols, most frequent first. Also returns their places in `symbols`."""
         words = _by_count(np.flatnonzero(~is_label & (counts >= settings.min_count)), counts)
         labels = _by_count(np.flatnonzero(is_label & (counts >= settings.min_count_label)), counts)
         kept = np.concatenate([words, labels])
-        return cls(symbols.take(kept), counts[kept], len(words), int(counts.sum())), kept
-
-    @classmethod
-    def empty(cls, spelling: Spelling) -> "Dictionary":
-        return cls(pack_strings([]), np.empty(0, np.int64), 0, 0, spelling)
+        return cls(symbols.take(kept), counts[kept], len(words), int(counts.sum()), spelling), kept
 
     def with_spelling(self, spelling: Spelling) -> "Dictionary":
         return replace(self, spelling=spelling)
@@ -43,7 +39,7 @@ class Dictionary:
         self, symbols: Strings, counts: np.ndarray, is_label: np.ndarray, settings: Settings
     ) -> tuple["Dictionary", np.ndarray]:
         """Add new words after the words, and new labels after the labels. Also returns the old symbols' new ids."""
-        added, _ = Dictionary.from_counts(symbols, counts, is_label, settings)
+        added, _ = Dictionary.from_counts(symbols, counts, is_label, settings, self.spelling)
         old, new, words = np.arange(len(self)), len(self) + np.arange(len(added)), self.word_count
         order = np.concatenate([old[:words], new[: added.word_count], old[words:], new[added.word_count :]])
         joined = self.symbols.followed_by(added.symbols).take(order), np.append(self.counts, added.counts)[order]
@@ -75,10 +71,10 @@ class Dictionary:
         table, ids = self._index
         return ids[table.find(strings)]
 
-    def find_in_free_text(self, strings: Ranges) -> np.ndarray:
-        """Where labels came apart from the text, no token is one."""
-        ids = self.find(strings)
-        return np.where(ids < self.word_count, ids, np.int32(-1)) if self.spelling.literal else ids
+    @functools.cached_property
+    def end_row(self) -> int:
+        """The id of fastText's word for the end of a line, or -1."""
+        return int(np.append(np.flatnonzero(self.symbols.equal(END_TOKEN)), -1)[0])
 
     @functools.cached_property
     def _label_ids(self) -> dict[bytes, int]:

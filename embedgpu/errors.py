@@ -35,6 +35,10 @@ class DivergenceError(EmbedGPUError, ArithmeticError):
     """Weights became infinite or NaN."""
 
 
+class RankError(EmbedGPUError, RuntimeError):
+    """Another process of a distributed run has failed."""
+
+
 class TrainingInterrupted(KeyboardInterrupt):
     """Ctrl-C came during training."""
 

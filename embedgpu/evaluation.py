@@ -16,7 +16,8 @@ from embedgpu.exclusions import Exclusions
 from embedgpu.metrics import Metrics, hits_among, label_scores
 from embedgpu.model_data import ModelData
 from embedgpu.prediction_file import prediction_text
-from embedgpu.ranking import Ranker, cpu_seconds
+from embedgpu.probabilities import ranker_of
+from embedgpu.ranking import cpu_seconds
 from embedgpu.sampling import one_pair_per_line
 from embedgpu.settings import FilePath, Settings
 from embedgpu.timing import phase
@@ -34,6 +35,8 @@ class Request(NamedTuple):
 
 
 def require_testable(settings: Settings, filtered: bool = False) -> None:
+    if settings.is_unsupervised:
+        raise SettingsError(f"A {settings.objective} model has no labels to test. Only supervised models have.")
     if settings.train_mode == 5:
         raise SettingsError("Test is undefined in trainMode 5, which has no answers. Give another -trainMode.")
     if filtered and settings.train_mode not in (0, 4):
@@ -92,7 +95,10 @@ def evaluate_pairs(
 
     def rank(backend: Backend) -> dict[str, Ranking]:
         with phase("ranking"):
-            ranker, listed = Ranker(backend, model, candidates.bags), request.k if request.prediction_file else 0
+            ranker, listed = (
+                ranker_of(backend, model, candidates.bags, candidates.are_labels, as_probabilities=False),
+                request.k if request.prediction_file else 0,
+            )
             return {
                 name: ranker.rank(inputs, answers, request.k if name == "top" else listed, excluded)
                 for name, excluded in passes.items()

@@ -1,5 +1,6 @@
 """The record of a training run."""
 
+import sys
 from dataclasses import dataclass
 
 
@@ -10,6 +11,17 @@ class Epoch:
     index: int
     train_error: float
     validation_error: float | None
+
+
+@dataclass(kw_only=True)
+class Position:
+    """How far a run has come."""
+
+    tiles: int  # In an epoch.
+    tile: int = 0  # The next one.
+    epoch_loss: float = 0.0  # So far.
+    best_validation: float = sys.float_info.max
+    worse_epochs: int = 0
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Neighbours:
 
     def __init__(self, backend: Backend, model: ModelData) -> None:
         self._last = len(model.dictionary) - 1
-        self._ranker = Ranker(backend, model, Bags.of_rows(np.arange(self._last, -1, -1)), side=0)
+        self._ranker = Ranker(backend, model.by_angle(), model.symbol_bags(np.arange(self._last, -1, -1)), side=0)
 
     def of(self, queries: Bags, k: int) -> list[Scored]:
         found = best_candidates(self._ranker, queries, k)
@@ -43,7 +43,7 @@ class Neighbours:
 
 def ngram_row(line: Lines, model: ModelData) -> int:
     """The row that training uses for the word or n-gram on one line."""
-    text, rows = tokenize_lines(line, model, tab_separates=False)
+    text, (rows, _, _) = tokenize_lines(line, model, tab_separates=False)
     stream, where = text.parts[0].kept.stream(), f"line {line.first_number}"
     tokens = stream.ids != LINE_END
     ids = stream.ids[tokens].tolist()

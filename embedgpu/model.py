@@ -13,16 +13,17 @@ from embedgpu.backends.choice import Backends
 from embedgpu.candidates import Candidates
 from embedgpu.corpus import Bags
 from embedgpu.errors import DataError, SettingsError
+from embedgpu.fasttext_options import as_options
 from embedgpu.formats import files, tensors
 from embedgpu.history import Coverage, Epoch
 from embedgpu.lookup import vectors_of
 from embedgpu.metrics import Label, Metrics
 from embedgpu.model_data import ModelData
-from embedgpu.ranking import cpu_seconds
+from embedgpu.ranking import cpu_seconds, finite
 from embedgpu.search import Index, Predictions
 from embedgpu.settings import SPECS, FilePath, make_settings
-from embedgpu.text.memory import LabelledTexts, LinesInMemory, as_data, column, read_data
-from embedgpu.text.queries import read_lines
+from embedgpu.text.memory import LabelledTexts, LinesInMemory, as_data, column, one_line, read_data
+from embedgpu.text.queries import bags_of_sentences, bags_of_words, read_lines
 from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source
 
@@ -66,8 +67,14 @@ class Model:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The keywords of `train` that a model file keeps."""
-        return self._data.settings.stored()
+        """The keywords that a model file keeps: those of `train`, or of the function that `objective` names."""
+        settings = self._data.settings
+        return as_options(settings.stored()) if settings.is_fasttext else settings.stored()
+
+    @property
+    def objective(self) -> str:
+        """starspace, supervised, skipgram or cbow."""
+        return self._data.settings.objective
 
     @property
     def history(self) -> list[Epoch]:
@@ -94,8 +101,8 @@ class Model:
         return _read_only(self._data.tables.rhs)
 
     def save(self, path: FilePath) -> None:
-        """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise StarSpace's."""
-        targets = {path: files.Format.for_path(path)}
+        """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise the tool's own."""
+        targets = {path: files.Format.for_path(path, self._data.settings)}
         atomic.check_output(path)
         files.warn_of_omissions(targets, self._data.settings)
         files.save(self._data, targets)
@@ -112,6 +119,8 @@ class Model:
         """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
         if side not in ("lhs", "rhs"):
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
+        if side == "rhs" and self._data.settings.is_fasttext:
+            raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
         bags, table_side = self._bags(texts, labels), -(side == "rhs")
         table = self._data.tables.storage[table_side]
         settings, chosen = self._data.settings, self._backends.resolve(device)
@@ -123,6 +132,11 @@ class Model:
         seconds = cpu_seconds(self._data, 0, 0, len(bags.tokens))
         return self._backends.run(chosen, seconds, lambda backend: vectors_of(backend, self._data, bags, table_side))
 
+    def word_vectors(self, words: str | Iterable[str] | Iterable[bytes]) -> np.ndarray:
+        """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
+        model, several = self._data, column([words] if isinstance(words, str | bytes) else words, "words")
+        return finite(model.sums(bags_of_words(list(map(one_line, several)), model), float(model.settings.is_fasttext)))
+
     def index(self, documents: FilePath | Iterable[str], *, device: str | None = None) -> Index:
         """Embed documents, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
         if isinstance(documents, str | os.PathLike):
@@ -130,11 +144,10 @@ class Model:
             texts = [text.decode(errors="surrogateescape") for batch in lines for text in batch.texts]
         else:
             texts = list(column(documents, "candidates"))
-        index = Index(
-            self._data,
-            Candidates.from_source(LinesInMemory("the candidates", (), texts), self._data),
-            texts.__getitem__,
-        )
+        candidates = Candidates.from_source(LinesInMemory("the candidates", (), texts), self._data)
+        if self._data.settings.is_unsupervised:
+            candidates = dataclasses.replace(candidates, bags=self._bags(texts, None).take(candidates.indices))
+        index = Index(self._data, candidates, texts.__getitem__)
         self._backends.run(device, 0, index._ranker)
         return index
 
@@ -151,7 +164,7 @@ class Model:
         """The k best labels, or `candidates`, for each text. `labels` adds labels to each input."""
         if candidates is None:
             index = self._symbols("labels", side=-1)
-            if self._data.settings.label_doc or not len(index):
+            if self._data.settings.label_doc or self._data.settings.is_unsupervised or not len(index):
                 raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
         else:
             index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
@@ -172,6 +185,10 @@ class Model:
         """The k symbols nearest to each text, on the input's side. `indices` are rows of `lhs_table`."""
         if among not in ("all", "words", "labels"):
             raise SettingsError(f"among must be 'all', 'words' or 'labels', not {among!r}")
+        if self._data.settings.is_fasttext:
+            if among == "labels":
+                raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
+            among = "words"
         index = self._symbols(among, side=0)
         return index._search(self._backends, device, self._bags(texts, labels), SPECS["k"].check(k), exclude_input)
 
@@ -193,7 +210,9 @@ class Model:
 
         `filter_by` lists data sets of true examples: their answers to the same input do not compete.
         """
-        settings = dataclasses.replace(self._data.settings, seed=seed, device=self._backends.resolve(device))
+        settings = dataclasses.replace(
+            self._data.settings, seed=seed, device=self._backends.resolve(device), train_word=False
+        )
         model, known = (
             self._data.with_settings(settings),
             [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by),
@@ -203,6 +222,8 @@ class Model:
         if prediction_file:
             named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
             atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
+        if basedoc is not None and settings.is_fasttext:
+            raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
         corpus, *others = (read_data(source, settings, model.dictionary) for source in sources)
         request = evaluation.Request(SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True)
@@ -218,6 +239,10 @@ class Model:
         if texts is None and labels is None:
             raise DataError("Give texts, labels or both.")
         several = [texts] if isinstance(texts, str | bytes) else texts
+        if model.settings.is_fasttext and labels is not None:
+            raise SettingsError("A fastText model takes no labels in its input.")
+        if model.settings.is_unsupervised:
+            return bags_of_sentences(list(map(one_line, column(several, "texts"))), model)
         if labels is None:
             if model.dictionary.spelling.literal and not model.dictionary.word_count:
                 raise DataError("This model was trained on labels alone and knows no text. Query it with labels=[...].")
@@ -237,6 +262,6 @@ class Model:
             first = dictionary.word_count if among == "labels" else 0
             rows = np.arange(first, dictionary.word_count if among == "words" else len(dictionary))
             skip, name_of = first if side else 0, self._data.name_of
-            candidates = Candidates(Bags.of_rows(rows), True, rows - skip)
+            candidates = Candidates(self._data.symbol_bags(rows), True, rows - skip)
             self._indexes[key] = Index(self._data, candidates, lambda index: name_of(skip + index), side)
         return self._indexes[key]

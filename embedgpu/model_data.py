@@ -5,11 +5,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from embedgpu.backends.choice import open_backend
+from embedgpu.corpus import Bags
 from embedgpu.dictionary import Dictionary
 from embedgpu.errors import SettingsError
 from embedgpu.history import Epoch
-from embedgpu.settings import INT32_MAX, Settings
+from embedgpu.settings import Settings
+from embedgpu.specs import INT32_MAX
 from embedgpu.tables import Tables
+from embedgpu.text.subwords import Lists, ngram_rows
 from embedgpu.timing import phase
 
 
@@ -22,10 +26,56 @@ class ModelData:
 
     @classmethod
     def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
-        if len(dictionary) + settings.ngram_rows > INT32_MAX:
+        rows, outputs = len(dictionary) + settings.ngram_rows, dictionary.word_count * settings.is_unsupervised
+        if rows + outputs > INT32_MAX:
             raise SettingsError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
         with phase("drawing initial weights"):
-            return cls(settings, dictionary, Tables.random(len(dictionary) + settings.ngram_rows, settings))
+            tables = Tables.random(rows, settings, outputs)
+        if settings.is_fasttext:  # Labels are its outputs.
+            tables.lhs[dictionary.word_count : len(dictionary)] = 0
+        return cls(settings, dictionary, tables)
+
+    @property
+    def has_subwords(self) -> bool:
+        return bool(self.settings.maxn or self.dictionary.spelling.tokenizer)
+
+    def symbol_lists(self, rows: np.ndarray) -> Lists:
+        """Each symbol's own row, and those of its character n-grams."""
+        dictionary = self.dictionary
+        ngrams = ngram_rows(dictionary.symbols.take(rows), rows < dictionary.word_count, self.settings, len(dictionary))
+        return ngrams.led_by(rows)
+
+    def symbol_bags(self, rows: np.ndarray) -> Bags:
+        if not self.settings.maxn:
+            return Bags.of_rows(rows)
+        starts, items = self.symbol_lists(rows)
+        return Bags.between(items, np.empty(0, np.float32), starts)
+
+    def symbol_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """What stands for each symbol in a bag: with character n-grams, their sum, or for fastText their mean."""
+        if not self.settings.maxn:
+            return self.tables.lhs[rows]
+        return self.sums(self.symbol_bags(rows), length_power=float(self.settings.is_fasttext))
+
+    def sums(self, bags: Bags, length_power: float) -> np.ndarray:
+        """Each bag's left-hand rows, summed and divided by their number to a power."""
+        settings = replace(self.settings, similarity="dot", p=length_power)
+        return open_backend("cpu", settings.thread).project(self.tables.storage[0], bags, settings).array
+
+    def output_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The symbols that a fastText model scores its inputs against, and their vectors."""
+        words, size = self.dictionary.word_count, len(self.dictionary)
+        if self.settings.is_unsupervised:
+            return np.arange(words), self.tables.rhs
+        return np.arange(words, size), self.tables.lhs[words:size]
+
+    def by_angle(self) -> "ModelData":
+        """For comparing inputs with one another, which fastText does by cosine."""
+        return self.with_settings(replace(self.settings, similarity="cosine")) if self.settings.is_fasttext else self
+
+    def for_testing(self) -> "ModelData":
+        """Test data has no word examples, so its character n-grams are spelled out as it is read."""
+        return self.with_settings(replace(self.settings, train_word=False))
 
     def with_settings(self, settings: Settings) -> "ModelData":
         return replace(self, settings=settings)

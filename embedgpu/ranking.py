@@ -1,7 +1,5 @@
 """Ranking queries against candidates on a backend, in batches."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from embedgpu.backends.base import Backend, Ranking, Vectors
@@ -40,16 +38,20 @@ class Ranker:
     def rank(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | None = None) -> Ranking:
         """The best k, or all candidates if there are fewer. Without answers, only the listing has a meaning."""
         k = min(k, self._size)
-        batches = [Ranking.blank(0, k), *self._batches(queries, answers, k, excluded or Exclusions.none(queries.size))]
+        excluded, batches = excluded or Exclusions.none(queries.size), [Ranking.blank(0, k)]
+        for part in chunks(queries.size, self._batch_size(k)):
+            batches.append(self._rank_batch(queries.take(part), answers and answers.take(part), k, excluded.take(part)))
         ranking = Ranking(*map(np.concatenate, zip(*batches, strict=True)))
         finite(ranking.answer_scores)
         return ranking
 
-    def _batches(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Iterator[Ranking]:
-        for part in chunks(queries.size, _FLOATS_PER_BATCH // (self._model.settings.dim + k)):
-            left = self._project(queries.take(part), 0)
-            right = left if answers is None else self._project(answers.take(part), -1)
-            yield self._backend.rank(left, right, self._candidates, excluded.take(part), k)
+    def _batch_size(self, k: int) -> int:
+        return _FLOATS_PER_BATCH // (self._model.settings.dim + k)
+
+    def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
+        left = self._project(queries, 0)
+        right = left if answers is None else self._project(answers, -1)
+        return self._backend.rank(left, right, self._candidates, excluded, k)
 
     def _project(self, bags: Bags, side: int) -> Vectors:
         return self._backend.project(self._model.tables.storage[side], bags, self._model.settings)

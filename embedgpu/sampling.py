@@ -2,6 +2,7 @@
 
 `cuda_kernels/sampler.cuh` is its twin and makes the same draws. Training is a numbered sequence of tiles.
 A tile has `tile_size` pairs that share `negatives` negatives, and its number and the seed decide all of them.
+A negative position p stands for row -1 - p itself: fastText draws its negatives from the table, not from the text.
 """
 
 from collections.abc import Iterable
@@ -11,14 +12,18 @@ import numpy as np
 
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, inlined
-from embedgpu.compiled.random import below, draw, shuffled
+from embedgpu.compiled.random import below, draw, feature_bits, shuffled
 from embedgpu.corpus import Bags, Corpus
+from embedgpu.lexicon import Lexicon
 from embedgpu.parallel import chunks
 from embedgpu.settings import Settings
 from embedgpu.text.symbols import offsets_of
 
 INDEX_STEP = 16  # Word examples between entries of `Sampler.word_index`.
 _ORDER, _EXAMPLES, _NEGATIVES, _ROTATION = range(4)
+OBJECTIVES = ("starspace", "supervised", "skipgram", "cbow")
+STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
+_SHARED_NEGATIVES = 16  # At least this many stand in for the negatives that fastText draws for a tile's answers.
 _PREFETCHED_TOKENS = 128
 _NO_SPANS = (0, 0, 0, 0)
 Spans = tuple[int, int, int, int]
@@ -56,15 +61,28 @@ class Census(NamedTuple):
         return sum(_tile_counts(self.pairs, self.words, tile_size))
 
 
+def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
+    """Per tile."""
+    if not settings.is_fasttext:
+        return min(settings.neg_search_limit, examples)
+    if settings.scores_every_output:
+        return lexicon.outputs
+    return max(settings.neg_search_limit, _SHARED_NEGATIVES * (2 if settings.objective == "skipgram" else 1))
+
+
 class Sampler(NamedTuple):
     """A corpus and how to draw from it."""
 
     corpus: Corpus
+    lexicon: Lexicon
     word_starts: np.ndarray  # int64: the word examples before each line, and their total.
     word_index: np.ndarray  # int32: the line of every INDEX_STEP-th word example.
     pairs: int  # Per epoch.
     words: int
     mode: int
+    objective: int
+    every_output: bool  # The negatives are all the outputs, in order.
+    every_label: bool  # All of a line's labels are answers.
     label_doc: bool
     window: int
     word_weight: np.float32
@@ -75,22 +93,27 @@ class Sampler(NamedTuple):
     seed: np.uint64
 
     @classmethod
-    def of(cls, corpus: Corpus, settings: Settings, tile_size: int = 1) -> "Sampler":
+    def of(cls, corpus: Corpus, settings: Settings, tile_size: int = 1, lexicon: Lexicon | None = None) -> "Sampler":
+        lexicon = lexicon or Lexicon.none()
         word_starts = offsets_of(words_per_line(corpus.line_starts, corpus.bag_starts, settings))
         entries_before = -(-word_starts // INDEX_STEP)
         pairs, words = 0 if settings.train_mode == 5 else corpus.lines, int(word_starts[-1])
         return cls(
             corpus=corpus,
+            lexicon=lexicon,
             word_starts=word_starts,
             word_index=np.repeat(np.arange(len(word_starts) - 1, dtype=np.int32), np.diff(entries_before)),
             pairs=pairs,
             words=words,
             mode=settings.train_mode,
+            objective=OBJECTIVES.index(settings.objective),
+            every_output=settings.scores_every_output,
+            every_label=settings.loss == "ova",
             label_doc=settings.label_doc,
             window=settings.ws,
             word_weight=np.float32(settings.word_weight if pairs else 1),
             tile_size=0,
-            negatives=min(settings.neg_search_limit, pairs or words),
+            negatives=count_negatives(settings, lexicon, pairs or words),
             pair_tiles=0,
             word_tiles=0,
             seed=np.uint64(settings.seed),
@@ -203,6 +226,43 @@ def _word_negative(sampler: Sampler, line: int, key: np.uint64) -> Spans:
 
 
 @inlined
+def is_sampled(lexicon: Lexicon, word: int, key: np.uint32, position: int) -> bool:
+    """Whether an example sees a word. Windows skip most of the frequent ones."""
+    return feature_bits(key, position) >= lexicon.discards[word]
+
+
+@inlined
+def _window(sampler: Sampler, line: int, slot: int, key: np.uint64) -> tuple[Spans, Spans]:
+    """A word, and a context with up to the same random number of sampled words on each side."""
+    tokens, lexicon, bag = sampler.corpus.tokens, sampler.lexicon, sampler.corpus.line_starts[line]
+    first, end = sampler.corpus.bag_starts[bag], sampler.corpus.bag_starts[bag + 1]
+    position, reach = first + slot, 1 + below(draw(key, 0), sampler.window)
+    if not is_sampled(lexicon, tokens[position], np.uint32(key), position):
+        return _NO_SPANS, _NO_SPANS
+    left, right, before, after = position, position + 1, 0, 0
+    while left > first and before < reach:
+        left -= 1
+        before += int(is_sampled(lexicon, tokens[left], np.uint32(key), left))
+    while right < end and after < reach:
+        after += int(is_sampled(lexicon, tokens[right], np.uint32(key), right))
+        right += 1
+    word, context = (position, position + 1, 0, 0), (left, position, position + 1, right)
+    return (word, context) if sampler.objective == SKIPGRAM else (context, word)
+
+
+@inlined
+def _output(sampler: Sampler, negative: int, key: np.uint64) -> Spans:
+    noise, output = sampler.lexicon.noise, negative
+    if not sampler.every_output:
+        output, end, number = 0, len(noise) - 1, below(key, noise[-1])
+        while end - output > 1:
+            middle = (output + end) >> 1
+            output, end = (middle, end) if noise[middle] <= number else (output, middle)
+    row = sampler.lexicon.first_output + output
+    return -1 - row, -row, 0, 0
+
+
+@inlined
 def _put(spans: np.ndarray, bag: int, value: Spans) -> None:
     spans[bag, 0], spans[bag, 1], spans[bag, 2], spans[bag, 3] = value
 
@@ -236,47 +296,48 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
         prefetch(corpus.line_starts, draws.lines[i])
     for bag in range(2 * size, len(draws.lines)):
         draws.keys[bag] = draw(negatives, place * sampler.negatives + bag - 2 * size)
-        draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1)
+        draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1) if sampler.objective == STARSPACE else -1
         prefetch(corpus.line_starts, draws.lines[bag])
     for bag in range(len(draws.lines)):
         if not size <= bag < 2 * size and draws.lines[bag] >= 0:
             prefetch(corpus.bag_starts, corpus.line_starts[draws.lines[bag]] + 1)
+    for i in range(size if sampler.objective >= SKIPGRAM else 0):
+        if draws.lines[i] >= 0:
+            prefetch(corpus.tokens, corpus.bag_starts[corpus.line_starts[draws.lines[i]]] + draws.lines[size + i])
 
     for i in range(size):
         line = draws.lines[i]
         left = right = _NO_SPANS
         draws.weights[i] = sampler.word_weight if of_words else 1
         if line >= 0:
-            if of_words:
+            if sampler.objective >= SKIPGRAM:
+                left, right = _window(sampler, line, draws.lines[size + i], draws.keys[i])
+            elif of_words:
                 left, right = _word_pair(sampler, line, draws.lines[size + i], draw(key, _ROTATION))
             else:
                 left, right = _pair(corpus, sampler.mode, line, draws.keys[i])
+                if sampler.every_label:
+                    right = (left[1], corpus.bag_starts[corpus.line_starts[line + 1]], 0, 0)
             if len(corpus.line_weights):
                 draws.weights[i] *= corpus.line_weights[line]
         _put(draws.spans, i, left)
         _put(draws.spans, size + i, right)
         draws.dropout_keys[i] = np.uint32(draws.keys[i])
-        draws.dropout_keys[size + i] = draws.keys[i] >> np.uint64(32)
+        draws.dropout_keys[size + i] = draws.keys[i] >> np.uint64(0 if sampler.objective >= SKIPGRAM else 32)
     for bag in range(2 * size, len(draws.lines)):
         line, key = draws.lines[bag], draws.keys[bag]
-        spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
+        if sampler.objective != STARSPACE:
+            spans = _output(sampler, bag - 2 * size, key)
+        else:
+            spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
         _put(draws.spans, bag, spans)
         draws.dropout_keys[bag] = np.uint32(key)
-    for bag in range(len(draws.spans)):
+    for bag in range(len(draws.spans) if sampler.objective == STARSPACE else 2 * size):
         for span in (0, 2):
             start, stop = draws.spans[bag, span], draws.spans[bag, span + 1]
             for position in range(start, min(stop, start + _PREFETCHED_TOKENS), 16):
                 prefetch(corpus.tokens, position)
             prefetch(corpus.tokens, stop - 1)
-
-
-@inlined
-def count_features(draws: Draws) -> int:
-    """Before dropout."""
-    count, spans = 0, draws.spans
-    for bag in range(len(spans)):
-        count += spans[bag, 1] - spans[bag, 0] + spans[bag, 3] - spans[bag, 2]
-    return count
 
 
 @compiled

@@ -13,6 +13,7 @@ from embedgpu.candidates import Candidates, Owned
 from embedgpu.corpus import Bags
 from embedgpu.metrics import Label
 from embedgpu.model_data import ModelData
+from embedgpu.probabilities import ranker_of
 from embedgpu.ranking import Ranker, cpu_seconds
 
 
@@ -21,9 +22,9 @@ class Predictions:
     """One row for each input, best first. A place without a candidate holds None, NaN and -1."""
 
     labels: np.ndarray  # object (n, k): the labels, symbols or documents, as they were given.
-    scores: np.ndarray  # float32 (n, k)
+    scores: np.ndarray  # float32 (n, k): for a supervised model's labels, probabilities.
     indices: np.ndarray  # int64 (n, k): each one's place among the candidates.
-    known: np.ndarray  # bool (n,): False for an input without a known word, which gets no candidates.
+    known: np.ndarray  # bool (n,): False for an input without a known word.
 
     def __len__(self) -> int:
         return len(self.known)
@@ -37,6 +38,7 @@ class Index:
     ) -> None:
         """`name_of` takes a candidate's index."""
         self._model, self._candidates, self._name_of, self._side = model, candidates, name_of, side
+        self._are_outputs = candidates.are_labels and side == -1
         self._rankers: dict[str, Ranker] = {}
         self._lock = threading.Lock()
 
@@ -52,7 +54,9 @@ class Index:
     def _ranker(self, backend: Backend) -> Ranker:
         with self._lock:
             if backend.name not in self._rankers:
-                self._rankers[backend.name] = Ranker(backend, self._model, self._candidates.bags, self._side)
+                self._rankers[backend.name] = ranker_of(
+                    backend, self._model, self._candidates.bags, self._are_outputs, self._side
+                )
             return self._rankers[backend.name]
 
     def _own_parts(self, inputs: Bags, symbols: Owned) -> Owned:
@@ -64,8 +68,16 @@ class Index:
         excluded = self._candidates.matching(inputs.size, self._own_parts(inputs, symbols)) if exclude_input else None
         seconds = cpu_seconds(self._model, inputs.size, len(self), len(inputs.tokens))
         ranking = backends.run(device, seconds, lambda backend: self._ranker(backend).rank(inputs, None, k, excluded))
-        known = np.bincount(owners[rows < len(self._model.dictionary)], minlength=inputs.size) > 0
-        found = known[:, None] & (ranking.top_ids >= 0)
+        settings, dictionary = self._model.settings, self._model.dictionary
+        telling = (rows < len(dictionary)) | bool(settings.maxn)
+        known = (
+            np.bincount(
+                owners[telling & (rows != (dictionary.end_row if settings.is_fasttext else -1))], minlength=inputs.size
+            )
+            > 0
+        )
+        # From the end of the line alone, fastText predicts what is usual.
+        found = (known | (settings.is_fasttext and self._are_outputs))[:, None] & (ranking.top_ids >= 0)
         indices, labels = np.full(found.shape, -1, np.int64), np.full(found.shape, None, object)
         indices[found] = self._candidates.indices[ranking.top_ids[found]]
         distinct, which = np.unique(indices[found], return_inverse=True)

@@ -7,7 +7,8 @@ import numpy as np
 
 from embedgpu.api import train
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.settings import SETTING_NAMES, SPECS, suggestion
+from embedgpu.settings import SETTING_NAMES, SPECS
+from embedgpu.specs import suggestion
 from embedgpu.text.memory import column
 
 try:
@@ -23,6 +24,7 @@ __all__ = ["StarSpaceClassifier", "StarSpaceTransformer"]
 
 _NOT_PARAMETERS = {"model", "validation_file", "validation_patience", "keep_best", "compress_file", "num_gz_file"}
 _NOT_PARAMETERS |= {"save_every_epoch", "save_temp_model", "file_format", "train_mode"}
+_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed"}
 _DEFAULTS = {name: spec.default for name, spec in SPECS.items() if name in SETTING_NAMES - _NOT_PARAMETERS}
 
 

@@ -17,12 +17,14 @@ from embedgpu.cli.console import emit
 from embedgpu.cli.progress import ConsoleObserver
 from embedgpu.cli.tools import neighbour_lines
 from embedgpu.corpus import Bags, Corpus
+from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
 from embedgpu.formats.prepared import PREPARED_SETTINGS
 from embedgpu.model_data import ModelData
 from embedgpu.ranking import Ranker
-from embedgpu.settings import SPECS, FilePath, Flags, OnLoad, Settings, make_settings, only_settings, suggestion
+from embedgpu.settings import SPECS, FilePath, Flags, Settings, make_settings, only_settings
+from embedgpu.specs import OnLoad, suggestion
 from embedgpu.text.queries import Lines, bags_of
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit
@@ -32,8 +34,17 @@ from embedgpu.training.preflight import check_training_run
 __all__ = ["Matrix", "args", "starSpace"]
 
 Matrix = np.ndarray
-_NOT_OFFERED = ("filter_by", "all_metrics", "json", "grow_dictionary")
-_STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb")
+_NOT_OFFERED = (
+    "filter_by",
+    "all_metrics",
+    "json",
+    "grow_dictionary",
+    "checkpoint",
+    "checkpoint_interval",
+    "resume",
+    "distributed",
+)
+_STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb", "minn", "maxn", "tokenizer")
 _SPECS = {spec.flag: spec for spec in SPECS.values() if spec.name not in _NOT_OFFERED}
 
 
@@ -105,7 +116,7 @@ class starSpace:
         corpus = self._examples(self._required("trainFile"))
         validation = self._examples(settings.validation_file) if settings.validation_file else None
         if settings.save_every_epoch:
-            check_training_run(settings)
+            check_training_run(settings, files.with_tsv(settings.model), Group())
 
         def save(suffix: str) -> None:
             transcript.save(model, files.with_tsv(self._required("model"), suffix))
@@ -126,7 +137,7 @@ class starSpace:
         if flags.prediction_file:
             atomic.check_output(flags.prediction_file, [flags.test_file, flags.basedoc])
         request = evaluation.Request(flags.k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
-        corpus = self._examples(self._required("testFile"))
+        corpus = self._examples(self._required("testFile"), for_testing=True)
         self.loadBaseDocs()
         transcript.metrics(evaluation.evaluate(model, corpus, self._current_candidates(), request))
 
@@ -155,7 +166,7 @@ class starSpace:
         return tags
 
     def saveModel(self, path: FilePath) -> None:
-        kind = files.Format.for_path(path)
+        kind = files.Format.for_path(path, self._model().settings)
         self._save(path, kind if kind.is_complete else files.Format.STARSPACE)
 
     def saveModelTsv(self, path: FilePath) -> None:
@@ -185,13 +196,15 @@ class starSpace:
         if self._data is None:
             raise SettingsError("There is no model yet. Call init(), initFromSavedModel() or initFromTsv() first.")
         fixed = {name: value for name, value in self._data.settings.stored().items() if name in _STRUCTURAL}
-        return self._data.with_settings(make_settings(only_settings(self._args._given()) | fixed))
+        return self._data.with_settings(make_settings(only_settings(self._args._given()) | fixed | {"spm_model": None}))
 
     def _load(self, path: FilePath) -> None:
         flags, previous = self._flags(), self._data
         model, kind, _ = transcript.load_model(
             path, only_settings(self._args._given(assigned_only=True)), flags.verbose
         )
+        if model.settings.is_fasttext:
+            raise SettingsError(f"'{path}' is a fastText model, which starwrap does not serve. Use embedgpu.load.")
         # Scripts load a binary model and then its TSV. What the TSV lacks is kept from the binary.
         if previous and not kind.is_complete and _is_tsv_of(model, previous):
             rows, model = model.tables.lhs[: len(model.dictionary)], previous.for_training()
@@ -203,8 +216,9 @@ class starSpace:
         if data := flags.train_file if self._args.isTrain else flags.test_file:
             self._examples(data)
 
-    def _examples(self, path: FilePath) -> Corpus:
+    def _examples(self, path: FilePath, for_testing: bool = False) -> Corpus:
         model = self._model()
+        model = model.for_testing() if for_testing and model.settings.maxn else model
         settings, source = model.settings, Source.examples(path, model.settings)
         key = _corpus_key(source, settings)
         if key not in self._corpora:

@@ -43,23 +43,29 @@ class Tables:
 
     storage: np.ndarray  # float32 (1 or 2, rows, columns >= dim); the extra columns are 0.
     dim: int
+    outputs: int = 0  # The last rows of a single table: the right-hand vectors of the words in skipgram and cbow.
 
     @classmethod
-    def zeros(cls, rows: int, settings: Settings) -> "Tables":
-        require_room(rows, settings, host_memory_limit(), "this machine")
-        return cls(aligned_zeros(1 if settings.share_emb else 2, rows, row_stride(settings.dim)), settings.dim)
+    def zeros(cls, rows: int, settings: Settings, outputs: int = 0) -> "Tables":
+        require_room(rows + outputs, settings, host_memory_limit(), "this machine")
+        storage = aligned_zeros(1 if settings.share_emb else 2, rows + outputs, row_stride(settings.dim))
+        return cls(storage, settings.dim, outputs)
 
     @classmethod
-    def random(cls, rows: int, settings: Settings) -> "Tables":
-        """Normal weights that depend on the seed and not on the thread count."""
-        tables = cls.zeros(rows, settings)
-        every_row = tables.rows_of_both[:, : settings.dim]
+    def random(cls, rows: int, settings: Settings, outputs: int = 0) -> "Tables":
+        """Weights that depend on the seed and not on the thread count. The outputs are 0."""
+        tables = cls.zeros(rows, settings, outputs)
+        every_row = tables.rows_of_both[: len(tables.storage) * rows, : settings.dim]
 
         def fill(part: slice) -> None:
             generator = np.random.Generator(np.random.SFC64([settings.seed, part.start]))
-            values = generator.standard_normal(every_row[part].shape, np.float32)
+            if settings.is_fasttext:
+                values, scale = generator.random(every_row[part].shape, np.float32), 2 / settings.dim
+                values -= 0.5
+            else:
+                values, scale = generator.standard_normal(every_row[part].shape, np.float32), settings.init_rand_sd
             with np.errstate(over="ignore"):
-                np.multiply(values, settings.init_rand_sd, out=every_row[part])
+                np.multiply(values, scale, out=every_row[part])
 
         for_each(fill, chunks(len(every_row), _CHUNK // settings.dim), usable_threads(settings.thread))
         return tables
@@ -67,8 +73,8 @@ class Tables:
     def extended(self, rows: int, settings: Settings) -> "Tables":
         """A copy laid out for training. Rows, or a whole side, that these tables lack are random."""
         complete = rows == self.rows and self.shared == settings.share_emb
-        tables = Tables.zeros(rows, settings) if complete else Tables.random(rows, settings)
-        tables.storage[: len(self.storage), : self.rows, : self.dim] = self.storage[:, :, : self.dim]
+        tables = Tables.zeros(rows, settings, self.outputs) if complete else Tables.random(rows, settings)
+        tables.storage[: len(self.storage), : self.rows + self.outputs, : self.dim] = self.storage[:, :, : self.dim]
         return tables
 
     @property
@@ -77,7 +83,13 @@ class Tables:
 
     @property
     def rows(self) -> int:
-        return self.storage.shape[1]
+        """Of the left-hand table."""
+        return self.storage.shape[1] - self.outputs
+
+    @property
+    def rhs_offset(self) -> int:
+        """Where the right-hand table starts in `rows_of_both`."""
+        return 0 if self.shared and not self.outputs else self.rows
 
     @property
     def rows_of_both(self) -> np.ndarray:
@@ -85,11 +97,11 @@ class Tables:
 
     @property
     def lhs(self) -> np.ndarray:
-        return self.storage[0, :, : self.dim]
+        return self.storage[0, : self.rows, : self.dim]
 
     @property
     def rhs(self) -> np.ndarray:
-        return self.storage[-1, :, : self.dim]
+        return self.storage[-1, -self.outputs :, : self.dim]
 
     def are_finite(self, threads: int) -> bool:
         rows = self.rows_of_both

@@ -28,7 +28,7 @@ SYMBOL = st.binary(min_size=1, max_size=12).filter(lambda name: not set(name) & 
 
 
 def save(model, name):
-    files.save(model, {name: files.Format.for_path(name)})
+    files.save(model, {name: files.Format.for_path(name, model.settings)})
 
 
 def test_numbers_are_written_as_c_writes_them_and_read_back():

@@ -1,5 +1,6 @@
 """What a backend does: train a range of tiles, project bags, and rank."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,17 +13,33 @@ from embedgpu.tables import Tables
 from embedgpu.training.plan import Job, Rule
 
 SMALLEST_NORM = 2.0**-23
+CHANGE_EXTRAS = 4  # What follows a row's change in a merge: those of its two Adagrad sums, its squared length, and 0.
+
+
+class Replica(Protocol):
+    """One process's tables among several, and what they were at the last merge."""
+
+    def changed_rows(self) -> np.ndarray:
+        """A byte for each row, on the host: 1 if it has changed."""
+
+    def merge(self, rows: np.ndarray, add_up: Callable[[Any], None]) -> None:
+        """Give these rows every process's changes. `add_up` sums one of the device's arrays over them, in place."""
 
 
 class Engine(Protocol):
     """A job's tables on a device. The host's are current only after `write_back`."""
 
+    gpu: Any  # The `Gpu`, or None.
     tile_size: int
     in_flight: int  # Examples.
+    wave: int  # Tiles that read the table together in a deterministic run, otherwise 0. An epoch ends a wave.
     first_slice: int  # Tiles that surely take less than a tenth of a second.
 
     def corpus_room(self, corpus: Corpus) -> int:
         """The bytes that the device can give to this corpus."""
+
+    def epoch_seconds(self, job: Job) -> float:
+        """An estimate that depends on no clock."""
 
     def epochs_per_copy(self, job: Job) -> float:
         """Roughly how many epochs on a shard take as long as bringing it to the device."""
@@ -38,6 +55,11 @@ class Engine(Protocol):
 
     def write_back(self) -> None:
         """Apply the norm cap to every row, and update the host's tables."""
+
+    def squares(self) -> np.ndarray:
+        """Adagrad's sums on the host, for `Job.squares`."""
+
+    def replica(self) -> Replica: ...
 
     def close(self) -> None: ...
 

@@ -25,32 +25,37 @@ def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def anticipate_gpu(flags: Flags) -> None:
-    """If the job will probably use a GPU, start CUDA now, while Python imports and reads."""
+def anticipate_gpu(flags: Flags, passes: int = 1) -> None:
+    """If the job will probably use a GPU, start CUDA now, while Python imports and reads.
+
+    `passes` is how many times as costly as usual a byte of its text is.
+    """
     likely = flags.device.startswith("gpu")
     if flags.device == "auto" and flags.train_file:
         with contextlib.suppress(OSError, ValueError):
-            likely = Path(flags.train_file).stat().st_size * flags.epoch * flags.dim > _LIKELY_GPU_WORK
-    if likely:
+            likely = Path(flags.train_file).stat().st_size * passes * flags.epoch * flags.dim > _LIKELY_GPU_WORK
+    if likely and not flags.distributed:
         from embedgpu.backends.gpu.driver import start_context_in_background
 
         start_context_in_background(gpu_index(flags.device))
 
 
-def open_backend(device: str, threads: int) -> Backend:
+def open_backend(device: str, threads: int, turn: int = 0) -> Backend:
+    """The processes on a host take the GPUs in turn, unless `device` names one."""
     if device == "cpu":
         from embedgpu.backends.cpu.backend import CpuBackend
 
         return CpuBackend(threads)
     from embedgpu.backends.gpu.backend import GpuBackend
+    from embedgpu.backends.gpu.device import count_gpus
 
-    return GpuBackend(gpu_index(device))
+    return GpuBackend(turn % count_gpus() if turn and device == "gpu" else gpu_index(device))
 
 
-def require_device(settings: Settings) -> None:
+def require_device(settings: Settings, turn: int = 0) -> None:
     """Fail before any work if the GPU was asked for and cannot be used."""
     if settings.device.startswith("gpu"):
-        open_backend(settings.device, settings.thread)
+        open_backend(settings.device, settings.thread, turn)
 
 
 def interactive_backend(settings: Settings) -> Backend:
@@ -61,8 +66,8 @@ def interactive_backend(settings: Settings) -> Backend:
 class Backends:
     """Backends that are opened once, so that a GPU keeps its copy of the tables, and the rule of `auto`."""
 
-    def __init__(self, settings: Settings, announce: bool = False) -> None:
-        self._settings, self._lock = settings, threading.Lock()
+    def __init__(self, settings: Settings, announce: bool = False, turn: int = 0) -> None:
+        self._settings, self._turn, self._lock = settings, turn, threading.Lock()
         self._open: dict[str, Backend] = {}
         self._level = logging.INFO if announce else logging.DEBUG
         self._gpu_problem = ""
@@ -73,7 +78,7 @@ class Backends:
     def _get(self, device: str) -> Backend:
         with self._lock:
             if device not in self._open:
-                self._open[device] = open_backend(device, self._settings.thread)
+                self._open[device] = open_backend(device, self._settings.thread, self._turn)
             return self._open[device]
 
     def run(self, device: str | None, cpu_seconds: float, work: Callable[[Backend], R]) -> R:

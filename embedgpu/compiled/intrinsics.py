@@ -1,5 +1,6 @@
 """Single machine operations that Numba does not expose."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,25 @@ def float_bits(builder: Any, value: Any) -> Any:
 def fetch_add(builder: Any, counter: Any, amount: Any) -> Any:
     """Atomically add to the first element of an int64 array, and return its old value."""
     return builder.atomic_rmw("add", counter, amount, "monotonic")
+
+
+@operation(types.int64, None, types.int64, types.int64)
+def synchronize(builder: Any, counters: Any, index: Any, amount: Any) -> Any:
+    """Like `fetch_add` on any element. What a thread wrote before it is seen by whoever observes the sum."""
+    return builder.atomic_rmw("add", builder.gep(counters, [index]), amount, "seq_cst")
+
+
+@operation(types.int64, None, types.int64)
+def observe(builder: Any, counters: Any, index: Any) -> Any:
+    return builder.load_atomic(builder.gep(counters, [index]), "acquire", 8)
+
+
+@operation(types.void, types.boolean)
+def give_way(builder: Any, wanted: Any) -> None:
+    """Let another thread have this core."""
+    name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+    with builder.if_then(wanted):
+        builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32, []), name), [])
 
 
 @operation(types.uint64, None, types.int64)

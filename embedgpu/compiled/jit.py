@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
-from numba.core import caching, event
+from numba.core import caching, compiler, event
+from numba.core.types import unliteral
 
 from embedgpu.caches import cache_folder
 
@@ -76,16 +77,34 @@ def compiled(function: F) -> F:
     return dispatcher
 
 
+class _OptimisedByCaller(compiler.Compiler):
+    """A caller optimises all the code that it links in, so doing that beforehand only lengthens the first run."""
+
+    def define_pipelines(self) -> Any:
+        library = self.state.targetctx.codegen().create_library(self.state.func_id.func_qualname)
+        library.enable_object_caching()
+        library._optimize_final_module = lambda: None
+        self.state.library = library
+        return super().define_pipelines()
+
+
+def _internal(function: F, **options: bool) -> F:
+    source_stamp(function.__module__)
+    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_OptimisedByCaller, **options, **_OPTIONS)(function)
+    # Numba would compile it again for each constant that a caller passes, or that a variable starts as.
+    resolve = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda arguments, keywords: resolve(tuple(map(unliteral, arguments)), keywords)
+    return dispatcher
+
+
 def helper(function: F) -> F:
     """Compile a function that only compiled code calls."""
-    source_stamp(function.__module__)
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return _internal(function)
 
 
 def inlined(function: F) -> F:
     """Like `helper`, for a small function on a hot path: passing arrays to a real call costs more than its work."""
-    source_stamp(function.__module__)
-    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return _internal(function, forceinline=True)
 
 
 class _FirstCompileNotice(event.Listener):

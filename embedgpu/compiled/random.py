@@ -16,6 +16,11 @@ _SHUFFLE_ROUNDS = 4
 _PLACE_STEP = 0x9E3779B9
 
 
+def seed_of_part(seed: int, part: int) -> int:
+    """For one of several processes. The first keeps the seed."""
+    return (seed + part * int(_MIX_B)) % 2**64
+
+
 @inlined
 def draw(key: np.uint64, counter: int) -> np.uint64:
     """Output number `counter` of the SplitMix64 stream `key`. It serves as the key of further streams."""
@@ -50,11 +55,19 @@ def shuffled(index: int, count: int, key: np.uint64) -> int:
             return int(np.int64(value))
 
 
+@inlined
+def feature_bits(key: np.uint32, place: int) -> int:
+    """32 random bits for a place of a bag."""
+    state = np.int64(key) + place * _PLACE_STEP & 0xFFFFFFFF
+    state = (state ^ state >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    return int((state ^ state >> 15) * 0x846CA68B & 0xFFFFFFFF)
+
+
 @operation(types.uint64, types.uint32, types.int64, types.uint32)
 def survivors(builder: Any, key: Any, first: Any, drop_below: Any) -> Any:
     """A bit for each of 64 places of a bag, from `first` on, whose feature dropout keeps.
 
-    `drop_below` is the chance of dropout times 2^32. This is `feature_bits` of the twin, on vectors.
+    `drop_below` is the chance of dropout times 2^32. This is `feature_bits` on vectors.
     """
     kind = ir.VectorType(I32, 64)
 

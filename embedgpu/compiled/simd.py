@@ -4,6 +4,7 @@ Rows are padded to whole vectors, so loops over a row need neither a tail nor Nu
 whose set-up costs more than a row of 100 floats does.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -20,6 +21,8 @@ source_stamp(__name__)
 LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FUSABLE = ("contract",)
+_ROUNDER = 1.5 * 2**23
+_LOG_2_HIGH = 355 / 512  # Few enough bits that its multiples are exact.
 
 
 class VectorType(types.Type):
@@ -94,6 +97,28 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded the same way everywhere. The operators fuse only where LLVM sees fit."""
     kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), [a, b, c])
+
+
+@operation(vector, vector)
+def exp(builder: Any, x: Any) -> Any:
+    """To about 3e-7, with arguments held between -60 and 60. NaN stays NaN."""
+    integers = ir.VectorType(I32, LANES)
+
+    def each(value: float, kind: Any = _VECTOR) -> Any:
+        return ir.Constant(kind, [value] * LANES)
+
+    for comparison, limit in (("<", -60.0), (">", 60.0)):
+        x = builder.select(builder.fcmp_ordered(comparison, x, each(limit)), each(limit), x)
+    # Adding 1.5 * 2^23 leaves the nearest integer in the lowest bits.
+    shifted = builder.fadd(builder.fmul(x, each(math.log2(math.e))), each(_ROUNDER))
+    power = builder.fsub(shifted, each(_ROUNDER))
+    for part in (_LOG_2_HIGH, math.log(2) - _LOG_2_HIGH):
+        x = builder.fsub(x, builder.fmul(power, each(part), flags=_FUSABLE), flags=_FUSABLE)
+    series = each(1 / math.factorial(6))
+    for term in range(5, -1, -1):
+        series = builder.fadd(builder.fmul(series, x, flags=_FUSABLE), each(1 / math.factorial(term)), flags=_FUSABLE)
+    exponent = builder.shl(builder.add(builder.bitcast(shifted, integers), each(127, integers)), each(23, integers))
+    return builder.fmul(series, builder.bitcast(exponent, _VECTOR))
 
 
 @infer_global(operator.add)

@@ -11,13 +11,15 @@ from embedgpu.dictionary import Dictionary
 from embedgpu.errors import SettingsError
 from embedgpu.history import Epoch
 from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.settings import SPECS, OnLoad, Settings
+from embedgpu.settings import Settings, declaration_of, make_settings
+from embedgpu.specs import OnLoad, specs_of
 from embedgpu.tables import Tables
 from embedgpu.text.scan import Spelling
 from embedgpu.text.symbols import Strings
 
 FORMAT_VERSION = 1
 _MOST_EPOCHS = 10_000
+_SPELLING = ("empty_tokens", "carriage_returns", "literal", "integer_labels")
 _CR = ord("\r")
 
 
@@ -40,7 +42,7 @@ def describe(stored: dict[str, Any], dictionary: Dictionary, history: Sequence[E
     return {
         "version": FORMAT_VERSION,
         "settings": stored,
-        "spelling": dataclasses.asdict(dictionary.spelling),
+        "spelling": {name: getattr(dictionary.spelling, name) for name in _SPELLING},
         "history": list(map(dataclasses.astuple, kept)),
     }
 
@@ -51,20 +53,20 @@ def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list
         if description["version"] > FORMAT_VERSION:
             raise Damaged(f"it has format version {description['version']}, from a later embedgpu. Upgrade to read it")
         stored = dict(description["settings"])
-        if any(SPECS[name].on_load is OnLoad.FORGOTTEN for name in stored):
+        if any(specs_of(declaration_of(stored))[name].on_load is OnLoad.FORGOTTEN for name in stored):
             raise Damaged("its stored settings are damaged")
         history = [
             Epoch(int(index), float(error), None if validation is None else float(validation))
             for index, error, validation in description["history"]
         ]
-        return stored, Spelling(**{name: bool(value) for name, value in description["spelling"].items()}), history
+        return stored, Spelling(**{name: bool(description["spelling"][name]) for name in _SPELLING}), history
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise Damaged("its stored settings are cut short or damaged") from error
 
 
 def checked_settings(stored: dict[str, Any]) -> Settings:
     try:
-        return Settings(**stored)
+        return make_settings(stored)
     except SettingsError as error:
         raise Damaged(f"its stored settings are damaged ({error})") from error
 

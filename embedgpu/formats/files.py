@@ -1,22 +1,24 @@
 """Saving and loading: a path's ending chooses the format to write, a file's content the format to read."""
 
+import contextlib
 import enum
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu import atomic
-from embedgpu.errors import ModelFileError
-from embedgpu.formats import framing, starspace, tensors, vectors
+from embedgpu.errors import ModelFileError, SettingsError
+from embedgpu.formats import fasttext, framing, starspace, tensors, vectors
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.mapping import map_file
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import usable_threads
 from embedgpu.settings import FilePath, Settings, make_settings, merge_stored
+from embedgpu.text.reader import new_spelling
 from embedgpu.text.source import READ_FAILURES, decompressed, describe_failure
 from embedgpu.timing import phase
 
@@ -27,51 +29,84 @@ _LEAST_BYTES_PER_NUMBER = 8  # As text. Trained weights take 9 to 11.
 
 class Format(enum.Enum):
     STARSPACE = "starspace"
+    FASTTEXT = "fasttext"
     SAFETENSORS = "safetensors"
     TSV = "tsv"
     VEC = "vec"
+    OUTPUTS = "output"  # fastText's .output file.
 
     @classmethod
-    def for_path(cls, path: FilePath) -> "Format":
+    def for_path(cls, path: FilePath, settings: Settings) -> "Format":
         endings = {".safetensors": cls.SAFETENSORS, ".tsv": cls.TSV, ".vec": cls.VEC}
-        return endings.get(Path(path).suffix.lower(), cls.STARSPACE)
+        return endings.get(Path(path).suffix.lower(), cls.FASTTEXT if settings.is_fasttext else cls.STARSPACE)
 
     @property
     def is_complete(self) -> bool:
         """Whether it holds the settings, the n-gram rows and the right-hand table."""
-        return self in (Format.STARSPACE, Format.SAFETENSORS)
+        return self in (Format.STARSPACE, Format.FASTTEXT, Format.SAFETENSORS)
+
+    def obstacle(self, settings: Settings) -> str:
+        """Why one of the two tools' binary formats cannot express a model, or nothing."""
+        if self not in (Format.STARSPACE, Format.FASTTEXT):
+            return ""
+        obstacles = {
+            f"the {settings.objective} objective": settings.is_fasttext != (self is Format.FASTTEXT),
+            "a tokenizer": settings.tokenizer != "space",
+            "character n-grams": settings.maxn and self is Format.STARSPACE,
+        }
+        tool = "fastText" if self is Format.FASTTEXT else "StarSpace"
+        return next((f"{tool}'s format cannot hold {what}" for what, holds in obstacles.items() if holds), "")
 
 
-_WRITERS = {
+_WRITERS: dict[Format, Callable[[ModelData, int], Iterable[Any]]] = {
     Format.STARSPACE: starspace.pieces,
+    Format.FASTTEXT: fasttext.pieces,
     Format.SAFETENSORS: tensors.pieces,
     Format.TSV: vectors.tsv_pieces,
     Format.VEC: vectors.vec_pieces,
+    Format.OUTPUTS: vectors.output_pieces,
 }
 
 
-def with_tsv(path: FilePath, suffix: str = "") -> dict[FilePath, Format]:
-    """The two files that `train` writes. A suffix names a checkpoint, which keeps the model's format."""
-    return {f"{os.fspath(path)}{suffix}": Format.for_path(path), f"{os.fspath(path)}{suffix}.tsv": Format.TSV}
+def with_tsv(path: FilePath | None, suffix: str = "") -> dict[FilePath, Format]:
+    """The two files that `train` writes. A suffix names an earlier stage, which keeps the model's format."""
+    if not path:
+        return {}
+    name = f"{os.fspath(path)}{suffix}"
+    return {name: Format.for_path(path, Settings()), f"{name}.tsv": Format.TSV}
+
+
+def with_vec(path: FilePath | None, save_output: bool, suffix: str = "") -> dict[FilePath, Format]:
+    """The files that fastText's commands write."""
+    endings = {"bin": Format.FASTTEXT, "vec": Format.VEC} | ({"output": Format.OUTPUTS} if save_output else {})
+    return {f"{os.fspath(path)}{suffix}.{ending}": kind for ending, kind in endings.items()} if path else {}
+
+
+def _written_as(kind: Format, settings: Settings) -> Format:
+    return Format.SAFETENSORS if kind.obstacle(settings) else kind
 
 
 def check_disk_space(targets: Mapping[FilePath, Format], settings: Settings, symbols: int) -> None:
     rows = (symbols + settings.ngram_rows) * (1 if settings.share_emb else 2)
     size = sum(
-        (rows if kind.is_complete else symbols) * (4 if kind is Format.SAFETENSORS else _LEAST_BYTES_PER_NUMBER)
+        (rows if kind.is_complete else symbols)
+        * (4 if _written_as(kind, settings) in (Format.SAFETENSORS, Format.FASTTEXT) else _LEAST_BYTES_PER_NUMBER)
         for kind in targets.values()
     )
     atomic.check_disk_space(next(iter(targets)), size * settings.dim)
 
 
 def _omissions(settings: Settings) -> str:
-    lacking = ["the n-gram rows"] * (settings.ngrams > 1) + ["the right-hand table"] * (not settings.share_emb)
+    lacking = ["the n-gram rows"] * (settings.ngram_rows > 0) + ["the right-hand table"] * (not settings.share_emb)
     return " and ".join(lacking)
 
 
 def warn_of_omissions(targets: Mapping[FilePath, Format], settings: Settings) -> None:
     for path, kind in targets.items():
-        if not kind.is_complete and (lacking := _omissions(settings)):
+        if obstacle := kind.obstacle(settings):
+            log.warning(f"{obstacle}, so '{path}' is written as safetensors, which only embedgpu loads")
+        lacking = " and ".join(filter(None, (_omissions(settings), "the tokenizer" * (settings.tokenizer != "space"))))
+        if lacking and not (kind.is_complete or settings.is_fasttext):
             log.warning(f"'{path}' leaves out {lacking}; only the binary and safetensors formats hold the whole model")
 
 
@@ -80,8 +115,9 @@ def save(model: ModelData, targets: Mapping[FilePath, Format]) -> None:
     with phase("saving"):
         if not model.tables.are_finite(threads):
             raise ModelFileError("The model holds NaN or infinity, and was not saved.")
-        pieces: dict[FilePath, Iterable[Any]] = {path: _WRITERS[kind](model, threads) for path, kind in targets.items()}
-        atomic.write_files(pieces)
+        atomic.write_files(
+            {path: _WRITERS[_written_as(kind, model.settings)](model, threads) for path, kind in targets.items()}
+        )
 
 
 class Opened(NamedTuple):
@@ -108,10 +144,24 @@ def _read(path: FilePath, settings: Settings) -> tuple[Contents, Format]:
         raise Damaged("it is cut short in its header")
     if head.startswith(b"STARSPACE-") and b"\0" in head:
         raise Damaged(f"its signature is {head.partition(bytes(1))[0]!r}, and only STARSPACE-2018-2 is known")
+    if head.startswith(fasttext.MAGIC):
+        return fasttext.read(data), Format.FASTTEXT
     if framing.recognises(head):
         return tensors.read(data), Format.SAFETENSORS
     contents, has_header = vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads)
     return contents, Format.VEC if has_header else Format.TSV
+
+
+def holds_fasttext(path: FilePath | None) -> bool:
+    """Whether a plain file holds a model with one of fastText's objectives. It reads only the header."""
+    with contextlib.suppress(OSError, ValueError, Damaged):
+        if path and Path(path).is_file():
+            with Path(path).open("rb") as file:
+                head = file.read(_HEAD_SIZE)
+                if framing.recognises(head):
+                    return "objective" in tensors.read(map_file(file)).stored
+                return head.startswith(fasttext.MAGIC)
+    return False
 
 
 def merged_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
@@ -138,7 +188,12 @@ def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
     if not kind.is_complete and (lacking := _omissions(settings)):
         log.warning(f"'{path}' is text and lacks {lacking}; random values stand in. The binary model has them")
         tables = tables.extended(len(contents.dictionary) + settings.ngram_rows, settings)
-    return Opened(ModelData(settings, contents.dictionary, tables, contents.history), kind, contents.stored)
+    dictionary = contents.dictionary
+    if settings.tokenizer != "space" and not dictionary.spelling.tokenizer:
+        if not settings.spm_model:
+            raise SettingsError(f"'{path}' is text and holds no tokenizer. Give -spmModel, or the binary model.")
+        dictionary = dictionary.with_spelling(new_spelling(settings, dictionary.spelling))
+    return Opened(ModelData(settings, dictionary, tables, contents.history), kind, contents.stored)
 
 
 def load_as_stored(path: FilePath, given: Mapping[str, Any]) -> Opened:

@@ -9,12 +9,15 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from embedgpu.dictionary import Dictionary
 from embedgpu.formats.contents import Damaged
+from embedgpu.settings import Settings
+from embedgpu.text.pieces import processor_of
 from embedgpu.text.scan import Spelling
 from embedgpu.text.symbols import PADDING, Strings
 
@@ -28,9 +31,9 @@ def recognises(head: bytes) -> bool:
     return head[5:9] == b"\0\0\0{"
 
 
-def frame(kind: str, description: Any, layouts: Mapping[str, Layout]) -> tuple[bytes, dict[str, int]]:
+def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, Layout]) -> tuple[bytes, dict[str, int]]:
     """The header, and where each tensor starts in the file. Wider dtypes come first, so that all are aligned."""
-    header: dict[str, Any] = {"__metadata__": {kind: json.dumps(description)}}
+    header: dict[str, Any] = {"__metadata__": {kind: json.dumps(each) for kind, each in descriptions.items()}}
     starts, offset = {}, 0
     for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: -np.dtype(item[1][1]).itemsize):
         starts[name], offset = offset, offset + math.prod(shape) * np.dtype(dtype).itemsize
@@ -41,8 +44,8 @@ def frame(kind: str, description: Any, layouts: Mapping[str, Layout]) -> tuple[b
 
 
 def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
-    symbols = dictionary.symbols
-    return {
+    symbols, tokenizer = dictionary.symbols, np.frombuffer(dictionary.spelling.tokenizer, np.uint8)
+    return ({"tokenizer": tokenizer} if len(tokenizer) else {}) | {
         "sizes": np.array([dictionary.word_count, dictionary.token_count], np.int64),
         "counts": dictionary.counts,
         "symbol_starts": symbols.starts,
@@ -51,11 +54,11 @@ def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
-def _as_damage() -> Iterator[None]:
+def as_damage(part: str = "its header") -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-        raise Damaged("its header is damaged") from error
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise Damaged(f"{part} is damaged") from error
 
 
 class Framed:
@@ -65,12 +68,12 @@ class Framed:
         body_start = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
         if body_start > len(data):
             raise Damaged("it is cut short in its header")
-        with _as_damage():
+        with as_damage():
             self._header, self._body = json.loads(data[_LENGTH.size : body_start].tobytes()), data[body_start:]
             self.metadata: dict[str, str] = dict(self._header.get("__metadata__", {}))
 
     def tensor(self, name: str, dtype: Any, dimensions: int = 1) -> np.ndarray:
-        with _as_damage():
+        with as_damage():
             entry = self._header[name]
             (start, stop), shape = entry["data_offsets"], entry["shape"]
             if stop > len(self._body):
@@ -80,7 +83,11 @@ class Framed:
             array = self._body[start:stop].view(dtype).reshape(shape)
         return array if array.flags.aligned else array.copy()
 
-    def dictionary(self, spelling: Spelling) -> Dictionary:
+    def dictionary(self, spelling: Spelling, settings: Settings) -> Dictionary:
+        if settings.tokenizer == "sentencepiece":
+            with as_damage("its tokenizer"):
+                spelling = replace(spelling, tokenizer=self.tensor("tokenizer", np.uint8).tobytes())
+                processor_of(spelling.tokenizer)
         sizes, counts, starts = (self.tensor(name, np.int64) for name in ("sizes", "counts", "symbol_starts"))
         symbols = Strings(self.tensor("symbol_bytes", np.uint8), starts)
         fits = 0 < len(counts) == symbols.size and starts[0] == 0 and starts[-1] <= len(symbols.data) - PADDING

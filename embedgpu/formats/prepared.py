@@ -20,16 +20,18 @@ from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import contents, framing
 from embedgpu.formats.contents import Damaged
 from embedgpu.mapping import map_file
+from embedgpu.memory import host_memory_limit, require_memory
 from embedgpu.parallel import chunks, ordered_map, usable_threads
 from embedgpu.settings import SPECS, FilePath, Settings
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import Stream, translate
-from embedgpu.text.source import Source
+from embedgpu.text.source import Share, Source
 from embedgpu.timing import phase
+from embedgpu.training.shards import cut_into_shards
 
 _KIND = "embedgpu_corpus"
 # What decided the tokens, and which lines were kept.
-PREPARED_SETTINGS = (*(name for name, spec in SPECS.items() if spec.group == "Text"), "train_mode")
+PREPARED_SETTINGS = {name for name, spec in SPECS.items() if spec.group == "Text"} | {"train_mode", "train_word"}
 _LINES_PER_CHECK = 1 << 16
 
 
@@ -97,8 +99,10 @@ def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Diction
             )
             layouts: dict[str, framing.Layout] = {name: (array.shape, array.dtype) for name, array in tensors.items()}
             layouts |= {name: ((size,), dtype) for name, (size, dtype) in arrays.items()}
-            stored = {name: getattr(settings, name) for name in PREPARED_SETTINGS}
-            header, starts = framing.frame(_KIND, contents.describe(stored, dictionary), layouts)
+            stored = {name: value for name, value in settings.stored().items() if name in PREPARED_SETTINGS}
+            if not settings.maxn:  # Otherwise it decides whether the character n-grams are spelled out.
+                del stored["train_word"]
+            header, starts = framing.frame({_KIND: contents.describe(stored, dictionary)}, layouts)
             out.write(np.frombuffer(header, np.uint8), 0)
             for name, array in tensors.items():
                 out.write(array, starts[name])
@@ -162,6 +166,9 @@ class Prepared:
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add the corpus's settings to explicit ones, which must agree with them."""
+        if "objective" in given or given.get("spm_model"):
+            user = given.get("objective", "-spmModel")
+            raise SettingsError(f"'{self._path}' is a prepared corpus, and {user} needs the text itself.")
         for name, value in self._stored.items():
             wanted = SPECS[name].check(given.get(name, value))
             # Modes 1 to 4 keep the same lines.
@@ -172,14 +179,26 @@ class Prepared:
                 )
         return self._stored | dict(given)
 
+    def _part_of(self, corpus: Corpus, share: Share, threads: int) -> Corpus:
+        with framing.as_damage("its index of lines"):
+            shards = cut_into_shards(corpus, share.parts, seed=0)
+        if len(shards) < share.parts:
+            raise DataError(f"'{self._path}' has too few lines for {share.parts} processes.")
+        size = shards[share.number].nbytes
+        require_memory(size, host_memory_limit(), f"A part of '{self._path}'", "this machine", "Use more hosts.")
+        with framing.as_damage("its index of lines"):
+            return shards[share.number].gather(np.empty(size, np.uint8), usable_threads(threads))
+
     @phase("checking the prepared corpus")
-    def read(self, threads: int) -> tuple[Dictionary, Corpus]:
+    def read(self, threads: int, share: Share = Share()) -> tuple[Dictionary, Corpus]:  # noqa: B008
         with self._named_damage():
-            dictionary = self._framed.dictionary(self._spelling)
+            dictionary = self._framed.dictionary(self._spelling, self._settings)
             dtypes = (dtype for _, dtype in Extent(0, 0, 0, False, False).arrays())
             corpus = Corpus(*map(self._framed.tensor, Corpus._fields, dtypes))
             limits = len(dictionary) + self._settings.ngram_rows, _least_items(self._settings)
             aligned = len(corpus.weights) in (0, len(corpus.tokens)) and len(corpus.line_weights) in (0, corpus.lines)
+            if share.parts > 1 and aligned and corpus.lines > 0:
+                corpus = self._part_of(corpus, share, threads)
             parts = chunks(corpus.lines, _LINES_PER_CHECK)
             checks = ordered_map(
                 lambda part: _is_sound(corpus, part.start, part.stop, *limits), parts, usable_threads(threads)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from embedgpu import atomic
 from embedgpu.formats.rows import format_numbers
 from embedgpu.model_data import ModelData
@@ -21,7 +23,9 @@ def save_for_projector(model: ModelData, folder: FilePath) -> list[FilePath]:
     rows = len(model.dictionary)
     Path(folder).mkdir(parents=True, exist_ok=True)
     vectors = (
-        b"%s\n" % line[1:] for part in chunks(rows, 4096) for line in format_numbers(model.tables.lhs[part], b"\t")
+        b"%s\n" % line[1:]
+        for part in chunks(rows, 4096)
+        for line in format_numbers(model.symbol_vectors(np.arange(part.start, part.stop)), b"\t")
     )
     metadata = [b"symbol\tkind\tcount\n", *(_metadata_line(model, row) for row in range(rows))]
     contents = {"vectors.tsv": vectors, "metadata.tsv": metadata, "projector_config.pbtxt": [_CONFIG]}

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.compiled.intrinsics import load_word, store_word
-from embedgpu.compiled.jit import compiled
 from embedgpu.dictionary import Dictionary
 from embedgpu.formats import contents, rows
+from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.history import Epoch
 from embedgpu.model_data import ModelData
 from embedgpu.tables import Tables
-from embedgpu.text.symbols import Strings, gather_strings
 
 MAGIC = b"STARSPACE-2018-2\0"
 _TRAILER = b"\nembedgpu "
@@ -28,19 +26,7 @@ _INTEGERS = (
 _FIXED_PART = struct.Struct("<9i??c")
 _LENGTH = struct.Struct("<Q")
 _SIZES = struct.Struct("<iiiiq")  # batchSize, symbols, words, labels, tokens.
-_ENTRY_TAIL = 10  # NUL, count, type.
 _LONGEST_NAME = 16
-
-
-@compiled
-def _write_entries(symbols: Strings, counts: np.ndarray, word_count: int, out: np.ndarray) -> None:
-    for i in range(len(counts)):
-        for byte in range(symbols.starts[i], symbols.starts[i + 1]):
-            out[byte + i * _ENTRY_TAIL] = symbols.data[byte]
-        end = symbols.starts[i + 1] + i * _ENTRY_TAIL
-        out[end] = 0
-        store_word(out, end + 1, np.uint64(counts[i]))
-        out[end + 9] = i >= word_count
 
 
 def pieces(model: ModelData, threads: int) -> Iterator[Any]:
@@ -52,9 +38,7 @@ def pieces(model: ModelData, threads: int) -> Iterator[Any]:
     yield _SIZES.pack(
         settings.batch_size, len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count
     )
-    entries = np.empty(dictionary.symbols.starts[-1] + _ENTRY_TAIL * len(dictionary), np.uint8)
-    _write_entries(dictionary.symbols, dictionary.counts, dictionary.word_count, entries)
-    yield entries
+    yield packed_entries(dictionary)
     for table in model.tables.storage:
         yield b"[%d,%d](" % (len(table), settings.dim)
         yield from rows.format_bracketed_rows(table, settings.dim, threads)
@@ -62,53 +46,16 @@ def pieces(model: ModelData, threads: int) -> Iterator[Any]:
     yield _TRAILER + json.dumps(contents.describe(settings.stored(), dictionary, model.history)).encode() + b"\n"
 
 
-@compiled
-def _read_entries(data: np.ndarray, position: int, ends: np.ndarray, counts: np.ndarray) -> bool:
-    """Find the NUL that ends each symbol. Returns whether all entries were there."""
-    for i in range(len(ends)):
-        while position + _ENTRY_TAIL <= len(data) and data[position] != 0:
-            position += 1
-        if position + _ENTRY_TAIL > len(data):
-            return False
-        ends[i], counts[i] = position, load_word(data, position + 1)
-        position += _ENTRY_TAIL
-    return True
-
-
-class _Reader:
-    """A cursor over the file. No size from it is believed until the file is known to be that long."""
-
+class _Reader(Cursor):
     def __init__(self, data: np.ndarray, threads: int) -> None:
-        self.data, self.position, self.threads = data, len(MAGIC), threads
-
-    @property
-    def remaining(self) -> int:
-        return len(self.data) - self.position
-
-    def peek(self, size: int) -> bytes:
-        return self.data[self.position : self.position + size].tobytes()
-
-    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        if self.remaining < layout.size:
-            raise Damaged("it is cut short in its header")
-        self.position += layout.size
-        return layout.unpack_from(self.data.data, self.position - layout.size)
+        super().__init__(data, len(MAGIC))
+        self.threads = threads
 
     def name(self) -> str:
         (length,) = self.unpack(_LENGTH)
         if length > _LONGEST_NAME:
             raise Damaged("its header is damaged")
         return self.unpack(struct.Struct(f"{length}s"))[0].decode(errors="replace")
-
-    def entries(self, size: int) -> tuple[Strings, np.ndarray, np.ndarray]:
-        """Symbols, counts and types."""
-        if size * _ENTRY_TAIL <= self.remaining:
-            ends, counts = np.empty(size, np.int64), np.empty(size, np.int64)
-            if _read_entries(self.data, self.position, ends, counts):
-                starts = np.concatenate([[self.position], ends + _ENTRY_TAIL])
-                self.position = int(starts[-1])
-                return gather_strings(self.data, starts[:-1], ends), counts, self.data[ends + _ENTRY_TAIL - 1]
-        raise Damaged("it is cut short in its dictionary, or its header is damaged")
 
     def tables(self, sides: int, height: int, dim: int) -> np.ndarray:
         opening = b"[%d,%d](" % (height, dim)
@@ -143,6 +90,7 @@ def read(data: np.ndarray, threads: int) -> Contents:
     # StarSpace accepts these, and they mean what 0, 0 and 1 do.
     for name, least in (("min_count", 0), ("min_count_label", 0), ("ngrams", 1)):
         stored[name] = max(least, stored[name])
+    stored |= {"minn": 0, "maxn": 0, "tokenizer": "space"}
     settings = contents.checked_settings(stored)
     if min(word_count, label_count) < 0 or not 0 < size == word_count + label_count:
         raise Damaged("its header is damaged")
@@ -159,7 +107,8 @@ def read(data: np.ndarray, threads: int) -> Contents:
             raise Damaged("what follows its table is cut short or damaged")
         remembered, spelling, history = contents.parse_description(trailer[len(_TRAILER) :])
         stored = remembered | stored
-        contents.checked_settings(stored)
+        if contents.checked_settings(stored).is_fasttext:
+            raise Damaged("its stored settings are damaged")
     return Contents(
         stored, Dictionary(symbols, counts, word_count, token_count, spelling), Tables(storage, settings.dim), history
     )

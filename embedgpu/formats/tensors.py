@@ -1,7 +1,7 @@
 """A model as safetensors: exact tables, the dictionary and all settings. Tables are mapped, not read."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,15 @@ _KIND = "embedgpu"
 _ELEMENTS_PER_PIECE = 1 << 22
 
 
-def pieces(model: ModelData, threads: int) -> Iterator[Any]:
-    tensors = framing.dictionary_tensors(model.dictionary) | {"lhs": model.tables.lhs}
-    if not model.tables.shared:
-        tensors["rhs"] = model.tables.rhs
+def pieces(
+    model: ModelData, threads: int, more: Mapping[str, np.ndarray] = {}, descriptions: Mapping[str, Any] = {}
+) -> Iterator[Any]:
+    """`more` and `descriptions` are tensors and metadata to keep beside the model's."""
+    sides = zip(("lhs", "rhs"), model.tables.storage[:, :, : model.settings.dim], strict=False)
+    tensors = framing.dictionary_tensors(model.dictionary) | dict(sides) | dict(more)
     layouts = {name: (array.shape, array.dtype) for name, array in tensors.items()}
-    header, starts = framing.frame(
-        _KIND, contents.describe(model.settings.stored(), model.dictionary, model.history), layouts
-    )
+    description = contents.describe(model.settings.stored(), model.dictionary, model.history)
+    header, starts = framing.frame({_KIND: description, **descriptions}, layouts)
     yield header
     for array in map(tensors.__getitem__, starts):
         for part in chunks(len(array), _ELEMENTS_PER_PIECE // math.prod(array.shape[1:])):
@@ -35,13 +36,14 @@ def read(data: np.ndarray) -> Contents:
     if _KIND not in framed.metadata:
         raise Damaged("it is a safetensors file, but not an embedgpu model")
     stored, spelling, history = contents.parse_description(framed.metadata[_KIND])
-    settings, dictionary = contents.checked_settings(stored), framed.dictionary(spelling)
+    dictionary = framed.dictionary(spelling, settings := contents.checked_settings(stored))
     sides = [framed.tensor(name, np.float32, 2) for name in (["lhs"] if settings.share_emb else ["lhs", "rhs"])]
-    shape = len(dictionary) + settings.ngram_rows, settings.dim
+    outputs = dictionary.word_count * settings.is_unsupervised
+    shape = len(dictionary) + settings.ngram_rows + outputs, settings.dim
     if any(side.shape != shape for side in sides):
         raise Damaged(f"its table does not have the {shape[0]} rows of {shape[1]} that its settings call for")
     if sides[-1].ctypes.data == sides[0].ctypes.data + (len(sides) - 1) * sides[0].nbytes:
         storage = np.lib.stride_tricks.as_strided(sides[0], (len(sides), *shape), (sides[0].nbytes, *sides[0].strides))
     else:  # Another program has written the file again, in its own order.
         storage = np.stack(sides)
-    return Contents(stored, dictionary, Tables(storage, settings.dim), history)
+    return Contents(stored, dictionary, Tables(storage, settings.dim, outputs), history)

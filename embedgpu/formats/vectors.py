@@ -14,12 +14,14 @@ from embedgpu.dictionary import Dictionary
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.model_data import ModelData
+from embedgpu.parallel import chunks
 from embedgpu.tables import Tables
 from embedgpu.text.diagnose import quote
 from embedgpu.text.source import utf8_chunks
 from embedgpu.text.symbols import Strings, SymbolTable, gather_strings, pack_strings
 
 log = logging.getLogger("embedgpu")
+_COMPOSED_AT_ONCE = 1 << 16
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 
@@ -32,15 +34,36 @@ def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> St
     return pack_strings(pattern.sub(lambda match: b"%%%02X" % match[0][0], symbol) for symbol in symbols.as_list())
 
 
+def _named_rows(model: ModelData, symbols: Strings, separator: bytes, threads: int) -> Iterator[Any]:
+    if not model.settings.maxn:
+        yield from rows.format_named_rows(model.tables.storage[0], model.settings.dim, symbols, separator, threads)
+        return
+    for part in chunks(symbols.size, _COMPOSED_AT_ONCE):
+        which = np.arange(part.start, part.stop)
+        yield from rows.format_named_rows(
+            model.symbol_vectors(which), model.settings.dim, symbols.take(which), separator, threads
+        )
+
+
 def tsv_pieces(model: ModelData, threads: int) -> Iterator[Any]:
-    symbols = _symbols_without(model, b"\t\n", "TSV")
-    yield from rows.format_named_rows(model.tables.storage[0], model.settings.dim, symbols, b"\t", threads)
+    yield from _named_rows(model, _symbols_without(model, b"\t\n", "TSV"), b"\t", threads)
 
 
 def vec_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+    """As fastText does, it leaves out the labels of fastText's models."""
     symbols = _symbols_without(model, b" \t\n", ".vec")
+    if model.settings.is_fasttext:
+        symbols = symbols.take(np.arange(model.dictionary.word_count))
     yield b"%d %d\n" % (symbols.size, model.settings.dim)
-    yield from rows.format_named_rows(model.tables.storage[0], model.settings.dim, symbols, b" ", threads)
+    yield from _named_rows(model, symbols, b" ", threads)
+
+
+def output_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+    """The vectors that a fastText model scores its inputs against, in the format of `.vec`."""
+    which, table = model.output_rows()
+    symbols = _symbols_without(model, b" \t\n", ".output").take(which)
+    yield b"%d %d\n" % (symbols.size, model.settings.dim)
+    yield from rows.format_named_rows(np.ascontiguousarray(table), model.settings.dim, symbols, b" ", threads)
 
 
 @compiled

@@ -29,11 +29,22 @@ class Layout(NamedTuple):
     ngrams: int
     bucket: int
     empty_token: int = _NO_TOKEN  # The stream's id for what a doubled space yields.
+    end_row: int = _NO_TOKEN  # The row of the word that ends every line, in fastText's objectives.
 
     @classmethod
     def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Layout":
         kind = FREE_TEXT if free_text else LABEL_DOC if settings.label_doc else FAST_TEXT
-        return cls(kind, settings.train_mode, dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket)
+        sizes = dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket
+        has_end = settings.is_fasttext and dictionary.end_row >= 0
+        return cls(kind, settings.train_mode, *sizes, end_row=dictionary.end_row if has_end else _NO_TOKEN)
+
+
+class Subwords(NamedTuple):
+    """The character n-grams of the token with id i in a stream are rows[starts[i]:stops[i]]. All may be empty."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    rows: np.ndarray
 
 
 @inlined
@@ -79,7 +90,9 @@ def _verdict(layout: Layout, words: int, items: int) -> int:
 
 
 @compiled
-def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, verdicts: np.ndarray) -> int:
+def _assemble(
+    stream: Stream, rows: np.ndarray, subwords: Subwords, layout: Layout, out: Corpus, verdicts: np.ndarray
+) -> int:
     """`rows` has each entry's id in the dictionary, or a negative number. Returns the number of usable lines."""
     ids = stream.ids
     word_limit = layout.word_count if layout.kind == FAST_TEXT else layout.symbol_count
@@ -105,7 +118,12 @@ def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, ver
                     line_weight = stream.weights[entry]
                 elif token == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
                     scale = stream.weights[entry]
-                blank &= token == layout.empty_token
+                if len(subwords.rows) and token >= 0:
+                    weight = scale * _weight_of(stream, entry)
+                    finite &= math.isfinite(weight)
+                    for subword in range(subwords.starts[token], subwords.stops[token]):
+                        size = _append(out, size, subwords.rows[subword], weight)
+                blank &= token == layout.empty_token or row == layout.end_row
                 entry += 1
             if layout.ngrams > 1:
                 size = _append_ngrams(stream.hashes, start, entry, layout, out, size)
@@ -134,7 +152,7 @@ def _assemble(stream: Stream, rows: np.ndarray, layout: Layout, out: Corpus, ver
 
 
 def assemble(
-    stream: Stream, lines: int, rows: np.ndarray, layout: Layout, scratch: Scratch
+    stream: Stream, lines: int, rows: np.ndarray, subwords: Subwords, layout: Layout, scratch: Scratch
 ) -> tuple[Corpus, np.ndarray]:
     """A block's usable lines, as views of the thread's scratch space, and a verdict on each line."""
     entries = len(stream.ids)
@@ -142,6 +160,9 @@ def assemble(
     if layout.ngrams > 1:
         line_lengths = np.diff(np.flatnonzero(stream.ids == LINE_END), prepend=-1)
         most_tokens = int(line_lengths @ np.minimum(line_lengths, layout.ngrams))
+    if len(subwords.rows):
+        tokens = stream.ids[stream.ids >= 0]
+        most_tokens += int((subwords.stops[tokens] - subwords.starts[tokens]).sum())
     weighted = len(stream.weights) > 0
     out = Corpus(
         tokens=scratch.array("tokens", most_tokens, np.int32),
@@ -153,7 +174,7 @@ def assemble(
     verdicts = np.empty(lines, np.uint8)
     entry_rows = scratch.array("rows", entries, np.int32)
     translate(stream.ids, rows, entry_rows)
-    usable = _assemble(stream, entry_rows, layout, out, verdicts)
+    usable = _assemble(stream, entry_rows, subwords, layout, out, verdicts)
     bags = out.line_starts[usable]
     size = out.bag_starts[bags]
     used = (size, size, bags + 1, usable + 1, usable)

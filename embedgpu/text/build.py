@@ -6,12 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.corpus import Corpus, Extent
+from embedgpu.dictionary import Dictionary
 from embedgpu.errors import DataError
 from embedgpu.parallel import for_each, ordered_map
-from embedgpu.settings import INT32_MAX
-from embedgpu.text.assemble import Layout, assemble
-from embedgpu.text.scan import Scratch
-from embedgpu.text.tokens import Part, Tokenized
+from embedgpu.settings import Settings
+from embedgpu.specs import INT32_MAX
+from embedgpu.text.assemble import Layout, Subwords, assemble
+from embedgpu.text.pieces import are_words
+from embedgpu.text.scan import Rules, Scratch
+from embedgpu.text.subwords import Lists, ngram_rows
+from embedgpu.text.tokens import Part, Tokenized, Vocabulary
 
 Allocator = Callable[[Extent], Corpus]
 
@@ -29,10 +33,37 @@ def allocate_in_memory(extent: Extent) -> Corpus:
     return corpus
 
 
-def build_corpus(
-    text: Tokenized, rows: np.ndarray, layout: Layout, threads: int, allocate: Allocator = allocate_in_memory
-) -> Loaded:
-    """Assemble `text`, using it up. `rows` maps the ids of `text.seen` to the dictionary's.
+class Plan(NamedTuple):
+    """What becomes of each token of `Tokenized.seen`, and of each line."""
+
+    rows: np.ndarray  # Ids in the dictionary, or -1.
+    subwords: Lists
+    layout: Layout
+
+    @classmethod
+    def of(
+        cls, seen: Vocabulary, rows: np.ndarray, dictionary: Dictionary, settings: Settings, free_text: bool = False,
+        queries: bool = False,
+    ) -> "Plan":  # fmt: skip
+        """A window counts words, so training data with word examples leaves character n-grams to the step."""
+        subwords = Lists.none()
+        if settings.maxn and (queries or not settings.has_word_examples):
+            is_word = are_words(seen.strings, Rules.of(settings, dictionary.spelling, free_text))
+            is_word &= rows[: seen.size] < dictionary.word_count
+            subwords = ngram_rows(seen.strings, is_word, settings, len(dictionary))
+        return cls(rows, subwords, Layout.of(settings, dictionary, free_text))
+
+    @classmethod
+    def for_queries(cls, seen: Vocabulary, dictionary: Dictionary, settings: Settings) -> "Plan":
+        """Free text. Where labels came apart from the text, or are only outputs, no token is one."""
+        rows = dictionary.find(seen.ranges)
+        if dictionary.spelling.literal or settings.is_fasttext:
+            rows[rows >= dictionary.word_count] = -1
+        return cls.of(seen, rows, dictionary, settings, free_text=True, queries=True)
+
+
+def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator = allocate_in_memory) -> Loaded:
+    """Assemble `text`, using it up.
 
     Each block is assembled twice: to measure it, then into its place. So memory never holds two whole copies.
     """
@@ -40,9 +71,11 @@ def build_corpus(
     threads = max(1, min(threads, len(numbers)))
     empty = np.flatnonzero(np.diff(text.seen.strings.starts) == 0) if text.empty_tokens else np.empty(0, int)
 
-    def translation(places: np.ndarray) -> tuple[np.ndarray, Layout]:
+    def translation(places: np.ndarray) -> tuple[np.ndarray, Subwords, Layout]:
         found = np.flatnonzero(places == empty[0]) if len(empty) else empty
-        return rows[places], layout._replace(empty_token=int(found[0])) if len(found) else layout
+        layout = plan.layout._replace(empty_token=int(found[0])) if len(found) else plan.layout
+        (starts, items), listed = plan.subwords, places if len(plan.subwords.items) else places[:0]
+        return plan.rows[places], Subwords(starts[listed], starts[listed + 1], items), layout
 
     translations = dict(zip(text.numberings, ordered_map(translation, text.numberings.values(), threads), strict=True))
 

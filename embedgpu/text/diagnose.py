@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -72,6 +73,8 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     labelled, tabbed = most(rb"(?<!\S)" + re.escape(prefix)), most(rb"\S[ ]*\t\s*\S")
     if (table := _table_format(lines)) and not tabbed and not (labelled and verdict == ONE_ITEM):
         return f"This looks like {table}. Write each example as words and {settings.label}name, separated by spaces."
+    if settings.is_unsupervised:
+        return "Try a smaller -minCount."
     if settings.label_doc:
         if not tabbed:
             flag = "-fileFormat fastText" if labelled else "-trainMode 5 for plain text"
@@ -79,6 +82,10 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     elif not labelled:
         if other := _other_prefix(lines):
             return f"No token starts with {settings.label!r}. Try -label '{other}'."
+        if settings.is_fasttext:
+            return (
+                f"No token starts with {settings.label!r}. Set the prefix with -label, or try skipgram for plain text."
+            )
         if tabbed:
             return "The lines have tabs and no labels. Try -fileFormat labelDoc."
         return (
@@ -95,7 +102,9 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     )
 
 
-def describe_skipped(name: str, head: bytes, verdicts: np.ndarray, counts: np.ndarray, settings: Settings) -> str:
+def describe_skipped(
+    name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, counts: np.ndarray, settings: Settings
+) -> str:
     """Count the skipped lines by reason. If most were skipped, also show the first and a remedy."""
     reasons = _reasons(settings)
     usable, skipped = counts[USABLE], sum(counts[verdict] for verdict in reasons)
@@ -112,7 +121,7 @@ def describe_skipped(name: str, head: bytes, verdicts: np.ndarray, counts: np.nd
     head_lines = head.splitlines()
     sample = [head_lines[line][:10_000] for line in rejected if line < len(head_lines)]
     first = verdicts[rejected[0]]
-    message += f"\nLine {rejected[0] + 1} has {reasons[first]}"
+    message += f"\nLine {locate(int(rejected[0]) + 1)} has {reasons[first]}"
     if not sample:
         return message + "."
     return f"{message}: {quote(sample[0])}\n{_remedy(sample, int(counts[NO_WORD:].argmax()) + NO_WORD, settings)}"

@@ -1,5 +1,6 @@
 """Data that is already in memory: lines, or texts with their labels beside them. Nothing is written to disk."""
 
+import copy
 import itertools
 import logging
 import numbers
@@ -16,14 +17,14 @@ from embedgpu.dictionary import Dictionary
 from embedgpu.errors import DataError
 from embedgpu.parallel import usable_threads
 from embedgpu.settings import Settings
-from embedgpu.text import reader
-from embedgpu.text.assemble import USABLE, Layout
-from embedgpu.text.build import build_corpus
+from embedgpu.text import pieces, reader
+from embedgpu.text.assemble import USABLE
+from embedgpu.text.build import Plan, build_corpus
 from embedgpu.text.scan import Spelling
-from embedgpu.text.source import BLOCK_SIZE, Block, Source
+from embedgpu.text.source import BLOCK_SIZE, Block, Share, Source
 from embedgpu.text.symbols import offsets_of, pack_strings
 
-log = logging.getLogger("embedgpu")
+log = logging.getLogger("embedgpu.data")
 _LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -66,7 +67,7 @@ class LinesInMemory(Source):
 
     def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         batch, size = [], 0
-        for line in map(one_line, self.lines):
+        for line in map(one_line, itertools.islice(self.lines, self.share.number, None, self.share.parts)):
             batch.append(line)
             size += len(line) + 1
             if size >= BLOCK_SIZE:
@@ -74,6 +75,9 @@ class LinesInMemory(Source):
                 batch, size = [], 0
         if batch:
             yield [b"\n".join(batch), b"\n"]
+
+    def line_number(self, number: int) -> int:
+        return (number - 1) * self.share.parts + self.share.number + 1
 
 
 def _labels_in(cell: Any) -> list[Any]:
@@ -106,14 +110,18 @@ class LabelledTexts:
         for name, values in (("labels", self.labels), ("sample weights", self.weights)):
             if len(values) != len(self.texts):
                 raise DataError(f"There are {len(self.texts):,} texts and {len(values):,} {name}.")
-
-    @property
-    def spelling(self) -> Spelling:
         flat = list(itertools.chain.from_iterable(self.labels))
         integers = all(isinstance(label, numbers.Integral) and not isinstance(label, bool) for label in flat)
-        return Spelling(literal=True, integer_labels=integers and bool(flat))
+        self.spelling = Spelling(literal=True, integer_labels=integers and bool(flat))
 
-    def scan(self, settings: Settings, spelling: Spelling, keep_all: bool = False) -> reader.Scan:
+    def part(self, share: Share) -> "LabelledTexts":
+        part, rows = copy.copy(self), slice(share.number, None, share.parts)
+        part.texts, part.labels, part.weights = self.texts[rows], self.labels[rows], self.weights[rows]
+        return part
+
+    def scan(
+        self, settings: Settings, spelling: Spelling, learn: reader.Learner = pieces.learn, keep_all: bool = False
+    ) -> reader.Scan:
         """With `keep_all`, unusable rows stay in the corpus, and `labels` are labels in any format."""
         as_documents = settings.label_doc and not keep_all
         lines = self.texts
@@ -123,23 +131,20 @@ class LabelledTexts:
                 b"\t".join(one_line(each).replace(b"\t", b" ") for each in (text, *documents))
                 for text, documents in cells
             ]
-        text = reader.tokenize_source(
-            LinesInMemory(self.name, (), lines), settings, spelling, free_text=not as_documents
+        text, spelling = reader.tokenize_source(
+            LinesInMemory(self.name, (), lines), settings, spelling, free_text=not as_documents, learn=learn
         )
         names = [[] if as_documents else list(map(_label_bytes, cell)) for cell in self.labels]
         counts, prefix = Counter(itertools.chain.from_iterable(names)), os.fsencode(settings.label)
         spelled = (name if not spelling.literal and name.startswith(prefix) else prefix + name for name in counts)
 
-        def rows_in(dictionary: Dictionary) -> np.ndarray:
-            words = dictionary.find(text.seen.ranges)
-            if not as_documents:
-                words[words >= dictionary.word_count] = -1
-            return np.append(words, np.array([dictionary.find_label(name, prefix) for name in counts], np.int32))
-
         def build(dictionary: Dictionary) -> Corpus:
-            rows, layout = rows_in(dictionary), Layout.of(settings, dictionary, free_text=not as_documents)
-            label_rows = dict(zip(counts, rows[text.seen.size :].tolist(), strict=True))
-            corpus, verdicts = build_corpus(text, rows, layout, usable_threads(settings.thread))
+            rows = dictionary.find(text.seen.ranges)
+            if not as_documents:
+                rows[rows >= dictionary.word_count] = -1
+            label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
+            plan = Plan.of(text.seen, rows, dictionary, settings, free_text=not as_documents, queries=keep_all)
+            corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread))
             usable = verdicts == USABLE
             if not as_documents:
                 known = [[label_rows[name] for name in cell if label_rows[name] >= 0] for cell in names]
@@ -154,7 +159,7 @@ class LabelledTexts:
 
         symbols = text.seen.strings.followed_by(pack_strings(spelled))
         all_counts = np.append(text.seen.counts, np.array(list(counts.values()), np.int64))
-        return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, rows_in, build)
+        return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, spelling, build)
 
     def _report(self, usable: np.ndarray, settings: Settings) -> None:
         need = {0: "a known word and a known label", 5: "a known word"}.get(settings.train_mode, "two known labels")
@@ -206,12 +211,10 @@ def as_data(data: Any, labels: Any, sample_weight: Any, settings: Settings) -> D
     return LinesInMemory("the lines", (), column(data, "The data"))
 
 
-def scan_data(data: Data, settings: Settings, spelling: Spelling) -> reader.Scan:
-    return (
-        data.scan(settings, spelling)
-        if isinstance(data, LabelledTexts)
-        else reader.scan_examples(data, settings, spelling)
-    )
+def scan_data(data: Data, settings: Settings, spelling: Spelling, learn: reader.Learner = pieces.learn) -> reader.Scan:
+    if isinstance(data, LabelledTexts):
+        return data.scan(settings, spelling, learn)
+    return reader.scan_examples(data, settings, spelling, learn)
 
 
 def read_data(data: Data, settings: Settings, dictionary: Dictionary) -> Corpus:

@@ -1,6 +1,7 @@
 """Lines of free text, turned into bags as they arrive."""
 
 import codecs
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from embedgpu.corpus import Bags
 from embedgpu.model_data import ModelData
-from embedgpu.text.assemble import Layout
-from embedgpu.text.build import build_corpus
+from embedgpu.text.build import Plan, build_corpus
+from embedgpu.text.pieces import cut_into_pieces
 from embedgpu.text.scan import Rules
-from embedgpu.text.source import Source, joined
+from embedgpu.text.source import Block, Source, joined
+from embedgpu.text.symbols import offsets_of
 from embedgpu.text.tokens import Tokenized, tokenize
 
 
@@ -32,33 +34,57 @@ def read_lines(source: Source, model: ModelData, interactive: bool = True) -> It
         number += len(texts)
 
 
-def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: Any) -> tuple[Tokenized, np.ndarray]:
-    """The lines as one block, and the dictionary's id for each of their distinct tokens."""
-    rules = Rules.of(model.settings, model.dictionary.spelling, free_text=True)._replace(**changed_rules)
-    text = tokenize(lines.source_name, [[b"\n".join(lines.texts), b"\n"]], rules, 1, lines.first_number)
-    return text, model.dictionary.find_in_free_text(text.seen.ranges)
+def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: Any) -> tuple[Tokenized, Plan]:
+    """The lines as one block, and what becomes of each of their distinct tokens."""
+    settings, spelling = model.settings, model.dictionary.spelling
+    rules = Rules.of(settings, spelling, free_text=True)._replace(**changed_rules)
+    blocks: list[Block] = [[b"\n".join(lines.texts), b"\n"]] if lines.texts else []
+    text = tokenize(lines.source_name, blocks, rules, 1, lambda number: lines.first_number + number - 1)
+    if spelling.tokenizer:
+        text = cut_into_pieces(text, spelling.tokenizer, rules, settings)
+    return text, Plan.for_queries(text.seen, model.dictionary, settings)
 
 
 def _with_optional_weights(
     lines: Lines, model: ModelData, whole: Tokenized, whole_rows: np.ndarray
-) -> tuple[Tokenized, np.ndarray]:
+) -> tuple[Tokenized, Plan]:
     """Read `word:2` as a weighted word, unless the model knows it as a word of its own."""
-    cut, cut_rows = tokenize_lines(lines, model, use_weight=True)
+    cut, plan = tokenize_lines(lines, model, use_weight=True)
     stream, whole_ids = cut.parts[0].kept.stream(), whole.parts[0].kept.stream().ids
     known = np.flatnonzero(whole_ids >= 0)
     known = known[whole_rows[whole_ids[known]] >= 0]
-    stream.ids[known], stream.weights[known] = len(cut_rows) + whole_ids[known], 1
-    cut.numberings[0] = np.arange(len(cut_rows) + len(whole_rows))
-    return cut, np.concatenate([cut_rows, whole_rows])
+    stream.ids[known], stream.weights[known] = len(plan.rows) + whole_ids[known], 1
+    cut.numberings[0] = np.arange(len(plan.rows) + len(whole_rows))
+    return cut, plan._replace(rows=np.concatenate([plan.rows, whole_rows]))
 
 
 def bags_of(lines: Lines, model: ModelData, tab_separates: bool = True, optional_weights: bool = False) -> Bags:
     """One bag for each line. An empty line gives an empty bag."""
-    text, rows = tokenize_lines(lines, model, tab_separates=tab_separates)
-    if optional_weights and not model.settings.use_weight and (rows < 0).any():
-        text, rows = _with_optional_weights(lines, model, text, rows)
-    bags = Bags.of_corpus(
-        build_corpus(text, rows, Layout.of(model.settings, model.dictionary, free_text=True), 1).corpus
-    )
+    text, plan = tokenize_lines(lines, model, tab_separates=tab_separates)
+    has_unknown_words = (plan.rows < 0).any() and not model.has_subwords
+    if optional_weights and has_unknown_words and not (model.settings.use_weight or model.settings.is_fasttext):
+        text, plan = _with_optional_weights(lines, model, text, plan.rows)
+    bags = Bags.of_corpus(build_corpus(text, plan, 1).corpus)
     bags.spans[[not line for line in lines.texts]] = 0
     return bags
+
+
+def bags_of_sentences(texts: list[bytes], model: ModelData) -> Bags:
+    """Weighted so that each bag's mean is the mean of its words' unit vectors: fastText's unsupervised sentence."""
+    places: dict[bytes, int] = {}
+    sentences = [[places.setdefault(word, len(places)) for word in text.split()] for text in texts]
+    words = bags_of_words(list(places), model)
+    lengths = np.linalg.norm(model.sums(words, length_power=0), axis=1)
+    which = np.fromiter(itertools.chain.from_iterable(sentences), np.int64)
+    owners = np.repeat(np.arange(len(texts)), list(map(len, sentences)))[lengths[which] > 0]
+    which = which[lengths[which] > 0]
+    sizes = words.spans[which, 1] - words.spans[which, 0]
+    features, counts = np.bincount(owners, sizes, len(texts)), np.bincount(owners, minlength=len(texts))
+    weights = np.repeat(features[owners] / (counts[owners] * lengths[which]), sizes).astype(np.float32)
+    return Bags.between(words.take(which).flattened()[1], weights, offsets_of(features.astype(np.int64)))
+
+
+def bags_of_words(words: list[bytes], model: ModelData) -> Bags:
+    """One bag for each word: its own row and its subwords' rows."""
+    text, plan = tokenize_lines(Lines(words, "the words", 1), model, end_token=False)
+    return Bags.of_corpus(build_corpus(text, plan._replace(layout=plan.layout._replace(ngrams=1)), 1).corpus)

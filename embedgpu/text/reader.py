@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,48 +14,59 @@ from embedgpu.dictionary import Dictionary
 from embedgpu.errors import DataError
 from embedgpu.parallel import usable_threads
 from embedgpu.settings import Settings
-from embedgpu.text import diagnose
-from embedgpu.text.assemble import OVERFLOW, VERDICTS, Layout
-from embedgpu.text.build import Allocator, Loaded, allocate_in_memory, build_corpus
+from embedgpu.text import diagnose, pieces
+from embedgpu.text.assemble import OVERFLOW, VERDICTS
+from embedgpu.text.build import Allocator, Loaded, Plan, allocate_in_memory, build_corpus
 from embedgpu.text.scan import Rules, Spelling
 from embedgpu.text.source import Source
 from embedgpu.text.symbols import Strings, pack_strings
 from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
 from embedgpu.timing import phase
 
-log = logging.getLogger("embedgpu")
+log = logging.getLogger("embedgpu.data")
+Learner = Callable[[Strings, np.ndarray, Settings], bytes]  # From words and their counts to a SentencePiece model.
+
+
+def new_spelling(settings: Settings, spelling: Spelling = Spelling()) -> Spelling:  # noqa: B008
+    return replace(spelling, tokenizer=pieces.read_tokenizer(settings.spm_model)) if settings.spm_model else spelling
 
 
 def tokenize_source(
-    source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = KeptInMemory
-) -> Tokenized:
-    threads = usable_threads(settings.thread)
+    source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = KeptInMemory,
+    learn: Learner = pieces.learn,
+) -> tuple[Tokenized, Spelling]:  # fmt: skip
+    """The spelling gains a tokenizer if the settings call for one and it has none."""
+    threads, rules = usable_threads(settings.thread), Rules.of(settings, spelling, free_text)
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
-    text = tokenize(source.name, blocks, Rules.of(settings, spelling, free_text), threads, keep=keep)
+    text = tokenize(source.name, blocks, rules, threads, source.line_number, keep)
     if text.loose_weights:
         log.warning(diagnose.describe_loose_weights(source.name, text.loose_weights, settings))
-    return text
+    if settings.tokenizer == "sentencepiece" and not spelling.tokenizer:
+        words = np.flatnonzero(pieces.are_words(text.seen.strings, rules))
+        spelling = replace(spelling, tokenizer=learn(text.seen.strings.take(words), text.seen.counts[words], settings))
+    return pieces.cut_into_pieces(text, spelling.tokenizer, rules, settings) if spelling.tokenizer else text, spelling
 
 
-def _examples(
-    text: Tokenized,
-    rows: np.ndarray,
-    dictionary: Dictionary,
-    settings: Settings,
-    allocate: Allocator = allocate_in_memory,
-) -> Corpus:
-    layout = Layout.of(settings, dictionary)
-    corpus, verdicts = build_corpus(text, rows, layout, usable_threads(settings.thread), allocate)
+def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = allocate_in_memory) -> Corpus:
+    corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread), allocate)
     counts = np.array([np.count_nonzero(verdicts == verdict) for verdict in range(VERDICTS)])
     if counts[OVERFLOW]:
-        line = np.argmax(verdicts == OVERFLOW) + 1
+        line = text.locate(int(np.argmax(verdicts == OVERFLOW)) + 1)
         raise DataError(f"'{text.name}', line {line}: a field's weight times a token's weight is not finite.")
-    message = diagnose.describe_skipped(text.name, text.head, verdicts, counts, settings)
+    message = diagnose.describe_skipped(text.name, text.head, text.locate, verdicts, counts, settings)
     if corpus.lines == 0:
         raise DataError(message)
     if message:
         log.warning(message)
     return corpus
+
+
+def require_symbols(dictionary: Dictionary, counts: np.ndarray, name: str) -> None:
+    if len(counts) and not len(dictionary):
+        raise DataError(
+            f"Empty vocabulary: no token of '{name}' occurs more than {counts.max()} times. "
+            "Try a smaller -minCount and -minCountLabel."
+        )
 
 
 @phase("reading")
@@ -65,21 +77,15 @@ def read_training_data(
     allocate: Callable[[Dictionary, Extent], Corpus] = lambda _, extent: allocate_in_memory(extent),
 ) -> tuple[Dictionary, Corpus]:
     """Build a new dictionary and the examples from one input."""
-    text = tokenize_source(source, settings, Spelling(), keep=keep)
-    symbols = text.seen.strings
-    dictionary, kept = Dictionary.from_counts(
-        symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), settings
-    )
-    del symbols
-    if text.seen.size and not len(dictionary):
-        raise DataError(
-            f"Empty vocabulary: no token of '{source.name}' occurs more than {text.seen.counts.max()} times. "
-            "Try a smaller -minCount and -minCountLabel."
-        )
+    text, spelling = tokenize_source(source, settings, new_spelling(settings), keep=keep)
+    is_label = text.seen.strings.start_with(os.fsencode(settings.label))
+    dictionary, kept = Dictionary.from_counts(text.seen.strings, text.seen.counts, is_label, settings, spelling)
+    require_symbols(dictionary, text.seen.counts, source.name)
     rows = np.full(text.seen.size, -1, np.int32)
     rows[kept] = np.arange(len(kept))
+    plan = Plan.of(text.seen, rows, dictionary, settings)
     text.seen = Vocabulary(pack_strings([]), np.empty(0, np.uint64), np.empty(0, np.int64))  # Free its memory.
-    return dictionary, _examples(text, rows, dictionary, settings, functools.partial(allocate, dictionary))
+    return dictionary, _examples(text, plan, settings, functools.partial(allocate, dictionary))
 
 
 class Scan(NamedTuple):
@@ -88,23 +94,27 @@ class Scan(NamedTuple):
     symbols: Strings
     counts: np.ndarray
     is_label: np.ndarray
-    rows_in: Callable[[Dictionary], np.ndarray]  # Each symbol's id, or -1.
+    spelling: Spelling
     build: Callable[[Dictionary], Corpus]  # Unknown tokens vanish. It can be called once.
+
+    def are_unknown_to(self, dictionary: Dictionary) -> np.ndarray:
+        ids = dictionary.find(self.symbols.keyed())
+        unknown = (ids < 0) | (ids >= dictionary.word_count) & dictionary.spelling.literal
+        labels = np.flatnonzero(self.is_label)  # Among texts from memory, a word may be spelled like one.
+        unknown[labels] = [dictionary.find_label(name, b"") < 0 for name in self.symbols.take(labels).as_list()]
+        return unknown
 
 
 @phase("reading")
-def scan_examples(source: Source, settings: Settings, spelling: Spelling) -> Scan:
-    text = tokenize_source(source, settings, spelling)
-
-    def rows_in(dictionary: Dictionary) -> np.ndarray:
-        return dictionary.find(text.seen.ranges)
+def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn: Learner = pieces.learn) -> Scan:
+    text, spelling = tokenize_source(source, settings, spelling, learn=learn)
 
     @phase("assembling the examples")
     def build(dictionary: Dictionary) -> Corpus:
-        return _examples(text, rows_in(dictionary), dictionary, settings)
+        return _examples(text, Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings), settings)
 
     symbols = text.seen.strings
-    return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), rows_in, build)
+    return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), spelling, build)
 
 
 def read_examples(source: Source, settings: Settings, dictionary: Dictionary) -> Corpus:
@@ -114,6 +124,5 @@ def read_examples(source: Source, settings: Settings, dictionary: Dictionary) ->
 @phase("reading")
 def read_documents(source: Source, settings: Settings, dictionary: Dictionary) -> Loaded:
     """Read free text: each line, blank or not, is one bag."""
-    text = tokenize_source(source, settings, dictionary.spelling, free_text=True)
-    rows = dictionary.find_in_free_text(text.seen.ranges)
-    return build_corpus(text, rows, Layout.of(settings, dictionary, free_text=True), usable_threads(settings.thread))
+    text, _ = tokenize_source(source, settings, dictionary.spelling, free_text=True)
+    return build_corpus(text, Plan.for_queries(text.seen, dictionary, settings), usable_threads(settings.thread))

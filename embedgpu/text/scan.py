@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.settings import Settings
 from embedgpu.text.numbers import is_digit, parse_number
 from embedgpu.text.source import Block, FileRange
-from embedgpu.text.symbols import PADDING, Ranges, SymbolTable, key_of, padded
+from embedgpu.text.symbols import PADDING, Ranges, Strings, SymbolTable, key_of, padded
 
 # Entries of the token stream that are not ids.
 LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
+END_TOKEN = b"</s>"  # fastText's word for the end of a line.
 NOT_IN_NGRAMS = 1 << 32  # Stands in for the 32-bit hash of a label.
 # What ends a scan early.
 NUL_BYTE, NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2, 3
@@ -24,18 +25,21 @@ NUL_BYTE, NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2, 3
 _SLAB_BYTES = 34 << 20
 _WEIGHT_MARKER = padded(b"__weight__")
 _NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
-_NUL, _TAB, _LF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\r +-_0"
+_NUL, _TAB, _LF, _VT, _FF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\v\f\r +-_0"
+_TAIL = bytes(2 * PADDING) + END_TOKEN + bytes(PADDING)  # Follows a block's text.
+_END_TOKEN_SIZE = len(END_TOKEN)
 _EACH_BYTE = np.uint64(0x0101010101010101)
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """Where a model's text departs from the usual rules: StarSpace trained it, or it came from memory."""
+    """Where a model's text departs from the usual rules: StarSpace trained it, it came from memory, or it is cut."""
 
     empty_tokens: bool = False  # Each extra space yields a token.
     carriage_returns: bool = False  # CR is an ordinary byte.
     literal: bool = False  # Labels came apart from the text, in which nothing was markup.
     integer_labels: bool = False
+    tokenizer: bytes = field(default=b"", repr=False)  # The SentencePiece model that cuts its words.
 
 
 class Rules(NamedTuple):
@@ -52,6 +56,8 @@ class Rules(NamedTuple):
     empty_tokens: bool
     carriage_returns: bool
     literal: bool
+    fasttext: bool  # Vertical tabs and form feeds separate, and `__weight__` is a word.
+    end_token: bool
 
     @classmethod
     def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False) -> "Rules":
@@ -67,6 +73,8 @@ class Rules(NamedTuple):
             empty_tokens=spelling.empty_tokens,
             carriage_returns=spelling.carriage_returns,
             literal=spelling.literal and (free_text or settings.label_doc),
+            fasttext=settings.is_fasttext,
+            end_token=settings.is_fasttext and not (free_text and settings.is_unsupervised),
         )
 
 
@@ -101,6 +109,8 @@ def _token_end(text: np.ndarray, position: int, rules: Rules) -> int:
             return position
         if (byte == _TAB and rules.tab_separates) or (byte == _CR and not rules.carriage_returns):
             return position
+        if (byte == _VT or byte == _FF) and rules.fasttext:
+            return position
         position += 1
 
 
@@ -128,6 +138,17 @@ def token_hash(text: np.ndarray, start: int, stop: int) -> int:
     for position in range(start, stop):
         state = (state ^ np.int64(np.int8(text[position]))) * 16777619
     return int(np.int64(np.int32(state)))
+
+
+@compiled
+def _hash_each(strings: Strings, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = token_hash(strings.data, strings.starts[i], strings.starts[i + 1])
+
+
+def hash_strings(strings: Strings) -> np.ndarray:
+    _hash_each(strings, hashes := np.empty(strings.size, np.int64))
+    return hashes
 
 
 @helper
@@ -163,6 +184,15 @@ def _normalize(text: np.ndarray, start: int, stop: int) -> None:
 @inlined
 def _mark(tokens: Ranges, out: Stream, entry: np.uint64, marker: int) -> np.uint64:
     out.ids[entry], tokens.keys[entry] = marker, 0
+    return entry + np.uint64(1)
+
+
+@inlined
+def _list_end_token(tokens: Ranges, start: int, out: Stream, entry: np.uint64) -> np.uint64:
+    stop = start + _END_TOKEN_SIZE
+    tokens.starts[entry], tokens.stops[entry], tokens.keys[entry] = start, stop, key_of(tokens.data, start, stop)
+    if len(out.hashes):
+        out.hashes[entry] = token_hash(tokens.data, start, stop)
     return entry + np.uint64(1)
 
 
@@ -217,6 +247,8 @@ def _scan(
         line_start = separator == _LF or separator == _CR
         if line_start:
             position += int(separator == _CR and text[position] == _LF)
+            if rules.end_token:
+                entries = _list_end_token(tokens, size + 2 * PADDING, out, entries)
             entries = _mark(tokens, out, entries, LINE_END)
             lines += 1
         elif separator == _TAB and rules.tab_ends_field:
@@ -278,11 +310,11 @@ def _copy(block: Block, target: memoryview) -> None:
 
 def scan(block: Block, rules: Rules, scratch: Scratch, table: SymbolTable) -> tuple[Stream, Scanned]:
     size = sum(map(len, block))
-    text = scratch.array("text", size + 2 * PADDING, np.uint8)
-    _copy([*block, bytes(2 * PADDING)], text.data)
+    text = scratch.array("text", size + len(_TAIL), np.uint8)
+    _copy([*block, _TAIL], text.data)
     separators, find_markers = _survey(text, size)
-    find_markers &= not rules.literal
-    most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1))
+    find_markers &= not (rules.literal or rules.fasttext)
+    most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1)) + separators * rules.end_token
     out = Stream(
         ids=scratch.array("ids", most_entries, np.int32),
         weights=scratch.array("weights", most_entries if rules.use_weight or find_markers else 0, np.float32),

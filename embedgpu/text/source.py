@@ -5,21 +5,23 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from embedgpu.errors import DataError
 from embedgpu.settings import FilePath, Settings
 
 BLOCK_SIZE = 1 << 20
 
+_BLOCKS_PER_SHARE = 256
 _HEAD_SIZE = 10
 _PROBE_SIZE = 1 << 16
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -179,12 +181,20 @@ def _file_ranges(path: str, size: int) -> Iterator[Block]:
             start = stop
 
 
+class Share(NamedTuple):
+    """Which of several processes reads. They take blocks in turn, so each gets all parts of a sorted file."""
+
+    number: int = 0
+    parts: int = 1
+
+
 @dataclass(frozen=True)
 class Source:
     """One input: a file, standard input, or several shards."""
 
     name: str
     paths: tuple[str, ...]
+    share: Share = field(default=Share(), kw_only=True)
 
     @classmethod
     def single(cls, path: FilePath) -> "Source":
@@ -213,10 +223,38 @@ class Source:
         """Bytes on disk; 0 for a pipe."""
         return sum(Path(path).stat().st_size for path in self.paths if path != "-")
 
+    def part(self, share: Share) -> "Source":
+        if share.parts == 1:
+            return self
+        for path in self.paths:
+            if path == "-" or not Path(path).is_file():
+                raise DataError(f"Several processes cannot share '{path}', which is a pipe. Give them a file.")
+        return replace(self, name=f"{self.name}, part {share.number + 1} of {share.parts}", share=share)
+
     def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         """With `interactive`, a block is yielded as soon as a line is there."""
         # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
         size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
+        every = self._every_block(size if self.share.parts == 1 else self._shared_size, cr_ends_line, interactive)
+        return itertools.islice(every, self.share.number, None, self.share.parts)
+
+    def line_number(self, number: int) -> int:
+        """The number in the whole input of one of this part's lines. It reads the input again."""
+        others = 0
+        for place, block in enumerate(self._every_block(self._shared_size) if self.share.parts > 1 else ()):
+            lines = len(joined(block).splitlines())
+            if place % self.share.parts == self.share.number:
+                if number <= lines:
+                    break
+                number -= lines
+            others += lines
+        return others + number
+
+    @property
+    def _shared_size(self) -> int:
+        return min(BLOCK_SIZE, self.size // (_BLOCKS_PER_SHARE * self.share.parts) + 1)
+
+    def _every_block(self, size: int, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
         for path in self.paths:
             if _is_plain(path):
                 yield from _file_ranges(path, size)

@@ -58,6 +58,9 @@ class Strings(NamedTuple):
         result[found] = True
         return result
 
+    def equal(self, text: bytes) -> np.ndarray:
+        return self.start_with(text) & (np.diff(self.starts) == len(text))
+
     def end_with(self, byte: int) -> np.ndarray:
         return (np.diff(self.starts) > 0) & (self.data[self.starts[1:] - 1] == byte)
 

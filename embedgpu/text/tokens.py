@@ -28,10 +28,12 @@ class Kept(Protocol):
 
     def stream(self) -> Stream: ...
 
+
+class Stored(Kept, Protocol):
     def renumber(self, new_ids: np.ndarray) -> None: ...
 
 
-Keeper = Callable[[Stream], Kept]
+Keeper = Callable[[Stream], Stored]
 
 
 class KeptInMemory:
@@ -77,6 +79,7 @@ class Tokenized:
     empty_tokens: bool
     loose_weights: int
     head: bytes  # The first lines, to quote in messages.
+    locate: Callable[[int], int]  # From a line's number among those read to its number in the input, both from 1.
 
 
 @dataclass
@@ -85,7 +88,7 @@ class _Local:
 
     number: int
     table: SymbolTable = field(default_factory=SymbolTable)
-    parts: list[Part] = field(default_factory=list)
+    parts: list[tuple[Part, Stored]] = field(default_factory=list)
     first_places: list[np.ndarray] = field(default_factory=list)  # Block by block: (block << 32) + order within it.
 
 
@@ -105,8 +108,8 @@ class _Vocabularies:
             with self._lock:
                 ids, self._handed_in = self._join(full), True
             # Keeping `ids` for the second pass instead would take memory in step with the text.
-            for part in full.parts:
-                part.kept.renumber(ids)
+            for part, stored in full.parts:
+                stored.renumber(ids)
                 part.numbering = _JOINED
             self._open[thread] = _Local(full.number)
         return self._open[thread]
@@ -149,7 +152,12 @@ class _Vocabularies:
 
 
 def tokenize(
-    name: str, blocks: Iterable[Block], rules: Rules, threads: int, first_line: int = 1, keep: Keeper = KeptInMemory
+    name: str,
+    blocks: Iterable[Block],
+    rules: Rules,
+    threads: int,
+    locate: Callable[[int], int],
+    keep: Keeper = KeptInMemory,
 ) -> Tokenized:
     scratch, vocabularies, head = Scratch(), _Vocabularies(), b""
 
@@ -161,16 +169,17 @@ def tokenize(
         known = len(local.table)
         stream, scanned = scan(block, rules, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))
-        local.parts.append(Part(keep(stream), scanned.lines, local.number))
-        return scanned, local.parts[-1]
+        part = Part(stored := keep(stream), scanned.lines, local.number)
+        local.parts.append((part, stored))
+        return scanned, part
 
     parts: dict[int, Part] = {}
-    line, loose_weights = first_line, 0
+    line, loose_weights = 1, 0
     for scanned, part in ordered_map(scan_block, enumerate(blocks), threads):
         line += scanned.lines
         if scanned.fault:
-            raise DataError(diagnose.describe_fault(name, line, scanned))
+            raise DataError(diagnose.describe_fault(name, locate(line), scanned))
         parts[len(parts)] = part
         loose_weights += scanned.loose_weights
     seen, numberings = vocabularies.finish()
-    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, head)
+    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, head, locate)

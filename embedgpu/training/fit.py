@@ -2,31 +2,38 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from embedgpu.backends.base import Backend
-from embedgpu.backends.choice import on_best_device
+from embedgpu.backends.choice import Backends
+from embedgpu.compiled.random import seed_of_part
 from embedgpu.corpus import Corpus
+from embedgpu.distributed.group import Group
+from embedgpu.distributed.merging import MergingTrainer
 from embedgpu.errors import DataError, SettingsError, TrainingInterrupted
-from embedgpu.history import Epoch
+from embedgpu.history import Epoch, Position
+from embedgpu.lexicon import Lexicon
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import usable_threads
 from embedgpu.sampling import Census, Sampler
 from embedgpu.timing import phase
-from embedgpu.training.loop import EpochLoop, Observer, divergence
+from embedgpu.training.loop import EpochLoop, Hooks, Observer, Paced, divergence
 from embedgpu.training.notices import explain_settings
 from embedgpu.training.plan import Job
 from embedgpu.training.profile import sample_profile
+from embedgpu.training.resuming import Best, Checkpoints
 from embedgpu.training.shards import cut_into_shards
-from embedgpu.training.trainer import Trainer, make_trainer
+from embedgpu.training.trainer import make_trainer
 
 log = logging.getLogger("embedgpu")
 _SAMPLE_BYTES = 1 << 25
+Review = Callable[[Epoch], bool]
 
 
 def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
-    settings = model.settings
+    settings, lexicon = model.settings, Lexicon.of(model)
     for examples in filter(None, (corpus, validation)):
         if settings.has_word_examples and not Census.of([examples], settings).words:
             raise DataError("-trainWord needs words, and the usable lines hold only labels.")
@@ -34,77 +41,104 @@ def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None,
     if settings.has_word_examples and corpus.nbytes > 2 * _SAMPLE_BYTES:  # Spare indexing all its words.
         (shard,) = cut_into_shards(corpus, corpus.nbytes // _SAMPLE_BYTES, settings.seed, keep=1)
         sample = shard.gather(np.empty(shard.nbytes, np.uint8), 1)
-    profile = sample_profile(Sampler.of(sample, settings), settings, model.tables.rows)
-    return Job(settings, corpus, validation, Census.of([corpus], settings), profile, model.tables.rows, serial)
+    profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
+    census = Census.of([corpus], settings)
+    return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon)
+
+
+class _Run:
+    """A job on its device, and what happens between its epochs."""
+
+    def __init__(
+        self, model: ModelData, corpus: Corpus, validation: Corpus | None, save: Callable[[str], None],
+        review: Review | None, group: Group,
+    ) -> None:  # fmt: skip
+        self._model, self._save, self._review, self._group = model, save, review, group
+        self._checkpoints = Checkpoints(model, corpus, validation, group) if model.settings.checkpoint else None
+        squares, self._best = self._checkpoints.restore() if self._checkpoints else (None, None)
+        with phase("planning"):
+            settings = replace(model.settings, seed=seed_of_part(model.settings.seed, group.share.number))
+            job = replace(plan_job(model.with_settings(settings), corpus, validation), squares=squares)
+
+        def start(backend: Backend) -> Paced:
+            return make_trainer(job, backend.engine(job, model.tables))
+
+        with phase("starting the device"):
+            backends = Backends(settings, announce=True, turn=group.local_rank)
+            device = self._checkpoints.device if self._checkpoints else None
+            self.trainer = backends.run(device, max(group.gather(job.cpu_seconds)), start)
+        engine = self.trainer.engine
+        log.debug(f"tiles of {engine.tile_size} examples, {engine.in_flight:,} examples in flight")
+        self._layout = [engine.gpu.name if engine.gpu else "CPU", engine.tile_size, engine.wave, self.trainer.tiles]
+
+    def train(self, observer: Observer) -> None:
+        settings, checkpoints = self._model.settings, self._checkpoints
+        if self._group.is_distributed:
+            self.trainer = MergingTrainer(self.trainer, self._group)
+        tiles = self.trainer.tiles
+        if position := checkpoints.position(self._layout, tiles) if checkpoints else Position(tiles=tiles):
+            hooks = Hooks(
+                before_epoch=self._save_epoch if settings.save_every_epoch else None,
+                after_epoch=self._after_epoch if self._review or settings.keep_best else None,
+                checkpoint=self._checkpoint if checkpoints else None,
+            )
+            with phase("training"):
+                EpochLoop(self.trainer, position, self._model.history, observer, hooks, self._group).run()
+        with phase("fetching the tables"):
+            self.write_back()
+        if self._best:
+            log.info(f"keeping the weights of epoch {self._best.epoch.index}, which had the lowest validation error")
+            self._model.tables.rows_of_both[:, : settings.dim] = self._best.rows
+
+    def write_back(self) -> None:
+        self.trainer.engine.write_back()
+        if not self._model.tables.are_finite(usable_threads(self._model.settings.thread)):
+            raise divergence(self._model.settings)
+
+    def _save_epoch(self, epoch: int) -> None:
+        self.write_back()
+        if self._group.leads:
+            self._save(f"_epoch{epoch}" if self._model.settings.save_temp_model else "")
+
+    def _checkpoint(self, position: Position, finished: bool) -> None:
+        if self._checkpoints and self._group.leads:
+            self.write_back()
+            self._checkpoints.write(position, finished, self.trainer.engine.squares(), self._best)
+
+    def _after_epoch(self, epoch: Epoch) -> bool:
+        settings, best = self._model.settings, self._best
+        is_best = settings.keep_best and (
+            not best or (epoch.validation_error or 0) < (best.epoch.validation_error or 0)
+        )
+        if is_best or self._review:
+            self.write_back()
+        if is_best:
+            self._best = Best(epoch, self._model.tables.rows_of_both[:, : settings.dim].copy())
+        return bool(self._review and self._review(epoch))
 
 
 def fit(
-    model: ModelData,
-    corpus: Corpus,
-    validation: Corpus | None,
-    observer: Observer,
-    save: Callable[[str], None],
-    review: Callable[[Epoch], bool] | None = None,
-) -> None:
-    """Train the model's tables in place.
+    model: ModelData, corpus: Corpus, validation: Corpus | None, observer: Observer, save: Callable[[str], None],
+    review: Review | None = None, group: Group | None = None,
+) -> None:  # fmt: skip
+    """Train the model's tables in place. In a group, `corpus` is this process's part.
 
-    `save` writes a checkpoint, given the suffix of its name. `review` sees each epoch, and can stop the run.
+    `save` writes the model between epochs, given its name's suffix. `review` sees each epoch, and can stop the run.
     """
     settings = model.settings
+    if settings.distributed and not group:
+        raise SettingsError("-distributed works only in the training commands and in the Python functions for them.")
     explain_settings(settings, corpus, validation is not None)
     if settings.keep_best and validation is None:
         raise SettingsError("-keepBest needs validation data, from -validationFile.")
-    best: tuple[Epoch, np.ndarray] | None = None
-
-    def start(backend: Backend) -> Trainer:
-        return make_trainer(job, backend.engine(job, model.tables))
-
-    def write_back() -> None:
-        trainer.engine.write_back()
-        if not model.tables.are_finite(usable_threads(settings.thread)):
-            raise divergence(settings)
-
-    def checkpoint(epoch: int) -> None:
-        write_back()
-        save(f"_epoch{epoch}" if settings.save_temp_model else "")
-
-    def after_epoch(epoch: Epoch) -> bool:
-        nonlocal best
-        is_best = settings.keep_best and (
-            best is None or (epoch.validation_error or 0) < (best[0].validation_error or 0)
-        )
-        if is_best or review:
-            write_back()
-        if is_best:
-            best = epoch, model.tables.storage.copy()
-        return bool(review and review(epoch))
-
     if settings.epoch == 0:
-        on_best_device(settings, 0, lambda backend: None)
+        Backends(settings, announce=True).run(None, 0, lambda backend: None)
         return
-    with phase("planning"):
-        job = plan_job(model, corpus, validation)
-    with phase("starting the device"):
-        trainer = on_best_device(settings, job.cpu_seconds, start)
-    log.debug(f"tiles of {trainer.engine.tile_size} examples, {trainer.engine.in_flight:,} examples in flight")
-    loop = EpochLoop(
-        trainer,
-        observer,
-        checkpoint if settings.save_every_epoch else None,
-        after_epoch if review or settings.keep_best else None,
-        model.history,
-    )
+    run = _Run(model, corpus, validation, save, review, group or Group())
     try:
-        with phase("training"):
-            loop.run()
-        with phase("fetching the tables"):
-            write_back()
+        run.train(observer)
     except KeyboardInterrupt as interrupt:
-        write_back()
+        run.write_back()
         raise TrainingInterrupted from interrupt
     finally:
-        trainer.close()
-    if best:
-        epoch, storage = best
-        log.info(f"keeping the weights of epoch {epoch.index}, which had the lowest validation error")
-        model.tables.storage[:] = storage
+        run.trainer.close()

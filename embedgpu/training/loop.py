@@ -4,15 +4,18 @@ import enum
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from embedgpu.backends.base import Engine
+from embedgpu.distributed.group import Group
 from embedgpu.errors import DivergenceError
-from embedgpu.history import Epoch
+from embedgpu.history import Epoch, Position
+from embedgpu.interrupts import Postponed
 from embedgpu.sampling import Census
 from embedgpu.settings import Settings
-from embedgpu.training.trainer import Trainer
+from embedgpu.training.plan import Job
 
 # Short enough for Ctrl-C, the progress bar and the watchdog of a GPU that drives a screen.
 SLICE_SECONDS = 0.05
@@ -27,6 +30,7 @@ class Ending(enum.Enum):
 
 class Progress(NamedTuple):
     done: int  # Examples, over all epochs.
+    resumed: int  # Those of them that earlier runs did.
     total: int
     epoch: int
     epoch_share: float
@@ -54,6 +58,33 @@ class Observer:
         """An exception is ending the loop."""
 
 
+class Paced(Protocol):
+    """What the loop drives. `trainer.py` describes the members."""
+
+    job: Job
+    engine: Engine
+    census: Census
+    tiles: int
+    first_slice: int
+    fewest_tiles: int
+
+    def seek(self, tile: int) -> None: ...
+
+    def next_stop(self, first: int, wanted: int) -> int: ...
+
+    def train(self, first: int, stop: int) -> np.ndarray: ...
+
+    def validate(self) -> float: ...
+
+    def close(self) -> None: ...
+
+
+class Hooks(NamedTuple):
+    before_epoch: Callable[[int], None] | None = None  # But the first.
+    after_epoch: Callable[[Epoch], bool] | None = None  # True stops the run.
+    checkpoint: Callable[[Position, bool], None] | None = None  # Also learns whether the run is over.
+
+
 def divergence(settings: Settings) -> DivergenceError:
     return DivergenceError(
         f"Training diverged: the weights overflowed, and were not saved. Try a rate lower than -lr {settings.lr:g}"
@@ -63,102 +94,114 @@ def divergence(settings: Settings) -> DivergenceError:
 
 class EpochLoop:
     def __init__(
-        self,
-        trainer: Trainer,
-        observer: Observer,
-        checkpoint: Callable[[int], None] | None = None,
-        review: Callable[[Epoch], bool] | None = None,
-        history: list[Epoch] | None = None,
+        self, trainer: Paced, position: Position, history: list[Epoch], observer: Observer, hooks: Hooks, group: Group
     ) -> None:
-        """`checkpoint` runs before each epoch but the first. `review` runs after each, and can stop the run."""
-        self._review, self._asked_to_stop = review, False
-        self._job, self._trainer, self._observer, self._checkpoint = trainer.job, trainer, observer, checkpoint
+        self._trainer, self._at, self._history = trainer, position, history
+        self._observer, self._hooks, self._group = observer, hooks, group
         self._settings = settings = trainer.job.settings
-        self._tiles = trainer.tiles
-        self._batches = trainer.job.census.batches
+        self._tiles, self._first_tile = trainer.tiles, position.tile
         self._rate_drop = (settings.lr - settings.term_lr) / max(1, settings.epoch)
-        self._tile = 0
-        self._epoch_loss = self._error = 0.0
-        self._best_validation, self._worse_epochs = math.inf, 0
-        self._started = time.perf_counter()
-        self.history = [] if history is None else history
+        self._error, self._asked_to_stop = 0.0, False
+        self._started = self._checkpointed = time.perf_counter()
 
     def run(self) -> None:
         try:
-            ending = self._run_slices()
+            with Postponed(wanted=bool(self._hooks.checkpoint) or self._group.is_distributed) as signals:
+                ending = self._run_slices(signals)
         except BaseException:
             self._observer.stopped()
             raise
         self._observer.ended(ending, self._progress())
 
-    def _run_slices(self) -> Ending:
-        settings, size = self._settings, self._trainer.engine.first_slice
+    def _run_slices(self, signals: Postponed) -> Ending:
+        settings, trainer, at, size = self._settings, self._trainer, self._at, self._trainer.first_slice
         # Unless something must happen between epochs, a slice may span many: small epochs take microseconds.
-        pauses = any(each is not None for each in (self._job.validation, self._checkpoint, self._review))
-        while self._tile < settings.epoch * self._tiles:
-            epoch, place = divmod(self._tile, self._tiles)
+        checkpoints_epochs = self._hooks.checkpoint and not settings.checkpoint_interval
+        pauses = trainer.job.validation or self._hooks.before_epoch or self._hooks.after_epoch or checkpoints_epochs
+        trainer.seek(at.tile)
+        while at.tile < settings.epoch * self._tiles:
+            epoch, place = divmod(at.tile, self._tiles)
             if place == 0:
-                if epoch and self._checkpoint:
+                if epoch and self._hooks.before_epoch:
                     self._observer.advanced(self._progress())
-                    self._checkpoint(epoch)
+                    self._hooks.before_epoch(epoch)
                 self._announce(epoch)
-            tiles = min(size, (epoch + 1 if pauses else settings.epoch) * self._tiles - self._tile)
+            limit = (epoch + 1 if pauses else settings.epoch) * self._tiles
+            first, stop = at.tile, min(limit, trainer.next_stop(at.tile, at.tile + size))
             self._observer.advanced(self._progress())
             before = time.perf_counter()
-            self._account(self._trainer.train(self._tile, self._tile + tiles), self._tile + tiles)
-            if tiles == size:
-                size = max(
-                    self._trainer.engine.in_flight // self._trainer.engine.tile_size,
-                    int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))),
-                )
-            progress = self._progress()
-            if self._asked_to_stop:
-                return Ending.ASKED_TO_STOP
-            if self._worse_epochs > settings.validation_patience:
-                return Ending.OUT_OF_PATIENCE
-            if progress.seconds > settings.max_train_time and progress.done < progress.total:
-                if self._tile % self._tiles:
-                    self._end_epoch()
-                return Ending.OUT_OF_TIME
+            self._account(trainer.train(first, stop), stop)
+            if stop - first >= size:
+                size = max(trainer.fewest_tiles, int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))))
+            if ending := self._pause(signals):
+                return ending
         return Ending.FINISHED
+
+    def _pause(self, signals: Postponed) -> Ending | None:
+        """Between slices, the processes agree on whether to write a checkpoint, and whether to stop."""
+        settings, at, now = self._settings, self._at, time.perf_counter()
+        interval = settings.checkpoint_interval
+        interrupted, asked, late, due = self._group.any(
+            bool(signals.received),
+            self._asked_to_stop,
+            now - self._started > settings.max_train_time,
+            now - self._checkpointed >= interval if interval else at.tile % self._tiles == 0,
+        )
+        endings = {
+            Ending.ASKED_TO_STOP: asked,
+            Ending.OUT_OF_PATIENCE: at.worse_epochs > settings.validation_patience,
+            Ending.FINISHED: at.tile == settings.epoch * self._tiles,
+            Ending.OUT_OF_TIME: late,
+        }
+        ending = next((each for each, holds in endings.items() if holds), None)
+        if self._hooks.checkpoint and (due or ending or interrupted):
+            self._hooks.checkpoint(at, ending not in (None, Ending.OUT_OF_TIME))
+            self._checkpointed = time.perf_counter()
+        if interrupted:
+            signals.deliver()
+        if ending is Ending.OUT_OF_TIME and at.tile % self._tiles:
+            self._end_epoch()
+        return ending
 
     def _announce(self, epoch: int) -> None:
         self._observer.epoch_started(epoch, self._settings.lr - epoch * self._rate_drop, self._rate_drop)
 
     def _account(self, losses: np.ndarray, stop: int) -> None:
         """Book a slice's losses to their epochs."""
+        at = self._at
         for loss in losses.tolist():
             if not math.isfinite(loss):
                 raise divergence(self._settings)
-            epoch = self._tile // self._tiles
-            self._tile = min(stop, (epoch + 1) * self._tiles)
-            self._epoch_loss += loss
-            self._error = self._epoch_loss * self._tiles / (self._batches * (self._tile - epoch * self._tiles))
-            if self._tile % self._tiles == 0:
+            epoch = at.tile // self._tiles
+            at.tile = min(stop, (epoch + 1) * self._tiles)
+            at.epoch_loss += loss
+            self._error = at.epoch_loss * self._tiles / (self._trainer.census.batches * (at.tile - epoch * self._tiles))
+            if at.tile % self._tiles == 0:
                 self._end_epoch()
-                if self._tile < stop:
+                if at.tile < stop:
                     self._announce(epoch + 1)
 
     def _end_epoch(self) -> None:
-        validation_error = None
-        if self._job.validation is not None:
-            validation_error = self._trainer.validate() / Census.of([self._job.validation], self._settings).batches
-            self._worse_epochs += validation_error > self._best_validation
-            self._best_validation = min(self._best_validation, validation_error)
-        self._epoch_loss = 0.0
-        self.history.append(Epoch(len(self.history), self._error, validation_error))
-        self._observer.epoch_ended(self.history[-1])
-        self._asked_to_stop = bool(self._review and self._review(self.history[-1]))
+        at, validation, validation_error = self._at, self._trainer.job.validation, None
+        if validation is not None:
+            validation_error = self._trainer.validate() / Census.of([validation], self._settings).batches
+            at.worse_epochs += validation_error > at.best_validation
+            at.best_validation = min(at.best_validation, validation_error)
+        at.epoch_loss = 0.0
+        self._history.append(epoch := Epoch(len(self._history), self._error, validation_error))
+        self._observer.epoch_ended(epoch)
+        self._asked_to_stop = bool(self._hooks.after_epoch and self._hooks.after_epoch(epoch))
 
     def _progress(self) -> Progress:
-        examples, epochs_done = self._job.census.examples, self._tile / self._tiles
-        epoch = max(0, self._tile - 1) // self._tiles
+        examples, tile = self._trainer.census.examples, self._at.tile
+        epoch = max(0, tile - 1) // self._tiles
         return Progress(
-            done=self._tile * examples // self._tiles,
+            done=tile * examples // self._tiles,
+            resumed=self._first_tile * examples // self._tiles,
             total=self._settings.epoch * examples,
             epoch=epoch,
-            epoch_share=epochs_done - epoch,
-            rate=self._settings.lr - epochs_done * self._rate_drop,
+            epoch_share=tile / self._tiles - epoch,
+            rate=self._settings.lr - tile / self._tiles * self._rate_drop,
             error=self._error,
             seconds=time.perf_counter() - self._started,
         )

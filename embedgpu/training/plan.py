@@ -4,14 +4,15 @@ Examples in flight all read a row before any of them writes it, so their updates
 both from the data alone, keep that harmless. `docs/architecture.md` has the measurements behind the constants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from embedgpu.corpus import Corpus
+from embedgpu.lexicon import Lexicon
 from embedgpu.parallel import usable_threads
-from embedgpu.sampling import INDEX_STEP, Census
+from embedgpu.sampling import INDEX_STEP, OBJECTIVES, Census, Sampler, count_negatives
 from embedgpu.settings import Settings
 from embedgpu.training.profile import Profile
 
@@ -22,10 +23,18 @@ MIN_ROUNDS_PER_EPOCH = 4  # and each epoch this many.
 SGD_RATE_BUDGET = 0.8
 ADAGRAD_RATE_BUDGET = 5.0
 FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole steps of that length.
+# fastText has no cap on lengths and rates up to 1, so its runs are narrower, and damped by what each tile measures.
+FASTTEXT_MIN_ROUNDS = 2048
+CURVATURE_BUDGET = 2.0
 SMALLEST_TILE, LARGEST_TILE = 16, 32
+LOSSES = ("hinge", "softmax", "ns", "ova")
+HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL = range(4)
+LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
+UNDAMPED = 1e30
 ADAGRAD_EPSILON = 1e-6
 SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
+_USUAL_THREADS = 4
 _THREAD_SCALING = 0.7  # n threads are n to this power times as fast as one.
 
 
@@ -35,7 +44,9 @@ class Rule(NamedTuple):
     dim: int
     cosine: bool
     length_power: np.float32
-    softmax: bool
+    objective: int
+    loss: int
+    negatives_per_answer: np.float32  # In negative sampling.
     margin: np.float32
     max_violators: int
     adagrad: bool
@@ -54,7 +65,9 @@ class Rule(NamedTuple):
             dim=settings.dim,
             cosine=settings.cosine,
             length_power=np.float32(settings.p),
-            softmax=settings.loss == "softmax",
+            objective=OBJECTIVES.index(settings.objective),
+            loss=LOSSES.index(settings.loss),
+            negatives_per_answer=np.float32(settings.neg_search_limit),
             margin=np.float32(settings.margin),
             max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
@@ -79,10 +92,15 @@ class Job:
     profile: Profile
     table_rows: int
     serial: bool = False  # One batch at a time, in StarSpace's order of updates: for comparing number by number.
+    lexicon: Lexicon = field(default_factory=Lexicon.none)
+    squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
+
+    def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
+        return Sampler.of(corpus, self.settings, tile_size, self.lexicon)
 
     @property
     def negatives(self) -> int:
-        return min(self.settings.neg_search_limit, self.census.pairs or self.census.words)
+        return count_negatives(self.settings, self.lexicon, self.census.pairs or self.census.words)
 
     @property
     def nbytes(self) -> int:
@@ -94,8 +112,8 @@ class Job:
     @property
     def safe_width(self) -> int:
         """The most examples that may be in flight."""
-        examples = self.census.examples
-        return max(1, min(examples * self.settings.epoch // MIN_ROUNDS, examples // MIN_ROUNDS_PER_EPOCH))
+        examples, rounds = self.census.examples, FASTTEXT_MIN_ROUNDS if self.settings.is_fasttext else MIN_ROUNDS
+        return max(1, min(examples * self.settings.epoch // rounds, examples // MIN_ROUNDS_PER_EPOCH))
 
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
@@ -103,13 +121,27 @@ class Job:
         largest = min(preferred, 2 * self.safe_width, max(SMALLEST_TILE, 4 * self.negatives))
         return batch if self.serial else max(batch, 1 << max(1, largest).bit_length() - 1)
 
-    def damping(self, stale: int) -> np.ndarray:
-        """The factor on the updates of each of the profile's rows, when `stale` other examples are in flight."""
+    def is_output(self, rhs_offset: int) -> np.ndarray:
+        """Which of the profile's rows are fastText's outputs."""
+        places = self.profile.rows - rhs_offset - self.lexicon.first_output
+        return (places >= 0) & (places < self.lexicon.outputs)
+
+    @property
+    def undamped(self) -> float:
+        return UNDAMPED if self.settings.is_fasttext else 1.0
+
+    def damping(self, stale: int, tile_size: int) -> np.ndarray:
+        """The factor on the updates of each of the profile's rows, when `stale` other examples are in flight.
+
+        For fastText it is an allowance, which a tile divides by its rate and curvature, up to a factor of 1.
+        """
         settings, profile = self.settings, self.profile
-        if stale == 0:
-            return np.ones(len(profile.rows), np.float32)
+        if settings.is_fasttext and not self.serial:
+            return np.minimum(UNDAMPED, CURVATURE_BUDGET / ((stale + tile_size) * profile.heat)).astype(np.float32)
+        if stale == 0 or self.serial:
+            return np.full(len(profile.rows), self.undamped, np.float32)
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
-        heat = profile.frequency if settings.adagrad else np.maximum(profile.heat, 1e-30)
+        heat = profile.frequency if settings.adagrad else profile.heat
         least = FEWEST_STALE_UPDATES / np.minimum(1, profile.frequency)
         return np.minimum(1, np.maximum(allowed / heat, least) / stale).astype(np.float32)
 
@@ -117,17 +149,17 @@ class Job:
         """Multiply-adds on rows in memory, the main cost of an example; those on a tile's vectors count less."""
         profile, negatives = self.profile, self.negatives
         rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
-        return (self.settings.dim + 32) * (2 * rows + negatives * (0.5 if self.settings.loss == "softmax" else 0.2) + 4)
+        return (self.settings.dim + 32) * (2 * rows + negatives * (0.2 if self.settings.loss == "hinge" else 0.5) + 4)
+
+    @property
+    def cpu_epoch_seconds(self) -> float:
+        """A rough time. It steers the run, so in a deterministic one the thread count has no say in it."""
+        threads = _USUAL_THREADS if self.settings.deterministic else usable_threads(self.settings.thread)
+        return (
+            self.census.examples * self.floats_per_example(self.tile_size()) / (_CPU_SPEED * threads**_THREAD_SCALING)
+        )
 
     @property
     def cpu_seconds(self) -> float:
-        """A rough time for the whole job on the CPU."""
-        examples = (
-            self.settings.epoch
-            * self.census.examples
-            * (1 + (self.validation.lines / self.corpus.lines if self.validation else 0))
-        )
-        threads = usable_threads(self.settings.thread) ** _THREAD_SCALING
-        return min(
-            self.settings.max_train_time, examples * self.floats_per_example(self.tile_size()) / (_CPU_SPEED * threads)
-        )
+        epochs = self.settings.epoch * (1 + (self.validation.lines / self.corpus.lines if self.validation else 0))
+        return min(self.settings.max_train_time, epochs * self.cpu_epoch_seconds)

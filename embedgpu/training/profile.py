@@ -1,12 +1,14 @@
 """Measuring a job by drawing some of its examples, which works alike for every mode."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.corpus import Corpus, expand_ranges
-from embedgpu.sampling import Draws, Sampler, draw_tile
+from embedgpu.corpus import expand_ranges
+from embedgpu.sampling import CBOW, SKIPGRAM, SUPERVISED, Draws, Sampler, draw_tile
 from embedgpu.settings import Settings
+from embedgpu.text.subwords import Lists
 
 _TILE = 32
 _TILES = 128
@@ -28,41 +30,68 @@ class Profile:
 def _draw_spans(sampler: Sampler) -> np.ndarray:
     """Shape (tiles, role, examples, span, edge)."""
     # An example's pushes on its negatives add up to one update at most, so it counts one negative.
-    sampler = sampler.with_tile_size(_TILE)._replace(negatives=_TILE)
-    draws, spans = Draws.empty(sampler), np.empty((_TILES, sampler.bags, 4), np.int64)
+    drawing = sampler.with_tile_size(_TILE)._replace(negatives=_TILE, every_output=False)
+    draws, spans = Draws.empty(drawing), np.empty((_TILES, drawing.bags, 4), np.int64)
     # Steps of the golden ratio meet pair tiles and word tiles in their true proportion.
-    stride = int(0.618 * sampler.tiles) | 1
+    stride = int(0.618 * drawing.tiles) | 1
     for tile in range(_TILES):
-        draw_tile(sampler, tile * stride, draws)
+        draw_tile(drawing, tile * stride, draws)
         spans[tile] = draws.spans
+    # A softmax pushes outputs as often as it expects them. One-vs-all starts by pushing all, and keeps these draws.
+    if sampler.every_output and not sampler.every_label:
+        spans[:, 2 * _TILE :] = spans[:, _TILE : 2 * _TILE]
     return spans.reshape(_TILES, 3, _TILE, 2, 2)
 
 
-def _forces(corpus: Corpus, positions: np.ndarray, settings: Settings) -> np.ndarray:
-    if not len(corpus.weights):
-        return np.ones(len(positions))
-    weights = np.abs(corpus.weights[positions], dtype=np.float64)
-    # Under dot, a large weight lengthens both the step and the vector that the other side steps along.
-    return weights if settings.cosine else weights * np.maximum(1, weights)
+class _Features(NamedTuple):
+    rows: np.ndarray
+    shares: np.ndarray  # How many of the drawn features each one stands for.
+    forces: np.ndarray
 
 
-def sample_profile(sampler: Sampler, settings: Settings, table_rows: int) -> Profile:
+def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int) -> _Features:
+    corpus, lexicon = sampler.corpus, sampler.lexicon
+    starts, stops = spans.reshape(-1, 2).T
+    total = int((stops - starts).sum())
+    every = total // _FEATURES + 1
+    positions = expand_ranges(starts, stops - starts, every)
+    rows = np.where(positions < 0, -1 - positions, corpus.tokens[np.maximum(0, positions)])
+    shares, forces = np.full(len(rows), total / max(1, len(rows))), np.ones(len(rows))
+    if len(corpus.weights):
+        weights = np.abs(corpus.weights[positions], dtype=np.float64)
+        # Under dot, a large weight lengthens both the step and the vector that the other side steps along.
+        forces = weights if settings.cosine else weights * np.maximum(1, weights)
+    if sampler.objective == SUPERVISED and role == 0:  # Its gradient is shared out among the features.
+        forces /= (stops - starts)[np.searchsorted(np.cumsum(stops - starts), every * np.arange(len(rows)), "right")]
+    if sampler.objective >= SKIPGRAM and (role == 0) == (sampler.objective == CBOW):  # A context.
+        shares *= np.where(positions < 0, 1, 1 - lexicon.discards[rows] / 2**32)
+    if lexicon.expanded and (role == 0 or not settings.is_fasttext):
+        words = rows < lexicon.expanded
+        subwords, lengths = Lists(lexicon.subword_starts, lexicon.subwords).joined(rows[words])
+        rows = np.append(rows[~words], subwords)
+        shares, forces = (np.append(each[~words], np.repeat(each[words], lengths)) for each in (shares, forces))
+    return _Features(rows, shares, forces)
+
+
+def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Profile:
     corpus, spans = sampler.corpus, _draw_spans(sampler)
-    examples = max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
+    examples = _TILES * _TILE if settings.is_unsupervised else max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
     rows, shares, forces, sizes = [], [], [], []
     for role, dropout in enumerate((settings.dropout_lhs, settings.dropout_rhs, settings.dropout_rhs)):
-        starts, stops = spans[:, role].reshape(-1, 2).T
-        total = int((stops - starts).sum())
-        positions = expand_ranges(starts, stops - starts, every=total // _FEATURES + 1)
-        sizes.append((1 - dropout) * total / (_TILES * _TILE if role == 2 else examples))
-        rows.append(corpus.tokens[positions] + np.int64(table_rows if role and not settings.share_emb else 0))
-        shares.append(np.full(len(positions), sizes[-1] / max(1, len(positions))))
-        forces.append(_forces(corpus, positions, settings))
+        features = _features(sampler, settings, spans[:, role], role)
+        rows.append(features.rows + np.int64(rhs_offset if role else 0))
+        shares.append(features.shares * (1 - dropout) / (_TILES * _TILE if role == 2 else examples))
+        forces.append(features.forces)
+        sizes.append(float(shares[-1].sum()))
+    if settings.is_fasttext:  # The pushes balance the pulls on the answers.
+        shares[2] *= sizes[1] / max(sizes[2], 1e-9)
+        sizes[2] = 1
     distinct, which = np.unique(np.concatenate(rows), return_inverse=True)
     share = np.concatenate(shares)
     frequency, heat = np.bincount(which, share), np.bincount(which, share * np.concatenate(forces))
     if len(corpus.line_weights):
         heat *= corpus.line_weights.mean(dtype=np.float64)
     lhs_size, rhs_size, negative_size = sizes
-    order = np.argsort(-frequency)
-    return Profile(distinct[order], frequency[order], heat[order], lhs_size, rhs_size, negative_size)
+    order = np.argsort(-frequency, kind="stable")
+    frequency, heat = (np.maximum(each[order], 1e-30) for each in (frequency, heat))
+    return Profile(distinct[order], frequency, heat, lhs_size, rhs_size, negative_size)

@@ -20,20 +20,33 @@ MOST_EPOCHS_PER_VISIT = 64
 _SHARDS_IN_MEMORY = 3  # One in use, one on its way, and slack for unequal sizes.
 
 
+def _end_of_wave(tile: int, tiles_per_epoch: int, wave: int) -> int:
+    place = tile % tiles_per_epoch
+    return tile - place + min(tiles_per_epoch, place + -place % wave) if wave else tile
+
+
 class Trainer:
     """A job in progress, on a corpus that stays on the device."""
 
     def __init__(self, job: Job, engine: Engine) -> None:
-        self.job, self.engine = job, engine
-        self._validation = job.validation and engine.stage(Sampler.of(job.validation, job.settings, engine.tile_size))
+        self.job, self.engine, self.census = job, engine, job.census
+        self.first_slice, self.fewest_tiles = engine.first_slice, engine.in_flight // engine.tile_size
+        self._validation = job.validation and engine.stage(job.sampler(job.validation, engine.tile_size))
         self.tiles = self._load()  # Per epoch.
         self._rule = Rule.of(job, self.tiles)
 
     def _load(self) -> int:
-        self.sampler = Sampler.of(self.job.corpus, self.job.settings, self.engine.tile_size)
+        self.sampler = self.job.sampler(self.job.corpus, self.engine.tile_size)
         self._staged = self.engine.stage(self.sampler)
         self.engine.run(self._staged, Rule.of(self.job, 1), 0, 0)  # Compiling must not pass for a slow slice.
         return self.sampler.tiles
+
+    def seek(self, tile: int) -> None:
+        """Prepare to start at a tile other than the first."""
+
+    def next_stop(self, first: int, wanted: int) -> int:
+        """The nearest place, from `wanted` on if possible, where pausing does not change the result."""
+        return _end_of_wave(wanted, self.tiles, self.engine.wave)
 
     def train(self, first: int, stop: int) -> np.ndarray:
         """Train on a range of tiles. Returns the summed loss within each epoch that the range touches."""
@@ -74,6 +87,8 @@ class StreamingTrainer(Trainer):
         epochs = min(MOST_EPOCHS_PER_VISIT, math.ceil(engine.epochs_per_copy(job)))
         self._passes = -(-settings.epoch // epochs)
         log.info(f"streaming the {format_size(job.nbytes)} corpus in {len(self._shards)} shards, {self._passes} times")
+        if settings.deterministic:
+            log.warning("the shards depend on the free memory, so this run repeats only where it is cut into as many")
         self._loader = ThreadPoolExecutor(1)
         self._number, self._visit_start, self._visit = -1, 0, _Visit(0, 0, 0)
         self._next: Future[Sampler] = self._loader.submit(self._fetch, 0)
@@ -90,7 +105,7 @@ class StreamingTrainer(Trainer):
     def _fetch(self, number: int) -> Sampler:
         settings, visit = self.job.settings, self._plan(number)
         corpus = self._shards[visit.shard].gather(self._buffers[number % 2], usable_threads(settings.thread))
-        sampler = Sampler.of(corpus, settings, self.engine.tile_size)
+        sampler = self.job.sampler(corpus, self.engine.tile_size)
         seed = np.uint64((settings.seed + visit.shard) % 2**64)
         return self.engine.stage(sampler._replace(seed=seed, negatives=self.job.negatives))
 
@@ -101,6 +116,29 @@ class StreamingTrainer(Trainer):
         self._visit = self._plan(self._number)
         if self._number + 1 < self._passes * len(self._shards):
             self._next = self._loader.submit(self._fetch, self._number + 1)
+
+    def _locate(self, tile: int) -> tuple[int, int]:
+        """The number and the first tile of the visit that holds a tile, from the present visit on."""
+        number, start = self._number, self._visit_start
+        while tile >= start + self._plan(number).tiles:
+            number, start = number + 1, start + self._plan(number).tiles
+        return number, start
+
+    def seek(self, tile: int) -> None:
+        number, start = self._locate(min(tile, self.job.settings.epoch * self.tiles - 1))
+        if number > self._number:
+            self._next.result()
+            del self._staged, self._next
+            self._number, self._visit_start, self._visit = number - 1, start, _Visit(0, 0, 0)
+            self._next = self._loader.submit(self._fetch, number)
+            self._advance()
+
+    def next_stop(self, first: int, wanted: int) -> int:
+        if not self.engine.wave:
+            return wanted
+        number, start = self._locate(first)
+        visit = self._plan(number)
+        return start + min(visit.tiles, _end_of_wave(wanted - start, self._shard_tiles[visit.shard], self.engine.wave))
 
     def train(self, first: int, stop: int) -> np.ndarray:
         """Ranges must follow one another."""

@@ -1,16 +1,19 @@
 """From one example's scores to its loss and the pull on each negative. `cuda_kernels/losses.cuh` is the twin.
 
-Both functions list the negatives that take part in `picked`, with their coefficients in `pulls`, and return
-(loss, how many were picked, the answer's coefficient). A negative that must be ignored scores -inf.
+StarSpace's two list the negatives that take part in `picked`, with their coefficients in `pulls`, and return
+(loss, how many were picked, the answer's coefficient). fastText's replace the scores with the coefficients, and
+return the loss. A negative that must be ignored scores -inf.
 """
 
 import numpy as np
 
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import inlined
-from embedgpu.compiled.simd import LANES, at_least, load, splat
+from embedgpu.compiled.simd import LANES, at_least, exp, load, splat, store, total
 
 IGNORED = np.float32(-np.inf)
+_ONE = np.float32(1)
+_LEAST_CHANCE = np.float32(1e-6)
 
 
 @inlined
@@ -52,3 +55,71 @@ def softmax(
     for i in range(rivals):
         pulls[i] /= mass
     return np.log(mass) + highest - answer, rivals, -rival_mass / mass
+
+
+@inlined
+def sigmoid(score: np.float32) -> np.float32:
+    return _ONE / (_ONE + np.exp(-score))
+
+
+@inlined
+def _sigmoids(scores: np.ndarray, count: int) -> None:
+    for first in range(0, count, LANES):
+        store(scores, first, exp(load(scores, first)))
+    for i in range(np.uint64(count)):
+        scores[i] = min(scores[i] / (_ONE + scores[i]), _ONE - _LEAST_CHANCE)
+
+
+@inlined
+def logistic_loss(pulls: np.ndarray, first: int, stop: int) -> np.float32:
+    """A pull is the chance that the model gave to the wrong side. One logarithm serves many of them."""
+    loss = 0.0
+    for start in range(first, stop, 2 * LANES):
+        chance = 1.0
+        for i in range(np.uint64(start), np.uint64(min(stop, start + 2 * LANES))):
+            chance *= max(_ONE - abs(pulls[i]), _LEAST_CHANCE)
+        loss -= np.log(chance)
+    return np.float32(loss)
+
+
+@inlined
+def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32) -> np.float32:
+    """The tile's negatives stand in for `wanted` of the example's own."""
+    usable = 0
+    for i in range(count):
+        usable += int(scores[i] != IGNORED)
+    _sigmoids(scores, count)
+    weight = wanted / np.float32(max(1, usable))
+    loss = weight * logistic_loss(scores, 0, count)
+    for i in range(np.uint64(count)):
+        scores[i] *= weight
+    return loss
+
+
+@inlined
+def one_vs_all(scores: np.ndarray, count: int, answers: np.ndarray, first_output: int) -> np.float32:
+    _sigmoids(scores, count)
+    for row in answers:
+        if scores[row - first_output] >= 0:  # A repeated answer counts once.
+            scores[row - first_output] -= _ONE
+    return logistic_loss(scores, 0, count)
+
+
+@inlined
+def full_softmax(scores: np.ndarray, count: int, answers: np.ndarray, first_output: int) -> np.float32:
+    highest, loss, masses = IGNORED, np.float32(0), splat(np.float32(0))
+    for i in range(np.uint64(count)):
+        highest = max(highest, scores[i])
+    for row in answers:
+        loss += highest - scores[row - first_output]
+    for i in range(count, count + LANES):
+        scores[i] = IGNORED
+    for first in range(0, count, LANES):
+        mass = exp(load(scores, first) + splat(-highest))
+        store(scores, first, mass)
+        masses += mass
+    for first in range(0, count, LANES):
+        store(scores, first, load(scores, first) * splat(np.float32(len(answers)) / total(masses)))
+    for row in answers:
+        scores[row - first_output] -= _ONE
+    return loss + np.float32(len(answers)) * np.log(total(masses))

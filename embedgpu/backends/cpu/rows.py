@@ -16,11 +16,16 @@ def prefetch_row(data: np.ndarray, row: int, width: int) -> None:
 
 
 @inlined
-def dot(data: np.ndarray, a: int, b: int, width: int) -> np.float32:
+def dot_across(first: np.ndarray, a: int, second: np.ndarray, b: int, width: int) -> np.float32:
     sums = splat(ZERO)
     for column in range(0, width, LANES):
-        sums += load(data, a + column) * load(data, b + column)
+        sums += load(first, a + column) * load(second, b + column)
     return total(sums)
+
+
+@inlined
+def dot(data: np.ndarray, a: int, b: int, width: int) -> np.float32:
+    return dot_across(data, a, data, b, width)
 
 
 @inlined

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from embedgpu.caches import cache_folder, is_writable
 from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
 
 log = logging.getLogger("embedgpu")
-COMPILE_OPTIONS = ("--std=c++17",)
+COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # The latter, for generic lambdas.
 OLDEST_CAPABILITY = 60
 WARP = 32
 _SPLITMIX_FIRST_OUTPUT = 0xE220A8397B1DCDAF
@@ -66,10 +67,15 @@ class Kernel:
         occupancy = self._cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return occupancy(self._function.kernel.ptr, threads, self._shared_bytes)
 
-    def launch(self, grid: int | tuple[int, int], threads: int, *arguments: Any) -> None:
+    def launch(self, grid: int | tuple[int, int], threads: int, *arguments: Any, together: bool = False) -> None:
+        """With `together`, the driver runs all blocks at once or refuses, so they may wait for one another."""
         packed = tuple(parameter.pack(value) for parameter, value in zip(self._parameters, arguments, strict=True))
-        blocks = (grid,) if isinstance(grid, int) else grid
-        if all(blocks):
+        blocks = (grid, 1) if isinstance(grid, int) else grid
+        if together:  # CuPy's own option for this would link against a library of the CUDA toolkit.
+            cuda, addresses = self._cupy.cuda, np.array([each.ctypes.data for each in packed], np.uint64)
+            shape, stream = (*blocks, 1, threads, 1, 1, self._shared_bytes), cuda.get_current_stream().ptr
+            cuda.driver.launchCooperativeKernel(self._function.kernel.ptr, *shape, stream, addresses.ctypes.data)
+        elif all(blocks):
             self._function(blocks, (threads,), packed, shared_mem=self._shared_bytes)
 
 
@@ -93,6 +99,7 @@ class Gpu:
             self.shared_per_block: int = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
             self.shared_per_multiprocessor: int = properties["sharedMemPerMultiprocessor"]
             self.l2_bytes: int = properties["l2CacheSize"]
+            self.bus_id: str = runtime.deviceGetPCIBusId(index)
             if self.capability < OLDEST_CAPABILITY:
                 raise DeviceError(
                     f"GPU {index} ({self.name}) has compute capability {self.capability / 10}, and "
@@ -136,6 +143,42 @@ class Gpu:
         """Hand back what CuPy's pool keeps of dropped arrays."""
         self.cupy.get_default_memory_pool().free_all_blocks()
 
+    def through_host(self, change: Callable[[np.ndarray], None]) -> Callable[[Any], None]:
+        """Make a function that changes a host array in place work on one of this GPU's."""
+        buffer = np.empty(0, np.uint8)
+
+        def change_on_host(array: Any) -> None:
+            nonlocal buffer
+            if array.nbytes > len(buffer):
+                buffer = self.pinned_bytes(array.nbytes + array.nbytes // 4)
+            change(copy := array.get(out=buffer[: array.nbytes].view(array.dtype).reshape(array.shape)))
+            array.set(copy)
+            self.cupy.cuda.get_current_stream().synchronize()
+
+        return change_on_host
+
+    def has_nccl(self) -> bool:
+        try:
+            return bool(importlib.import_module("cupy.cuda.nccl").get_version())
+        except Exception:  # Each release of CuPy reports the missing library in its own way.
+            return False
+
+    def nccl_token(self) -> Any:
+        return importlib.import_module("cupy.cuda.nccl").get_unique_id()
+
+    def nccl_adder(self, token: Any, rank: int, ranks: int) -> Callable[[Any], None]:
+        """A function that sums a float32 array, in place, over the processes that share `token`."""
+        nccl = importlib.import_module("cupy.cuda.nccl")
+        with self.active(), _explained(self.index, nccl.NcclError):
+            communicator = nccl.NcclCommunicator(ranks, token, rank)
+
+        def add_up(array: Any) -> None:
+            place, stream = array.data.ptr, self.cupy.cuda.get_current_stream().ptr
+            with _explained(self.index, nccl.NcclError):
+                communicator.allReduce(place, place, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
+
+        return add_up
+
     # These use copies and memsets only. CuPy's array operations would each compile a kernel of their own.
     def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Any:
         return self.cupy.empty(shape, dtype)
@@ -159,6 +202,11 @@ class Gpu:
 @functools.cache
 def _open_in_process(index: int, process: int) -> Gpu:
     return Gpu(index)
+
+
+def count_gpus() -> int:
+    with _explained(0, Exception):
+        return import_cupy().cuda.runtime.getDeviceCount()
 
 
 def open_gpu(index: int) -> Gpu:

@@ -1,10 +1,12 @@
-"""Hogwild training on a GPU. Corpus, tables and losses stay there; each slice is one launch."""
+"""Training on a GPU. Corpus, tables and losses stay there; each slice is one launch."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedgpu.backends.base import Replica
 from embedgpu.backends.gpu.device import Gpu
+from embedgpu.backends.gpu.replica import GpuReplica
 from embedgpu.backends.gpu.shape import Shape, choose_shape
 from embedgpu.corpus import Corpus
 from embedgpu.memory import require_memory
@@ -19,6 +21,7 @@ _USABLE_MEMORY_SHARE = 0.95
 _HOT_FREQUENCY = 1e-3
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
+_COUNTERS = 128  # See `Counter` in `waves.cuh`.
 
 
 class Weights(NamedTuple):
@@ -31,14 +34,21 @@ class Weights(NamedTuple):
     hot_rows: int
     rhs_offset: int
     sweep_quota: int
+    sums: Any
+    marks: Any
+    touched: Any
 
 
-def _row_states(job: Job, stale: int, rows: int) -> np.ndarray:
+def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndarray:
     """See `RowState`. A row's factor times its chance is the job's damping."""
-    factors = job.damping(stale)
-    chances = np.clip(MOST_WRITES_IN_FLIGHT / (max(stale, 1e-9) * job.profile.frequency), factors, 1)
-    states = np.zeros((rows, 4), np.float32)
-    states[:, :2] = 1
+    factors, chances = job.damping(stale, tile_size), MOST_WRITES_IN_FLIGHT / (max(stale, 1e-9) * job.profile.frequency)
+    chances = np.clip(chances, 0 if job.settings.is_fasttext else factors, 1)
+    if job.settings.scores_every_output:  # A tile writes each of them only once.
+        chances[job.is_output(tables.rhs_offset)] = 1
+    states = np.empty((len(tables.rows_of_both), 4), np.float32)
+    states[:] = job.undamped, 1, 0, 0
+    if job.squares is not None:
+        states[:, 2:] = job.squares
     states[job.profile.rows, :2] = np.stack([factors / chances, chances], axis=1)
     return states
 
@@ -51,77 +61,100 @@ def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
 
 class GpuEngine:
     def __init__(self, gpu: Gpu, job: Job, tables: Tables, shape: Shape | None = None) -> None:
-        self._gpu, self._tables = gpu, tables
+        self.gpu, self._tables = gpu, tables
         self.shape = shape = shape or choose_shape(job, gpu)
         self.tile_size, self._max_norm = shape.tile, job.settings.norm
+        self._capped_rows = 0 if job.settings.is_fasttext else tables.rows
         with gpu.active():
-            require_room(tables.rows, job.settings, gpu.free_memory(), f"GPU {gpu.index}")
+            require_room(tables.storage.shape[1], job.settings, gpu.free_memory(), f"GPU {gpu.index}")
             self._train = gpu.kernel("train.cu", "train", shape._asdict())
             self._cap_rows = gpu.kernel("train.cu", "cap_rows", shape._asdict())
             self._train.reserve_shared_memory(0 if shape.spill else shape.tile_bytes)
             self._blocks = self._count_blocks(job)
-            self.in_flight = self._blocks * shape.tile
+            self.in_flight, self.wave = self._blocks * shape.tile, self._blocks * shape.deterministic
             work = _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self._blocks) / job.floats_per_example(shape.tile)
             self.first_slice = max(self._blocks, int(work / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
             self._spill = self._allocate_spill()
-            self._cap_all_rows()
+            if job.squares is None:
+                self._cap_all_rows()
             gpu.cupy.cuda.Device().synchronize()
 
     def _count_blocks(self, job: Job) -> int:
-        resident = self._gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
+        resident = self.gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
         if self.shape.spill:
             resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
         return 1 if job.serial else max(1, min(resident, job.safe_width // self.shape.tile))
 
     def _allocate_spill(self) -> Any:
         size = self._blocks * self.shape.tile_bytes if self.shape.spill else 0
-        remedy = "Lower -negSearchLimit or -dim."
-        require_memory(size, self._gpu.free_memory(), "Scratch space", f"GPU {self._gpu.index}", remedy)
-        return self._gpu.empty(size // 4, np.float32)
+        remedy = "Use -loss ns, or lower -dim." if self.shape.objective else "Lower -negSearchLimit or -dim."
+        require_memory(size, self.gpu.free_memory(), "Scratch space", f"GPU {self.gpu.index}", remedy)
+        return self.gpu.empty(size // 4, np.float32)
 
     def _upload_weights(self, job: Job) -> Weights:
-        gpu, tables, profile = self._gpu, self._tables, job.profile
+        gpu, tables, profile = self.gpu, self._tables, job.profile
         rows = len(tables.rows_of_both)
         hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)][: self.in_flight]
+        swept, summed, sums_per_row = (
+            self._capped_rows and not self.wave,
+            rows if self.wave else 0,
+            -(-tables.dim // 4) * 4 + 4,
+        )
+        size, remedy = 8 * summed * (sums_per_row + 1) + tables.storage.nbytes, "Lower -dim, or use -device cpu."
+        require_memory(size, gpu.free_memory(), "A deterministic run on this table", f"GPU {gpu.index}", remedy)
         return Weights(
             table=gpu.upload(tables.storage),
-            row_states=gpu.upload(_row_states(job, self.in_flight - self.shape.tile, rows)),
-            sweep_order=gpu.upload(_sweep_order(hot, tables.rows)),
-            rows=tables.rows,
+            row_states=gpu.upload(_row_states(job, self.in_flight - self.shape.tile, self.shape.tile, tables)),
+            sweep_order=gpu.upload(_sweep_order(hot, tables.rows) if swept else np.empty(0, np.int32)),
+            sums=gpu.zeros((summed, sums_per_row), np.uint64),
+            marks=gpu.zeros(summed, np.uint32),
+            touched=gpu.empty(summed, np.int32),
+            rows=self._capped_rows,
             hot_rows=len(hot),
-            rhs_offset=rows - tables.rows,
+            rhs_offset=tables.rhs_offset,
             sweep_quota=max(1, int(self.shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24))),
         )
 
     def corpus_room(self, corpus: Corpus) -> int:
-        with self._gpu.active():
-            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory())
+        with self.gpu.active():
+            return int(_USABLE_MEMORY_SHARE * self.gpu.free_memory())
+
+    def epoch_seconds(self, job: Job) -> float:
+        work = job.census.examples * job.floats_per_example(self.tile_size)
+        return work / (_FLOATS_PER_SECOND * self.gpu.multiprocessors)
 
     def epochs_per_copy(self, job: Job) -> float:
-        work = job.census.examples * job.floats_per_example(self.tile_size)
-        return job.nbytes / _COPY_BYTES_PER_SECOND / (work / (_FLOATS_PER_SECOND * self._gpu.multiprocessors))
+        return job.nbytes / _COPY_BYTES_PER_SECOND / self.epoch_seconds(job)
 
     def host_buffer(self, size: int) -> np.ndarray:
-        with self._gpu.active():
-            return self._gpu.pinned_bytes(size)
+        with self.gpu.active():
+            return self.gpu.pinned_bytes(size)
 
     def stage(self, sampler: Sampler) -> Sampler:
-        with self._gpu.active(), self._copies:
-            staged = self._gpu.upload_fields(sampler)
+        with self.gpu.active(), self._copies:
+            staged = self.gpu.upload_fields(sampler)
             self._copies.synchronize()
         return staged
 
     def write_back(self) -> None:
-        with self._gpu.active():
-            self._cap_all_rows()
+        with self.gpu.active():
+            if not self.wave:  # A wave caps every row that it writes.
+                self._cap_all_rows()
             self._weights.table.get(out=self._tables.storage)
+
+    def squares(self) -> np.ndarray:
+        with self.gpu.active():
+            return np.ascontiguousarray(self._weights.row_states.get()[:, 2:])
+
+    def replica(self) -> Replica:
+        return GpuReplica(self.gpu, self._weights.table, self._weights.row_states, self._capped_rows, self._max_norm)
 
     def close(self) -> None:
         del self._weights, self._spill
-        with self._gpu.active():
-            self._gpu.release_memory()
+        with self.gpu.active():
+            self.gpu.release_memory()
 
     def _cap_all_rows(self) -> None:
         blocks = -(-self._weights.rows * self.shape.lanes // self.shape.threads)
@@ -129,8 +162,8 @@ class GpuEngine:
 
     def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
         epochs = staged.epochs_of(first, stop)
-        with self._gpu.active():
-            claimed, losses = self._gpu.zeros(1, np.uint64), self._gpu.zeros(len(epochs), np.float64)
-            arguments = staged, self._weights, rule, first, stop, epochs.start, claimed, losses, self._spill
-            self._train.launch(self._blocks, self.shape.threads, *arguments)
+        with self.gpu.active():
+            counters, losses = self.gpu.zeros(_COUNTERS, np.uint32), self.gpu.zeros(len(epochs), np.float64)
+            arguments = staged, self._weights, rule, first, stop, epochs.start, counters, losses, self._spill
+            self._train.launch(self._blocks, self.shape.threads, *arguments, together=self.wave > 0)
             return losses.get()

@@ -3,10 +3,12 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
+from embedgpu.sampling import OBJECTIVES
+from embedgpu.settings import Settings
 from embedgpu.tables import row_stride
-from embedgpu.training.plan import LARGEST_TILE, SMALLEST_TILE, Job
+from embedgpu.training.plan import LARGEST_TILE, LOSSES, SMALLEST_TILE, Job
 
-_STATIC_SHARED_BYTES = 1024 + 128  # What CUDA reserves for each block, and the kernel's own few words.
+_STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
 _LARGEST_BATCH = 256
 
@@ -35,21 +37,30 @@ class Shape(NamedTuple):
     blocks_per_multiprocessor: int  # What the compiler leaves registers for.
     vector_atomics: bool
     cosine: bool
-    softmax: bool
+    objective: int
+    loss: int
+    answers: int  # The most that an example has, in negative sampling.
+    subwords: bool
     adagrad: bool
     weighted: bool
     dropout: bool
     serial: bool
+    deterministic: bool
 
 
 def _power_of_two_from(value: float) -> int:
     return 1 << max(0, math.ceil(value) - 1).bit_length()
 
 
-def tile_bytes(dim: int, tile: int, negatives: int) -> int:
+def _most_answers(settings: Settings) -> int:
+    return 2 * settings.ws if settings.objective == "skipgram" and settings.loss == "ns" else 1
+
+
+def tile_bytes(settings: Settings, tile: int, negatives: int) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
-    per_bag = 16 * (-(-dim // 4) | 1) + _BAG_BYTES + 8
-    return -(-((2 * tile + negatives) * per_bag + 4 * tile * ((negatives | 1) + 2)) // 16) * 16
+    per_bag = 16 * (-(-settings.dim // 4) | 1) + _BAG_BYTES + 8
+    per_example = 4 * ((negatives | 1) + 2 + (3 + _most_answers(settings)) * settings.is_fasttext)
+    return -(-((2 * tile + negatives) * per_bag + tile * per_example) // 16) * 16
 
 
 def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
@@ -62,10 +73,13 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     preferred = int(min(LARGEST_TILE, max(SMALLEST_TILE, share / 2)))
     # So does one that waits for DRAM, where many small blocks hide each other's barriers.
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
-    if (beyond_l2 and negatives <= 2 * SMALLEST_TILE) or tile_bytes(settings.dim, preferred, negatives) > room:
+    # A tile of windows is half empty, and more of them must share the negatives.
+    if settings.is_unsupervised:
+        preferred = LARGEST_TILE
+    elif (beyond_l2 and negatives <= 2 * SMALLEST_TILE) or tile_bytes(settings, preferred, negatives) > room:
         preferred = SMALLEST_TILE
     tile = tuning.get("tile") or min(job.tile_size(preferred), _LARGEST_BATCH)
-    size = tile_bytes(settings.dim, tile, negatives)
+    size = tile_bytes(settings, tile, negatives)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(
@@ -88,10 +102,14 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
         blocks_per_multiprocessor=max(1, resident_threads // threads),
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
         cosine=settings.cosine,
-        softmax=settings.loss == "softmax",
+        objective=OBJECTIVES.index(settings.objective),
+        loss=LOSSES.index(settings.loss),
+        answers=_most_answers(settings),
+        subwords=job.lexicon.expanded > 0,
         adagrad=settings.adagrad,
         weighted=any(len(corpus.weights) > 0 for corpus in (job.corpus, job.validation) if corpus),
         dropout=settings.dropout_lhs > 0 or settings.dropout_rhs > 0,
         serial=job.serial,
+        deterministic=settings.deterministic,
     )
     return shape._replace(**tuning)

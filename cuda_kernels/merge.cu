@@ -1,0 +1,62 @@
+// Merging several processes' changes to their copies of the table. embedgpu/backends/cpu/replica.py is the twin.
+//
+// In each kernel a warp owns a row, and a thread every 32nd column of it. A block is only a group of warps.
+#include "warp.cuh"
+
+// A row's state is four floats, of which the last two are Adagrad's sums.
+struct Replica {
+    float* table;
+    float* states;
+    float* old_table;
+    float* old_states;
+    i64 width;
+};
+
+constexpr int EXTRAS = 4;  // After a row's change: those of its two sums, its squared length, and 0.
+
+__device__ inline int lane() { return threadIdx.x % 32; }
+
+extern "C" __global__ void find_changed(Replica replica, i64 rows, bool* changed) {
+    const i64 row = warp_index();
+    if (row >= rows) return;
+    bool differs = lane() < 2 && replica.states[4 * row + 2 + lane()] != replica.old_states[4 * row + 2 + lane()];
+    for (i64 i = row * replica.width + lane(); i < (row + 1) * replica.width; i += 32)
+        differs |= replica.table[i] != replica.old_table[i];
+    differs = __any_sync(WHOLE_WARP, differs);
+    if (lane() == 0) changed[row] = differs;
+}
+
+extern "C" __global__ void gather(Replica replica, const i64* rows, i64 count, float* changes) {
+    if (warp_index() >= count) return;
+    const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
+    float* change = changes + warp_index() * (width + EXTRAS);
+    float square = 0;
+    for (int column = lane(); column < width; column += 32) {
+        const float difference = replica.table[row * width + column] - replica.old_table[row * width + column];
+        change[column] = difference, square += difference * difference;
+    }
+    square = warp_sum(square);
+    if (lane() < 2) change[width + lane()] = replica.states[state] - replica.old_states[state];
+    if (lane() == 2 || lane() == 3) change[width + lane()] = lane() == 2 ? square : 0;
+}
+
+extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, const float* sums, i64 capped_rows,
+                                 float max_norm) {
+    if (warp_index() >= count) return;
+    const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
+    const float* change = sums + warp_index() * (width + EXTRAS);
+    float *now = replica.table + row * width, *old = replica.old_table + row * width;
+    float together = 0, square = 0;
+    for (int column = lane(); column < width; column += 32) together += change[column] * change[column];
+    together = warp_sum(together);
+    const float apart = change[width + 2], factor = together > apart ? apart / together : 1;
+    for (int column = lane(); column < width; column += 32) {
+        now[column] = old[column] + factor * change[column];
+        square += now[column] * now[column];
+    }
+    square = warp_sum(square);
+    const bool is_long = row < capped_rows && square > max_norm * max_norm;
+    const float shrinkage = is_long ? max_norm * fmaf(0, square, rsqrtf(square)) : 1;  // NaN after an overflow.
+    for (int column = lane(); column < width; column += 32) old[column] = now[column] *= shrinkage;
+    if (lane() < 2) replica.states[state] = replica.old_states[state] += change[width + lane()];
+}

@@ -1,0 +1,13 @@
+// What a whole warp does together.
+#pragma once
+#include "random.cuh"
+
+constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
+
+__device__ inline i64 warp_index() { return (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32; }
+
+template <class T>
+__device__ inline T warp_sum(T value) {
+    for (int step = 16; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
+    return value;
+}

@@ -1,0 +1,67 @@
+// Deterministic training goes in waves of one tile for each block. Between them, all blocks meet and commit the
+// wave's integer sums to the table. A team owns a row while committing.
+#pragma once
+#include "table.cuh"
+
+// Places among a launch's counters, which start at 0, each in a cache line of its own.
+enum Counter { CLAIMED = 0, ARRIVED = 32, TOUCHED = 64, TOUCHED_BY_ODD_WAVES = 96 };
+
+// Sums beyond this are about to wrap round, which would hide that the run has diverged.
+constexpr float LARGEST_SUM = 0x1p24f;
+
+__device__ inline void mark_touched(const Weights& weights, i64 row, u32* count) {
+    if (!__ldcg(weights.marks + row) && !atomicExch(weights.marks + row, 1)) weights.touched[atomicAdd(count, 1)] = row;
+}
+
+// A barrier for the whole grid, in two halves, with room between them for work that does not read the table.
+struct Meeting {
+    u32* arrived;
+    u32 expected = 0;
+
+    __device__ void arrive() {
+        __syncthreads();
+        expected += gridDim.x;
+        if (threadIdx.x == 0) __threadfence(), atomicAdd(arrived, 1);
+    }
+
+    __device__ void wait() const {
+        if (threadIdx.x == 0) {
+            while (int(*static_cast<volatile u32*>(arrived) - expected) < 0) {
+            }
+            __threadfence();
+        }
+        __syncthreads();
+    }
+};
+
+__device__ inline float as_float(u64 sum) {
+    const float value = __ll2float_rn(sum) * (1 / FIXED_POINT_UNIT);
+    return fabsf(value) < LARGEST_SUM ? value : __int_as_float(0x7FC00000);
+}
+
+__device__ inline void commit(const Weights& weights, float max_norm, u32 count) {
+    // Neighbours in the list go to different blocks, so that a short list still occupies them all.
+    for (u32 i = team_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += TEAMS * gridDim.x) {
+        const i64 row = i < count ? __ldcg(weights.touched + i) : -1;
+        u64* sums = weights.sums + row * SUMS_PER_ROW;
+        Vector vector;
+        float square = 0;
+        const bool has_square = ADAGRAD && row >= 0 && team_lane() < 2;
+        if (has_square)
+            square = __ldcg(row_state(weights, row).squares + team_lane()) + as_float(__ldcg(sums + 4 * CHUNKS + team_lane()));
+        if (row >= 0)
+            vector = read_vector([&](int chunk) {
+                const auto sum = [&](int component) { return as_float(__ldcg(sums + component * CHUNKS + chunk)); };
+                const float4 old = read_chunk(weights, row, chunk);
+                return float4{old.x + sum(0), old.y + sum(1), old.z + sum(2), old.w + sum(3)};
+            });
+        const float factor = shrinkage(vector.dot(vector), max_norm);
+        if (row < 0) continue;
+        for_my_chunks([&](int slot, int chunk) {
+            *chunk_address(weights, row, chunk) = (row < weights.rows ? factor : 1) * vector.chunks[slot];
+            for (int component = 0; component < 4; ++component) sums[component * CHUNKS + chunk] = 0;
+        });
+        if (has_square) row_state(weights, row).squares[team_lane()] = square, sums[4 * CHUNKS + team_lane()] = 0;
+        if (team_lane() == 0) weights.marks[row] = 0;
+    }
+}

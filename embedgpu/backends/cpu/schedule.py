@@ -1,0 +1,99 @@
+"""A thread's way through the tiles: hogwild, or in waves.
+
+The tiles of a wave all read the table before any writes it. Then each thread writes the rows that it owns, tile
+by tile in order, so the result is the same for any number of threads.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.backends.cpu.features import list_features
+from embedgpu.backends.cpu.step import differentiate, list_moves, project
+from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
+from embedgpu.backends.cpu.writing import apply_update, merge_copies
+from embedgpu.compiled.intrinsics import give_way, observe, synchronize
+from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.sampling import Sampler, draw_tile
+from embedgpu.training.plan import LOSS_GRID, Rule
+
+# Places in `Crew.counters`, a cache line or two apart.
+CLAIMED, ARRIVED, FEATURES_NEEDED, ABANDONED = 0, 16, 32, 48
+COUNTERS = 64
+_SPINS_BEFORE_GIVING_WAY = 2000
+
+
+class Crew(NamedTuple):
+    """The threads that work on a range of tiles."""
+
+    threads: int
+    wave: int  # Tiles; 0 for hogwild.
+    stop: int
+    first_epoch: int
+    counters: np.ndarray  # int64, 0 at first.
+    losses: np.ndarray  # float64 (threads, epochs and padding)
+
+
+@inlined
+def _wait_for_all(crew: Crew) -> None:
+    arrivals, spins = (synchronize(crew.counters, ARRIVED, 1) // crew.threads + 1) * crew.threads, 0
+    while observe(crew.counters, ARRIVED) < arrivals and not observe(crew.counters, ABANDONED):
+        spins += 1
+        give_way(spins > _SPINS_BEFORE_GIVING_WAY)
+
+
+@compiled
+def train_tiles(
+    sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Crew, thread: int,
+    first: int, tile: int,
+) -> tuple[int, int]:  # fmt: skip
+    """Train on the tiles from `first` on, starting with `tile`. In waves, all threads share `updates`.
+
+    If that is too small for a tile's features, returns the tile to go on with and their count. Otherwise 0 for it.
+    """
+    per_epoch, done, features = sampler.pair_tiles + sampler.word_tiles, 0, 0
+    merge_copies(weights, rule.max_norm, work.copies)
+    while first < crew.stop and not observe(crew.counters, ABANDONED):
+        end, loss = crew.stop, 0.0
+        if crew.wave:
+            place = first % per_epoch
+            end = min(end, first - place + min(per_epoch, (place // crew.wave + 1) * crew.wave))
+            tile = first + thread
+        while tile < end and not observe(crew.counters, ABANDONED):
+            out = update_at(updates, tile - first if crew.wave else 0)
+            draw_tile(sampler, tile, work.draws)
+            features = list_features(sampler, weights, rule, work, out)
+            if features:
+                break
+            rate = np.float32(rule.start_rate - tile * rule.rate_drop)
+            project(weights, rule, work, out)
+            tile_loss = differentiate(sampler, weights, rule, rate, work, out)
+            list_moves(sampler, weights.width, rule, rate, work, out)
+            if crew.wave:
+                loss += np.floor(tile_loss * LOSS_GRID + 0.5) / LOSS_GRID
+            else:
+                crew.losses[thread, tile // per_epoch - crew.first_epoch] += tile_loss
+                apply_update(weights, rule, work.copies, out, 0, 1)
+                done += 1
+                if done % weights.merge_interval == 0:
+                    merge_copies(weights, rule.max_norm, work.copies)
+            tile = first + crew.threads + synchronize(crew.counters, CLAIMED, 1)
+        if not crew.wave:
+            merge_copies(weights, rule.max_norm, work.copies)
+            return tile, features
+        if features:
+            synchronize(crew.counters, FEATURES_NEEDED, features)
+        _wait_for_all(crew)
+        features = observe(crew.counters, FEATURES_NEEDED)
+        if features:
+            return first, features
+        if observe(crew.counters, ABANDONED):
+            break
+        crew.losses[thread, first // per_epoch - crew.first_epoch] += loss
+        if thread == 0:
+            crew.counters[CLAIMED] = 0
+        for slot in range(end - first):
+            apply_update(weights, rule, work.copies, update_at(updates, slot), thread, crew.threads)
+        _wait_for_all(crew)
+        first = end
+    return crew.stop, 0

@@ -1,0 +1,114 @@
+"""The arrays that the CPU's step works on."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.backends.cpu.losses import IGNORED
+from embedgpu.compiled.jit import inlined
+from embedgpu.compiled.simd import LANES
+from embedgpu.sampling import Draws, Sampler
+from embedgpu.tables import aligned_zeros
+
+ROWS_AHEAD = 12  # Features whose rows are prefetched.
+LHS, RHS = 0, 1
+
+
+class Weights(NamedTuple):
+    """What all threads update. Rows are numbered through both tables."""
+
+    table: np.ndarray  # float32, flat.
+    squares: np.ndarray  # float32 (rows, 2): Adagrad's sum for each side.
+    slots: np.ndarray  # int16 (rows,): a hot row's place in `damping`, otherwise -1.
+    damping: np.ndarray  # float32
+    copied_rows: np.ndarray  # int64: the rows of the first slots, of which each thread has a copy.
+    width: int
+    rhs_offset: int  # The first row of the right-hand table.
+    merge_interval: int  # Tiles.
+
+
+class Copies(NamedTuple):
+    """A thread's own copies of the hottest rows, whose cache lines would otherwise bounce between all cores."""
+
+    values: np.ndarray  # float32, flat: the rows, and then the rows as they were at the last merge.
+    squares: np.ndarray  # float32 (2, rows, 2), likewise.
+    offset: int  # From the start of the table to the start of `values`, in floats, so one index reaches both.
+
+    @classmethod
+    def empty(cls, weights: Weights) -> "Copies":
+        values = aligned_zeros(2 * len(weights.copied_rows) * weights.width)
+        offset = (values.ctypes.data - weights.table.ctypes.data) // values.itemsize
+        return cls(values, np.zeros((2, len(weights.copied_rows), 2), np.float32), offset)
+
+
+class Update(NamedTuple):
+    """What a tile does to the table. A move steps the features of one bag against one of the vectors."""
+
+    # The tile's features after dropout, bag after bag.
+    rows: np.ndarray
+    offsets: np.ndarray  # Of each row in the flat table.
+    feature_weights: np.ndarray
+    vectors: np.ndarray  # Flat: one for each bag, and then one gradient for each example.
+    moves: np.ndarray  # int64 (moves + 1, 4): first feature, stop, side, offset of the vector. Side -1 ends the list.
+    forces: np.ndarray  # float32 (moves + 1, 2): the rate, and the energy that Adagrad adds.
+    slacks: np.ndarray  # float32, for each side: the factor on a hot row's damping.
+
+    @classmethod
+    def stack(cls, tiles: int, sampler: Sampler, width: int, features: int, serial: bool) -> "Update":
+        """Room for several tiles: each array has one more dimension."""
+        moves = sampler.bags + sampler.negatives * sampler.tile_size * serial + 1
+        return cls(
+            rows=np.zeros((tiles, features + ROWS_AHEAD), np.int64),
+            offsets=np.zeros((tiles, features + ROWS_AHEAD), np.int64),
+            feature_weights=np.empty((tiles, features + ROWS_AHEAD), np.float32),
+            vectors=aligned_zeros(tiles, (sampler.bags + sampler.tile_size + 4) * width),
+            moves=np.zeros((tiles, moves, 4), np.int64),
+            forces=np.zeros((tiles, moves, 2), np.float32),
+            slacks=np.ones((tiles, LANES), np.float32),
+        )
+
+
+@inlined
+def update_at(stack: Update, i: int) -> Update:
+    features = stack.rows[i], stack.offsets[i], stack.feature_weights[i]
+    return Update(*features, stack.vectors[i], stack.moves[i], stack.forces[i], stack.slacks[i])
+
+
+class Workspace(NamedTuple):
+    """One thread's scratch space."""
+
+    draws: Draws
+    copies: Copies
+    # Per bag.
+    bag_starts: np.ndarray
+    fingerprints: np.ndarray  # Equal for equal bags.
+    energies: np.ndarray  # Each vector's squared length divided by dim.
+    # One example at a time.
+    scores: np.ndarray
+    picked: np.ndarray
+    pulls: np.ndarray
+    # What the examples leave for the moves.
+    answer_pulls: np.ndarray  # 0 where there is no update.
+    push_counts: np.ndarray  # Per negative: how many examples push it,
+    pushers: np.ndarray  # their vectors,
+    pushes: np.ndarray  # how hard,
+    push_energies: np.ndarray  # and the sum of their energies.
+
+    @classmethod
+    def empty(cls, sampler: Sampler, weights: Weights) -> "Workspace":
+        size, negatives = sampler.tile_size, sampler.negatives
+        return cls(
+            draws=Draws.empty(sampler),
+            copies=Copies.empty(weights),
+            bag_starts=np.zeros(sampler.bags + 1, np.int64),
+            fingerprints=np.zeros(sampler.bags, np.uint32),
+            energies=np.zeros(sampler.bags + size, np.float32),
+            scores=np.full(negatives + 2 * LANES, IGNORED),
+            picked=np.zeros(negatives + 1, np.int64),
+            pulls=np.zeros(negatives + 1, np.float32),
+            answer_pulls=np.zeros(size, np.float32),
+            push_counts=np.zeros(negatives, np.int64),
+            pushers=np.zeros(negatives * (size + 1), np.int64),
+            pushes=np.zeros(negatives * (size + 1), np.float32),
+            push_energies=np.zeros(negatives, np.float32),
+        )

@@ -1,0 +1,75 @@
+"""The processes that train one model. Every one of them must make the same calls, in the same order."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from embedgpu.errors import SettingsError
+from embedgpu.text.source import Share
+
+T = TypeVar("T")
+
+
+class Group:
+    """This one is a process on its own. `mpi.py` has the other kind."""
+
+    is_distributed = False
+    share = Share()
+    local_rank = 0  # Among the processes on this host.
+    neighbours = 1  # The processes that may run on this one's cores, itself included.
+
+    @property
+    def leads(self) -> bool:
+        """The leader reports and saves."""
+        return self.share.number == 0
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def from_leader(self, make: Callable[[], T]) -> T:
+        return make()
+
+    def any(self, *flags: bool) -> list[bool]:
+        return list(flags)
+
+    def unite(self, marks: np.ndarray) -> np.ndarray:
+        """The places at which any process has a 1."""
+        return np.flatnonzero(marks)
+
+    def adder(self, gpu: Any) -> Callable[[Any], None]:
+        """A function that sums an array over the processes, in place: on the host, or on a `Gpu`."""
+        return lambda array: None
+
+
+@contextlib.contextmanager
+def joined(distributed: str) -> Iterator[Group]:
+    """If any process leaves this block with an error, all do."""
+    if not distributed:
+        yield Group()
+        return
+    try:
+        from embedgpu.distributed.mpi import MpiGroup
+    except (ImportError, RuntimeError, OSError) as error:
+        raise SettingsError(
+            f"-distributed mpi needs mpi4py and an MPI library: {str(error).splitlines()[0]}. Install embedgpu "
+            "with the extra `mpi`, and your cluster's MPI or `pip install mpich`."
+        ) from error
+    with MpiGroup() as group, contextlib.nullcontext() if group.leads else _only_warnings_about_data():
+        yield group
+
+
+@contextlib.contextmanager
+def _only_warnings_about_data() -> Iterator[None]:
+    """The leader says all the rest, but has not seen this process's lines."""
+    wanted = {"embedgpu": logging.ERROR, "embedgpu.timing": logging.ERROR, "embedgpu.data": logging.WARNING}
+    previous = {name: logging.getLogger(name).level for name in wanted}
+    try:
+        for name, level in wanted.items():
+            logging.getLogger(name).setLevel(level)
+        yield
+    finally:
+        for name, level in previous.items():
+            logging.getLogger(name).setLevel(level)

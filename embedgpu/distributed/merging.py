@@ -1,0 +1,68 @@
+"""Training on one part of the data, and merging with the other processes several times an epoch."""
+
+import logging
+import math
+import time
+
+import numpy as np
+
+from embedgpu.backends.base import CHANGE_EXTRAS
+from embedgpu.distributed.group import Group
+from embedgpu.memory import format_size
+from embedgpu.sampling import Census
+from embedgpu.tables import row_stride
+from embedgpu.training.loop import Paced
+
+log = logging.getLogger("embedgpu.timing")
+FEWEST_MERGES_PER_EPOCH = 4
+FEWEST_MERGES = 16
+_LONGEST_ROUND_SECONDS = 2  # By estimate. A run can stop, or write a checkpoint, only between rounds.
+
+
+class MergingTrainer:
+    """To the epoch loop, each round of training and merging is one tile."""
+
+    first_slice = fewest_tiles = 1
+
+    def __init__(self, inner: Paced, group: Group) -> None:
+        self._inner, self._group, self.job, self.engine = inner, group, inner.job, inner.engine
+        self.census = Census(*map(sum, zip(*group.gather(inner.census), strict=True)))
+        by_time = max(group.gather(inner.engine.epoch_seconds(inner.job))) / _LONGEST_ROUND_SECONDS
+        self.tiles = math.ceil(max(FEWEST_MERGES_PER_EPOCH, FEWEST_MERGES / self.job.settings.epoch, by_time))
+        self._replica, self._add_up = inner.engine.replica(), group.adder(inner.engine.gpu)
+        self._merges = self._merged_rows = 0
+        self._seconds = 0.0
+
+    def _first_tile(self, round_number: int) -> int:
+        return round_number * self._inner.tiles // self.tiles
+
+    def seek(self, tile: int) -> None:
+        self._inner.seek(self._first_tile(tile))
+
+    def next_stop(self, first: int, wanted: int) -> int:
+        return first + 1
+
+    def train(self, first: int, stop: int) -> np.ndarray:
+        tile, end, loss = self._first_tile(first), self._first_tile(stop), 0.0
+        while tile < end:
+            until = min(end, self._inner.next_stop(tile, tile + self._inner.first_slice))
+            loss, tile = loss + float(self._inner.train(tile, until).sum()), until
+        start = time.perf_counter()
+        rows = self._group.unite(self._replica.changed_rows())
+        self._replica.merge(rows, self._add_up)
+        self._merges, self._merged_rows = self._merges + 1, self._merged_rows + len(rows)
+        self._seconds += time.perf_counter() - start
+        return np.array([sum(self._group.gather(loss))])
+
+    def validate(self) -> float:
+        return self._group.from_leader(self._inner.validate)
+
+    def close(self) -> None:
+        if self._merges:
+            rows = self._merged_rows // self._merges
+            size = format_size(4 * rows * (row_stride(self.job.settings.dim) + CHANGE_EXTRAS))
+            log.debug(
+                f"{self._merges:,} merges of {rows:,} rows ({size}) on average, with waiting: {self._seconds:.3f} s"
+            )
+        del self._replica, self._add_up
+        self._inner.close()

@@ -1,0 +1,82 @@
+"""A checkpoint: a safetensors model, with the optimiser's state and the run's position beside it."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu import atomic
+from embedgpu.errors import ModelFileError
+from embedgpu.formats import framing, tensors
+from embedgpu.formats.contents import Damaged
+from embedgpu.history import Position
+from embedgpu.mapping import map_file
+from embedgpu.model_data import ModelData
+from embedgpu.settings import FilePath
+
+VERSION = 1
+_KIND = "embedgpu_checkpoint"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is kept as JSON."""
+
+    flags: dict  # The settings that decide the result.
+    data: list  # For each process, a digest of its examples.
+    layouts: list  # For each process: the device's name, the tile size, the wave, and the tiles in an epoch.
+    history: list
+    finished: bool
+    best_epoch: int  # With -keepBest, otherwise -1.
+
+
+class Checkpoint(NamedTuple):
+    record: Record
+    position: Position
+    storage: np.ndarray  # Like `Tables.storage`, without padding.
+    squares: np.ndarray
+    best: np.ndarray | None  # Like `Tables.rows_of_both`.
+
+
+def write(
+    path: FilePath, model: ModelData, record: Record, position: Position, squares: np.ndarray, best: np.ndarray | None
+) -> None:
+    arrays = {"squares": squares} | ({} if best is None else {"best": best})
+    description = {"version": VERSION, "record": asdict(record), "position": asdict(position)}
+    atomic.write_files({path: tensors.pieces(model, 1, arrays, {_KIND: description})})
+
+
+def _typed(kind: Any, values: dict[str, Any]) -> Any:
+    if not all(isinstance(values[each.name], each.type) for each in fields(kind)):  # type: ignore[arg-type]
+        raise TypeError
+    return kind(**values)
+
+
+def _parse(data: np.ndarray) -> Checkpoint:
+    if not framing.recognises(data[:16].tobytes()) or _KIND not in (framed := framing.Framed(data)).metadata:
+        raise Damaged("it is not a checkpoint")
+    with framing.as_damage():
+        description = json.loads(framed.metadata[_KIND])
+        if description["version"] > VERSION:
+            raise Damaged(f"it has format version {description['version']}, from a later embedgpu. Upgrade to read it")
+        record, position = _typed(Record, description["record"]), _typed(Position, description["position"])
+        history = [(float(error), None if other is None else float(other)) for error, other in record.history]
+        if not (0 <= position.tile // position.tiles == len(history) > record.best_epoch and record.layouts[0][0]):
+            raise ValueError
+    storage, squares = tensors.read(data).tables.storage, framed.tensor("squares", np.float32, 2)
+    best = framed.tensor("best", np.float32, 2) if record.best_epoch >= 0 else None
+    rows = len(storage) * storage.shape[1]
+    if squares.shape != (rows, 2) or (best is not None and best.shape != (rows, storage.shape[2])):
+        raise Damaged("its tensors do not fit together")
+    return Checkpoint(record, position, storage, squares, best)
+
+
+def read(path: FilePath) -> Checkpoint:
+    try:
+        with Path(path).open("rb") as file:
+            return _parse(map_file(file) if Path(path).stat().st_size else np.empty(0, np.uint8))
+    except (Damaged, OSError, IndexError, ZeroDivisionError) as error:
+        cause = error if isinstance(error, Damaged) else getattr(error, "strerror", "its header is damaged")
+        raise ModelFileError(f"-checkpoint '{path}' cannot be used: {cause}.") from error

@@ -1,0 +1,109 @@
+"""fastText's unquantised `.bin`. Nothing follows its last matrix, since gensim refuses a file that goes on."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embedgpu.dictionary import Dictionary
+from embedgpu.fasttext_options import implied_settings
+from embedgpu.formats import contents
+from embedgpu.formats.binary import Cursor, packed_entries
+from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.model_data import ModelData
+from embedgpu.parallel import chunks
+from embedgpu.tables import Tables
+
+MAGIC = struct.pack("<i", 793712314)
+_VERSION = 12
+_INTEGERS = (
+    "dim",
+    "ws",
+    "epoch",
+    "min_count",
+    "neg_search_limit",
+    "ngrams",
+    "loss",
+    "objective",
+    "bucket",
+    "minn",
+    "maxn",
+)
+_HEADER = struct.Struct("<i12id")  # The version, those integers, lrUpdateRate and t.
+_SIZES = struct.Struct("<iiiqq")  # Symbols, words, labels, tokens, and the buckets left by pruning or -1.
+_MATRIX = struct.Struct("<?qq")  # Whether it is quantised, rows, columns.
+_NUMBERED = {"loss": (None, "hs", "ns", "softmax", "ova"), "objective": (None, "cbow", "skipgram", "supervised")}
+_USUAL_RATE_UPDATE = 100
+_FLOATS_PER_PIECE = 1 << 20
+
+
+def _matrix(*parts: np.ndarray) -> Iterator[Any]:
+    yield _MATRIX.pack(False, sum(map(len, parts)), parts[0].shape[1])
+    for rows in parts:
+        for part in chunks(len(rows), _FLOATS_PER_PIECE // rows.shape[1]):
+            yield np.ascontiguousarray(rows[part]).data.cast("B")
+
+
+def pieces(model: ModelData, threads: int) -> Iterator[Any]:
+    dictionary, stored = model.dictionary, model.settings.stored() | {"bucket": model.settings.ngram_rows}
+    integers = (_NUMBERED[name].index(stored[name]) if name in _NUMBERED else stored[name] for name in _INTEGERS)
+    yield MAGIC + _HEADER.pack(_VERSION, *integers, _USUAL_RATE_UPDATE, stored["t"])
+    yield _SIZES.pack(len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count, -1)
+    yield packed_entries(dictionary)
+    yield from _matrix(model.tables.lhs[: dictionary.word_count], model.tables.lhs[len(dictionary) :])
+    yield from _matrix(model.output_rows()[1])
+
+
+def _read_matrix(cursor: Cursor, rows: int, dim: int) -> np.ndarray:
+    if cursor.unpack(_MATRIX)[1:] != (rows, dim):
+        raise Damaged(f"a matrix does not have the {rows} rows of {dim} that its header calls for")
+    if cursor.remaining < 4 * rows * dim:
+        raise Damaged("it is cut short in a matrix")
+    cursor.position += 4 * rows * dim
+    return cursor.data[cursor.position - 4 * rows * dim : cursor.position].view("<f4").reshape(rows, dim)
+
+
+def _read_settings(cursor: Cursor) -> dict[str, Any]:
+    version, *integers, _, threshold = cursor.unpack(_HEADER)
+    if version not in (_VERSION - 1, _VERSION):
+        raise Damaged(f"it has fastText's format version {version}, and only {_VERSION - 1} and {_VERSION} are known")
+    stored: dict[str, Any] = dict(zip(_INTEGERS, integers, strict=True))
+    for name, choices in _NUMBERED.items():
+        if not 0 < stored[name] < len(choices):
+            raise Damaged("its header is damaged")
+        stored[name] = choices[stored[name]]
+    # fastText accepts less, and does not use it or takes it for the least.
+    for name, least in (("ws", 1), ("min_count", 0), ("neg_search_limit", 1), ("ngrams", 1), ("minn", 0), ("maxn", 0)):
+        stored[name] = max(least, stored[name])
+    if stored["objective"] != "supervised":
+        stored["ngrams"] = 1
+    elif version < _VERSION:
+        stored["maxn"] = 0
+    fixed = {"file_format": "fastText", "tokenizer": "space", "share_emb": True, "use_weight": False, "t": threshold}
+    return implied_settings(stored["objective"]) | stored | fixed
+
+
+def read(data: np.ndarray) -> Contents:
+    stored = _read_settings(cursor := Cursor(data, len(MAGIC)))
+    settings = contents.checked_settings(stored)
+    size, words, labels, token_count, pruned = cursor.unpack(_SIZES)
+    if min(words, labels) < 0 or not 0 < size == words + labels:
+        raise Damaged("its header is damaged")
+    symbols, counts, types = cursor.entries(size)
+    if pruned >= 0 or cursor.peek(1) == b"\1":
+        raise Damaged("it is quantised, which is left out. Give the unquantised .bin that it was made from")
+    if not np.array_equal(types, np.arange(size) >= words):
+        raise Damaged("its dictionary is damaged")
+    inputs = _read_matrix(cursor, words + settings.bucket, settings.dim)
+    outputs = _read_matrix(cursor, words if settings.is_unsupervised else labels, settings.dim)
+    rows, appended = size + settings.ngram_rows, words * settings.is_unsupervised
+    table = (storage := contents.empty_storage(1, rows + appended, settings.dim))[0]
+    table[:words], table[size:rows] = inputs[:words], inputs[words : words + settings.ngram_rows]
+    if settings.is_unsupervised:
+        table[words:size], table[rows:] = 0, outputs
+    else:
+        table[words:size] = outputs
+    return Contents(
+        stored, Dictionary(symbols, counts, words, token_count), Tables(storage, settings.dim, appended), []
+    )

@@ -1,0 +1,127 @@
+"""Writing a run's checkpoints, and carrying on from one only if it is of the same run."""
+
+import hashlib
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.corpus import Corpus
+from embedgpu.distributed.group import Group
+from embedgpu.errors import SettingsError
+from embedgpu.formats import checkpoint, framing
+from embedgpu.formats.checkpoint import Checkpoint, Record
+from embedgpu.history import Epoch, Position
+from embedgpu.model_data import ModelData
+from embedgpu.parallel import chunks, ordered_map, usable_threads
+from embedgpu.settings import Settings
+from embedgpu.timing import phase
+
+log = logging.getLogger("embedgpu")
+_DIGESTED_AT_ONCE = 1 << 22
+
+
+class Best(NamedTuple):
+    """The epoch with the lowest validation error so far, and its rows."""
+
+    epoch: Epoch
+    rows: np.ndarray
+
+
+def _flags(settings: Settings) -> dict[str, Any]:
+    return settings.stored() | {"validation_patience": settings.validation_patience, "keep_best": settings.keep_best}
+
+
+def _digest(model: ModelData, corpus: Corpus, validation: Corpus | None) -> str:
+    arrays = [*framing.dictionary_tensors(model.dictionary).values(), *corpus, *(validation or ())]
+    pieces = (array[part] for array in arrays for part in chunks(len(array), _DIGESTED_AT_ONCE))
+    digests = ordered_map(
+        lambda piece: hashlib.sha256(piece.data).digest(), pieces, usable_threads(model.settings.thread)
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def check_checkpoint(settings: Settings) -> None:
+    """Before any work: no unfinished run is overwritten."""
+    if settings.resume and not settings.checkpoint:
+        raise SettingsError("-resume needs -checkpoint, the file to carry on from.")
+    if settings.checkpoint and Path(settings.checkpoint).exists():
+        finished = checkpoint.read(settings.checkpoint).record.finished
+        if not (finished or settings.resume):
+            raise SettingsError(
+                f"'{settings.checkpoint}' holds an unfinished run. Add -resume 1, or delete it to start anew."
+            )
+
+
+class Checkpoints:
+    def __init__(self, model: ModelData, corpus: Corpus, validation: Corpus | None, group: Group) -> None:
+        assert model.settings.checkpoint
+        self._model, self._group, self._path = model, group, model.settings.checkpoint
+        with phase("digesting the data"):
+            self._data = group.gather(_digest(model, corpus, validation))
+        self._layouts: list[list[Any]] = []
+        self._last = self._read() if model.settings.resume else None
+
+    def _refusal(self, reason: str) -> SettingsError:
+        return SettingsError(f"Cannot resume from '{self._path}': {reason}.")
+
+    def _read(self) -> Checkpoint | None:
+        found = self._group.gather(Path(self._path).exists())
+        if not any(found):
+            log.warning(f"there is no checkpoint '{self._path}' yet, so training starts from the beginning")
+            return None
+        if not all(found):
+            raise self._refusal(f"rank {found.index(False)} does not see it. Put it on a shared file system")
+        last, settings = checkpoint.read(self._path), self._model.settings
+        if (objective := last.record.flags.get("objective", "starspace")) != settings.objective:
+            raise self._refusal(f"it is of a {objective} run")
+        for name, value in _flags(settings).items():
+            if (then := last.record.flags.get(name, value)) != value:
+                raise self._refusal(f"it has {settings.flag_of(name)} {then}, and this run has {value}")
+        if len(last.record.data) != len(self._data):
+            raise self._refusal(f"{len(last.record.data)} processes wrote it, and this run has {len(self._data)}")
+        if last.record.data != self._data:
+            raise self._refusal("it was trained or validated on other data")
+        return last
+
+    @property
+    def device(self) -> str | None:
+        """The kind of device that a deterministic run must go on with, where `auto` would choose."""
+        if not (self._last and self._model.settings.deterministic and self._model.settings.device == "auto"):
+            return None
+        return "cpu" if self._last.record.layouts[self._group.share.number][0] == "CPU" else "gpu"
+
+    def restore(self) -> tuple[np.ndarray | None, Best | None]:
+        """Put the checkpoint's tables and history in the model. Returns Adagrad's sums and the best epoch."""
+        if not (last := self._last):
+            return None, None
+        model = self._model
+        model.tables.storage[:, :, : model.settings.dim] = last.storage
+        model.history[:] = [Epoch(index, *errors) for index, errors in enumerate(last.record.history)]
+        best = None if last.best is None else Best(model.history[last.record.best_epoch], np.array(last.best))
+        return np.array(last.squares), best
+
+    def position(self, layout: list[Any], tiles: int) -> Position | None:
+        """Where to go on, in a run with so many tiles an epoch. None if the run had finished."""
+        self._layouts, last, self._last = self._group.gather(layout), self._last, None
+        if not last:
+            return Position(tiles=tiles)
+        if last.record.finished:
+            log.info(f"the run in '{self._path}' had finished")
+            return None
+        for then, now in zip(last.record.layouts, self._layouts, strict=True):
+            if self._model.settings.deterministic and (then != now or tiles != last.position.tiles):
+                place = f"on the {then[0]}, and this one is on the {now[0]}" if then[0] != now[0] else "in other waves"
+                raise self._refusal(f"that deterministic run trained {place}, which would give other bytes")
+        log.info(f"resuming from '{self._path}' after {last.position.tile / last.position.tiles:.4g} epochs")
+        return replace(last.position, tile=last.position.tile * tiles // last.position.tiles, tiles=tiles)
+
+    @phase("writing the checkpoint")
+    def write(self, position: Position, finished: bool, squares: np.ndarray, best: Best | None) -> None:
+        model = self._model
+        history = [(epoch.train_error, epoch.validation_error) for epoch in model.history]
+        best_epoch = best.epoch.index if best else -1
+        record = Record(_flags(model.settings), self._data, self._layouts, history, finished, best_epoch)
+        checkpoint.write(self._path, model, record, position, squares, best.rows if best else None)
