@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # cuda12, cuda13, or nothing where there is no NVIDIA driver.
 CUDA ?= $(shell $(PYTHON) -I embedgpu/backends/gpu/driver.py)
+# A further extra: `make test MORE=peers` also tests against the real fastText.
+MORE ?=
 comma := ,
 
 .PHONY: demo test
@@ -14,5 +16,5 @@ test: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable '.[test$(addprefix $(comma),$(CUDA))]'
+	$(VENV)/bin/pip install --quiet --editable '.[test$(addprefix $(comma),$(CUDA))$(addprefix $(comma),$(MORE))]'
 	touch $@

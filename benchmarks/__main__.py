@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import embedgpu
-from benchmarks import ceiling, commands, pytorch, quality, scale, search
+from benchmarks import ceiling, commands, fasttext, parallel, pytorch, quality, scale, search
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
@@ -18,6 +18,12 @@ from embedgpu.parallel import available_cores
 SUITES = {
     "tasks": quality.embedgpu_tasks,
     "starspace": quality.starspace_tasks,
+    "fasttext": fasttext.quality,
+    "fasttext_speed": fasttext.speed,
+    "subwords": fasttext.subwords,
+    "deterministic": parallel.deterministic,
+    "ranks": parallel.ranks,
+    "scaling": parallel.rank_scaling,
     "commands": commands.whole_commands,
     "threads": commands.thread_scaling,
     "pytorch": pytorch.time_to_floor,
@@ -67,7 +73,7 @@ def main() -> int:
             tasks, binary = [TASKS[name] for name in options.tasks], options.starspace and options.starspace.resolve()
             for row in SUITES[suite](Bench(options.data, Path(scratch), tasks, devices, binary, available_cores())):
                 print(json.dumps({"suite": suite, **row}), flush=True)
-                failed |= suite == "tasks" and not row.get("holds", True)
+                failed |= not row.get("holds", True)
     return int(failed)
 
 

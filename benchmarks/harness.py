@@ -1,5 +1,7 @@
 """What the suites share: where things are, timing a command, and scoring in parallel."""
 
+import logging
+import math
 import multiprocessing
 import os
 import re
@@ -70,6 +72,21 @@ def timed(*command: object, env: Mapping[str, str] | None = None, expect: int = 
 def train(bench: Bench, task: Task, model: Path, *more: object) -> Run:
     files = "-trainFile", task.train_file(bench.data), "-model", model
     return timed(*EMBEDGPU, "train", *files, *task.flags.split(), "-thread", bench.threads, *more)
+
+
+class LoopTimer(logging.Handler):
+    """Hears how long the latest training loop in this process took."""
+
+    seconds = math.nan
+
+    def __init__(self) -> None:
+        super().__init__()
+        logging.getLogger("embedgpu.timing").setLevel(logging.DEBUG)
+        logging.getLogger("embedgpu.timing").handlers[:] = [self]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if match := re.fullmatch(r"training: (\S+) s", record.getMessage()):
+            self.seconds = float(match[1])
 
 
 def seconds_of(work: Callable[[], object], repeats: int = 3) -> float:

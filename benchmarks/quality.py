@@ -5,15 +5,15 @@ from statistics import median
 
 from benchmarks import starspace
 from benchmarks.harness import Bench, Row, in_processes, train
-from benchmarks.referee import score_tsv
+from benchmarks.referee import score_file, score_tsv
 
 SEEDS = (0, 1, 2)
 
 
-def _with_scores(bench: Bench, rows: list[Row]) -> Iterator[Row]:
+def with_scores(bench: Bench, rows: list[Row]) -> Iterator[Row]:
     by_name = {task.name: task for task in bench.tasks}
     calls = [(by_name[row["task"]], bench.data, model) for row in rows for model in row["models"]]
-    scores = iter(in_processes(score_tsv, calls))
+    scores = iter(in_processes(score_file, calls))
     for row in rows:
         own = [round(next(scores), 4) for _ in row.pop("models")]
         floor = by_name[row["task"]].floor
@@ -49,7 +49,7 @@ def embedgpu_tasks(bench: Bench) -> Iterator[Row]:
             auto = train(bench, task, bench.scratch / "auto")
             chosen = "gpu" if "using GPU" in auto.log else "cpu"
             yield {"task": task.name, "trainer": "auto", "command_s": auto.seconds, "chose": chosen}
-    yield from _with_scores(bench, rows)
+    yield from with_scores(bench, rows)
 
 
 def starspace_tasks(bench: Bench) -> Iterator[Row]:

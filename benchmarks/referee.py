@@ -5,7 +5,7 @@ to the answer does not compete; any other tie counts against the model.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,18 @@ from benchmarks.tasks import Task
 
 Bag = tuple[tuple[int, float], ...]
 _QUERIES_AT_ONCE = 1000
+
+
+def word_similarity(ratings: Path, rows: Mapping[bytes, int], table: np.ndarray) -> float:
+    """Spearman's correlation, over the rated pairs whose words both have rows."""
+    ours, theirs = [], []
+    for line in ratings.read_bytes().lower().splitlines():
+        *words, rating = line.split()
+        if all(word in rows for word in words):
+            a, b = (table[rows[word]] for word in words)
+            ours.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+            theirs.append(float(rating))
+    return float(stats.spearmanr(ours, theirs).statistic)
 
 
 class Referee:
@@ -30,14 +42,7 @@ class Referee:
         return self._word_similarity() if self.task.metric == "wordsim353" else self._hits()
 
     def _word_similarity(self) -> float:
-        ours, theirs = [], []
-        for line in (self.data / "word_eval" / "wordsim353.tsv").read_bytes().lower().splitlines():
-            *words, rating = line.split()
-            if all(word in self.rows for word in words):
-                a, b = (self.table[self.rows[word]] for word in words)
-                ours.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
-                theirs.append(float(rating))
-        return float(stats.spearmanr(ours, theirs).statistic)
+        return word_similarity(self.data / "word_eval" / "wordsim353.tsv", self.rows, self.table)
 
     def _bag(self, text: bytes) -> Bag:
         features = []
@@ -98,6 +103,14 @@ class Referee:
 
 def score_vectors(task: Task, data: Path, symbols: list[bytes], table: np.ndarray) -> float:
     return Referee(task, data, symbols, table).score()
+
+
+def score_file(task: Task, data: Path, path: Path) -> float:
+    """A TSV, or the `symbols` and `table` of a NumPy archive."""
+    if path.suffix == ".tsv":
+        return score_tsv(task, data, path)
+    with np.load(path) as archive:
+        return score_vectors(task, data, archive["symbols"].tobytes().split(b"\n"), archive["table"])
 
 
 def score_tsv(task: Task, data: Path, path: Path) -> float:

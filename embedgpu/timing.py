@@ -12,4 +12,4 @@ log = logging.getLogger("embedgpu.timing")
 def phase(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    log.debug(f"{name}: {time.perf_counter() - start:.3f} s")
+    log.debug(f"{name}: {time.perf_counter() - start:.4f} s")

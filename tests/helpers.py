@@ -9,7 +9,7 @@ import numpy as np
 
 from embedgpu.formats import files
 from embedgpu.model_data import ModelData
-from embedgpu.settings import Settings
+from embedgpu.settings import make_settings
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
 
@@ -44,8 +44,8 @@ def read(text, **settings):
     """An untrained model and the corpus of a text."""
     path = Path("input.txt")
     path.write_bytes(text.encode() if isinstance(text, str) else text)
-    dictionary, corpus = read_training_data(Source.single(path), Settings(**settings))
-    return ModelData.untrained(Settings(**settings), dictionary), corpus
+    dictionary, corpus = read_training_data(Source.single(path), make_settings(settings))
+    return ModelData.untrained(make_settings(settings), dictionary), corpus
 
 
 def load(path, **given):

@@ -69,3 +69,48 @@ def survives_dropout(key, place, chance):
     state = (key + place * 0x9E3779B9) % 2**32
     state = (state ^ state >> 16) * 0x7FEB352D % 2**32
     return (state ^ state >> 15) * 0x846CA68B % 2**32 >= int(chance * 2**32)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+class FastTextTrainer:
+    """fastText's losses and plain SGD, for examples that all read the table before any writes it. Bags are rows."""
+
+    def __init__(self, tables, settings):
+        self.settings, self.table = settings, tables.rows_of_both[:, : settings.dim].astype(float)
+
+    def _pulls(self, hidden, answers, negatives):
+        """The loss, and its derivative by the score of each (row, coefficient)."""
+        scores, own = self.table[negatives] @ hidden, self.table[answers] @ hidden
+        if self.settings.loss == "softmax":
+            log_mass = np.logaddexp.reduce(scores)
+            pulls = [*zip(negatives, len(answers) * np.exp(scores - log_mass), strict=True)]
+            return (log_mass - own).sum(), pulls + [(row, -1) for row in answers]
+        if self.settings.loss == "ova":
+            truth = np.isin(negatives, answers)
+            return np.logaddexp(0, np.where(truth, -scores, scores)).sum(), [
+                *zip(negatives, sigmoid(scores) - truth, strict=True)
+            ]
+        rivals = [(row, score) for row, score in zip(negatives, scores, strict=True) if [row] != answers]
+        weight = self.settings.neg_search_limit * len(answers) / max(1, len(rivals))
+        loss = np.logaddexp(0, -own).sum() + weight * sum(np.logaddexp(0, score) for _, score in rivals)
+        return loss, [
+            *zip(answers, sigmoid(own) - 1, strict=True),
+            *((row, weight * sigmoid(score)) for row, score in rivals),
+        ]
+
+    def batch(self, pairs, negatives, rate):
+        total, change = 0.0, np.zeros_like(self.table)
+        for inputs, answers in pairs:
+            if inputs and answers:
+                hidden = self.table[inputs].mean(axis=0)
+                loss, pulls = self._pulls(hidden, answers, negatives)
+                total += loss
+                gradient = sum(pull * self.table[row] for row, pull in pulls)
+                np.add.at(change, inputs, gradient / (len(inputs) if self.settings.objective == "supervised" else 1))
+                for row, pull in pulls:
+                    change[row] += pull * hidden
+        self.table -= rate * change
+        return total

@@ -5,7 +5,9 @@ import pytest
 from draws import cpu_draws, gpu_draws, tile_of
 from helpers import bag, lines_of, read, symbols, topic_lines
 
+from embedgpu.fasttext_options import settings_for
 from embedgpu.sampling import Sampler
+from embedgpu.training.fit import plan_job
 
 
 def epoch_of(text, epoch=0, tile=7, **settings):
@@ -98,3 +100,16 @@ def test_both_backends_draw_alike(mode, file_format):
             assert bag(corpus, actual) == bag(corpus, expected)
             if bag(corpus, expected):
                 assert (actual[0], on_gpu.dropout_keys[index]) == (expected[0], on_cpu.dropout_keys[index])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loss", ["ns", "ova"])
+@pytest.mark.parametrize("objective", ["supervised", "skipgram", "cbow"])
+def test_both_backends_draw_alike_for_fasttext(objective, loss):
+    options = {"loss": loss, "min_count": 1, "maxn": 0} | ({} if objective == "supervised" else {"t": 0.01})
+    model, corpus = read(topic_lines(45, 0, labels=3, length=20), **settings_for(objective, options))
+    sampler = plan_job(model, corpus).sampler(corpus, 13)
+    for number in range(2 * sampler.tiles):
+        draws = cpu_draws(sampler, number), gpu_draws(sampler, number)
+        on_cpu, on_gpu = ([[*range(a, b), *range(c, d)] for a, b, c, d in each.spans] for each in draws)
+        assert on_cpu == on_gpu and any(on_cpu)

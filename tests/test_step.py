@@ -6,13 +6,14 @@ import json
 import numpy as np
 import pytest
 import reference
-from draws import tile_of
+from draws import fasttext_tile_of, tile_of
 from helpers import CASES, load, read, topic_lines
 
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.cli import flags
+from embedgpu.fasttext_options import settings_for
 from embedgpu.settings import only_settings
 from embedgpu.training.fit import plan_job
 from embedgpu.training.plan import Job
@@ -94,6 +95,18 @@ OPTIONS = {
     ),
     "dropout of labels": (topic_lines(20, 0), {"dropout_rhs": 0.4, "loss": "softmax"}),
     "word examples": (topic_lines(12, 0), {"train_word": True, "word_weight": 0.3, "ws": 3}),
+    "character n-grams in windows": (
+        topic_lines(10, 0, length=9),
+        {
+            "train_word": True,
+            "minn": 1,
+            "maxn": 9,
+            "bucket": 500,
+            "dropout_rhs": 0.2,
+            "similarity": "dot",
+            "adagrad": False,
+        },
+    ),
     "example weights": (EXAMPLE_WEIGHTS, {}),
     "all violators, end rate, p": (
         topic_lines(20, 0),
@@ -136,10 +149,50 @@ def test_parallel_step(backend, loss, dim, length):
     assert_matches_reference(backend.engine, topic_lines(70, 0, length=length), OneTileAtATime, **settings)
 
 
-def test_parallel_step_with_adagrad(backend):
+@pytest.mark.parametrize("mode", [0, 5])
+def test_a_wave_of_one_tile_is_the_parallel_step(backend, mode):
+    settings = {"adagrad": False, "deterministic": True, "dim": 33, "train_mode": mode, "maxn": 2, "bucket": 99}
+    assert_matches_reference(backend.engine, topic_lines(50, 0), OneTileAtATime, **settings, lr=0.01)
+
+
+class Undamped(OneTileAtATime):
+    def damping(self, stale, tile_size):
+        return np.full(len(self.profile.rows), self.undamped, np.float32)
+
+
+@pytest.mark.parametrize(("dim", "way"), [(1, "serial"), (10, "hogwild"), (33, "waves"), (300, "hogwild")])
+@pytest.mark.parametrize("loss", ["ns", "softmax", "ova"])
+@pytest.mark.parametrize("objective", ["supervised", "skipgram", "cbow"])
+def test_fasttext_step(backend, objective, loss, dim, way):
+    rate = 0.1 if objective == "supervised" else 0.02
+    options = {"loss": loss, "dim": dim, "epoch": 2, "lr": rate, "min_count": 1, "minn": 2, "maxn": 4, "bucket": 300}
+    options |= {"word_ngrams": 2} if objective == "supervised" else {"t": 0.01, "ws": 3}
+    text = topic_lines(25, dim, labels=3, length=12) + "w1_1 __label__1_1 __label__1_1\n"
+    model, corpus = read(text, **settings_for(objective, options | {"deterministic": way == "waves"}))
+    rows = model.tables.rows_of_both[:, :dim]
+    rows[:] = np.random.default_rng(0).normal(0, dim**-0.25, rows.shape)
+    job, expected = (
+        plan_job(model, corpus, serial=way == "serial"),
+        reference.FastTextTrainer(model.tables, model.settings),
+    )
+    job = job if job.serial else Undamped(**vars(job))
+    start, trainer = expected.table.copy(), Trainer(job, backend.engine(job, model.tables))
+    tiles, losses = 2 * trainer.tiles, np.zeros(2)
+    for number in range(tiles):
+        pairs, negatives = fasttext_tile_of(trainer.sampler, number, model.tables.rhs_offset)
+        losses[number // trainer.tiles] += expected.batch(pairs, negatives, rate * (1 - number / tiles))
+    np.testing.assert_allclose(trainer.train(0, tiles), losses, rtol=1e-3)
+    trainer.engine.write_back()
+    trainer.close()
+    assert np.abs(expected.table - start).max() > 1e-2
+    np.testing.assert_allclose(rows, expected.table, rtol=0, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_parallel_step_with_adagrad(backend, deterministic):
     """No row occurs twice on a side of this tile, so the order cannot matter to Adagrad either."""
     text = "".join(f"a{i} b{i} c{i} __label__{i}\n" for i in range(400))
-    settings = {"neg_search_limit": 1, "margin": 2, "epoch": 1, "seed": 3}
+    settings = {"neg_search_limit": 1, "margin": 2, "epoch": 1, "seed": 3, "deterministic": deterministic}
     assert_matches_reference(backend.engine, text, OneTileAtATime, **settings)
 
 

@@ -25,7 +25,8 @@ ADAGRAD_RATE_BUDGET = 5.0
 FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole steps of that length.
 # fastText has no cap on lengths and rates up to 1, so its runs are narrower, and damped by what each tile measures.
 FASTTEXT_MIN_ROUNDS = 2048
-CURVATURE_BUDGET = 2.0
+# Rate x curvature may add up to this. The curvature is summed over all directions, and words use more than labels.
+LABEL_CURVATURE_BUDGET, WORD_CURVATURE_BUDGET = 2.0, 6.0
 SMALLEST_TILE, LARGEST_TILE = 16, 32
 LOSSES = ("hinge", "softmax", "ns", "ova")
 HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL = range(4)
@@ -137,7 +138,8 @@ class Job:
         """
         settings, profile = self.settings, self.profile
         if settings.is_fasttext and not self.serial:
-            return np.minimum(UNDAMPED, CURVATURE_BUDGET / ((stale + tile_size) * profile.heat)).astype(np.float32)
+            budget = WORD_CURVATURE_BUDGET if settings.is_unsupervised else LABEL_CURVATURE_BUDGET
+            return np.minimum(UNDAMPED, budget / ((stale + tile_size) * profile.heat)).astype(np.float32)
         if stale == 0 or self.serial:
             return np.full(len(profile.rows), self.undamped, np.float32)
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)

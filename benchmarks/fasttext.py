@@ -1,0 +1,112 @@
+"""fastText's objectives beside the real fastText, if it is installed; and subwords on Thai."""
+
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import embedgpu
+from benchmarks import zipf
+from benchmarks.harness import Bench, LoopTimer, Row, timed
+from benchmarks.quality import SEEDS
+from benchmarks.referee import word_similarity
+from embedgpu.fasttext_options import command_specs
+
+_TOLERANCE = 0.01
+_WORD_FLOORS = {"wordsim353.tsv": 0.62, "simlex999.txt": 0.26}
+_THAI_FLOOR = 0.69
+_PEER = """
+import json, sys, fasttext
+objective, data, path, options = sys.argv[1:]
+train = fasttext.train_supervised if objective == "supervised" else fasttext.train_unsupervised
+train(data, **json.loads(options), **({} if objective == "supervised" else {"model": objective})).save_model(path)
+"""
+
+
+class Job(NamedTuple):
+    name: str
+    folder: str
+    options: dict[str, Any]
+    reference: float = 0  # fastText's P@1, with two threads.
+    objective: str = "supervised"
+
+
+_BIGRAMS = {"epoch": 25, "word_ngrams": 2, "bucket": 200_000, "dim": 50}
+_THAI = {"lr": 0.5, "epoch": 10, "dim": 50}
+JOBS = (
+    Job("ag_news", "ag_news_subset", {"dim": 10, "lr": 0.25, "word_ngrams": 2, "epoch": 5}, 0.892),
+    Job("cooking", "cooking", _BIGRAMS | {"lr": 1.0}, 0.604),
+    Job("cooking_ova", "cooking", _BIGRAMS | {"lr": 0.5, "loss": "ova"}, 0.605),
+    Job("clinc150", "clinc150", _BIGRAMS | {"lr": 1.0}, 0.901),
+    Job("thai_words", "wisesight_thai", _THAI, 0.562),
+    Job("thai_ngrams", "wisesight_thai", _THAI | {"minn": 2, "maxn": 5, "bucket": 500_000}, 0.709),
+    Job("skipgram", "wiki_docs", {"epoch": 5}, objective="skipgram"),
+)
+THAI_SUBWORDS: dict[str, dict[str, Any]] = {
+    "character n-grams": {"minn": 2, "maxn": 5, "bucket": 500_000},
+    "sentencepiece": {"tokenizer": "sentencepiece"},
+}
+
+
+def _scores(job: Job, model: embedgpu.Model, data: Path) -> list[float]:
+    if job.objective == "supervised":
+        return [model.evaluate(data / job.folder / "test.txt", k=1, device="cpu").precision_at_k or 0]
+    rows, table = {word.encode(): row for row, word in enumerate(model.words)}, model.word_vectors(model.words)
+    return [word_similarity(data / "word_eval" / name, rows, table) for name in _WORD_FLOORS]
+
+
+def _ours(bench: Bench, job: Job, data: Path, device: str, seeds: tuple[int, ...] = SEEDS, **more: Any) -> Row:
+    timer, scores, seconds = LoopTimer(), [], []
+    for seed in seeds:
+        train = getattr(embedgpu, job.objective)
+        model = train(
+            data / job.folder / "train.txt", **job.options, device=device, thread=bench.threads, seed=seed, **more
+        )
+        scores.append(_scores(job, model, data))
+        seconds.append(timer.seconds)
+    medians = [round(median(each), 4) for each in zip(*scores, strict=True)]
+    floors = [job.reference - _TOLERANCE] if job.objective == "supervised" else _WORD_FLOORS.values()
+    holds = all(score >= floor for score, floor in zip(medians, floors, strict=True))
+    return {"job": job.name, "trainer": device, "loop_s": median(seconds), "scores": medians, "holds": holds}
+
+
+def _peer(bench: Bench, job: Job, data: Path) -> Iterator[Row]:
+    """Its loop's time follows from the speed that it prints."""
+    if not importlib.util.find_spec("fasttext"):
+        return
+    specs, path = command_specs(job.objective), bench.scratch / "peer.bin"
+    options = {specs[name].flag: value for name, value in job.options.items()} | {"thread": bench.threads, "verbose": 2}
+    run = timed(sys.executable, "-c", _PEER, job.objective, data / job.folder / "train.txt", path, json.dumps(options))
+    model, speed = embedgpu.load(path), bench.threads * float(re.findall(r"words/sec/thread: *(\d+)", run.log)[-1])
+    seconds = model._data.dictionary.token_count * model.settings["epoch"] / speed
+    yield {"job": job.name, "trainer": "fasttext", "loop_s": seconds, "scores": _scores(job, model, data)}
+
+
+def quality(bench: Bench) -> Iterator[Row]:
+    for job in JOBS:
+        for device in bench.devices:
+            yield _ours(bench, job, bench.data, device)
+
+
+def speed(bench: Bench) -> Iterator[Row]:
+    """Single runs of every job, and of `supervised` with its defaults on 100M generated tokens with 100 labels."""
+    (folder := bench.scratch / "zipf").mkdir()
+    zipf.write(folder / "train.txt", 100_000_000, 40, 1_000_000, bench.threads)
+    (folder / "test.txt").write_bytes(zipf.lines(2**40, 10_000, 40, 1_000_000).tobytes())
+    for job, data in (*((job, bench.data) for job in JOBS), (Job("100M tokens", "zipf", {}), bench.scratch)):
+        for device in bench.devices:
+            yield {name: value for name, value in _ours(bench, job, data, device, SEEDS[:1]).items() if name != "holds"}
+        yield from _peer(bench, job, data)
+
+
+def subwords(bench: Bench) -> Iterator[Row]:
+    folder = bench.data / "wisesight_thai"
+    for name, keywords in THAI_SUBWORDS.items():
+        for device in bench.devices:
+            models = (embedgpu.train(folder / "train.txt", **keywords, device=device, seed=seed) for seed in SEEDS)
+            score = median(model.evaluate(folder / "test.txt", device="cpu").hit_at_1 for model in models)
+            yield {"subwords": name, "device": device, "hit@1": score, "holds": score >= _THAI_FLOOR}

@@ -1,0 +1,181 @@
+"""Several real MPI processes train one model. On a GPU, they share it."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import COMMAND, load, metrics_of, read, symbols, topic_lines
+
+import embedgpu
+from embedgpu.text.source import Share, Source, joined
+from embedgpu.training.fit import plan_job
+from embedgpu.training.trainer import Trainer
+
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+needs_mpi = pytest.mark.skipif(not MPIEXEC, reason="there is no mpiexec")
+TRAIN = "train -trainFile train.txt -model m -dim 16 -lr 0.05 -distributed mpi"
+
+
+@pytest.fixture(autouse=True)
+def sorted_data(folder):
+    lines = sorted(topic_lines(4000, 0).splitlines(True), key=lambda line: line.split()[-1])
+    Path("train.txt").write_text("".join(lines))
+    Path("test.txt").write_text(topic_lines(100, 1))
+
+
+def ranks(count, words, expect=0):
+    words = [*COMMAND, *words.split()] if isinstance(words, str) else words
+    result = subprocess.run([MPIEXEC, "-n", str(count), *words], capture_output=True, text=True, timeout=200)
+    assert result.returncode == expect or (expect is None and result.returncode), result.stderr
+    return result
+
+
+def script(text):
+    Path("script.py").write_text(f"import os, embedgpu\nfrom mpi4py import MPI\nrank = MPI.COMM_WORLD.rank\n{text}")
+    return [sys.executable, "script.py"]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("count", [2, 5])
+def test_the_parts_hold_every_line_once_and_know_their_numbers(count, packed):
+    lines = [f"line {number} {'x' * (number % 50)}".encode() for number in range(1, 3001)]
+    Path("text").write_bytes((gzip.compress if packed else bytes)(b"\r\n".join(lines)))
+    parts = [Source.single("text").part(Share(number, count)) for number in range(count)]
+    found = [b"".join(map(joined, part.blocks())).splitlines() for part in parts]
+    assert sorted(line for own in found for line in own) == sorted(lines)
+    for part, own in zip(parts, found, strict=True):
+        assert abs(len(own) * count / 3000 - 1) < 0.15
+        assert [lines[part.line_number(number) - 1] for number in (1, 99, len(own))] == [own[0], own[98], own[-1]]
+
+
+def test_a_merge_adds_what_is_independent_and_averages_what_is_alike(backend):
+    model, corpus = read(
+        "a b c __label__x\nd __label__y\n", dim=5, margin=3, norm=100, init_rand_sd=0.1, min_count_label=1
+    )
+    job = plan_job(model, corpus)
+    engine, start = backend.engine(job, model.tables), model.tables.lhs.copy()
+    replica = engine.replica()
+    assert not replica.changed_rows().any()
+    Trainer(job, engine).train(0, 1)
+    engine.write_back()
+    own, squares, rows = model.tables.lhs - start, engine.squares().copy(), np.flatnonzero(replica.changed_rows())
+    assert rows.tolist() == np.flatnonzero(own.any(axis=1)).tolist() != []
+    other = own * 1
+    other[0] = [*np.cross([1, 2, 3], own[0, :3]).tolist(), 0, 0]
+
+    def add_another(changes):
+        changes[:, :5] += other[rows]
+        changes[:, -4:-2] *= 2
+        changes[:, -2] += (other[rows] ** 2).sum(axis=1)
+
+    replica.merge(rows, engine.gpu.through_host(add_another) if engine.gpu else add_another)
+    assert not replica.changed_rows().any()
+    engine.write_back()
+    np.testing.assert_allclose(model.tables.lhs[0] - start[0], own[0] + other[0], atol=1e-6)
+    np.testing.assert_allclose(model.tables.lhs[1:] - start[1:], ALIKE * own[1:], atol=1e-6)
+    np.testing.assert_allclose(engine.squares(), 2 * squares, rtol=1e-6)
+    engine.close()
+
+
+ALIKE = 1
+
+
+@needs_mpi
+@pytest.mark.parametrize("count", [2, 4])
+def test_ranks_train_one_model_and_one_of_them_reports(cli, device, count):
+    result = ranks(count, f"{TRAIN} -device {device} -minCount 120 -validationFile test.txt")
+    assert result.stdout.count("Train error") == 5 and result.stdout.count("Saving model to file") == 1
+    assert "examples loaded : 39" in result.stdout or "examples loaded : 4000" in result.stdout
+    assert result.stderr.count("merging through host memory") == 1
+    alone, _ = read(Path("train.txt").read_text(), min_count=120)
+    assert dict(zip(symbols(load("m")), load("m").dictionary.counts, strict=True)) == dict(
+        zip(symbols(alone), alone.dictionary.counts, strict=True)
+    )
+    assert metrics_of(cli("test -testFile test.txt -model m").out)["hit@1"] > 0.85
+
+
+@needs_mpi
+def test_every_rank_returns_the_same_model_in_python(cli, device):
+    cli("prepare -trainFile train.txt -output corpus")
+    ranks(2, script(f"""
+import json
+lines, common = open("train.txt").read().splitlines(), dict(dim=8, distributed="mpi", device="{device}")
+texts, labels = zip(*(line.split(" __label__") for line in lines))
+models = [
+    embedgpu.train("corpus", lr=0.05, **common),
+    embedgpu.train(texts, labels=labels, lr=0.05, tokenizer="sentencepiece", vocab_size=150, **common),
+    embedgpu.supervised(lines, lr=0.5, **common),
+    embedgpu.skipgram("train.txt", bucket=99, t=0.01, **common),
+    embedgpu.cbow(lines, maxn=0, t=0.01, callback=lambda model, epoch: rank == 1, **common),
+]
+labels = [model.predict("w3_1 w3_2", k=1).labels[0, 0] for model in models[:3]]
+json.dump([labels, len(models[4].history), [model.lhs_table.tolist() for model in models]], open(f"{{rank}}.json", "w"))
+"""))  # fmt: skip
+    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in range(2))
+    assert first[:2] == second[:2] == [["__label__3", "3", "__label__3"], 1]
+    for mine, theirs in zip(first[2], second[2], strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-6)
+
+
+@needs_mpi
+def test_one_ranks_bad_line_ends_the_job_with_its_place_in_the_file():
+    lines = Path("train.txt").read_text().splitlines(True)
+    lines[2500] = "w1_1:inf __label__1\n"
+    Path("train.txt").write_text("".join(lines))
+    err = ranks(3, f"{TRAIN} -useWeight 1", expect=1).stderr
+    assert len(re.findall(r"part \d of 3', line 2501: the weight", err)) == 1 and "Traceback" not in err
+
+
+@needs_mpi
+def test_a_rank_that_fails_does_not_wait_for_a_busy_one():
+    callback = "lambda model, epoch: 1 / 0 if rank else __import__('time').sleep(1000)"
+    program = "import embedgpu.distributed.mpi as mpi; mpi.PATIENCE_SECONDS = 0.5\n"
+    program += f"embedgpu.train('train.txt', distributed='mpi', callback={callback})"
+    assert re.search("Rank 1 on .* failed: ZeroDivisionError", ranks(2, script(program), expect=None).stderr)
+
+
+@needs_mpi
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
+def test_a_signal_to_one_rank_ends_the_job_and_the_checkpoint_resumes(device, sent):
+    flags = f"-deterministic 1 -device {device}"
+    ranks(2, f"{TRAIN} {flags}")
+    whole = Path("m").read_bytes()
+    Path("m").unlink()
+    callback = f"lambda model, epoch: rank == 1 and epoch.index == 2 and os.kill(os.getpid(), {int(sent)})"
+    keywords = f"dim=16, lr=0.05, deterministic=True, device='{device}', distributed='mpi', checkpoint='c'"
+    ranks(2, script(f"embedgpu.train('train.txt', model='m', {keywords}, callback={callback})"), expect=None)
+    assert not Path("m").exists() and len(embedgpu.load("c").history) == (2 if sent == signal.SIGKILL else 3)
+    assert "2 processes wrote it, and this run has 3" in ranks(3, f"{TRAIN} {flags} -checkpoint c -resume 1", 1).stderr
+    ranks(2, f"{TRAIN} {flags} -checkpoint c -resume 1")
+    assert Path("m").read_bytes() == whole
+
+
+@needs_mpi
+def test_processes_that_mpi_does_not_connect_refuse_to_overwrite_one_another():
+    result = subprocess.run(
+        [*COMMAND, *TRAIN.split()], env=os.environ | {"SLURM_STEP_NUM_TASKS": "4"}, capture_output=True
+    )
+    assert result.returncode == 1 and b"MPI sees only this process" in result.stderr
+
+
+def test_missing_mpi_is_explained(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert "the extra `mpi`" in cli(TRAIN, expect=1).err
+
+
+@needs_mpi
+@pytest.mark.gpu
+def test_a_rank_with_a_gpu_of_its_own_merges_through_nccl(cli):
+    err = ranks(1, f"{TRAIN} -device gpu").stderr
+    if "NCCL is not installed" in err:
+        pytest.skip("NCCL is not installed")
+    assert "merging through NCCL" in err
+    assert metrics_of(cli("test -testFile test.txt -model m").out)["hit@1"] > 0.85
