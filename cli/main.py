@@ -227,6 +227,8 @@ def run() -> NoReturn:
     gc.set_threshold(200_000, 50, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, which starts a thread per core.
     code = main(sys.argv[1:])
+    if "mpi4py.MPI" in sys.modules:  # The launcher takes a rank that skips its shutdown for a crash.
+        sys.exit(code)
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         if stream:

@@ -4,7 +4,6 @@ Every exchange opens with a roll call, which a rank that has failed also answers
 who would otherwise wait for it for ever.
 """
 
-import atexit
 import logging
 import math
 import os
@@ -29,13 +28,6 @@ _LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _MOST_FLAGS = 7
 _SPIN_SECONDS = 1e-4
 _FLOATS_PER_MESSAGE = 1 << 21
-
-
-@atexit.register
-def _finalize() -> None:
-    """mpi4py does this only in a shutdown that the command line skips."""
-    if MPI.Is_initialized() and not MPI.Is_finalized():
-        MPI.Finalize()
 
 
 def _cores() -> set[int]:
