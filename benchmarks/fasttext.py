@@ -46,9 +46,13 @@ JOBS = (
     Job("thai_ngrams", "wisesight_thai", _THAI | {"minn": 2, "maxn": 5, "bucket": 500_000}, 0.709),
     Job("skipgram", "wiki_docs", {"epoch": 5}, objective="skipgram"),
 )
+# Chosen on the validation set.
+_THAI_TRAINING = {"loss": "softmax", "similarity": "dot", "share_emb": False, "norm": 10, "dim": 50}
+_THAI_TRAINING |= {"lr": 0.02, "epoch": 20, "dropout_lhs": 0.5}
 THAI_SUBWORDS: dict[str, dict[str, Any]] = {
-    "character n-grams": {"minn": 2, "maxn": 5, "bucket": 500_000},
-    "sentencepiece": {"tokenizer": "sentencepiece"},
+    "character n-grams": _THAI_TRAINING | {"minn": 2, "maxn": 5, "bucket": 500_000},
+    "sentencepiece": _THAI_TRAINING
+    | {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "bucket": 200_000},
 }
 
 

@@ -1,6 +1,7 @@
 // Merging several processes' changes to their copies of the table. embedgpu/backends/cpu/replica.py is the twin.
 //
 // In each kernel a warp owns a row, and a thread every 32nd column of it. A block is only a group of warps.
+#include "adagrad.cuh"
 #include "warp.cuh"
 
 // A row's state is four floats, of which the last two are Adagrad's sums.
@@ -30,9 +31,12 @@ extern "C" __global__ void gather(Replica replica, const i64* rows, i64 count, f
     if (warp_index() >= count) return;
     const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
     float* change = changes + warp_index() * (width + EXTRAS);
+    const float *now = replica.states + 4 * row + 2, *old = replica.old_states + 4 * row + 2;
+    const float weight = reach(old[0] + old[1], (now[0] - old[0]) + (now[1] - old[1]));
     float square = 0;
     for (int column = lane(); column < width; column += 32) {
-        const float difference = replica.table[row * width + column] - replica.old_table[row * width + column];
+        const i64 place = row * width + column;
+        const float difference = weight * (replica.table[place] - replica.old_table[place]);
         change[column] = difference, square += difference * difference;
     }
     square = warp_sum(square);
@@ -40,8 +44,8 @@ extern "C" __global__ void gather(Replica replica, const i64* rows, i64 count, f
     if (lane() == 2 || lane() == 3) change[width + lane()] = lane() == 2 ? square : 0;
 }
 
-extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, const float* sums, i64 capped_rows,
-                                 float max_norm) {
+extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, const float* sums, const float* least,
+                                 i64 capped_rows, float max_norm) {
     if (warp_index() >= count) return;
     const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
     const float* change = sums + warp_index() * (width + EXTRAS);
@@ -49,7 +53,9 @@ extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, co
     float together = 0, square = 0;
     for (int column = lane(); column < width; column += 32) together += change[column] * change[column];
     together = warp_sum(together);
-    const float apart = change[width + 2], factor = together > apart ? apart / together : 1;
+    const float apart = change[width + 2], *old_sums = replica.old_states + 4 * row + 2;
+    const float factor = (together > apart ? fmaxf(least[warp_index()], apart / together) : 1) /
+                         reach(old_sums[0] + old_sums[1], change[width] + change[width + 1]);
     for (int column = lane(); column < width; column += 32) {
         now[column] = old[column] + factor * change[column];
         square += now[column] * now[column];

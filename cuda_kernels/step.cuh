@@ -337,10 +337,8 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
         if (feature_bits(~bag.dropout_key, place) * 0x1p-32f > damping.y) entry = {};
         if (DETERMINISTIC && entry.row >= 0) mark_touched(weights, row, touched_count);
         entry.factor *= -rate * direction.factor * fminf(1, damping.x * (side ? slack.y : slack.x));
-        if (ADAGRAD) {
-            const float energy = __fdividef(direction.energy, damping.y);
-            entry.factor *= rsqrtf(add_to_square(weights, row, side, energy, entry.row >= 0) + ADAGRAD_EPSILON);
-        }
+        if (ADAGRAD)
+            entry.factor *= adagrad_factor(weights, row, side, __fdividef(direction.energy, damping.y), entry.row >= 0);
         scatter(weights, first_row, entry, direction.vector);
     });
 }

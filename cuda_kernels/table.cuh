@@ -1,6 +1,7 @@
 // Reading and updating the tables, which every block does at once and without locks.
 // A deterministic run leaves the tables alone during a wave, and sums its updates as integers, in any order.
 #pragma once
+#include "adagrad.cuh"
 #include "team.cuh"
 
 // All that an update needs besides the row itself, in one sector of memory.
@@ -26,7 +27,6 @@ struct Weights {
 
 constexpr int SUMS_PER_ROW = 4 * CHUNKS + 4;  // Each component of all chunks in turn, then Adagrad's two.
 constexpr float FIXED_POINT_UNIT = 0x1p36f;
-constexpr float ADAGRAD_EPSILON = 1e-6f;
 
 __device__ inline void add_fixed(u64* sum, float value) { atomicAdd(sum, u64(__float2ll_rn(value * FIXED_POINT_UNIT))); }
 
@@ -67,20 +67,23 @@ __device__ inline void add_to_row(const Weights& weights, i64 row, float factor,
     });
 }
 
-// Adds to one of a row's Adagrad sums, and returns it. A wave shows an update only its own addition.
-__device__ inline float add_to_square(const Weights& weights, i64 row, int side, float energy, bool active) {
-    float* square = row_state(weights, row).squares + side;
+// Adds to one of a row's Adagrad sums, and returns the factor on the update.
+__device__ inline float adagrad_factor(const Weights& weights, i64 row, int side, float energy, bool active) {
+    float* squares = row_state(weights, row).squares;
+#if DETERMINISTIC
+    if (!active) return 0;
+    add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, energy);
+    const float2 before = __ldcg(reinterpret_cast<float2*>(squares));
+    return rsqrtf((side ? before.y : before.x) + energy + ADAGRAD_EPSILON) * reach(before.x + before.y, energy);
+#else
     float before = 0;
-    if (DETERMINISTIC) {
-        if (active) add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, energy), before = __ldcg(square);
-        return before + energy;
-    }
     // Lanes that share a row get their turns in no fixed order, unless they go one by one.
     for (int turn = 0; turn < (SERIAL ? LANES : 1); ++turn) {
-        if (active && (!SERIAL || turn == team_lane())) before = atomicAdd(square, energy);
+        if (active && (!SERIAL || turn == team_lane())) before = atomicAdd(squares + side, energy);
         if (SERIAL) __syncwarp();
     }
-    return before + energy;
+    return rsqrtf(before + energy + ADAGRAD_EPSILON);
+#endif
 }
 
 // Adds a multiple of `direction` to the row of each of the team's entries.

@@ -45,23 +45,28 @@ __device__ inline void commit(const Weights& weights, float max_norm, u32 count)
         const i64 row = i < count ? __ldcg(weights.touched + i) : -1;
         u64* sums = weights.sums + row * SUMS_PER_ROW;
         Vector vector;
-        float square = 0;
-        const bool has_square = ADAGRAD && row >= 0 && team_lane() < 2;
-        if (has_square)
-            square = __ldcg(row_state(weights, row).squares + team_lane()) + as_float(__ldcg(sums + 4 * CHUNKS + team_lane()));
+        float2 *squares = reinterpret_cast<float2*>(row_state(weights, row).squares), before = {}, added = {};
+        if (ADAGRAD && row >= 0) {
+            before = __ldcg(squares);
+            added = {as_float(__ldcg(sums + 4 * CHUNKS)), as_float(__ldcg(sums + 4 * CHUNKS + 1))};
+        }
         if (row >= 0)
             vector = read_vector([&](int chunk) {
                 const auto sum = [&](int component) { return as_float(__ldcg(sums + component * CHUNKS + chunk)); };
-                const float4 old = read_chunk(weights, row, chunk);
-                return float4{old.x + sum(0), old.y + sum(1), old.z + sum(2), old.w + sum(3)};
+                float4 value = read_chunk(weights, row, chunk);
+                const float4 change = {sum(0), sum(1), sum(2), sum(3)};
+                add_scaled(value, ADAGRAD ? 1 / reach(before.x + before.y, added.x + added.y) : 1, change);
+                return value;
             });
         const float factor = shrinkage(vector.dot(vector), max_norm);
+        __syncwarp();  // All lanes have read Adagrad's sums.
         if (row < 0) continue;
         for_my_chunks([&](int slot, int chunk) {
             *chunk_address(weights, row, chunk) = (row < weights.rows ? factor : 1) * vector.chunks[slot];
             for (int component = 0; component < 4; ++component) sums[component * CHUNKS + chunk] = 0;
         });
-        if (has_square) row_state(weights, row).squares[team_lane()] = square, sums[4 * CHUNKS + team_lane()] = 0;
-        if (team_lane() == 0) weights.marks[row] = 0;
+        if (team_lane()) continue;
+        if (ADAGRAD) *squares = {before.x + added.x, before.y + added.y}, sums[4 * CHUNKS] = sums[4 * CHUNKS + 1] = 0;
+        weights.marks[row] = 0;
     }
 }

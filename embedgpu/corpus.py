@@ -1,5 +1,6 @@
 """Examples as flat arrays."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,24 @@ class Corpus(NamedTuple):
         bag_starts = self.bag_starts[line_starts[0] : line_starts[-1] + 1]
         tokens = slice(bag_starts[0], bag_starts[-1])
         return Corpus(self.tokens[tokens], self.weights[tokens], bag_starts, line_starts, self.line_weights[first:stop])
+
+    @classmethod
+    def empty(cls, extent: Extent) -> "Corpus":
+        corpus = cls(*(np.empty(size, dtype) for size, dtype in extent.arrays()))
+        corpus.bag_starts[0] = corpus.line_starts[0] = 0
+        return corpus
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Corpus"]) -> "Corpus":
+        extents = [
+            (len(each.tokens), len(each.bag_starts) - 1, each.lines, len(each.weights), len(each.line_weights))
+            for each in pieces
+        ]
+        offsets = [Extent(*offset) for offset in np.cumsum([(0,) * 5, *extents], axis=0).tolist()]
+        corpus = cls.empty(offsets[-1])
+        for piece, offset in zip(pieces, offsets, strict=False):
+            corpus.place(piece, offset)
+        return corpus
 
     def place(self, piece: "Corpus", at: Extent) -> None:
         """Copy a smaller corpus, or a stretch of one, to a position in this one."""

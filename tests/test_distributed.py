@@ -58,7 +58,7 @@ def test_the_parts_hold_every_line_once_and_know_their_numbers(count, packed):
 
 def test_a_merge_adds_what_is_independent_and_averages_what_is_alike(backend):
     model, corpus = read(
-        "a b c __label__x\nd __label__y\n", dim=5, margin=3, norm=100, init_rand_sd=0.1, min_count_label=1
+        "a b c __label__x\nd __label__y\n", dim=5, margin=3, norm=100, init_rand_sd=0.1, distributed="mpi"
     )
     job = plan_job(model, corpus)
     engine, start = backend.engine(job, model.tables), model.tables.lhs.copy()
@@ -70,22 +70,23 @@ def test_a_merge_adds_what_is_independent_and_averages_what_is_alike(backend):
     assert rows.tolist() == np.flatnonzero(own.any(axis=1)).tolist() != []
     other = own * 1
     other[0] = [*np.cross([1, 2, 3], own[0, :3]).tolist(), 0, 0]
+    # The other process has seen as much as this one. Alone, a row's steps are as long as 1 / (a + b).
+    a, b, joint = (np.sqrt(1e-6 + times * squares.sum(axis=1, keepdims=True)) for times in (0, 1, 2))
+    shortened, sent = (a + b) / (a + joint), (other * (a + b))[rows]
 
     def add_another(changes):
-        changes[:, :5] += other[rows]
+        changes[:, :5] += sent
         changes[:, -4:-2] *= 2
-        changes[:, -2] += (other[rows] ** 2).sum(axis=1)
+        changes[:, -2] += (sent**2).sum(axis=1)
 
-    replica.merge(rows, engine.gpu.through_host(add_another) if engine.gpu else add_another)
+    least = np.where(rows == 1, 0.8, 0).astype(np.float32)
+    replica.merge(rows, least, engine.gpu.through_host(add_another) if engine.gpu else add_another)
     assert not replica.changed_rows().any()
     engine.write_back()
-    np.testing.assert_allclose(model.tables.lhs[0] - start[0], own[0] + other[0], atol=1e-6)
-    np.testing.assert_allclose(model.tables.lhs[1:] - start[1:], ALIKE * own[1:], atol=1e-6)
+    expected = np.vstack([own[0] + other[0], 0.8 * 2 * own[1], own[2:]])
+    np.testing.assert_allclose(model.tables.lhs - start, shortened * expected, atol=1e-6)
     np.testing.assert_allclose(engine.squares(), 2 * squares, rtol=1e-6)
     engine.close()
-
-
-ALIKE = 1
 
 
 @needs_mpi

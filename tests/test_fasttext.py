@@ -40,8 +40,8 @@ def their_predictions(model, text, k):
 
 
 def train_with_peer(function, **options):
-    """With fewer than ten threads, fastText leaves part of its table uninitialised."""
-    code = f"import fasttext; fasttext.{function}('train.txt', thread=10, verbose=0, **{options}).save_model('m.bin')"
+    """With fewer than eleven threads, fastText leaves part of its table uninitialised."""
+    code = f"import fasttext; fasttext.{function}('train.txt', thread=11, verbose=0, **{options}).save_model('m.bin')"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

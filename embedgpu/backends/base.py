@@ -22,8 +22,12 @@ class Replica(Protocol):
     def changed_rows(self) -> np.ndarray:
         """A byte for each row, on the host: 1 if it has changed."""
 
-    def merge(self, rows: np.ndarray, add_up: Callable[[Any], None]) -> None:
-        """Give these rows every process's changes. `add_up` sums one of the device's arrays over them, in place."""
+    def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[Any], None]) -> None:
+        """Give these rows the sum of every process's changes d, times sum(|d|^2) / |sum(d)|^2 held within [least, 1].
+
+        So independent changes add up, and equal ones count once. Each is first shortened to what Adagrad would have
+        made it, had it known of the others. `add_up` sums one of the device's arrays over the processes, in place.
+        """
 
 
 class Engine(Protocol):

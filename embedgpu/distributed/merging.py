@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
+from embedgpu.corpus import Corpus
 from embedgpu.distributed.group import Group
 from embedgpu.memory import format_size
 from embedgpu.sampling import Census
@@ -14,9 +15,19 @@ from embedgpu.tables import row_stride
 from embedgpu.training.loop import Paced
 
 log = logging.getLogger("embedgpu.timing")
-FEWEST_MERGES_PER_EPOCH = 4
-FEWEST_MERGES = 16
+# How often a run merges, and the most times an epoch that this may come to. A classifier's high rate needs more.
+_MERGES, _SUPERVISED_MERGES = (128, 16), (512, 128)
+_FEWEST_MERGES_PER_EPOCH = 4
+_SMALL_CORPUS_BYTES = 1 << 24
 _LONGEST_ROUND_SECONDS = 2  # By estimate. A run can stop, or write a checkpoint, only between rounds.
+
+
+def with_other_parts(corpus: Corpus, group: Group) -> Corpus | None:
+    """All parts of a small corpus, this one first. Its own would lack many of the items that serve as negatives."""
+    if not group.is_distributed or sum(group.gather(corpus.nbytes)) > _SMALL_CORPUS_BYTES:
+        return None
+    parts, own = group.gather(corpus), group.share.number
+    return Corpus.joined(parts[own:] + parts[:own])
 
 
 class MergingTrainer:
@@ -24,14 +35,25 @@ class MergingTrainer:
 
     first_slice = fewest_tiles = 1
 
-    def __init__(self, inner: Paced, group: Group) -> None:
+    def __init__(self, inner: Paced, group: Group, table_rows: int) -> None:
         self._inner, self._group, self.job, self.engine = inner, group, inner.job, inner.engine
         self.census = Census(*map(sum, zip(*group.gather(inner.census), strict=True)))
         by_time = max(group.gather(inner.engine.epoch_seconds(inner.job))) / _LONGEST_ROUND_SECONDS
-        self.tiles = math.ceil(max(FEWEST_MERGES_PER_EPOCH, FEWEST_MERGES / self.job.settings.epoch, by_time))
+        per_run, most = _SUPERVISED_MERGES if self.job.settings.objective == "supervised" else _MERGES
+        by_count = min(most, max(_FEWEST_MERGES_PER_EPOCH, per_run / self.job.settings.epoch))
+        self.tiles = math.ceil(max(by_count, by_time))
+        rows, factors = group.from_leader(self._safe_factors)
+        self._least = np.full(table_rows, factors.max(), np.float32)  # Unseen rows are as rare as the rarest.
+        self._least[rows] = factors
         self._replica, self._add_up = inner.engine.replica(), group.adder(inner.engine.gpu)
         self._merges = self._merged_rows = 0
         self._seconds = 0.0
+
+    def _safe_factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """How much of its summed change each of the profile's rows bears: to hogwild, the other ranks are in flight."""
+        job, ranks = self.job, self._group.share.parts
+        stale = self.census.examples * (ranks - 1) // (ranks * self.tiles)
+        return job.profile.rows, np.minimum(1, job.damping(stale, 1))
 
     def _first_tile(self, round_number: int) -> int:
         return round_number * self._inner.tiles // self.tiles
@@ -49,7 +71,7 @@ class MergingTrainer:
             loss, tile = loss + float(self._inner.train(tile, until).sum()), until
         start = time.perf_counter()
         rows = self._group.unite(self._replica.changed_rows())
-        self._replica.merge(rows, self._add_up)
+        self._replica.merge(rows, self._least[rows], self._add_up)
         self._merges, self._merged_rows = self._merges + 1, self._merged_rows + len(rows)
         self._seconds += time.perf_counter() - start
         return np.array([sum(self._group.gather(loss))])

@@ -27,12 +27,6 @@ class Loaded(NamedTuple):
     verdicts: np.ndarray
 
 
-def allocate_in_memory(extent: Extent) -> Corpus:
-    corpus = Corpus(*(np.empty(size, dtype) for size, dtype in extent.arrays()))
-    corpus.bag_starts[0] = corpus.line_starts[0] = 0
-    return corpus
-
-
 class Plan(NamedTuple):
     """What becomes of each token of `Tokenized.seen`, and of each line."""
 
@@ -62,7 +56,7 @@ class Plan(NamedTuple):
         return cls.of(seen, rows, dictionary, settings, free_text=True, queries=True)
 
 
-def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator = allocate_in_memory) -> Loaded:
+def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator = Corpus.empty) -> Loaded:
     """Assemble `text`, using it up.
 
     Each block is assembled twice: to measure it, then into its place. So memory never holds two whole copies.

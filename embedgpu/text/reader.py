@@ -16,7 +16,7 @@ from embedgpu.parallel import usable_threads
 from embedgpu.settings import Settings
 from embedgpu.text import diagnose, pieces
 from embedgpu.text.assemble import OVERFLOW, VERDICTS
-from embedgpu.text.build import Allocator, Loaded, Plan, allocate_in_memory, build_corpus
+from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
 from embedgpu.text.scan import Rules, Spelling
 from embedgpu.text.source import Source
 from embedgpu.text.symbols import Strings, pack_strings
@@ -47,7 +47,7 @@ def tokenize_source(
     return pieces.cut_into_pieces(text, spelling.tokenizer, rules, settings) if spelling.tokenizer else text, spelling
 
 
-def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = allocate_in_memory) -> Corpus:
+def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = Corpus.empty) -> Corpus:
     corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread), allocate)
     counts = np.array([np.count_nonzero(verdicts == verdict) for verdict in range(VERDICTS)])
     if counts[OVERFLOW]:
@@ -74,7 +74,7 @@ def read_training_data(
     source: Source,
     settings: Settings,
     keep: Keeper = KeptInMemory,
-    allocate: Callable[[Dictionary, Extent], Corpus] = lambda _, extent: allocate_in_memory(extent),
+    allocate: Callable[[Dictionary, Extent], Corpus] = lambda _, extent: Corpus.empty(extent),
 ) -> tuple[Dictionary, Corpus]:
     """Build a new dictionary and the examples from one input."""
     text, spelling = tokenize_source(source, settings, new_spelling(settings), keep=keep)

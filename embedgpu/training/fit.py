@@ -11,7 +11,7 @@ from embedgpu.backends.choice import Backends
 from embedgpu.compiled.random import seed_of_part
 from embedgpu.corpus import Corpus
 from embedgpu.distributed.group import Group
-from embedgpu.distributed.merging import MergingTrainer
+from embedgpu.distributed.merging import MergingTrainer, with_other_parts
 from embedgpu.errors import DataError, SettingsError, TrainingInterrupted
 from embedgpu.history import Epoch, Position
 from embedgpu.lexicon import Lexicon
@@ -59,6 +59,7 @@ class _Run:
         with phase("planning"):
             settings = replace(model.settings, seed=seed_of_part(model.settings.seed, group.share.number))
             job = replace(plan_job(model.with_settings(settings), corpus, validation), squares=squares)
+            job = replace(job, negatives_from=None if settings.is_fasttext else with_other_parts(corpus, group))
 
         def start(backend: Backend) -> Paced:
             return make_trainer(job, backend.engine(job, model.tables))
@@ -74,7 +75,7 @@ class _Run:
     def train(self, observer: Observer) -> None:
         settings, checkpoints = self._model.settings, self._checkpoints
         if self._group.is_distributed:
-            self.trainer = MergingTrainer(self.trainer, self._group)
+            self.trainer = MergingTrainer(self.trainer, self._group, len(self._model.tables.rows_of_both))
         tiles = self.trainer.tiles
         if position := checkpoints.position(self._layout, tiles) if checkpoints else Position(tiles=tiles):
             hooks = Hooks(

@@ -95,6 +95,7 @@ class Job:
     serial: bool = False  # One batch at a time, in StarSpace's order of updates: for comparing number by number.
     lexicon: Lexicon = field(default_factory=Lexicon.none)
     squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
+    negatives_from: Corpus | None = None  # The corpus, followed by lines that serve only as negatives.
 
     def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
         return Sampler.of(corpus, self.settings, tile_size, self.lexicon)

@@ -17,6 +17,7 @@ from embedgpu.training.shards import cut_into_shards
 log = logging.getLogger("embedgpu")
 LARGEST_SHARD_BYTES = 1 << 30
 MOST_EPOCHS_PER_VISIT = 64
+_GATHERING_THREADS = 4  # More only queue for memory and the GIL.
 _SHARDS_IN_MEMORY = 3  # One in use, one on its way, and slack for unequal sizes.
 
 
@@ -37,7 +38,7 @@ class Trainer:
 
     def _load(self) -> int:
         self.sampler = self.job.sampler(self.job.corpus, self.engine.tile_size)
-        self._staged = self.engine.stage(self.sampler)
+        self._staged = self.engine.stage(self.sampler._replace(corpus=self.job.negatives_from or self.job.corpus))
         self.engine.run(self._staged, Rule.of(self.job, 1), 0, 0)  # Compiling must not pass for a slow slice.
         return self.sampler.tiles
 
@@ -104,7 +105,9 @@ class StreamingTrainer(Trainer):
 
     def _fetch(self, number: int) -> Sampler:
         settings, visit = self.job.settings, self._plan(number)
-        corpus = self._shards[visit.shard].gather(self._buffers[number % 2], usable_threads(settings.thread))
+        corpus = self._shards[visit.shard].gather(
+            self._buffers[number % 2], usable_threads(min(_GATHERING_THREADS, settings.thread))
+        )
         sampler = self.job.sampler(corpus, self.engine.tile_size)
         seed = np.uint64((settings.seed + visit.shard) % 2**64)
         return self.engine.stage(sampler._replace(seed=seed, negatives=self.job.negatives))

@@ -65,6 +65,7 @@ class CpuEngine:
             slots=slots,
             damping=damping,
             copied_rows=hot[:copied],
+            touched=np.zeros(rows if settings.distributed else 0, np.uint8),
             width=width,
             rhs_offset=tables.rhs_offset,
             merge_interval=interval,

@@ -7,23 +7,18 @@ import numpy as np
 from embedgpu.backends.base import CHANGE_EXTRAS
 from embedgpu.backends.cpu.rows import ZERO, add_scaled, cap_length, dot, prefetch_row
 from embedgpu.backends.cpu.workspace import Weights
-from embedgpu.compiled.jit import compiled
-from embedgpu.compiled.simd import LANES, at_least, load, splat, store, total
+from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.compiled.simd import LANES, load, splat, store, total
 from embedgpu.memory import host_memory_limit, require_memory
 from embedgpu.parallel import chunks, for_each
+from embedgpu.training.plan import ADAGRAD_EPSILON
 
-_ALL_LANES = (1 << LANES) - 1
 
-
-@compiled
-def _find_changed(now: Weights, before: Weights, first: int, stop: int, out: np.ndarray) -> None:
-    for row in range(first, stop):
-        same = now.squares[row, 0] == before.squares[row, 0] and now.squares[row, 1] == before.squares[row, 1]
-        for column in range(row * now.width, (row + 1) * now.width, LANES):
-            new, old = load(now.table, column), load(before.table, column)
-            if not (same := same and at_least(new, old) & at_least(old, new) == _ALL_LANES):
-                break
-        out[row] = not same
+@inlined
+def _reach(squares: np.ndarray, row: int, added: np.float32) -> np.float32:
+    """Adagrad's steps over a stretch that adds this much to a row's sums are inversely proportional to this."""
+    before = squares[row, 0] + squares[row, 1] + np.float32(ADAGRAD_EPSILON)
+    return np.sqrt(before) + np.sqrt(before + added)
 
 
 @compiled
@@ -31,26 +26,34 @@ def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray) ->
     width = now.width
     for i in range(len(rows)):
         row, change, squares = np.int64(rows[i]), out[i], splat(ZERO)
-        for column in range(0, width, LANES):
-            place = row * width + column
-            difference = load(now.table, place) + splat(np.float32(-1)) * load(before.table, place)
-            store(change, column, difference)
-            squares += difference * difference
         for side in range(2):
             change[width + side] = now.squares[row, side] - before.squares[row, side]
+        reach = splat(_reach(before.squares, row, change[width] + change[width + 1]))
+        for column in range(0, width, LANES):
+            place = row * width + column
+            difference = reach * (load(now.table, place) + splat(np.float32(-1)) * load(before.table, place))
+            store(change, column, difference)
+            squares += difference * difference
         change[width + 2], change[width + 3] = total(squares), 0
 
 
 @compiled
 def _merge(
-    now: Weights, before: Weights, rows: np.ndarray, sums: np.ndarray, capped: int, max_norm: np.float32
+    now: Weights,
+    before: Weights,
+    rows: np.ndarray,
+    least: np.ndarray,
+    sums: np.ndarray,
+    capped: int,
+    max_norm: np.float32,
 ) -> None:
     width = now.width
     for i in range(len(rows)):
         row, change = np.int64(rows[i]), sums[i]
         prefetch_row(before.table, rows[min(i + 4, len(rows) - 1)] * width, width)
         together, apart = dot(change, 0, 0, width), change[width + 2]
-        factor = apart / together if together > apart else np.float32(1)
+        factor = max(least[i], apart / together) if together > apart else np.float32(1)
+        factor /= _reach(before.squares, row, change[width] + change[width + 1])
         square = add_scaled(before.table, row * width, change, 0, factor, width)
         if row < capped:
             cap_length(before.table, row * width, width, square, max_norm)
@@ -66,19 +69,19 @@ class CpuReplica:
         require_memory(2 * weights.table.nbytes, host_memory_limit(), "Merging the tables", "this machine", remedy)
         self._both = weights, weights._replace(table=weights.table.copy(), squares=weights.squares.copy())
         self._cap, self._threads = (capped_rows, max_norm), threads
-        self._rows, self._columns = len(weights.squares), weights.width + CHANGE_EXTRAS
-        self._buffer = np.empty((self._rows, self._columns), np.float32)  # Pages that are never used cost nothing.
+        shape = len(weights.squares), weights.width + CHANGE_EXTRAS
+        self._buffer = np.empty(shape, np.float32)  # Pages that are never used cost nothing.
 
     def _in_parts(self, work: Callable[[slice], None], count: int) -> None:
         for_each(work, chunks(count, -(-count // self._threads)), self._threads)
 
     def changed_rows(self) -> np.ndarray:
-        changed = np.empty(self._rows, np.uint8)
-        self._in_parts(lambda part: _find_changed(*self._both, part.start, part.stop, changed), self._rows)
+        touched = self._both[0].touched
+        changed, touched[:] = touched.copy(), 0
         return changed
 
-    def merge(self, rows: np.ndarray, add_up: Callable[[np.ndarray], None]) -> None:
+    def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[np.ndarray], None]) -> None:
         changes = self._buffer[: len(rows)]
         self._in_parts(lambda part: _gather(*self._both, rows[part], changes[part]), len(rows))
         add_up(changes)
-        self._in_parts(lambda part: _merge(*self._both, rows[part], changes[part], *self._cap), len(rows))
+        self._in_parts(lambda part: _merge(*self._both, rows[part], least[part], changes[part], *self._cap), len(rows))

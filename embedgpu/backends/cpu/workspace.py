@@ -22,6 +22,7 @@ class Weights(NamedTuple):
     slots: np.ndarray  # int16 (rows,): a hot row's place in `damping`, otherwise -1.
     damping: np.ndarray  # float32
     copied_rows: np.ndarray  # int64: the rows of the first slots, of which each thread has a copy.
+    touched: np.ndarray  # uint8 (rows,): 1 if written since the processes last merged. Empty in a process on its own.
     width: int
     rhs_offset: int  # The first row of the right-hand table.
     merge_interval: int  # Tiles.

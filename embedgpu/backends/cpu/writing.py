@@ -30,6 +30,8 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
             row, offset = update.rows[feature], update.offsets[feature]
             if owners > 1 and _owner(row, owners) != owner:
                 continue
+            if len(weights.touched) and not weights.touched[row]:
+                weights.touched[row] = 1
             slot, step = weights.slots[np.uint64(row)], rate * update.feature_weights[feature]
             if slot >= 0:
                 step *= min(np.float32(1), weights.damping[slot] * update.slacks[side])

@@ -1,5 +1,6 @@
 """Training on a GPU. Corpus, tables and losses stay there; each slice is one launch."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from embedgpu.training.plan import Job, Rule
 
 _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
 _FLOATS_PER_SECOND = 8e9  # Likewise.
-_COPY_BYTES_PER_SECOND = 2.5e9  # Gathering a shard on the host, and sending it.
+_COPY_BYTES_PER_SECOND = 4e9  # Gathering a shard on the host and sending it: half of what was measured.
 _USABLE_MEMORY_SHARE = 0.95
 _HOT_FREQUENCY = 1e-3
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
@@ -85,7 +86,14 @@ class GpuEngine:
         resident = self.gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
         if self.shape.spill:
             resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
-        return 1 if job.serial else max(1, min(resident, job.safe_width // self.shape.tile))
+        if job.serial:
+            return 1
+        if not self.shape.deterministic:
+            return max(1, min(resident, job.safe_width // self.shape.tile))
+        # An epoch ends a wave, and a short last wave would take as long as a full one.
+        tiles = job.census.tiles(self.shape.tile)
+        waves = math.ceil(tiles / min(resident, math.ceil(job.safe_width / self.shape.tile)))
+        return math.ceil(tiles / waves)
 
     def _allocate_spill(self) -> Any:
         size = self._blocks * self.shape.tile_bytes if self.shape.spill else 0

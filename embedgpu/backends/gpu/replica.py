@@ -40,9 +40,9 @@ class GpuReplica:
             self._launch("find_changed", self._rows, self._rows, changed := self._gpu.empty(self._rows, np.bool_))
             return changed.get().view(np.uint8)
 
-    def merge(self, rows: np.ndarray, add_up: Callable[[Any], None]) -> None:
+    def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[Any], None]) -> None:
         with self._gpu.active():
             common = self._gpu.upload(rows), len(rows), self._buffer[: len(rows)]
             self._launch("gather", len(rows), *common)
             add_up(common[-1])
-            self._launch("merge", len(rows), *common, *self._cap)
+            self._launch("merge", len(rows), *common, self._gpu.upload(least), *self._cap)
