@@ -22,6 +22,7 @@ SUITES = {
     "fasttext_speed": fasttext.speed,
     "subwords": fasttext.subwords,
     "deterministic": parallel.deterministic,
+    "deterministic_speed": parallel.deterministic_speed,
     "ranks": parallel.ranks,
     "scaling": parallel.rank_scaling,
     "commands": commands.whole_commands,

@@ -63,13 +63,11 @@ def _scores(job: Job, model: embedgpu.Model, data: Path) -> list[float]:
     return [word_similarity(data / "word_eval" / name, rows, table) for name in _WORD_FLOORS]
 
 
-def _ours(bench: Bench, job: Job, data: Path, device: str, seeds: tuple[int, ...] = SEEDS, **more: Any) -> Row:
+def ours(job: Job, data: Path, device: str, seeds: tuple[int, ...] = SEEDS, **more: Any) -> Row:
     timer, scores, seconds = LoopTimer(), [], []
     for seed in seeds:
         train = getattr(embedgpu, job.objective)
-        model = train(
-            data / job.folder / "train.txt", **job.options, device=device, thread=bench.threads, seed=seed, **more
-        )
+        model = train(data / job.folder / "train.txt", **job.options, device=device, seed=seed, **more)
         scores.append(_scores(job, model, data))
         seconds.append(timer.seconds)
     medians = [round(median(each), 4) for each in zip(*scores, strict=True)]
@@ -93,7 +91,7 @@ def _peer(bench: Bench, job: Job, data: Path) -> Iterator[Row]:
 def quality(bench: Bench) -> Iterator[Row]:
     for job in JOBS:
         for device in bench.devices:
-            yield _ours(bench, job, bench.data, device)
+            yield ours(job, bench.data, device, thread=bench.threads)
 
 
 def speed(bench: Bench) -> Iterator[Row]:
@@ -103,7 +101,8 @@ def speed(bench: Bench) -> Iterator[Row]:
     (folder / "test.txt").write_bytes(zipf.lines(2**40, 10_000, 40, 1_000_000).tobytes())
     for job, data in (*((job, bench.data) for job in JOBS), (Job("100M tokens", "zipf", {}), bench.scratch)):
         for device in bench.devices:
-            yield {name: value for name, value in _ours(bench, job, data, device, SEEDS[:1]).items() if name != "holds"}
+            row = ours(job, data, device, SEEDS[:1], thread=bench.threads)
+            yield {name: value for name, value in row.items() if name != "holds"}
         yield from _peer(bench, job, data)
 
 

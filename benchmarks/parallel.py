@@ -5,51 +5,56 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from statistics import median
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from benchmarks.fasttext import JOBS
 from benchmarks.harness import EMBEDGPU, Bench, Row, timed
-from benchmarks.quality import SEEDS, with_scores
-from benchmarks.tasks import TASKS, Task
-from embedgpu.parallel import ordered_map
+from benchmarks.quality import with_scores
+from benchmarks.tasks import TASKS
 
 _TIMED_TASKS = ("fb15k", "wiki_sentences")
 
 
-def _work(bench: Bench, task: Task, device: str, ranks: int = 0, **keywords: Any) -> Row:
-    prefix = bench.scratch / f"{task.name}-{device}-{ranks}-{len(keywords)}"
+def _work(bench: Bench, kind: str, name: str, device: str, ranks: int = 0, **keywords: Any) -> Row:
     keywords |= {"device": device, "thread": bench.threads} | ({"distributed": "mpi"} if ranks else {})
-    launcher = ["mpiexec", "-n", ranks] if ranks else []
+    launcher, prefix = ["mpiexec", "-n", ranks] if ranks else [], bench.scratch / f"{name}-{device}"
     command = [
         *launcher,
         sys.executable,
         "-m",
         "benchmarks.worker",
-        task.name,
+        kind,
+        name,
         bench.data,
         prefix,
         json.dumps(keywords),
     ]
-    output = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout
-    models = [prefix.with_name(f"{prefix.name}-{seed}.npz") for seed in SEEDS]
-    return {"task": task.name, "device": device, "loop_s": median(map(float, output.split())), "models": models}
+    return json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
 
 
 def _floors(bench: Bench, ranks: int = 0, **keywords: Any) -> Iterator[Row]:
-    """On the GPU several tasks run at once, so their times are left out."""
-    rows = []
+    """The tasks, and with all of them fastText's jobs. On the GPU several run at once, so times are left out."""
+    runs = [("fasttext", job.name) for job in reversed(JOBS) if len(bench.tasks) == len(TASKS)]
+    runs += [("task", task.name) for task in reversed(bench.tasks)]
     for device in bench.devices:
-        at_once = max(1, bench.threads // max(1, ranks)) if device == "gpu" else 1
-        rows += ordered_map(lambda task: _work(bench, task, device, ranks, **keywords), bench.tasks, at_once)  # noqa: B023
-    for row in with_scores(bench, rows):
-        yield {name: value for name, value in row.items() if name != "loop_s"} | ({"ranks": ranks} if ranks else {})
+        with ThreadPoolExecutor(max(1, bench.threads // max(1, ranks)) if device == "gpu" else 1) as pool:
+            started = [pool.submit(_work, bench, *run, device, ranks, **keywords) for run in runs]
+        rows = [each.result() | ({"ranks": ranks} if ranks else {}) for each in reversed(started)]
+        for row in (*with_scores(bench, rows[: len(bench.tasks)]), *rows[len(bench.tasks) :]):
+            yield {name: value for name, value in row.items() if name != "loop_s"}
 
 
 def deterministic(bench: Bench) -> Iterator[Row]:
-    yield from _floors(bench, deterministic=True)
+    return _floors(bench, deterministic=True)
+
+
+def deterministic_speed(bench: Bench) -> Iterator[Row]:
     for task in (task for task in bench.tasks if task.name in _TIMED_TASKS):
         for device in bench.devices:
-            hogwild, waves = (_work(bench, task, device, deterministic=each)["loop_s"] for each in (False, True))
+            hogwild, waves = (
+                _work(bench, "task", task.name, device, deterministic=each)["loop_s"] for each in (False, True)
+            )
             yield {
                 "task": task.name,
                 "device": device,

@@ -1,6 +1,7 @@
 """Every task as a whole command: time and quality, on each device and with StarSpace."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
 
 from benchmarks import starspace
@@ -12,7 +13,7 @@ SEEDS = (0, 1, 2)
 
 def with_scores(bench: Bench, rows: list[Row]) -> Iterator[Row]:
     by_name = {task.name: task for task in bench.tasks}
-    calls = [(by_name[row["task"]], bench.data, model) for row in rows for model in row["models"]]
+    calls = [(by_name[row["task"]], bench.data, Path(model)) for row in rows for model in row["models"]]
     scores = iter(in_processes(score_file, calls))
     for row in rows:
         own = [round(next(scores), 4) for _ in row.pop("models")]

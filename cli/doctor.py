@@ -36,6 +36,7 @@ def _trial(where: str) -> str:
         data.write_text("".join(f"word{i % 4} other{i % 7} __label__{i % 4}\n" for i in range(400)))
         embedgpu.train(data, model=path, device=where)
         embedgpu.load(f"{path}.tsv").evaluate(data, basedoc=data, device=where)
+        embedgpu.train(data, maxn=3, bucket=9, epoch=0, device=where)
         score = embedgpu.load(path).evaluate(data, device=where).hit_at_1
     if score < 0.9:
         raise DeviceError(f"A trial model on the {where} reached a hit@1 of only {score}.")

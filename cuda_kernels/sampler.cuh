@@ -179,7 +179,8 @@ __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& 
         const Corpus& corpus = sampler.corpus;
         example = item_pair(corpus, sampler.mode, line, key);
         if (OBJECTIVE == SUPERVISED && sampler.every_label)
-            example.right = span(example.left.start + example.left.size, corpus.bag_starts[corpus.line_starts[line + 1]]);
+            example.right =
+                span(example.left.start + example.left.size, corpus.bag_starts[corpus.line_starts[line + 1]]);
     }
     example.weight = tile.of_words ? sampler.word_weight : 1.f;
     if (sampler.corpus.line_weights) example.weight *= sampler.corpus.line_weights[line];

@@ -39,8 +39,8 @@ struct Tile {
     float answer_pulls[TILE];
     float weights[TILE];
 #if OBJECTIVE
-    float shares[TILE];               // The part of its gradient that each feature of a left side takes.
-    float curvatures[2][TILE];        // Of each example's loss, along the rows of each side.
+    float shares[TILE];              // The part of its gradient that each feature of a left side takes.
+    float curvatures[2][TILE];       // Of each example's loss, along the rows of each side.
     float own_pulls[TILE][ANSWERS];  // On each of its sampled answers.
 #endif
 };
@@ -162,8 +162,9 @@ __device__ inline void score(Tile& tile) {
         for (int y = 0; y < HEIGHT; ++y)
 #pragma unroll
             for (int x = 0; x < WIDTH; ++x) {
-                const bool ignored = !EVERY_OUTPUT && (tile.bags[negative(x)].size == 0 ||
-                                     tile.fingerprints[negative(x)] == tile.fingerprints[TILE + example(y)]);
+                const bool ignored =
+                    !EVERY_OUTPUT && (tile.bags[negative(x)].size == 0 ||
+                                      tile.fingerprints[negative(x)] == tile.fingerprints[TILE + example(y)]);
                 tile.pulls[example(y)][negative(x) - FIRST_NEGATIVE] = ignored ? IGNORED : sums[y][x];
             }
     }
@@ -211,7 +212,8 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
         int answers = 0;
         for_each_answer([&](int row) {
             Vector answer;
-            if (row >= 0) answer = read_vector([&](int chunk) { return read_chunk(weights, weights.rhs_offset + row, chunk); });
+            if (row >= 0)
+                answer = read_vector([&](int chunk) { return read_chunk(weights, weights.rhs_offset + row, chunk); });
             const float pull = -sigmoid(-left.dot(answer));
             if (row < 0) return;
             for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], pull, answer.chunks[slot]); });
@@ -220,12 +222,14 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
         });
         loss += sampled_negatives(scores, rule.negatives_per_answer * answers);
     } else {
-        loss = LOSS == SOFTMAX ? full_softmax(scores, for_each_answer_score) : one_vs_all(scores, for_each_answer_score);
+        loss =
+            LOSS == SOFTMAX ? full_softmax(scores, for_each_answer_score) : one_vs_all(scores, for_each_answer_score);
     }
     __syncwarp();
     add_negatives(gradient, tile, example, usable);
     const float square = gradient.dot(gradient), left_square = tile.energies[example] * DIM;
-    if (exists) for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
+    if (exists)
+        for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
     // One-vs-all starts out wrong about every output alike, so its gradient is many equal terms, not one.
     float alike = 1;
     if (LOSS == ONE_VS_ALL) {

@@ -20,15 +20,17 @@ struct Weights {
     i64 rhs_offset;
     int sweep_quota;  // Hot rows, and as many others, that each tile caps.
     // For waves.
-    u64* sums;          // SUMS_PER_ROW for each row, 0 between waves.
-    u32* marks;         // 1 for a row that this wave has touched.
-    int* touched;       // Those rows.
+    u64* sums;     // SUMS_PER_ROW for each row, 0 between waves.
+    u32* marks;    // 1 for a row that this wave has touched.
+    int* touched;  // Those rows.
 };
 
 constexpr int SUMS_PER_ROW = 4 * CHUNKS + 4;  // Each component of all chunks in turn, then Adagrad's two.
 constexpr float FIXED_POINT_UNIT = 0x1p36f;
 
-__device__ inline void add_fixed(u64* sum, float value) { atomicAdd(sum, u64(__float2ll_rn(value * FIXED_POINT_UNIT))); }
+__device__ inline void add_fixed(u64* sum, float value) {
+    atomicAdd(sum, u64(__float2ll_rn(value * FIXED_POINT_UNIT)));
+}
 
 constexpr int ROWS_IN_FLIGHT = CHUNKS_PER_LANE >= LOADS_IN_FLIGHT ? 1 : LOADS_IN_FLIGHT / CHUNKS_PER_LANE;
 

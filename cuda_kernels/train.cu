@@ -96,7 +96,8 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
             const float loss = assess(sampler, weights, rule, tile);
             if (threadIdx.x % 32 == 0 && loss != 0) atomicAdd(&tile_loss, rint(loss * LOSS_GRID) / LOSS_GRID);
             __syncthreads();
-            if (leader) atomicAdd(launch.losses + (both[odd].place.epoch - launch.first_epoch), tile_loss), tile_loss = 0;
+            if (leader)
+                atomicAdd(launch.losses + (both[odd].place.epoch - launch.first_epoch), tile_loss), tile_loss = 0;
             if (rule.learns) update(sampler, weights, rule, tile, rule.start_rate - number * rule.rate_drop, touched);
         }
         meeting.arrive();

@@ -12,7 +12,7 @@ from embedgpu.specs import FLOAT32_MAX, NOT_NEGATIVE, POSITIVE, Rule, Spec, chec
 
 log = logging.getLogger("embedgpu")
 _FASTTEXT, _OURS = GROUPS = "fastText's flags", "Further flags"
-SUPERVISED_DEFAULTS = {"loss": "softmax", "min_count": 1, "minn": 0, "maxn": 0, "lr": 0.1}
+SUPERVISED_DEFAULTS: dict[str, Any] = {"loss": "softmax", "min_count": 1, "minn": 0, "maxn": 0, "lr": 0.1}
 _SETTING_OF = {"word_ngrams": "ngrams", "neg": "neg_search_limit", "pretrained_vectors": "init_model"}
 # fastText's step in StarSpace's terms: means of rows, plain SGD down to a rate of 0, and no cap on lengths.
 _IMPLIED = {"similarity": "dot", "p": 1.0, "adagrad": False, "term_lr": 0.0, "norm": FLOAT32_MAX, "batch_size": 1}

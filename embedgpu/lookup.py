@@ -43,7 +43,7 @@ class Neighbours:
 
 def ngram_row(line: Lines, model: ModelData) -> int:
     """The row that training uses for the word or n-gram on one line."""
-    text, (rows, _, _) = tokenize_lines(line, model, tab_separates=False)
+    text, (rows, _, _) = tokenize_lines(line, model, tab_separates=False, end_token=False)
     stream, where = text.parts[0].kept.stream(), f"line {line.first_number}"
     tokens = stream.ids != LINE_END
     ids = stream.ids[tokens].tolist()

@@ -31,7 +31,8 @@ def _log_masses(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _huffman_merges(counts: np.ndarray) -> list[tuple[int, int]]:
     """The two children of each inner node. Leaves are the labels, most frequent first; inner nodes follow them."""
-    weights, leaf, inner, merges = counts.tolist(), len(counts) - 1, len(counts), []
+    weights, leaf, inner = counts.tolist(), len(counts) - 1, len(counts)
+    merges: list[tuple[int, int]] = []
     while len(merges) < len(counts) - 1:
         children = []
         for _ in range(2):

@@ -103,9 +103,13 @@ EXPECTED_KIND = {
 }
 
 
-@functools.cache
 def specs_of(declaration: Any) -> dict[str, Spec]:
     """The settings among the fields of a dataclass."""
+    return _specs_of(declaration)
+
+
+@functools.cache
+def _specs_of(declaration: Any) -> dict[str, Spec]:
     return {
         each.name: Spec(each.name, each.default, *each.metadata["spec"])
         for each in fields(declaration)

@@ -134,6 +134,7 @@ def test_other_flags_compile_nothing_new(cli, topics):
     cli(TRAIN)
     more = (
         "-dim 37 -loss softmax -similarity dot -adagrad 0 -ngrams 2 -bucket 9 -useWeight 1 -trainWord 1 -dropoutLHS 0.1"
+        " -deterministic 1 -checkpoint c"
     )
     err = subprocess.run([*COMMAND, *TRAIN.split(), *more.split()], capture_output=True, text=True, check=True).stderr
     assert "trained on" in err and "compiling" not in err

@@ -160,6 +160,13 @@ def test_a_signal_to_one_rank_ends_the_job_and_the_checkpoint_resumes(device, se
 
 
 @needs_mpi
+def test_an_interrupt_that_only_one_rank_sees_does_not_hang_the_job():
+    program = "def stop(model, epoch):\n    if rank:\n        raise KeyboardInterrupt\n"
+    program += "embedgpu.train('train.txt', distributed='mpi', callback=stop)"
+    assert re.search("Rank 1 on .* failed: KeyboardInterrupt", ranks(2, script(program), expect=None).stderr)
+
+
+@needs_mpi
 def test_processes_that_mpi_does_not_connect_refuse_to_overwrite_one_another():
     result = subprocess.run(
         [*COMMAND, *TRAIN.split()], env=os.environ | {"SLURM_STEP_NUM_TASKS": "4"}, capture_output=True

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import caching, compiler, event
-from numba.core.types import unliteral
+from numba.core.types.misc import unliteral
 
 from embedgpu.caches import cache_folder
 

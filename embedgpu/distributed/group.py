@@ -17,6 +17,7 @@ class Group:
     """This one is a process on its own. `mpi.py` has the other kind."""
 
     is_distributed = False
+    is_stopping = False  # All have agreed to end an interrupted run.
     share = Share()
     local_rank = 0  # Among the processes on this host.
     neighbours = 1  # The processes that may run on this one's cores, itself included.

@@ -18,6 +18,7 @@ log = logging.getLogger("embedgpu.timing")
 # How often a run merges, and the most times an epoch that this may come to. A classifier's high rate needs more.
 _MERGES, _SUPERVISED_MERGES = (128, 16), (512, 128)
 _FEWEST_MERGES_PER_EPOCH = 4
+_USUAL_SLACK = 0.3  # What a tile multiplies fastText's allowances by, early in a run.
 _SMALL_CORPUS_BYTES = 1 << 24
 _LONGEST_ROUND_SECONDS = 2  # By estimate. A run can stop, or write a checkpoint, only between rounds.
 
@@ -53,7 +54,9 @@ class MergingTrainer:
         """How much of its summed change each of the profile's rows bears: to hogwild, the other ranks are in flight."""
         job, ranks = self.job, self._group.share.parts
         stale = self.census.examples * (ranks - 1) // (ranks * self.tiles)
-        return job.profile.rows, np.minimum(1, job.damping(stale, 1))
+        return job.profile.rows, np.minimum(
+            1, job.damping(stale, 1) * (_USUAL_SLACK if job.settings.is_fasttext else 1)
+        )
 
     def _first_tile(self, round_number: int) -> int:
         return round_number * self._inner.tiles // self.tiles

@@ -17,7 +17,7 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 from embedgpu.distributed.group import Group
-from embedgpu.errors import EmbedGPUError, RankError, SettingsError, TrainingInterrupted
+from embedgpu.errors import EmbedGPUError, RankError, SettingsError
 from embedgpu.parallel import chunks
 from embedgpu.text.source import Share
 
@@ -55,7 +55,7 @@ class MpiGroup(Group):
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is None or isinstance(error, TrainingInterrupted):  # All have agreed to stop.
+        if error is None or self.is_stopping:
             self._roll_call()
         elif not self._failed:
             self._report(error)

@@ -59,7 +59,8 @@ def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list
             Epoch(int(index), float(error), None if validation is None else float(validation))
             for index, error, validation in description["history"]
         ]
-        return stored, Spelling(**{name: bool(description["spelling"][name]) for name in _SPELLING}), history
+        spelling: dict[str, Any] = {name: bool(description["spelling"][name]) for name in _SPELLING}
+        return stored, Spelling(**spelling), history
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise Damaged("its stored settings are cut short or damaged") from error
 

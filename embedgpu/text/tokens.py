@@ -130,7 +130,8 @@ class _Vocabularies:
         return ids
 
     def finish(self) -> tuple[Vocabulary, dict[int, np.ndarray]]:
-        waiting, numberings = list(map(self._open.pop, list(self._open))), {}
+        waiting = list(map(self._open.pop, list(self._open)))
+        numberings: dict[int, np.ndarray] = {}
         while waiting:
             # Vocabularies overlap, so most of the work is finding what is there, which threads can share.
             batch = [waiting.pop() for _ in range(min(len(waiting), 1 + 3 * len(numberings)))]

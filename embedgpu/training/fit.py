@@ -139,6 +139,8 @@ def fit(
     try:
         run.train(observer)
     except KeyboardInterrupt as interrupt:
+        if group and group.is_distributed and not group.is_stopping:  # The others know nothing of it.
+            raise
         run.write_back()
         raise TrainingInterrupted from interrupt
     finally:

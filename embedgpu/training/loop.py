@@ -158,6 +158,7 @@ class EpochLoop:
             self._hooks.checkpoint(at, ending not in (None, Ending.OUT_OF_TIME))
             self._checkpointed = time.perf_counter()
         if interrupted:
+            self._group.is_stopping = True
             signals.deliver()
         if ending is Ending.OUT_OF_TIME and at.tile % self._tiles:
             self._end_epoch()

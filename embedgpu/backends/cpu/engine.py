@@ -17,18 +17,26 @@ from embedgpu.memory import host_memory_limit, require_memory
 from embedgpu.parallel import chunks, usable_threads
 from embedgpu.sampling import Sampler
 from embedgpu.tables import Tables
-from embedgpu.training.plan import Job, Rule
+from embedgpu.training.plan import LARGEST_TILE, Job, Rule
 
 R = TypeVar("R")
 _EXAMPLES_PER_MERGE = 256
 _HOT_UPDATES_PER_MERGE = 2  # A row that a thread updates less often is not worth copying.
 _MOST_COPIED_BYTES = 1 << 18
-MOST_TILES_PER_WAVE = 64
+_SMALLEST_TILE = 8
+_MOST_TILES_PER_WAVE = 64
 _FIRST_FEATURES = 4096
 _FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
 _PAGE_CACHE_SHARE = 0.6
 _DISK_BYTES_PER_SECOND = 2e9
 _CACHE_LINE = 16  # Elements that keep two threads' sums apart.
+
+
+def _tile_size(job: Job) -> int:
+    """fastText's runs are so narrow that a small one has work for all threads only in smaller tiles."""
+    if job.settings.deterministic or not job.settings.is_fasttext:
+        return job.tile_size()
+    return job.tile_size(min(LARGEST_TILE, max(_SMALLEST_TILE, job.safe_width // usable_threads(job.settings.thread))))
 
 
 def _hot_rows(job: Job, damping: np.ndarray, contended: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
@@ -43,9 +51,9 @@ class CpuEngine:
     gpu = None
 
     def __init__(self, job: Job, tables: Tables) -> None:
-        settings, size = job.settings, job.tile_size()
+        settings, size = job.settings, _tile_size(job)
         widest = 1 if job.serial else max(1, job.safe_width // size)
-        self.tile_size, self.wave = size, min(widest, MOST_TILES_PER_WAVE) if settings.deterministic else 0
+        self.tile_size, self.wave = size, min(widest, _MOST_TILES_PER_WAVE) if settings.deterministic else 0
         self._threads = threads = min(usable_threads(settings.thread), self.wave or widest)
         interval = 1 if self.wave or threads == 1 else max(1, min(_EXAMPLES_PER_MERGE // size, widest // threads))
         self.in_flight = size * (self.wave or threads * interval)

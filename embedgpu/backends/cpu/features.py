@@ -38,7 +38,7 @@ def _list_words(
     """Like `_list_span`, through the lexicon. Features that find no room are only counted."""
     corpus, lexicon, last = sampler.corpus, sampler.lexicon, np.uint64(len(out.rows) - 1)
     for position in range(start, stop):
-        word = np.int64(corpus.tokens[position]) if position >= 0 else -1 - position
+        word = int(np.int64(corpus.tokens[position])) if position >= 0 else -1 - position
         if len(lexicon.discards) and position >= 0 and not is_sampled(lexicon, word, key, position):
             continue
         if drop_below and feature_bits(key, place + position - start) < drop_below:

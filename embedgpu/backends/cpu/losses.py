@@ -75,7 +75,7 @@ def logistic_loss(pulls: np.ndarray, first: int, stop: int) -> np.float32:
     """A pull is the chance that the model gave to the wrong side. One logarithm serves many of them."""
     loss = 0.0
     for start in range(first, stop, 2 * LANES):
-        chance = 1.0
+        chance = np.float64(1)
         for i in range(np.uint64(start), np.uint64(min(stop, start + 2 * LANES))):
             chance *= max(_ONE - abs(pulls[i]), _LEAST_CHANCE)
         loss -= np.log(chance)

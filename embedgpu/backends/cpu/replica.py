@@ -25,7 +25,7 @@ def _reach(squares: np.ndarray, row: int, added: np.float32) -> np.float32:
 def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray) -> None:
     width = now.width
     for i in range(len(rows)):
-        row, change, squares = np.int64(rows[i]), out[i], splat(ZERO)
+        row, change, squares = rows[i], out[i], splat(ZERO)
         for side in range(2):
             change[width + side] = now.squares[row, side] - before.squares[row, side]
         reach = splat(_reach(before.squares, row, change[width] + change[width + 1]))
@@ -49,7 +49,7 @@ def _merge(
 ) -> None:
     width = now.width
     for i in range(len(rows)):
-        row, change = np.int64(rows[i]), sums[i]
+        row, change = rows[i], sums[i]
         prefetch_row(before.table, rows[min(i + 4, len(rows) - 1)] * width, width)
         together, apart = dot(change, 0, 0, width), change[width + 2]
         factor = max(least[i], apart / together) if together > apart else np.float32(1)
