@@ -47,12 +47,12 @@ JOBS = (
     Job("skipgram", "wiki_docs", {"epoch": 5}, objective="skipgram"),
 )
 # Chosen on the validation set.
-_THAI_TRAINING = {"loss": "softmax", "similarity": "dot", "share_emb": False, "norm": 10, "dim": 50}
-_THAI_TRAINING |= {"lr": 0.02, "epoch": 20, "dropout_lhs": 0.5}
+_THAI_TRAINING: dict[str, Any] = {"similarity": "dot", "share_emb": False, "norm": 10, "dim": 16, "lr": 0.01}
+_THAI_TRAINING |= {"max_neg_samples": 1, "neg_search_limit": 100}
 THAI_SUBWORDS: dict[str, dict[str, Any]] = {
-    "character n-grams": _THAI_TRAINING | {"minn": 2, "maxn": 5, "bucket": 500_000},
-    "sentencepiece": _THAI_TRAINING
-    | {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "bucket": 200_000},
+    "character n-grams": {"minn": 2, "maxn": 5, "bucket": 500_000, "epoch": 40, "dropout_lhs": 0.7, "margin": 1},
+    "sentencepiece": {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "bucket": 200_000}
+    | {"epoch": 20, "dropout_lhs": 0.3, "margin": 0.3},
 }
 
 
@@ -110,6 +110,9 @@ def subwords(bench: Bench) -> Iterator[Row]:
     folder = bench.data / "wisesight_thai"
     for name, keywords in THAI_SUBWORDS.items():
         for device in bench.devices:
-            models = (embedgpu.train(folder / "train.txt", **keywords, device=device, seed=seed) for seed in SEEDS)
+            models = (
+                embedgpu.train(folder / "train.txt", **_THAI_TRAINING | keywords, device=device, seed=seed)
+                for seed in SEEDS
+            )
             score = median(model.evaluate(folder / "test.txt", device="cpu").hit_at_1 for model in models)
             yield {"subwords": name, "device": device, "hit@1": score, "holds": score >= _THAI_FLOOR}

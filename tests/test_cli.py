@@ -136,7 +136,7 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.splitlines()[-1]
     assert "embedgpu.settings" in modules
-    assert not re.search("numpy|numba|cupy", modules)
+    assert not re.search("'(numpy|numba|cupy)'", modules)
 
 
 def test_the_flag_reference_is_current():

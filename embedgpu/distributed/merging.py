@@ -10,6 +10,7 @@ from embedgpu.backends.base import CHANGE_EXTRAS
 from embedgpu.corpus import Corpus
 from embedgpu.distributed.group import Group
 from embedgpu.memory import format_size
+from embedgpu.parallel import chunks
 from embedgpu.sampling import Census
 from embedgpu.tables import row_stride
 from embedgpu.training.loop import Paced
@@ -19,6 +20,7 @@ log = logging.getLogger("embedgpu.timing")
 _MERGES, _SUPERVISED_MERGES = (128, 16), (512, 128)
 _FEWEST_MERGES_PER_EPOCH = 4
 _USUAL_SLACK = 0.3  # What a tile multiplies fastText's allowances by, early in a run.
+_CPU_BYTES_AT_ONCE, _GPU_BYTES_AT_ONCE = 1 << 19, 1 << 28  # Of a merge. The former stay in a core's cache.
 _SMALL_CORPUS_BYTES = 1 << 24
 _LONGEST_ROUND_SECONDS = 2  # By estimate. A run can stop, or write a checkpoint, only between rounds.
 
@@ -46,6 +48,9 @@ class MergingTrainer:
         rows, factors = group.from_leader(self._safe_factors)
         self._least = np.full(table_rows, factors.max(), np.float32)  # Unseen rows are as rare as the rarest.
         self._least[rows] = factors
+        self._row_bytes = 4 * (row_stride(self.job.settings.dim) + CHANGE_EXTRAS)
+        at_once = _GPU_BYTES_AT_ONCE if inner.engine.gpu else _CPU_BYTES_AT_ONCE
+        self._rows_at_once = max(group.gather(at_once)) // self._row_bytes
         self._replica, self._add_up = inner.engine.replica(), group.adder(inner.engine.gpu)
         self._merges = self._merged_rows = 0
         self._seconds = 0.0
@@ -74,7 +79,8 @@ class MergingTrainer:
             loss, tile = loss + float(self._inner.train(tile, until).sum()), until
         start = time.perf_counter()
         rows = self._group.unite(self._replica.changed_rows())
-        self._replica.merge(rows, self._least[rows], self._add_up)
+        for part in chunks(len(rows), self._rows_at_once):
+            self._replica.merge(rows[part], self._least[rows[part]], self._add_up)
         self._merges, self._merged_rows = self._merges + 1, self._merged_rows + len(rows)
         self._seconds += time.perf_counter() - start
         return np.array([sum(self._group.gather(loss))])
@@ -85,7 +91,7 @@ class MergingTrainer:
     def close(self) -> None:
         if self._merges:
             rows = self._merged_rows // self._merges
-            size = format_size(4 * rows * (row_stride(self.job.settings.dim) + CHANGE_EXTRAS))
+            size = format_size(rows * self._row_bytes)
             log.debug(
                 f"{self._merges:,} merges of {rows:,} rows ({size}) on average, with waiting: {self._seconds:.3f} s"
             )

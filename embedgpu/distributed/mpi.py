@@ -18,7 +18,6 @@ from mpi4py.util import pkl5
 
 from embedgpu.distributed.group import Group
 from embedgpu.errors import EmbedGPUError, RankError, SettingsError
-from embedgpu.parallel import chunks
 from embedgpu.text.source import Share
 
 T = TypeVar("T")
@@ -27,7 +26,6 @@ PATIENCE_SECONDS = 5  # How long a rank that has failed waits for the others, be
 _LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _MOST_FLAGS = 7
 _SPIN_SECONDS = 1e-4
-_FLOATS_PER_MESSAGE = 1 << 21
 
 
 def _cores() -> set[int]:
@@ -111,10 +109,8 @@ class MpiGroup(Group):
         return np.flatnonzero(np.unpackbits(bits))
 
     def _add_on_host(self, array: np.ndarray) -> None:
-        flat = array.reshape(-1)
         self._roll_call()
-        for part in chunks(len(flat), _FLOATS_PER_MESSAGE):
-            self._comm.Allreduce(MPI.IN_PLACE, flat[part])
+        self._comm.Allreduce(MPI.IN_PLACE, array)
 
     def adder(self, gpu: Any) -> Callable[[Any], None]:
         places = self.gather(gpu and (self._host, gpu.bus_id))

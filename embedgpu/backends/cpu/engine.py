@@ -114,7 +114,7 @@ class CpuEngine:
     def replica(self) -> Replica:
         from embedgpu.backends.cpu.replica import CpuReplica
 
-        return CpuReplica(self._weights, self._capped_rows, self._max_norm, self._threads)
+        return CpuReplica(self._weights, self._capped_rows, self._max_norm)
 
     def close(self) -> None:
         self._pool.shutdown()

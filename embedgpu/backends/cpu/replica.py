@@ -10,7 +10,6 @@ from embedgpu.backends.cpu.workspace import Weights
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, total
 from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.parallel import chunks, for_each
 from embedgpu.training.plan import ADAGRAD_EPSILON
 
 
@@ -26,6 +25,8 @@ def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray) ->
     width = now.width
     for i in range(len(rows)):
         row, change, squares = rows[i], out[i], splat(ZERO)
+        for table in (now.table, before.table):
+            prefetch_row(table, rows[min(i + 4, len(rows) - 1)] * width, width)
         for side in range(2):
             change[width + side] = now.squares[row, side] - before.squares[row, side]
         reach = splat(_reach(before.squares, row, change[width] + change[width + 1]))
@@ -50,7 +51,6 @@ def _merge(
     width = now.width
     for i in range(len(rows)):
         row, change = rows[i], sums[i]
-        prefetch_row(before.table, rows[min(i + 4, len(rows) - 1)] * width, width)
         together, apart = dot(change, 0, 0, width), change[width + 2]
         factor = max(least[i], apart / together) if together > apart else np.float32(1)
         factor /= _reach(before.squares, row, change[width] + change[width + 1])
@@ -64,24 +64,20 @@ def _merge(
 
 
 class CpuReplica:
-    def __init__(self, weights: Weights, capped_rows: int, max_norm: np.float32, threads: int) -> None:
+    def __init__(self, weights: Weights, capped_rows: int, max_norm: np.float32) -> None:
         remedy = "Lower -dim or -bucket, or start fewer processes on it."
-        require_memory(2 * weights.table.nbytes, host_memory_limit(), "Merging the tables", "this machine", remedy)
-        self._both = weights, weights._replace(table=weights.table.copy(), squares=weights.squares.copy())
-        self._cap, self._threads = (capped_rows, max_norm), threads
-        shape = len(weights.squares), weights.width + CHANGE_EXTRAS
-        self._buffer = np.empty(shape, np.float32)  # Pages that are never used cost nothing.
-
-    def _in_parts(self, work: Callable[[slice], None], count: int) -> None:
-        for_each(work, chunks(count, -(-count // self._threads)), self._threads)
+        require_memory(weights.table.nbytes, host_memory_limit(), "Merging the tables", "this machine", remedy)
+        self._now, self._cap = weights, (capped_rows, max_norm)
+        self._before = weights._replace(table=weights.table.copy(), squares=weights.squares.copy())
+        self._buffer = np.empty((0, weights.width + CHANGE_EXTRAS), np.float32)
 
     def changed_rows(self) -> np.ndarray:
-        touched = self._both[0].touched
-        changed, touched[:] = touched.copy(), 0
+        changed, self._now.touched[:] = self._now.touched.copy(), 0
         return changed
 
     def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[np.ndarray], None]) -> None:
-        changes = self._buffer[: len(rows)]
-        self._in_parts(lambda part: _gather(*self._both, rows[part], changes[part]), len(rows))
+        if len(rows) > len(self._buffer):
+            self._buffer = np.empty((len(rows), self._buffer.shape[1]), np.float32)
+        _gather(self._now, self._before, rows, changes := self._buffer[: len(rows)])
         add_up(changes)
-        self._in_parts(lambda part: _merge(*self._both, rows[part], least[part], changes[part], *self._cap), len(rows))
+        _merge(self._now, self._before, rows, least, changes, *self._cap)

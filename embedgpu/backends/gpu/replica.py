@@ -26,10 +26,10 @@ class GpuReplica:
     def __init__(self, gpu: Gpu, table: Any, states: Any, capped_rows: int, max_norm: float) -> None:
         self._gpu, self._cap, self._rows = gpu, (capped_rows, max_norm), len(states)
         with gpu.active():
-            size, remedy = 2 * (table.nbytes + states.nbytes), "Lower -dim or -bucket."
+            size, remedy = table.nbytes + states.nbytes, "Lower -dim or -bucket."
             require_memory(size, gpu.free_memory(), "Merging the tables", f"GPU {gpu.index}", remedy)
             self._arrays = _Arrays(table, states, table.copy(), states.copy(), table.shape[-1])
-            self._buffer = gpu.empty((self._rows, table.shape[-1] + CHANGE_EXTRAS), np.float32)
+            self._buffer = gpu.empty((0, table.shape[-1] + CHANGE_EXTRAS), np.float32)
             self._kernels = {name: gpu.kernel("merge.cu", name) for name in ("find_changed", "gather", "merge")}
 
     def _launch(self, name: str, rows: int, *arguments: Any) -> None:
@@ -42,6 +42,8 @@ class GpuReplica:
 
     def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[Any], None]) -> None:
         with self._gpu.active():
+            if len(rows) > len(self._buffer):
+                self._buffer = self._gpu.empty((len(rows) + len(rows) // 4, self._buffer.shape[1]), np.float32)
             common = self._gpu.upload(rows), len(rows), self._buffer[: len(rows)]
             self._launch("gather", len(rows), *common)
             add_up(common[-1])
