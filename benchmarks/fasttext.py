@@ -47,12 +47,11 @@ JOBS = (
     Job("skipgram", "wiki_docs", {"epoch": 5}, objective="skipgram"),
 )
 # Chosen on the validation set.
-_THAI_TRAINING: dict[str, Any] = {"similarity": "dot", "share_emb": False, "norm": 10, "dim": 16, "lr": 0.01}
+_THAI_TRAINING: dict[str, Any] = {"similarity": "dot", "dim": 16, "epoch": 20, "margin": 0.3}
 _THAI_TRAINING |= {"max_neg_samples": 1, "neg_search_limit": 100}
 THAI_SUBWORDS: dict[str, dict[str, Any]] = {
-    "character n-grams": {"minn": 2, "maxn": 5, "bucket": 500_000, "epoch": 40, "dropout_lhs": 0.7, "margin": 1},
-    "sentencepiece": {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "bucket": 200_000}
-    | {"epoch": 20, "dropout_lhs": 0.3, "margin": 0.3},
+    "character n-grams": {"minn": 1, "maxn": 6, "bucket": 1_000_000, "dropout_lhs": 0.5},
+    "sentencepiece": {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "dropout_lhs": 0.3},
 }
 
 
