@@ -43,17 +43,16 @@ def neighbour_lines(model: ModelData, scored: lookup.Scored) -> bytes:
     return b"".join(b"%s %g\n" % (model.dictionary.symbols.at(row), score) for row, score in scored)
 
 
-def _converse(model: ModelData, answer: Callable[[Bags], list[bytes]]) -> None:
+def _converse(model: ModelData, answer: Callable[[Bags], list[bytes]], **changed_rules: bool) -> None:
     """Answer each line of standard input, up to an empty one."""
     emit(_PROMPT)
     for lines in read_lines(Source.single("-"), model):
         texts = lines.texts[: lines.texts.index(b"")] if b"" in lines.texts else lines.texts
         if texts:
-            emit(
-                b"".join(
-                    text + _PROMPT for text in answer(bags_of(lines._replace(texts=texts), model, tab_separates=False))
-                )
+            bags = bags_of(
+                lines._replace(texts=texts), model, tab_separates=model.settings.is_fasttext, **changed_rules
             )
+            emit(b"".join(text + _PROMPT for text in answer(bags)))
         if len(texts) < len(lines.texts):
             return
 
@@ -78,7 +77,9 @@ def run_query_nn(arguments: Arguments) -> None:
     _announce_labels(opened)
     transcript.loaded_arguments(model.settings)
     neighbours = lookup.Neighbours(backend, model)
-    _converse(model, lambda queries: [neighbour_lines(model, scored) for scored in neighbours.of(queries, k)])
+    _converse(
+        model, lambda queries: [neighbour_lines(model, scored) for scored in neighbours.of(queries, k)], end_token=False
+    )
 
 
 def run_query_predict(arguments: Arguments) -> None:

@@ -189,8 +189,8 @@ class Model:
             if among == "labels":
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
-        index = self._symbols(among, side=0)
-        return index._search(self._backends, device, self._bags(texts, labels), SPECS["k"].check(k), exclude_input)
+        index, bags = self._symbols(among, side=0), self._bags(texts, labels, as_words=True)
+        return index._search(self._backends, device, bags, SPECS["k"].check(k), exclude_input)
 
     def evaluate(
         self,
@@ -234,14 +234,14 @@ class Model:
             raise SettingsError("These candidates were embedded by another model.")
         return index
 
-    def _bags(self, texts: Texts, labels: Any) -> Bags:
+    def _bags(self, texts: Texts, labels: Any, as_words: bool = False) -> Bags:
         model = self._data
         if texts is None and labels is None:
             raise DataError("Give texts, labels or both.")
         several = [texts] if isinstance(texts, str | bytes) else texts
         if model.settings.is_fasttext and labels is not None:
             raise SettingsError("A fastText model takes no labels in its input.")
-        if model.settings.is_unsupervised:
+        if model.settings.is_unsupervised or (as_words and model.settings.is_fasttext):
             return bags_of_sentences(list(map(one_line, column(several, "texts"))), model)
         if labels is None:
             if model.dictionary.spelling.literal and not model.dictionary.word_count:

@@ -1,5 +1,6 @@
 """fastText's commands and files. Tests that take `peer` run against the real fastText, from the extra `peers`."""
 
+import gzip
 import json
 import pickle
 import subprocess
@@ -69,6 +70,9 @@ def test_fasttext_serves_our_classifier(peer, topics, device, loss, subwords):
     assert_same_vectors(ours, theirs)
     assert_same_predictions(ours, theirs)
     assert theirs.test("test.txt")[1] > 0.85
+    assert ours.nearest("w1_1", 1).scores[0, 0] == pytest.approx(
+        theirs.get_nearest_neighbors("w1_1", 1)[0][0], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("objective", ["skipgram", "cbow"])
@@ -237,3 +241,14 @@ def test_a_model_of_format_version_1_opens():
     np.testing.assert_allclose(
         model.word_vectors("ab"), json.loads((FIXTURES / "skipgram.json").read_text()), atol=1e-7
     )
+
+
+def test_line_ends_a_byte_order_mark_and_compression_train_the_same_model(topics):
+    clean = Path("train.txt").read_bytes()
+    variants = {"crlf": clean.replace(b"\n", b"\r\n"), "cr": clean.replace(b"\n", b"\r"), "open": clean[:-1]}
+    variants |= {"utf-16": clean.decode().encode("utf-16"), "gzip": gzip.compress(b"\xef\xbb\xbf" + clean)}
+    options = {"maxn": 3, "word_ngrams": 2, "deterministic": True, **SMALL}
+    expected = embedgpu.supervised("train.txt", **options).lhs_table
+    for name, content in variants.items():
+        Path(name).write_bytes(content)
+        np.testing.assert_array_equal(embedgpu.supervised(name, **options).lhs_table, expected)

@@ -58,9 +58,9 @@ def _with_optional_weights(
     return cut, plan._replace(rows=np.concatenate([plan.rows, whole_rows]))
 
 
-def bags_of(lines: Lines, model: ModelData, tab_separates: bool = True, optional_weights: bool = False) -> Bags:
+def bags_of(lines: Lines, model: ModelData, optional_weights: bool = False, **changed_rules: Any) -> Bags:
     """One bag for each line. An empty line gives an empty bag."""
-    text, plan = tokenize_lines(lines, model, tab_separates=tab_separates)
+    text, plan = tokenize_lines(lines, model, **changed_rules)
     has_unknown_words = (plan.rows < 0).any() and not model.has_subwords
     if optional_weights and has_unknown_words and not (model.settings.use_weight or model.settings.is_fasttext):
         text, plan = _with_optional_weights(lines, model, text, plan.rows)

@@ -151,8 +151,9 @@ class Job:
     def floats_per_example(self, tile_size: int) -> float:
         """Multiply-adds on rows in memory, the main cost of an example; those on a tile's vectors count less."""
         profile, negatives = self.profile, self.negatives
+        per_negative = 1 if self.settings.scores_every_output else 0.2 if self.settings.loss == "hinge" else 0.5
         rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
-        return (self.settings.dim + 32) * (2 * rows + negatives * (0.2 if self.settings.loss == "hinge" else 0.5) + 4)
+        return (self.settings.dim + 32) * (2 * rows + negatives * per_negative + 4)
 
     @property
     def cpu_epoch_seconds(self) -> float:
