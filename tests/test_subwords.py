@@ -82,14 +82,14 @@ def test_every_mode_brings_misspelt_words_of_a_topic_together(cli, device, kind,
     Path("train.txt").write_text(text.replace("\t", " ") if mode == "5" else text)
     flags = f"-fileFormat labelDoc -trainMode {mode} -dim 16 -lr 0.05 -epoch 10 -margin 0.5 -negSearchLimit 10"
     cli(f"train -trainFile train.txt -model m {flags} -deterministic 1 -device {device} {KINDS[kind]}")
-    found = embedgpu.load("m").predict(
-        [f"ab{stem}c" for stem in STEMS], k=1, candidates=[f"ef{stem}" for stem in STEMS]
-    )
-    assert (found.indices[:, 0] == range(len(STEMS))).sum() >= len(STEMS) - 1
+    new = unspaced_lines(200, 1, documents=True).splitlines()
+    topics = np.array([next(topic for topic, stem in enumerate(STEMS) if stem in line) for line in new])
+    found = embedgpu.load("m").predict(new[:100], k=1, candidates=new[100:])
+    assert np.mean(topics[100:][found.indices[:, 0]] == topics[:100]) > 0.8
     if mode != "5":
-        Path("docs.txt").write_text("\n".join(STEMS))
-        Path("test.txt").write_text("".join(f"xy{stem}\tyz{stem}\n" for stem in STEMS))
-        assert metrics_of(cli(f"test -testFile test.txt -model m -basedoc docs.txt {flags}").out)["mean_rank"] <= 2
+        Path("docs.txt").write_text("\n".join(new[100:]))
+        Path("test.txt").write_text("\n".join(new[:100]))
+        assert metrics_of(cli(f"test -testFile test.txt -model m -basedoc docs.txt {flags}").out)["mean_rank"] < 30
 
 
 def test_labels_weights_and_tabs_pass_the_tokenizer_untouched():
