@@ -128,6 +128,14 @@ COMMANDS = {
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings", range(2)),
     "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches"),
 }
+_FASTTEXT_QUERIES = {
+    "predict-prob": "predict MODEL FILE -K K",
+    "test-label": "test MODEL FILE -allMetrics 1",
+    "print-word-vectors": "embed MODEL FILE -side word -output FILE.npy",
+    "print-sentence-vectors": "embed MODEL FILE -output FILE.npy",
+    "nn": "query_nn MODEL K",
+    "dump": "info MODEL",
+}
 _BROKEN_PIPE_EXIT = 141
 
 
@@ -196,6 +204,16 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         return 1
 
 
+def _why_unknown(name: str) -> str:
+    try:
+        refuse_left_out(name)
+    except EmbedGPUError as error:
+        return str(error)
+    if name in _FASTTEXT_QUERIES:
+        return f"Unknown command {name!r}. The nearest to fastText's is `embedgpu {_FASTTEXT_QUERIES[name]}`."
+    return f"Unknown command {name!r}.{suggestion(name, COMMANDS)}" if name else "No command was given."
+
+
 def main(words: Sequence[str]) -> int:
     name = words[0] if words else ""
     if name in COMMANDS:
@@ -211,12 +229,7 @@ def main(words: Sequence[str]) -> int:
     if name in ("help", *flags.HELP_FLAGS):
         console.say("\nThe flags of train and test:", flags.flag_help())
         return 0
-    problem = f"Unknown command {name!r}.{suggestion(name, COMMANDS)}" if name else "No command was given."
-    try:
-        refuse_left_out(name)
-    except EmbedGPUError as error:
-        problem = str(error)
-    console.remark(f"embedgpu: error: {problem}")
+    console.remark(f"embedgpu: error: {_why_unknown(name)}")
     return 1
 
 

@@ -150,6 +150,7 @@ def test_the_command_takes_fasttexts_flags_and_writes_its_files(cli, topics, dev
         ("supervised -autotune-validation test.txt", "Autotune is left out"),
         ("supervised -qnorm", "Quantising is left out"),
         ("quantize", "fasttext quantize"),
+        ("print-word-vectors", "embedgpu embed MODEL FILE -side word"),
         ("skipgram -wordNgram 2", "Did you mean -wordNgrams?"),
         ("skipgram -minn 7", "above -maxn"),
         ("cbow -bucket 0", "-maxn needs a -bucket"),
