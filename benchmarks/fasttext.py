@@ -46,12 +46,11 @@ JOBS = (
     Job("thai_ngrams", "wisesight_thai", _THAI | {"minn": 2, "maxn": 5, "bucket": 500_000}, 0.709),
     Job("skipgram", "wiki_docs", {"epoch": 5}, objective="skipgram"),
 )
-# Chosen on the validation set.
-_THAI_TRAINING: dict[str, Any] = {"similarity": "dot", "dim": 16, "epoch": 20, "margin": 0.3}
-_THAI_TRAINING |= {"max_neg_samples": 1, "neg_search_limit": 100}
+# Chosen on the validation set and on 4,000 held-out training lines.
+_THAI_TRAINING = {"similarity": "dot", "dim": 16, "margin": 0.3, "max_neg_samples": 1, "neg_search_limit": 100}
 THAI_SUBWORDS: dict[str, dict[str, Any]] = {
-    "character n-grams": {"minn": 1, "maxn": 6, "bucket": 1_000_000, "dropout_lhs": 0.5},
-    "sentencepiece": {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "dropout_lhs": 0.3},
+    "character n-grams": {"minn": 1, "maxn": 6, "bucket": 1_000_000, "dropout_lhs": 0.7, "epoch": 80, "lr": 0.005},
+    "sentencepiece": {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "dropout_lhs": 0.3, "epoch": 20},
 }
 
 
@@ -113,5 +112,6 @@ def subwords(bench: Bench) -> Iterator[Row]:
                 embedgpu.train(folder / "train.txt", **_THAI_TRAINING | keywords, device=device, seed=seed)
                 for seed in SEEDS
             )
-            score = median(model.evaluate(folder / "test.txt", device="cpu").hit_at_1 for model in models)
-            yield {"subwords": name, "device": device, "hit@1": score, "holds": score >= _THAI_FLOOR}
+            scores = [round(model.evaluate(folder / "test.txt", device="cpu").hit_at_1, 4) for model in models]
+            row = {"subwords": name, "device": device, "scores": scores, "hit@1": median(scores)}
+            yield row | {"holds": median(scores) >= _THAI_FLOOR}
