@@ -140,6 +140,16 @@ def test_other_flags_compile_nothing_new(cli, topics):
     assert "trained on" in err and "compiling" not in err
 
 
+def test_the_first_runs_helper_compiles_the_very_step_that_jobs_use(topics):
+    script = (
+        "import embedgpu; from embedgpu.backends.cpu import head_start, schedule\n"
+        "head_start._launch(); head_start.wait(); head_start._train_one_example()\n"
+        "embedgpu.train('train.txt', device='cpu', ngrams=2, bucket=9)\n"
+        "print([helper.returncode for helper in head_start._helpers], len(schedule.train_tiles.signatures))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"[0] 1\n"
+
+
 def test_kernel_arguments_are_checked():
     def device_array(dtype, contiguous=True):
         return SimpleNamespace(

@@ -107,19 +107,23 @@ def inlined(function: F) -> F:
     return _internal(function, forceinline=True)
 
 
-class _FirstCompileNotice(event.Listener):
-    """Explains the pause of a first run."""
+class _FirstCompile(event.Listener):
+    """Explains the pause of a first run, and calls `reaction` as it begins."""
 
     announced = False
+    reaction: Callable[[], None] | None = None
 
     def on_start(self, compilation: Any) -> None:
         if not self.announced and compilation.data["dispatcher"].py_func.__module__ in _stamps:
             self.announced = True
             log.info("compiling for this processor; this happens once and takes some seconds")
+            if self.reaction:
+                self.reaction()
 
     def on_end(self, compilation: Any) -> None:
         pass
 
 
 source_stamp(__name__)
-event.register("numba:compile", _FirstCompileNotice())
+first_compile = _FirstCompile()
+event.register("numba:compile", first_compile)

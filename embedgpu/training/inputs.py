@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.backends.cpu import head_start
 from embedgpu.corpus import Corpus
 from embedgpu.dictionary import Dictionary
 from embedgpu.distributed import vocabulary
@@ -43,6 +44,7 @@ class TrainingInput:
             cores = max(1, available_cores() // group.neighbours)
             self.given["thread"] = min(make_settings(self.given).thread, cores)
         self.settings = make_settings(self.given)
+        head_start.arrange(self.settings)
         self.source: Data = (
             Source.single(data) if self._prepared else as_data(data, labels, sample_weight, self.settings)
         )

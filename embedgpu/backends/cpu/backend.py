@@ -3,7 +3,7 @@
 import numpy as np
 
 from embedgpu.backends.base import Engine, Ranking, Vectors
-from embedgpu.backends.cpu import ranking
+from embedgpu.backends.cpu import head_start, ranking
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.corpus import Bags
 from embedgpu.exclusions import Exclusions
@@ -22,6 +22,7 @@ class CpuBackend:
         self.name = "the CPU"
 
     def engine(self, job: Job, tables: Tables) -> Engine:
+        head_start.wait()
         return CpuEngine(job, tables)
 
     def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:

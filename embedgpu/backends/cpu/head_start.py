@@ -1,0 +1,66 @@
+"""On a first run, a second process compiles the training step into the cache while this one compiles the reader.
+
+Threads would not do, since Numba compiles under one lock. If the helper fails, the step is compiled as usual.
+"""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from embedgpu.compiled.jit import first_compile, numba_cache_folder
+from embedgpu.parallel import usable_threads
+from embedgpu.settings import Settings
+
+_helpers: list[subprocess.Popen[bytes]] = []
+
+
+def arrange(settings: Settings) -> None:
+    """It costs nothing unless this process starts to compile."""
+    may_use_cpu = settings.epoch and not settings.device.startswith("gpu")
+    is_python = Path(sys.executable or "").name.startswith("python")  # Not a program that embeds it.
+    if may_use_cpu and is_python and usable_threads(settings.thread) > 1 and not settings.distributed:
+        first_compile.reaction = _launch
+
+
+def _launch() -> None:
+    same_code = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "NUMBA_CACHE_DIR": str(numba_cache_folder())}
+    nowhere = subprocess.DEVNULL
+    with contextlib.suppress(OSError):
+        command = [sys.executable, "-P", "-m", __name__]
+        _helpers.append(
+            helper := subprocess.Popen(
+                command, env=os.environ | same_code, stdin=nowhere, stdout=nowhere, stderr=nowhere
+            )
+        )
+        atexit.register(helper.wait)
+        atexit.register(helper.kill)  # The later one runs first.
+
+
+def wait() -> None:
+    first_compile.reaction = None
+    for helper in _helpers:
+        helper.wait()
+
+
+def _train_one_example() -> None:
+    """From arrays, so that nothing of the reader is compiled twice."""
+    from embedgpu.corpus import Corpus
+    from embedgpu.dictionary import Dictionary
+    from embedgpu.model_data import ModelData
+    from embedgpu.text.symbols import pack_strings
+    from embedgpu.training.fit import fit
+    from embedgpu.training.loop import Observer
+
+    dictionary = Dictionary(pack_strings([b"word", b"label"]), np.ones(2, np.int64), 1, 2)
+    unweighted = np.empty(0, np.float32)
+    corpus = Corpus(np.arange(2, dtype=np.int32), unweighted, np.arange(3), np.array([0, 2]), unweighted)
+    fit(ModelData.untrained(Settings(device="cpu", thread=1), dictionary), corpus, None, Observer(), print)
+
+
+if __name__ == "__main__":
+    _train_one_example()
