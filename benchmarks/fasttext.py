@@ -47,7 +47,13 @@ JOBS = (
     Job("skipgram", "wiki_docs", {"epoch": 5}, objective="skipgram"),
 )
 # Chosen on the validation set and on 4,000 held-out training lines.
-_THAI_TRAINING = {"similarity": "dot", "dim": 16, "margin": 0.3, "max_neg_samples": 1, "neg_search_limit": 100}
+_THAI_TRAINING: dict[str, Any] = {
+    "similarity": "dot",
+    "dim": 16,
+    "margin": 0.3,
+    "max_neg_samples": 1,
+    "neg_search_limit": 100,
+}
 THAI_SUBWORDS: dict[str, dict[str, Any]] = {
     "character n-grams": {"minn": 1, "maxn": 6, "bucket": 1_000_000, "dropout_lhs": 0.7, "epoch": 80, "lr": 0.005},
     "sentencepiece": {"tokenizer": "sentencepiece", "vocab_size": 4000, "ngrams": 2, "dropout_lhs": 0.3, "epoch": 20},
