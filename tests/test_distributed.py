@@ -1,6 +1,7 @@
 """Several real MPI processes train one model. On a GPU, they share it."""
 
 import gzip
+import itertools
 import json
 import os
 import re
@@ -87,6 +88,25 @@ def test_a_merge_adds_what_is_independent_and_averages_what_is_alike(backend):
     np.testing.assert_allclose(model.tables.lhs - start, shortened * expected, atol=1e-6)
     np.testing.assert_allclose(engine.squares(), 2 * squares, rtol=1e-6)
     engine.close()
+
+
+@needs_mpi
+def test_the_first_merges_come_early_and_no_tile_is_lost():
+    ranks(2, script("""
+import json
+from embedgpu.distributed.mpi import MpiGroup
+from embedgpu.training.trainer import Trainer
+train, unite, tiles, merged_after = Trainer.train, MpiGroup.unite, [], []
+Trainer.train = lambda self, first, stop: tiles.extend(range(first, stop)) or train(self, first, stop)
+MpiGroup.unite = lambda self, marks: merged_after.append(len(tiles)) or unite(self, marks)
+embedgpu.train(open("train.txt").readlines() * 20, train_mode=5, dim=4, epoch=1, device="cpu", distributed="mpi")
+json.dump([tiles, merged_after], open(f"{rank}.json", "w"))
+"""))  # fmt: skip
+    for rank in range(2):
+        tiles, merged_after = json.loads(Path(f"{rank}.json").read_text())
+        assert tiles == list(range(merged_after[-1]))
+        assert merged_after[0] <= len(tiles) / 4096
+        assert all(later <= 2 * earlier + 1 for earlier, later in itertools.pairwise(merged_after))
 
 
 @needs_mpi

@@ -1,5 +1,6 @@
 """Training on one part of the data, and merging with the other processes several times an epoch."""
 
+import itertools
 import logging
 import math
 import time
@@ -19,6 +20,9 @@ log = logging.getLogger("embedgpu.timing")
 # How often a run merges, and the most times an epoch that this may come to. A classifier's high rate needs more.
 _MERGES, _SUPERVISED_MERGES = (128, 16), (512, 128)
 _FEWEST_MERGES_PER_EPOCH = 4
+# Left alone with tiny random weights, each rank would lay out the space in its own way, and their changes would not
+# add up. So the first round is halved this many times, and merges come after stretches that double in length.
+_FIRST_ROUND_HALVINGS = 8
 _USUAL_SLACK = 0.3  # What a tile multiplies fastText's allowances by, early in a run.
 _CPU_BYTES_AT_ONCE, _GPU_BYTES_AT_ONCE = 1 << 19, 1 << 28  # Of a merge. The former stay in a core's cache.
 _SMALL_CORPUS_BYTES = 1 << 24
@@ -73,7 +77,13 @@ class MergingTrainer:
         return first + 1
 
     def train(self, first: int, stop: int) -> np.ndarray:
-        tile, end, loss = self._first_tile(first), self._first_tile(stop), 0.0
+        start, end = self._first_tile(first), self._first_tile(stop)
+        early = [end >> halvings for halvings in range(_FIRST_ROUND_HALVINGS, 0, -1)] if first == 0 else []
+        loss = sum(itertools.starmap(self._train_and_merge, itertools.pairwise([start, *early, end])))
+        return np.array([sum(self._group.gather(loss))])
+
+    def _train_and_merge(self, tile: int, end: int) -> float:
+        loss = 0.0
         while tile < end:
             until = min(end, self._inner.next_stop(tile, tile + self._inner.first_slice))
             loss, tile = loss + float(self._inner.train(tile, until).sum()), until
@@ -83,7 +93,7 @@ class MergingTrainer:
             self._replica.merge(rows[part], self._least[rows[part]], self._add_up)
         self._merges, self._merged_rows = self._merges + 1, self._merged_rows + len(rows)
         self._seconds += time.perf_counter() - start
-        return np.array([sum(self._group.gather(loss))])
+        return loss
 
     def validate(self) -> float:
         return self._group.from_leader(self._inner.validate)
