@@ -35,7 +35,7 @@ def _open(arguments: Arguments, command: str) -> tuple[Opened, Backend]:
 
 
 def _announce_labels(opened: Opened) -> None:
-    if opened.format.is_complete:
+    if opened.format.is_complete and not opened.model.settings.is_fasttext:
         transcript.candidates(Candidates.labels(opened.model), None)
 
 

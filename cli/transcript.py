@@ -34,8 +34,9 @@ def arguments(settings: Settings) -> None:
 
 
 def loaded_arguments(settings: Settings) -> None:
-    say("------Loaded model args:")
-    arguments(settings)
+    if not settings.is_fasttext:
+        say("------Loaded model args:")
+        arguments(settings)
 
 
 def warn_of_unused(given: Mapping[str, Any], used: frozenset[str] | set[str], command: str) -> None:
@@ -81,6 +82,9 @@ def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus
 def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files.Opened:
     opened = files.load(path, given)
     model = opened.model
+    if model.settings.is_fasttext:  # No script expects StarSpace's report of it, which would be untrue.
+        _shape(model, verbose)
+        return opened
     if opened.format.is_complete:
         signature = "STARSPACE-2018-2" if opened.format is Format.STARSPACE else opened.format.value
         say("Start to load a trained starspace model.", signature)

@@ -164,6 +164,13 @@ def test_what_cannot_be_done_is_refused_with_advice(cli, topics, words, advice):
     assert not Path("m.bin").exists()
 
 
+def test_the_utilities_do_not_describe_the_model_as_starspaces(cli, topics):
+    embedgpu.supervised("train.txt", output="m", **SMALL)
+    assert cli("query_nn m.bin 1", stdin=b"w4_1\n").out == b"Enter some text: w4_1 1\nEnter some text: "
+    assert cli("embed_doc m.bin -", stdin=b"w4_1\n").out.startswith(b"w4_1\n")
+    assert b"adagrad" not in cli("query_predict m.bin 1", stdin=b"w4_1\n").out
+
+
 def test_idle_flags_are_named(cli, topics):
     err = cli("supervised -input train.txt -output m -neg 9 -t 0.1 -lrUpdateRate 5").err
     assert all(f"{flag} has no effect" in err for flag in ("-neg", "-t", "-lrUpdateRate"))
