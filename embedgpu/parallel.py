@@ -1,6 +1,7 @@
 """Threads for compiled functions, which release the GIL."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,6 +46,20 @@ def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) ->
 
 def for_each(function: Callable[[A], object], items: Iterable[A], threads: int) -> None:
     deque(ordered_map(function, items, threads), maxlen=0)
+
+
+def interruptibly(work: Callable[[], R]) -> R:
+    """Wait for a long native call in a way that Ctrl-C ends. The call runs on, but does not hold up the exit."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
 
 
 def chunks(count: int, size: int) -> Iterator[slice]:

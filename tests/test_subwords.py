@@ -4,6 +4,8 @@ import io
 import itertools
 import pickle
 import random
+import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +146,24 @@ def test_a_tokenizer_that_cannot_be_had_is_explained(cli, topics):
     assert "cannot learn -vocabSize 3" in cli(f"{train} -tokenizer sentencepiece -vocabSize 3", expect=1).err
     assert "-vocabSize has no effect" in cli(f"{train} -vocabSize 99").err
     assert "holds no tokenizer" in cli("test -testFile test.txt -model m.tsv -tokenizer sentencepiece", expect=1).err
+
+
+def test_ctrl_c_does_not_wait_for_the_pieces_to_be_learned(monkeypatch):
+    released, finished = threading.Event(), threading.Event()
+
+    def deaf_like_native_code(**options):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        released.wait(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(20)
+        finished.set()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "Train", deaf_like_native_code)
+    with pytest.raises(KeyboardInterrupt):
+        embedgpu.train(["some words", "other words"], labels=["a", "b"], tokenizer="sentencepiece")
+    assert not finished.is_set()
+    released.set()
 
 
 def test_a_model_of_format_version_1_opens():

@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from embedgpu.errors import DataError, ModelFileError
-from embedgpu.parallel import chunks, usable_threads
+from embedgpu.parallel import chunks, interruptibly, usable_threads
 from embedgpu.settings import FilePath, Settings
 from embedgpu.text.scan import END_TOKEN, NOT_IN_NGRAMS, Rules, Stream, hash_strings
 from embedgpu.text.subwords import Lists
@@ -19,9 +20,11 @@ from embedgpu.text.symbols import Strings, SymbolTable, offsets_of, pack_strings
 from embedgpu.text.tokens import Kept, Part, Tokenized, Vocabulary
 from embedgpu.timing import phase
 
+log = logging.getLogger("embedgpu")
 _MOST_LEARNED_WORDS = 1_000_000  # The most frequent.
 _LONGEST_LEARNED_WORD = 4096
-_LEARNING_THREADS = 4  # Always: the count decides the order of sums, and so the pieces.
+_LEARNING_THREADS = 16  # Always: the count decides the order of sums, and so the pieces.
+_SLOW_CHARACTERS = 500_000  # Learning from more takes seconds.
 _WORDS_PER_BATCH = 1 << 17
 _NOT_A_LABEL = "\u2060".encode()  # Goes before a piece that happens to start like a label.
 
@@ -62,12 +65,16 @@ def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     lines = [f"{word}\t{count}" for word, count in zip(words, counts[chosen].tolist(), strict=True) if word]
     if not lines:
         raise DataError("-tokenizer sentencepiece needs words to learn from, and the text has none.")
+    if sum(map(len, lines)) > _SLOW_CHARACTERS:
+        log.info(f"learning pieces from {len(lines):,} distinct words, which can take longer than training")
     model = io.BytesIO()
+    train = functools.partial(
+        sentencepiece.SentencePieceTrainer.Train,
+        sentence_iterator=iter(lines), model_writer=model, input_format="tsv", vocab_size=settings.vocab_size,
+        hard_vocab_limit=False, bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS, minloglevel=2,
+    )  # fmt: skip
     try:
-        sentencepiece.SentencePieceTrainer.Train(
-            sentence_iterator=iter(lines), model_writer=model, input_format="tsv", vocab_size=settings.vocab_size,
-            hard_vocab_limit=False, bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS, minloglevel=2,
-        )  # fmt: skip
+        interruptibly(train)
     except (RuntimeError, ValueError) as error:
         cause = str(error).rpartition("] ")[2].partition(" Increase")[0].strip(" .") or "the text has too few letters"
         raise DataError(f"SentencePiece cannot learn -vocabSize {settings.vocab_size} pieces: {cause}.") from error
