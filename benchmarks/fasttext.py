@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -114,10 +115,11 @@ def subwords(bench: Bench) -> Iterator[Row]:
     folder = bench.data / "wisesight_thai"
     for name, keywords in THAI_SUBWORDS.items():
         for device in bench.devices:
-            models = (
-                embedgpu.train(folder / "train.txt", **_THAI_TRAINING | keywords, device=device, seed=seed)
-                for seed in SEEDS
-            )
-            scores = [round(model.evaluate(folder / "test.txt", device="cpu").hit_at_1, 4) for model in models]
-            row = {"subwords": name, "device": device, "scores": scores, "hit@1": median(scores)}
-            yield row | {"holds": median(scores) >= _THAI_FLOOR}
+            scores, seconds = [], []
+            for seed in SEEDS:
+                start = time.perf_counter()
+                model = embedgpu.train(folder / "train.txt", **_THAI_TRAINING | keywords, device=device, seed=seed)
+                seconds.append(time.perf_counter() - start)
+                scores.append(round(model.evaluate(folder / "test.txt", device="cpu").hit_at_1, 4))
+            row = {"subwords": name, "device": device, "train_s": median(seconds), "scores": scores}
+            yield row | {"hit@1": median(scores), "holds": median(scores) >= _THAI_FLOOR}

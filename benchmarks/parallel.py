@@ -70,16 +70,19 @@ def ranks(bench: Bench) -> Iterator[Row]:
 
 
 def rank_scaling(bench: Bench) -> Iterator[Row]:
-    """Single-threaded CPU ranks, against one process without MPI."""
+    """Single-threaded CPU ranks, against one process without MPI. Of three runs, the one with the median loop."""
     task, alone = TASKS["wiki_words"], 0.0
     files = "-trainFile", task.train_file(bench.data), "-model", bench.scratch / "model.safetensors"
     command = *EMBEDGPU, "train", *files, *task.flags.split(), "-thread", 1, "-device", "cpu", "-verbose", 1
     for count in (count for count in (1, 2, 4, 8) if count <= bench.threads):
-        run = timed("mpiexec", "-n", count, *command, "-distributed", "mpi") if count > 1 else timed(*command)
+        launched = ("mpiexec", "-n", count, *command, "-distributed", "mpi") if count > 1 else command
+        runs = sorted((timed(*launched) for _ in range(3)), key=lambda run: run.loop[1])
+        run = runs[1]
         alone = alone or run.loop[1]
         row = {
             "ranks": count,
             "loop_s": run.loop[1],
+            "all_loops_s": [each.loop[1] for each in runs],
             "command_s": run.seconds,
             "efficiency": alone / run.loop[1] / count,
         }
