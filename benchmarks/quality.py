@@ -47,9 +47,9 @@ def embedgpu_tasks(bench: Bench) -> Iterator[Row]:
                 }
             )
         if len(bench.devices) > 1:
-            auto = train(bench, task, bench.scratch / "auto")
-            chosen = "gpu" if "using GPU" in auto.log else "cpu"
-            yield {"task": task.name, "trainer": "auto", "command_s": auto.seconds, "chose": chosen}
+            runs = [train(bench, task, bench.scratch / "auto", "-seed", seed) for seed in SEEDS]
+            seconds, chosen = median(run.seconds for run in runs), "gpu" if "using GPU" in runs[0].log else "cpu"
+            yield {"task": task.name, "trainer": "auto", "command_s": seconds, "chose": chosen}
     yield from with_scores(bench, rows)
 
 
