@@ -26,6 +26,7 @@ def draw(results: Path, picture: Path) -> None:
                 places = [list(TASKS).index(row["task"]) for row in own]
                 axes.scatter([row[key] for row in own], places, color=colour, marker=marker, label=label, zorder=2)
         axes.set(title=title, xscale="log", xlabel="seconds; further left is faster")
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.set_yticks(range(len(TASKS)), list(TASKS))
         axes.grid(color="#e4e4e4")
     panels[0].invert_yaxis()
