@@ -49,9 +49,6 @@ class MergingTrainer:
         per_run, most = _SUPERVISED_MERGES if self.job.settings.objective == "supervised" else _MERGES
         by_count = min(most, max(_FEWEST_MERGES_PER_EPOCH, per_run / self.job.settings.epoch))
         self.tiles = math.ceil(max(by_count, by_time))
-        # A round that is in flight all at once leaves ranks no time to drift apart, and cutting it up costs quality.
-        is_long = self._first_tile(1) >= 2 * inner.fewest_tiles
-        self._halvings = _FIRST_ROUND_HALVINGS if any(group.gather(is_long)) else 0
         rows, factors = group.from_leader(self._safe_factors)
         self._least = np.full(table_rows, factors.max(), np.float32)  # Unseen rows are as rare as the rarest.
         self._least[rows] = factors
@@ -81,9 +78,14 @@ class MergingTrainer:
 
     def train(self, first: int, stop: int) -> np.ndarray:
         start, end = self._first_tile(first), self._first_tile(stop)
-        early = [end >> halvings for halvings in range(self._halvings, 0, -1)] if first == 0 else []
+        early = self._early_stops(end) if first == 0 else []
         loss = sum(itertools.starmap(self._train_and_merge, itertools.pairwise([start, *early, end])))
         return np.array([sum(self._group.gather(loss))])
+
+    def _early_stops(self, end: int) -> list[int]:
+        # A round that is in flight all at once leaves ranks no time to drift apart, and cutting it up costs quality.
+        (is_long,) = self._group.any(end >= 2 * self._inner.fewest_tiles)
+        return [end >> halvings for halvings in range(_FIRST_ROUND_HALVINGS, 0, -1)] if is_long else []
 
     def _train_and_merge(self, tile: int, end: int) -> float:
         loss = 0.0
