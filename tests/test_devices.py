@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import COMMAND
+from helpers import COMMAND, read
 
 import embedgpu
 from embedgpu import caches
@@ -17,6 +17,8 @@ from embedgpu.backends import choice
 from embedgpu.backends.gpu import device as gpu_device
 from embedgpu.backends.gpu import failures
 from embedgpu.backends.gpu.source import kernel_parameters
+from embedgpu.training import plan
+from embedgpu.training.fit import plan_job
 
 TRAIN = "train -trainFile train.txt -model m"
 
@@ -77,6 +79,14 @@ def test_a_small_job_stays_on_the_cpu_and_never_imports_cupy(topics):
     code = f"import sys; from embedgpu.cli.main import main; main({TRAIN.split()}); sys.exit('cupy' in sys.modules)"
     err = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
     assert re.search("using the CPU: .* less than starting a GPU", err)
+
+
+@pytest.mark.parametrize(("epochs", "pays"), [(2_000, False), (10_000, True)])
+def test_the_gpu_pays_for_many_examples_however_short(monkeypatch, epochs, pays):
+    monkeypatch.setattr(plan, "usable_threads", lambda requested: 16)
+    text = "".join(f"head{i} relation{i % 9} __label__{i}\n" for i in range(1000))
+    job = plan_job(*read(text, dim=50, epoch=epochs))
+    assert (job.cpu_seconds > choice.GPU_START_SECONDS) == pays
 
 
 @pytest.mark.gpu

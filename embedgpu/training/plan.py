@@ -35,6 +35,7 @@ UNDAMPED = 1e30
 ADAGRAD_EPSILON = 1e-6
 SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
+_CPU_FLOATS_PER_DRAW = 1600  # Finding an example's bags misses the cache, and takes as long as this many.
 _USUAL_THREADS = 4
 _THREAD_SCALING = 0.7  # n threads are n to this power times as fast as one.
 
@@ -159,9 +160,8 @@ class Job:
     def cpu_epoch_seconds(self) -> float:
         """A rough time. It steers the run, so in a deterministic one the thread count has no say in it."""
         threads = _USUAL_THREADS if self.settings.deterministic else usable_threads(self.settings.thread)
-        return (
-            self.census.examples * self.floats_per_example(self.tile_size()) / (_CPU_SPEED * threads**_THREAD_SCALING)
-        )
+        floats = self.floats_per_example(self.tile_size()) + _CPU_FLOATS_PER_DRAW
+        return self.census.examples * floats / (_CPU_SPEED * threads**_THREAD_SCALING)
 
     @property
     def cpu_seconds(self) -> float:
