@@ -53,6 +53,21 @@ __device__ inline void for_each_by_team(int first, int stop, Visit visit) {
     for (int i = first + team_index(); __any_sync(WHOLE_WARP, i < stop); i += TEAMS) visit(min(i, stop - 1), i < stop);
 }
 
+// How many bags beyond the first TEAMS have been claimed in each phase. `sample` clears both.
+__shared__ int claimed_to_project, claimed_to_update;
+
+// Like for_each_by_team, for bags: they differ in length, so a warp that is done claims the next ones.
+template <int COUNT, class Visit>
+__device__ inline void for_each_claimed(int& claimed, Visit visit) {
+    constexpr int TEAMS_PER_WARP = 32 / LANES;
+    for (int i = team_index(); __any_sync(WHOLE_WARP, i < COUNT);) {
+        visit(min(i, COUNT - 1), i < COUNT);
+        if (COUNT <= TEAMS) return;
+        if (threadIdx.x % 32 == 0) i = TEAMS + atomicAdd(&claimed, TEAMS_PER_WARP);
+        i = __shfl_sync(WHOLE_WARP, i, 0) + team_index() % TEAMS_PER_WARP;
+    }
+}
+
 // Calls visit(entry, place) for a bag's features, one per lane. A dropped feature is an empty entry.
 template <class Visit>
 __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, u32 drop_below, bool is_left,
@@ -92,6 +107,7 @@ __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, 
 
 __device__ inline void sample(const Sampler& sampler, const TilePlace& place, Tile& tile) {
     constexpr int EXAMPLE_THREADS = (TILE + 31) / 32 * 32;  // Negatives start in a warp of their own.
+    if (threadIdx.x == 0) claimed_to_project = claimed_to_update = 0;
     for (int i = threadIdx.x; i < EXAMPLE_THREADS + NEGATIVES; i += THREADS) {
         if (i < TILE) {
             const Example example = draw_example(sampler, place, i);
@@ -105,7 +121,7 @@ __device__ inline void sample(const Sampler& sampler, const TilePlace& place, Ti
 }
 
 __device__ inline void project(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile) {
-    for_each_by_team(0, BAGS, [&](int index, bool exists) {
+    for_each_claimed<BAGS>(claimed_to_project, [&](int index, bool exists) {
         const Bag bag = exists ? tile.bags[index] : Bag{};
         const i64 first_row = index < TILE ? 0 : weights.rhs_offset;
         Vector sum;
@@ -367,7 +383,7 @@ __device__ inline void update(const Sampler& sampler, const Weights& weights, co
     }
     // Each kind of bag starts in a warp of its own.
     constexpr int SIDE = (TILE * LANES + 31) / 32 * 32 / LANES;
-    for_each_by_team(0, 2 * SIDE + NEGATIVES, [&](int task, bool exists) {
+    for_each_claimed<2 * SIDE + NEGATIVES>(claimed_to_update, [&](int task, bool exists) {
         const int example = min(task % SIDE, TILE - 1), j = task - 2 * SIDE;
         const Direction direction = task < SIDE ? left_direction(tile, example, task < TILE)
                                     : j < 0     ? right_direction(tile, example, task - SIDE < TILE)
