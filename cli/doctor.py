@@ -6,8 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 import embedgpu
-from embedgpu.backends.choice import gpu_index
+from embedgpu.backends.choice import gpu_index, open_backend
 from embedgpu.backends.gpu import device, failures
 from embedgpu.backends.gpu.driver import driver_cuda_version
 from embedgpu.caches import is_writable
@@ -16,8 +18,15 @@ from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments
 from embedgpu.compiled.jit import numba_cache_folder
 from embedgpu.errors import DeviceError, ResourceError
+from embedgpu.formats.prepared import prepare
 from embedgpu.memory import format_size
+from embedgpu.model_data import ModelData
 from embedgpu.parallel import available_cores
+from embedgpu.settings import Settings
+from embedgpu.text.reader import read_training_data
+from embedgpu.text.scan import hash_strings
+from embedgpu.text.source import Source
+from embedgpu.training.fit import plan_job
 
 
 def _row(name: str, value: object) -> None:
@@ -26,6 +35,19 @@ def _row(name: str, value: object) -> None:
 
 def _cache(folder: Path) -> str:
     return f"{folder} ({'writable' if is_writable(folder) else 'not writable'})"
+
+
+def _compile_rarer_paths(data: Path) -> None:
+    """Those of prepared corpora, SentencePiece and the merges of ranks, so that a container's cache lacks nothing."""
+    settings, prepared = Settings(), data.with_suffix(".corpus")
+    prepare(Source.single(data), settings, prepared)
+    embedgpu.train(prepared, epoch=0, device="cpu")
+    dictionary, corpus = read_training_data(Source.single(data), settings)
+    hash_strings(dictionary.symbols)
+    model = ModelData.untrained(settings, dictionary)
+    engine = open_backend("cpu", 1).engine(plan_job(model, corpus), model.tables)
+    engine.replica().merge(np.zeros(1, np.intp), np.ones(1, np.float32), lambda changes: None)
+    engine.close()
 
 
 def _trial(where: str) -> str:
@@ -37,6 +59,8 @@ def _trial(where: str) -> str:
         embedgpu.train(data, model=path, device=where)
         embedgpu.load(f"{path}.tsv").evaluate(data, basedoc=data, device=where)
         embedgpu.train(data, maxn=3, bucket=9, epoch=0, device=where)
+        if where == "cpu":
+            _compile_rarer_paths(data)
         score = embedgpu.load(path).evaluate(data, device=where).hit_at_1
     if score < 0.9:
         raise DeviceError(f"A trial model on the {where} reached a hit@1 of only {score}.")

@@ -150,6 +150,22 @@ def test_other_flags_compile_nothing_new(cli, topics):
     assert "trained on" in err and "compiling" not in err
 
 
+def test_doctor_compiles_every_function():
+    package = Path(embedgpu.__file__).parent
+    functions = [
+        (".".join(path.relative_to(package.parent).with_suffix("").parts), name)
+        for path in package.rglob("*.py")
+        for name in re.findall(r"^@compiled\ndef (\w+)", path.read_text("utf-8"), re.MULTILINE)
+    ]
+    script = (
+        "from importlib import import_module; from embedgpu.cli.main import main\n"
+        "main(['doctor', '-device', 'cpu'])\n"
+        f"print([name for module, name in {functions} if not getattr(import_module(module), name).signatures])"
+    )
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert len(functions) > 20 and out.splitlines()[-1] == "[]"
+
+
 def test_the_first_runs_helper_compiles_the_very_step_that_jobs_use(topics):
     script = (
         "import embedgpu; from embedgpu.backends.cpu import head_start, schedule\n"
