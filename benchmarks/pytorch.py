@@ -129,14 +129,15 @@ def time_to_floor(bench: Bench) -> Iterator[Row]:
                 )
                 calls.append((task, bench.data, symbols, table))
     for row, score in zip(rows, in_processes(score_vectors, calls), strict=True):
-        row |= {"score": round(score, 4), "holds": score >= TASKS[row["task"]].floor}
+        # Not "holds", which would fail the run: most of these trials are meant to fall short.
+        row |= {"score": round(score, 4), "reaches_floor": score >= TASKS[row["task"]].floor}
     for name in BATCH_SIZES:
         full = [
             row
             for row in rows
             if (row["task"], row["trainer"], row["epochs"]) == (name, "pytorch", TASKS[name].settings["epoch"])
         ]
-        best = min(full, key=lambda row: (not row["holds"], row["loop_s"]))
+        best = min(full, key=lambda row: (not row["reaches_floor"], row["loop_s"]))
         arguments = name, bench.data, best["batch"], bench.threads, bench.scratch / "pytorch"
         best["command_s"] = timed(sys.executable, "-m", __name__, *arguments).seconds
     yield from rows
