@@ -30,7 +30,7 @@ def draw(results: Path, picture: Path) -> None:
         axes.set_yticks(range(len(TASKS)), list(TASKS))
         axes.grid(color="#e4e4e4")
     panels[0].invert_yaxis()
-    panels[0].legend()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(_TRAINERS))
     figure.savefig(picture)
 
 
