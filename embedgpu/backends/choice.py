@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 log = logging.getLogger("embedgpu")
 GPU_START_SECONDS = 0.6  # What using a GPU adds to a command: importing CuPy, a context, and ending it.
-_LIKELY_GPU_WORK = 3e10  # Bytes of text x epochs x dim. With short lines, 16 cores need about that long for this.
+_LIKELY_GPU_WORK = 3e10  # Bytes of text x epochs x dim. In short lines, about GPU_START_SECONDS on 16 cores.
 
 
 def gpu_index(device: str) -> int:
