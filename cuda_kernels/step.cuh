@@ -46,27 +46,8 @@ struct Tile {
 };
 static_assert(sizeof(Tile) <= TILE_BYTES, "the host reserves too little for a tile");
 
-// Calls visit(i, exists) for each i in [first, stop), one per team. Teams past the end come along with
-// the last one, for the warp's sake, and must not write.
-template <class Visit>
-__device__ inline void for_each_by_team(int first, int stop, Visit visit) {
-    for (int i = first + team_index(); __any_sync(WHOLE_WARP, i < stop); i += TEAMS) visit(min(i, stop - 1), i < stop);
-}
-
 // How many bags beyond the first TEAMS have been claimed in each phase. `sample` clears both.
 __shared__ int claimed_to_project, claimed_to_update;
-
-// Like for_each_by_team, for bags: they differ in length, so a warp that is done claims the next ones.
-template <int COUNT, class Visit>
-__device__ inline void for_each_claimed(int& claimed, Visit visit) {
-    constexpr int TEAMS_PER_WARP = 32 / LANES;
-    for (int i = team_index(); __any_sync(WHOLE_WARP, i < COUNT);) {
-        visit(min(i, COUNT - 1), i < COUNT);
-        if (COUNT <= TEAMS) return;
-        if (threadIdx.x % 32 == 0) i = TEAMS + atomicAdd(&claimed, TEAMS_PER_WARP);
-        i = __shfl_sync(WHOLE_WARP, i, 0) + team_index() % TEAMS_PER_WARP;
-    }
-}
 
 // Calls visit(entry, place) for a bag's features, one per lane. A dropped feature is an empty entry.
 template <class Visit>
@@ -285,7 +266,7 @@ __device__ inline float2 slacks(const Tile&, float) { return {1, 1}; }
 // Turns scores into coefficients. Returns this warp's share of the tile's loss, in its first lane.
 __device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile) {
     float loss = 0;
-    for_each_by_team(0, TILE, [&](int example, bool exists) {
+    for_each_by_team(team_index(), TILE, [&](int example, bool exists) {
         const bool usable =
             exists && tile.bags[example].size && tile.bags[TILE + example].size && tile.weights[example] != 0;
         const Outcome outcome = take_loss(sampler, weights, rule, tile, example, exists, usable);

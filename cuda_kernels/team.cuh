@@ -14,6 +14,25 @@ __device__ inline int team_index() { return threadIdx.x / LANES; }
 
 __device__ inline int team_lane() { return threadIdx.x % LANES; }
 
+// Calls visit(i, exists) for each i below `count`, one per team. `place` is this team's place in the queue.
+// Teams past the end come along with the last one, for the warp's sake, and must not write.
+template <class Visit>
+__device__ inline void for_each_by_team(int place, int count, Visit visit) {
+    for (int i = place; __any_sync(WHOLE_WARP, i < count); i += TEAMS) visit(min(i, count - 1), i < count);
+}
+
+// The same for work of unequal length: a warp that is done claims the next. `claimed` is shared, and starts at 0.
+template <int COUNT, class Visit>
+__device__ inline void for_each_claimed(int& claimed, Visit visit) {
+    constexpr int TEAMS_PER_WARP = 32 / LANES;
+    for (int i = team_index(); __any_sync(WHOLE_WARP, i < COUNT);) {
+        visit(min(i, COUNT - 1), i < COUNT);
+        if (COUNT <= TEAMS) return;
+        if (threadIdx.x % 32 == 0) i = TEAMS + atomicAdd(&claimed, TEAMS_PER_WARP);
+        i = __shfl_sync(WHOLE_WARP, i, 0) + team_index() % TEAMS_PER_WARP;
+    }
+}
+
 // A bit for each lane of the team that votes yes.
 __device__ inline u32 team_ballot(bool vote) {
     return (__ballot_sync(WHOLE_WARP, vote) >> (threadIdx.x % 32 - team_lane())) & (WHOLE_WARP >> (32 - LANES));

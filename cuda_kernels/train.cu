@@ -18,10 +18,10 @@ struct Launch {
 // The last teams go first, because the first warps are sampling meanwhile.
 __device__ inline void sweep(const Weights& weights, float max_norm, u32 first, u32 stop, u32 turn) {
     const u32 owned = (stop - first + gridDim.x - 1) / gridDim.x, quota = min(owned, u32(weights.sweep_quota));
-    for (u32 i = TEAMS - 1 - team_index(); __any_sync(WHOLE_WARP, i < quota); i += TEAMS) {
+    for_each_by_team(TEAMS - 1 - team_index(), quota, [&](u32 i, bool exists) {
         const u32 place = first + (turn * quota + i) % owned * gridDim.x + blockIdx.x;
-        cap_row(weights, i < quota && place < stop ? __ldg(weights.sweep_order + place) : -1, max_norm);
-    }
+        cap_row(weights, exists && place < stop ? __ldg(weights.sweep_order + place) : -1, max_norm);
+    });
 }
 
 // From a tile's bags to its coefficients. Returns what `differentiate` does.
