@@ -27,6 +27,7 @@ from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
 from embedgpu.text.source import Source
 from embedgpu.training.fit import plan_job
+from embedgpu.training.shards import cut_into_shards
 
 
 def _row(name: str, value: object) -> None:
@@ -38,12 +39,14 @@ def _cache(folder: Path) -> str:
 
 
 def _compile_rarer_paths(data: Path) -> None:
-    """Those of prepared corpora, SentencePiece and the merges of ranks, so that a container's cache lacks nothing."""
+    """Those of prepared corpora, shards, SentencePiece and merges, so that a container's cache lacks nothing."""
     settings, prepared = Settings(), data.with_suffix(".corpus")
     prepare(Source.single(data), settings, prepared)
     embedgpu.train(prepared, epoch=0, device="cpu")
     dictionary, corpus = read_training_data(Source.single(data), settings)
     hash_strings(dictionary.symbols)
+    (shard,) = cut_into_shards(corpus, 1, seed=0)
+    shard.gather(np.empty(shard.nbytes, np.uint8), 1)
     model = ModelData.untrained(settings, dictionary)
     engine = open_backend("cpu", 1).engine(plan_job(model, corpus), model.tables)
     engine.replica().merge(np.zeros(1, np.intp), np.ones(1, np.float32), lambda changes: None)

@@ -4,8 +4,11 @@ A shard is a random set of stripes, and a stripe is a stretch of lines. So readi
 that is sorted by label still gives every shard all its labels.
 """
 
+from functools import partial
+
 import numpy as np
 
+from embedgpu.compiled.jit import compiled, helper
 from embedgpu.corpus import Corpus, Extent
 from embedgpu.parallel import for_each
 
@@ -20,26 +23,44 @@ def stripes_of(corpus: Corpus, count: int) -> np.ndarray:
     return np.unique(np.append(lines, corpus.lines))
 
 
+@helper
+def _copy(source: np.ndarray, target: np.ndarray, shift: int) -> None:
+    for i in range(len(source)):
+        target[i] = source[i] + shift
+
+
+@compiled
+def _copy_stripes(corpus: Corpus, shard: Corpus, stripes: np.ndarray) -> None:
+    """A row of `stripes` has a first line and a stop, and then the token, bag and line of the shard that they go to."""
+    for number in range(len(stripes)):
+        first, stop, token, bag, line = stripes[number]
+        first_bag, stop_bag = corpus.line_starts[first], corpus.line_starts[stop]
+        first_token, stop_token = corpus.bag_starts[first_bag], corpus.bag_starts[stop_bag]
+        _copy(corpus.tokens[first_token:stop_token], shard.tokens[token:], 0)
+        _copy(corpus.weights[first_token:stop_token], shard.weights[token:], 0)
+        _copy(corpus.bag_starts[first_bag : stop_bag + 1], shard.bag_starts[bag:], token - first_token)
+        _copy(corpus.line_starts[first : stop + 1], shard.line_starts[line:], bag - first_bag)
+        _copy(corpus.line_weights[first:stop], shard.line_weights[line:], 0)
+
+
 class Shard:
     def __init__(self, corpus: Corpus, first_lines: np.ndarray, stop_lines: np.ndarray) -> None:
+        self._corpus = corpus
         self.stripes = [corpus.stretch(first, stop) for first, stop in zip(first_lines, stop_lines, strict=True)]
         sizes = [(len(stripe.tokens), len(stripe.bag_starts) - 1, stripe.lines) for stripe in self.stripes]
+        offsets = np.cumsum([(0, 0, 0), *sizes], axis=0)
+        self._copies = np.column_stack([first_lines, stop_lines, offsets[:-1]])
         weighted = len(corpus.weights) > 0, len(corpus.line_weights) > 0
-        self._offsets = [
-            Extent._make((*offset, *weighted)) for offset in np.cumsum([(0, 0, 0), *sizes], axis=0).tolist()
-        ]
-        arrays = self._offsets[-1].arrays()
-        self._sizes = [-(-size * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT for size, dtype in arrays]
+        self._arrays = Extent._make((*offsets[-1].tolist(), *weighted)).arrays()
+        self._sizes = [-(-size * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT for size, dtype in self._arrays]
         self.nbytes = sum(self._sizes)
 
     def gather(self, buffer: np.ndarray, threads: int) -> Corpus:
         """Copy the stripes into a buffer of `nbytes` or more."""
-        regions = np.split(buffer, np.cumsum(self._sizes))
-        arrays = zip(regions, self._offsets[-1].arrays(), strict=False)
+        arrays = zip(np.split(buffer, np.cumsum(self._sizes)), self._arrays, strict=False)
         shard = Corpus(*(region[: size * np.dtype(dtype).itemsize].view(dtype) for region, (size, dtype) in arrays))
-        for_each(
-            lambda number: shard.place(self.stripes[number], self._offsets[number]), range(len(self.stripes)), threads
-        )
+        # One call for each thread: a call for each stripe would have them queue for the GIL.
+        for_each(partial(_copy_stripes, self._corpus, shard), np.array_split(self._copies, threads), threads)
         return shard
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ from embedgpu.training.shards import cut_into_shards
 log = logging.getLogger("embedgpu")
 LARGEST_SHARD_BYTES = 1 << 30
 MOST_EPOCHS_PER_VISIT = 64
-_GATHERING_THREADS = 4  # More only queue for memory and the GIL.
-_SHARDS_IN_MEMORY = 3  # One in use, one on its way, and slack for unequal sizes.
+_GATHERING_THREADS = 7  # For each shard. More only queue for memory.
+_SHARDS_HELD = 3  # One trains, one is sent to the device, and one is gathered.
 
 
 def _end_of_wave(tile: int, tiles_per_epoch: int, wave: int) -> int:
@@ -71,7 +72,7 @@ class _Visit(NamedTuple):
 
 
 class StreamingTrainer(Trainer):
-    """A job on a corpus that passes through the device. The next shard is copied while this one trains.
+    """A job on a corpus that passes through the device. The next shards are copied while this one trains.
 
     Where copying a shard takes longer than an epoch on it, each visit trains several of its epochs.
     """
@@ -79,20 +80,22 @@ class StreamingTrainer(Trainer):
     def _load(self) -> int:
         job, engine, settings = self.job, self.engine, self.job.settings
         room = engine.corpus_room(job.corpus)
-        count = math.ceil(job.nbytes / max(1, min(LARGEST_SHARD_BYTES, room // _SHARDS_IN_MEMORY)))
+        size = min(LARGEST_SHARD_BYTES, room // (_SHARDS_HELD + 1))  # With slack for unequal sizes.
+        count = math.ceil(job.nbytes / max(1, size))
         self._shards = cut_into_shards(job.corpus, min(count, job.corpus.lines), settings.seed)
         largest = max(shard.nbytes for shard in self._shards)
         require_memory(2 * largest, room, "Streaming the longest lines", "the device", "Split them into shorter ones.")
+        self._held = min(_SHARDS_HELD, room // largest)
         self._shard_tiles = [Census.of(shard.stripes, settings).tiles(engine.tile_size) for shard in self._shards]
-        self._buffers = [engine.host_buffer(largest) for _ in range(2)]
+        self._buffers = [engine.host_buffer(largest) for _ in range(self._held)]
         epochs = min(MOST_EPOCHS_PER_VISIT, math.ceil(engine.epochs_per_copy(job)))
         self._passes = -(-settings.epoch // epochs)
         log.info(f"streaming the {format_size(job.nbytes)} corpus in {len(self._shards)} shards, {self._passes} times")
         if settings.deterministic:
             log.warning("the shards depend on the free memory, so this run repeats only where it is cut into as many")
-        self._loader = ThreadPoolExecutor(1)
+        self._loader = ThreadPoolExecutor(self._held - 1)
         self._number, self._visit_start, self._visit = -1, 0, _Visit(0, 0, 0)
-        self._next: Future[Sampler] = self._loader.submit(self._fetch, 0)
+        self._coming: deque[Future[Sampler]] = deque()
         self._advance()
         engine.run(self._staged, Rule.of(job, 1), 0, 0)
         return sum(self._shard_tiles)
@@ -106,19 +109,24 @@ class StreamingTrainer(Trainer):
     def _fetch(self, number: int) -> Sampler:
         settings, visit = self.job.settings, self._plan(number)
         corpus = self._shards[visit.shard].gather(
-            self._buffers[number % 2], usable_threads(min(_GATHERING_THREADS, settings.thread))
+            self._buffers[number % self._held], usable_threads(min(_GATHERING_THREADS, settings.thread))
         )
         sampler = self.job.sampler(corpus, self.engine.tile_size)
         seed = np.uint64((settings.seed + visit.shard) % 2**64)
         return self.engine.stage(sampler._replace(seed=seed, negatives=self.job.negatives))
 
+    def _fetch_ahead(self) -> None:
+        stop = min(self._number + self._held, self._passes * len(self._shards))
+        numbers = range(self._number + 1 + len(self._coming), stop)
+        self._coming.extend(self._loader.submit(self._fetch, number) for number in numbers)
+
     def _advance(self) -> None:
-        self._staged = self._next.result()
+        self._fetch_ahead()
+        self._staged = self._coming.popleft().result()
         self._visit_start += self._visit.tiles
         self._number += 1
         self._visit = self._plan(self._number)
-        if self._number + 1 < self._passes * len(self._shards):
-            self._next = self._loader.submit(self._fetch, self._number + 1)
+        self._fetch_ahead()
 
     def _locate(self, tile: int) -> tuple[int, int]:
         """The number and the first tile of the visit that holds a tile, from the present visit on."""
@@ -130,10 +138,10 @@ class StreamingTrainer(Trainer):
     def seek(self, tile: int) -> None:
         number, start = self._locate(min(tile, self.job.settings.epoch * self.tiles - 1))
         if number > self._number:
-            self._next.result()
-            del self._staged, self._next
+            wait(self._coming)
+            self._coming.clear()
+            del self._staged
             self._number, self._visit_start, self._visit = number - 1, start, _Visit(0, 0, 0)
-            self._next = self._loader.submit(self._fetch, number)
             self._advance()
 
     def next_stop(self, first: int, wanted: int) -> int:
@@ -162,7 +170,7 @@ class StreamingTrainer(Trainer):
 
     def close(self) -> None:
         self._loader.shutdown()
-        del self._next, self._buffers
+        del self._coming, self._buffers
         super().close()
 
 
