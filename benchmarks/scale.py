@@ -2,6 +2,7 @@
 
 import resource
 from collections.abc import Iterator
+from statistics import median
 
 import numpy as np
 
@@ -96,26 +97,28 @@ def growth(bench: Bench) -> Iterator[Row]:
 
 
 def streaming(bench: Bench) -> Iterator[Row]:
-    """A 1.6 GB corpus of long documents, resident and then with only 1.2 GB of GPU memory for it and the table."""
+    """A 1.6 GB corpus of long documents, with only 1.2 GB of GPU memory and then resident. Medians of five runs."""
     if "gpu" not in bench.devices:
         return
     text = zipf.write(bench.scratch / "zipf.txt", 400_000_000, 440, _VOCABULARY // 4, bench.threads, sentence=22)
-    common = {"file_format": "labelDoc", "thread": bench.threads, "device": "gpu", "lr": 0.05}
-    dictionary, corpus = read_training_data(Source.single(text), Settings(train_mode=3, **common))  # type: ignore[arg-type]
-    jobs = {
+    common: Row = {"file_format": "labelDoc", "thread": bench.threads, "device": "gpu", "lr": 0.05}
+    dictionary, corpus = read_training_data(Source.single(text), Settings(train_mode=3, **common))
+    jobs: dict[str, Row] = {
         "document to the rest, 50 epochs": {"train_mode": 2, "epoch": 50, "neg_search_limit": 5, "dropout_rhs": 0.8},
         "document to the rest, no dropout, 5 epochs": {"train_mode": 2, "epoch": 5},
         "sentence pairs, 50 epochs": {"train_mode": 3, "epoch": 50, "neg_search_limit": 10},
         "sentence pairs, 5 epochs": {"train_mode": 3, "epoch": 5, "neg_search_limit": 10},
     }
     pool, stopwatch = import_cupy().get_default_memory_pool(), Stopwatch()
+
+    def speed(job: Row, limit: int) -> float:
+        pool.set_limit(size=limit)
+        fit(ModelData.untrained(Settings(**common | job), dictionary), corpus, None, stopwatch, print)
+        return stopwatch.examples_per_second
+
     for name, job in jobs.items():
-        speeds = []
-        for limit in (1_200_000_000, 0):
-            pool.set_limit(size=limit)
-            fit(ModelData.untrained(Settings(**common, **job), dictionary), corpus, None, stopwatch, print)  # type: ignore[arg-type]
-            speeds.append(stopwatch.examples_per_second)
-        yield {"job": name, "streamed": speeds[0], "resident": speeds[1], "share": speeds[0] / speeds[1]}
+        streamed, resident = (median(speed(job, limit) for _ in range(5)) for limit in (1_200_000_000, 0))
+        yield {"job": name, "streamed": streamed, "resident": resident, "share": streamed / resident}
 
 
 def huge(bench: Bench) -> Iterator[Row]:

@@ -108,6 +108,19 @@ def test_shards_hold_every_line_once_and_mix_a_sorted_file():
     assert [len({line[1][0][0] for line in lines_of(shard)}) for shard in shards] == [4] * 5
 
 
+@pytest.mark.parametrize("misalignment", range(0, 64, 8))
+@pytest.mark.parametrize("weighted", [False, True])
+def test_gathering_copies_lines_of_every_length_and_stays_in_its_buffer(misalignment, weighted):
+    lines = [" ".join(f"w{size + i}:{i + 2}" for i in range(size)) + " __label__a\n" for size in range(1, 70)]
+    _, corpus = read("".join(lines), use_weight=weighted)
+    (shard,) = cut_into_shards(corpus, 1, seed=0)
+    memory = np.full(shard.nbytes + 128, 255, np.uint8)
+    before, buffer, after = np.split(memory, [misalignment, misalignment + shard.nbytes])
+    for copied, original in zip(shard.gather(buffer, 3), corpus, strict=True):
+        np.testing.assert_array_equal(copied, original)
+    assert (before == 255).all() and (after == 255).all()
+
+
 @pytest.mark.parametrize("epochs_per_copy", [0.1, 2.5])
 @pytest.mark.parametrize("flags", ["", "-trainWord 1 -validationFile test.txt -saveEveryEpoch 1"])
 def test_streaming_trains_as_well_as_a_resident_corpus(cli, topics, device, monkeypatch, epochs_per_copy, flags):

@@ -13,6 +13,7 @@ from embedgpu.compiled.jit import source_stamp
 
 source_stamp(__name__)
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+CACHE_LINE_BYTES = 64
 
 
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -110,3 +111,15 @@ def prefetch(builder: Any, data: Any, index: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [builder.bitcast(builder.gep(data, [index]), I8.as_pointer()), I32(0), I32(3), I32(1)])
+
+
+@operation(types.void, None, None, types.int64)
+def copy_cache_line(builder: Any, source: Any, target: Any, index: Any) -> None:
+    """Fill the cache line that starts at target[index] from source[index] on, without reading it or caching it.
+
+    Other cores see it after this thread's next atomic operation, such as taking the GIL.
+    """
+    line = ir.VectorType(I32, CACHE_LINE_BYTES // 4).as_pointer()
+    origin, destination = (builder.bitcast(builder.gep(data, [index]), line) for data in (source, target))
+    store = builder.store(builder.load(origin, align=1), destination, align=CACHE_LINE_BYTES)
+    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from embedgpu.compiled.intrinsics import CACHE_LINE_BYTES, copy_cache_line
 from embedgpu.compiled.jit import compiled, helper
 from embedgpu.corpus import Corpus, Extent
 from embedgpu.parallel import for_each
 
 STRIPES_PER_SHARD = 256
-_ALIGNMENT = 64
 
 
 def stripes_of(corpus: Corpus, count: int) -> np.ndarray:
@@ -29,6 +29,19 @@ def _copy(source: np.ndarray, target: np.ndarray, shift: int) -> None:
         target[i] = source[i] + shift
 
 
+@helper
+def _copy_past_cache(source: np.ndarray, target: np.ndarray) -> None:
+    """Memory is the limit, and an ordinary store first reads what it overwrites."""
+    step = CACHE_LINE_BYTES // target.itemsize
+    unaligned_bytes = int(-np.int64(target.ctypes.data) % CACHE_LINE_BYTES)
+    first = min(len(source), unaligned_bytes // target.itemsize)
+    stop = len(source) - (len(source) - first) % step
+    _copy(source[:first], target, 0)
+    for index in range(first, stop, step):
+        copy_cache_line(source, target, index)
+    _copy(source[stop:], target[stop:], 0)
+
+
 @compiled
 def _copy_stripes(corpus: Corpus, shard: Corpus, stripes: np.ndarray) -> None:
     """A row of `stripes` has a first line and a stop, and then the token, bag and line of the shard that they go to."""
@@ -36,8 +49,8 @@ def _copy_stripes(corpus: Corpus, shard: Corpus, stripes: np.ndarray) -> None:
         first, stop, token, bag, line = stripes[number]
         first_bag, stop_bag = corpus.line_starts[first], corpus.line_starts[stop]
         first_token, stop_token = corpus.bag_starts[first_bag], corpus.bag_starts[stop_bag]
-        _copy(corpus.tokens[first_token:stop_token], shard.tokens[token:], 0)
-        _copy(corpus.weights[first_token:stop_token], shard.weights[token:], 0)
+        _copy_past_cache(corpus.tokens[first_token:stop_token], shard.tokens[token:])
+        _copy_past_cache(corpus.weights[first_token:stop_token], shard.weights[token:])
         _copy(corpus.bag_starts[first_bag : stop_bag + 1], shard.bag_starts[bag:], token - first_token)
         _copy(corpus.line_starts[first : stop + 1], shard.line_starts[line:], bag - first_bag)
         _copy(corpus.line_weights[first:stop], shard.line_weights[line:], 0)
@@ -52,7 +65,8 @@ class Shard:
         self._copies = np.column_stack([first_lines, stop_lines, offsets[:-1]])
         weighted = len(corpus.weights) > 0, len(corpus.line_weights) > 0
         self._arrays = Extent._make((*offsets[-1].tolist(), *weighted)).arrays()
-        self._sizes = [-(-size * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT for size, dtype in self._arrays]
+        lengths = [size * np.dtype(dtype).itemsize for size, dtype in self._arrays]
+        self._sizes = [length + -length % CACHE_LINE_BYTES for length in lengths]
         self.nbytes = sum(self._sizes)
 
     def gather(self, buffer: np.ndarray, threads: int) -> Corpus:
