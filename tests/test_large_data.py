@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import tracemalloc
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from helpers import COMMAND, lines_of, metrics_of, read, topic_lines
 
 import embedgpu
 from embedgpu.backends.cpu.engine import CpuEngine
+from embedgpu.backends.gpu.device import open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.corpus import Corpus, Extent
 from embedgpu.formats.prepared import Prepared, prepare
 from embedgpu.memory import host_memory_limit
 from embedgpu.settings import Settings
@@ -138,6 +141,21 @@ def test_streaming_trains_as_well_as_a_resident_corpus(cli, topics, device, monk
     assert len(streamed) == 7
     assert float(streamed[-1]) == pytest.approx(float(resident[-1]), rel=0.03)
     assert metrics_of(cli("test -testFile test.txt -model m").out)["hit@1"] > 0.9
+
+
+@pytest.mark.gpu
+def test_shards_of_unequal_sizes_do_not_fragment_the_gpus_memory():
+    gpu, random, held = open_gpu(0), np.random.default_rng(0), deque(maxlen=2)
+    pool, largest = gpu.cupy.get_default_memory_pool(), Corpus.empty(Extent(2_000_000, 100_000, 5000, False, False))
+    with gpu.active(), gpu.cupy.cuda.Stream():
+        gpu.release_memory()
+        pool.set_limit(size=pool.total_bytes() + 3 * largest.nbytes + 10_000)
+        try:
+            for share in random.uniform(0.9, 1, 200):
+                held.append(gpu.upload_fields(Corpus(*(array[: int(share * len(array))] for array in largest))))
+        finally:
+            pool.set_limit(size=0)
+    assert len(held[-1].tokens) == int(share * len(largest.tokens))
 
 
 def test_preparing_and_training_under_a_memory_cap(device, cli):

@@ -21,6 +21,7 @@ log = logging.getLogger("embedgpu")
 COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # The latter, for generic lambdas.
 OLDEST_CAPABILITY = 60
 WARP = 32
+_ARRAY_ALIGNMENT = 256  # Bytes, as CUDA's own allocations have.
 _SPLITMIX_FIRST_OUTPUT = 0xE220A8397B1DCDAF
 
 
@@ -48,6 +49,25 @@ def _explained(index: int, errors: type[Exception] | tuple[type[Exception], ...]
     except errors as error:
         kind = ResourceError if isinstance(error, MemoryError) else DeviceError
         raise kind(f"GPU {index} cannot be used: {failures.explain(error)}.") from error
+
+
+def _filled(copy: Any, array: np.ndarray) -> Any:
+    if array.size:
+        copy.set(np.ascontiguousarray(array))
+    return copy
+
+
+def _padded_bytes(field: Any) -> int:
+    """Of an array, or of all those in a named tuple."""
+    if isinstance(field, np.ndarray):
+        return field.nbytes + -field.nbytes % _ARRAY_ALIGNMENT
+    return sum(map(_padded_bytes, field)) if isinstance(field, tuple) else 0
+
+
+def _map_arrays(change: Callable[[np.ndarray], Any], field: Any) -> Any:
+    if isinstance(field, np.ndarray):
+        return change(field)
+    return type(field)(*(_map_arrays(change, each) for each in field)) if isinstance(field, tuple) else field
 
 
 class Kernel:
@@ -187,16 +207,23 @@ class Gpu:
         return self.cupy.zeros(shape, dtype)
 
     def upload(self, array: np.ndarray) -> Any:
-        copy = self.empty(array.shape, array.dtype)
-        if array.size:
-            copy.set(np.ascontiguousarray(array))
-        return copy
+        return _filled(self.empty(array.shape, array.dtype), array)
 
     def upload_fields(self, record: Any) -> Any:
-        """A named tuple with each array in it, at any depth, moved to the GPU."""
-        if isinstance(record, np.ndarray):
-            return self.upload(record)
-        return type(record)(*map(self.upload_fields, record)) if isinstance(record, tuple) else record
+        """A named tuple with each array in it, at any depth, moved to the GPU.
+
+        They share one allocation. Otherwise CuPy's pool would cut a small array out of a freed large one, whose rest
+        it could then neither use for the next large one nor release.
+        """
+        block, used = self.empty(_padded_bytes(record), np.uint8), 0
+
+        def move(array: np.ndarray) -> Any:
+            nonlocal used
+            copy = self.cupy.ndarray(array.shape, array.dtype, block.data + used)
+            used += _padded_bytes(array)
+            return _filled(copy, array)
+
+        return _map_arrays(move, record)
 
 
 @functools.cache

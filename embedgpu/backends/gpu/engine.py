@@ -77,6 +77,7 @@ class GpuEngine:
             self.first_slice = max(self._blocks, int(work / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
+            self._lexicon = gpu.upload_fields(job.lexicon)  # Once, however many shards are staged.
             self._spill = self._allocate_spill()
             if job.squares is None:
                 self._cap_all_rows()
@@ -142,7 +143,7 @@ class GpuEngine:
 
     def stage(self, sampler: Sampler) -> Sampler:
         with self.gpu.active(), self._copies:
-            staged = self.gpu.upload_fields(sampler)
+            staged = self.gpu.upload_fields(sampler._replace(lexicon=self._lexicon))
             self._copies.synchronize()
         return staged
 
@@ -160,7 +161,7 @@ class GpuEngine:
         return GpuReplica(self.gpu, self._weights.table, self._weights.row_states, self._capped_rows, self._max_norm)
 
     def close(self) -> None:
-        del self._weights, self._spill
+        del self._weights, self._lexicon, self._spill
         with self.gpu.active():
             self.gpu.release_memory()
 
