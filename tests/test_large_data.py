@@ -100,6 +100,20 @@ def test_a_damaged_corpus_is_refused_or_harmless():
     assert refused > 1.5 * (len(whole) - body)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_refuses_its_part_of_a_damaged_corpus_or_reads_it_safely(rank):
+    """The part is gathered before it is checked."""
+    whole, refused = (FIXTURES / "v1" / "corpus").read_bytes(), 0
+    for place in range(8 + int.from_bytes(whole[:8], "little"), len(whole)):
+        for byte in (b"\x7f", b"\xff"):
+            Path("corpus").write_bytes(whole[:place] + byte + whole[place + 1 :])
+            try:
+                Prepared(Path("corpus")).read(1, source.Share(rank, 2))
+            except embedgpu.EmbedGPUError:
+                refused += 1
+    assert refused > 100
+
+
 def test_shards_hold_every_line_once_and_mix_a_sorted_file():
     _, corpus = read(
         "".join(f"__weight__:{i} w{i}:{i % 5} {'x ' * (i % 7)}__label__{i // 1000}\n" for i in range(4000)),

@@ -47,12 +47,14 @@ def _copy_stripes(corpus: Corpus, shard: Corpus, stripes: np.ndarray) -> None:
     """A row of `stripes` has a first line and a stop, and then the token, bag and line of the shard that they go to."""
     for number in range(len(stripes)):
         first, stop, token, bag, line = stripes[number]
-        first_bag, stop_bag = corpus.line_starts[first], corpus.line_starts[stop]
-        first_token, stop_token = corpus.bag_starts[first_bag], corpus.bag_starts[stop_bag]
-        _copy_past_cache(corpus.tokens[first_token:stop_token], shard.tokens[token:])
-        _copy_past_cache(corpus.weights[first_token:stop_token], shard.weights[token:])
-        _copy(corpus.bag_starts[first_bag : stop_bag + 1], shard.bag_starts[bag:], token - first_token)
-        _copy(corpus.line_starts[first : stop + 1], shard.line_starts[line:], bag - first_bag)
+        # The slices of `Corpus.stretch`, which sized the shard: they fit even if a file's offsets are damaged.
+        line_starts = corpus.line_starts[first : stop + 1]
+        bag_starts = corpus.bag_starts[line_starts[0] : line_starts[-1] + 1]
+        tokens = slice(bag_starts[0], bag_starts[-1])
+        _copy_past_cache(corpus.tokens[tokens], shard.tokens[token:])
+        _copy_past_cache(corpus.weights[tokens], shard.weights[token:])
+        _copy(bag_starts, shard.bag_starts[bag:], token - bag_starts[0])
+        _copy(line_starts, shard.line_starts[line:], bag - line_starts[0])
         _copy(corpus.line_weights[first:stop], shard.line_weights[line:], 0)
 
 
