@@ -80,13 +80,11 @@ class Corpus(NamedTuple):
         return corpus
 
     def place(self, piece: "Corpus", at: Extent) -> None:
-        """Copy a smaller corpus, or a stretch of one, to a position in this one."""
+        """Copy a smaller corpus to a position in this one."""
         tokens, lines = slice(at.tokens, at.tokens + len(piece.tokens)), slice(at.lines, at.lines + piece.lines)
         self.tokens[tokens] = piece.tokens
-        self.bag_starts[at.bags : at.bags + len(piece.bag_starts)] = piece.bag_starts + (
-            at.tokens - piece.bag_starts[0]
-        )
-        self.line_starts[at.lines : lines.stop + 1] = piece.line_starts + (at.bags - piece.line_starts[0])
+        self.bag_starts[at.bags : at.bags + len(piece.bag_starts)] = piece.bag_starts + at.tokens
+        self.line_starts[at.lines : lines.stop + 1] = piece.line_starts + at.bags
         if len(self.weights):
             self.weights[tokens] = piece.weights if len(piece.weights) else 1
         if len(self.line_weights):

@@ -17,7 +17,7 @@ from embedgpu.training.plan import Job, Rule
 
 _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
 _FLOATS_PER_SECOND = 8e9  # Likewise.
-_COPY_BYTES_PER_SECOND = 4e9  # Gathering a shard on the host and sending it, on a host with few cores.
+_COPY_BYTES_PER_SECOND = 4e9  # Gathering a shard on the host and sending it: well below what 16 cores reach.
 _USABLE_MEMORY_SHARE = 0.95
 _HOT_FREQUENCY = 1e-3
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
