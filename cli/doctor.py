@@ -16,7 +16,7 @@ from embedgpu.caches import is_writable
 from embedgpu.cli import transcript
 from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments
-from embedgpu.compiled.jit import numba_cache_folder
+from embedgpu.compiled.cache import numba_cache_folder
 from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.formats.prepared import prepare
 from embedgpu.memory import format_size

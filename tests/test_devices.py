@@ -115,7 +115,7 @@ def test_queries_fall_back_when_the_table_does_not_fit(topics, monkeypatch):
 
 
 def test_an_unwritable_home_stops_neither_device(topics, device):
-    from embedgpu.compiled.jit import numba_cache_folder
+    from embedgpu.compiled.cache import numba_cache_folder
 
     unset = ("XDG_CACHE_HOME", "EMBEDGPU_CACHE_DIR", "CUPY_CACHE_DIR")
     environment = {name: value for name, value in os.environ.items() if name not in unset}

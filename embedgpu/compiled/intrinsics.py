@@ -9,9 +9,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from embedgpu.compiled.jit import source_stamp
-
-source_stamp(__name__)
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 CACHE_LINE_BYTES = 64
 

@@ -1,79 +1,29 @@
 """The decorator for compiled functions: no GIL, no allocation, cached on disk."""
 
-import contextlib
-import hashlib
 import logging
-import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
-from numba.core import caching, compiler, event
+from numba.core import compiler, event
 from numba.core.types.misc import unliteral
 
-from embedgpu.caches import cache_folder
+from embedgpu.compiled.cache import FunctionCache
+from embedgpu.errors import SettingsError
 
 F = TypeVar("F", bound=Callable[..., Any])
 log = logging.getLogger("embedgpu")
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_stamps: dict[str, str] = {}
 
-
-def source_stamp(module_name: str) -> str:
-    """A hash of a module's source and of the compiled modules that it has imported.
-
-    Numba's cache watches only the file that defines a function, not the files it calls into.
-    """
-    if module_name not in _stamps:
-        module = sys.modules[module_name]
-        used = {
-            value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-            for value in vars(module).values()
-        }
-        digest = hashlib.sha256(Path(str(module.__file__)).read_bytes())
-        for name in sorted(used & _stamps.keys() - {module_name}):
-            digest.update(_stamps[name].encode())
-        digest.update(_stamps.get(__name__, "").encode())
-        _stamps[module_name] = digest.hexdigest()[:16]
-    return _stamps[module_name]
-
-
-def numba_cache_folder() -> Path:
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "numba")
-
-
-class _Cache(caching.FunctionCache):
-    """Numba's cache, made quicker to read and unable to stop a run."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # The base class first imports all that compiling could need, which takes longer than a small job.
-        try:
-            return self._load_overload(signature, context)
-        except Exception:  # A damaged entry is compiled again.
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, result)
+if numba.config.DISABLE_JIT:
+    raise SettingsError("NUMBA_DISABLE_JIT is set, and embedgpu's loops cannot run without Numba's compiler. Unset it.")
 
 
 def compiled(function: F) -> F:
     """Compile a function that Python calls. It cannot allocate: callers pass every buffer."""
     dispatcher = numba.njit(**_OPTIONS)(function)
-    # Numba reads the folder now, so the rest of the process keeps its own setting.
-    previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(numba_cache_folder() / source_stamp(function.__module__))
-    try:
-        with contextlib.suppress(RuntimeError):  # No folder can be written: compile in each process.
-            dispatcher._cache = _Cache(function)
-    finally:
-        numba.config.CACHE_DIR = previous
+    dispatcher._cache = FunctionCache(function)
     return dispatcher
 
 
@@ -89,7 +39,6 @@ class _OptimisedByCaller(compiler.Compiler):
 
 
 def _internal(function: F, **options: bool) -> F:
-    source_stamp(function.__module__)
     dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_OptimisedByCaller, **options, **_OPTIONS)(function)
     # Numba would compile it again for each constant that a caller passes, or that a variable starts as.
     resolve = dispatcher.get_call_template
@@ -114,7 +63,7 @@ class _FirstCompile(event.Listener):
     reaction: Callable[[], None] | None = None
 
     def on_start(self, compilation: Any) -> None:
-        if not self.announced and compilation.data["dispatcher"].py_func.__module__ in _stamps:
+        if not self.announced and str(compilation.data["dispatcher"].py_func.__module__).startswith("embedgpu."):
             self.announced = True
             log.info("compiling for this processor; this happens once and takes some seconds")
             if self.reaction:
@@ -124,6 +73,5 @@ class _FirstCompile(event.Listener):
         pass
 
 
-source_stamp(__name__)
 first_compile = _FirstCompile()
 event.register("numba:compile", first_compile)

@@ -15,9 +15,7 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from embedgpu.compiled.intrinsics import I32, broadcast, operation
-from embedgpu.compiled.jit import source_stamp
 
-source_stamp(__name__)
 LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FUSABLE = ("contract",)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedgpu.compiled.jit import first_compile, numba_cache_folder
+from embedgpu.compiled.cache import numba_cache_folder
+from embedgpu.compiled.jit import first_compile
 from embedgpu.parallel import usable_threads
 from embedgpu.settings import Settings
 
