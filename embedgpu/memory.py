@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from embedgpu import cgroups
 from embedgpu.errors import ResourceError
 
 
@@ -25,9 +26,8 @@ def host_memory_limit() -> int | None:
         kilobytes = re.findall(r"(?:MemAvailable|SwapFree): *(\d+)", Path("/proc/meminfo").read_text())
         if kilobytes:
             limits = [1024 * sum(map(int, kilobytes))]
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(container_limit).read_text()))
+    if (left := cgroups.memory_left()) is not None:
+        limits.append(left)
     with contextlib.suppress(ImportError):
         import resource
 

@@ -5,21 +5,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
+
+from embedgpu import cgroups
 
 A = TypeVar("A")
 R = TypeVar("R")
 
 
 def available_cores() -> int:
-    """The cores this process may use, given its affinity and a container's quota."""
+    """The cores this process may use, given its affinity and the quota of its container or job."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, max(1, round(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return cores
+    return min(cores, max(1, round(cgroups.cpu_quota() or cores)))
 
 
 def usable_threads(requested: int) -> int:
