@@ -1,5 +1,6 @@
 """Choosing a device, explaining its failures, caches, and the checks on kernel arguments."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from embedgpu import caches
 from embedgpu.backends import choice
 from embedgpu.backends.gpu import device as gpu_device
 from embedgpu.backends.gpu import failures
+from embedgpu.backends.gpu.backend import GpuBackend
 from embedgpu.backends.gpu.source import kernel_parameters
 from embedgpu.training import plan
 from embedgpu.training.fit import plan_job
@@ -194,3 +196,25 @@ def test_kernel_arguments_are_checked():
         key.pack(1.0)
     with pytest.raises(OverflowError):
         kernel_parameters("rank.cu", "tally")[2].pack(2**31)
+
+
+@pytest.mark.parametrize("lacking", ["Device", "Stream"])
+def test_a_cupy_that_lacks_a_name_is_explained_and_auto_falls_back(cli, topics, monkeypatch, lacking):
+    """This GPU passed its test launch, and fails only in the job."""
+    names = {"Device": lambda index: contextlib.nullcontext(), "Stream": None}
+    del names[lacking]
+    gpu = gpu_device.Gpu.__new__(gpu_device.Gpu)
+    gpu.index, gpu.name, gpu.cupy = 0, "a card", SimpleNamespace(cuda=SimpleNamespace(**names))
+
+    def engine(backend, job, tables):
+        with backend.gpu.active():
+            getattr(gpu.cupy.cuda, lacking)
+
+    monkeypatch.setattr(gpu_device, "_open_in_process", lambda index, process: gpu)
+    monkeypatch.setattr(GpuBackend, "engine", engine)
+    monkeypatch.setattr(failures, "cupy_distributions", lambda: {"cupy-cuda13x": "99.0"})
+    cause = f"cupy-cuda13x 99.0 may not suit embedgpu.*no attribute '{lacking}'"
+    assert re.search(cause, cli(f"{TRAIN} -device gpu", expect=1).err)
+    monkeypatch.setattr(choice, "GPU_START_SECONDS", 0)
+    assert re.search(f"using the CPU: .*{cause}", cli(TRAIN).err)
+    assert Path("m").exists()

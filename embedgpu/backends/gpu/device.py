@@ -41,12 +41,12 @@ def import_cupy() -> Any:
 
 
 @contextlib.contextmanager
-def _explained(index: int, errors: type[Exception] | tuple[type[Exception], ...]) -> Iterator[None]:
+def _explained(index: int) -> Iterator[None]:
     try:
         yield
     except EmbedGPUError:
         raise
-    except errors as error:
+    except Exception as error:
         kind = ResourceError if isinstance(error, MemoryError) else DeviceError
         raise kind(f"GPU {index} cannot be used: {failures.explain(error)}.") from error
 
@@ -105,7 +105,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self._modules: dict[str, Any] = {}
-        with _explained(index, Exception):
+        with _explained(index):
             self.cupy = import_cupy()
             runtime = self.cupy.cuda.runtime
             if index >= (count := runtime.getDeviceCount()):
@@ -137,9 +137,8 @@ class Gpu:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        cuda = self.cupy.cuda
-        errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, cuda.compiler.CompileException)
-        with _explained(self.index, (*errors, cuda.memory.OutOfMemoryError)), cuda.Device(self.index):
+        # Any error counts: another release of CuPy may lack a name, or take other arguments.
+        with _explained(self.index), self.cupy.cuda.Device(self.index):
             yield
 
     def kernel(self, file_name: str, name: str, constants: Mapping[str, int] | None = None) -> Kernel:
@@ -189,12 +188,12 @@ class Gpu:
     def nccl_adder(self, token: Any, rank: int, ranks: int) -> Callable[[Any], None]:
         """A function that sums a float32 array, in place, over the processes that share `token`."""
         nccl = importlib.import_module("cupy.cuda.nccl")
-        with self.active(), _explained(self.index, nccl.NcclError):
+        with self.active():
             communicator = nccl.NcclCommunicator(ranks, token, rank)
 
         def add_up(array: Any) -> None:
             place, stream = array.data.ptr, self.cupy.cuda.get_current_stream().ptr
-            with _explained(self.index, nccl.NcclError):
+            with _explained(self.index):
                 communicator.allReduce(place, place, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
 
         return add_up
@@ -232,7 +231,7 @@ def _open_in_process(index: int, process: int) -> Gpu:
 
 
 def count_gpus() -> int:
-    with _explained(0, Exception):
+    with _explained(0):
         return import_cupy().cuda.runtime.getDeviceCount()
 
 

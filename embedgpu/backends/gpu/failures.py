@@ -34,6 +34,9 @@ def explain(error: BaseException) -> str:
         return remedy if driver_cuda_version() else f"{remedy}. Also, {NO_DRIVER}"
     if len(wheels := cupy_distributions()) > 1:
         return f"several CuPy wheels are installed ({', '.join(wheels)}). Uninstall them all, then install only one"
+    if isinstance(error, AttributeError | TypeError):
+        installed = "".join(f"{name} {release}" for name, release in wheels.items()) or "this CuPy"
+        return f"{installed} may not suit embedgpu, which is made for CuPy 14 ({_first_line(text)})"
     if "insufficientdriver" in lower_case:
         if not (version := driver_cuda_version()):
             return NO_DRIVER
