@@ -75,7 +75,8 @@ def fit_and_save(
             save(model, targets(suffix))
     if interrupt:
         way = "; -resume 1 carries on" if model.settings.checkpoint else f", for {model.settings.flag_of('init_model')}"
-        log.warning(f"interrupted; the work so far is in {' and '.join(map(str, targets(suffix)))}{way}")
+        if saved := " and ".join(map(str, targets(suffix))):
+            log.warning(f"interrupted; the work so far is in {saved}{way}")
         raise interrupt
 
 

@@ -39,7 +39,9 @@ def _cache(folder: Path) -> str:
 
 
 def _compile_rarer_paths(data: Path) -> None:
-    """Those of prepared corpora, shards, SentencePiece and merges, so that a container's cache lacks nothing."""
+    """Those of prepared corpora, shards, SentencePiece, word2vec and merges, so that an image's cache lacks nothing."""
+    data.with_suffix(".bin").write_bytes(b"1 1\nword " + np.float32(1).tobytes())
+    embedgpu.load(data.with_suffix(".bin"))
     settings, prepared = Settings(), data.with_suffix(".corpus")
     prepare(Source.single(data), settings, prepared)
     embedgpu.train(prepared, epoch=0, device="cpu")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import embedgpu
+from embedgpu import atomic
 from embedgpu.backends.choice import anticipate_gpu
 from embedgpu.cli import console, flags, signals
 from embedgpu.errors import EmbedGPUError
@@ -72,7 +73,9 @@ COMMANDS = {
         range(2, 3),
         options=(("format", "starspace, fasttext, safetensors, tsv, vec, or projector for a folder [auto]"),),
     ),
-    "info": Command("model_files", "MODEL", "describe a model", range(1, 2)),
+    "info": Command(
+        "model_files", "FILE", "describe a model or a prepared corpus, and verify its checksums", range(1, 2)
+    ),
     "plot": Command(
         "model_files",
         "MODEL -output FILE.png",
@@ -171,6 +174,14 @@ def _parse(name: str, words: Sequence[str]) -> flags.Arguments:
     return arguments
 
 
+def _writes_file_to_stdout(name: str, arguments: flags.Arguments) -> bool:
+    """As with `-predictionFile /dev/stdout`. Status lines must then stay out of it."""
+    named = {"train": ["model"], "test": ["prediction_file", "json"]}.get(name, ["output"])
+    paths = [(arguments.given | arguments.options).get(each) for each in named]
+    paths += arguments.positional[1:] if name == "export" else []
+    return any(path and atomic.leads_to(atomic.STDOUT, path) for path in paths)
+
+
 def _dispatch(name: str, words: Sequence[str]) -> int:
     command, debug = COMMANDS[name], False
     try:
@@ -186,7 +197,8 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
             console.show_log(chosen.verbose, debug)
             if name in ("train", "test"):
                 anticipate_gpu(chosen)
-        getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
+        with console.status_on_stderr(_writes_file_to_stdout(name, arguments)):
+            getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
         return 0
     except flags.HelpWanted:
         console.say(usage(name))

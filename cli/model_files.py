@@ -12,32 +12,35 @@ from embedgpu.errors import SettingsError
 from embedgpu.fasttext_options import Options, as_options
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
+from embedgpu.formats.prepared import Prepared, holds_corpus
 from embedgpu.formats.projector import save_for_projector
 from embedgpu.memory import format_size
 from embedgpu.plotting import plot
-from embedgpu.settings import SPECS, only_settings
+from embedgpu.settings import SPECS, make_settings, only_settings
 from embedgpu.specs import specs_of
 
 log = logging.getLogger("embedgpu")
 _SHOWN_SYMBOLS = 8
 
 
-def _open(arguments: Arguments, command: str) -> Opened:
+def _open(arguments: Arguments, command: str) -> tuple[Opened, bool]:
+    """Verified, so that damage is not passed on under new checksums. Also returns whether the file has any."""
     transcript.warn_of_unused(arguments.given, QUERY_FLAGS - {"device"}, command)
-    return files.load_as_stored(arguments.positional[0], only_settings(arguments.given))
+    return files.load_verified(arguments.positional[0], only_settings(arguments.given))
 
 
 def run_export(arguments: Arguments) -> None:
     source, target = arguments.positional
-    names = [kind.value for kind in Format if kind is not Format.OUTPUTS]
+    names = [kind.value for kind in Format if kind not in (Format.OUTPUTS, Format.WORD2VEC)]
     name = parse_choice(arguments, "format", (*names, "projector", "auto"), "auto")
     if name == "projector":
         if Path(target).is_dir():
             atomic.check_output(Path(target, "vectors.tsv"), [source])
-        written = save_for_projector(_open(arguments, "export").model, target)
+        written = save_for_projector(_open(arguments, "export")[0].model, target)
     else:
+        files.check_target(target)
         atomic.check_output(target, [source])
-        model, written = _open(arguments, "export").model, [target]
+        model, written = _open(arguments, "export")[0].model, [target]
         kind = Format.for_path(target, model.settings) if name == "auto" else Format(name)
         if name != "auto" and (obstacle := kind.obstacle(model.settings)):
             raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
@@ -46,8 +49,22 @@ def run_export(arguments: Arguments) -> None:
     say(f"Wrote {', '.join(map(str, written))}.")
 
 
-def run_info(arguments: Arguments) -> None:
-    model, kind, stored = _open(arguments, "info")
+def _corpus_facts(arguments: Arguments) -> dict[str, str]:
+    transcript.warn_of_unused(arguments.given, {"thread", "verbose", "debug"}, "for a corpus, info")
+    prepared, threads = Prepared(arguments.positional[0]), make_settings(only_settings(arguments.given)).thread
+    verified, (dictionary, corpus) = prepared.verify(threads), prepared.read(threads)
+    return {
+        "format": "prepared corpus",
+        "examples": f"{corpus.lines:,}",
+        "words": f"{dictionary.word_count:,}",
+        "labels": f"{dictionary.label_count:,}",
+        "settings": " ".join(f"-{SPECS[name].flag} {show(value)}" for name, value in prepared.stored.items()),
+        "checksums": "match" if verified else "none",
+    }
+
+
+def _model_facts(arguments: Arguments) -> dict[str, str]:
+    (model, kind, stored), verified = _open(arguments, "info")
     dictionary, tables = model.dictionary, model.tables
 
     def symbols(first: int, count: int) -> str:
@@ -68,13 +85,18 @@ def run_info(arguments: Arguments) -> None:
         last = model.history[-1]
         validation = "" if last.validation_error is None else f", validation error {last.validation_error:g}"
         rows["training"] = f"{last.index + 1} epochs, the last with error {last.train_error:g}{validation}"
-    say(*(f"{name:13}{value}" for name, value in rows.items()))
+    return rows | {"checksums": "match" if verified else "none"}
+
+
+def run_info(arguments: Arguments) -> None:
+    facts = (_corpus_facts if holds_corpus(arguments.positional[0]) else _model_facts)(arguments)
+    say(*(f"{name:13}{value}" for name, value in facts.items()))
 
 
 def run_plot(arguments: Arguments) -> None:
     path, points = arguments.options["output"], parse_count("-points", arguments.options.get("points", "200"))
     atomic.check_output(path, arguments.positional)
-    model = _open(arguments, "plot").model
+    model = _open(arguments, "plot")[0].model
     among = parse_choice(arguments, "among", ("labels", "words"), "labels" if model.dictionary.label_count else "words")
     if not model.history:
         log.info("this file holds no training history, so only the map is drawn")

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -13,12 +14,27 @@ from embedgpu.errors import OutputError
 from embedgpu.memory import format_size
 from embedgpu.settings import FilePath
 
+STDOUT, STDERR = 1, 2
+_DESCRIPTOR_NAMES = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
 
-def _is_stream(path: Path) -> bool:
-    """A pipe or a device, which must be written in place."""
-    return (path.exists() and not path.is_file() and not path.is_dir()) or str(path).startswith(
-        ("/dev/std", "/dev/fd/")
-    )
+
+def is_device(path: FilePath) -> bool:
+    """Whether it is like /dev/null or /dev/stdout, so that no file belongs beside it."""
+    return str(Path(path)).startswith(_DESCRIPTOR_NAMES) or Path(path).is_char_device() or Path(path).is_block_device()
+
+
+def is_stream(path: FilePath) -> bool:
+    """Whether it is a pipe or a device, which is written in place and from start to end."""
+    return is_device(path) or Path(path).is_fifo() or Path(path).is_socket()
+
+
+def leads_to(descriptor: int, path: FilePath) -> bool:
+    """Whether both fill the same file or pipe. A terminal and /dev/null keep nothing, and do not count."""
+    try:
+        status = os.fstat(descriptor)
+        return os.path.samestat(status, Path(path).stat()) and not stat.S_ISCHR(status.st_mode)
+    except (OSError, ValueError):
+        return False
 
 
 @contextlib.contextmanager
@@ -38,7 +54,7 @@ def _partial_name(target: Path) -> Path:
 def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None:
     """Fail now if writing would fail later, or would replace one of the inputs."""
     with _named_failure(path):
-        if _is_stream(Path(path)):
+        if is_stream(path):
             return
         target = Path(os.path.realpath(path))
         if target.is_dir() or os.fspath(path).endswith(os.sep):
@@ -55,43 +71,96 @@ def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None
         trial.unlink()
 
 
-def check_disk_space(path: FilePath, size: int) -> None:
+def refuse_stream(path: FilePath, reason: str) -> None:
+    """For an output that must be an ordinary file."""
     with _named_failure(path):
-        if not _is_stream(Path(path)) and (free := shutil.disk_usage(Path(os.path.realpath(path)).parent).free) < size:
-            raise OSError(f"it needs {format_size(size)} or more, and the disk has {format_size(free)} free")
+        if is_stream(path):
+            raise OSError(f"{reason}, so it cannot be a pipe or a device")
+
+
+def check_disk_space(sizes: Mapping[FilePath, int]) -> None:
+    """Fail now unless the disks can take files of these sizes, all at once."""
+    needed: Counter[int] = Counter()
+    for path, size in sizes.items():
+        with _named_failure(path):
+            if is_stream(path):
+                continue
+            folder = Path(os.path.realpath(path)).parent
+            needed[disk := folder.stat().st_dev] += size
+            if (free := shutil.disk_usage(folder).free) < needed[disk]:
+                raise OSError(
+                    f"the run needs {format_size(needed[disk])} or more, and the disk has {format_size(free)} free"
+                )
+
+
+def _open_stream(path: FilePath) -> IO[bytes]:
+    if leads_to(STDOUT, path):  # Opened anew, a file would not share its position with the shell's later commands.
+        return open(path, "wb", opener=lambda *_: os.dup(STDOUT))
+    return Path(path).open("ab")
+
+
+class _Batch:
+    """Files under temporary names, which take their places together if the `with` block succeeds."""
+
+    def __init__(self, expendable: bool = False) -> None:
+        self._expendable = expendable
+        self._paths: dict[Path, FilePath] = {}  # By temporary name.
+
+    @contextlib.contextmanager
+    def open(self, path: FilePath) -> Iterator[IO[bytes]]:
+        with _named_failure(path):
+            if is_stream(path):
+                with _open_stream(path) as stream:
+                    yield stream
+                return
+            target = Path(os.path.realpath(path))
+            self._paths[partial := _partial_name(target)] = path
+            with partial.open("x+b") as file:
+                if target.is_file():
+                    shutil.copymode(target, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+
+    def __enter__(self) -> "_Batch":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if not failure:
+                self._take_places()
+        finally:
+            for partial in self._paths:
+                partial.unlink(missing_ok=True)
+
+    def _take_places(self) -> None:
+        """The system may refuse: Windows for a file that is mapped, Linux for one that is mounted into a container."""
+        refusals = []
+        for partial, path in list(self._paths.items()):
+            try:
+                partial.replace(os.path.realpath(path))
+            except OSError as error:
+                refusals.append(f"Cannot replace '{path}': {error.strerror}.")
+                if partial.exists() and not self._expendable:
+                    del self._paths[partial]
+                    refusals.append(f"The new file is whole, and is kept as '{partial}'.")
+        if refusals:
+            raise OutputError(" ".join(refusals))
 
 
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[IO[bytes]]:
     """A file under a temporary name, which takes the place of `path` if the block succeeds."""
-    with _named_failure(path):
-        if _is_stream(Path(path)):
-            with Path(path).open("ab") as stream:
-                yield stream
-            return
-        target = Path(os.path.realpath(path))
-        partial = _partial_name(target)
-        try:
-            with partial.open("xb") as file:
-                if target.is_file():
-                    shutil.copymode(target, partial)
-                yield file
-                _make_durable(file)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+    with _Batch() as batch, batch.open(path) as file:
+        yield file
 
 
-def _make_durable(file: IO[bytes]) -> None:
-    file.flush()
-    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        os.fsync(file.fileno())
+def write_files(contents: Mapping[FilePath, Iterable[Any]], expendable: bool = False) -> None:
+    """Write each file's pieces. Only when all are on disk does any take its place.
 
-
-def write_files(contents: Mapping[FilePath, Iterable[Any]]) -> None:
-    """Write each file's pieces. Only when all are on disk does any take its place."""
-    with contextlib.ExitStack() as stack:
+    One that cannot take its place is kept under its temporary name, unless it is `expendable`.
+    """
+    with _Batch(expendable) as batch:
         for path, pieces in contents.items():
-            file = stack.enter_context(replacing(path))
-            file.writelines(pieces)
-            _make_durable(file)
+            with batch.open(path) as file:
+                file.writelines(pieces)

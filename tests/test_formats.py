@@ -1,5 +1,6 @@
 import gzip
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -222,7 +223,7 @@ def test_edited_text_models_are_read_properly(content):
         ("a\t1\t2\nb\tnan\t4\n", "line 2 has a value"),
         ("a\t1\t2\nb\t3,5\t4\n", "line 2 has a value"),
         ("3 2\na 1 2\nb 3 4\n", "announces 3 rows"),
-        ("some words __label__a\n", "not a StarSpace"),
+        ("some words __label__a\n", "not a StarSpace, fastText"),
         ("", "empty"),
         ("STARSPACE-2017-1\0", "STARSPACE-2017-1"),
     ],
@@ -231,6 +232,87 @@ def test_damaged_text_models_are_refused(content, problem):
     Path("m.tsv").write_text(content)
     with pytest.raises(embedgpu.ModelFileError, match=problem):
         load("m.tsv")
+
+
+@pytest.mark.parametrize("name", ["m.tsv", "m.vec"])
+def test_a_text_model_that_is_cut_in_its_last_number(topics, caplog, name):
+    embedgpu.train("train.txt", epoch=1, thread=1).save(name)
+    all_but_last = re.sub(rb"\S+\n\Z", b"", Path(name).read_bytes())
+    for kept in (b"-", b"-0", b"-0.", b"-0.0", b"-0.01", b"-0.012"):
+        Path(name).write_bytes(all_but_last + kept)
+        with pytest.raises(embedgpu.ModelFileError, match=r"cut short|not a finite number"):
+            load(name)
+    Path(name).write_bytes(all_but_last + b"-0.01\n")
+    assert load(name).tables.lhs[-1, -1] == np.float32(-0.01) and "cut short" not in caplog.text
+    Path(name).write_bytes(all_but_last + b"-0.0123456")
+    assert load(name).tables.lhs[-1, -1] == np.float32(-0.0123456) and "may be cut short" in caplog.text
+
+
+def word2vec_binary(words, rows, line_end=b""):
+    entries = (word + b" " + row.astype("<f4").tobytes() + line_end for word, row in zip(words, rows, strict=True))
+    return b"%d %d\n" % rows.shape + b"".join(entries)
+
+
+@settings(max_examples=60)
+@given(st.lists(SYMBOL, min_size=3, max_size=6, unique=True), st.integers(2, 40), st.sampled_from([b"", b"\n"]))
+def test_word2vecs_binary_format_loads(words, dim, line_end):
+    rows = np.random.default_rng(dim).normal(size=(len(words), dim)).astype(np.float32)
+    rows[0, 0] = np.frombuffer(b"1\n 2", np.float32)[0]
+    Path("v.bin").write_bytes(word2vec_binary(words, rows, line_end))
+    model = load("v.bin")
+    assert symbols(model) == words
+    np.testing.assert_array_equal(model.tables.lhs, rows)
+
+
+def test_gensims_binary_vectors_start_both_kinds_of_training(cli, topics):
+    vectors = pytest.importorskip("gensim.models").KeyedVectors(4)
+    vectors.add_vectors(["stop0", "naïve"], np.float32([[0.1, 0.2, 0.3, 0.4], [0.5, -0.6, 0, 0.25]]))
+    vectors.save_word2vec_format("v.bin.gz", binary=True)
+    cli("train -trainFile train.txt -initModel v.bin.gz -model m.safetensors -epoch 1")
+    cli("supervised -input train.txt -pretrainedVectors v.bin.gz -dim 4 -output m -epoch 1")
+    for model in map(embedgpu.load, ("m.safetensors", "m.bin")):
+        assert len(model.labels) == 12
+        np.testing.assert_array_equal(model.lhs_table[list(model.words).index("naïve")], vectors["naïve"])
+
+
+def test_damaged_binary_vectors_are_refused():
+    words, rows = [b"a", b"b", b"c"], np.ones((3, 4))
+    whole = word2vec_binary(words, rows)
+    rows[1, 2] = np.inf
+    problems = {whole[:size]: "does not hold the 3 vectors of 4" for size in range(7, len(whole))}
+    problems |= {whole + b"d ": "does not hold", b"9" * 17 + whole: "does not hold"}
+    for content, problem in (problems | {word2vec_binary(words, rows): "vector of 'b' is not finite"}).items():
+        Path("v.bin").write_bytes(content)
+        with pytest.raises(embedgpu.ModelFileError, match=problem):
+            load("v.bin")
+
+
+def test_text_vectors_as_long_as_binary_ones_stay_text():
+    Path("v").write_bytes(b"2 2\n\x01a 1.0 2.0\n\xff 3.0 4.0\n")
+    assert table("v").tolist() == [[[1, 2], [3, 4]]]
+
+
+@pytest.mark.parametrize(("flags", "kind"), [("", "labels"), ("-trainMode 5", "words")])
+def test_starting_vectors_that_leave_no_example_name_the_cure(cli, topics, flags, kind):
+    Path("glove.txt").write_text(f"{'other' if flags else 'stop0'} 0.1 0.2\nthe 0.3 0.4\n")
+    command = f"train -trainFile train.txt -model m -initModel glove.txt -epoch 1 {flags}"
+    err = cli(command, expect=1).err
+    assert err.endswith(f"knows none of its {kind}. Add them with -growDictionary 1.\n") and "-minCount" not in err
+    cli(f"{command} -growDictionary 1")
+
+
+@pytest.mark.parametrize("epochs", [5, ord("{")])
+def test_a_model_of_an_early_fasttext_is_named(epochs):
+    Path("m.bin").write_bytes(struct.pack("<12id", 100, 5, epochs, 1, 5, 1, 3, 3, 0, 0, 0, 100, 1e-4) + bytes(99))
+    with pytest.raises(embedgpu.ModelFileError, match=r"early fastText.*\.vec"):
+        load("m.bin")
+
+
+def test_no_unquantised_file_is_named_ftz(cli):
+    with pytest.raises(embedgpu.SettingsError, match="fasttext quantize"):
+        embedgpu.load(FIXTURES / "v1" / "model").save("m.FTZ")
+    assert "fasttext quantize" in cli("export", FIXTURES / "v1" / "model", "m.ftz", expect=1).err
+    assert not list(Path().iterdir())
 
 
 def test_the_empty_symbol_of_a_starspace_tsv_keeps_its_vector():

@@ -93,5 +93,5 @@ class FunctionCache(caching.NullCache):
                 return
             _GENERATION.mkdir(parents=True, exist_ok=True)
             code = serialize.dumps(result._reduce())
-            atomic.write_files({self._path(signature, result.codegen): [_checksum(code), code]})
+            atomic.write_files({self._path(signature, result.codegen): [_checksum(code), code]}, expendable=True)
             _remove_unused_generations()

@@ -1,6 +1,8 @@
 """A checkpoint: a safetensors model, with the optimiser's state and the run's position beside it."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +11,12 @@ import numpy as np
 
 from embedgpu import atomic
 from embedgpu.errors import ModelFileError
-from embedgpu.formats import framing, tensors
+from embedgpu.formats import checksums, framing, tensors
 from embedgpu.formats.contents import Damaged
 from embedgpu.history import Position
 from embedgpu.mapping import map_file
 from embedgpu.model_data import ModelData
+from embedgpu.parallel import usable_threads
 from embedgpu.settings import FilePath
 
 VERSION = 1
@@ -45,7 +48,13 @@ def write(
 ) -> None:
     arrays = {"squares": squares} | ({} if best is None else {"best": best})
     description = {"version": VERSION, "record": asdict(record), "position": asdict(position)}
-    atomic.write_files({path: tensors.pieces(model, 1, arrays, {_KIND: description})})
+    pieces = tensors.pieces(model, usable_threads(model.settings.thread), arrays, {_KIND: description})
+    atomic.write_files({path: pieces}, expendable=True)
+
+
+def least_size(model: ModelData) -> int:
+    """Of the tables, their best copy and Adagrad's two sums for each row."""
+    return 4 * len(model.tables.rows_of_both) * (model.settings.dim * (1 + model.settings.keep_best) + 2)
 
 
 def _typed(kind: Any, values: dict[str, Any]) -> Any:
@@ -73,10 +82,21 @@ def _parse(data: np.ndarray) -> Checkpoint:
     return Checkpoint(record, position, storage, squares, best)
 
 
-def read(path: FilePath) -> Checkpoint:
+@contextlib.contextmanager
+def _mapped(path: FilePath) -> Iterator[np.ndarray]:
     try:
         with Path(path).open("rb") as file:
-            return _parse(map_file(file) if Path(path).stat().st_size else np.empty(0, np.uint8))
+            yield map_file(file) if Path(path).stat().st_size else np.empty(0, np.uint8)
     except (Damaged, OSError, IndexError, ZeroDivisionError) as error:
         cause = error if isinstance(error, Damaged) else getattr(error, "strerror", "its header is damaged")
         raise ModelFileError(f"-checkpoint '{path}' cannot be used: {cause}.") from error
+
+
+def read(path: FilePath) -> Checkpoint:
+    with _mapped(path) as data:
+        return _parse(data)
+
+
+def verify(path: FilePath, threads: int) -> None:
+    with _mapped(path) as data:
+        checksums.verify(framing.Framed(data), threads)

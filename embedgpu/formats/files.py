@@ -4,15 +4,16 @@ import contextlib
 import enum
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu import atomic
-from embedgpu.errors import ModelFileError, SettingsError
-from embedgpu.formats import fasttext, framing, starspace, tensors, vectors
+from embedgpu.errors import ModelFileError, OutputError, SettingsError
+from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.mapping import map_file
 from embedgpu.model_data import ModelData
@@ -34,6 +35,7 @@ class Format(enum.Enum):
     TSV = "tsv"
     VEC = "vec"
     OUTPUTS = "output"  # fastText's .output file.
+    WORD2VEC = "word2vec"  # The binary one, which is only read.
 
     @classmethod
     def for_path(cls, path: FilePath, settings: Settings) -> "Format":
@@ -72,12 +74,16 @@ def with_tsv(path: FilePath | None, suffix: str = "") -> dict[FilePath, Format]:
     """The two files that `train` writes. A suffix names an earlier stage, which keeps the model's format."""
     if not path:
         return {}
+    if atomic.is_device(path):
+        return {} if suffix else {path: Format.STARSPACE}
     name = f"{os.fspath(path)}{suffix}"
     return {name: Format.for_path(path, Settings()), f"{name}.tsv": Format.TSV}
 
 
 def with_vec(path: FilePath | None, save_output: bool, suffix: str = "") -> dict[FilePath, Format]:
     """The files that fastText's commands write."""
+    if path and atomic.is_device(path):
+        return {} if suffix else {path: Format.FASTTEXT}
     endings = {"bin": Format.FASTTEXT, "vec": Format.VEC} | ({"output": Format.OUTPUTS} if save_output else {})
     return {f"{os.fspath(path)}{suffix}.{ending}": kind for ending, kind in endings.items()} if path else {}
 
@@ -86,14 +92,24 @@ def _written_as(kind: Format, settings: Settings) -> Format:
     return Format.SAFETENSORS if kind.obstacle(settings) else kind
 
 
-def check_disk_space(targets: Mapping[FilePath, Format], settings: Settings, symbols: int) -> None:
+def check_target(path: FilePath) -> None:
+    """Refuse a place where a model would not be what its user takes it for."""
+    if Path(path).suffix.lower() == ".ftz":
+        raise SettingsError(
+            f"'{path}' names a quantised model, and quantising is left out. Save a .bin, and run `fasttext quantize`."
+        )
+    if atomic.is_stream(path) and atomic.leads_to(atomic.STDERR, path):
+        raise OutputError(f"Cannot write '{path}': standard error goes there too, and messages would damage the model.")
+
+
+def least_sizes(targets: Mapping[FilePath, Format], settings: Settings, symbols: int) -> dict[FilePath, int]:
     rows = (symbols + settings.ngram_rows) * (1 if settings.share_emb else 2)
-    size = sum(
-        (rows if kind.is_complete else symbols)
+    return {
+        path: (rows if kind.is_complete else symbols)
+        * settings.dim
         * (4 if _written_as(kind, settings) in (Format.SAFETENSORS, Format.FASTTEXT) else _LEAST_BYTES_PER_NUMBER)
-        for kind in targets.values()
-    )
-    atomic.check_disk_space(next(iter(targets)), size * settings.dim)
+        for path, kind in targets.items()
+    }
 
 
 def _omissions(settings: Settings) -> str:
@@ -112,6 +128,8 @@ def warn_of_omissions(targets: Mapping[FilePath, Format], settings: Settings) ->
 
 def save(model: ModelData, targets: Mapping[FilePath, Format]) -> None:
     threads = usable_threads(model.settings.thread)
+    for path in targets:
+        check_target(path)
     with phase("saving"):
         if not model.tables.are_finite(threads):
             raise ModelFileError("The model holds NaN or infinity, and was not saved.")
@@ -125,6 +143,11 @@ class Opened(NamedTuple):
     format: Format
     stored: dict[str, Any]  # The settings that the file itself holds.
 
+    def as_stored(self, given: Mapping[str, Any]) -> "Opened":
+        """With a model that also keeps the rate, loss and so on that it was trained with."""
+        settings = make_settings(self.stored | merge_stored(self.stored, given)[0])
+        return self._replace(model=self.model.with_settings(settings))
+
 
 def _bytes_of(path: FilePath) -> np.ndarray:
     """A plain file is mapped; a pipe or a compressed file is read."""
@@ -135,9 +158,16 @@ def _bytes_of(path: FilePath) -> np.ndarray:
         return np.frombuffer(bytearray(content.read()), np.uint8)
 
 
-def _read(path: FilePath, settings: Settings) -> tuple[Contents, Format]:
-    data, threads = _bytes_of(path), usable_threads(settings.thread)
-    head = data[:_HEAD_SIZE].tobytes()
+def _is_early_fasttext(head: bytes) -> bool:
+    """Such a file has no signature. It starts with dim, ws, epoch, minCount, neg, wordNgrams, loss and model."""
+    if len(head) < _HEAD_SIZE:
+        return False
+    dim, *_, loss, objective = struct.unpack_from("<8i", head)
+    return 0 < dim < 1 << 16 and 1 <= loss <= 3 and 1 <= objective <= 3
+
+
+def _read(data: np.ndarray, path: FilePath, settings: Settings) -> tuple[Contents, Format]:
+    head, threads = data[:_HEAD_SIZE].tobytes(), usable_threads(settings.thread)
     if head.startswith(starspace.MAGIC):
         return starspace.read(data, threads), Format.STARSPACE
     if head and starspace.MAGIC.startswith(head):
@@ -146,8 +176,12 @@ def _read(path: FilePath, settings: Settings) -> tuple[Contents, Format]:
         raise Damaged(f"its signature is {head.partition(bytes(1))[0]!r}, and only STARSPACE-2018-2 is known")
     if head.startswith(fasttext.MAGIC):
         return fasttext.read(data), Format.FASTTEXT
+    if _is_early_fasttext(head):
+        raise Damaged("it looks like a .bin of an early fastText, which today's refuses too. Give its .vec file")
     if framing.recognises(head):
         return tensors.read(data), Format.SAFETENSORS
+    if word2vec.recognises(data):
+        return word2vec.read(data, os.fspath(path), os.fsencode(settings.label), threads), Format.WORD2VEC
     contents, has_header = vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads)
     return contents, Format.VEC if has_header else Format.TSV
 
@@ -171,33 +205,50 @@ def merged_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Sett
     return make_settings(merged)
 
 
-def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
-    """Load a model, and combine its settings with the explicit ones in `given`."""
+@contextlib.contextmanager
+def _loading(path: FilePath) -> Iterator[None]:
     try:
         with phase("loading the model"):
-            contents, kind = _read(path, make_settings(given))
+            yield
     except Damaged as error:
         raise ModelFileError(f"Model file '{path}' cannot be loaded: {error}.") from error
     except READ_FAILURES as error:
         raise ModelFileError(f"Model file '{path}' cannot be opened: {describe_failure(error)}.") from error
+
+
+def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str, Any]) -> Opened:
     # Word vectors have no labels, so training can only start from them by adding some.
-    settings, tables = (
-        merged_settings(contents.stored, {"grow_dictionary": kind is Format.VEC, **given}),
-        contents.tables,
-    )
+    settings = merged_settings(contents.stored, {"grow_dictionary": kind in (Format.VEC, Format.WORD2VEC), **given})
+    tables = contents.tables
     if not kind.is_complete and (lacking := _omissions(settings)):
-        log.warning(f"'{path}' is text and lacks {lacking}; random values stand in. The binary model has them")
+        log.warning(f"'{path}' lacks {lacking}; random values stand in. Only a whole model has them")
         tables = tables.extended(len(contents.dictionary) + settings.ngram_rows, settings)
     dictionary = contents.dictionary
     if settings.tokenizer != "space" and not dictionary.spelling.tokenizer:
         if not settings.spm_model:
-            raise SettingsError(f"'{path}' is text and holds no tokenizer. Give -spmModel, or the binary model.")
+            raise SettingsError(f"'{path}' holds no tokenizer. Give -spmModel, or the whole model.")
         dictionary = dictionary.with_spelling(new_spelling(settings, dictionary.spelling))
     return Opened(ModelData(settings, dictionary, tables, contents.history), kind, contents.stored)
 
 
+def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
+    """Load a model, and combine its settings with the explicit ones in `given`."""
+    settings = make_settings(given)
+    with _loading(path):
+        contents, kind = _read(_bytes_of(path), path, settings)
+    return _opened(path, contents, kind, given)
+
+
 def load_as_stored(path: FilePath, given: Mapping[str, Any]) -> Opened:
-    """Like `load`, but the model also keeps the rate, loss and so on that it was trained with."""
-    opened = load(path, given)
-    settings = make_settings(opened.stored | merge_stored(opened.stored, given)[0])
-    return opened._replace(model=opened.model.with_settings(settings))
+    return load(path, given).as_stored(given)
+
+
+def load_verified(path: FilePath, given: Mapping[str, Any]) -> tuple[Opened, bool]:
+    """Like `load_as_stored`, but the whole file must match its checksums. Also returns whether it has any."""
+    settings = make_settings(given)
+    with _loading(path):
+        contents, kind = _read(data := _bytes_of(path), path, settings)
+        verified = kind is Format.SAFETENSORS and checksums.verify(
+            framing.Framed(data), usable_threads(settings.thread)
+        )
+    return _opened(path, contents, kind, given).as_stored(given), verified

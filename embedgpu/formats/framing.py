@@ -31,9 +31,13 @@ def recognises(head: bytes) -> bool:
     return head[5:9] == b"\0\0\0{"
 
 
+def as_metadata(descriptions: Mapping[str, Any]) -> dict[str, str]:
+    return {kind: json.dumps(each) for kind, each in descriptions.items()}
+
+
 def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, Layout]) -> tuple[bytes, dict[str, int]]:
     """The header, and where each tensor starts in the file. Wider dtypes come first, so that all are aligned."""
-    header: dict[str, Any] = {"__metadata__": {kind: json.dumps(each) for kind, each in descriptions.items()}}
+    header: dict[str, Any] = {"__metadata__": as_metadata(descriptions)}
     starts, offset = {}, 0
     for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: -np.dtype(item[1][1]).itemsize):
         starts[name], offset = offset, offset + math.prod(shape) * np.dtype(dtype).itemsize
@@ -70,7 +74,16 @@ class Framed:
             raise Damaged("it is cut short in its header")
         with as_damage():
             self._header, self._body = json.loads(data[_LENGTH.size : body_start].tobytes()), data[body_start:]
-            self.metadata: dict[str, str] = dict(self._header.get("__metadata__", {}))
+            self.metadata: dict[str, str] = dict(self._header.pop("__metadata__", {}))
+            self.names: list[str] = list(self._header)
+
+    def rows_as_bytes(self, name: str) -> np.ndarray:
+        with as_damage():
+            entry = self._header[name]
+            (start, stop), rows = entry["data_offsets"], (entry["shape"] or [1])[0]
+            if stop > len(self._body):
+                raise Damaged("it is cut short")
+            return self._body[start:stop].reshape((rows, -1) if stop > start else (0, 0))
 
     def tensor(self, name: str, dtype: Any, dimensions: int = 1) -> np.ndarray:
         with as_damage():
@@ -84,12 +97,17 @@ class Framed:
         return array if array.flags.aligned else array.copy()
 
     def dictionary(self, spelling: Spelling, settings: Settings) -> Dictionary:
+        """Every reader needs it, so this is also where a cut or zeroed end is noticed."""
+        for name in self.names:
+            self.rows_as_bytes(name)
         if settings.tokenizer == "sentencepiece":
             with as_damage("its tokenizer"):
                 spelling = replace(spelling, tokenizer=self.tensor("tokenizer", np.uint8).tobytes())
                 processor_of(spelling.tokenizer)
         sizes, counts, starts = (self.tensor(name, np.int64) for name in ("sizes", "counts", "symbol_starts"))
         symbols = Strings(self.tensor("symbol_bytes", np.uint8), starts)
+        if not symbols.data[:-PADDING].all():  # The symbols come after the tables, and never hold a NUL.
+            raise Damaged("its end is filled with zeros, as after an unfinished copy or download")
         fits = 0 < len(counts) == symbols.size and starts[0] == 0 and starts[-1] <= len(symbols.data) - PADDING
         if not (fits and (starts[1:] >= starts[:-1]).all() and len(sizes) == 2 and 0 <= sizes[0] <= len(counts)):
             raise Damaged("its dictionary is damaged")

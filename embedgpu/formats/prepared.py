@@ -7,8 +7,9 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from embedgpu.compiled.jit import compiled
 from embedgpu.corpus import Corpus, Extent
 from embedgpu.dictionary import Dictionary
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.formats import contents, framing
+from embedgpu.formats import checksums, contents, framing
 from embedgpu.formats.contents import Damaged
 from embedgpu.mapping import map_file
 from embedgpu.memory import host_memory_limit, require_memory
@@ -70,46 +71,62 @@ class _KeptOnDisk:
         self._file.write(ids, self._places[0][0])
 
 
-class _Tensor(NamedTuple):
-    """As much of an array as `Corpus.place` needs."""
+@dataclass(frozen=True)
+class _Tensor:
+    """As much of an array as `Corpus.place` and the checksums need."""
 
     file: _SharedFile
     start: int
-    size: int
+    shape: tuple[int, ...]
     dtype: Any
 
     def __len__(self) -> int:
-        return self.size
+        return self.shape[0]
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        offset = self.start + part.start * np.dtype(self.dtype).itemsize
+        return self.file.read(offset, part.stop - part.start, self.dtype)
 
     def __setitem__(self, part: slice, values: Any) -> None:
         array = np.ascontiguousarray(np.broadcast_to(values, part.stop - part.start), self.dtype)
         self.file.write(array, self.start + part.start * array.itemsize)
 
 
+class _Writer:
+    """Lays a corpus out in a file, for threads to fill in any order."""
+
+    def __init__(self, file: IO[bytes], settings: Settings) -> None:
+        self._file, self._settings = _SharedFile(file), settings
+
+    def allocate(self, dictionary: Dictionary, extent: Extent) -> Corpus:
+        stored = {name: value for name, value in self._settings.stored().items() if name in PREPARED_SETTINGS}
+        if not self._settings.maxn:  # Otherwise it decides whether the character n-grams are spelled out.
+            del stored["train_word"]
+        self._descriptions = {_KIND: contents.describe(stored, dictionary)}
+        known = framing.dictionary_tensors(dictionary)
+        layouts: dict[str, framing.Layout] = {name: (array.shape, array.dtype) for name, array in known.items()}
+        layouts |= {name: ((size,), dtype) for name, (size, dtype) in zip(Corpus._fields, extent.arrays(), strict=True)}
+        header, self._starts = checksums.frame(self._descriptions, layouts)
+        self._file.write(np.frombuffer(header, np.uint8), 0)
+        for name, array in known.items():
+            self._file.write(array, self._starts[name])
+        self._tensors = {name: _Tensor(self._file, self._starts[name], *layout) for name, layout in layouts.items()}
+        return Corpus(*(cast(np.ndarray, self._tensors[name]) for name in Corpus._fields))
+
+    def add_checksums(self) -> None:
+        metadata, threads = framing.as_metadata(self._descriptions), usable_threads(self._settings.thread)
+        self._file.write(checksums.of_tensors(metadata, self._tensors, threads), self._starts[checksums.NAME])
+
+
 def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Dictionary, int]:
     """Returns the dictionary and the number of examples. The token stream waits in a file beside `path`."""
     atomic.check_output(path, source.paths)
+    atomic.refuse_stream(path, "a prepared corpus is not written from start to end")
     with atomic.replacing(path) as file, tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent) as spill:
-        out = _SharedFile(file)
-
-        def allocate(dictionary: Dictionary, extent: Extent) -> Corpus:
-            tensors, arrays = (
-                framing.dictionary_tensors(dictionary),
-                dict(zip(Corpus._fields, extent.arrays(), strict=True)),
-            )
-            layouts: dict[str, framing.Layout] = {name: (array.shape, array.dtype) for name, array in tensors.items()}
-            layouts |= {name: ((size,), dtype) for name, (size, dtype) in arrays.items()}
-            stored = {name: value for name, value in settings.stored().items() if name in PREPARED_SETTINGS}
-            if not settings.maxn:  # Otherwise it decides whether the character n-grams are spelled out.
-                del stored["train_word"]
-            header, starts = framing.frame({_KIND: contents.describe(stored, dictionary)}, layouts)
-            out.write(np.frombuffer(header, np.uint8), 0)
-            for name, array in tensors.items():
-                out.write(array, starts[name])
-            return Corpus(*(cast(np.ndarray, _Tensor(out, starts[name], *arrays[name])) for name in Corpus._fields))
-
-        keep = functools.partial(_KeptOnDisk, _SharedFile(spill))
-        dictionary, corpus = read_training_data(source, settings, keep, allocate)
+        writer, keep = _Writer(file, settings), functools.partial(_KeptOnDisk, _SharedFile(spill))
+        dictionary, corpus = read_training_data(source, settings, keep, writer.allocate)
+        spill.close()  # Its pages would crowd the corpus's out of the cache.
+        writer.add_checksums()
     return dictionary, corpus.lines
 
 
@@ -119,6 +136,15 @@ def is_prepared(path: FilePath) -> bool:
         if os.fspath(path) != "-" and Path(path).is_file():
             with Path(path).open("rb") as file:
                 return framing.recognises(file.read(16))
+    return False
+
+
+def holds_corpus(path: FilePath) -> bool:
+    """Unlike `is_prepared`, it tells a corpus from a model."""
+    with contextlib.suppress(OSError, Damaged):
+        if is_prepared(path):
+            with Path(path).open("rb") as file:
+                return _KIND in framing.Framed(map_file(file)).metadata
     return False
 
 
@@ -154,8 +180,8 @@ class Prepared:
             self._framed = framing.Framed(map_file(file))
             if _KIND not in self._framed.metadata:
                 raise Damaged("it is a safetensors file, but neither text nor a prepared corpus")
-            self._stored, self._spelling, _ = contents.parse_description(self._framed.metadata[_KIND])
-            self._settings = contents.checked_settings(self._stored)
+            self.stored, self._spelling, _ = contents.parse_description(self._framed.metadata[_KIND])
+            self._settings = contents.checked_settings(self.stored)
 
     @contextlib.contextmanager
     def _named_damage(self) -> Iterator[None]:
@@ -164,12 +190,17 @@ class Prepared:
         except Damaged as error:
             raise DataError(f"Input file '{self._path}' cannot be read: {error}.") from error
 
+    def verify(self, threads: int) -> bool:
+        """Whether it has checksums. They must match."""
+        with self._named_damage():
+            return checksums.verify(self._framed, usable_threads(threads))
+
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add the corpus's settings to explicit ones, which must agree with them."""
         if "objective" in given or given.get("spm_model"):
             user = given.get("objective", "-spmModel")
             raise SettingsError(f"'{self._path}' is a prepared corpus, and {user} needs the text itself.")
-        for name, value in self._stored.items():
+        for name, value in self.stored.items():
             wanted = SPECS[name].check(given.get(name, value))
             # Modes 1 to 4 keep the same lines.
             if wanted != value and not (name == "train_mode" and 1 <= min(wanted, value) <= max(wanted, value) <= 4):
@@ -177,7 +208,7 @@ class Prepared:
                 raise SettingsError(
                     f"'{self._path}' was prepared with {flag} {value}. Prepare it again to use {flag} {wanted}."
                 )
-        return self._stored | dict(given)
+        return self.stored | dict(given)
 
     def _part_of(self, corpus: Corpus, share: Share, threads: int) -> Corpus:
         with framing.as_damage("its index of lines"):

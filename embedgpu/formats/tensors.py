@@ -1,19 +1,16 @@
 """A model as safetensors: exact tables, the dictionary and all settings. Tables are mapped, not read."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from embedgpu.formats import contents, framing
+from embedgpu.formats import checksums, contents, framing
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.model_data import ModelData
-from embedgpu.parallel import chunks
 from embedgpu.tables import Tables
 
 _KIND = "embedgpu"
-_ELEMENTS_PER_PIECE = 1 << 22
 
 
 def pieces(
@@ -22,13 +19,8 @@ def pieces(
     """`more` and `descriptions` are tensors and metadata to keep beside the model's."""
     sides = zip(("lhs", "rhs"), model.tables.storage[:, :, : model.settings.dim], strict=False)
     tensors = framing.dictionary_tensors(model.dictionary) | dict(sides) | dict(more)
-    layouts = {name: (array.shape, array.dtype) for name, array in tensors.items()}
     description = contents.describe(model.settings.stored(), model.dictionary, model.history)
-    header, starts = framing.frame({_KIND: description, **descriptions}, layouts)
-    yield header
-    for array in map(tensors.__getitem__, starts):
-        for part in chunks(len(array), _ELEMENTS_PER_PIECE // math.prod(array.shape[1:])):
-            yield np.ascontiguousarray(array[part]).data.cast("B")
+    return checksums.file_pieces({_KIND: description, **descriptions}, tensors, threads)
 
 
 def read(data: np.ndarray) -> Contents:

@@ -22,6 +22,7 @@ from embedgpu.text.symbols import Strings, SymbolTable, gather_strings, pack_str
 
 log = logging.getLogger("embedgpu")
 _COMPOSED_AT_ONCE = 1 << 16
+_COMPARED_NUMBERS = 100
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 
@@ -110,6 +111,28 @@ def _first_of_each(symbols: Strings, storage: np.ndarray, name: str) -> tuple[St
     return symbols.take(first), np.ascontiguousarray(storage[:, first])
 
 
+def as_contents(symbols: Strings, storage: np.ndarray, name: str, label_prefix: bytes) -> Contents:
+    """For the formats that hold nothing but symbols and their vectors."""
+    symbols, storage = _first_of_each(symbols, storage, name)
+    if not symbols.data[: symbols.starts[-1]].all():
+        raise Damaged("a symbol holds a NUL byte")
+    is_label, dim = symbols.start_with(label_prefix), storage.shape[2]
+    symbols, counts = contents.words_first(symbols, np.ones(symbols.size, np.int64), is_label, storage)
+    spelling = contents.starspace_spelling(symbols, empty_tokens=bool((np.diff(symbols.starts) == 0).any()))
+    dictionary = Dictionary(symbols, counts, int((~is_label).sum()), symbols.size, spelling)
+    return Contents({"dim": dim}, dictionary, Tables(storage, dim), [])
+
+
+def _check_open_end(last_numbers: list[bytes], name: str) -> None:
+    """A file that ends in a digit was cut there, or has only lost its last line end. A cut leaves fewer digits."""
+    *others, last = (len(re.sub(rb"^[-+0.]*|\.|[eE].*", b"", number)) for number in last_numbers)
+    if len(others) >= _COMPARED_NUMBERS and last < min(others[-_COMPARED_NUMBERS:]):
+        raise Damaged(
+            f"it is cut short in its last number, {quote(last_numbers[-1])}. If it is whole, end its last line"
+        )
+    log.warning(f"'{name}' has no line end after its last number, so it may be cut short")
+
+
 def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tuple[Contents, bool]:
     """Also returns whether the file has word2vec's header."""
     data = _as_utf8(data)
@@ -130,7 +153,7 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
     symbol_ends = np.empty_like(starts)
     _find_in_lines(data, starts, stops, _TAB if b"\t" in first_row else _SPACE, symbol_ends)
     if dim == 0 or b"\0" in first_row:
-        raise Damaged("it is not a StarSpace, safetensors, TSV or word2vec text model")
+        raise Damaged("it is not a StarSpace, fastText, safetensors, TSV or word2vec model")
 
     # A line too short for its numbers ends the reading, so a damaged file cannot ask for a huge table.
     too_short = np.flatnonzero(stops - symbol_ends < 2 * dim)
@@ -143,14 +166,13 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
             "a value that is not a finite number" if fault and fault.kind == rows.BAD_NUMBER else f"not {dim} numbers"
         )
         line = quote(data[starts[row] : stops[row]].tobytes())
-        kind = "" if row else "it is not a StarSpace or safetensors model, and as text, "
+        kind = "" if row else "it is not a StarSpace, fastText or safetensors model, and as text, "
         raise Damaged(f"{kind}line {numbers[row]} has {problem}: {line}")
 
-    symbols, storage = _first_of_each(gather_strings(data, starts, symbol_ends), storage, name)
-    if not symbols.data[: symbols.starts[-1]].all():
-        raise Damaged("a symbol holds a NUL byte")
-    is_label = symbols.start_with(label_prefix)
-    symbols, counts = contents.words_first(symbols, np.ones(symbols.size, np.int64), is_label, storage)
-    spelling = contents.starspace_spelling(symbols, empty_tokens=bool((np.diff(symbols.starts) == 0).any()))
-    dictionary = Dictionary(symbols, counts, int((~is_label).sum()), symbols.size, spelling)
-    return Contents({"dim": dim}, dictionary, Tables(storage, dim), []), first_row is not head[0]
+    if stops[-1] == len(data) and not data[-1:].tobytes().isspace():
+        last_rows = slice(-_COMPARED_NUMBERS // dim - 1, None)
+        texts = (
+            data[start:stop].tobytes() for start, stop in zip(symbol_ends[last_rows], stops[last_rows], strict=True)
+        )
+        _check_open_end(b" ".join(texts).split(), name)
+    return as_contents(gather_strings(data, starts, symbol_ends), storage, name, label_prefix), first_row is not head[0]

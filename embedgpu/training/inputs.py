@@ -12,7 +12,7 @@ from embedgpu.corpus import Corpus
 from embedgpu.dictionary import Dictionary
 from embedgpu.distributed import vocabulary
 from embedgpu.distributed.group import Group
-from embedgpu.errors import SettingsError
+from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats.prepared import Prepared, is_prepared
 from embedgpu.history import Coverage
 from embedgpu.model_data import ModelData
@@ -25,6 +25,16 @@ from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu")
 _SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format")
+
+
+def _wholly_new_kind(scan: Scan, is_new: np.ndarray, settings: Settings) -> str | None:
+    """Whether training needs labels, or words, and all those of the data are new."""
+    uses_labels = not settings.label_doc and settings.train_mode != 5
+    kinds = {
+        "labels": scan.is_label & uses_labels,
+        "words": ~scan.is_label & (not uses_labels or not settings.train_mode),
+    }
+    return next((kind for kind, members in kinds.items() if members.any() and is_new[members].all()), None)
 
 
 class TrainingInput:
@@ -123,7 +133,15 @@ class TrainingInput:
         else:
             model = start.for_training()
         self._measure_coverage(scan, is_new, len(model.dictionary) - len(start.dictionary), settings.grow_dictionary)
-        return model, scan.build(model.dictionary)
+        try:
+            return model, scan.build(model.dictionary)
+        except DataError as error:
+            if settings.grow_dictionary or not (kind := _wholly_new_kind(scan, is_new, settings)):
+                raise
+            raise DataError(
+                f"'{self.source.name}' does not contain any valid example: the starting model knows none of its "
+                f"{kind}. Add them with -growDictionary 1."
+            ) from error
 
     def _measure_coverage(self, scan: Scan, is_new: np.ndarray, added: int, grows: bool) -> None:
         new, share = int(is_new.sum()), 1 - scan.counts[is_new].sum() / max(1, scan.counts.sum())

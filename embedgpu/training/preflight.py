@@ -1,19 +1,23 @@
 """Checking, before any work, that a training run can read its inputs and keep its result."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from embedgpu import atomic
 from embedgpu.backends.choice import require_device
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
-from embedgpu.formats import files
+from embedgpu.formats import checkpoint, files
 from embedgpu.memory import host_memory_limit
 from embedgpu.model_data import ModelData
 from embedgpu.settings import FilePath, Settings
 from embedgpu.tables import require_room
 from embedgpu.text.memory import Data
 from embedgpu.training.resuming import check_checkpoint
+
+log = logging.getLogger("embedgpu")
 
 
 def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, *sources: Data | None) -> None:
@@ -24,12 +28,15 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
         raise SettingsError(f"-minn {settings.minn} is above -maxn {settings.maxn}, which leaves no character n-gram.")
     if settings.save_every_epoch and not settings.model:
         raise SettingsError("-saveEveryEpoch needs -model, the path to save to.")
+    if settings.save_every_epoch and settings.model and not Path(settings.model).is_char_device():
+        atomic.refuse_stream(settings.model, "-saveEveryEpoch writes it many times")
     written = [*outputs, *filter(None, [settings.checkpoint])]
     if len(set(map(os.path.abspath, written))) < len(written):
         raise SettingsError(
             f"-checkpoint '{settings.checkpoint}' is also where the model is saved. Give it a file of its own."
         )
     for path in written if group.leads else ():
+        files.check_target(path)
         atomic.check_output(path, [*inputs, settings.spm_model, (settings.is_fasttext and settings.init_model) or None])
     check_checkpoint(settings)
     if not settings.init_model:
@@ -38,6 +45,17 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
 
 
 def check_room_to_save(model: ModelData, targets: Mapping[FilePath, files.Format], group: Group) -> None:
-    if targets and group.leads:
-        files.check_disk_space(targets, model.settings, len(model.dictionary))
-        files.warn_of_omissions(targets, model.settings)
+    if not group.leads:
+        return
+    settings = model.settings
+    sizes = files.least_sizes(targets, settings, len(model.dictionary))
+    if (path := settings.checkpoint) and settings.epoch:
+        size = checkpoint.least_size(model)
+        lasting = 0 if Path(path).exists() else size
+        sizes[path] = lasting
+        if settings.epoch > 1 or not lasting:  # A new checkpoint is written beside the last one.
+            atomic.check_disk_space({path: lasting + size})
+    atomic.check_disk_space(sizes)
+    files.warn_of_omissions(targets, settings)
+    for device in filter(atomic.is_device, targets):
+        log.info(f"'{device}' is a device, so it gets the finished model and no other file is written beside it")

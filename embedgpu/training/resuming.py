@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedgpu import atomic
 from embedgpu.corpus import Corpus
 from embedgpu.distributed.group import Group
-from embedgpu.errors import SettingsError
+from embedgpu.errors import OutputError, SettingsError
 from embedgpu.formats import checkpoint, framing
 from embedgpu.formats.checkpoint import Checkpoint, Record
 from embedgpu.history import Epoch, Position
@@ -48,6 +49,7 @@ def check_checkpoint(settings: Settings) -> None:
     if settings.resume and not settings.checkpoint:
         raise SettingsError("-resume needs -checkpoint, the file to carry on from.")
     if settings.checkpoint and Path(settings.checkpoint).exists():
+        atomic.refuse_stream(settings.checkpoint, "a checkpoint is read again")
         finished = checkpoint.read(settings.checkpoint).record.finished
         if not (finished or settings.resume):
             raise SettingsError(
@@ -62,6 +64,7 @@ class Checkpoints:
         with phase("digesting the data"):
             self._data = group.gather(_digest(model, corpus, validation))
         self._layouts: list[list[Any]] = []
+        self._is_failing = False
         self._last = self._read() if model.settings.resume else None
 
     def _refusal(self, reason: str) -> SettingsError:
@@ -108,20 +111,33 @@ class Checkpoints:
         self._layouts, last, self._last = self._group.gather(layout), self._last, None
         if not last:
             return Position(tiles=tiles)
+        if not last.record.finished and self._model.settings.deterministic:
+            self._require_same_waves(last, tiles)
+        checkpoint.verify(self._path, usable_threads(self._model.settings.thread))  # Last, since it reads everything.
         if last.record.finished:
             log.info(f"the run in '{self._path}' had finished")
             return None
-        for then, now in zip(last.record.layouts, self._layouts, strict=True):
-            if self._model.settings.deterministic and (then != now or tiles != last.position.tiles):
-                place = f"on the {then[0]}, and this one is on the {now[0]}" if then[0] != now[0] else "in other waves"
-                raise self._refusal(f"that deterministic run trained {place}, which would give other bytes")
         log.info(f"resuming from '{self._path}' after {last.position.tile / last.position.tiles:.4g} epochs")
         return replace(last.position, tile=last.position.tile * tiles // last.position.tiles, tiles=tiles)
 
+    def _require_same_waves(self, last: Checkpoint, tiles: int) -> None:
+        for then, now in zip(last.record.layouts, self._layouts, strict=True):
+            if then != now or tiles != last.position.tiles:
+                place = f"on the {then[0]}, and this one is on the {now[0]}" if then[0] != now[0] else "in other waves"
+                raise self._refusal(f"that deterministic run trained {place}, which would give other bytes")
+
     @phase("writing the checkpoint")
     def write(self, position: Position, finished: bool, squares: np.ndarray, best: Best | None) -> None:
+        """A failure does not end the run, which may well finish without needing a checkpoint."""
         model = self._model
         history = [(epoch.train_error, epoch.validation_error) for epoch in model.history]
         best_epoch = best.epoch.index if best else -1
         record = Record(_flags(model.settings), self._data, self._layouts, history, finished, best_epoch)
-        checkpoint.write(self._path, model, record, position, squares, best.rows if best else None)
+        try:
+            checkpoint.write(self._path, model, record, position, squares, best.rows if best else None)
+        except OutputError as error:
+            if not self._is_failing:
+                log.warning(f"{error} Training goes on, and the checkpoint stays as it was until a write succeeds")
+            self._is_failing = True
+        else:
+            self._is_failing = False
