@@ -1,6 +1,7 @@
 """`embedgpu supervised`, `skipgram` and `cbow`. As in fastText, they report on standard error only."""
 
 import functools
+import logging
 
 from embedgpu.cli import console
 from embedgpu.cli.commands import fit_and_save, training_group
@@ -12,11 +13,15 @@ from embedgpu.specs import specs_of
 from embedgpu.training.fasttext import FastTextInput
 from embedgpu.training.loop import Observer
 
+log = logging.getLogger("embedgpu")
+
 
 def _run(objective: str, arguments: Arguments) -> None:
     command = CommandOptions(**arguments.given)
     options = {name: value for name, value in arguments.given.items() if name in specs_of(Options)}
     with training_group(command.distributed) as group:
+        for warning in arguments.warnings:
+            log.warning(warning)
         run = FastTextInput(objective, options, group, command.input)
         model, corpus = run.read()
         if command.verbose:

@@ -12,6 +12,7 @@ from embedgpu.specs import EXPECTED_KIND, OnLoad, Spec, suggestion
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_INTEGER = re.compile(r"[+-]?[0-9]+")
 HELP_FLAGS = ("-h", "-help", "--h", "--help")
 _HELP_WIDTH, _HELP_INDENT = 110, 24
 
@@ -28,6 +29,7 @@ class Arguments(NamedTuple):
     positional: list[str]
     given: dict[str, Any]  # By setting name.
     options: dict[str, str]  # A command's own flags, which are not settings.
+    warnings: list[str]  # For the command to give, once its log is set up.
 
 
 def parse_value(spec: Spec, text: str) -> Any:
@@ -43,13 +45,25 @@ def parse_value(spec: Spec, text: str) -> Any:
     raise spec.refusal(text, EXPECTED_KIND[spec.kind])
 
 
+def _leading_number(spec: Spec, text: str) -> str:
+    """fastText reads as much of a value as makes a number. A value that is one as it stands, such as 1e3, stays."""
+    if spec.kind not in ("integer", "number") or not (number := _NUMBER.match(text.strip())):
+        return text
+    if spec.kind == "integer" and not (number[0] == text.strip() and float(text).is_integer()):
+        number = _INTEGER.match(text.strip())
+    elif "0x" in text.lower():  # It reads a fraction in hexadecimal too, which is refused here.
+        return text
+    return number[0] if number else text
+
+
 def parse(
     words: Sequence[str], positional: range = range(1), options: Sequence[str] = (), specs: Mapping[str, Spec] = SPECS
 ) -> Arguments:
     """Every flag but fastText's -saveOutput takes one value, and the last repeat wins."""
-    arguments, remaining = Arguments([], {}, {}), iter(words)
+    arguments, remaining = Arguments([], {}, {}, []), iter(words)
     by_flag = {spec.flag: spec for spec in specs.values()}
     raw: dict[str, str] = {}
+    as_fasttext = specs is not SPECS
     for word in remaining:
         if word in HELP_FLAGS:
             raise HelpWanted
@@ -66,13 +80,18 @@ def parse(
                 raise UsageError(f"Unknown argument: {word}. Write -{name} {value}, with a space.")
             raise UsageError(f"Unknown argument: {word}.{suggestion(name, [*by_flag, *options], '-')}")
         text = "1" if flag == "saveOutput" else next(remaining, None)
-        if text is None or (text.startswith("-") and text.lstrip("-") in by_flag):
+        takes_anything = as_fasttext and flag == "label"
+        if text is None or (text.startswith("-") and text.lstrip("-") in by_flag and not takes_anything):
             example = ", such as 1" if flag in by_flag and by_flag[flag].kind == "boolean" else ""
             raise UsageError(f"{word} needs a value{example}.")
         (arguments.options if flag in options else raw)[flag] = text
     if len(arguments.positional) < positional.start:
         raise UsageError("An argument is missing.")
-    arguments.given.update({by_flag[flag].name: parse_value(by_flag[flag], text) for flag, text in raw.items()})
+    for flag, text in raw.items():
+        used = _leading_number(by_flag[flag], text) if as_fasttext else text
+        if used.strip() != text.strip():
+            arguments.warnings.append(f"-{flag} {text} is read as {used}, as fastText reads it")
+        arguments.given[by_flag[flag].name] = parse_value(by_flag[flag], used)
     return arguments
 
 

@@ -19,7 +19,7 @@ from embedgpu.formats.rows import format_numbers
 from embedgpu.model_data import ModelData
 from embedgpu.probabilities import ranker_of
 from embedgpu.settings import only_settings
-from embedgpu.text.queries import bags_of, read_lines
+from embedgpu.text.queries import Lines, bags_of, bags_of_sentences, read_lines
 from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu")
@@ -43,16 +43,17 @@ def neighbour_lines(model: ModelData, scored: lookup.Scored) -> bytes:
     return b"".join(b"%s %g\n" % (model.dictionary.symbols.at(row), score) for row, score in scored)
 
 
-def _converse(model: ModelData, answer: Callable[[Bags], list[bytes]], **changed_rules: bool) -> None:
+def _query_bags(lines: Lines, model: ModelData) -> Bags:
+    return bags_of(lines, model, tab_separates=model.settings.is_fasttext)
+
+
+def _converse(model: ModelData, answer: Callable[[Lines], list[bytes]]) -> None:
     """Answer each line of standard input, up to an empty one."""
     emit(_PROMPT)
     for lines in read_lines(Source.single("-"), model):
         texts = lines.texts[: lines.texts.index(b"")] if b"" in lines.texts else lines.texts
         if texts:
-            bags = bags_of(
-                lines._replace(texts=texts), model, tab_separates=model.settings.is_fasttext, **changed_rules
-            )
-            emit(b"".join(text + _PROMPT for text in answer(bags)))
+            emit(b"".join(text + _PROMPT for text in answer(lines._replace(texts=texts))))
         if len(texts) < len(lines.texts):
             return
 
@@ -77,9 +78,12 @@ def run_query_nn(arguments: Arguments) -> None:
     _announce_labels(opened)
     transcript.loaded_arguments(model.settings)
     neighbours = lookup.Neighbours(backend, model)
-    _converse(
-        model, lambda queries: [neighbour_lines(model, scored) for scored in neighbours.of(queries, k)], end_token=False
-    )
+
+    def answer(lines: Lines) -> list[bytes]:
+        bags = bags_of_sentences(lines.texts, model) if model.settings.is_fasttext else _query_bags(lines, model)
+        return [neighbour_lines(model, scored) for scored in neighbours.of(bags, k)]
+
+    _converse(model, answer)
 
 
 def run_query_predict(arguments: Arguments) -> None:
@@ -99,7 +103,7 @@ def run_query_predict(arguments: Arguments) -> None:
     def listing(scored: lookup.Scored) -> bytes:
         return b"".join(b"%d[%g]: %s\n" % (i, score, spell(index)) for i, (index, score) in enumerate(scored)) + b"\n"
 
-    _converse(model, lambda queries: list(map(listing, lookup.best_candidates(ranker, queries, k))))
+    _converse(model, lambda lines: list(map(listing, lookup.best_candidates(ranker, _query_bags(lines, model), k))))
 
 
 def run_print_ngrams(arguments: Arguments) -> None:

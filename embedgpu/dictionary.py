@@ -61,9 +61,10 @@ class Dictionary:
     def _index(self) -> tuple[SymbolTable, np.ndarray]:
         table = SymbolTable()
         slots = table.add(self.symbols.keyed())
-        # A model that StarSpace wrote can repeat a symbol; the first counts. The extra last entry answers -1.
-        ids = np.full(len(table) + 1, -1, np.int32)
-        ids[slots[::-1]] = np.arange(len(self) - 1, -1, -1)
+        # Of a repeated symbol the last counts, as in StarSpace and fastText. But in texts that came apart from
+        # their labels, a word that is spelled like a label is the word. The extra last entry answers -1.
+        ids, order = np.full(len(table) + 1, -1, np.int32), slice(None, None, -1 if self.spelling.literal else 1)
+        ids[slots[order]] = np.arange(len(self))[order]
         return table, ids
 
     def find(self, strings: Ranges) -> np.ndarray:
@@ -74,7 +75,7 @@ class Dictionary:
     @functools.cached_property
     def end_row(self) -> int:
         """The id of fastText's word for the end of a line, or -1."""
-        return int(np.append(np.flatnonzero(self.symbols.equal(END_TOKEN)), -1)[0])
+        return int(np.flatnonzero(self.symbols.equal(END_TOKEN)).max(initial=-1))
 
     @functools.cached_property
     def _label_ids(self) -> dict[bytes, int]:

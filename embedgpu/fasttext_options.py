@@ -8,7 +8,7 @@ from typing import Any
 
 from embedgpu.errors import SettingsError
 from embedgpu.settings import SPECS, FilePath
-from embedgpu.specs import FLOAT32_MAX, NOT_NEGATIVE, POSITIVE, Rule, Spec, check_fields, setting, specs_of
+from embedgpu.specs import FLOAT32_MAX, NOT_NEGATIVE, Rule, Spec, between, check_fields, setting, specs_of
 
 log = logging.getLogger("embedgpu")
 _FASTTEXT, _OURS = GROUPS = "fastText's flags", "Further flags"
@@ -16,11 +16,18 @@ SUPERVISED_DEFAULTS: dict[str, Any] = {"loss": "softmax", "min_count": 1, "minn"
 _SETTING_OF = {"word_ngrams": "ngrams", "neg": "neg_search_limit", "pretrained_vectors": "init_model"}
 # fastText's step in StarSpace's terms: means of rows, plain SGD down to a rate of 0, and no cap on lengths.
 _IMPLIED = {"similarity": "dot", "p": 1.0, "adagrad": False, "term_lr": 0.0, "norm": FLOAT32_MAX, "batch_size": 1}
+# fastText accepts any number for these, and a lower one does what the least does.
+_LEAST = {"min_count": 0, "min_count_label": 0, "ngrams": 1, "bucket": 0, "epoch": 0, "neg_search_limit": 0, "maxn": -1}
 
 
 def _as_in_train(name: str, group: str = _OURS, **changes: Any) -> Any:
     spec = SPECS[name]._replace(**changes)
     return setting(spec.default, spec.flag, group, spec.help, spec.rule)
+
+
+def _any_value(name: str, **changes: Any) -> Any:
+    """One of fastText's flags, which it does not check. `as_fasttext_uses` gives the odd values their meaning."""
+    return _as_in_train(name, _FASTTEXT, rule=None, **changes)
 
 
 def _is_loss(name: str) -> bool:
@@ -39,31 +46,31 @@ class Options:
     # fmt: off
     output: FilePath | None = setting(None, "output", _FASTTEXT,
         "write <output>.bin and <output>.vec")
-    min_count: int = _as_in_train("min_count", _FASTTEXT, default=5)
-    min_count_label: int = _as_in_train("min_count_label", _FASTTEXT, default=0)
-    word_ngrams: int = _as_in_train("ngrams", _FASTTEXT, flag="wordNgrams")
-    bucket: int = _as_in_train("bucket", _FASTTEXT)
-    minn: int = _as_in_train("minn", _FASTTEXT, default=3)
-    maxn: int = _as_in_train("maxn", _FASTTEXT, default=6)
+    min_count: int = _any_value("min_count", default=5)
+    min_count_label: int = _any_value("min_count_label", default=0)
+    word_ngrams: int = _any_value("ngrams", flag="wordNgrams")
+    bucket: int = _any_value("bucket")
+    minn: int = _any_value("minn", default=3)
+    maxn: int = _any_value("maxn", default=6)
     t: float = setting(1e-4, "t", _FASTTEXT,
-        "words more frequent than about this are sampled down", POSITIVE)
-    label: str = _as_in_train("label", _FASTTEXT)
-    lr: float = _as_in_train("lr", _FASTTEXT, default=0.05)
+        "words more frequent than about this are sampled down")
+    label: str = _any_value("label")
+    lr: float = _as_in_train("lr", _FASTTEXT, default=0.05, rule=NOT_NEGATIVE)
     lr_update_rate: int = setting(100, "lrUpdateRate", _FASTTEXT,
-        "has no effect: the rate falls steadily", POSITIVE)
+        "has no effect: the rate falls steadily")
     dim: int = _as_in_train("dim", _FASTTEXT)
-    ws: int = _as_in_train("ws", _FASTTEXT, help="most context words on each side")
-    epoch: int = _as_in_train("epoch", _FASTTEXT)
+    ws: int = _any_value("ws", help="most context words on each side")
+    epoch: int = _any_value("epoch")
     neg: int = setting(5, "neg", _FASTTEXT,
-        "negatives for each answer", POSITIVE)
+        "negatives for each answer")
     loss: str = setting("ns", "loss", _FASTTEXT,
         "negative sampling, full softmax or one-vs-all", Rule("ns, softmax or ova", _is_loss))
-    thread: int = _as_in_train("thread", _FASTTEXT, default=12)
+    thread: int = _any_value("thread", default=12)
     pretrained_vectors: FilePath | None = setting(None, "pretrainedVectors", _FASTTEXT,
         "start from the words and vectors of this .vec file")
     save_output: bool = setting(False, "saveOutput", _FASTTEXT,
         "also write the output vectors to <output>.output; it takes no value")
-    seed: int = _as_in_train("seed", _FASTTEXT)
+    seed: int = _as_in_train("seed", _FASTTEXT, rule=between(-(2**31), 2**64 - 1))
 
     device: str = _as_in_train("device")
     deterministic: bool = _as_in_train("deterministic")
@@ -86,8 +93,13 @@ class CommandOptions(Options):
     """Options, plus what the Python API takes in other ways."""
 
     input: FilePath | None = setting(None, "input", _FASTTEXT, "training text; - is standard input")
-    verbose: int = setting(2, "verbose", _FASTTEXT, "0 only warns, 1 has no progress, 3 adds times", NOT_NEGATIVE)
+    verbose: int = setting(2, "verbose", _FASTTEXT, "0 only warns, 1 has no progress, 3 adds times")
     debug: bool = _as_in_train("debug")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("epoch", "verbose"):  # The command acts on these before there are settings.
+            object.__setattr__(self, name, max(0, getattr(self, name)))
 
 
 def command_specs(objective: str) -> dict[str, Spec]:
@@ -131,14 +143,49 @@ def _warn_of_idle(objective: str, options: Options) -> None:
             log.warning(f"-{specs[name].flag} has no effect {when}")
 
 
+def as_fasttext_uses(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from flags or from a file's header, with each odd value replaced by a plain one of the same effect."""
+    plain = {name: max(value, _LEAST[name]) if name in _LEAST else value for name, value in values.items()}
+    # It compares lengths as unsigned numbers, so a negative -minn is above them all, and a negative -maxn no limit.
+    if plain["minn"] < 0:
+        plain |= {"minn": 0, "maxn": 0}
+    if not 0 <= plain["t"] <= FLOAT32_MAX:  # Then it keeps every word.
+        plain["t"] = 1.0
+    if plain["objective"] != "supervised":
+        plain["ngrams"] = 1
+    return plain
+
+
+def _warn_of_odd(objective: str, options: Options) -> None:
+    """Values that fastText accepts, and that hardly anyone means."""
+    no_ngrams = options.maxn and (options.minn < 0 or options.minn > options.maxn > 0)
+    consequences = {
+        f"-minn {options.minn} with -maxn {options.maxn} leaves no character n-gram": no_ngrams,
+        f"-maxn {options.maxn} puts no limit on the length of character n-grams": options.maxn < 0 <= options.minn,
+        f"with -neg {options.neg}, answers are set against no negatives": options.neg <= 0 and options.loss == "ns",
+        "with -t 0, every word is dropped and nothing is learned": options.t == 0 and objective != "supervised",
+        "with -lr 0, nothing is learned": options.lr == 0,
+        f"with -epoch {options.epoch}, nothing is learned": options.epoch < 0,
+    }
+    for consequence in filter(consequences.get, consequences):
+        log.warning(consequence)
+
+
 def settings_for(objective: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Options as keywords of `FastTextSettings`."""
     options = Options(**(SUPERVISED_DEFAULTS if objective == "supervised" else {}) | dict(given))
     _warn_of_idle(objective, options)
+    _warn_of_odd(objective, options)
     values = {_SETTING_OF.get(name, name): value for name, value in dataclasses.asdict(options).items()}
-    for name in ("output", "save_output", "lr_update_rate", *(() if objective == "supervised" else ("ngrams",))):
+    for name in ("output", "save_output", "lr_update_rate"):
         del values[name]
-    return values | implied_settings(objective) | {"loss": options.loss.replace("one-vs-all", "ova")}
+    values |= {"loss": options.loss.replace("one-vs-all", "ova"), "thread": max(1, options.thread)}
+    values["seed"] %= 2**64
+    if objective == "supervised":
+        values["ws"] = max(1, options.ws)
+    if options.minn > options.maxn > 0:  # Spare the buckets, which nothing would use.
+        values |= {"minn": 0, "maxn": 0}
+    return as_fasttext_uses(values | implied_settings(objective))
 
 
 def as_options(stored: Mapping[str, Any]) -> dict[str, Any]:

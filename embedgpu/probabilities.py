@@ -29,6 +29,11 @@ def _log_masses(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return out
 
 
+def _are_empty(queries: Bags) -> np.ndarray:
+    """fastText predicts nothing for a line without a feature, which only a model that lacks `</s>` can meet."""
+    return (queries.spans[:, ::2] == queries.spans[:, 1::2]).all(axis=1)
+
+
 def _huffman_merges(counts: np.ndarray) -> list[tuple[int, int]]:
     """The two children of each inner node. Leaves are the labels, most frequent first; inner nodes follow them."""
     weights, leaf, inner = counts.tolist(), len(counts) - 1, len(counts)
@@ -53,6 +58,7 @@ class LabelRanker(Ranker):
 
     def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
         ranking = super()._rank_batch(queries, answers, k, excluded)
+        ranking.top_ids[_are_empty(queries)] = -1
         if not self._as_probabilities:
             return ranking
         if self._model.settings.loss == "softmax":
@@ -91,7 +97,10 @@ class TreeRanker(LabelRanker):
         ids = np.argpartition(-chances, max(0, k - 1))[:, :k]
         scores = np.take_along_axis(chances, ids, 1).astype(np.float32)
         better, tied = (compared.sum(axis=1, dtype=np.int32) for compared in (chances > own, chances == own))
-        top_ids = np.where(scores > -np.inf, ids, -1).astype(np.int32)
+        # fastText does not follow a branch below this chance, so its precision leaves such labels out.
+        least = 0 if self._as_probabilities else _OFFSET
+        top_ids = np.where(scores >= least, ids, -1).astype(np.int32)
+        top_ids[_are_empty(queries)] = -1
         return Ranking(own[:, 0].astype(np.float32), better, tied, scores, top_ids).sorted()
 
 

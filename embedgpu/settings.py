@@ -8,6 +8,7 @@ from typing import Any
 
 from embedgpu.errors import SettingsError
 from embedgpu.specs import (
+    INT32_MAX,
     NOT_NEGATIVE,
     POSITIVE,
     PROBABILITY,
@@ -212,6 +213,15 @@ class FastTextSettings(Settings):
         "hs is only loaded, never trained", one_of("ns", "softmax", "ova", "hs"), _FIXED)
     t: float = setting(1e-4, "t", _TRAINING,
         "sampling threshold", NOT_NEGATIVE, _RECORDED)
+    # fastText accepts more for these than StarSpace's training does.
+    label: str = setting("__label__", "label", _TEXT,
+        "prefix that marks a label", None, _INHERITED)
+    maxn: int = setting(0, "maxn", _TEXT,
+        "longest character n-gram; 0 means none, and -1 no limit", between(-1, INT32_MAX), _FIXED)
+    lr: float = setting(0.01, "lr", _TRAINING,
+        "learning rate at the start", NOT_NEGATIVE, _RECORDED)
+    neg_search_limit: int = setting(50, "neg", _TRAINING,
+        "negatives for each answer", NOT_NEGATIVE, _INHERITED)
     # fmt: on
 
 

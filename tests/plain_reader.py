@@ -40,9 +40,9 @@ def ngram_features(tokens, settings, first_row):
 
 def read(data, settings):
     """The symbols, their counts, each usable line as bags, and the weights of those lines."""
-    lines = [line.removeprefix(b"\xef\xbb\xbf") for line in data.splitlines()]
+    lines = [line.removeprefix(b"\xef\xbb\xbf") for line in data.split(b"\n" if b"\n" in data else b"\r")]
     fields = [
-        [re.findall(rb"[^ \t]+", field) for field in (line.split(b"\t") if settings.label_doc else [line])]
+        [re.findall(rb"[^ \t\r\0]+", field) for field in (line.split(b"\t") if settings.label_doc else [line])]
         for line in lines
     ]
     counts = Counter(

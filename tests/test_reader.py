@@ -47,6 +47,7 @@ TOKENS = [
     b"x__weight__:0.5",
 ]
 GAPS = [b" ", b" ", b" ", b"  ", b"\t", b" \t", b"\n", b"\n", b"\r\n", b"\r", b"\n\n", b" \n ", b"\n\xef\xbb\xbf"]
+GAPS += [b"\0", b"\r\r\n"]
 TEXTS = st.lists(st.tuples(st.sampled_from(TOKENS), st.sampled_from(GAPS)).map(b"".join), min_size=3, max_size=80).map(
     b"".join
 )
@@ -190,6 +191,9 @@ def test_skipped_lines_are_counted_by_reason(cli):
         ("good __label__a", "-trainMode 1", "-trainMode 0"),
         ("good __label__a", "-fileFormat labelDoc", "-fileFormat fastText"),
         ("good __label__a", "-minCountLabel 99", "-minCountLabel"),
+        ('"__label__a good, cheap"', "", "double quotes, as pandas"),
+        ('"__label__a","good"', "", "double quotes, as pandas"),
+        ("\x7fELF\x02\x01\x01\0\0\0\0", "", "binary file"),
         ("good LABEL_a", "-label LABEL_ -normalizeText 1", "lower case"),
     ],
 )
@@ -210,7 +214,6 @@ def test_a_mostly_unusable_file_trains_with_the_same_advice(cli):
         *((f"x:{weight}", "not a finite") for weight in ("inf", "-Infinity", "NaN", "1e39")),
         ("__weight__:nan", "not a finite"),
         ("__weight__:-1", "negative"),
-        ("nu\0l", "NUL byte"),
     ],
 )
 def test_a_bad_token_is_refused_with_its_line_number(cli, monkeypatch, token, problem):
@@ -234,9 +237,10 @@ def test_a_word_that_starts_like_infinity_is_no_weight(caplog):
         (b"PK\x03\x04abc", "zip archive"),
         (b"\xff\xfea\0\0\xd8a\0", "utf-16"),
         ("a b\n".encode("utf-16-le"), "UTF-16 without"),
+        ("спасибо большое __label__b\r\n".encode("utf-16-be"), "UTF-16 without"),
         (b"\x1f\x8b\x08\0" + b"x" * 20, "cannot be read"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unreadable_content(cli, content, problem):
     Path("train.txt").write_bytes(content)

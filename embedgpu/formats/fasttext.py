@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embedgpu.dictionary import Dictionary
-from embedgpu.fasttext_options import implied_settings
+from embedgpu.fasttext_options import as_fasttext_uses, implied_settings
 from embedgpu.formats import contents
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
@@ -17,6 +17,7 @@ from embedgpu.tables import Tables
 
 MAGIC = struct.pack("<i", 793712314)
 _VERSION = 12
+_VERSION_WITHOUT_SUBWORD_CLASSIFIERS = 11
 _INTEGERS = (
     "dim",
     "ws",
@@ -55,9 +56,11 @@ def pieces(model: ModelData, threads: int) -> Iterator[Any]:
     yield from _matrix(model.output_rows()[1])
 
 
-def _read_matrix(cursor: Cursor, rows: int, dim: int) -> np.ndarray:
-    if cursor.unpack(_MATRIX)[1:] != (rows, dim):
-        raise Damaged(f"a matrix does not have the {rows} rows of {dim} that its header calls for")
+def _read_matrix(cursor: Cursor, needed: int, dim: int) -> np.ndarray:
+    """Like fastText, it asks only for the rows that queries can reach."""
+    _, rows, columns = cursor.unpack(_MATRIX)
+    if rows < needed or (rows and columns != dim):
+        raise Damaged(f"a matrix does not have the {needed} rows of {dim} that its header calls for")
     if cursor.remaining < 4 * rows * dim:
         raise Damaged("it is cut short in a matrix")
     cursor.position += 4 * rows * dim
@@ -66,22 +69,20 @@ def _read_matrix(cursor: Cursor, rows: int, dim: int) -> np.ndarray:
 
 def _read_settings(cursor: Cursor) -> dict[str, Any]:
     version, *integers, _, threshold = cursor.unpack(_HEADER)
-    if version not in (_VERSION - 1, _VERSION):
-        raise Damaged(f"it has fastText's format version {version}, and only {_VERSION - 1} and {_VERSION} are known")
+    if version > _VERSION:
+        raise Damaged(f"it has fastText's format version {version}, and only those up to {_VERSION} are known")
     stored: dict[str, Any] = dict(zip(_INTEGERS, integers, strict=True))
     for name, choices in _NUMBERED.items():
         if not 0 < stored[name] < len(choices):
             raise Damaged("its header is damaged")
         stored[name] = choices[stored[name]]
-    # fastText accepts less, and does not use it or takes it for the least.
-    for name, least in (("ws", 1), ("min_count", 0), ("neg_search_limit", 1), ("ngrams", 1), ("minn", 0), ("maxn", 0)):
-        stored[name] = max(least, stored[name])
-    if stored["objective"] != "supervised":
-        stored["ngrams"] = 1
-    elif version < _VERSION:
+    if version == _VERSION_WITHOUT_SUBWORD_CLASSIFIERS and stored["objective"] == "supervised":
         stored["maxn"] = 0
-    fixed = {"file_format": "fastText", "tokenizer": "space", "share_emb": True, "use_weight": False, "t": threshold}
-    return implied_settings(stored["objective"]) | stored | fixed
+    if stored["bucket"] <= 0:  # gensim marks a model without character n-grams so.
+        stored["maxn"] = 0
+    stored |= {"t": threshold, "ws": max(1, stored["ws"])}
+    fixed = {"file_format": "fastText", "tokenizer": "space", "share_emb": True, "use_weight": False}
+    return as_fasttext_uses(implied_settings(stored["objective"]) | stored | fixed)
 
 
 def read(data: np.ndarray) -> Contents:
@@ -95,15 +96,16 @@ def read(data: np.ndarray) -> Contents:
         raise Damaged("it is quantised, which is left out. Give the unquantised .bin that it was made from")
     if not np.array_equal(types, np.arange(size) >= words):
         raise Damaged("its dictionary is damaged")
-    inputs = _read_matrix(cursor, words + settings.bucket, settings.dim)
-    outputs = _read_matrix(cursor, words if settings.is_unsupervised else labels, settings.dim)
+    inputs = _read_matrix(cursor, words + settings.ngram_rows, settings.dim)
+    outputs = _read_matrix(cursor, 0 if settings.is_unsupervised else labels, settings.dim)
     rows, appended = size + settings.ngram_rows, words * settings.is_unsupervised
     table = (storage := contents.empty_storage(1, rows + appended, settings.dim))[0]
     table[:words], table[size:rows] = inputs[:words], inputs[words : words + settings.ngram_rows]
     if settings.is_unsupervised:
-        table[words:size], table[rows:] = 0, outputs
+        kept = min(words, len(outputs))
+        table[words:size], table[rows : rows + kept], table[rows + kept :] = 0, outputs[:kept], 0
     else:
-        table[words:size] = outputs
+        table[words:size] = outputs[:labels]
     return Contents(
         stored, Dictionary(symbols, counts, words, token_count), Tables(storage, settings.dim, appended), []
     )

@@ -16,6 +16,7 @@ FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)
 USABLE, BLANK, NO_WORD, NO_ITEM, ONE_ITEM, OVERFLOW = range(6)
 VERDICTS = 6
 NGRAM_MULTIPLIER = 116049371
+IGNORED_LABEL = -4  # In place of a row: a token that is no feature, and that fastText leaves out of word n-grams.
 _NO_TOKEN = -(2**31)
 
 
@@ -30,13 +31,16 @@ class Layout(NamedTuple):
     bucket: int
     empty_token: int = _NO_TOKEN  # The stream's id for what a doubled space yields.
     end_row: int = _NO_TOKEN  # The row of the word that ends every line, in fastText's objectives.
+    unhashes_labels: bool = False  # The first pass hashed every token, since only the dictionary knows the labels.
 
     @classmethod
     def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Layout":
         kind = FREE_TEXT if free_text else LABEL_DOC if settings.label_doc else FAST_TEXT
         sizes = dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket
         has_end = settings.is_fasttext and dictionary.end_row >= 0
-        return cls(kind, settings.train_mode, *sizes, end_row=dictionary.end_row if has_end else _NO_TOKEN)
+        end_row = dictionary.end_row if has_end else _NO_TOKEN
+        unhashes = settings.is_fasttext and settings.ngrams > 1
+        return cls(kind, settings.train_mode, *sizes, end_row=end_row, unhashes_labels=unhashes)
 
 
 class Subwords(NamedTuple):
@@ -118,6 +122,8 @@ def _assemble(
                     line_weight = stream.weights[entry]
                 elif token == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
                     scale = stream.weights[entry]
+                if layout.unhashes_labels and (row >= word_limit or row == IGNORED_LABEL):
+                    stream.hashes[entry] = NOT_IN_NGRAMS
                 if len(subwords.rows) and token >= 0:
                     weight = scale * _weight_of(stream, entry)
                     finite &= math.isfinite(weight)

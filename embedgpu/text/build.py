@@ -11,7 +11,7 @@ from embedgpu.errors import DataError
 from embedgpu.parallel import for_each, ordered_map
 from embedgpu.settings import Settings
 from embedgpu.specs import INT32_MAX
-from embedgpu.text.assemble import Layout, Subwords, assemble
+from embedgpu.text.assemble import IGNORED_LABEL, Layout, Subwords, assemble
 from embedgpu.text.pieces import are_words
 from embedgpu.text.scan import Rules, Scratch
 from embedgpu.text.subwords import Lists, ngram_rows
@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
 class Plan(NamedTuple):
     """What becomes of each token of `Tokenized.seen`, and of each line."""
 
-    rows: np.ndarray  # Ids in the dictionary, or -1.
+    rows: np.ndarray  # Ids in the dictionary, or negative numbers.
     subwords: Lists
     layout: Layout
 
@@ -40,10 +40,13 @@ class Plan(NamedTuple):
         queries: bool = False,
     ) -> "Plan":  # fmt: skip
         """A window counts words, so training data with word examples leaves character n-grams to the step."""
-        subwords = Lists.none()
+        subwords, rules = Lists.none(), Rules.of(settings, dictionary.spelling, free_text)
+        if settings.is_fasttext:
+            rows = _without_idle_labels(seen, rows, dictionary.word_count, rules)
         if settings.maxn and (queries or not settings.has_word_examples):
-            is_word = are_words(seen.strings, Rules.of(settings, dictionary.spelling, free_text))
-            is_word &= rows[: seen.size] < dictionary.word_count
+            is_word = rows != IGNORED_LABEL if settings.is_fasttext else are_words(seen.strings, rules)
+            # With a negative -maxn, fastText gives a line the character n-grams of its unknown words only.
+            is_word &= rows < (dictionary.word_count if settings.maxn > 0 else 0)
             subwords = ngram_rows(seen.strings, is_word, settings, len(dictionary))
         return cls(rows, subwords, Layout.of(settings, dictionary, free_text))
 
@@ -51,9 +54,15 @@ class Plan(NamedTuple):
     def for_queries(cls, seen: Vocabulary, dictionary: Dictionary, settings: Settings) -> "Plan":
         """Free text. Where labels came apart from the text, or are only outputs, no token is one."""
         rows = dictionary.find(seen.ranges)
-        if dictionary.spelling.literal or settings.is_fasttext:
+        if dictionary.spelling.literal:
             rows[rows >= dictionary.word_count] = -1
         return cls.of(seen, rows, dictionary, settings, free_text=True, queries=True)
+
+
+def _without_idle_labels(seen: Vocabulary, rows: np.ndarray, words: int, rules: Rules) -> np.ndarray:
+    """To fastText, the dictionary says what is a label. The prefix, which a `.bin` lacks, decides only the rest."""
+    unknown = (rows < 0) & seen.strings.start_with(rules.label_prefix.tobytes()) & (not rules.literal)
+    return np.where(unknown | (rows >= words) & rules.free_text, np.int32(IGNORED_LABEL), rows)
 
 
 def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator = Corpus.empty) -> Loaded:

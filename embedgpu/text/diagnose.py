@@ -9,11 +9,13 @@ import numpy as np
 
 from embedgpu.settings import Settings
 from embedgpu.text.assemble import BLANK, NO_ITEM, NO_WORD, ONE_ITEM, USABLE
-from embedgpu.text.scan import NOT_FINITE, NUL_BYTE, Scanned
+from embedgpu.text.scan import END_TOKEN, NOT_FINITE, Scanned
 
 _QUOTE_LENGTH = 120
 _SAMPLE_LINES = 200
+_SAMPLE_BYTES = 1 << 16
 _MOST = 0.8
+_CONTROL_BYTES = bytes([*range(0, 9), *range(14, 32)])
 
 
 def quote(text: bytes) -> str:
@@ -22,20 +24,42 @@ def quote(text: bytes) -> str:
 
 
 def describe_fault(name: str, line: int, scanned: Scanned) -> str:
-    if scanned.fault == NUL_BYTE:
-        problem = "it holds a NUL byte. Is this a binary file, or UTF-16 without a byte order mark?"
-    elif scanned.fault == NOT_FINITE:
+    if scanned.fault == NOT_FINITE:
         problem = f"the weight in {quote(scanned.faulty_token)} is not a finite number."
     else:
         problem = f"the example weight {quote(scanned.faulty_token)} is negative."
     return f"'{name}', line {line}: {problem}"
 
 
-def describe_loose_weights(name: str, count: int, settings: Settings) -> str:
+def describe_loose_weights(count: int, settings: Settings) -> str:
     return (
-        f"'{name}': in {count:,} tokens the text after {settings.weight_sep!r} is not a number; "
+        f"in {count:,} tokens the text after {settings.weight_sep!r} is not a number; "
         "its leading digits, or else 0, count as the weight. -weightSep chooses another separator"
     )
+
+
+def describe_unusable_weight(token: bytes) -> str:
+    return f"tokens such as {quote(token)} count as unknown words: their weight is too large, or not a finite number"
+
+
+def _how_it_was_saved(head: bytes, settings: Settings) -> str:
+    """What the first bytes show to have gone wrong when the file was written, or nothing."""
+    sample, prefix = head[:_SAMPLE_BYTES], re.escape(os.fsencode(settings.label))
+    controls = len(sample) - len(sample.translate(None, _CONTROL_BYTES))
+    if b"\0" in sample and controls > max(16, len(sample) // 20):
+        return "It has many NUL bytes, which count as white space, and other control bytes. Is this a binary file?"
+    if sample.count(b"\r") - sample.count(b"\r\n") > max(1, 10 * (head.count(b"\n") - 1)):
+        return (
+            "It has LF line ends, so its many CRs count as white space. If they end lines, "
+            "convert them with tr '\\r' '\\n'."
+        )
+    quoted_label = rb'(?m)^(?:\xef\xbb\xbf)?"(?:%s|.*[ \t"]%s\S*"\r?$)' % (prefix, prefix)
+    if prefix and not (settings.label_doc or settings.is_unsupervised) and re.search(quoted_label, sample):
+        return (
+            "Its lines have double quotes, as pandas' to_csv writes them, and a quote spoils the label next to it. "
+            "Write the lines without quotes, or make them from the table with `embedgpu convert`."
+        )
+    return ""
 
 
 def _reasons(settings: Settings) -> dict[int, str]:
@@ -73,6 +97,8 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     labelled, tabbed = most(rb"(?<!\S)" + re.escape(prefix)), most(rb"\S[ ]*\t\s*\S")
     if (table := _table_format(lines)) and not tabbed and not (labelled and verdict == ONE_ITEM):
         return f"This looks like {table}. Write each example as words and {settings.label}name, separated by spaces."
+    if settings.is_fasttext and not prefix:
+        return "An empty -label makes every token a label. Give it a prefix."
     if settings.is_unsupervised:
         return "Try a smaller -minCount."
     if settings.label_doc:
@@ -94,6 +120,8 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     elif verdict == ONE_ITEM and not most(rb"(?s)(?:(?<!\S)" + re.escape(prefix) + rb".*?){2}"):
         return f"-trainMode {settings.train_mode} needs two labels on a line. Try -trainMode 0."
     elif verdict == NO_WORD and most(rb"^\s*(?:" + re.escape(prefix) + rb"\S*\s*)+$"):
+        if settings.is_fasttext:
+            return "The lines hold labels only, and a classifier needs words."
         return f"The lines hold labels only, and -trainMode {settings.train_mode} needs words. Try -trainMode 1."
     elif settings.normalize_text and prefix != prefix.lower():
         return "-normalizeText lower-cases labels too. Give -label in lower case."
@@ -102,26 +130,37 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     )
 
 
-def describe_skipped(
+def _numbered_examples(head: bytes, settings: Settings) -> list[tuple[int, bytes]]:
+    """Each example's line, and its number. To fastText, a `</s>` in the text ends an example too."""
+    return [
+        (number, line.removesuffix(b"\r"))
+        for number, line in enumerate(head.removesuffix(b"\n").split(b"\n"), 1)
+        for _ in range(1 + (line.replace(b"\0", b" ").split().count(END_TOKEN) if settings.is_fasttext else 0))
+    ]
+
+
+def describe_examples(
     name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, counts: np.ndarray, settings: Settings
 ) -> str:
     """Count the skipped lines by reason. If most were skipped, also show the first and a remedy."""
-    reasons = _reasons(settings)
+    reasons, mishap = _reasons(settings), _how_it_was_saved(head, settings)
     usable, skipped = counts[USABLE], sum(counts[verdict] for verdict in reasons)
     if not skipped:
-        return "" if usable else f"'{name}' does not contain any valid example: it is empty."
+        if usable:
+            return mishap and f"'{name}': {mishap}"
+        return f"'{name}' does not contain any valid example: it is empty."
     tally = ", ".join(f"{counts[verdict]:,} with {reason}" for verdict, reason in reasons.items() if counts[verdict])
     if usable:
         message = f"'{name}': skipped {skipped:,} of {usable + skipped:,} lines: {tally}."
     else:
         message = f"'{name}' does not contain any valid example: {tally}."
     if skipped <= usable:
-        return message
+        return f"{message}\n{mishap}".rstrip()
     rejected = np.flatnonzero((verdicts != USABLE) & (verdicts != BLANK))[:_SAMPLE_LINES]
-    head_lines = head.splitlines()
-    sample = [head_lines[line][:10_000] for line in rejected if line < len(head_lines)]
-    first = verdicts[rejected[0]]
-    message += f"\nLine {locate(int(rejected[0]) + 1)} has {reasons[first]}"
+    examples, first = _numbered_examples(head, settings), int(rejected[0])
+    sample = [examples[place][1][:10_000] for place in rejected if place < len(examples)]
+    message += f"\nLine {locate(examples[first][0] if sample else first + 1)} has {reasons[verdicts[first]]}"
     if not sample:
-        return message + "."
-    return f"{message}: {quote(sample[0])}\n{_remedy(sample, int(counts[NO_WORD:].argmax()) + NO_WORD, settings)}"
+        return f"{message}.\n{mishap}".rstrip()
+    remedy = mishap or _remedy(sample, int(counts[NO_WORD:].argmax()) + NO_WORD, settings)
+    return f"{message}: {quote(sample[0])}\n{remedy}"

@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,11 +11,15 @@ import numpy as np
 from embedgpu.corpus import Bags
 from embedgpu.model_data import ModelData
 from embedgpu.text.build import Plan, build_corpus
+from embedgpu.text.diagnose import describe_unusable_weight
 from embedgpu.text.pieces import cut_into_pieces
 from embedgpu.text.scan import Rules
 from embedgpu.text.source import Block, Source, joined
-from embedgpu.text.symbols import offsets_of
+from embedgpu.text.subwords import ngram_rows
+from embedgpu.text.symbols import offsets_of, pack_strings
 from embedgpu.text.tokens import Tokenized, tokenize
+
+log = logging.getLogger("embedgpu.data")
 
 
 class Lines(NamedTuple):
@@ -29,17 +34,21 @@ def read_lines(source: Source, model: ModelData, interactive: bool = True) -> It
     keep_cr, number = model.dictionary.spelling.carriage_returns, 1
     for block in source.blocks(cr_ends_line=not keep_cr, interactive=interactive):
         text = joined(block)
-        texts = text.split(b"\n")[:-1] if keep_cr else text.splitlines()
-        yield Lines([line.removeprefix(codecs.BOM_UTF8) for line in texts], source.name, number)
+        texts = (text if keep_cr else text.replace(b"\r\n", b"\n")).split(b"\n")[:-1]
+        if codecs.BOM_UTF8 in text and not model.settings.is_fasttext:
+            texts = [line.removeprefix(codecs.BOM_UTF8) for line in texts]
+        yield Lines(texts, source.name, number)
         number += len(texts)
 
 
 def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: Any) -> tuple[Tokenized, Plan]:
     """The lines as one block, and what becomes of each of their distinct tokens."""
     settings, spelling = model.settings, model.dictionary.spelling
-    rules = Rules.of(settings, spelling, free_text=True)._replace(**changed_rules)
+    rules = Rules.of(settings, spelling, free_text=True, queries=True)._replace(**changed_rules)
     blocks: list[Block] = [[b"\n".join(lines.texts), b"\n"]] if lines.texts else []
     text = tokenize(lines.source_name, blocks, rules, 1, lambda number: lines.first_number + number - 1)
+    if text.unusable_weight and settings.use_weight:
+        log.warning(describe_unusable_weight(text.unusable_weight))
     if spelling.tokenizer:
         text = cut_into_pieces(text, spelling.tokenizer, rules, settings)
     return text, Plan.for_queries(text.seen, model.dictionary, settings)
@@ -48,8 +57,8 @@ def tokenize_lines(lines: Lines, model: ModelData, **changed_rules: Any) -> tupl
 def _with_optional_weights(
     lines: Lines, model: ModelData, whole: Tokenized, whole_rows: np.ndarray
 ) -> tuple[Tokenized, Plan]:
-    """Read `word:2` as a weighted word, unless the model knows it as a word of its own."""
-    cut, plan = tokenize_lines(lines, model, use_weight=True)
+    """Read `word:2` as a weighted word, unless the model knows it as a word of its own. `rev:3e7a` has no weight."""
+    cut, plan = tokenize_lines(lines, model, use_weight=True, optional_weights=True)
     stream, whole_ids = cut.parts[0].kept.stream(), whole.parts[0].kept.stream().ids
     known = np.flatnonzero(whole_ids >= 0)
     known = known[whole_rows[whole_ids[known]] >= 0]
@@ -59,13 +68,16 @@ def _with_optional_weights(
 
 
 def bags_of(lines: Lines, model: ModelData, optional_weights: bool = False, **changed_rules: Any) -> Bags:
-    """One bag for each line. An empty line gives an empty bag."""
+    """One bag for each line. An empty line gives an empty bag, or to fastText's classifier the end of a line."""
+    if model.settings.is_unsupervised:
+        return bags_of_sentences(lines.texts, model)
     text, plan = tokenize_lines(lines, model, **changed_rules)
     has_unknown_words = (plan.rows < 0).any() and not model.has_subwords
     if optional_weights and has_unknown_words and not (model.settings.use_weight or model.settings.is_fasttext):
         text, plan = _with_optional_weights(lines, model, text, plan.rows)
     bags = Bags.of_corpus(build_corpus(text, plan, 1).corpus)
-    bags.spans[[not line for line in lines.texts]] = 0
+    if not model.settings.is_fasttext:
+        bags.spans[[not line for line in lines.texts]] = 0
     return bags
 
 
@@ -84,7 +96,20 @@ def bags_of_sentences(texts: list[bytes], model: ModelData) -> Bags:
     return Bags.between(words.take(which).flattened()[1], weights, offsets_of(features.astype(np.int64)))
 
 
+def _bags_of_whole_words(words: list[bytes], model: ModelData) -> Bags:
+    """As fastText looks a word up: whole, whatever bytes it holds, and even if it is spelled like a label."""
+    dictionary, strings = model.dictionary, pack_strings(words)
+    rows = dictionary.find(strings.keyed())
+    # Its input table has no rows for labels, so a label's id leads it to one of the first buckets.
+    rows[rows >= dictionary.word_count] += dictionary.label_count
+    rows[rows >= model.tables.rows] = -1
+    starts, items = ngram_rows(strings, np.ones(len(words), bool), model.settings, len(dictionary)).led_by(rows)
+    return Bags.between(items, np.empty(0, np.float32), starts)
+
+
 def bags_of_words(words: list[bytes], model: ModelData) -> Bags:
     """One bag for each word: its own row and its subwords' rows."""
-    text, plan = tokenize_lines(Lines(words, "the words", 1), model, end_token=False)
+    if model.settings.is_fasttext and not model.dictionary.spelling.tokenizer:
+        return _bags_of_whole_words(words, model)
+    text, plan = tokenize_lines(Lines(words, "the words", 1), model, end_token=False, obeys_end_token=False)
     return Bags.of_corpus(build_corpus(text, plan._replace(layout=plan.layout._replace(ngrams=1)), 1).corpus)

@@ -33,14 +33,17 @@ def new_spelling(settings: Settings, spelling: Spelling = Spelling()) -> Spellin
 
 def tokenize_source(
     source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = KeptInMemory,
-    learn: Learner = pieces.learn,
+    learn: Learner = pieces.learn, queries: bool = False,
 ) -> tuple[Tokenized, Spelling]:  # fmt: skip
     """The spelling gains a tokenizer if the settings call for one and it has none."""
-    threads, rules = usable_threads(settings.thread), Rules.of(settings, spelling, free_text)
+    threads, rules = usable_threads(settings.thread), Rules.of(settings, spelling, free_text, queries)
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
     text = tokenize(source.name, blocks, rules, threads, source.line_number, keep)
     if text.loose_weights:
-        log.warning(diagnose.describe_loose_weights(source.name, text.loose_weights, settings))
+        where = f"'{source.name}': " if source.paths else ""
+        log.warning(where + diagnose.describe_loose_weights(text.loose_weights, settings))
+    if text.unusable_weight:
+        log.warning(diagnose.describe_unusable_weight(text.unusable_weight))
     if settings.tokenizer == "sentencepiece" and not spelling.tokenizer:
         words = np.flatnonzero(pieces.are_words(text.seen.strings, rules))
         spelling = replace(spelling, tokenizer=learn(text.seen.strings.take(words), text.seen.counts[words], settings))
@@ -53,7 +56,7 @@ def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocat
     if counts[OVERFLOW]:
         line = text.locate(int(np.argmax(verdicts == OVERFLOW)) + 1)
         raise DataError(f"'{text.name}', line {line}: a field's weight times a token's weight is not finite.")
-    message = diagnose.describe_skipped(text.name, text.head, text.locate, verdicts, counts, settings)
+    message = diagnose.describe_examples(text.name, text.head, text.locate, verdicts, counts, settings)
     if corpus.lines == 0:
         raise DataError(message)
     if message:
@@ -124,5 +127,5 @@ def read_examples(source: Source, settings: Settings, dictionary: Dictionary) ->
 @phase("reading")
 def read_documents(source: Source, settings: Settings, dictionary: Dictionary) -> Loaded:
     """Read free text: each line, blank or not, is one bag."""
-    text, _ = tokenize_source(source, settings, dictionary.spelling, free_text=True)
+    text, _ = tokenize_source(source, settings, dictionary.spelling, free_text=True, queries=True)
     return build_corpus(text, Plan.for_queries(text.seen, dictionary, settings), usable_threads(settings.thread))

@@ -1,6 +1,5 @@
 """First pass: split a block of text into tokens, and name each by its id in the thread's vocabulary."""
 
-import math
 import os
 import threading
 from dataclasses import dataclass, field
@@ -20,14 +19,15 @@ LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
 END_TOKEN = b"</s>"  # fastText's word for the end of a line.
 NOT_IN_NGRAMS = 1 << 32  # Stands in for the 32-bit hash of a label.
 # What ends a scan early.
-NUL_BYTE, NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2, 3
+NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2
 
 _SLAB_BYTES = 34 << 20
 _WEIGHT_MARKER = padded(b"__weight__")
 _NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
 _NUL, _TAB, _LF, _VT, _FF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\v\f\r +-_0"
 _TAIL = bytes(2 * PADDING) + END_TOKEN + bytes(PADDING)  # Follows a block's text.
-_END_TOKEN_SIZE = len(END_TOKEN)
+_END_TOKEN_SIZE, _END_TOKEN_BITS = len(END_TOKEN), np.uint64(int.from_bytes(END_TOKEN, "little"))
+_LARGEST_QUERY_WEIGHT = 1e15  # Leaves room to sum a long line and to square the sum.
 _EACH_BYTE = np.uint64(0x0101010101010101)
 
 
@@ -57,10 +57,16 @@ class Rules(NamedTuple):
     carriage_returns: bool
     literal: bool
     fasttext: bool  # Vertical tabs and form feeds separate, and `__weight__` is a word.
-    end_token: bool
+    end_token: bool  # fastText's word for the end of a line is added to each.
+    obeys_end_token: bool  # Where the text spells that word out, an example ends. Free text loses the rest of its line.
+    free_text: bool
+    queries: bool  # No token is refused: one whose weight cannot be used is an ordinary word.
+    optional_weights: bool = False  # So is one whose weight is not wholly a number.
 
     @classmethod
-    def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False) -> "Rules":
+    def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False, queries: bool = False) -> "Rules":
+        literal = spelling.literal and (free_text or settings.label_doc)
+        end_token = settings.is_fasttext and not (free_text and settings.is_unsupervised)
         return cls(
             label_prefix=np.array(list(os.fsencode(settings.label)), np.uint8),
             weight_separator=os.fsencode(settings.weight_sep)[0],
@@ -72,9 +78,12 @@ class Rules(NamedTuple):
             weighted_lines=not settings.label_doc and not free_text,
             empty_tokens=spelling.empty_tokens,
             carriage_returns=spelling.carriage_returns,
-            literal=spelling.literal and (free_text or settings.label_doc),
+            literal=literal,
             fasttext=settings.is_fasttext,
-            end_token=settings.is_fasttext and not (free_text and settings.is_unsupervised),
+            end_token=end_token,
+            obeys_end_token=end_token and not literal,
+            free_text=free_text,
+            queries=queries,
         )
 
 
@@ -92,7 +101,7 @@ class Scanned(NamedTuple):
     lines: int
     loose_weights: int  # Weights that were not wholly a number.
     fault: int
-    faulty_token: bytes
+    faulty_token: bytes  # Without a fault, a token of a query whose weight cannot be used, if there is one.
 
 
 @inlined
@@ -196,27 +205,45 @@ def _list_end_token(tokens: Ranges, start: int, out: Stream, entry: np.uint64) -
     return entry + np.uint64(1)
 
 
+@inlined
+def _end_line(tokens: Ranges, size: int, rules: Rules, out: Stream, entry: np.uint64) -> np.uint64:
+    if rules.end_token:
+        entry = _list_end_token(tokens, size + 2 * PADDING, out, entry)
+    return _mark(tokens, out, entry, LINE_END)
+
+
+@inlined
+def _is_end_token(text: np.ndarray, start: int, stop: int) -> bool:
+    return stop - start == _END_TOKEN_SIZE and load_word(text, start) & np.uint64(0xFFFFFFFF) == _END_TOKEN_BITS
+
+
 @compiled
 def _scan(
     tokens: Ranges, size: int, rules: Rules, find_markers: bool, out: Stream
 ) -> tuple[int, int, int, int, int, int]:
-    """List the tokens of a text that ends with a line end, and put the markers in the stream.
+    """List the tokens of a text that ends with LF, and put the markers in the stream.
 
     Returns entries, lines, loose weights, the fault and its token's range.
     """
     text, entries = tokens.data, np.uint64(0)
-    position = lines = loose_weights = 0
-    line_start = True
+    position = lines = loose_weights = odd_start = odd_stop = 0
+    largest_weight = _LARGEST_QUERY_WEIGHT if rules.queries else np.inf
+    # Joining files leaves byte order marks inside. fastText takes them for letters, so its queries keep them.
+    line_start, drops_marks = True, not (rules.fasttext and rules.free_text)
     while position < size:
-        if line_start and load_word(text, position) & np.uint64(0xFFFFFF) == 0xBFBBEF:
-            position += 3  # A byte order mark; joining files leaves them inside too.
+        if line_start and drops_marks and load_word(text, position) & np.uint64(0xFFFFFF) == 0xBFBBEF:
+            position += 3
         start, stop = position, _token_end(text, position, rules)
-        separator = text[np.uint64(stop)]
-        if separator == _NUL:
-            return int(np.int64(entries)), lines, loose_weights, NUL_BYTE, start, stop
-        if stop > start or rules.empty_tokens:
+        if rules.obeys_end_token and _is_end_token(text, start, stop):
+            if rules.free_text:
+                while text[stop] != _LF:
+                    stop += 1
+            else:
+                entries, lines = _end_line(tokens, size, rules, out, entries), lines + 1
+        elif stop > start or rules.empty_tokens:
             if rules.hash_tokens:
-                is_label = not rules.literal and _starts_with(
+                # What fastText takes for a label depends on the dictionary, so the second pass decides that.
+                is_label = not (rules.literal or rules.fasttext) and _starts_with(
                     text, start, stop, rules.label_prefix, len(rules.label_prefix)
                 )
                 out.hashes[entries] = NOT_IN_NGRAMS if is_label else token_hash(text, start, stop)
@@ -228,8 +255,11 @@ def _scan(
                     key_stop += 1
                 if key_stop < stop:
                     weight, exact = _parse_weight(text, key_stop + 1, stop)
-                    loose_weights += int(not exact)
-                    if not math.isfinite(weight):
+                    if abs(weight) < largest_weight and (exact or not rules.optional_weights):
+                        loose_weights += int(not exact)
+                    elif rules.queries:
+                        key_stop, weight, odd_start, odd_stop = stop, np.float32(1), start, stop
+                    else:
                         return int(np.int64(entries)), lines, loose_weights, NOT_FINITE, start, stop
                     if is_marker and rules.weighted_lines and weight < 0:
                         return int(np.int64(entries)), lines, loose_weights, NEGATIVE_LINE_WEIGHT, start, stop
@@ -243,17 +273,14 @@ def _scan(
                 tokens.starts[entries], tokens.stops[entries] = start, key_stop
                 tokens.keys[entries] = key_of(text, start, key_stop)
                 entries += np.uint64(1)
-        position = stop + 1
-        line_start = separator == _LF or separator == _CR
+        stop += int(text[np.uint64(stop)] == _CR and text[np.uint64(stop + 1)] == _LF)
+        separator, position = text[np.uint64(stop)], stop + 1
+        line_start = separator == _LF
         if line_start:
-            position += int(separator == _CR and text[position] == _LF)
-            if rules.end_token:
-                entries = _list_end_token(tokens, size + 2 * PADDING, out, entries)
-            entries = _mark(tokens, out, entries, LINE_END)
-            lines += 1
+            entries, lines = _end_line(tokens, size, rules, out, entries), lines + 1
         elif separator == _TAB and rules.tab_ends_field:
             entries = _mark(tokens, out, entries, FIELD_END)
-    return int(np.int64(entries)), lines, loose_weights, 0, 0, 0
+    return int(np.int64(entries)), lines, loose_weights, 0, odd_start, odd_stop
 
 
 @compiled
@@ -314,7 +341,7 @@ def scan(block: Block, rules: Rules, scratch: Scratch, table: SymbolTable) -> tu
     _copy([*block, _TAIL], text.data)
     separators, find_markers = _survey(text, size)
     find_markers &= not (rules.literal or rules.fasttext)
-    most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1)) + separators * rules.end_token
+    most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1)) + 2 * separators * rules.end_token
     out = Stream(
         ids=scratch.array("ids", most_entries, np.int32),
         weights=scratch.array("weights", most_entries if rules.use_weight or find_markers else 0, np.float32),

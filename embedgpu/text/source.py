@@ -16,6 +16,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from embedgpu.errors import DataError
 from embedgpu.settings import FilePath, Settings
 
@@ -24,6 +26,8 @@ BLOCK_SIZE = 1 << 20
 _BLOCKS_PER_SHARE = 256
 _HEAD_SIZE = 10
 _PROBE_SIZE = 1 << 16
+_LONGEST_WAIT_FOR_LF = 1 << 26
+_LF = ord("\n")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -124,13 +128,34 @@ def utf8_chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
         decoder.decode(b"", final=True)
 
 
-def whole_lines(chunks: Iterable[bytes], cr_ends_line: bool = True) -> Iterator[Block]:
-    """Regroup chunks so that none ends inside a line, or between a CR and its LF."""
+def _is_unmarked_utf16(head: bytes) -> bool:
+    """Whether ASCII characters, a line end among them, stand as pairs of bytes that all have one byte order."""
+    little = np.frombuffer(head, "<u2", len(head) // 2)
+    orders = [units[(units > 0) & (units < 128)] for units in (little, little.byteswap())]
+    fewer, more = sorted(orders, key=len)
+    return len(more) >= max(4, len(little) // 10, 10 * len(fewer)) and _LF in more
+
+
+def _with_lf_ends(chunks: Iterator[bytes], cr_ends_line: bool) -> Iterator[bytes]:
+    """Text without its byte order mark. CR ends the lines of a text that has no LF; in any other it is white space."""
+    first: list[bytes] = []
+    size, has_lf = 0, False
+    for chunk in chunks:
+        first.append(chunk if size else chunk.removeprefix(codecs.BOM_UTF8))
+        size, has_lf = size + len(chunk), b"\n" in chunk
+        if has_lf or size > _LONGEST_WAIT_FOR_LF:
+            break
+    if _is_unmarked_utf16(b"".join(piece[:_PROBE_SIZE] for piece in first[:2])):
+        raise OSError("it looks like UTF-16 without a byte order mark; save it as UTF-8")
+    for piece in itertools.chain(first, chunks):
+        yield piece if has_lf or not cr_ends_line else piece.replace(b"\r", b"\n")
+
+
+def whole_lines(chunks: Iterable[bytes]) -> Iterator[Block]:
+    """Regroup chunks so that none ends inside a line."""
     pending: Block = []
     for chunk in chunks:
         cut = chunk.rfind(b"\n") + 1
-        if cut == 0 and cr_ends_line:
-            cut = chunk.rfind(b"\r", 0, len(chunk) - 1) + 1
         if cut:
             yield [*pending, memoryview(chunk)[:cut]]
             pending = []
@@ -164,13 +189,16 @@ def _is_plain(path: str) -> bool:
         return False
     with open_input(path) as content, Path(path).open("rb") as file:
         head = file.read(_PROBE_SIZE)
-        return b"\n" in head and head == next(utf8_chunks(content.read, _PROBE_SIZE), b"")
+        return (
+            b"\n" in head and not _is_unmarked_utf16(head) and head == next(utf8_chunks(content.read, _PROBE_SIZE), b"")
+        )
 
 
 def _file_ranges(path: str, size: int) -> Iterator[Block]:
     """Only the end of each block is read here."""
     with _named_failure(path), Path(path).open("rb") as file:
-        start, end = 0, file.seek(0, os.SEEK_END)
+        start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
+        end = file.seek(0, os.SEEK_END)
         while start < end:
             file.seek(min(start + size, end) - 1)
             closed = file.readline().endswith(b"\n")
@@ -232,7 +260,7 @@ class Source:
         return replace(self, name=f"{self.name}, part {share.number + 1} of {share.parts}", share=share)
 
     def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
-        """With `interactive`, a block is yielded as soon as a line is there."""
+        """Whole lines, each ending in LF. With `interactive`, a block is yielded as soon as a line is there."""
         # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
         size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
         every = self._every_block(size if self.share.parts == 1 else self._shared_size, cr_ends_line, interactive)
@@ -242,7 +270,7 @@ class Source:
         """The number in the whole input of one of this part's lines. It reads the input again."""
         others = 0
         for place, block in enumerate(self._every_block(self._shared_size) if self.share.parts > 1 else ()):
-            lines = len(joined(block).splitlines())
+            lines = joined(block).count(b"\n")
             if place % self.share.parts == self.share.number:
                 if number <= lines:
                     break
@@ -261,4 +289,4 @@ class Source:
                 continue
             with open_input(path) as content:
                 chunks = utf8_chunks(content.read1 if interactive else content.read, size)
-                yield from whole_lines(chunks, cr_ends_line)
+                yield from whole_lines(_with_lf_ends(chunks, cr_ends_line))

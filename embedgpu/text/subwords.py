@@ -48,7 +48,7 @@ def _bracketed(data: np.ndarray, start: int, size: int, place: int) -> int:
 def _hash_ngrams(
     words: Strings, wanted: np.ndarray, shortest: int, longest: int, bucket: int, starts: np.ndarray, out: np.ndarray
 ) -> None:
-    """With an empty `out`, only count each word's n-grams, into `starts`."""
+    """With an empty `out`, only count each word's n-grams, into `starts`. A negative `longest` is no limit."""
     for word in range(len(wanted)):
         start, size, count = words.starts[word], words.starts[word + 1] - words.starts[word] + 2, 0
         for first in range(size if wanted[word] else 0):
@@ -72,7 +72,7 @@ def _hash_ngrams(
 
 def ngram_rows(strings: Strings, is_word: np.ndarray, settings: Settings, first_row: int) -> Lists:
     """The rows of each word's character n-grams. The buckets start at `first_row`."""
-    wanted = is_word & (settings.maxn > 0) & ~(strings.equal(END_TOKEN) & settings.is_fasttext)
+    wanted = is_word & (settings.maxn != 0) & ~(strings.equal(END_TOKEN) & settings.is_fasttext)
 
     def fill(starts: np.ndarray, out: np.ndarray) -> None:
         def fill_part(part: slice) -> None:

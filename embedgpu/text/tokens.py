@@ -78,6 +78,7 @@ class Tokenized:
     numberings: dict[int, np.ndarray]  # Each maps a thread's ids to places in `seen`.
     empty_tokens: bool
     loose_weights: int
+    unusable_weight: bytes  # A token of a query whose weight could not be used, if there is one.
     head: bytes  # The first lines, to quote in messages.
     locate: Callable[[int], int]  # From a line's number among those read to its number in the input, both from 1.
 
@@ -175,12 +176,13 @@ def tokenize(
         return scanned, part
 
     parts: dict[int, Part] = {}
-    line, loose_weights = 1, 0
+    line, loose_weights, unusable_weight = 1, 0, b""
     for scanned, part in ordered_map(scan_block, enumerate(blocks), threads):
         line += scanned.lines
         if scanned.fault:
             raise DataError(diagnose.describe_fault(name, locate(line), scanned))
         parts[len(parts)] = part
         loose_weights += scanned.loose_weights
+        unusable_weight = unusable_weight or scanned.faulty_token
     seen, numberings = vocabularies.finish()
-    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, head, locate)
+    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, unusable_weight, head, locate)
