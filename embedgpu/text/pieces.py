@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.errors import DataError, ModelFileError
+from embedgpu.errors import DataError, ModelFileError, SettingsError
 from embedgpu.parallel import chunks, interruptibly, usable_threads
 from embedgpu.settings import FilePath, Settings
 from embedgpu.text.scan import END_TOKEN, NOT_IN_NGRAMS, Rules, Stream, hash_strings
@@ -23,6 +23,9 @@ from embedgpu.timing import phase
 log = logging.getLogger("embedgpu")
 _MOST_LEARNED_WORDS = 1_000_000  # The most frequent.
 _LONGEST_LEARNED_WORD = 4096
+_LARGEST_VOCAB_SIZE = 10**9
+# SentencePiece chooses among a million strings and the characters, but takes time in step with what it is asked for.
+_MOST_PIECES = 2_500_000
 _LEARNING_THREADS = 16  # Always: the count decides the order of sums, and so the pieces.
 _SLOW_CHARACTERS = 500_000  # Learning from more takes seconds.
 _WORDS_PER_BATCH = 1 << 17
@@ -55,11 +58,19 @@ def are_words(strings: Strings, rules: Rules) -> np.ndarray:
     return ~(labels | strings.equal(END_TOKEN) & rules.end_token)
 
 
+def check_vocab_size(settings: Settings) -> None:
+    if settings.vocab_size > _LARGEST_VOCAB_SIZE:
+        raise SettingsError(
+            f"-vocabSize must be at most {_LARGEST_VOCAB_SIZE}, not {settings.vocab_size}. 8000 to 64000 are usual."
+        )
+
+
 @phase("learning the pieces")
 def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     """A unigram model of words with their counts."""
     import sentencepiece
 
+    check_vocab_size(settings)
     chosen = np.argsort(-counts, kind="stable")[:_MOST_LEARNED_WORDS]
     words = (word[:_LONGEST_LEARNED_WORD].decode(errors="ignore") for word in strings.take(chosen).as_list())
     lines = [f"{word}\t{count}" for word, count in zip(words, counts[chosen].tolist(), strict=True) if word]
@@ -70,8 +81,9 @@ def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     model = io.BytesIO()
     train = functools.partial(
         sentencepiece.SentencePieceTrainer.Train,
-        sentence_iterator=iter(lines), model_writer=model, input_format="tsv", vocab_size=settings.vocab_size,
-        hard_vocab_limit=False, bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS, minloglevel=2,
+        sentence_iterator=iter(lines), model_writer=model, input_format="tsv", hard_vocab_limit=False,
+        vocab_size=min(settings.vocab_size, _MOST_PIECES), bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS,
+        minloglevel=2,
     )  # fmt: skip
     try:
         interruptibly(train)
