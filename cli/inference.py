@@ -1,5 +1,6 @@
 """`embedgpu predict` and `embedgpu embed`: one result for each line, in order, as the lines arrive."""
 
+import functools
 import io
 import json
 import re
@@ -17,10 +18,14 @@ from embedgpu.cli.console import emit, remark
 from embedgpu.cli.flags import Arguments, parse_choice
 from embedgpu.errors import OutputError
 from embedgpu.model import Model
+from embedgpu.parallel import chunks
 from embedgpu.search import Predictions
 from embedgpu.settings import Flags, only_settings
 from embedgpu.text.queries import read_lines
 from embedgpu.text.source import Source
+
+_PLACES_AT_ONCE = 1 << 20  # In the listings of `predict`.
+_FLOATS_AT_ONCE = 1 << 24
 
 
 def _open(arguments: Arguments, command: str, more_flags: set[str]) -> tuple[Model, Iterator[list[bytes]]]:
@@ -34,6 +39,11 @@ def _open(arguments: Arguments, command: str, more_flags: set[str]) -> tuple[Mod
     return model, (lines.texts for lines in read_lines(source, model._data, interactive=not Path(name).is_file()))
 
 
+def _at_most(lines: int, batches: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
+    """A block of short lines can ask for results that are a thousand times its size."""
+    return (texts[part] for texts in batches for part in chunks(len(texts), lines))
+
+
 def _cell(value: object) -> str:
     """Text that a CSV reader keeps in one cell, and that a spreadsheet does not take for a formula."""
     text = str(value).replace("\r", " ").replace("\n", " ")
@@ -43,9 +53,9 @@ def _cell(value: object) -> str:
 
 
 def _result_lines(texts: list[bytes], found: Predictions, as_json: bool) -> Iterator[bytes]:
-    columns = found.indices.tolist(), found.labels.tolist(), found.scores.tolist()
-    for line, known, *row in zip(texts, found.known.tolist(), *columns, strict=True):
-        text, entries = line.decode(errors="surrogateescape"), list(zip(*row, strict=True))
+    cell_of = functools.cache(_cell)
+    for line, known, *row in zip(texts, found.known.tolist(), found.indices, found.labels, found.scores, strict=True):
+        text, entries = line.decode(errors="surrogateescape"), zip(*(each.tolist() for each in row), strict=True)
         if as_json:
             best = [
                 {"index": index, "label": label, "score": float(f"{score:g}")}
@@ -61,7 +71,7 @@ def _result_lines(texts: list[bytes], found: Predictions, as_json: bool) -> Iter
             )
         else:
             cells = (
-                f"\t{index}\t{_cell(label)}\t{score:g}" if index >= 0 else "\t\t\t" for index, label, score in entries
+                f"\t{index}\t{cell_of(label)}\t{score:g}" if index >= 0 else "\t\t\t" for index, label, score in entries
             )
             yield f"{_cell(text)}{''.join(cells)}\n".encode(errors="surrogateescape")
 
@@ -72,14 +82,15 @@ def run_predict(arguments: Arguments) -> None:
     as_json = parse_choice(arguments, "format", ("tsv", "jsonl"), usual) == "jsonl"
     model, batches = _open(arguments, "predict", {"k", "basedoc", "exclude_input"})
     candidates = model.index(flags.basedoc) if flags.basedoc else None
-    model.predict([], candidates=candidates)  # Refuse a model without labels before waiting for input.
+    # This also refuses a model without labels before waiting for input.
+    places = model.predict([], flags.k, candidates=candidates).indices.shape[1]
     results = (
         b"".join(
             _result_lines(
                 texts, model.predict(texts, flags.k, candidates=candidates, exclude_input=flags.exclude_input), as_json
             )
         )
-        for texts in batches
+        for texts in _at_most(_PLACES_AT_ONCE // max(1, places), batches)
     )
     if output:
         atomic.write_files({output: results})
@@ -103,7 +114,7 @@ def run_embed(arguments: Arguments) -> None:
         if not Path(file.name).is_file():
             raise OutputError(f"Cannot write '{path}': a .npy file starts with its length, so it cannot be a pipe.")
         file.write(_npy_header(0, model.dim))
-        for texts in batches:
+        for texts in _at_most(_FLOATS_AT_ONCE // model.dim, batches):
             vectors = (
                 model.word_vectors(texts)
                 if side == "word"

@@ -1,23 +1,24 @@
 """Testing a model: the rank of each example's answer among the candidates."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu import atomic
 from embedgpu.backends.base import Backend, Ranking
 from embedgpu.backends.choice import on_best_device
-from embedgpu.candidates import Candidates, Owned, fingerprints
+from embedgpu.candidates import Candidates, fingerprints
 from embedgpu.corpus import Bags, Corpus
 from embedgpu.errors import SettingsError
-from embedgpu.exclusions import Exclusions
-from embedgpu.metrics import Metrics, hits_among, label_scores
+from embedgpu.exclusions import Owned, Withheld
+from embedgpu.metrics import Metrics, TopCounts
 from embedgpu.model_data import ModelData
 from embedgpu.prediction_file import prediction_text
 from embedgpu.probabilities import ranker_of
-from embedgpu.ranking import cpu_seconds
+from embedgpu.ranking import Ranker, cpu_seconds
 from embedgpu.sampling import one_pair_per_line
 from embedgpu.settings import FilePath, Settings
 from embedgpu.timing import phase
@@ -45,28 +46,50 @@ def require_testable(settings: Settings, filtered: bool = False) -> None:
         )
 
 
-def _items(corpus: Corpus, candidates: Candidates, within: Bags | None = None) -> Owned:
-    """Each line's labels or documents, or those that are part of one side of its pair."""
-    lines = np.repeat(np.arange(corpus.lines), np.diff(corpus.line_starts))
-    chosen = np.ones(len(lines), bool)
-    if within:
-        starts, (a, b, c, d) = corpus.bag_starts[:-1], within.spans[lines].T
-        chosen = ((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d))
-    chosen[corpus.line_starts[:-1]] = False
-    return Owned(lines[chosen], candidates.keys(Bags.of_corpus(corpus).take(chosen)))
-
-
-def _known_answers(inputs: Bags, known: Sequence[Corpus], mode: int, candidates: Candidates) -> Exclusions:
-    """For each input, the answers that any of the corpora give to it."""
-    prints, keys = [], []
+def _known_answers(
+    inputs: Bags, known: Sequence[Corpus], mode: int, candidates: Candidates
+) -> tuple[np.ndarray, Owned]:
+    """A number for each input, which equal inputs share, and the answers that the corpora give to each number."""
+    distinct, groups = np.unique(fingerprints(inputs), return_inverse=True)
+    owners, keys = [], []
     for corpus in known:
         left, right = one_pair_per_line(corpus, mode, 0)
-        answers = _items(corpus, candidates, right if mode == 4 else None)
-        prints.append(fingerprints(left)[answers.owners])
-        keys.append(answers.keys)
-    distinct, groups = np.unique(np.concatenate([fingerprints(inputs), *prints]), return_inverse=True)
-    by_group = candidates.matching(len(distinct), Owned(groups[inputs.size :], np.concatenate(keys)))
-    return by_group.of_queries(groups[: inputs.size])
+        answers, prints = candidates.items(corpus, right if mode == 4 else None), fingerprints(left)
+        group_of_line = np.searchsorted(distinct, prints).clip(max=len(distinct) - 1)
+        is_asked = (distinct[group_of_line] == prints)[answers.owners]
+        owners.append(group_of_line[answers.owners[is_asked]])
+        keys.append(answers.keys[is_asked])
+    return groups, Owned(np.concatenate(owners), np.concatenate(keys))
+
+
+class _Passes(NamedTuple):
+    """What each pass over the candidates leaves out."""
+
+    ranks: Withheld
+    listing: Withheld  # The same object as `ranks` if one pass gives both.
+    top_k: Withheld
+
+    @classmethod
+    def of(
+        cls, mode: int, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
+    ) -> "_Passes":
+        lines, kinds = corpus.lines, candidates.kinds
+        groups, known = np.zeros(lines, np.int64), None
+        if request.known:
+            groups, known = _known_answers(inputs, [corpus, *request.known], mode, candidates)
+        filtered, own_answers = kinds.withheld(groups, known), Owned(np.arange(lines), candidates.keys(answers))
+
+        def also_without(owned: Owned) -> Withheld:
+            return filtered._replace(own=kinds.lists(lines, owned))
+
+        if request.exclude_input:
+            own_items = candidates.items(corpus, inputs)
+            ranks = also_without(own_answers.joined(own_items))
+            return cls(ranks, ranks, also_without(own_items))
+        ranks = listing = also_without(own_answers)
+        if request.exclude_lhs and request.prediction_file:
+            listing = also_without(own_answers.joined(candidates.items(corpus, inputs)))
+        return cls(ranks, listing, filtered)
 
 
 def evaluate(model: ModelData, corpus: Corpus, candidates: Candidates, request: Request = Request()) -> Metrics:  # noqa: B008
@@ -78,69 +101,48 @@ def evaluate_pairs(
     model: ModelData, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
 ) -> tuple[Metrics, np.ndarray]:
     """The metrics and the ranks, for one given pair of each line. An answer does not compete with itself."""
-    mode, lines = model.settings.train_mode, corpus.lines
-    withheld = Exclusions.none(lines)
-    if request.known:
-        withheld = _known_answers(inputs, [corpus, *request.known], mode, candidates)
-    if request.exclude_input:
-        withheld = withheld.joined(candidates.matching(lines, _items(corpus, candidates, inputs)))
-    # Each pass ranks once, with its own candidates left out.
-    passes = {"ranks": withheld.joined(candidates.matching(lines, Owned(np.arange(lines), candidates.keys(answers))))}
-    if request.prediction_file and request.exclude_lhs and not request.exclude_input:
-        passes["listing"] = passes["ranks"].joined(candidates.matching(lines, _items(corpus, candidates, inputs)))
-    if request.top_k_metrics:
-        truth = _items(corpus, candidates, answers if mode else None).distinct()
-        true_ids = candidates.matching(lines, truth)
-        passes["top"] = withheld.without(true_ids)
+    mode, k = model.settings.train_mode, request.k
+    passes = _Passes.of(mode, corpus, inputs, answers, candidates, request)
+    better, tied = np.zeros((2, corpus.lines), np.int64)
 
-    def rank(backend: Backend) -> dict[str, Ranking]:
-        with phase("ranking"):
-            ranker, listed = (
-                ranker_of(backend, model, candidates.bags, candidates.are_labels, as_probabilities=False),
-                request.k if request.prediction_file else 0,
-            )
-            return {
-                name: ranker.rank(inputs, answers, request.k if name == "top" else listed, excluded)
-                for name, excluded in passes.items()
-            }
+    def batches(ranker: Ranker, listed: int, withheld: Withheld) -> Iterator[Ranking]:
+        """Listings are written as they come, so the ranks are noted in passing."""
+        for part, ranking in ranker.batches(inputs, answers, listed, withheld):
+            if withheld is passes.ranks:
+                better[part], tied[part] = ranking.better, ranking.tied
+            yield ranking
 
-    seconds = len(passes) * cpu_seconds(model, lines, candidates.size, len(corpus.tokens) + len(candidates.bags.tokens))
-    results = on_best_device(model.settings, seconds, rank)
-    if request.prediction_file:
-        with phase("writing predictions"):
-            listing = results.get("listing", results["ranks"])
-            text = prediction_text(model.dictionary, inputs, answers, candidates.bags, listing, request.k)
+    @phase("ranking")
+    def rank(backend: Backend) -> dict[str, Any]:
+        ranker, top_k = ranker_of(backend, model, candidates.bags, candidates.are_labels, as_probabilities=False), {}
+        if request.top_k_metrics:
+            truth = candidates.items(corpus, answers if mode else None).distinct()
+            top_k = _top_k_metrics(model, ranker, inputs, candidates, truth, passes.top_k, k)
+        if not request.prediction_file or passes.listing is not passes.ranks:
+            deque(batches(ranker, 0, passes.ranks), maxlen=0)
+        if request.prediction_file:
+            listings = batches(ranker, k, passes.listing)
+            text = prediction_text(model.dictionary, inputs, answers, candidates.bags, listings, k)
             atomic.write_files({request.prediction_file: text})
-    coins = np.random.default_rng(model.settings.seed).binomial(results["ranks"].tied, 0.5)
-    ranks = 1 + results["ranks"].better.astype(np.int64) + coins
-    metrics = Metrics.of_ranks(ranks)
-    if request.top_k_metrics:
-        metrics = _with_top_k(
-            metrics, model, candidates, results["top"].top_ids, true_ids, len(truth.owners), request.k
-        )
-    return metrics, ranks
+        return top_k
+
+    seconds = cpu_seconds(model, corpus.lines, candidates.size, len(corpus.tokens) + len(candidates.bags.tokens))
+    seconds *= 1 + (passes.listing is not passes.ranks) + request.top_k_metrics
+    top_k = on_best_device(model.settings, seconds, rank)
+    ranks = 1 + better + np.random.default_rng(model.settings.seed).binomial(tied, 0.5)
+    return dataclasses.replace(Metrics.of_ranks(ranks), **top_k), ranks
 
 
-def _with_top_k(
-    metrics: Metrics,
-    model: ModelData,
-    candidates: Candidates,
-    top_ids: np.ndarray,
-    true_ids: Exclusions,
-    answers: int,
-    k: int,
-) -> Metrics:
-    """`answers` also counts the true answers that are not among the candidates."""
-    if not (k and len(true_ids.ids)):
-        return dataclasses.replace(metrics, k=k)
-    hits = hits_among(top_ids, true_ids, candidates.size)
-    # A document that stands twice among the candidates is still one answer.
-    found = Owned(np.nonzero(hits)[0], candidates.own_keys[top_ids[hits]]).distinct()
-    words = model.dictionary.word_count
-    per_label = (
-        label_scores(top_ids, hits, true_ids, lambda label: model.name_of(words + label))
-        if candidates.are_labels
-        else {}
-    )
-    precision, recall = float(hits.sum() / max(1, (top_ids >= 0).sum())), len(found.owners) / answers
-    return dataclasses.replace(metrics, k=k, precision_at_k=precision, recall_at_k=recall, per_label=per_label)
+def _top_k_metrics(
+    model: ModelData, ranker: Ranker, inputs: Bags, candidates: Candidates, truth: Owned, withheld: Withheld, k: int
+) -> dict[str, Any]:
+    """Fields of `Metrics`. Recall also counts the true answers that are not among the candidates."""
+    true_kinds = candidates.kinds.lists(inputs.size, truth)
+    if not (k and len(true_kinds.items)):
+        return {"k": k}
+    counts, words = TopCounts(candidates.kinds.of_candidate, true_kinds), model.dictionary.word_count
+    for part, ranking in ranker.batches(inputs, None, k, withheld._replace(spared=true_kinds)):
+        counts.add(part, ranking.top_ids)
+    per_label = counts.label_scores(lambda label: model.name_of(words + label)) if candidates.are_labels else {}
+    recall = counts.found / len(truth.owners)
+    return {"k": k, "precision_at_k": counts.precision, "recall_at_k": recall, "per_label": per_label}

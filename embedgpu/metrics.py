@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from embedgpu.exclusions import Exclusions
+from embedgpu.text.subwords import Lists
 
 Label = str | int
 
@@ -44,23 +44,35 @@ class Metrics:
         )
 
 
-def hits_among(top_ids: np.ndarray, truth: Exclusions, candidates: int) -> np.ndarray:
-    """Which entries of each query's listing are true."""
-    owners = np.repeat(np.arange(len(top_ids)), np.diff(truth.starts))
-    listed = np.arange(len(top_ids))[:, None] * candidates + top_ids
-    return np.isin(listed, owners * candidates + truth.ids) & (top_ids >= 0)
+class TopCounts:
+    """Compares the examples' best candidates with their true answers, some examples at a time."""
 
+    def __init__(self, kinds: np.ndarray, truth: Lists) -> None:
+        """`kinds` has a number for each candidate, which equal ones share. `truth` lists each example's, once each."""
+        self._kinds, self._truth = kinds, truth
+        self._predicted, self._correct = np.zeros((2, len(kinds)), np.int64)
+        self.found = 0  # True answers that were listed. A document that stands twice among the candidates is one.
 
-def label_scores(
-    top_ids: np.ndarray, hits: np.ndarray, truth: Exclusions, name_of: Callable[[int], Label]
-) -> dict[Label, LabelScores]:
-    """For every label that is true or predicted somewhere."""
-    size = 1 + max(top_ids.max(initial=0), truth.ids.max(initial=0))
-    predicted, correct, support = (
-        np.bincount(ids, minlength=size).tolist() for ids in (top_ids[top_ids >= 0], top_ids[hits], truth.ids)
-    )
-    return {
-        name_of(label): LabelScores(right / max(1, given), right / max(1, true), 2 * right / (given + true), true)
-        for label, (given, right, true) in enumerate(zip(predicted, correct, support, strict=True))
-        if given or true
-    }
+    def add(self, examples: slice, top_ids: np.ndarray) -> None:
+        starts, size = self._truth.starts[examples.start : examples.stop + 1], len(self._kinds)
+        true = np.repeat(np.arange(len(top_ids)), np.diff(starts)) * size + self._truth.items[starts[0] : starts[-1]]
+        ids = top_ids[top_ids >= 0]
+        listed = np.nonzero(top_ids >= 0)[0] * size + self._kinds[ids]
+        hits = np.isin(listed, true)
+        self._predicted += np.bincount(ids, minlength=size)
+        self._correct += np.bincount(ids[hits], minlength=size)
+        self.found += len(np.unique(listed[hits]))
+
+    @property
+    def precision(self) -> float:
+        return float(self._correct.sum() / max(1, self._predicted.sum()))
+
+    def label_scores(self, name_of: Callable[[int], Label]) -> dict[Label, LabelScores]:
+        """For every candidate that is true or predicted somewhere."""
+        support = np.bincount(self._truth.items, minlength=len(self._kinds))[self._kinds]
+        counts = zip(self._predicted.tolist(), self._correct.tolist(), support.tolist(), strict=True)
+        return {
+            name_of(label): LabelScores(right / max(1, given), right / max(1, true), 2 * right / (given + true), true)
+            for label, (given, right, true) in enumerate(counts)
+            if given or true
+        }

@@ -8,24 +8,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from embedgpu import atomic, evaluation
+from embedgpu import atomic, evaluation, lookup
 from embedgpu.backends.choice import Backends
-from embedgpu.candidates import Candidates
-from embedgpu.corpus import Bags
-from embedgpu.errors import DataError, SettingsError
+from embedgpu.batches import Inputs
+from embedgpu.candidates import Candidates, listed
+from embedgpu.errors import SettingsError
 from embedgpu.fasttext_options import as_options
 from embedgpu.formats import files, tensors
 from embedgpu.history import Coverage, Epoch
-from embedgpu.lookup import vectors_of
 from embedgpu.metrics import Label, Metrics
 from embedgpu.model_data import ModelData
-from embedgpu.ranking import cpu_seconds, finite
+from embedgpu.ranking import cpu_seconds
 from embedgpu.search import Index, Predictions
 from embedgpu.settings import SPECS, FilePath, make_settings
-from embedgpu.text.memory import LabelledTexts, LinesInMemory, as_data, column, one_line, read_data
-from embedgpu.text.queries import bags_of_sentences, bags_of_words, read_lines
-from embedgpu.text.reader import read_documents
-from embedgpu.text.source import Source
+from embedgpu.text.cells import column
+from embedgpu.text.memory import as_data, read_data
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
 
@@ -121,33 +118,31 @@ class Model:
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
         if side == "rhs" and self._data.settings.is_fasttext:
             raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
-        bags, table_side = self._bags(texts, labels), -(side == "rhs")
+        inputs, table_side = Inputs(self._data, texts, labels), -(side == "rhs")
         table = self._data.tables.storage[table_side]
         settings, chosen = self._data.settings, self._backends.resolve(device)
         if on_gpu:
             if device == "cpu":
                 raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
             gpu = next(each for each in (chosen, settings.device, "gpu") if each.startswith("gpu"))
+            bags = inputs.read(slice(None)).bags
             return self._backends.run(gpu, 0, lambda backend: backend.project(table, bags, settings, False).array)
-        seconds = cpu_seconds(self._data, 0, 0, len(bags.tokens))
-        return self._backends.run(chosen, seconds, lambda backend: vectors_of(backend, self._data, bags, table_side))
+        vectors = np.empty((len(inputs), self.dim), np.float32)
+        for batch in inputs.batches():
+            seconds = cpu_seconds(self._data, 0, 0, len(batch.bags.tokens)) / batch.share
+            project = functools.partial(lookup.vectors_of, model=self._data, bags=batch.bags, side=table_side)
+            vectors[batch.rows] = self._backends.run(chosen, seconds, project)
+        return vectors
 
-    def word_vectors(self, words: str | Iterable[str] | Iterable[bytes]) -> np.ndarray:
+    def word_vectors(self, words: str | Iterable[Label] | Iterable[bytes]) -> np.ndarray:
         """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
-        model, several = self._data, column([words] if isinstance(words, str | bytes) else words, "words")
-        return finite(model.sums(bags_of_words(list(map(one_line, several)), model), float(model.settings.is_fasttext)))
+        several = [words] if isinstance(words, str | bytes) else list(column(words, "words"))
+        return lookup.word_vectors(several, self._data)
 
-    def index(self, documents: FilePath | Iterable[str], *, device: str | None = None) -> Index:
-        """Embed documents, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
-        if isinstance(documents, str | os.PathLike):
-            lines = read_lines(Source.single(documents), self._data, interactive=False)
-            texts = [text.decode(errors="surrogateescape") for batch in lines for text in batch.texts]
-        else:
-            texts = list(column(documents, "candidates"))
-        candidates = Candidates.from_source(LinesInMemory("the candidates", (), texts), self._data)
-        if self._data.settings.is_unsupervised:
-            candidates = dataclasses.replace(candidates, bags=self._bags(texts, None).take(candidates.indices))
-        index = Index(self._data, candidates, texts.__getitem__)
+    def index(self, documents: FilePath | Iterable[Label], *, device: str | None = None) -> Index:
+        """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
+        texts = listed(documents, self._data)
+        index = Index(self._data, Candidates.from_list(texts, self._data), texts.__getitem__)
         self._backends.run(device, 0, index._ranker)
         return index
 
@@ -157,7 +152,7 @@ class Model:
         k: int = 5,
         *,
         labels: Any = None,
-        candidates: Index | FilePath | Iterable[str] | None = None,
+        candidates: Index | FilePath | Iterable[Label] | None = None,
         exclude_input: bool = False,
         device: str | None = None,
     ) -> Predictions:
@@ -169,7 +164,7 @@ class Model:
         else:
             index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
         return self._own(index)._search(
-            self._backends, device, self._bags(texts, labels), SPECS["k"].check(k), exclude_input
+            self._backends, device, Inputs(self._data, texts, labels), SPECS["k"].check(k), exclude_input
         )
 
     def nearest(
@@ -189,8 +184,8 @@ class Model:
             if among == "labels":
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
-        index, bags = self._symbols(among, side=0), self._bags(texts, labels, as_words=True)
-        return index._search(self._backends, device, bags, SPECS["k"].check(k), exclude_input)
+        index, inputs = self._symbols(among, side=0), Inputs(self._data, texts, labels, as_words=True)
+        return index._search(self._backends, device, inputs, SPECS["k"].check(k), exclude_input)
 
     def evaluate(
         self,
@@ -218,7 +213,8 @@ class Model:
             [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by),
         )
         evaluation.require_testable(settings, bool(known))
-        sources = [as_data(data, labels, None, settings), *(as_data(each, None, None, settings) for each in known)]
+        examples = as_data(data, labels, None, settings, model.dictionary.label_count)
+        sources = [examples, *(as_data(each, None, None, settings) for each in known)]
         if prediction_file:
             named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
             atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
@@ -233,27 +229,6 @@ class Model:
         if index._model is not self._data:
             raise SettingsError("These candidates were embedded by another model.")
         return index
-
-    def _bags(self, texts: Texts, labels: Any, as_words: bool = False) -> Bags:
-        model = self._data
-        if texts is None and labels is None:
-            raise DataError("Give texts, labels or both.")
-        several = [texts] if isinstance(texts, str | bytes) else texts
-        if model.settings.is_fasttext and labels is not None:
-            raise SettingsError("A fastText model takes no labels in its input.")
-        if model.settings.is_unsupervised or (as_words and model.settings.is_fasttext):
-            return bags_of_sentences(list(map(one_line, column(several, "texts"))), model)
-        if labels is None:
-            if model.dictionary.spelling.literal and not model.dictionary.word_count:
-                raise DataError("This model was trained on labels alone and knows no text. Query it with labels=[...].")
-            source = LinesInMemory("the texts", (), column(several, "texts"))
-            return Bags.of_corpus(read_documents(source, model.settings, model.dictionary).corpus)
-        corpus = (
-            LabelledTexts(several, labels)
-            .scan(model.settings, model.dictionary.spelling, keep_all=True)
-            .build(model.dictionary)
-        )
-        return Bags.between(corpus.tokens, corpus.weights, corpus.bag_starts[corpus.line_starts])
 
     def _symbols(self, among: str, side: int) -> Index:
         """Rows as candidates. On the right-hand side, indices count from the first label."""

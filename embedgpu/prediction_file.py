@@ -1,6 +1,6 @@
 """StarSpace's prediction file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from embedgpu.backends.base import Ranking
 from embedgpu.corpus import Bags
@@ -8,12 +8,17 @@ from embedgpu.dictionary import BagSpeller, Dictionary
 
 
 def prediction_text(
-    dictionary: Dictionary, inputs: Bags, answers: Bags, candidates: Bags, ranking: Ranking, k: int
+    dictionary: Dictionary, inputs: Bags, answers: Bags, candidates: Bags, batches: Iterable[Ranking], k: int
 ) -> Iterator[bytes]:
     speller = BagSpeller(dictionary)
     spell_candidate = speller.cached(candidates)
-    for example, answer_score in enumerate(ranking.answer_scores.tolist()):
-        top = zip(ranking.top_scores[example].tolist(), ranking.top_ids[example].tolist(), strict=True)
+    rows = (
+        row
+        for ranking in batches
+        for row in zip(ranking.answer_scores.tolist(), ranking.top_scores, ranking.top_ids, strict=True)
+    )
+    for example, (answer_score, scores, ids) in enumerate(rows):
+        top = zip(scores.tolist(), ids.tolist(), strict=True)
         entries = [(score, b"--", spell_candidate(index)) for score, index in top if index >= 0]
         answer = speller.spell(answers, example)
         entries.insert(sum(score >= answer_score for score, _, _ in entries), (answer_score, b"++", answer))

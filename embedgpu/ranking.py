@@ -1,15 +1,18 @@
 """Ranking queries against candidates on a backend, in batches."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from embedgpu.backends.base import Backend, Ranking, Vectors
 from embedgpu.corpus import Bags
 from embedgpu.errors import ModelFileError
-from embedgpu.exclusions import Exclusions
+from embedgpu.exclusions import Exclusions, Withheld
 from embedgpu.model_data import ModelData
-from embedgpu.parallel import chunks, usable_threads
+from embedgpu.parallel import usable_threads
 
 _FLOATS_PER_BATCH = 1 << 24
+FLOATS_PER_PLACE = 8  # What a place in a listing takes while it is sorted.
 _SCORING_SPEED = 2.5e10  # Multiply-adds a second on one core.
 _PROJECTION_SPEED = 2e9
 
@@ -35,18 +38,25 @@ class Ranker:
         self._backend, self._model, self._size = backend, model, candidates.size
         self._candidates = self._project(candidates, side)
 
-    def rank(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | None = None) -> Ranking:
+    def rank(
+        self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | Withheld | None = None
+    ) -> Ranking:
         """The best k, or all candidates if there are fewer. Without answers, only the listing has a meaning."""
+        batches = (ranking for _, ranking in self.batches(queries, answers, k, excluded))
+        return Ranking(*map(np.concatenate, zip(Ranking.blank(0, min(k, self._size)), *batches, strict=True)))
+
+    def batches(
+        self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | Withheld | None = None
+    ) -> Iterator[tuple[slice, Ranking]]:
+        """Like `rank`, for a stretch of the queries at a time, in bounded memory."""
         k = min(k, self._size)
-        excluded, batches = excluded or Exclusions.none(queries.size), [Ranking.blank(0, k)]
-        for part in chunks(queries.size, self._batch_size(k)):
-            batches.append(self._rank_batch(queries.take(part), answers and answers.take(part), k, excluded.take(part)))
-        ranking = Ranking(*map(np.concatenate, zip(*batches, strict=True)))
-        finite(ranking.answer_scores)
-        return ranking
+        for part, left_out in (excluded or Exclusions.none(queries.size)).batches(self._batch_size(k)):
+            ranking = self._rank_batch(queries.take(part), answers and answers.take(part), k, left_out)
+            finite(ranking.answer_scores)
+            yield part, ranking
 
     def _batch_size(self, k: int) -> int:
-        return _FLOATS_PER_BATCH // (self._model.settings.dim + k)
+        return _FLOATS_PER_BATCH // (self._model.settings.dim + FLOATS_PER_PLACE * k)
 
     def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
         left = self._project(queries, 0)

@@ -158,7 +158,7 @@ class starSpace:
         self._args.K = k = SPECS["k"].check(k)
         dictionary, candidates = self._model().dictionary, self._current_candidates()
         tags: dict[str, float] = {}
-        for index, score in lookup.best_candidates(self._searcher("candidates"), self._bag(text, " "), k)[0]:
+        for index, score in next(lookup.best_candidates(self._searcher("candidates"), self._bag(text, " "), k)):
             rows = [row for row in candidates.bags.rows(index) if row < len(dictionary)]
             tags.setdefault(
                 dictionary.symbols.at(rows[0]).decode(errors="surrogateescape") if rows else "__label_unk", score

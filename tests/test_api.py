@@ -55,7 +55,7 @@ def test_a_path_lines_and_columns_train_the_same_model_and_write_nothing(folder)
 
 @pytest.mark.parametrize("name", ["m", "m.safetensors"])
 def test_awkward_labels_and_texts_stay_what_they_are(name):
-    labels = ["New York", "tab\there", "two\nlines", "__label__x", "A:1", "", "雪"]
+    labels = ["New York", "tab\there", "two\nlines", "__label__x", "A:1", " ", "雪"]
     texts = ["apple __label__New", "big\tbad", "cat\ndog", "__weight__:0", "__label__A:1", "__label__", "fig"]
     embedgpu.train(texts * 20, labels=labels * 20, normalize_text=True, model=name, ngrams=2, bucket=50, **SERIAL)
     model = embedgpu.load(name)

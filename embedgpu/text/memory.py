@@ -6,46 +6,26 @@ import logging
 import numbers
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from embedgpu.corpus import Corpus, expand_ranges
+from embedgpu.corpus import Corpus
 from embedgpu.dictionary import Dictionary
 from embedgpu.errors import DataError
 from embedgpu.parallel import usable_threads
 from embedgpu.settings import Settings
-from embedgpu.text import pieces, reader
-from embedgpu.text.assemble import USABLE
+from embedgpu.text import joining, pieces, reader
 from embedgpu.text.build import Plan, build_corpus
+from embedgpu.text.cells import Items, column, encoded
 from embedgpu.text.scan import Spelling
 from embedgpu.text.source import BLOCK_SIZE, Block, Share, Source
-from embedgpu.text.symbols import offsets_of, pack_strings
+from embedgpu.text.symbols import pack_strings
 
 log = logging.getLogger("embedgpu.data")
 _LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")
-
-
-def _is_missing(value: Any) -> bool:
-    """None, NaN and pandas' NA."""
-    return value is None or type(value).__name__ == "NAType" or (isinstance(value, numbers.Real) and value != value)
-
-
-def encoded(text: Any) -> bytes:
-    if isinstance(text, str):
-        try:
-            return text.encode(errors="surrogateescape")
-        except UnicodeEncodeError:
-            return text.encode(errors="surrogatepass")
-    if isinstance(text, bytes):
-        return text
-    if _is_missing(text):
-        return b""
-    raise DataError(
-        f"A text must be str or bytes, not {type(text).__name__}: {text!r:.60}. Join its words with spaces."
-    )
 
 
 def one_line(text: Any) -> bytes:
@@ -53,17 +33,10 @@ def one_line(text: Any) -> bytes:
     return encoded(text).rstrip(b"\r\n").translate(_LINE_ENDS)
 
 
-def column(values: Any, name: str) -> Iterable[Any]:
-    if hasattr(values, "columns"):
-        raise DataError(f"{name} is a whole table. Pass one of its columns.")
-    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
-        raise DataError(f"{name} must be a list, an array or a column, not {type(values).__name__}.")
-    return values
-
-
 @dataclass(frozen=True, eq=False)
 class LinesInMemory(Source):
     lines: Iterable[Any] = ()
+    rows: Sequence[int] | np.ndarray | None = None  # For messages: the caller's row that each line came from.
 
     def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         batch, size = [], 0
@@ -77,16 +50,8 @@ class LinesInMemory(Source):
             yield [b"\n".join(batch), b"\n"]
 
     def line_number(self, number: int) -> int:
-        return (number - 1) * self.share.parts + self.share.number + 1
-
-
-def _labels_in(cell: Any) -> list[Any]:
-    several = isinstance(cell, Iterable) and not isinstance(cell, str | bytes)
-    values = (sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell) if several else [cell]
-    # A column of integers with a gap in it arrives as floats.
-    return [
-        int(each) if isinstance(each, float) and each.is_integer() else each for each in values if not _is_missing(each)
-    ]
+        place = (number - 1) * self.share.parts + self.share.number
+        return 1 + (place if self.rows is None else int(self.rows[place]))
 
 
 def _label_bytes(label: Any) -> bytes:
@@ -102,64 +67,81 @@ class LabelledTexts:
     name = "the texts"
     paths: tuple[str, ...] = ()
 
-    def __init__(self, texts: Any, labels: Any, sample_weight: Any = None) -> None:
-        cells = None if labels is None else list(map(_labels_in, column(labels, "labels")))
-        self.texts = [b""] * len(cells or ()) if texts is None else list(map(one_line, column(texts, "The text input")))
-        self.labels = [[] for _ in self.texts] if cells is None else cells
+    def __init__(self, texts: Any, labels: Any, sample_weight: Any = None, known_labels: int = 0) -> None:
+        """`known_labels` counts the labels of the model that will read them, if there is one already."""
+        items = None if labels is None else Items.of(labels, known_labels)
+        blanks = [b""] * len(items.rows if items else ())
+        self.texts = blanks if texts is None else list(map(one_line, column(texts, "The text input")))
+        self.items = items or Items([[] for _ in self.texts], [])
         self.weights = np.ones(len(self.texts), np.float32) if sample_weight is None else _weights(sample_weight)
-        for name, values in (("labels", self.labels), ("sample weights", self.weights)):
+        self._rows = range(len(self.texts))
+        for name, values in (("labels", self.items.rows), ("sample weights", self.weights)):
             if len(values) != len(self.texts):
                 raise DataError(f"There are {len(self.texts):,} texts and {len(values):,} {name}.")
-        flat = list(itertools.chain.from_iterable(self.labels))
+        flat = list(itertools.chain.from_iterable(self.items.rows))
         integers = all(isinstance(label, numbers.Integral) and not isinstance(label, bool) for label in flat)
         self.spelling = Spelling(literal=True, integer_labels=integers and bool(flat))
 
-    def part(self, share: Share) -> "LabelledTexts":
-        part, rows = copy.copy(self), slice(share.number, None, share.parts)
-        part.texts, part.labels, part.weights = self.texts[rows], self.labels[rows], self.weights[rows]
+    def take(self, rows: slice) -> "LabelledTexts":
+        part = copy.copy(self)
+        part.texts, part.items, part.weights = self.texts[rows], self.items.take(rows), self.weights[rows]
+        part._rows = self._rows[rows]
         return part
+
+    def part(self, share: Share) -> "LabelledTexts":
+        return self.take(slice(share.number, None, share.parts))
+
+    def names_a_label_of(self, dictionary: Dictionary, settings: Settings) -> bool:
+        labels, prefix = itertools.chain.from_iterable(self.items.rows), os.fsencode(settings.label)
+        return dictionary.label_count > 0 and any(
+            dictionary.find_label(_label_bytes(label), prefix) >= 0 for label in labels
+        )
 
     def scan(
         self, settings: Settings, spelling: Spelling, learn: reader.Learner = pieces.learn, keep_all: bool = False
     ) -> reader.Scan:
-        """With `keep_all`, unusable rows stay in the corpus, and `labels` are labels in any format."""
-        as_documents = settings.label_doc and not keep_all
-        lines = self.texts
-        if as_documents:
-            cells = zip(self.texts, self.labels, strict=True)
-            lines = [
-                b"\t".join(one_line(each).replace(b"\t", b" ") for each in (text, *documents))
-                for text, documents in cells
-            ]
-        text, spelling = reader.tokenize_source(
-            LinesInMemory(self.name, (), lines), settings, spelling, free_text=not as_documents, learn=learn
+        """With `keep_all`, unusable rows stay in the corpus."""
+        if self.items.weights and settings.is_fasttext:
+            raise DataError("fastText's objectives have no weights on labels. Give lists, or use sample_weight.")
+        source = (
+            self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self._rows)
         )
-        names = [[] if as_documents else list(map(_label_bytes, cell)) for cell in self.labels]
+        text, spelling = reader.tokenize_source(source, settings, spelling, free_text=True, learn=learn)
+        names = [] if settings.label_doc else [list(map(_label_bytes, row)) for row in self.items.rows]
         counts, prefix = Counter(itertools.chain.from_iterable(names)), os.fsencode(settings.label)
         spelled = (name if not spelling.literal and name.startswith(prefix) else prefix + name for name in counts)
 
         def build(dictionary: Dictionary) -> Corpus:
             rows = dictionary.find(text.seen.ranges)
-            if not as_documents:
+            if not settings.label_doc:
                 rows[rows >= dictionary.word_count] = -1
-            label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
-            plan = Plan.of(text.seen, rows, dictionary, settings, free_text=not as_documents, queries=keep_all)
-            corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread))
-            usable = verdicts == USABLE
-            if not as_documents:
-                known = [[label_rows[name] for name in cell if label_rows[name] >= 0] for cell in names]
-                words, items = np.diff(corpus.bag_starts), np.array(list(map(len, known)), np.int64)
-                usable = {0: (words > 0) & (items > 0), 5: words > 0}.get(settings.train_mode, items > 1) | keep_all
-                corpus = _with_labels(corpus, known, usable)
-            if not keep_all:
-                self._report(usable, settings)
-            return corpus._replace(
-                line_weights=self.weights[usable] if (self.weights != 1).any() else np.empty(0, np.float32)
-            )
+            plan = Plan.of(text.seen, rows, dictionary, settings, free_text=True, queries=keep_all)
+            bags = build_corpus(text, plan, usable_threads(settings.thread)).corpus
+            sizes = np.fromiter(map(len, self.items.rows), np.int64)
+            weights = np.fromiter(itertools.chain.from_iterable(self.items.weights), np.float32)
+            if settings.label_doc:
+                corpus = joining.with_documents(
+                    bags, sizes, weights, text_is_input=keep_all or settings.train_mode == 0
+                )
+            else:
+                label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
+                labels = np.fromiter(map(label_rows.__getitem__, itertools.chain.from_iterable(names)), np.int32)
+                corpus = joining.with_labels(bags, sizes, labels, weights)
+            if (self.weights != 1).any():
+                corpus = corpus._replace(line_weights=self.weights)
+            if keep_all:
+                return corpus
+            self._report(usable := joining.are_usable(corpus, settings), settings)
+            return corpus if usable.all() else joining.only_lines(corpus, usable)
 
         symbols = text.seen.strings.followed_by(pack_strings(spelled))
         all_counts = np.append(text.seen.counts, np.array(list(counts.values()), np.int64))
         return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, spelling, build)
+
+    def _texts_and_documents(self) -> LinesInMemory:
+        """A line for each text, followed by a line for each of its documents."""
+        lines = [each for text, row in zip(self.texts, self.items.rows, strict=True) for each in (text, *row)]
+        return LinesInMemory(self.name, (), lines, np.repeat(self._rows, [1 + len(row) for row in self.items.rows]))
 
     def _report(self, usable: np.ndarray, settings: Settings) -> None:
         need = {0: "a known word and a known label", 5: "a known word"}.get(settings.train_mode, "two known labels")
@@ -168,9 +150,8 @@ class LabelledTexts:
                 f"None of the {len(usable):,} rows is usable: train_mode {settings.train_mode} needs {need} in a row."
             )
         if not usable.all():
-            log.warning(
-                f"skipped {(~usable).sum():,} of {len(usable):,} rows that lack {need}, first row {usable.argmin()}"
-            )
+            first = self._rows[usable.argmin()]
+            log.warning(f"skipped {(~usable).sum():,} of {len(usable):,} rows that lack {need}, first row {first}")
 
 
 def _weights(values: Any) -> np.ndarray:
@@ -186,26 +167,13 @@ def _weights(values: Any) -> np.ndarray:
     return weights
 
 
-def _with_labels(texts: Corpus, labels: list[list[int]], usable: np.ndarray) -> Corpus:
-    """The usable lines of free text, each followed by its labels."""
-    kept = list(itertools.compress(labels, usable))
-    sizes, items = np.diff(texts.bag_starts)[usable], np.array(list(map(len, kept)), np.int64)
-    positions, ends = expand_ranges(texts.bag_starts[:-1][usable], sizes), np.repeat(np.cumsum(sizes), items)
-    line_starts = offsets_of(1 + items)
-    bag_sizes = np.ones(line_starts[-1], np.int64)
-    bag_sizes[line_starts[:-1]] = sizes
-    tokens = np.insert(texts.tokens[positions], ends, np.fromiter(itertools.chain.from_iterable(kept), np.int32))
-    weights = np.insert(texts.weights[positions], ends, 1) if len(texts.weights) else texts.weights
-    return Corpus(tokens, weights, offsets_of(bag_sizes), line_starts, texts.line_weights)
-
-
 Data = Source | LabelledTexts
 
 
-def as_data(data: Any, labels: Any, sample_weight: Any, settings: Settings) -> Data:
+def as_data(data: Any, labels: Any, sample_weight: Any, settings: Settings, known_labels: int = 0) -> Data:
     """A path, lines, or texts with labels."""
     if labels is not None or sample_weight is not None:
-        return LabelledTexts(data, labels, sample_weight)
+        return LabelledTexts(data, labels, sample_weight, known_labels)
     if isinstance(data, str | os.PathLike):
         return Source.examples(data, settings)
     return LinesInMemory("the lines", (), column(data, "The data"))

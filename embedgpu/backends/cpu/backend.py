@@ -45,8 +45,12 @@ class CpuBackend:
         def rank_part(part: slice) -> None:
             panels = aligned_zeros(ranking.STRIP * queries.dim)
             scores = aligned_zeros(ranking.STRIP * ranking.QUERY_BLOCK)
-            arrays = queries.array, answers.array, candidates.array
-            ranking.rank(*arrays, excluded, part.start, part.stop, panels, scores, out)
+            left_out = excluded.take(part)
+            by_strip = np.empty(len(left_out.ids), np.int32)
+            strip_ends = np.zeros(1 + -(-len(candidates.array) // ranking.STRIP), np.int64)
+            ranking.sort_by_strip(left_out, strip_ends, by_strip)
+            arrays = queries.array[part], answers.array[part], candidates.array
+            ranking.rank(*arrays, by_strip, strip_ends, panels, scores, Ranking(*(array[part] for array in out)))
 
         parts = list(chunks(count, min(_QUERIES_PER_TASK, max(32, -(-count // self._threads)))))
         for_each(rank_part, parts, max(1, min(self._threads, len(parts))))

@@ -101,31 +101,48 @@ def _tally(scores: np.ndarray, first: int, query: int, out: Ranking) -> None:
 
 
 @compiled
+def sort_by_strip(excluded: Exclusions, cursors: np.ndarray, out: np.ndarray) -> None:
+    """List the excluded scores in the order that `rank` meets them, each as query * STRIP + place in the strip.
+
+    `cursors` starts as zeros, one more than there are strips. It ends as each strip's end in `out`.
+    """
+    for candidate in excluded.ids:
+        cursors[np.uint32(candidate) // np.uint32(STRIP) + np.uint32(1)] += 1
+    for i in range(1, len(cursors)):
+        cursors[i] += cursors[i - 1]
+    for query in range(len(excluded.starts) - 1):
+        for candidate in excluded.ids[excluded.starts[query] : excluded.starts[query + 1]]:
+            strip = np.uint32(candidate) // np.uint32(STRIP)
+            out[np.uint64(cursors[strip])] = query * STRIP + candidate % STRIP
+            cursors[strip] += 1
+
+
+@compiled
 def rank(
-    queries: np.ndarray, answers: np.ndarray, candidates: np.ndarray, excluded: Exclusions, start: int, stop: int,
+    queries: np.ndarray, answers: np.ndarray, candidates: np.ndarray, excluded: np.ndarray, strip_ends: np.ndarray,
     panels: np.ndarray, scores: np.ndarray, out: Ranking,
 ) -> None:  # fmt: skip
-    """Rank for queries[start:stop]. `panels` and `scores` are scratch space."""
-    dim = queries.shape[1]
-    for query in range(start, stop):
+    """`excluded` and `strip_ends` come from `sort_by_strip`. `panels` and `scores` are scratch space."""
+    (stop, dim), entry = queries.shape, 0
+    for query in range(stop):
         sums = splat(np.float32(0))
         for column in range(dim):
             sums = multiply_add(splat(queries[query, column]), splat(answers[query, column]), sums)
         store(scores, 0, sums)
         out.answer_scores[query] = scores[0]
     for first in range(0, len(candidates), STRIP):
-        count = min(STRIP, len(candidates) - first)
+        count, strip_end = min(STRIP, len(candidates) - first), strip_ends[first // STRIP]
         for i in range(count):
             for column in range(dim):
                 panels[(i // PANEL * dim + column) * PANEL + i % PANEL] = candidates[first + i, column]
-        for block in range(start, stop, QUERY_BLOCK):
+        for block in range(0, stop, QUERY_BLOCK):
             for i in range(0, count, PANEL):
                 _score_panel(queries, block, stop - 1, panels, i * dim, scores, i)
+            while entry < strip_end and excluded[np.uint64(entry)] < (block + QUERY_BLOCK) * STRIP:
+                scores[np.uint64(excluded[np.uint64(entry)] - block * STRIP)] = np.nan
+                entry += 1
             for query in range(block, min(block + QUERY_BLOCK, stop)):
                 row = scores[(query - block) * STRIP :]
                 for i in range(count, STRIP):
                     row[i] = np.nan
-                for entry in range(excluded.starts[query], excluded.starts[query + 1]):
-                    if first <= excluded.ids[entry] < first + count:
-                        row[excluded.ids[entry] - first] = np.nan
                 _tally(row, first, query, out)
