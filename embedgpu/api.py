@@ -1,9 +1,10 @@
 """The functions that make a `Model`."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ParamSpec
 
 from embedgpu.corpus import Corpus
@@ -12,6 +13,7 @@ from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.fasttext_options import SUPERVISED_DEFAULTS, Options, refuse_left_out
 from embedgpu.formats import files
 from embedgpu.history import Coverage, Epoch
+from embedgpu.mapping import is_mapped
 from embedgpu.model import Model
 from embedgpu.model_data import ModelData
 from embedgpu.settings import SPECS, FilePath, Settings
@@ -71,9 +73,14 @@ def _with_signature_of(arguments: Callable[P, Any]) -> Callable[[Callable[..., M
     return decorate
 
 
+def _with_own_dictionary(model: ModelData) -> ModelData:
+    return replace(model, dictionary=copy.deepcopy(model.dictionary))
+
+
 def _starting_model(start: FilePath | Model, given: dict[str, Any]) -> ModelData:
     if not isinstance(start, Model):
-        return files.load(start, given).model
+        # Training copies the tables. The dictionary is copied too, so that the new model needs nothing of the file.
+        return _with_own_dictionary(files.load(start, given).model)
     return start._data.with_settings(files.merged_settings(start.settings, given))
 
 
@@ -170,6 +177,12 @@ def cbow(data: Any = None, **keywords: Any) -> Model:
     return _train_fasttext("cbow", data, **keywords)
 
 
-def load(path: FilePath, **given: Any) -> Model:
-    """Load a model of any format. Keywords choose `device` and `thread`, and supply what a text model lacks."""
-    return Model(files.load_as_stored(path, given).model)
+def load(path: FilePath, *, mmap: bool = True, **given: Any) -> Model:
+    """Load a model of any format. Keywords choose `device` and `thread`, and supply what a text model lacks.
+
+    A safetensors file is mapped, and must not be overwritten in place while it is in use. `mmap=False` copies it.
+    """
+    model = files.load_as_stored(path, given).model
+    if not mmap:
+        model = _with_own_dictionary(model.snapshot() if is_mapped(model.tables.storage) else model)
+    return Model(model)

@@ -1,5 +1,6 @@
 """Estimators for scikit-learn. `X` is a sequence of texts, and the parameters are the settings of `train`."""
 
+import contextlib
 import inspect
 from typing import Any, Self
 
@@ -9,11 +10,11 @@ from embedgpu.api import train
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.settings import SETTING_NAMES, SPECS
 from embedgpu.specs import suggestion
-from embedgpu.text.memory import column
+from embedgpu.text.cells import column, is_missing
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.multiclass import check_classification_targets, type_of_target
     from sklearn.utils.validation import check_is_fitted, column_or_1d
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -31,6 +32,38 @@ _DEFAULTS = {name: spec.default for name, spec in SPECS.items() if name in SETTI
 def _texts(X: Any) -> list[Any]:
     """A table of one column is as good as the column."""
     return list(np.asarray(X, object)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else column(X, "X"))
+
+
+def _target_type(y: Any) -> str:
+    """scikit-learn refuses gaps, and lists of labels, which `train` takes as they are."""
+    with contextlib.suppress(ValueError, TypeError):
+        if not hasattr(y, "tocsr") and (cells := np.asarray(y)).dtype.kind in "fO":
+            gaps = np.vectorize(is_missing, otypes=[bool])(cells).reshape(len(cells), -1)
+            y = cells[~gaps.any(axis=1)].tolist()
+        return type_of_target(y)
+    return "unknown"
+
+
+def _labels(y: Any) -> Any:
+    """A target as the `labels` of `train`."""
+    y = np.asarray(y) if hasattr(y, "columns") else y
+    kind = _target_type(y)
+    if kind.startswith("continuous"):
+        raise DataError(f"y is {kind}, and vectors are learned from classes. Put it into bins, or fit without y.")
+    if getattr(y, "ndim", 2) == 1:  # A column, even if each of its cells is a list.
+        return y
+    if kind == "multilabel-indicator":
+        if hasattr(y, "tocsr"):
+            return y > 0
+        if np.min(y := np.asarray(y, float)) <= 0:  # Otherwise it is two classes in each column, such as 1 and 2.
+            return y > 0
+    if kind in ("multilabel-indicator", "multiclass-multioutput") and hasattr(y, "shape"):
+        rows = (y.toarray() if hasattr(y, "toarray") else y).tolist()
+        outputs = [set(values) for values in zip(*rows, strict=True)]
+        if sum(map(len, outputs)) > len(set().union(*outputs)):  # A value means something else in each column.
+            return [[f"{i}={value}" for i, value in enumerate(row) if not is_missing(value)] for row in rows]
+        return rows
+    return y
 
 
 class _Estimator(BaseEstimator):
@@ -94,9 +127,7 @@ class StarSpaceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _E
     """Turns texts into vectors. It learns them from the labels `y`, or without labels from neighbouring words."""
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        if getattr(y, "ndim", 1) == 2 and y.shape[1] > 1:  # An indicator matrix.
-            y = [np.flatnonzero(row) for row in (y.toarray() if hasattr(y, "toarray") else np.asarray(y))]
-        self._train(X, y, sample_weight, mode=5 if y is None else 0)
+        self._train(X, None if y is None else _labels(y), sample_weight, mode=5 if y is None else 0)
         self._n_features_out = self.model_.dim
         return self
 
