@@ -1,7 +1,7 @@
 """StarSpace's utilities: embed_doc, query_nn, query_predict and print_ngrams."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from embedgpu import lookup
 from embedgpu.backends.base import Backend
@@ -47,13 +47,14 @@ def _query_bags(lines: Lines, model: ModelData) -> Bags:
     return bags_of(lines, model, tab_separates=model.settings.is_fasttext)
 
 
-def _converse(model: ModelData, answer: Callable[[Lines], list[bytes]]) -> None:
+def _converse(model: ModelData, answer: Callable[[Lines], Iterable[bytes]]) -> None:
     """Answer each line of standard input, up to an empty one."""
     emit(_PROMPT)
     for lines in read_lines(Source.single("-"), model):
         texts = lines.texts[: lines.texts.index(b"")] if b"" in lines.texts else lines.texts
         if texts:
-            emit(b"".join(text + _PROMPT for text in answer(lines._replace(texts=texts))))
+            for text in answer(lines._replace(texts=texts)):
+                emit(text + _PROMPT)
         if len(texts) < len(lines.texts):
             return
 
@@ -79,9 +80,9 @@ def run_query_nn(arguments: Arguments) -> None:
     transcript.loaded_arguments(model.settings)
     neighbours = lookup.Neighbours(backend, model)
 
-    def answer(lines: Lines) -> list[bytes]:
+    def answer(lines: Lines) -> Iterable[bytes]:
         bags = bags_of_sentences(lines.texts, model) if model.settings.is_fasttext else _query_bags(lines, model)
-        return [neighbour_lines(model, scored) for scored in neighbours.of(bags, k)]
+        return (neighbour_lines(model, scored) for scored in neighbours.of(bags, k))
 
     _converse(model, answer)
 
@@ -103,7 +104,7 @@ def run_query_predict(arguments: Arguments) -> None:
     def listing(scored: lookup.Scored) -> bytes:
         return b"".join(b"%d[%g]: %s\n" % (i, score, spell(index)) for i, (index, score) in enumerate(scored)) + b"\n"
 
-    _converse(model, lambda lines: list(map(listing, lookup.best_candidates(ranker, _query_bags(lines, model), k))))
+    _converse(model, lambda lines: map(listing, lookup.best_candidates(ranker, _query_bags(lines, model), k)))
 
 
 def run_print_ngrams(arguments: Arguments) -> None:

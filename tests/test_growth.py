@@ -139,3 +139,19 @@ def test_a_huge_vocab_size_is_refused_and_a_large_one_is_only_a_limit():
         embedgpu.train(["sing ring king"], vocab_size=2_000_000_000, **common)
     large, usual = (embedgpu.train(["sing ring king"], vocab_size=size, **common) for size in (10**9, 8000))
     assert large.words == usual.words
+
+
+def test_a_huge_vocab_size_is_refused_before_any_text_is_read():
+    lines = iter(["sing ring king"])
+    with pytest.raises(embedgpu.SettingsError, match="-vocabSize must be at most"):
+        embedgpu.train(lines, train_mode=5, tokenizer="sentencepiece", vocab_size=2_000_000_000)
+    assert list(lines) == ["sing ring king"]
+
+
+@pytest.mark.parametrize("command", ["query_predict", "query_nn"])
+def test_the_query_tools_write_long_listings_in_bounded_memory(cli, small_batches, monkeypatch, command):
+    monkeypatch.setattr("embedgpu.cli.tools.emit", len)
+    ladder(100)
+    line = f"{command} m.tsv 100 -label # -thread 1"
+    few, many = (peak_of(lambda: cli(line, stdin=b"q\n" * count)) for count in (100, 700))  # noqa: B023
+    assert many - few < 600 * 100 * 4

@@ -70,7 +70,6 @@ def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     """A unigram model of words with their counts."""
     import sentencepiece
 
-    check_vocab_size(settings)
     chosen = np.argsort(-counts, kind="stable")[:_MOST_LEARNED_WORDS]
     words = (word[:_LONGEST_LEARNED_WORD].decode(errors="ignore") for word in strings.take(chosen).as_list())
     lines = [f"{word}\t{count}" for word, count in zip(words, counts[chosen].tolist(), strict=True) if word]

@@ -36,6 +36,8 @@ def tokenize_source(
     learn: Learner = pieces.learn, queries: bool = False,
 ) -> tuple[Tokenized, Spelling]:  # fmt: skip
     """The spelling gains a tokenizer if the settings call for one and it has none."""
+    if learns := settings.tokenizer == "sentencepiece" and not spelling.tokenizer:
+        pieces.check_vocab_size(settings)
     threads, rules = usable_threads(settings.thread), Rules.of(settings, spelling, free_text, queries)
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
     text = tokenize(source.name, blocks, rules, threads, source.line_number, keep)
@@ -44,7 +46,7 @@ def tokenize_source(
         log.warning(where + diagnose.describe_loose_weights(text.loose_weights, settings))
     if text.unusable_weight:
         log.warning(diagnose.describe_unusable_weight(text.unusable_weight))
-    if settings.tokenizer == "sentencepiece" and not spelling.tokenizer:
+    if learns:
         words = np.flatnonzero(pieces.are_words(text.seen.strings, rules))
         spelling = replace(spelling, tokenizer=learn(text.seen.strings.take(words), text.seen.counts[words], settings))
     return pieces.cut_into_pieces(text, spelling.tokenizer, rules, settings) if spelling.tokenizer else text, spelling
