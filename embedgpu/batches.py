@@ -19,6 +19,7 @@ from embedgpu.text.reader import read_documents
 
 NUMBERS_PER_BATCH = 1 << 24  # Features, and the elements of results.
 _NUMBERS_PER_LINE = 32  # Its offsets and spans.
+_LONG_WORD = 32  # In characters. It stands for the longest n-gram where a negative -maxn sets no limit.
 
 
 def text_sizes(texts: Sequence[Any]) -> np.ndarray:
@@ -28,7 +29,8 @@ def text_sizes(texts: Sequence[Any]) -> np.ndarray:
 
 def stretches(sizes: np.ndarray, settings: Settings, result_width: int) -> list[slice]:
     """Cut texts of these sizes into batches. A text is never cut, however long it is."""
-    features_per_byte = settings.ngrams + (settings.maxn and settings.maxn - settings.minn + 1)
+    longest = _LONG_WORD if settings.maxn < 0 else settings.maxn
+    features_per_byte = settings.ngrams + (longest and max(0, longest - settings.minn + 1))
     numbers = np.cumsum(sizes * float(features_per_byte) + (_NUMBERS_PER_LINE + settings.dim + result_width))
     starts = np.flatnonzero(np.diff(numbers // NUMBERS_PER_BATCH, prepend=-1))
     return [slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(sizes)])]
@@ -74,14 +76,13 @@ class Inputs:
 
     def read(self, rows: slice) -> Batch:
         model, texts = self._model, self._texts[rows]
-        share, numbers = len(texts) / max(1, len(self)), range(len(self))[rows]
+        share = len(texts) / max(1, len(self))
         if self._as_sentences:
             return Batch(rows, bags_of_sentences(list(map(one_line, texts)), model), None, share)
         if not self._labelled:
-            source = LinesInMemory("the texts", (), texts, numbers)
-            corpus = read_documents(source, self._settings, model.dictionary).corpus
+            corpus = read_documents(LinesInMemory("the texts", (), texts), self._settings, model.dictionary).corpus
             return Batch(rows, Bags.of_corpus(corpus), None, share)
-        scan = self._labelled.take(rows).scan(self._settings, model.dictionary.spelling, keep_all=True)
+        scan = self._labelled.take(rows).scan(self._settings, model.dictionary.spelling, queries=True)
         corpus = scan.build(model.dictionary)
         bags = Bags.between(corpus.tokens, corpus.weights, corpus.bag_starts[corpus.line_starts])
         return Batch(rows, bags, corpus if self._settings.label_doc else None, share)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from helpers import CASES, load, metrics_of, symbols, table
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import embedgpu
@@ -255,7 +255,9 @@ def word2vec_binary(words, rows, line_end=b""):
 
 @settings(max_examples=60)
 @given(st.lists(SYMBOL, min_size=3, max_size=6, unique=True), st.integers(2, 40), st.sampled_from([b"", b"\n"]))
+@example([b"+", b"a", b"b"], 2, b"")
 def test_word2vecs_binary_format_loads(words, dim, line_end):
+    words.sort(key=lambda word: word.startswith(b"__label__"))  # As in any model.
     rows = np.random.default_rng(dim).normal(size=(len(words), dim)).astype(np.float32)
     rows[0, 0] = np.frombuffer(b"1\n 2", np.float32)[0]
     Path("v.bin").write_bytes(word2vec_binary(words, rows, line_end))

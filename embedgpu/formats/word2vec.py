@@ -25,7 +25,7 @@ def recognises(data: np.ndarray) -> bool:
         return False
     dim, body = int(header[2]), data[header.end() :]
     fields = body[: _SAMPLE_BYTES + _LONGEST_NUMBER * dim].tobytes().lstrip(b"\r\n").partition(b"\n")[0].split()
-    if len(fields) >= dim and re.fullmatch(rb"[-+.\deE]*", b"".join(fields[len(fields) - dim :])):
+    if len(fields) > dim and re.fullmatch(rb"[-+.\deE]*", b"".join(fields[len(fields) - dim :])):
         return False
     return bool(re.search("[\0-\x08\x0e-\x1f\ufffd]", body[:256].tobytes().decode(errors="replace").rstrip("\ufffd")))
 

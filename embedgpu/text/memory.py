@@ -98,15 +98,17 @@ class LabelledTexts:
         )
 
     def scan(
-        self, settings: Settings, spelling: Spelling, learn: reader.Learner = pieces.learn, keep_all: bool = False
+        self, settings: Settings, spelling: Spelling, learn: reader.Learner = pieces.learn, queries: bool = False
     ) -> reader.Scan:
-        """With `keep_all`, unusable rows stay in the corpus."""
+        """With `queries`, no row is left out and no token is refused."""
         if self.items.weights and settings.is_fasttext:
             raise DataError("fastText's objectives have no weights on labels. Give lists, or use sample_weight.")
         source = (
             self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self._rows)
         )
-        text, spelling = reader.tokenize_source(source, settings, spelling, free_text=True, learn=learn)
+        text, spelling = reader.tokenize_source(
+            source, settings, spelling, free_text=True, learn=learn, queries=queries
+        )
         names = [] if settings.label_doc else [list(map(_label_bytes, row)) for row in self.items.rows]
         counts, prefix = Counter(itertools.chain.from_iterable(names)), os.fsencode(settings.label)
         spelled = (name if not spelling.literal and name.startswith(prefix) else prefix + name for name in counts)
@@ -115,21 +117,19 @@ class LabelledTexts:
             rows = dictionary.find(text.seen.ranges)
             if not settings.label_doc:
                 rows[rows >= dictionary.word_count] = -1
-            plan = Plan.of(text.seen, rows, dictionary, settings, free_text=True, queries=keep_all)
+            plan = Plan.of(text.seen, rows, dictionary, settings, free_text=True, queries=queries)
             bags = build_corpus(text, plan, usable_threads(settings.thread)).corpus
             sizes = np.fromiter(map(len, self.items.rows), np.int64)
             weights = np.fromiter(itertools.chain.from_iterable(self.items.weights), np.float32)
             if settings.label_doc:
-                corpus = joining.with_documents(
-                    bags, sizes, weights, text_is_input=keep_all or settings.train_mode == 0
-                )
+                corpus = joining.with_documents(bags, sizes, weights, text_is_input=queries or settings.train_mode == 0)
             else:
                 label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
                 labels = np.fromiter(map(label_rows.__getitem__, itertools.chain.from_iterable(names)), np.int32)
                 corpus = joining.with_labels(bags, sizes, labels, weights)
             if (self.weights != 1).any():
                 corpus = corpus._replace(line_weights=self.weights)
-            if keep_all:
+            if queries:
                 return corpus
             self._report(usable := joining.are_usable(corpus, settings), settings)
             return corpus if usable.all() else joining.only_lines(corpus, usable)
