@@ -16,7 +16,6 @@ from embedgpu.cli import transcript
 from embedgpu.cli.commands import QUERY_FLAGS
 from embedgpu.cli.console import emit, remark
 from embedgpu.cli.flags import Arguments, parse_choice
-from embedgpu.errors import OutputError
 from embedgpu.model import Model
 from embedgpu.parallel import chunks
 from embedgpu.search import Predictions
@@ -108,11 +107,10 @@ def _npy_header(rows: int, dim: int) -> bytes:
 
 def run_embed(arguments: Arguments) -> None:
     side, path = parse_choice(arguments, "side", ("lhs", "rhs", "word"), "lhs"), arguments.options["output"]
+    atomic.refuse_stream(path, "a .npy file starts with its length")
     model, batches = _open(arguments, "embed", set())
     rows = empty = 0
     with atomic.replacing(path) as file:
-        if not Path(file.name).is_file():
-            raise OutputError(f"Cannot write '{path}': a .npy file starts with its length, so it cannot be a pipe.")
         file.write(_npy_header(0, model.dim))
         for texts in _at_most(_FLOATS_AT_ONCE // model.dim, batches):
             vectors = (

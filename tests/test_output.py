@@ -47,6 +47,7 @@ def test_a_model_goes_down_a_pipe_and_between_a_shells_other_lines(model):
 @pytest.mark.parametrize(
     ("command", "reason"),
     [
+        ("embed m test.txt -output /dev/stdout", "starts with its length"),
         ("prepare -trainFile train.txt -output /dev/stdout", "not written from start to end"),
         (f"{TRAIN} -model n -checkpoint /dev/stdout", "read again"),
         (f"{TRAIN} -model /dev/stdout -saveEveryEpoch 1", "many times"),
