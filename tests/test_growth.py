@@ -127,10 +127,12 @@ def test_batches_change_no_result(device, monkeypatch):
     np.testing.assert_equal(results(), whole)
 
 
-def test_a_message_counts_lines_from_the_start_of_the_list(small_batches):
-    Path("m.tsv").write_text("a\t1\n")
-    with pytest.raises(embedgpu.DataError, match="line 5001"):
-        embedgpu.load("m.tsv", use_weight=True).embed(["a"] * 5000 + ["a:inf"])
+@pytest.mark.parametrize("labels", [None, [[]] * 5001], ids=["texts", "with labels"])
+def test_a_bad_weight_in_the_last_batch_costs_only_its_token(small_batches, caplog, labels):
+    Path("m.tsv").write_text("a\t1\nb\t-1\n")
+    vectors = embedgpu.load("m.tsv", use_weight=True).embed(["a"] * 5000 + ["a:inf b"], labels=labels)
+    assert vectors.ravel().tolist() == [1] * 5000 + [-1]
+    assert "'a:inf' count as unknown words" in caplog.text
 
 
 def test_a_huge_vocab_size_is_refused_and_a_large_one_is_only_a_limit():
