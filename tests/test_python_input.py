@@ -41,6 +41,14 @@ def test_zeros_and_ones_with_two_meanings_are_refused_with_a_cure_for_each(label
     assert embedgpu.train(["a", "b"], labels=[set(row) for row in labels], **SERIAL).labels == (0, 1)
 
 
+def test_a_dense_matrix_of_ratings_gets_a_warning_whose_cure_works(caplog):
+    assert set(embedgpu.train(TEXTS, labels=5 * ONE_HOT, **SERIAL).labels) == {0, 5}
+    assert "pass scipy.sparse.csr_array(labels)" in caplog.text
+    caplog.clear()
+    assert embedgpu.train(TEXTS, labels=sparse.csr_array(5 * ONE_HOT), **SERIAL).labels == (0, 1, 2)
+    assert not caplog.text
+
+
 def test_rows_of_integer_labels_stay_rows():
     model = embedgpu.train(labels=np.array([[0, 1, 2], [3, 1, 0]]), train_mode=1, **SERIAL)
     assert model.labels == (0, 1, 2, 3)
@@ -118,6 +126,18 @@ def test_candidates_that_name_labels_are_ranked_as_those_labels(device, names, l
     assert "candidates" not in caplog.text
     assert model.predict("a", 1, candidates=["nothing", names[0]]).indices.tolist() == [[1]]
     assert "1 of 2 candidates, first 'nothing'" in caplog.text
+
+
+@pytest.mark.parametrize("train", [embedgpu.train, embedgpu.supervised])
+@pytest.mark.parametrize(
+    "names", [[True, False], [1.5, 2.5], np.float32([1, 2]), pd.to_datetime(["2020-01-01", "2021-01-01"])], ids=str
+)
+def test_a_label_is_named_as_it_was_given(train, names):
+    model = train(["a", "b"] * 20, labels=list(names) * 20, **SERIAL)
+    found = model.predict(["a", "b"], candidates=names[::-1])
+    assert found.indices.tolist() == [[1, 0], [0, 1]]
+    np.testing.assert_allclose(found.scores, model.predict(["a", "b"]).scores, rtol=1e-6)
+    np.testing.assert_array_equal(model.word_vectors(names), model.word_vectors(model.labels))
 
 
 def test_labels_from_a_file_may_be_named_without_their_prefix(caplog):

@@ -1,5 +1,6 @@
 """What Python programs pass as texts and labels: lists, arrays, columns and matrices, with gaps in them."""
 
+import logging
 import numbers
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
@@ -9,6 +10,8 @@ import numpy as np
 
 from embedgpu.errors import DataError
 from embedgpu.specs import FLOAT32_MAX
+
+log = logging.getLogger("embedgpu.data")
 
 
 def column(values: Any, name: str) -> Iterable[Any]:
@@ -42,8 +45,8 @@ def encoded(text: Any) -> bytes:
 
 
 def spelled(value: Any) -> bytes:
-    """A text's bytes, where an integer, which can name a label, is its digits."""
-    return b"%d" % value if isinstance(value, int | np.integer) else encoded(value)
+    """A text's bytes. A number, a truth value or a date is spelled as the label that training makes of it."""
+    return encoded(value if isinstance(value, Iterable) or is_missing(value) else str(_as_label(value)))
 
 
 class Items(NamedTuple):
@@ -66,6 +69,11 @@ class Items(NamedTuple):
         cells = np.asarray(cells) if is_dense else list(cells)
         if _is_indicator(cells, known_labels):
             return cls([np.flatnonzero(row).tolist() for row in cells], [])
+        if is_dense and cells.dtype.kind in "iuf" and ((cells == 0).sum(axis=1) > 1).any():
+            log.warning(
+                "labels is read as rows of labels, although a row repeats the label 0. "
+                "If its columns are the labels and its values their weights, pass scipy.sparse.csr_array(labels)"
+            )
         return cls._of_cells(cells)
 
     @classmethod
@@ -111,6 +119,11 @@ def _is_label(value: Any) -> bool:
     return len(value) > 0 if isinstance(value, str | bytes) else not is_missing(value)
 
 
+def _as_label(value: Any) -> Any:
+    """A column of integers with a gap in it arrives as floats."""
+    return int(value) if isinstance(value, float | np.floating) and value.is_integer() else value
+
+
 def _weighted_labels(cell: Mapping[Any, Any], row: int) -> dict[Any, float]:
     """As in a sparse matrix, a weight of 0 means that the label is absent."""
     for label, weight in cell.items():
@@ -122,9 +135,4 @@ def _weighted_labels(cell: Mapping[Any, Any], row: int) -> dict[Any, float]:
 def _labels_in(cell: Any) -> list[Any]:
     several = not isinstance(cell, str | bytes) and isinstance(cell, Iterable) and cell is not np.ma.masked
     values = (sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell) if several else [cell]
-    # A column of integers with a gap in it arrives as floats.
-    return [
-        int(each) if isinstance(each, float | np.floating) and each.is_integer() else each
-        for each in values
-        if _is_label(each)
-    ]
+    return [_as_label(each) for each in values if _is_label(each)]
