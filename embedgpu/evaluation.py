@@ -1,9 +1,11 @@
 """Testing a model: the rank of each example's answer among the candidates."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -104,6 +106,7 @@ def evaluate_pairs(
     mode, k = model.settings.train_mode, request.k
     passes = _Passes.of(mode, corpus, inputs, answers, candidates, request)
     better, tied = np.zeros((2, corpus.lines), np.int64)
+    written = 0  # Examples. The CPU may take over from a failing GPU, and a pipe cannot take them back.
 
     def batches(ranker: Ranker, listed: int, withheld: Withheld) -> Iterator[Ranking]:
         """Listings are written as they come, so the ranks are noted in passing."""
@@ -113,22 +116,26 @@ def evaluate_pairs(
             yield ranking
 
     @phase("ranking")
-    def rank(backend: Backend) -> dict[str, Any]:
+    def rank(backend: Backend, file: IO[bytes] | None) -> dict[str, Any]:
+        nonlocal written
         ranker, top_k = ranker_of(backend, model, candidates.bags, candidates.are_labels, as_probabilities=False), {}
         if request.top_k_metrics:
             truth = candidates.items(corpus, answers if mode else None).distinct()
             top_k = _top_k_metrics(model, ranker, inputs, candidates, truth, passes.top_k, k)
-        if not request.prediction_file or passes.listing is not passes.ranks:
+        if not file or passes.listing is not passes.ranks:
             deque(batches(ranker, 0, passes.ranks), maxlen=0)
-        if request.prediction_file:
+        if file:
             listings = batches(ranker, k, passes.listing)
-            text = prediction_text(model.dictionary, inputs, answers, candidates.bags, listings, k)
-            atomic.write_files({request.prediction_file: text})
+            texts = prediction_text(model.dictionary, inputs, answers, candidates.bags, listings, k)
+            for text in itertools.islice(texts, written, None):
+                file.write(text)
+                written += 1
         return top_k
 
     seconds = cpu_seconds(model, corpus.lines, candidates.size, len(corpus.tokens) + len(candidates.bags.tokens))
     seconds *= 1 + (passes.listing is not passes.ranks) + request.top_k_metrics
-    top_k = on_best_device(model.settings, seconds, rank)
+    with atomic.replacing(request.prediction_file) if request.prediction_file else contextlib.nullcontext() as file:
+        top_k = on_best_device(model.settings, seconds, lambda backend: rank(backend, file))
     ranks = 1 + better + np.random.default_rng(model.settings.seed).binomial(tied, 0.5)
     return dataclasses.replace(Metrics.of_ranks(ranks), **top_k), ranks
 

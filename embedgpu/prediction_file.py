@@ -10,6 +10,7 @@ from embedgpu.dictionary import BagSpeller, Dictionary
 def prediction_text(
     dictionary: Dictionary, inputs: Bags, answers: Bags, candidates: Bags, batches: Iterable[Ranking], k: int
 ) -> Iterator[bytes]:
+    """One piece for each example."""
     speller = BagSpeller(dictionary)
     spell_candidate = speller.cached(candidates)
     rows = (
@@ -22,5 +23,5 @@ def prediction_text(
         entries = [(score, b"--", spell_candidate(index)) for score, index in top if index >= 0]
         answer = speller.spell(answers, example)
         entries.insert(sum(score >= answer_score for score, _, _ in entries), (answer_score, b"++", answer))
-        yield b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (example, speller.spell(inputs, example), answer)
-        yield b"".join(b"(%s) [%g]\t%s\n" % (mark, score, text) for score, mark, text in entries[:k]) + b"\n"
+        head = b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (example, speller.spell(inputs, example), answer)
+        yield head + b"".join(b"(%s) [%g]\t%s\n" % (mark, score, text) for score, mark, text in entries[:k]) + b"\n"

@@ -346,3 +346,9 @@ def test_the_real_starspace_scores_our_models_alike(cli, topics, flags):
         for name in ("ours", "theirs")
     ]
     np.testing.assert_allclose(*scores, rtol=1e-4)
+
+
+@pytest.mark.parametrize("text", ["a\t1\t2\n    \n\t3\t4\n\t\t\t\r\n", "2 2\na 1 2\n    \nb 3 4\n"])
+def test_a_text_model_may_have_lines_of_white_space(text):
+    Path("m").write_text(text)
+    assert embedgpu.load("m").lhs_table.tolist() == [[1, 2], [3, 4]]

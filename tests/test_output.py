@@ -11,7 +11,9 @@ import pytest
 from helpers import COMMAND, table
 
 import embedgpu
-from embedgpu import atomic
+from embedgpu import atomic, ranking
+from embedgpu.backends import choice
+from embedgpu.backends.cpu.backend import CpuBackend
 from embedgpu.formats import checkpoint, files
 
 TRAIN = "train -trainFile train.txt -dim 10 -epoch 3 -thread 1 -device cpu"
@@ -128,3 +130,23 @@ def test_a_failure_in_a_later_file_replaces_none():
     with pytest.raises(embedgpu.OutputError, match="Cannot write 'b': No space"):
         atomic.write_files({"a": [b"new"], "b": failing()})
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"a": "previous"}
+
+
+def test_a_gpu_that_fails_halfway_leaves_no_example_twice_in_a_stream(cli, model, monkeypatch):
+    class FailingGpu(CpuBackend):
+        batches = 0
+
+        def rank(self, *arguments):
+            self.batches += 1
+            if self.batches == 3:
+                raise embedgpu.DeviceError("it fell off the bus")
+            return super().rank(*arguments)
+
+    command = "test -model m -testFile test.txt -predictionFile /dev/stdout"
+    expected = cli(f"{command} -device cpu").out
+    monkeypatch.setattr(ranking, "_FLOATS_PER_BATCH", 1000)
+    monkeypatch.setattr(choice, "GPU_START_SECONDS", 0)
+    monkeypatch.setattr(choice, "open_backend", lambda device, *_: (CpuBackend if device == "cpu" else FailingGpu)(1))
+    result = cli(command)
+    assert "using the CPU: it fell off the bus" in result.err
+    assert result.out == expected

@@ -84,17 +84,14 @@ def _as_utf8(data: np.ndarray) -> np.ndarray:
 
 
 def _lines(data: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The start, stop and number of each line that is not empty."""
+    """The start, stop and number of each line that is not blank."""
     ends = rows.find_all(data, 0, _LF, threads)
     if not len(ends):
         ends = rows.find_all(data, 0, _CR, threads)
     starts, stops = np.append(0, ends + 1), np.append(ends, len(data))
-    short = np.flatnonzero(stops - starts < 3)  # The shortest row is a tab and a digit.
-    blank = [
-        line for line in short[stops[short] > starts[short]] if not data[starts[line] : stops[line]].tobytes().strip()
-    ]
     kept = stops > starts
-    kept[blank] = False
+    for line in np.flatnonzero(kept)[data[starts[kept]] <= _SPACE]:
+        kept[line] = bool(data[starts[line] : stops[line]].tobytes().strip())
     return starts[kept], stops[kept], np.flatnonzero(kept) + 1
 
 
