@@ -14,11 +14,11 @@ import embedgpu
 from benchmarks import zipf
 from benchmarks.harness import Bench, LoopTimer, Row, timed
 from benchmarks.quality import SEEDS
-from benchmarks.referee import word_similarity
+from benchmarks.referee import word_similarities
 from embedgpu.fasttext_options import command_specs
 
 _TOLERANCE = 0.01
-_WORD_FLOORS = {"wordsim353.tsv": 0.62, "simlex999.txt": 0.26}
+_WORD_FLOORS = (0.62, 0.26)  # WordSim-353 and SimLex-999.
 _THAI_FLOOR = 0.69
 _PEER = """
 import json, sys, fasttext
@@ -64,8 +64,7 @@ THAI_SUBWORDS: dict[str, dict[str, Any]] = {
 def _scores(job: Job, model: embedgpu.Model, data: Path) -> list[float]:
     if job.objective == "supervised":
         return [model.evaluate(data / job.folder / "test.txt", k=1, device="cpu").precision_at_k or 0]
-    rows, table = {word.encode(): row for row, word in enumerate(model.words)}, model.word_vectors(model.words)
-    return [word_similarity(data / "word_eval" / name, rows, table) for name in _WORD_FLOORS]
+    return word_similarities(data, model)
 
 
 def ours(job: Job, data: Path, device: str, seeds: tuple[int, ...] = SEEDS, **more: Any) -> Row:
@@ -76,7 +75,7 @@ def ours(job: Job, data: Path, device: str, seeds: tuple[int, ...] = SEEDS, **mo
         scores.append(_scores(job, model, data))
         seconds.append(timer.seconds)
     medians = [round(median(each), 4) for each in zip(*scores, strict=True)]
-    floors = [job.reference - _TOLERANCE] if job.objective == "supervised" else _WORD_FLOORS.values()
+    floors = [job.reference - _TOLERANCE] if job.objective == "supervised" else _WORD_FLOORS
     holds = all(score >= floor for score, floor in zip(medians, floors, strict=True))
     return {"job": job.name, "trainer": device, "loop_s": median(seconds), "scores": medians, "holds": holds}
 

@@ -4,6 +4,7 @@ Every item of a test line is the answer in turn, so two models differ by their w
 to the answer does not compete; any other tie counts against the model.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,10 +12,12 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse, stats
 
+import embedgpu
 from benchmarks.tasks import Task
 
 Bag = tuple[tuple[int, float], ...]
 _QUERIES_AT_ONCE = 1000
+WORD_RATINGS = ("wordsim353.tsv", "simlex999.txt")
 
 
 def word_similarity(ratings: Path, rows: Mapping[bytes, int], table: np.ndarray) -> float:
@@ -27,6 +30,12 @@ def word_similarity(ratings: Path, rows: Mapping[bytes, int], table: np.ndarray)
             ours.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
             theirs.append(float(rating))
     return float(stats.spearmanr(ours, theirs).statistic)
+
+
+def word_similarities(data: Path, model: embedgpu.Model) -> list[float]:
+    """On each of `WORD_RATINGS`."""
+    rows, table = {os.fsencode(word): row for row, word in enumerate(model.words)}, model.word_vectors(model.words)
+    return [word_similarity(data / "word_eval" / name, rows, table) for name in WORD_RATINGS]
 
 
 class Referee:
@@ -70,6 +79,9 @@ class Referee:
                 bag = self._bag(line)
                 words = tuple(feature for feature in bag if not self.is_label[feature[0]])
                 items = [(feature,) for feature in bag if self.is_label[feature[0]]]
+            if mode == 4:
+                yield from [(words + items[0], items[1], 1.0)] if len(items) > 1 else []
+                continue
             for place, item in enumerate(items if (words if mode == 0 else len(items) > 1) else []):
                 if mode == 3:
                     pair = words + item, items[(place + generator.integers(1, len(items))) % len(items)]
@@ -103,6 +115,11 @@ class Referee:
 
 def score_vectors(task: Task, data: Path, symbols: list[bytes], table: np.ndarray) -> float:
     return Referee(task, data, symbols, table).score()
+
+
+def score_model(task: Task, data: Path, model: embedgpu.Model) -> float:
+    symbols = [os.fsencode(str(symbol)) for symbol in (*model.words, *model.labels)]
+    return score_vectors(task, data, symbols, model.lhs_table[: len(symbols)])
 
 
 def score_file(task: Task, data: Path, path: Path) -> float:

@@ -1,0 +1,112 @@
+"""Draw further settings, and print each with its peer's score as a line for `settings.jsonl`."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import mean
+
+from benchmarks.sweep.derived import derive
+from benchmarks.sweep.setting import Setting
+
+Choices = Mapping[str, Sequence[object]]  # The empty flag stands for choices that are several flags.
+_STEP: Choices = {
+    "lr": (0.01, 0.05, 0.1, 0.2),
+    "adagrad": ("true", "false"),
+    "dim": (16, 48, 100),
+    "negSearchLimit": (5, 10, 30),
+    "": (
+        "-similarity cosine -maxNegSamples 3 -margin 0.05",
+        "-similarity cosine -maxNegSamples 10 -margin 0.2",
+        "-similarity dot -maxNegSamples 3 -margin 0.2",
+        "-similarity dot -maxNegSamples 50 -margin 0.05",
+        "-loss softmax -similarity dot -norm 1",
+        "-loss softmax -similarity dot -norm 10",
+    ),
+}
+_WINDOWS: Choices = {
+    "lr": (0.025, 0.05, 0.1, 0.25),
+    "dim": (32, 64),
+    "epoch": (1, 2),
+    "ws": (2, 5),
+    "neg": (2, 5, 10, 25),
+    "t": (1e-5, 1e-4, 1e-3),
+    "": ("-minn 0 -maxn 0", "-minn 0 -maxn 0", "-minn 4 -maxn 5 -bucket 200000"),
+}
+_SHORT: Choices = {**_STEP, "epoch": (5, 10, 20)}
+_LONG: Choices = {**_STEP, "epoch": (20, 50)}
+_DROPOUT: Choices = {**_SHORT, "dropoutLHS": (0, 0.2, 0.5), "dropoutRHS": (0.3, 0.8)}
+_NGRAMS: Choices = {**_SHORT, "ngrams": (2, 3), "bucket": (20_000, 200_000)}
+_DOCUMENTS = "-fileFormat labelDoc -minCount 5 -trainMode"
+# Each family has what its settings share, what is drawn, and how many settings it gets.
+_FAMILIES = (
+    (Setting("train", "wiki_docs", "hit@10", f"{_DOCUMENTS} 2", "basedoc.txt"), _DROPOUT, 4),
+    (Setting("train", "wiki_docs", "hit@10", f"{_DOCUMENTS} 3", "basedoc_tm3.txt"), _LONG, 3),
+    (Setting("train", "lastfm", "hit@50", "-label A -trainMode 3"), {**_STEP, "epoch": (100, 400)}, 3),
+    (Setting("train", "squad_dev", "hit@10", "-fileFormat labelDoc -trainMode 4", "basedoc.txt"), _SHORT, 3),
+    (Setting("train", "wiki_docs", "similarity", "-trainMode 5 -minCount 5 -epoch 1"), {**_STEP, "ws": (2, 5)}, 4),
+    (Setting("train", "digits", "hit@1", "-useWeight true"), _LONG, 3),
+    (Setting("train", "clinc150_weighted", "hit@1", "-useWeight true"), _SHORT, 4),
+    (Setting("train", "squad_dev", "hit@10", "-fileFormat labelDoc", "basedoc.txt"), _DROPOUT, 4),
+    (Setting("train", "clinc150", "hit@1", ""), _NGRAMS, 3),
+    (Setting("train", "ag_news_subset", "hit@1", ""), _NGRAMS, 2),
+    (Setting("skipgram", "wiki_docs", "similarity", ""), _WINDOWS, 6),
+    (Setting("cbow", "wiki_docs", "similarity", ""), _WINDOWS, 6),
+)
+
+
+def drawn(seed: int) -> list[Setting]:
+    generator, settings = random.Random(seed), []
+    for family, choices, count in _FAMILIES:
+        for _ in range(count):
+            words = [f"-{flag} {generator.choice(values)}".removeprefix("- ") for flag, values in choices.items()]
+            settings.append(family._replace(flags=" ".join([family.flags, *words]).strip()))
+    return settings
+
+
+def _peer_score(setting: Setting, data: Path, binary: Path) -> float:
+    """A run that diverges scores 0."""
+    with tempfile.TemporaryDirectory() as folder:
+        text, model = data / setting.data / "train.txt", Path(folder, "model.bin")
+        if setting.command == "train":  # One worker, and the thread that caps rows.
+            own = "-trainFile", text, "-model", model, "-thread", 2
+        else:  # With fewer than 10 threads, fastText leaves part of its initial weights at 0.
+            own = "-input", text, "-output", model.with_suffix(""), "-thread", 10
+        command = [binary, setting.command, *own, *setting.flags.split()]
+        run = subprocess.run(list(map(str, command)), capture_output=True, timeout=1800)
+        if run.returncode and b"NaN" not in run.stderr:
+            raise RuntimeError(f"{command} failed: {run.stderr[-2000:]!r}")
+        return setting.score(data, model)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.sweep.draw", description=__doc__)
+    parser.add_argument("data", type=Path)
+    peers = parser.add_mutually_exclusive_group(required=True)
+    peers.add_argument("--starspace", type=Path, help="its binary")
+    peers.add_argument("--fasttext", type=Path, help="its binary")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", type=int, default=2, help="of the peer, for each setting")
+    parser.add_argument("--at-once", type=int, default=1)
+    options = parser.parse_args()
+    derive(options.data)
+    settings = [each for each in drawn(options.seed) if (each.command == "train") == bool(options.starspace)]
+    with ProcessPoolExecutor(options.at_once) as pool:
+        binary = options.starspace or options.fasttext
+        runs = [
+            [pool.submit(_peer_score, each, options.data, binary) for _ in range(options.runs)] for each in settings
+        ]
+        for setting, own in zip(settings, runs, strict=True):
+            scores = [round(run.result(), 4) for run in own]
+            print(f"the peer's runs scored {scores}", file=sys.stderr)
+            line = setting._replace(peer=round(mean(scores), 4))._asdict()
+            print(json.dumps({name: value for name, value in line.items() if value is not None}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
