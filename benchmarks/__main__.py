@@ -11,6 +11,7 @@ from pathlib import Path
 import embedgpu
 from benchmarks import ceiling, commands, fasttext, parallel, pytorch, quality, scale, search
 from benchmarks.harness import EMBEDGPU, Bench, timed
+from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
 from embedgpu.parallel import available_cores
@@ -20,6 +21,9 @@ SUITES = {
     "starspace": quality.starspace_tasks,
     "fasttext": fasttext.quality,
     "fasttext_speed": fasttext.speed,
+    "sweep": sweep.hogwild,
+    "sweep_deterministic": sweep.deterministic,
+    "sweep_ranks": sweep.ranks,
     "subwords": fasttext.subwords,
     "deterministic": parallel.deterministic,
     "deterministic_speed": parallel.deterministic_speed,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.tasks import Task
 from embedgpu.parallel import available_cores
@@ -26,6 +26,7 @@ WITH_PEAK_MEMORY = (
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)",
 )
 Row = dict[str, Any]
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ def seconds_of(work: Callable[[], object], repeats: int = 3) -> float:
     return sorted(times)[repeats // 2]
 
 
-def in_processes(function: Callable[..., float], calls: Sequence[tuple[Any, ...]]) -> list[float]:
-    """Only after the timing is done, since it takes every core."""
+def in_processes(function: Callable[..., R], calls: Sequence[tuple[Any, ...]], at_once: int = 0) -> list[R]:
+    """Only after the timing is done, since by default it takes every core."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(available_cores(), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(at_once or available_cores(), multiprocessing.get_context("spawn")) as pool:
         return [future.result() for future in [pool.submit(function, *call) for call in calls]]

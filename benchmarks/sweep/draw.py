@@ -13,6 +13,7 @@ from statistics import mean
 
 from benchmarks.sweep.derived import derive
 from benchmarks.sweep.setting import Setting
+from embedgpu import ModelFileError
 
 Choices = Mapping[str, Sequence[object]]  # The empty flag stands for choices that are several flags.
 _STEP: Choices = {
@@ -70,7 +71,7 @@ def drawn(seed: int) -> list[Setting]:
 
 
 def _peer_score(setting: Setting, data: Path, binary: Path) -> float:
-    """A run that diverges scores 0."""
+    """A run that diverges scores 0, and its setting is left out: any model would beat it."""
     with tempfile.TemporaryDirectory() as folder:
         text, model = data / setting.data / "train.txt", Path(folder, "model.bin")
         if setting.command == "train":  # One worker, and the thread that caps rows.
@@ -81,7 +82,10 @@ def _peer_score(setting: Setting, data: Path, binary: Path) -> float:
         run = subprocess.run(list(map(str, command)), capture_output=True, timeout=1800)
         if run.returncode and b"NaN" not in run.stderr:
             raise RuntimeError(f"{command} failed: {run.stderr[-2000:]!r}")
-        return setting.score(data, model)
+        try:
+            return setting.score(data, model)
+        except ModelFileError:  # StarSpace saves NaN without a word.
+            return 0
 
 
 def main() -> None:
@@ -104,6 +108,8 @@ def main() -> None:
         for setting, own in zip(settings, runs, strict=True):
             scores = [round(run.result(), 4) for run in own]
             print(f"the peer's runs scored {scores}", file=sys.stderr)
+            if not all(scores):
+                continue
             line = setting._replace(peer=round(mean(scores), 4))._asdict()
             print(json.dumps({name: value for name, value in line.items() if value is not None}), flush=True)
 
