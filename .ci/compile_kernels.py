@@ -38,7 +38,7 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> 
         capability=capability, multiprocessors=56, shared_per_block=shared, shared_per_multiprocessor=shared + 1024,
         l2_bytes=4 << 20, nvrtc_version=nvrtc.getVersion(),
     )  # fmt: skip
-    census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, 20, 1, 1)
+    census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, ones, 20, 1, 1)
     lexicon = Lexicon.none()._replace(expanded=settings.get("maxn", 0), outputs=700)
     job = Job(
         make_settings(settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial, lexicon

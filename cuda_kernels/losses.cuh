@@ -9,6 +9,7 @@
 #define IGNORED __int_as_float(0xFF800000)
 enum Loss { HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL };
 constexpr float LEAST_CHANCE = 1e-6f;
+constexpr float SCORE_BUDGET = 2;
 
 struct Outcome {
     float loss;
@@ -75,15 +76,24 @@ __device__ inline float logistic_losses(Scores scores) {
     return team_sum(loss);
 }
 
-// The tile's negatives stand in for `wanted` of the example's own.
-__device__ inline float sampled_negatives(Scores scores, float wanted) {
+// The tile's negatives stand in for `wanted` of the example's own. fastText writes each push before it scores the next
+// negative, so pushes on an output that it draws many times grow weaker. At full force, the earlier ones would on
+// average have lowered that score by `relief`.
+__device__ inline float sampled_negatives(Scores scores, float wanted, float relief) {
     int usable = 0;
     scores.for_each([&](float score) { usable += score != IGNORED; });
     const float weight = wanted / max(1, team_sum(usable));
     sigmoids(scores);
     const float loss = weight * logistic_losses(scores);
-    scores.for_each([&](float& score) { score *= weight; });
+    scores.for_each([&](float& score) { score *= __fdividef(weight, 1 + relief * score); });
     return loss;
+}
+
+// The factor on a sum of steps that fastText takes one after another, if the whole sum would move scores so far. Each
+// step weakens the next, so a long sum grows only as its logarithm. It is never less than one step.
+__device__ inline float in_turn(float moved, int steps) {
+    const float excess = moved / SCORE_BUDGET;
+    return excess > 1 ? fmaxf(__fdividef(1 + __logf(excess), excess), __fdividef(1, steps)) : 1;
 }
 
 // In these two, the negatives are all the outputs. for_each_answer(visit) calls visit(score) in one lane.

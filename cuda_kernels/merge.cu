@@ -4,16 +4,17 @@
 #include "adagrad.cuh"
 #include "warp.cuh"
 
-// A row's state is four floats, of which the last two are Adagrad's sums.
+// A row's state is four floats, of which the last two are Adagrad's sums or fastText's running means.
 struct Replica {
     float* table;
     float* states;
     float* old_table;
     float* old_states;
     i64 width;
+    bool adagrad;
 };
 
-constexpr int EXTRAS = 4;  // After a row's change: those of its two sums, its squared length, and 0.
+constexpr int EXTRAS = 4;  // After a row's change: those of its two sums, its squared length, and 1.
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
@@ -32,7 +33,7 @@ extern "C" __global__ void gather(Replica replica, const i64* rows, i64 count, f
     const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
     float* change = changes + warp_index() * (width + EXTRAS);
     const float *now = replica.states + 4 * row + 2, *old = replica.old_states + 4 * row + 2;
-    const float weight = reach(old[0] + old[1], (now[0] - old[0]) + (now[1] - old[1]));
+    const float weight = replica.adagrad ? reach(old[0] + old[1], (now[0] - old[0]) + (now[1] - old[1])) : 1;
     float square = 0;
     for (int column = lane(); column < width; column += 32) {
         const i64 place = row * width + column;
@@ -41,7 +42,7 @@ extern "C" __global__ void gather(Replica replica, const i64* rows, i64 count, f
     }
     square = warp_sum(square);
     if (lane() < 2) change[width + lane()] = replica.states[state] - replica.old_states[state];
-    if (lane() == 2 || lane() == 3) change[width + lane()] = lane() == 2 ? square : 0;
+    if (lane() == 2 || lane() == 3) change[width + lane()] = lane() == 2 ? square : 1;
 }
 
 extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, const float* sums, const float* least,
@@ -54,8 +55,8 @@ extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, co
     for (int column = lane(); column < width; column += 32) together += change[column] * change[column];
     together = warp_sum(together);
     const float apart = change[width + 2], *old_sums = replica.old_states + 4 * row + 2;
-    const float factor = (together > apart ? fmaxf(least[warp_index()], apart / together) : 1) /
-                         reach(old_sums[0] + old_sums[1], change[width] + change[width + 1]);
+    float factor = together > apart ? fmaxf(least[warp_index()], apart / together) : 1;
+    if (replica.adagrad) factor /= reach(old_sums[0] + old_sums[1], change[width] + change[width + 1]);
     for (int column = lane(); column < width; column += 32) {
         now[column] = old[column] + factor * change[column];
         square += now[column] * now[column];
@@ -64,5 +65,6 @@ extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, co
     const bool is_long = row < capped_rows && square > max_norm * max_norm;
     const float shrinkage = is_long ? max_norm * fmaf(0, square, rsqrtf(square)) : 1;  // NaN after an overflow.
     for (int column = lane(); column < width; column += 32) old[column] = now[column] *= shrinkage;
-    if (lane() < 2) replica.states[state] = replica.old_states[state] += change[width + lane()];
+    const float among = replica.adagrad ? 1 : change[width + 3];  // Means are averaged over the processes.
+    if (lane() < 2) replica.states[state] = replica.old_states[state] += change[width + lane()] / among;
 }

@@ -11,6 +11,7 @@ struct Rule {
     float length_power;
     float margin;
     float negatives_per_answer;
+    float repeats;
     int max_violators;
     float max_norm;
     u32 drop_lhs;
@@ -18,6 +19,7 @@ struct Rule {
     double start_rate;
     double rate_drop;
     bool learns;
+    float score_budget;
 };
 
 constexpr bool FASTTEXT = OBJECTIVE != int(STARSPACE);
@@ -28,6 +30,7 @@ constexpr int FIRST_NEGATIVE = 2 * TILE;
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
 constexpr float NO_CAP = 3e38f;
 constexpr float SMALLEST_PUSH = 1e-8f;
+constexpr float FEWEST_REMEMBERED = 16;
 
 // In shared memory if it fits, otherwise in global memory. Odd pitches spread rows over the banks.
 struct Tile {
@@ -40,7 +43,6 @@ struct Tile {
     float weights[TILE];
 #if OBJECTIVE
     float shares[TILE];              // The part of its gradient that each feature of a left side takes.
-    float curvatures[2][TILE];       // Of each example's loss, along the rows of each side.
     float own_pulls[TILE][ANSWERS];  // On each of its sampled answers.
 #endif
 };
@@ -184,10 +186,11 @@ __device__ inline void add_negatives(Vector& sum, const Tile& tile, int example,
 
 #if OBJECTIVE
 // fastText scores each feature of the right side as an answer of its own. Leaves the example's gradient in the
-// place of that side's vector, and its curvatures.
+// place of that side's vector, with its energy.
 __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
-                                    int example, bool exists, bool usable) {
+                                    float rate, int example, bool exists, bool usable) {
     const Scores scores = {tile.pulls[example], usable};
+    const float left_square = tile.energies[example] * DIM;
     const Bag bag = usable ? tile.bags[TILE + example] : Bag{};
     const auto for_each_answer = [&](auto visit) {
         for_each_feature(sampler, bag, 0, false, [&](Entry mine, int) {
@@ -204,9 +207,9 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     };
     Vector gradient;
     float loss = 0;
+    int answers = 0;
     if (LOSS == NEGATIVE_SAMPLING) {
         const Vector left = tile_vector(tile, example);
-        int answers = 0;
         for_each_answer([&](int row) {
             Vector answer;
             if (row >= 0)
@@ -217,59 +220,46 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
             if (team_lane() == 0) tile.own_pulls[example][answers] = pull;
             loss += logistic_loss(pull), ++answers;
         });
-        loss += sampled_negatives(scores, rule.negatives_per_answer * answers);
+        loss += sampled_negatives(scores, rule.negatives_per_answer * answers, rule.repeats * rate * left_square / 2);
     } else {
+        for_each_answer([&](int row) { answers += row >= 0; });
         loss =
             LOSS == SOFTMAX ? full_softmax(scores, for_each_answer_score) : one_vs_all(scores, for_each_answer_score);
     }
     __syncwarp();
     add_negatives(gradient, tile, example, usable);
-    const float square = gradient.dot(gradient), left_square = tile.energies[example] * DIM;
+    const float square = gradient.dot(gradient);
+    float error = 0;
+    scores.for_each([&](float pull) { error += fabsf(pull); });
+    error = team_sum(error);
     if (exists)
         for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
-    // One-vs-all starts out wrong about every output alike, so its gradient is many equal terms, not one.
-    float alike = 1;
-    if (LOSS == ONE_VS_ALL) {
-        float error = 0;
-        int answers = 0;
-        scores.for_each([&](float pull) { error += fabsf(pull), answers += pull < 0; });
-        alike = fmaxf(1, team_sum(error) / max(1, 2 * team_sum(answers)));
-    }
     if (exists && team_lane() == 0) {
-        tile.curvatures[0][example] = square / alike;
-        tile.curvatures[1][example] = usable ? fminf(loss, alike) * left_square : 0;
+        if (OBJECTIVE == int(SKIPGRAM)) tile.shares[example] *= in_turn(rate * square / (error + answers), answers);
+        // An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
+        tile.energies[TILE + example] = square / fmaxf(1, error / max(1, 2 * answers)) * (1.f / DIM);
     }
     return {loss + 0 * (square + left_square), float(usable)};
 }
-
-// The factor on the allowance of each side's hot rows.
-__device__ inline float2 slacks(const Tile& tile, float rate) {
-    float usable = 0, left = 0, right = 0;
-    for (int example = team_lane(); example < TILE; example += LANES)
-        usable += tile.answer_pulls[example], left += tile.curvatures[0][example], right += tile.curvatures[1][example];
-    usable = team_sum(usable);
-    return {usable / (rate * team_sum(left) + 1e-20f), usable / (rate * team_sum(right) + 1e-20f)};
-}
 #else
-__device__ inline Outcome take_loss(const Sampler&, const Weights&, const Rule& rule, Tile& tile, int example, bool,
-                                    bool usable) {
+__device__ inline Outcome take_loss(const Sampler&, const Weights&, const Rule& rule, Tile& tile, float, int example,
+                                    bool, bool usable) {
     const float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
     const Scores scores = {tile.pulls[example], usable};
     const Outcome outcome =
         LOSS == SOFTMAX ? softmax(answer, scores) : hinge(answer, scores, rule.margin, rule.max_violators);
     return {outcome.loss + 0 * answer, outcome.answer_pull};  // A NaN violates no margin, but must show.
 }
-
-__device__ inline float2 slacks(const Tile&, float) { return {1, 1}; }
 #endif
 
 // Turns scores into coefficients. Returns this warp's share of the tile's loss, in its first lane.
-__device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile) {
+__device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
+                                      float rate) {
     float loss = 0;
     for_each_by_team(team_index(), TILE, [&](int example, bool exists) {
         const bool usable =
             exists && tile.bags[example].size && tile.bags[TILE + example].size && tile.weights[example] != 0;
-        const Outcome outcome = take_loss(sampler, weights, rule, tile, example, exists, usable);
+        const Outcome outcome = take_loss(sampler, weights, rule, tile, rate, example, exists, usable);
         if (!exists || team_lane()) return;
         tile.answer_pulls[example] = outcome.answer_pull;
         if (usable) loss += tile.weights[example] * outcome.loss;
@@ -282,14 +272,15 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
 struct Direction {
     Vector vector;
     float factor = 0;  // 0 if they stay.
-    float energy = 0;  // What Adagrad adds to their sums.
+    float energy = 0;  // What Adagrad adds to their sums. For fastText, how far a whole step moves scores, over DIM.
 };
 
 __device__ inline Direction left_direction(const Tile& tile, int example, bool exists) {
     const float answer_pull = exists ? tile.answer_pulls[example] : 0;
     if (!__any_sync(WHOLE_WARP, answer_pull != 0)) return {};
 #if OBJECTIVE
-    return {tile_vector(tile, TILE + example), answer_pull * tile.weights[example] * tile.shares[example]};
+    const float factor = answer_pull * tile.weights[example] * tile.shares[example];
+    return {tile_vector(tile, TILE + example), factor, tile.energies[TILE + example]};
 #else
     Vector gradient;
     add_tile_vector(gradient, answer_pull, tile, TILE + example);
@@ -306,20 +297,25 @@ __device__ inline Direction right_direction(const Tile& tile, int example, bool 
 // All pushes on a negative as one, or in the serial mode those of a single example.
 __device__ inline Direction negative_direction(const Tile& tile, int j, bool exists, int only, float rate) {
     Direction direction;
+    float sum = 0;
+    int count = 0;
     const auto pushes = [&](int example) {
         return exists && (!SERIAL || example == only) && tile.answer_pulls[example] != 0 &&
                rate * fabsf(tile.pulls[example][j]) > SMALLEST_PUSH;
     };
     for_each_passing<TILE>(pushes, [&](int example) {
-        add_tile_vector(direction.vector, tile.weights[example] * tile.pulls[example][j], tile, example);
-        direction.energy += tile.energies[example];
-        direction.factor = 1;
+        const float push = tile.weights[example] * tile.pulls[example][j];
+        add_tile_vector(direction.vector, push, tile, example);
+        direction.energy += (FASTTEXT ? fabsf(push) : 1) * tile.energies[example];
+        direction.factor = 1, sum += push, ++count;
     });
+    if (LOSS == NEGATIVE_SAMPLING)
+        direction.factor *= in_turn(rate * direction.vector.dot(direction.vector) / sum, count);
     return direction;
 }
 
 __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, const Rule& rule, const Tile& tile,
-                                int index, const Direction& direction, float rate, float2 slack, u32* touched_count) {
+                                int index, const Direction& direction, float rate, u32* touched_count) {
     if (!__any_sync(WHOLE_WARP, direction.factor != 0)) return;
     const Bag bag = direction.factor != 0 ? tile.bags[index] : Bag{};
     const int side = index >= TILE;
@@ -333,22 +329,28 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
         answers += __popc(kept);
 #endif
         const i64 row = first_row + max(entry.row, 0);
-        const float2 damping = __ldg(&row_state(weights, row).damping);
+        const float2 traffic = __ldg(&row_state(weights, row).traffic);
+        const float stands_for = traffic.y;
+        float crowd = traffic.x;
         // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
-        if (feature_bits(~bag.dropout_key, place) * 0x1p-32f > damping.y) entry = {};
+        if (feature_bits(~bag.dropout_key, place) * 0x1p-32f * stands_for > 1) entry = {};
         if (DETERMINISTIC && entry.row >= 0) mark_touched(weights, row, touched_count);
-        entry.factor *= -rate * direction.factor * fminf(1, damping.x * (side ? slack.y : slack.x));
-        if (ADAGRAD)
-            entry.factor *= adagrad_factor(weights, row, side, __fdividef(direction.energy, damping.y), entry.row >= 0);
+        entry.factor *= -rate * direction.factor;
+        if (FASTTEXT && crowd > 0 && entry.row >= 0) {
+            const float moved = fabsf(entry.factor) * direction.energy * DIM;
+            const float share = stands_for / (2 * crowd + FEWEST_REMEMBERED);
+            crowd *= __fdividef(remember(weights, row, side, moved, share), rule.score_budget);
+        }
+        entry.factor *= __fdividef(stands_for, fmaxf(1, crowd));
+        if (ADAGRAD) entry.factor *= adagrad_factor(weights, row, side, direction.energy * stands_for, entry.row >= 0);
         scatter(weights, first_row, entry, direction.vector);
     });
 }
 
 __device__ inline void update(const Sampler& sampler, const Weights& weights, const Rule& rule, const Tile& tile,
                               float rate, u32* touched_count) {
-    const float2 slack = slacks(tile, rate);
     const auto step = [&](int index, const Direction& direction) {
-        step_bag(sampler, weights, rule, tile, index, direction, rate, slack, touched_count);
+        step_bag(sampler, weights, rule, tile, index, direction, rate, touched_count);
     };
     if (SERIAL) {  // One team, in StarSpace's order.
         if (threadIdx.x >= 32) return;

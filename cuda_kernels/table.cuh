@@ -6,8 +6,8 @@
 
 // All that an update needs besides the row itself, in one sector of memory.
 struct __align__(16) RowState {
-    float2 damping;    // The factor on an update, and the chance that it is written at all.
-    float squares[2];  // Adagrad's sum for each side.
+    float2 traffic;    // Its `Job.crowding`, and how many updates each one that is written stands for.
+    float squares[2];  // For each side, Adagrad's sum or fastText's running mean.
 };
 
 // Rows are numbered through both tables.
@@ -25,7 +25,7 @@ struct Weights {
     int* touched;  // Those rows.
 };
 
-constexpr int SUMS_PER_ROW = 4 * CHUNKS + 4;  // Each component of all chunks in turn, then Adagrad's two.
+constexpr int SUMS_PER_ROW = 4 * CHUNKS + 4;  // Each component of all chunks in turn, then the two `squares`.
 constexpr float FIXED_POINT_UNIT = 0x1p36f;
 
 __device__ inline void add_fixed(u64* sum, float value) {
@@ -86,6 +86,19 @@ __device__ inline float adagrad_factor(const Weights& weights, i64 row, int side
     }
     return rsqrtf(before + energy + ADAGRAD_EPSILON);
 #endif
+}
+
+// Moves one of a row's running means a share of the way to `value`, and returns the new mean.
+__device__ inline float remember(const Weights& weights, i64 row, int side, float value, float share) {
+    float* mean = row_state(weights, row).squares + side;
+    float before = __ldcg(mean);
+    if (before < 0) *mean = before = 0;  // A burst of writes that all saw the same mean has overshot.
+    const float change = share * (value - before);
+    if (DETERMINISTIC)
+        add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, change);
+    else
+        atomicAdd(mean, change);
+    return before + change;
 }
 
 // Adds a multiple of `direction` to the row of each of the team's entries.

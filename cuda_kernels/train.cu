@@ -25,12 +25,13 @@ __device__ inline void sweep(const Weights& weights, float max_norm, u32 first, 
 }
 
 // From a tile's bags to its coefficients. Returns what `differentiate` does.
-__device__ inline float assess(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile) {
+__device__ inline float assess(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
+                               float rate) {
     project(sampler, weights, rule, tile);
     __syncthreads();
     score(tile);
     __syncthreads();
-    return differentiate(sampler, weights, rule, tile);
+    return differentiate(sampler, weights, rule, tile, rate);
 }
 
 __device__ inline void hogwild(const Sampler& sampler, const Weights& weights, const Rule& rule, const Launch& launch,
@@ -53,7 +54,7 @@ __device__ inline void hogwild(const Sampler& sampler, const Weights& weights, c
         }
         __syncthreads();
         if (leader) place = locate_tile(sampler, number = next);
-        const float loss = assess(sampler, weights, rule, tile);
+        const float loss = assess(sampler, weights, rule, tile, rate);
         if (threadIdx.x % 32 == 0 && loss != 0) atomicAdd(&tile_loss, loss);
         __syncthreads();
         if (leader) atomicAdd(launch.losses + (epoch - launch.first_epoch), double(tile_loss)), tile_loss = 0;
@@ -94,12 +95,13 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
         u32* touched = launch.counters + (odd ? TOUCHED_BY_ODD_WAVES : TOUCHED);
         if (leader) both[!odd].start_at(sampler, both[odd].stop, launch.stop);
         if (number < both[odd].stop) {
-            const float loss = assess(sampler, weights, rule, tile);
+            const float rate = rule.start_rate - number * rule.rate_drop;
+            const float loss = assess(sampler, weights, rule, tile, rate);
             if (threadIdx.x % 32 == 0 && loss != 0) atomicAdd(&tile_loss, rint(loss * LOSS_GRID) / LOSS_GRID);
             __syncthreads();
             if (leader)
                 atomicAdd(launch.losses + (both[odd].place.epoch - launch.first_epoch), tile_loss), tile_loss = 0;
-            if (rule.learns) update(sampler, weights, rule, tile, rule.start_rate - number * rule.rate_drop, touched);
+            if (rule.learns) update(sampler, weights, rule, tile, rate, touched);
         }
         meeting.arrive();
         prepare(both[!odd]);

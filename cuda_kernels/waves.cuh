@@ -46,7 +46,8 @@ __device__ inline void commit(const Weights& weights, float max_norm, u32 count)
         u64* sums = weights.sums + row * SUMS_PER_ROW;
         Vector vector;
         float2 *squares = reinterpret_cast<float2*>(row_state(weights, row).squares), before = {}, added = {};
-        if (ADAGRAD && row >= 0) {
+        constexpr bool HAS_SQUARES = ADAGRAD || OBJECTIVE;
+        if (HAS_SQUARES && row >= 0) {
             before = __ldcg(squares);
             added = {as_float(__ldcg(sums + 4 * CHUNKS)), as_float(__ldcg(sums + 4 * CHUNKS + 1))};
         }
@@ -59,14 +60,17 @@ __device__ inline void commit(const Weights& weights, float max_norm, u32 count)
                 return value;
             });
         const float factor = shrinkage(vector.dot(vector), max_norm);
-        __syncwarp();  // All lanes have read Adagrad's sums.
+        __syncwarp();  // All lanes have read the squares.
         if (row < 0) continue;
         for_my_chunks([&](int slot, int chunk) {
             *chunk_address(weights, row, chunk) = (row < weights.rows ? factor : 1) * vector.chunks[slot];
             for (int component = 0; component < 4; ++component) sums[component * CHUNKS + chunk] = 0;
         });
         if (team_lane()) continue;
-        if (ADAGRAD) *squares = {before.x + added.x, before.y + added.y}, sums[4 * CHUNKS] = sums[4 * CHUNKS + 1] = 0;
+        if (HAS_SQUARES) {
+            *squares = {fmaxf(0, before.x + added.x), fmaxf(0, before.y + added.y)};
+            sums[4 * CHUNKS] = sums[4 * CHUNKS + 1] = 0;
+        }
         weights.marks[row] = 0;
     }
 }

@@ -23,17 +23,23 @@ class ModelData:
     dictionary: Dictionary
     tables: Tables  # A row for each symbol, then `settings.ngram_rows` more.
     history: list[Epoch] = field(default_factory=list)  # Of the latest training run.
+    is_untrained: bool = False  # It was made with the weights of `draw_weights`.
 
     @classmethod
     def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
         rows, outputs = len(dictionary) + settings.ngram_rows, dictionary.word_count * settings.is_unsupervised
         if rows + outputs > INT32_MAX:
             raise SettingsError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
-        with phase("drawing initial weights"):
-            tables = Tables.random(rows, settings, outputs)
-        if settings.is_fasttext:  # Labels are its outputs.
-            tables.lhs[dictionary.word_count : len(dictionary)] = 0
-        return cls(settings, dictionary, tables)
+        model = cls(settings, dictionary, Tables.zeros(rows, settings, outputs), is_untrained=True)
+        model.draw_weights()
+        return model
+
+    @phase("drawing initial weights")
+    def draw_weights(self) -> None:
+        """Fill tables that hold zeros."""
+        self.tables.draw(self.settings)
+        if self.settings.is_fasttext:  # Labels are its outputs.
+            self.tables.lhs[self.dictionary.word_count : len(self.dictionary)] = 0
 
     @property
     def has_subwords(self) -> bool:
@@ -92,7 +98,7 @@ class ModelData:
         model, dim = ModelData.untrained(self.settings, dictionary), self.settings.dim
         rows = np.append(new_ids, np.arange(len(dictionary), model.tables.rows))
         model.tables.storage[:, rows, :dim] = self.tables.storage[:, :, :dim]
-        return model
+        return replace(model, is_untrained=False)
 
     def name_of(self, row: int) -> str | int:
         """A symbol as it was given: a label that came from memory has no prefix."""

@@ -53,9 +53,13 @@ class Tables:
 
     @classmethod
     def random(cls, rows: int, settings: Settings, outputs: int = 0) -> "Tables":
-        """Weights that depend on the seed and not on the thread count. The outputs are 0."""
         tables = cls.zeros(rows, settings, outputs)
-        every_row = tables.rows_of_both[: len(tables.storage) * rows, : settings.dim]
+        tables.draw(settings)
+        return tables
+
+    def draw(self, settings: Settings) -> None:
+        """Fill all rows but the outputs with weights that depend on the seed, and not on the thread count."""
+        every_row = self.rows_of_both[: len(self.storage) * self.rows, : settings.dim]
 
         def fill(part: slice) -> None:
             generator = np.random.Generator(np.random.SFC64([settings.seed, part.start]))
@@ -68,7 +72,6 @@ class Tables:
                 np.multiply(values, scale, out=every_row[part])
 
         for_each(fill, chunks(len(every_row), _CHUNK // settings.dim), usable_threads(settings.thread))
-        return tables
 
     def extended(self, rows: int, settings: Settings) -> "Tables":
         """A copy laid out for training. Rows, or a whole side, that these tables lack are random."""

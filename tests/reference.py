@@ -75,42 +75,53 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def in_turn(total, force, steps, rate):
+    """A sum of steps, shortened for having been taken one after another."""
+    excess = max(1, rate * (total @ total) / force / 2)
+    return total * max((1 + np.log(excess)) / excess, 1 / steps)
+
+
 class FastTextTrainer:
     """fastText's losses and plain SGD, for examples that all read the table before any writes it. Bags are rows."""
 
-    def __init__(self, tables, settings):
+    def __init__(self, tables, settings, repeats, serial):
         self.settings, self.table = settings, tables.rows_of_both[:, : settings.dim].astype(float)
+        self.repeats, self.serial = repeats, serial
 
-    def _pulls(self, hidden, answers, negatives):
-        """The loss, and its derivative by the score of each (row, coefficient)."""
+    def _pulls(self, hidden, answers, negatives, rate):
+        """The loss, and its derivatives by the scores of the answers and of the negatives, which may include them."""
         scores, own = self.table[negatives] @ hidden, self.table[answers] @ hidden
+        truth = np.equal.outer(negatives, answers).sum(axis=1)
         if self.settings.loss == "softmax":
             log_mass = np.logaddexp.reduce(scores)
-            pulls = [*zip(negatives, len(answers) * np.exp(scores - log_mass), strict=True)]
-            return (log_mass - own).sum(), pulls + [(row, -1) for row in answers]
+            return (log_mass - own).sum(), 0 * own, len(answers) * np.exp(scores - log_mass) - truth
         if self.settings.loss == "ova":
-            truth = np.isin(negatives, answers)
-            return np.logaddexp(0, np.where(truth, -scores, scores)).sum(), [
-                *zip(negatives, sigmoid(scores) - truth, strict=True)
-            ]
-        rivals = [(row, score) for row, score in zip(negatives, scores, strict=True) if [row] != answers]
-        weight = self.settings.neg_search_limit * len(answers) / max(1, len(rivals))
-        loss = np.logaddexp(0, -own).sum() + weight * sum(np.logaddexp(0, score) for _, score in rivals)
-        return loss, [
-            *zip(answers, sigmoid(own) - 1, strict=True),
-            *((row, weight * sigmoid(score)) for row, score in rivals),
-        ]
+            return np.logaddexp(0, np.where(truth, -scores, scores)).sum(), 0 * own, sigmoid(scores) - (truth > 0)
+        is_rival = np.array([[row] != answers for row in negatives])
+        weights = is_rival * self.settings.neg_search_limit * len(answers) / max(1, is_rival.sum())
+        loss = np.logaddexp(0, -own).sum() + weights @ np.logaddexp(0, scores)
+        relief = self.repeats / 2 * rate * hidden @ hidden
+        return loss, sigmoid(own) - 1, weights / (1 / sigmoid(scores) + relief)
 
     def batch(self, pairs, negatives, rate):
         total, change = 0.0, np.zeros_like(self.table)
+        is_sampled, pushes = self.settings.loss == "ns", [[] for _ in negatives]
         for inputs, answers in pairs:
             if inputs and answers:
                 hidden = self.table[inputs].mean(axis=0)
-                loss, pulls = self._pulls(hidden, answers, negatives)
+                loss, on_answers, on_negatives = self._pulls(hidden, answers, negatives, rate)
                 total += loss
-                gradient = sum(pull * self.table[row] for row, pull in pulls)
+                gradient = on_answers @ self.table[answers] + on_negatives @ self.table[negatives]
+                if self.settings.objective == "skipgram":
+                    gradient = in_turn(gradient, np.abs(on_negatives).sum() + len(answers), len(answers), rate)
                 np.add.at(change, inputs, gradient / (len(inputs) if self.settings.objective == "supervised" else 1))
-                for row, pull in pulls:
-                    change[row] += pull * hidden
+                np.add.at(change, answers, np.outer(on_answers, hidden))
+                for place in np.flatnonzero(rate * np.abs(on_negatives) > 1e-8):
+                    pushes[place].append((on_negatives[place], hidden))
+        for row, own in zip(negatives, pushes, strict=True):
+            push = sum(force * hidden for force, hidden in own)
+            if own and is_sampled and not self.serial:
+                push = in_turn(push, sum(force for force, _ in own), len(own), rate)
+            change[row] += push
         self.table -= rate * change
         return total

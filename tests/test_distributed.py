@@ -110,12 +110,6 @@ json.dump([tiles, merged_after], open(f"{rank}.json", "w"))
 
 
 @needs_mpi
-def test_a_first_round_that_is_in_flight_all_at_once_is_not_cut_up(device):
-    result = ranks(2, f"{TRAIN} -device {device} -epoch 32 -deterministic 1 -verbose 1")
-    assert "embedgpu: 128 merges of" in result.stderr
-
-
-@needs_mpi
 @pytest.mark.parametrize("count", [2, 4])
 def test_ranks_train_one_model_and_one_of_them_reports(cli, device, count):
     result = ranks(count, f"{TRAIN} -device {device} -minCount 120 -validationFile test.txt")

@@ -72,7 +72,7 @@ def test_the_same_bytes_at_any_thread_count_and_pace(cli, device, monkeypatch, r
 
 def test_a_deterministic_run_is_wide_and_learns(cli, device):
     err = cli(f"{TRAIN} -epoch 40 -deterministic 1 -device {device} -debug 1").err
-    assert re.search(r"1,[45]\d\d examples in flight", err)
+    assert re.search(r" [34]\d\d examples in flight", err)
     assert metrics_of(cli("test -testFile test.txt -model m.bin").out)["hit@1"] > 0.9
 
 

@@ -156,8 +156,28 @@ def test_a_wave_of_one_tile_is_the_parallel_step(backend, mode):
 
 
 class Undamped(OneTileAtATime):
-    def damping(self, stale, tile_size):
-        return np.full(len(self.profile.rows), self.undamped, np.float32)
+    def crowding(self, stale, tile_size):
+        return np.zeros(len(self.profile.rows))
+
+
+def assert_matches_fasttext_reference(backend, objective, text, way, options):
+    dim, rate, epochs = options["dim"], options["lr"], options["epoch"]
+    model, corpus = read(text, **settings_for(objective, options | {"deterministic": way == "waves"}))
+    rows = model.tables.rows_of_both[:, :dim]
+    rows[:] = np.random.default_rng(0).normal(0, dim**-0.25, rows.shape)
+    job = plan_job(model, corpus, serial=way == "serial")
+    expected = reference.FastTextTrainer(model.tables, model.settings, job.repeats, job.serial)
+    job = job if job.serial else Undamped(**vars(job))
+    start, trainer = expected.table.copy(), Trainer(job, backend.engine(job, model.tables))
+    tiles, losses = epochs * trainer.tiles, np.zeros(epochs)
+    for number in range(tiles):
+        pairs, negatives = fasttext_tile_of(trainer.sampler, number, model.tables.rhs_offset)
+        losses[number // trainer.tiles] += expected.batch(pairs, negatives, rate * (1 - number / tiles))
+    np.testing.assert_allclose(trainer.train(0, tiles), losses, rtol=1e-3)
+    trainer.engine.write_back()
+    trainer.close()
+    assert np.abs(expected.table - start).max() > 1e-2
+    np.testing.assert_allclose(rows, expected.table, rtol=0, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize(("dim", "way"), [(1, "serial"), (10, "hogwild"), (33, "waves"), (300, "hogwild")])
@@ -168,24 +188,13 @@ def test_fasttext_step(backend, objective, loss, dim, way):
     options = {"loss": loss, "dim": dim, "epoch": 2, "lr": rate, "min_count": 1, "minn": 2, "maxn": 4, "bucket": 300}
     options |= {"word_ngrams": 2} if objective == "supervised" else {"t": 0.01, "ws": 3}
     text = topic_lines(25, dim, labels=3, length=12) + "w1_1 __label__1_1 __label__1_1\n"
-    model, corpus = read(text, **settings_for(objective, options | {"deterministic": way == "waves"}))
-    rows = model.tables.rows_of_both[:, :dim]
-    rows[:] = np.random.default_rng(0).normal(0, dim**-0.25, rows.shape)
-    job, expected = (
-        plan_job(model, corpus, serial=way == "serial"),
-        reference.FastTextTrainer(model.tables, model.settings),
-    )
-    job = job if job.serial else Undamped(**vars(job))
-    start, trainer = expected.table.copy(), Trainer(job, backend.engine(job, model.tables))
-    tiles, losses = 2 * trainer.tiles, np.zeros(2)
-    for number in range(tiles):
-        pairs, negatives = fasttext_tile_of(trainer.sampler, number, model.tables.rhs_offset)
-        losses[number // trainer.tiles] += expected.batch(pairs, negatives, rate * (1 - number / tiles))
-    np.testing.assert_allclose(trainer.train(0, tiles), losses, rtol=1e-3)
-    trainer.engine.write_back()
-    trainer.close()
-    assert np.abs(expected.table - start).max() > 1e-2
-    np.testing.assert_allclose(rows, expected.table, rtol=0, atol=1e-4, equal_nan=False)
+    assert_matches_fasttext_reference(backend, objective, text, way, options)
+
+
+@pytest.mark.parametrize("objective", ["skipgram", "cbow"])
+def test_long_sums_of_fasttexts_steps_are_shortened(backend, objective):
+    options = {"loss": "ns", "dim": 16, "epoch": 1, "lr": 0.2, "min_count": 1, "maxn": 0, "t": 1, "neg": 70}
+    assert_matches_fasttext_reference(backend, objective, topic_lines(1, 0, length=18), "hogwild", options)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -13,7 +13,7 @@ from embedgpu.tables import Tables
 from embedgpu.training.plan import Job, Rule
 
 SMALLEST_NORM = 2.0**-23
-CHANGE_EXTRAS = 4  # What follows a row's change in a merge: those of its two Adagrad sums, its squared length, and 0.
+CHANGE_EXTRAS = 4  # What follows a row's change in a merge: those of its two Adagrad sums, its squared length, and 1.
 
 
 class Replica(Protocol):
@@ -26,7 +26,8 @@ class Replica(Protocol):
         """Give these rows the sum of every process's changes d, times sum(|d|^2) / |sum(d)|^2 held within [least, 1].
 
         So independent changes add up, and equal ones count once. Each is first shortened to what Adagrad would have
-        made it, had it known of the others. `add_up` sums one of the device's arrays over the processes, in place.
+        made it, had it known of the others. Without Adagrad, what the rows keep in the place of its sums is averaged.
+        `add_up` sums one of the device's arrays over the processes, in place.
         """
 
 
@@ -35,8 +36,7 @@ class Engine(Protocol):
 
     gpu: Any  # The `Gpu`, or None.
     tile_size: int
-    in_flight: int  # Examples.
-    wave: int  # Tiles that read the table together in a deterministic run, otherwise 0. An epoch ends a wave.
+    most_tiles: int  # In flight, when the rule allows as many. In a deterministic run they are a wave.
     first_slice: int  # Tiles that surely take less than a tenth of a second.
 
     def corpus_room(self, corpus: Corpus) -> int:
@@ -61,7 +61,7 @@ class Engine(Protocol):
         """Apply the norm cap to every row, and update the host's tables."""
 
     def squares(self) -> np.ndarray:
-        """Adagrad's sums on the host, for `Job.squares`."""
+        """Adagrad's sums, or fastText's running means, on the host, for `Job.squares`."""
 
     def replica(self) -> Replica: ...
 

@@ -15,6 +15,7 @@ from embedgpu.parallel import chunks
 from embedgpu.sampling import Census
 from embedgpu.tables import row_stride
 from embedgpu.training.loop import Paced
+from embedgpu.training.plan import SCORE_BUDGET
 
 log = logging.getLogger("embedgpu.timing")
 # How often a run merges, and the most times an epoch that this may come to. A classifier's high rate needs more.
@@ -23,7 +24,7 @@ _FEWEST_MERGES_PER_EPOCH = 4
 # Left alone with tiny random weights, each rank would lay out the space in its own way, and their changes would not
 # add up. So the first round is halved this many times, and merges come after stretches that double in length.
 _FIRST_ROUND_HALVINGS = 8
-_USUAL_SLACK = 0.3  # What a tile multiplies fastText's allowances by, early in a run.
+_USUAL_SCORE_CHANGE = 3.3  # How far one of fastText's updates moves scores, early in a run.
 _CPU_BYTES_AT_ONCE, _GPU_BYTES_AT_ONCE = 1 << 19, 1 << 28  # Of a merge. The former stay in a core's cache.
 _SMALL_CORPUS_BYTES = 1 << 24
 _LONGEST_ROUND_SECONDS = 2  # By estimate. A run can stop, or write a checkpoint, only between rounds.
@@ -63,9 +64,11 @@ class MergingTrainer:
         """How much of its summed change each of the profile's rows bears: to hogwild, the other ranks are in flight."""
         job, ranks = self.job, self._group.share.parts
         stale = self.census.examples * (ranks - 1) // (ranks * self.tiles)
-        return job.profile.rows, np.minimum(
-            1, job.damping(stale, 1) * (_USUAL_SLACK if job.settings.is_fasttext else 1)
-        )
+        if job.settings.is_fasttext:
+            crowding = stale * job.profile.heat * _USUAL_SCORE_CHANGE / SCORE_BUDGET
+        else:
+            crowding = job.crowding(stale, self.engine.tile_size)
+        return job.profile.rows, 1 / np.maximum(1, crowding)
 
     def _first_tile(self, round_number: int) -> int:
         return round_number * self._inner.tiles // self.tiles
@@ -78,14 +81,9 @@ class MergingTrainer:
 
     def train(self, first: int, stop: int) -> np.ndarray:
         start, end = self._first_tile(first), self._first_tile(stop)
-        early = self._early_stops(end) if first == 0 else []
+        early = [end >> halvings for halvings in range(_FIRST_ROUND_HALVINGS, 0, -1)] if first == 0 else []
         loss = sum(itertools.starmap(self._train_and_merge, itertools.pairwise([start, *early, end])))
         return np.array([sum(self._group.gather(loss))])
-
-    def _early_stops(self, end: int) -> list[int]:
-        # A round that is in flight all at once leaves ranks no time to drift apart, and cutting it up costs quality.
-        (is_long,) = self._group.any(end >= 2 * self._inner.fewest_tiles)
-        return [end >> halvings for halvings in range(_FIRST_ROUND_HALVINGS, 0, -1)] if is_long else []
 
     def _train_and_merge(self, tile: int, end: int) -> float:
         loss = 0.0

@@ -29,7 +29,9 @@ class Record:
 
     flags: dict  # The settings that decide the result.
     data: list  # For each process, a digest of its examples.
-    layouts: list  # For each process: the device's name, the tile size, the wave, and the tiles in an epoch.
+    # For each process: the device's name, the tile size, the tiles in flight and in an epoch, and `Job.width_limit`.
+    # Files that lack the last were planned by other rules.
+    layouts: list
     history: list
     finished: bool
     best_epoch: int  # With -keepBest, otherwise -1.

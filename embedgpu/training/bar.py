@@ -33,3 +33,4 @@ class BarObserver(Observer):
     def stopped(self) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None  # A run that starts again gets a new one.

@@ -1,6 +1,7 @@
 """Training a model on a corpus: plan the job, choose the device, run the loop."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,23 +13,25 @@ from embedgpu.compiled.random import seed_of_part
 from embedgpu.corpus import Corpus
 from embedgpu.distributed.group import Group
 from embedgpu.distributed.merging import MergingTrainer, with_other_parts
-from embedgpu.errors import DataError, SettingsError, TrainingInterrupted
+from embedgpu.errors import DataError, DivergenceError, SettingsError, TrainingInterrupted
 from embedgpu.history import Epoch, Position
 from embedgpu.lexicon import Lexicon
 from embedgpu.model_data import ModelData
 from embedgpu.parallel import usable_threads
 from embedgpu.sampling import Census, Sampler
 from embedgpu.timing import phase
-from embedgpu.training.loop import EpochLoop, Hooks, Observer, Paced, divergence
+from embedgpu.training.health import Beginning, divergence, warn_if_unlearned
+from embedgpu.training.loop import EpochLoop, Hooks, Observer, Paced
 from embedgpu.training.notices import explain_settings
 from embedgpu.training.plan import Job
 from embedgpu.training.profile import sample_profile
 from embedgpu.training.resuming import Best, Checkpoints
 from embedgpu.training.shards import cut_into_shards
-from embedgpu.training.trainer import make_trainer
+from embedgpu.training.trainer import Trainer, make_trainer
 
 log = logging.getLogger("embedgpu")
 _SAMPLE_BYTES = 1 << 25
+_NARROWING = 16  # After a divergence.
 Review = Callable[[Epoch], bool]
 
 
@@ -55,24 +58,61 @@ class _Run:
     ) -> None:  # fmt: skip
         self._model, self._save, self._review, self._group = model, save, review, group
         self._checkpoints = Checkpoints(model, corpus, validation, group) if model.settings.checkpoint else None
+        self._beginning = None if group.is_distributed else Beginning(model)
         squares, self._best = self._checkpoints.restore() if self._checkpoints else (None, None)
+        self._is_untrained = model.is_untrained and squares is None
         with phase("planning"):
             settings = replace(model.settings, seed=seed_of_part(model.settings.seed, group.share.number))
-            job = replace(plan_job(model.with_settings(settings), corpus, validation), squares=squares)
-            job = replace(job, negatives_from=None if settings.is_fasttext else with_other_parts(corpus, group))
+            job = replace(
+                plan_job(model.with_settings(settings), corpus, validation),
+                squares=squares,
+                negatives_from=None if settings.is_fasttext else with_other_parts(corpus, group),
+                width_limit=self._checkpoints.width_limit if self._checkpoints else None,
+            )
+        self._backends = Backends(settings, announce=True, turn=group.local_rank)
+        self._start(job, self._checkpoints.device if self._checkpoints else None)
 
-        def start(backend: Backend) -> Paced:
-            return make_trainer(job, backend.engine(job, model.tables))
+    @phase("starting the device")
+    def _start(self, job: Job, device: str | None) -> None:
+        def start(backend: Backend) -> Trainer:
+            return make_trainer(job, backend.engine(job, self._model.tables))
 
-        with phase("starting the device"):
-            backends = Backends(settings, announce=True, turn=group.local_rank)
-            device = self._checkpoints.device if self._checkpoints else None
-            self.trainer = backends.run(device, max(group.gather(job.cpu_seconds)), start)
+        self._local = self._backends.run(device, max(self._group.gather(job.cpu_seconds)), start)
+        self.trainer: Paced = self._local
+        self.is_open = True
         engine = self.trainer.engine
-        log.debug(f"tiles of {engine.tile_size} examples, {engine.in_flight:,} examples in flight")
-        self._layout = [engine.gpu.name if engine.gpu else "CPU", engine.tile_size, engine.wave, self.trainer.tiles]
+        log.debug(f"tiles of {engine.tile_size} examples, {engine.most_tiles * engine.tile_size:,} examples in flight")
+        place = engine.gpu.name if engine.gpu else "CPU"
+        self._layout = [place, engine.tile_size, engine.most_tiles, self.trainer.tiles, job.width_limit]
 
     def train(self, observer: Observer) -> None:
+        while True:
+            started = time.perf_counter()
+            try:
+                return self._train_once(observer)
+            except DivergenceError:
+                if self._local.tiles_at_once == 1 or not (self._beginning and self._beginning.is_known):
+                    raise
+            self._start_narrower(self._beginning, time.perf_counter() - started)
+
+    def _start_narrower(self, beginning: Beginning, seconds_used: float) -> None:
+        job, engine = self._local.job, self._local.engine
+        width = self._local.tiles_at_once * engine.tile_size
+        limit = max(1, width // _NARROWING)
+        log.warning(f"training diverged with {width:,} examples in flight, so it starts again with fewer")
+        self.close()
+        beginning.restore()
+        self._best, self._is_untrained = None, self._model.is_untrained
+        settings = replace(job.settings, max_train_time=max(0, job.settings.max_train_time - seconds_used))
+        job = replace(job, settings=settings, squares=None, width_limit=limit)
+        self._start(job, f"gpu:{engine.gpu.index}" if engine.gpu else "cpu")
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self.trainer.close()
+
+    def _train_once(self, observer: Observer) -> None:
         settings, checkpoints = self._model.settings, self._checkpoints
         if self._group.is_distributed:
             self.trainer = MergingTrainer(self.trainer, self._group, len(self._model.tables.rows_of_both))
@@ -83,8 +123,11 @@ class _Run:
                 after_epoch=self._after_epoch if self._review or settings.keep_best else None,
                 checkpoint=self._checkpoint if checkpoints else None,
             )
+            before = self._local.probe()
             with phase("training"):
                 EpochLoop(self.trainer, position, self._model.history, observer, hooks, self._group).run()
+            after = self._local.probe()
+            warn_if_unlearned(settings, before, after, self._is_untrained)
         with phase("fetching the tables"):
             self.write_back()
         if self._best:
@@ -141,7 +184,9 @@ def fit(
     except KeyboardInterrupt as interrupt:
         if group and group.is_distributed and not group.is_stopping:  # The others know nothing of it.
             raise
+        if not run.is_open:  # Between a divergence and the new start there is nothing to keep.
+            raise
         run.write_back()
         raise TrainingInterrupted from interrupt
     finally:
-        run.trainer.close()
+        run.close()

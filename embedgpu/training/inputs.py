@@ -101,7 +101,7 @@ class TrainingInput:
         are_words = rows < dictionary.word_count
         model.tables.lhs[rows[are_words]] = vectors.symbol_vectors(theirs[are_words])
         self._measure_coverage(scan, scan.are_unknown_to(vectors.dictionary), len(dictionary) - len(theirs), True)
-        return model, scan.build(dictionary)
+        return replace(model, is_untrained=False), scan.build(dictionary)
 
     def continue_from(self, start: ModelData) -> tuple[ModelData, Corpus]:
         """A copy of a model to train further, and the examples in its dictionary."""

@@ -10,11 +10,10 @@ import numpy as np
 
 from embedgpu.backends.base import Engine
 from embedgpu.distributed.group import Group
-from embedgpu.errors import DivergenceError
 from embedgpu.history import Epoch, Position
 from embedgpu.interrupts import Postponed
 from embedgpu.sampling import Census
-from embedgpu.settings import Settings
+from embedgpu.training.health import divergence
 from embedgpu.training.plan import Job
 
 # Short enough for Ctrl-C, the progress bar and the watchdog of a GPU that drives a screen.
@@ -83,13 +82,6 @@ class Hooks(NamedTuple):
     before_epoch: Callable[[int], None] | None = None  # But the first.
     after_epoch: Callable[[Epoch], bool] | None = None  # True stops the run.
     checkpoint: Callable[[Position, bool], None] | None = None  # Also learns whether the run is over.
-
-
-def divergence(settings: Settings) -> DivergenceError:
-    return DivergenceError(
-        f"Training diverged: the weights overflowed, and were not saved. Try a rate lower than -lr {settings.lr:g}"
-        + (", or smaller feature weights." if settings.use_weight else ".")
-    )
 
 
 class EpochLoop:

@@ -1,7 +1,7 @@
-"""How wide a job may run, and how much its hot rows must be damped at that width.
+"""A training job: its rule, its tiles, and how crowded its hot rows are.
 
-Examples in flight all read a row before any of them writes it, so their updates add up unchecked. Two rules,
-both from the data alone, keep that harmless. `docs/architecture.md` has the measurements behind the constants.
+Examples in flight all read a row before any of them writes it, so their updates add up unchecked. `width.py` limits
+how many there are, and the step damps the rows on which they still crowd.
 """
 
 from dataclasses import dataclass, field
@@ -15,23 +15,22 @@ from embedgpu.parallel import usable_threads
 from embedgpu.sampling import INDEX_STEP, OBJECTIVES, Census, Sampler, count_negatives
 from embedgpu.settings import Settings
 from embedgpu.training.profile import Profile
+from embedgpu.training.width import safe_width
 
-MIN_ROUNDS = 128  # The run reads what it has written at least this many times,
-MIN_ROUNDS_PER_EPOCH = 4  # and each epoch this many.
 # The rates of the updates in flight on one row may add up to this. Adagrad bears more than plain SGD, because
 # each update shortens the next, stale or not.
 SGD_RATE_BUDGET = 0.8
 ADAGRAD_RATE_BUDGET = 5.0
 FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole steps of that length.
-# fastText has no cap on lengths and rates up to 1, so its runs are narrower, and damped by what each tile measures.
-FASTTEXT_MIN_ROUNDS = 2048
-# Rate x curvature may add up to this. The curvature is summed over all directions, and words use more than labels.
-LABEL_CURVATURE_BUDGET, WORD_CURVATURE_BUDGET = 2.0, 6.0
-SMALLEST_TILE, LARGEST_TILE = 16, 32
+# fastText has no cap on lengths, so there a row measures how far its updates move scores. Those in flight may add up
+# to this, beyond which a step on a parabola ends farther from the minimum than it began.
+SCORE_BUDGET = 2.0
+FEWEST_REMEMBERED = 16  # The writes in a row's running mean, besides twice those in flight.
+SMALLEST_TILE, LARGEST_TILE = 8, 32
+_FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
 LOSSES = ("hinge", "softmax", "ns", "ova")
 HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL = range(4)
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
-UNDAMPED = 1e30
 ADAGRAD_EPSILON = 1e-6
 SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
@@ -49,6 +48,7 @@ class Rule(NamedTuple):
     objective: int
     loss: int
     negatives_per_answer: np.float32  # In negative sampling.
+    repeats: np.float32  # See `Job.repeats`.
     margin: np.float32
     max_violators: int
     adagrad: bool
@@ -59,6 +59,9 @@ class Rule(NamedTuple):
     rate_drop: float  # Per tile.
     learns: bool  # Validation only measures.
     serial: bool
+    # The trainer sets these for each stage.
+    score_budget: np.float32
+    tiles_at_once: int = 1
 
     @classmethod
     def of(cls, job: "Job", tiles_per_epoch: int) -> "Rule":
@@ -70,6 +73,7 @@ class Rule(NamedTuple):
             objective=OBJECTIVES.index(settings.objective),
             loss=LOSSES.index(settings.loss),
             negatives_per_answer=np.float32(settings.neg_search_limit),
+            repeats=np.float32(job.repeats),
             margin=np.float32(settings.margin),
             max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
@@ -80,6 +84,7 @@ class Rule(NamedTuple):
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
             learns=True,
             serial=job.serial,
+            score_budget=np.float32(SCORE_BUDGET),
         )
 
 
@@ -97,6 +102,7 @@ class Job:
     lexicon: Lexicon = field(default_factory=Lexicon.none)
     squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
     negatives_from: Corpus | None = None  # The corpus, followed by lines that serve only as negatives.
+    width_limit: int | None = None  # In examples, after a wider run has diverged.
 
     def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
         return Sampler.of(corpus, self.settings, tile_size, self.lexicon)
@@ -115,39 +121,48 @@ class Job:
     @property
     def safe_width(self) -> int:
         """The most examples that may be in flight."""
-        examples, rounds = self.census.examples, FASTTEXT_MIN_ROUNDS if self.settings.is_fasttext else MIN_ROUNDS
-        return max(1, min(examples * self.settings.epoch // rounds, examples // MIN_ROUNDS_PER_EPOCH))
+        width = safe_width(self.settings, self.census.examples, self.profile.spacing)
+        return 1 if self.serial else min(width, self.width_limit or width)
 
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
-        batch = min(self.settings.batch_size, self.census.examples)
-        largest = min(preferred, 2 * self.safe_width, max(SMALLEST_TILE, 4 * self.negatives))
-        return batch if self.serial else max(batch, 1 << max(1, largest).bit_length() - 1)
-
-    def is_output(self, rhs_offset: int) -> np.ndarray:
-        """Which of the profile's rows are fastText's outputs."""
-        places = self.profile.rows - rhs_offset - self.lexicon.first_output
-        return (places >= 0) & (places < self.lexicon.outputs)
+        batch, width = min(self.settings.batch_size, self.census.examples), self.safe_width
+        if self.settings.loss == "ns":  # An example with several answers may push each shared negative several times.
+            pushes = self.profile.rhs_size * self.settings.neg_search_limit / self.negatives
+            preferred = min(preferred, int(LARGEST_TILE / max(1, pushes)))
+        affordable = max(SMALLEST_TILE, min(preferred, width // _FEWEST_TILES_IN_FLIGHT))
+        largest = min(affordable, 2 * width, max(2 * SMALLEST_TILE, 4 * self.negatives))
+        return batch if self.serial else max(batch, 1 << largest.bit_length() - 1)
 
     @property
-    def undamped(self) -> float:
-        return UNDAMPED if self.settings.is_fasttext else 1.0
+    def repeats(self) -> float:
+        """How many of the other negatives that fastText draws for an answer are the same output as a given one."""
+        same = float(np.square(self.profile.noise).sum())
+        return (self.settings.neg_search_limit - 1) * same / max(same, 1 - same)  # The answer itself is never drawn.
 
-    def damping(self, stale: int, tile_size: int) -> np.ndarray:
-        """The factor on the updates of each of the profile's rows, when `stale` other examples are in flight.
+    def writes(self, tile_size: int) -> np.ndarray:
+        """How often each of the profile's rows is written, for each example."""
+        return self.profile.frequency + self.profile.noise * (self.negatives / tile_size)
 
-        For fastText it is an allowance, which a tile divides by its rate and curvature, up to a factor of 1.
+    def crowding(self, stale: int, tile_size: int) -> np.ndarray:
+        """For each of the profile's rows, with `stale` examples in flight in other tiles. Above 1, it divides steps.
+
+        For fastText it counts the writes in flight, and the step multiplies it by the share of `SCORE_BUDGET` that
+        one of them takes. There a tile's own examples count too, since fastText has no batches.
         """
         settings, profile = self.settings, self.profile
-        if settings.is_fasttext and not self.serial:
-            budget = WORD_CURVATURE_BUDGET if settings.is_unsupervised else LABEL_CURVATURE_BUDGET
-            return np.minimum(UNDAMPED, budget / ((stale + tile_size) * profile.heat)).astype(np.float32)
-        if stale == 0 or self.serial:
-            return np.full(len(profile.rows), self.undamped, np.float32)
+        if settings.is_fasttext:
+            return self.writes(tile_size) * (0 if self.serial else stale + tile_size - 1)
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
         heat = profile.frequency if settings.adagrad else profile.heat
-        least = FEWEST_STALE_UPDATES / np.minimum(1, profile.frequency)
-        return np.minimum(1, np.maximum(allowed / heat, least) / stale).astype(np.float32)
+        return stale * np.minimum(heat / allowed, np.minimum(1, profile.frequency) / FEWEST_STALE_UPDATES)
+
+    @property
+    def cure_for_scratch(self) -> str:
+        """What to tell a user whose tiles do not fit in memory."""
+        if self.settings.scores_every_output:
+            return "Use -loss ns, or lower -dim."
+        return "Lower -neg or -dim." if self.settings.is_fasttext else "Lower -negSearchLimit, -batchSize or -dim."
 
     def floats_per_example(self, tile_size: int) -> float:
         """Multiply-adds on rows in memory, the main cost of an example; those on a tile's vectors count less."""

@@ -20,11 +20,18 @@ class Profile:
     """What the examples look like, after dropout."""
 
     rows: np.ndarray  # The rows seen, numbered through both tables, most frequent first.
-    frequency: np.ndarray  # How often one example updates each.
-    heat: np.ndarray  # The same, with each update counted by the force that its feature's weight gives it.
+    frequency: np.ndarray  # How often one example updates each, other than as one of fastText's negatives.
+    noise: np.ndarray  # The chance that one of fastText's negatives is that row.
+    heat: np.ndarray  # Like `frequency`, with each update counted by the force that its feature's weight gives it.
     lhs_size: float
     rhs_size: float
     negative_size: float
+
+    @property
+    def spacing(self) -> float:
+        """How many examples pass between two updates of the typical row: half of all updates go to hotter ones."""
+        updates = np.cumsum(self.frequency)
+        return float(1 / self.frequency[np.searchsorted(updates, updates[-1] / 2)]) if len(updates) else 1.0
 
 
 def _draw_spans(sampler: Sampler) -> np.ndarray:
@@ -37,9 +44,6 @@ def _draw_spans(sampler: Sampler) -> np.ndarray:
     for tile in range(_TILES):
         draw_tile(drawing, tile * stride, draws)
         spans[tile] = draws.spans
-    # A softmax pushes outputs as often as it expects them. One-vs-all starts by pushing all, and keeps these draws.
-    if sampler.every_output and not sampler.every_label:
-        spans[:, 2 * _TILE :] = spans[:, _TILE : 2 * _TILE]
     return spans.reshape(_TILES, 3, _TILE, 2, 2)
 
 
@@ -73,25 +77,34 @@ def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int
     return _Features(rows, shares, forces)
 
 
+def _noise(sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
+    """fastText's outputs, but for those too rare to matter, and the chance of each to be drawn as a negative."""
+    lexicon = sampler.lexicon
+    chances = np.diff(lexicon.noise) / lexicon.noise[-1:]
+    outputs = np.flatnonzero(chances * _FEATURES >= 1)
+    return lexicon.first_output + outputs, np.where(sampler.every_output, 1 / max(1, len(chances)), chances[outputs])
+
+
 def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Profile:
     corpus, spans = sampler.corpus, _draw_spans(sampler)
     examples = _TILES * _TILE if settings.is_unsupervised else max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
-    rows, shares, forces, sizes = [], [], [], []
+    rows, shares, heats, sizes = [], [], [], []
     for role, dropout in enumerate((settings.dropout_lhs, settings.dropout_rhs, settings.dropout_rhs)):
         features = _features(sampler, settings, spans[:, role], role)
         rows.append(features.rows + np.int64(rhs_offset if role else 0))
         shares.append(features.shares * (1 - dropout) / (_TILES * _TILE if role == 2 else examples))
-        forces.append(features.forces)
+        heats.append(shares[-1] * features.forces)
         sizes.append(float(shares[-1].sum()))
-    if settings.is_fasttext:  # The pushes balance the pulls on the answers.
-        shares[2] *= sizes[1] / max(sizes[2], 1e-9)
-        sizes[2] = 1
+    outputs, chances = _noise(sampler)
+    if settings.is_fasttext:  # Its negatives are known exactly. Their pushes balance the pulls on the answers.
+        rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
+        shares[1] *= not sampler.every_output  # An answer is then one of the negatives.
     distinct, which = np.unique(np.concatenate(rows), return_inverse=True)
-    share = np.concatenate(shares)
-    frequency, heat = np.bincount(which, share), np.bincount(which, share * np.concatenate(forces))
+    frequency, heat = (np.bincount(which, np.concatenate(each)) for each in (shares, heats))
+    noise = np.bincount(which[len(which) - len(outputs) :], chances, len(distinct))
     if len(corpus.line_weights):
         heat *= corpus.line_weights.mean(dtype=np.float64)
     lhs_size, rhs_size, negative_size = sizes
-    order = np.argsort(-frequency, kind="stable")
+    order = np.argsort(-(frequency + noise), kind="stable")
     frequency, heat = (np.maximum(each[order], 1e-30) for each in (frequency, heat))
-    return Profile(distinct[order], frequency, heat, lhs_size, rhs_size, negative_size)
+    return Profile(distinct[order], frequency, noise[order], heat, lhs_size, rhs_size, negative_size)

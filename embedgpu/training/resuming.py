@@ -22,6 +22,7 @@ from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu")
 _DIGESTED_AT_ONCE = 1 << 22
+_PLANNED = 4  # The fields of a layout that follow from the plan.
 
 
 class Best(NamedTuple):
@@ -96,6 +97,12 @@ class Checkpoints:
             return None
         return "cpu" if self._last.record.layouts[self._group.share.number][0] == "CPU" else "gpu"
 
+    @property
+    def width_limit(self) -> int | None:
+        """That of a run which had started again narrower."""
+        limits = self._last.record.layouts[0][_PLANNED:] if self._last else []
+        return max(1, limits[0]) if limits and isinstance(limits[0], int) else None
+
     def restore(self) -> tuple[np.ndarray | None, Best | None]:
         """Put the checkpoint's tables and history in the model. Returns Adagrad's sums and the best epoch."""
         if not (last := self._last):
@@ -122,7 +129,8 @@ class Checkpoints:
 
     def _require_same_waves(self, last: Checkpoint, tiles: int) -> None:
         for then, now in zip(last.record.layouts, self._layouts, strict=True):
-            if then != now or tiles != last.position.tiles:
+            has_other_waves = len(then) > _PLANNED and (then != now or tiles != last.position.tiles)
+            if then[0] != now[0] or has_other_waves:
                 place = f"on the {then[0]}, and this one is on the {now[0]}" if then[0] != now[0] else "in other waves"
                 raise self._refusal(f"that deterministic run trained {place}, which would give other bytes")
 

@@ -12,19 +12,21 @@ from embedgpu.backends.base import Engine
 from embedgpu.memory import format_size, require_memory
 from embedgpu.parallel import chunks, usable_threads
 from embedgpu.sampling import Census, Sampler
-from embedgpu.training.plan import Job, Rule
+from embedgpu.training.plan import SCORE_BUDGET, Job, Rule
 from embedgpu.training.shards import cut_into_shards
+from embedgpu.training.width import Stage, stage_at
 
 log = logging.getLogger("embedgpu")
 LARGEST_SHARD_BYTES = 1 << 30
 MOST_EPOCHS_PER_VISIT = 64
+_PROBED_EXAMPLES = 2048
 _GATHERING_THREADS = 7  # For each shard. More only queue for memory.
 _SHARDS_HELD = 3  # One trains, one is sent to the device, and one is gathered.
 
 
 def _end_of_wave(tile: int, tiles_per_epoch: int, wave: int) -> int:
     place = tile % tiles_per_epoch
-    return tile - place + min(tiles_per_epoch, place + -place % wave) if wave else tile
+    return tile - place + min(tiles_per_epoch, place + -place % wave)
 
 
 class Trainer:
@@ -32,7 +34,7 @@ class Trainer:
 
     def __init__(self, job: Job, engine: Engine) -> None:
         self.job, self.engine, self.census = job, engine, job.census
-        self.first_slice, self.fewest_tiles = engine.first_slice, engine.in_flight // engine.tile_size
+        self.first_slice, self.fewest_tiles = engine.first_slice, engine.most_tiles
         self._validation = job.validation and engine.stage(job.sampler(job.validation, engine.tile_size))
         self.tiles = self._load()  # Per epoch.
         self._rule = Rule.of(job, self.tiles)
@@ -46,19 +48,47 @@ class Trainer:
     def seek(self, tile: int) -> None:
         """Prepare to start at a tile other than the first."""
 
+    def _stage(self, tile: int) -> Stage:
+        return stage_at(self.job.settings, tile, self.engine.most_tiles)
+
     def next_stop(self, first: int, wanted: int) -> int:
         """The nearest place, from `wanted` on if possible, where pausing does not change the result."""
-        return _end_of_wave(wanted, self.tiles, self.engine.wave)
+        stage = self._stage(first)
+        if self.job.settings.deterministic:
+            wanted = self._end_of_wave(first, wanted, stage.tiles_at_once)
+        return min(wanted, stage.stop)
+
+    def _end_of_wave(self, first: int, wanted: int, wave: int) -> int:
+        return _end_of_wave(wanted, self.tiles, wave)
 
     def train(self, first: int, stop: int) -> np.ndarray:
-        """Train on a range of tiles. Returns the summed loss within each epoch that the range touches."""
+        """Train on tiles, at most up to `next_stop`. Returns the summed loss within each epoch that they touch."""
+        tiles = self._stage(first).tiles_at_once
+        budget = SCORE_BUDGET * self.engine.most_tiles / tiles  # Crowding is counted at the full width.
+        self._rule = self._rule._replace(tiles_at_once=tiles, score_budget=np.float32(budget))
+        return self._train(first, stop)
+
+    def _train(self, first: int, stop: int) -> np.ndarray:
         return self.engine.run(self._staged, self._rule, first, stop)
+
+    @property
+    def tiles_at_once(self) -> int:
+        """In the latest range."""
+        return self._rule.tiles_at_once
+
+    def _measure(self, staged: Sampler, tiles: int) -> float:
+        rule = self._rule._replace(learns=False, rate_drop=0.0, tiles_at_once=self.engine.most_tiles)
+        parts = chunks(tiles, self.engine.first_slice)
+        return float(sum(self.engine.run(staged, rule, part.start, part.stop).sum() for part in parts))
 
     def validate(self) -> float:
         """The summed loss of the validation examples, with the same draws every time."""
         assert self._validation
-        rule, parts = self._rule._replace(learns=False), chunks(self._validation.tiles, self.engine.first_slice)
-        return float(sum(self.engine.run(self._validation, rule, part.start, part.stop).sum() for part in parts))
+        return self._measure(self._validation, self._validation.tiles)
+
+    def probe(self) -> float:
+        """The summed loss of a fixed number of training examples."""
+        return self._measure(self._staged, -(-_PROBED_EXAMPLES // self.engine.tile_size))
 
     def close(self) -> None:
         del self._staged, self._validation
@@ -144,14 +174,12 @@ class StreamingTrainer(Trainer):
             self._number, self._visit_start, self._visit = number - 1, start, _Visit(0, 0, 0)
             self._advance()
 
-    def next_stop(self, first: int, wanted: int) -> int:
-        if not self.engine.wave:
-            return wanted
+    def _end_of_wave(self, first: int, wanted: int, wave: int) -> int:
         number, start = self._locate(first)
         visit = self._plan(number)
-        return start + min(visit.tiles, _end_of_wave(wanted - start, self._shard_tiles[visit.shard], self.engine.wave))
+        return start + min(visit.tiles, _end_of_wave(wanted - start, self._shard_tiles[visit.shard], wave))
 
-    def train(self, first: int, stop: int) -> np.ndarray:
+    def _train(self, first: int, stop: int) -> np.ndarray:
         """Ranges must follow one another."""
         first_epoch = first // self.tiles
         losses = np.zeros((stop - 1) // self.tiles - first_epoch + 1)

@@ -10,6 +10,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES, at_least, exp, load, splat, store, total
+from embedgpu.training.plan import SCORE_BUDGET
 
 IGNORED = np.float32(-np.inf)
 _ONE = np.float32(1)
@@ -83,8 +84,12 @@ def logistic_loss(pulls: np.ndarray, first: int, stop: int) -> np.float32:
 
 
 @inlined
-def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32) -> np.float32:
-    """The tile's negatives stand in for `wanted` of the example's own."""
+def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32, relief: np.float32) -> np.float32:
+    """The tile's negatives stand in for `wanted` of the example's own.
+
+    fastText writes each push before it scores the next negative, so pushes on an output that it draws many times
+    grow weaker. At full force, the earlier ones would on average have lowered that score by `relief`.
+    """
     usable = 0
     for i in range(count):
         usable += int(scores[i] != IGNORED)
@@ -92,8 +97,18 @@ def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32) -> np.
     weight = wanted / np.float32(max(1, usable))
     loss = weight * logistic_loss(scores, 0, count)
     for i in range(np.uint64(count)):
-        scores[i] *= weight
+        scores[i] *= weight / (_ONE + relief * scores[i])
     return loss
+
+
+@inlined
+def in_turn(moved: np.float32, steps: int) -> np.float32:
+    """The factor on a sum of steps that fastText takes one after another, if the whole sum would move scores so far.
+
+    Each step weakens the next, so a long sum grows only as its logarithm. It is never less than one step.
+    """
+    excess = moved / np.float32(SCORE_BUDGET)
+    return max((_ONE + np.log(excess)) / excess, _ONE / np.float32(steps)) if excess > 1 else _ONE
 
 
 @inlined

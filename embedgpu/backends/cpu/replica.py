@@ -14,14 +14,14 @@ from embedgpu.training.plan import ADAGRAD_EPSILON
 
 
 @inlined
-def _reach(squares: np.ndarray, row: int, added: np.float32) -> np.float32:
+def _reach(squares: np.ndarray, row: int, added: np.float32, adagrad: bool) -> np.float32:
     """Adagrad's steps over a stretch that adds this much to a row's sums are inversely proportional to this."""
     before = squares[row, 0] + squares[row, 1] + np.float32(ADAGRAD_EPSILON)
-    return np.sqrt(before) + np.sqrt(before + added)
+    return np.sqrt(before) + np.sqrt(before + added) if adagrad else np.float32(1)
 
 
 @compiled
-def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray) -> None:
+def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray, adagrad: bool) -> None:
     width = now.width
     for i in range(len(rows)):
         row, change, squares = rows[i], out[i], splat(ZERO)
@@ -29,13 +29,13 @@ def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray) ->
             prefetch_row(table, rows[min(i + 4, len(rows) - 1)] * width, width)
         for side in range(2):
             change[width + side] = now.squares[row, side] - before.squares[row, side]
-        reach = splat(_reach(before.squares, row, change[width] + change[width + 1]))
+        reach = splat(_reach(before.squares, row, change[width] + change[width + 1], adagrad))
         for column in range(0, width, LANES):
             place = row * width + column
             difference = reach * (load(now.table, place) + splat(np.float32(-1)) * load(before.table, place))
             store(change, column, difference)
             squares += difference * difference
-        change[width + 2], change[width + 3] = total(squares), 0
+        change[width + 2], change[width + 3] = total(squares), 1
 
 
 @compiled
@@ -47,27 +47,29 @@ def _merge(
     sums: np.ndarray,
     capped: int,
     max_norm: np.float32,
+    adagrad: bool,
 ) -> None:
     width = now.width
     for i in range(len(rows)):
         row, change = rows[i], sums[i]
         together, apart = dot(change, 0, 0, width), change[width + 2]
         factor = max(least[i], apart / together) if together > apart else np.float32(1)
-        factor /= _reach(before.squares, row, change[width] + change[width + 1])
+        factor /= _reach(before.squares, row, change[width] + change[width + 1], adagrad)
         square = add_scaled(before.table, row * width, change, 0, factor, width)
         if row < capped:
             cap_length(before.table, row * width, width, square, max_norm)
         for column in range(row * width, (row + 1) * width, LANES):
             store(now.table, column, load(before.table, column))
         for side in range(2):
-            now.squares[row, side] = before.squares[row, side] = before.squares[row, side] + change[width + side]
+            added = change[width + side] if adagrad else change[width + side] / change[width + 3]
+            now.squares[row, side] = before.squares[row, side] = before.squares[row, side] + added
 
 
 class CpuReplica:
-    def __init__(self, weights: Weights, capped_rows: int, max_norm: np.float32) -> None:
+    def __init__(self, weights: Weights, capped_rows: int, max_norm: np.float32, adagrad: bool) -> None:
         remedy = "Lower -dim or -bucket, or start fewer processes on it."
         require_memory(weights.table.nbytes, host_memory_limit(), "Merging the tables", "this machine", remedy)
-        self._now, self._cap = weights, (capped_rows, max_norm)
+        self._now, self._cap, self._adagrad = weights, (capped_rows, max_norm), adagrad
         self._before = weights._replace(table=weights.table.copy(), squares=weights.squares.copy())
         self._buffer = np.empty((0, weights.width + CHANGE_EXTRAS), np.float32)
 
@@ -78,6 +80,6 @@ class CpuReplica:
     def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[np.ndarray], None]) -> None:
         if len(rows) > len(self._buffer):
             self._buffer = np.empty((len(rows), self._buffer.shape[1]), np.float32)
-        _gather(self._now, self._before, rows, changes := self._buffer[: len(rows)])
+        _gather(self._now, self._before, rows, changes := self._buffer[: len(rows)], self._adagrad)
         add_up(changes)
-        _merge(self._now, self._before, rows, least, changes, *self._cap)
+        _merge(self._now, self._before, rows, least, changes, *self._cap, self._adagrad)

@@ -28,6 +28,7 @@ class Crew(NamedTuple):
 
     threads: int
     wave: int  # Tiles; 0 for hogwild.
+    merge_interval: int  # Tiles between two merges of a thread's copies.
     stop: int
     first_epoch: int
     counters: np.ndarray  # int64, 0 at first.
@@ -75,7 +76,7 @@ def train_tiles(
                 crew.losses[thread, tile // per_epoch - crew.first_epoch] += tile_loss
                 apply_update(weights, rule, work.copies, out, 0, 1)
                 done += 1
-                if done % weights.merge_interval == 0:
+                if done % crew.merge_interval == 0:
                     merge_copies(weights, rule.max_norm, work.copies)
             tile = first + crew.threads + synchronize(crew.counters, CLAIMED, 1)
         if not crew.wave:

@@ -16,8 +16,8 @@ from embedgpu.backends.cpu.rows import (
 )
 from embedgpu.backends.cpu.workspace import LHS, RHS, ROWS_AHEAD, Update, Weights, Workspace
 from embedgpu.compiled.jit import helper, inlined
-from embedgpu.sampling import STARSPACE, SUPERVISED, Sampler
-from embedgpu.training.plan import HINGE, NEGATIVE_SAMPLING, ONE_VS_ALL, SMALLEST_PUSH, SOFTMAX, Rule
+from embedgpu.sampling import SKIPGRAM, STARSPACE, SUPERVISED, Sampler
+from embedgpu.training.plan import HINGE, NEGATIVE_SAMPLING, SMALLEST_PUSH, SOFTMAX, Rule
 
 _CACHED_FLOATS = 1 << 17  # A smaller table stays in cache without prefetching.
 _ONE = np.float32(1)
@@ -69,7 +69,7 @@ def _score(sampler: Sampler, width: int, example: int, any_empty: bool, work: Wo
 
 @inlined
 def _fasttext_loss(
-    sampler: Sampler, weights: Weights, rule: Rule, example: int, work: Workspace, out: Update
+    sampler: Sampler, weights: Weights, rule: Rule, rate: np.float32, example: int, work: Workspace, out: Update
 ) -> tuple[np.float32, int]:
     """Like StarSpace's losses. Sampled answers leave their pulls as their weights, and their sum as their vector."""
     width, negatives, bag = weights.width, sampler.negatives, sampler.tile_size + example
@@ -84,7 +84,9 @@ def _fasttext_loss(
             out.feature_weights[answer] = -losses.sigmoid(-score)
         weighted_sum(weights.table, out.offsets, out.feature_weights, first, stop, width, out.vectors, bag * width)
         loss = losses.logistic_loss(out.feature_weights, first, stop)
-        loss += losses.sampled_negatives(work.scores, negatives, rule.negatives_per_answer * np.float32(stop - first))
+        relief = rule.repeats * rate * work.energies[example] * np.float32(rule.dim / 2)
+        wanted = rule.negatives_per_answer * np.float32(stop - first)
+        loss += losses.sampled_negatives(work.scores, negatives, wanted, relief)
     elif rule.loss == SOFTMAX:
         loss = losses.full_softmax(work.scores, negatives, out.rows[first:stop], first_output)
     else:
@@ -102,11 +104,10 @@ def differentiate(
 ) -> float:
     """Score each example, and leave its gradient and its pushes. Returns the summed loss."""
     size, negatives, bags, width = sampler.tile_size, sampler.negatives, len(work.fingerprints), weights.width
-    total_loss, any_empty, lhs_curvature, rhs_curvature = 0.0, False, np.float32(0), np.float32(0)
+    total_loss, any_empty = 0.0, False
     for negative in range(negatives):
-        work.push_counts[negative] = work.push_energies[negative] = 0
+        work.push_counts[negative] = work.push_sums[negative] = work.push_energies[negative] = 0
         any_empty |= _size_of(work, 2 * size + negative) == 0
-    usable = 0
     for example in range(size):
         work.answer_pulls[example] = 0
         weight, left, right = work.draws.weights[example], example * width, (size + example) * width
@@ -114,7 +115,7 @@ def differentiate(
             continue
         _score(sampler, width, example, any_empty, work, out)
         if rule.objective != STARSPACE:
-            (loss, count), answer_pull = _fasttext_loss(sampler, weights, rule, example, work, out), _ONE
+            (loss, count), answer_pull = _fasttext_loss(sampler, weights, rule, rate, example, work, out), _ONE
             answer = work.energies[example] + work.scores[0]
         else:
             answer = dot(out.vectors, left, right, width)
@@ -127,7 +128,6 @@ def differentiate(
             # A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
             answer_pull = min(answer_pull, np.float32(-1e-30))
         total_loss += weight * loss + np.float32(0) * answer  # A NaN violates no margin, but must show.
-        usable += 1
         if not rule.learns or (count == 0 and (rule.objective == STARSPACE or sampler.every_output)):
             continue
         error = np.float32(0)
@@ -137,19 +137,22 @@ def differentiate(
             if rate * abs(work.pulls[i]) > np.float32(SMALLEST_PUSH):
                 slot = negative * (size + 1) + work.push_counts[negative]  # An odd pitch spreads over the cache.
                 work.pushers[slot], work.pushes[slot] = left, weight * work.pulls[i]
-                work.push_energies[negative] += work.energies[example]
+                share = _ONE if rule.objective == STARSPACE else abs(work.pushes[slot])
+                work.push_sums[negative] += share
+                work.push_energies[negative] += share * work.energies[example]
                 work.push_counts[negative] += 1
         work.picked[count], work.pulls[count], work.answer_pulls[example] = right, answer_pull, answer_pull
         terms, gradient = count + int(not sampler.every_output), bags + example
         square = weighted_sum(out.vectors, work.picked, work.pulls, 0, terms, width, out.vectors, gradient * width)
+        if rule.objective != STARSPACE:
+            answers = _size_of(work, size + example)
+            factor = losses.in_turn(rate * square / (error + np.float32(answers)), answers)
+            if rule.objective == SKIPGRAM and factor < 1:
+                scale_row(out.vectors, gradient * width, width, factor)
+                square *= factor
+            # An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
+            square /= max(_ONE, error / np.float32(2 * answers))
         work.energies[gradient] = square / np.float32(rule.dim)
-        # One-vs-all starts out wrong about every output alike, so its gradient is many equal terms, not one.
-        alike = max(_ONE, error / np.float32(2 * _size_of(work, size + example))) if rule.loss == ONE_VS_ALL else _ONE
-        lhs_curvature += square / alike
-        rhs_curvature += min(loss, alike) * work.energies[example] * np.float32(rule.dim)
-    if rule.objective != STARSPACE:
-        out.slacks[LHS] = np.float32(usable) / (rate * lhs_curvature + np.float32(1e-20))
-        out.slacks[RHS] = np.float32(usable) / (rate * rhs_curvature + np.float32(1e-20))
     return total_loss
 
 
@@ -182,6 +185,9 @@ def list_moves(sampler: Sampler, width: int, rule: Rule, rate: np.float32, work:
                 energy = work.energies[work.pushers[push] // width]
                 move = _add_move(work, bag, work.pushers[push], energy, rate * work.pushes[push], out, move)
         elif start < stop:  # All its pushes as one, in the place of its vector.
-            weighted_sum(out.vectors, work.pushers, work.pushes, start, stop, width, out.vectors, bag * width)
-            move = _add_move(work, bag, bag * width, work.push_energies[negative], rate, out, move)
+            square = weighted_sum(out.vectors, work.pushers, work.pushes, start, stop, width, out.vectors, bag * width)
+            step = rate
+            if rule.loss == NEGATIVE_SAMPLING:
+                step *= losses.in_turn(rate * square / work.push_sums[negative], stop - start)
+            move = _add_move(work, bag, bag * width, work.push_energies[negative], step, out, move)
     out.moves[move, 2] = -1

@@ -18,14 +18,13 @@ class Weights(NamedTuple):
     """What all threads update. Rows are numbered through both tables."""
 
     table: np.ndarray  # float32, flat.
-    squares: np.ndarray  # float32 (rows, 2): Adagrad's sum for each side.
-    slots: np.ndarray  # int16 (rows,): a hot row's place in `damping`, otherwise -1.
-    damping: np.ndarray  # float32
+    squares: np.ndarray  # float32 (rows, 2): for each side, Adagrad's sum or fastText's running mean.
+    slots: np.ndarray  # int16 (rows,): a hot row's place in `crowding`, otherwise -1.
+    crowding: np.ndarray  # float32: see `Job.crowding`.
     copied_rows: np.ndarray  # int64: the rows of the first slots, of which each thread has a copy.
     touched: np.ndarray  # uint8 (rows,): 1 if written since the processes last merged. Empty in a process on its own.
     width: int
     rhs_offset: int  # The first row of the right-hand table.
-    merge_interval: int  # Tiles.
 
 
 class Copies(NamedTuple):
@@ -51,8 +50,7 @@ class Update(NamedTuple):
     feature_weights: np.ndarray
     vectors: np.ndarray  # Flat: one for each bag, and then one gradient for each example.
     moves: np.ndarray  # int64 (moves + 1, 4): first feature, stop, side, offset of the vector. Side -1 ends the list.
-    forces: np.ndarray  # float32 (moves + 1, 2): the rate, and the energy that Adagrad adds.
-    slacks: np.ndarray  # float32, for each side: the factor on a hot row's damping.
+    forces: np.ndarray  # float32 (moves + 1, 2): the rate, and the energy of the move.
 
     @classmethod
     def stack(cls, tiles: int, sampler: Sampler, width: int, features: int, serial: bool) -> "Update":
@@ -65,14 +63,13 @@ class Update(NamedTuple):
             vectors=aligned_zeros(tiles, (sampler.bags + sampler.tile_size + 4) * width),
             moves=np.zeros((tiles, moves, 4), np.int64),
             forces=np.zeros((tiles, moves, 2), np.float32),
-            slacks=np.ones((tiles, LANES), np.float32),
         )
 
 
 @inlined
 def update_at(stack: Update, i: int) -> Update:
     features = stack.rows[i], stack.offsets[i], stack.feature_weights[i]
-    return Update(*features, stack.vectors[i], stack.moves[i], stack.forces[i], stack.slacks[i])
+    return Update(*features, stack.vectors[i], stack.moves[i], stack.forces[i])
 
 
 class Workspace(NamedTuple):
@@ -93,7 +90,8 @@ class Workspace(NamedTuple):
     push_counts: np.ndarray  # Per negative: how many examples push it,
     pushers: np.ndarray  # their vectors,
     pushes: np.ndarray  # how hard,
-    push_energies: np.ndarray  # and the sum of their energies.
+    push_sums: np.ndarray  # for fastText the sum of that,
+    push_energies: np.ndarray  # and the sum of their energies, for fastText each times its push.
 
     @classmethod
     def empty(cls, sampler: Sampler, weights: Weights) -> "Workspace":
@@ -111,5 +109,6 @@ class Workspace(NamedTuple):
             push_counts=np.zeros(negatives, np.int64),
             pushers=np.zeros(negatives * (size + 1), np.int64),
             pushes=np.zeros(negatives * (size + 1), np.float32),
+            push_sums=np.zeros(negatives, np.float32),
             push_energies=np.zeros(negatives, np.float32),
         )

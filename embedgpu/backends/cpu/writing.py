@@ -8,7 +8,8 @@ from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.random import below
 from embedgpu.compiled.simd import LANES, load, store
-from embedgpu.training.plan import ADAGRAD_EPSILON, Rule
+from embedgpu.sampling import STARSPACE
+from embedgpu.training.plan import ADAGRAD_EPSILON, FEWEST_REMEMBERED, Rule
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -33,14 +34,19 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
             if len(weights.touched) and not weights.touched[row]:
                 weights.touched[row] = 1
             slot, step = weights.slots[np.uint64(row)], rate * update.feature_weights[feature]
+            is_copied = 0 <= slot < len(weights.copied_rows)
+            squares, place = (copies.squares[0], np.int64(slot)) if is_copied else (weights.squares, row)
             if slot >= 0:
-                step *= min(np.float32(1), weights.damping[slot] * update.slacks[side])
+                crowd = weights.crowding[slot]
+                if rule.objective != STARSPACE:
+                    moved = abs(step) * energy * np.float32(rule.dim)
+                    memory = crowd + crowd + np.float32(FEWEST_REMEMBERED)
+                    squares[place, side] += (moved - squares[place, side]) / memory
+                    crowd *= squares[place, side] / rule.score_budget
+                step /= max(np.float32(1), crowd)
             if rule.adagrad:
                 prefetch(weights.squares, 2 * update.rows[feature + np.uint64(4)] if owners == 1 else 0)
-                if 0 <= slot < len(weights.copied_rows):
-                    seen = copies.squares[0, slot, side] = copies.squares[0, slot, side] + energy
-                else:
-                    seen = weights.squares[row, side] = weights.squares[row, side] + energy
+                seen = squares[place, side] = squares[place, side] + energy
                 step /= np.sqrt(seen + np.float32(ADAGRAD_EPSILON))
             if step != 0:
                 square = add_scaled(weights.table, offset, update.vectors, direction, -step, weights.width)
@@ -65,7 +71,8 @@ def merge_copies(weights: Weights, max_norm: np.float32, copies: Copies) -> None
             store(copies.values, before + column, value)
         for side in range(2):
             if copies.squares[0, slot, side] != copies.squares[1, slot, side]:
-                weights.squares[row, side] += copies.squares[0, slot, side] - copies.squares[1, slot, side]
+                change = copies.squares[0, slot, side] - copies.squares[1, slot, side]
+                weights.squares[row, side] = max(np.float32(0), weights.squares[row, side] + change)
             copies.squares[0, slot, side] = copies.squares[1, slot, side] = weights.squares[row, side]
 
 

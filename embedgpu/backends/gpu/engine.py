@@ -20,6 +20,7 @@ _FLOATS_PER_SECOND = 8e9  # Likewise.
 _COPY_BYTES_PER_SECOND = 4e9  # Gathering a shard on the host and sending it: well below what 16 cores reach.
 _USABLE_MEMORY_SHARE = 0.95
 _HOT_FREQUENCY = 1e-3
+_FEWEST_HOT_ROWS = 1024
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
 _COUNTERS = 128  # See `Counter` in `waves.cuh`.
@@ -41,16 +42,15 @@ class Weights(NamedTuple):
 
 
 def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndarray:
-    """See `RowState`. A row's factor times its chance is the job's damping."""
-    factors, chances = job.damping(stale, tile_size), MOST_WRITES_IN_FLIGHT / (max(stale, 1e-9) * job.profile.frequency)
-    chances = np.clip(chances, 0 if job.settings.is_fasttext else factors, 1)
-    if job.settings.scores_every_output:  # A tile writes each of them only once.
-        chances[job.is_output(tables.rhs_offset)] = 1
+    """See `RowState`. Rows that are not crowded get 0, which spares fastText's their running means."""
+    crowding, stands_for = job.crowding(stale, tile_size), stale * job.profile.frequency / MOST_WRITES_IN_FLIGHT
+    if not job.settings.is_fasttext:  # A write that stands for several is still no longer than a whole step.
+        stands_for = np.minimum(stands_for, crowding)
     states = np.empty((len(tables.rows_of_both), 4), np.float32)
-    states[:] = job.undamped, 1, 0, 0
+    states[:] = 0, 1, 0, 0
     if job.squares is not None:
         states[:, 2:] = job.squares
-    states[job.profile.rows, :2] = np.stack([factors / chances, chances], axis=1)
+    states[job.profile.rows, :2] = np.stack([crowding * (crowding > 1), np.maximum(1, stands_for)], axis=1)
     return states
 
 
@@ -62,7 +62,7 @@ def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
 
 class GpuEngine:
     def __init__(self, gpu: Gpu, job: Job, tables: Tables, shape: Shape | None = None) -> None:
-        self.gpu, self._tables = gpu, tables
+        self.gpu, self._job, self._tables = gpu, job, tables
         self.shape = shape = shape or choose_shape(job, gpu)
         self.tile_size, self._max_norm = shape.tile, job.settings.norm
         self._capped_rows = 0 if job.settings.is_fasttext else tables.rows
@@ -71,10 +71,11 @@ class GpuEngine:
             self._train = gpu.kernel("train.cu", "train", shape._asdict())
             self._cap_rows = gpu.kernel("train.cu", "cap_rows", shape._asdict())
             self._train.reserve_shared_memory(0 if shape.spill else shape.tile_bytes)
-            self._blocks = self._count_blocks(job)
-            self.in_flight, self.wave = self._blocks * shape.tile, self._blocks * shape.deterministic
-            work = _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self._blocks) / job.floats_per_example(shape.tile)
-            self.first_slice = max(self._blocks, int(work / shape.tile))
+            self.most_tiles = self._count_blocks(job)
+            work = (
+                _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self.most_tiles) / job.floats_per_example(shape.tile)
+            )
+            self.first_slice = max(self.most_tiles, int(work / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
             self._lexicon = gpu.upload_fields(job.lexicon)  # Once, however many shards are staged.
@@ -87,8 +88,6 @@ class GpuEngine:
         resident = self.gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
         if self.shape.spill:
             resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
-        if job.serial:
-            return 1
         if not self.shape.deterministic:
             return max(1, min(resident, job.safe_width // self.shape.tile))
         # An epoch ends a wave, and a short last wave would take as long as a full one.
@@ -97,25 +96,30 @@ class GpuEngine:
         return math.ceil(tiles / waves)
 
     def _allocate_spill(self) -> Any:
-        size = self._blocks * self.shape.tile_bytes if self.shape.spill else 0
-        remedy = "Use -loss ns, or lower -dim." if self.shape.objective else "Lower -negSearchLimit or -dim."
-        require_memory(size, self.gpu.free_memory(), "Scratch space", f"GPU {self.gpu.index}", remedy)
+        size = self.most_tiles * self.shape.tile_bytes if self.shape.spill else 0
+        require_memory(
+            size, self.gpu.free_memory(), "Scratch space", f"GPU {self.gpu.index}", self._job.cure_for_scratch
+        )
         return self.gpu.empty(size // 4, np.float32)
+
+    def _sweep_quota(self) -> int:
+        """A narrow run leaves teams idle while a tile is drawn, and each of them can cap a row at no cost."""
+        shape, profile = self.shape, self._job.profile
+        idle = shape.threads // shape.lanes if self.most_tiles <= self.gpu.multiprocessors else 1
+        return max(idle, int(shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24)))
 
     def _upload_weights(self, job: Job) -> Weights:
         gpu, tables, profile = self.gpu, self._tables, job.profile
         rows = len(tables.rows_of_both)
-        hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)][: self.in_flight]
-        swept, summed, sums_per_row = (
-            self._capped_rows and not self.wave,
-            rows if self.wave else 0,
-            -(-tables.dim // 4) * 4 + 4,
-        )
+        hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)]
+        hot = hot[: max(_FEWEST_HOT_ROWS, self.most_tiles * self.tile_size)]
+        swept, summed = self._capped_rows and not self.shape.deterministic, rows * self.shape.deterministic
+        sums_per_row = -(-tables.dim // 4) * 4 + 4
         size, remedy = 8 * summed * (sums_per_row + 1) + tables.storage.nbytes, "Lower -dim, or use -device cpu."
         require_memory(size, gpu.free_memory(), "A deterministic run on this table", f"GPU {gpu.index}", remedy)
         return Weights(
             table=gpu.upload(tables.storage),
-            row_states=gpu.upload(_row_states(job, self.in_flight - self.shape.tile, self.shape.tile, tables)),
+            row_states=gpu.upload(_row_states(job, (self.most_tiles - 1) * self.tile_size, self.tile_size, tables)),
             sweep_order=gpu.upload(_sweep_order(hot, tables.rows) if swept else np.empty(0, np.int32)),
             sums=gpu.zeros((summed, sums_per_row), np.uint64),
             marks=gpu.zeros(summed, np.uint32),
@@ -123,7 +127,7 @@ class GpuEngine:
             rows=self._capped_rows,
             hot_rows=len(hot),
             rhs_offset=tables.rhs_offset,
-            sweep_quota=max(1, int(self.shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24))),
+            sweep_quota=self._sweep_quota(),
         )
 
     def corpus_room(self, corpus: Corpus) -> int:
@@ -149,7 +153,7 @@ class GpuEngine:
 
     def write_back(self) -> None:
         with self.gpu.active():
-            if not self.wave:  # A wave caps every row that it writes.
+            if not self.shape.deterministic:  # A wave caps every row that it writes.
                 self._cap_all_rows()
             self._weights.table.get(out=self._tables.storage)
 
@@ -158,7 +162,8 @@ class GpuEngine:
             return np.ascontiguousarray(self._weights.row_states.get()[:, 2:])
 
     def replica(self) -> Replica:
-        return GpuReplica(self.gpu, self._weights.table, self._weights.row_states, self._capped_rows, self._max_norm)
+        arrays = self._weights.table, self._weights.row_states
+        return GpuReplica(self.gpu, *arrays, self._capped_rows, self._max_norm, self.shape.adagrad)
 
     def close(self) -> None:
         del self._weights, self._lexicon, self._spill
@@ -174,5 +179,5 @@ class GpuEngine:
         with self.gpu.active():
             counters, losses = self.gpu.zeros(_COUNTERS, np.uint32), self.gpu.zeros(len(epochs), np.float64)
             arguments = staged, self._weights, rule, first, stop, epochs.start, counters, losses, self._spill
-            self._train.launch(self._blocks, self.shape.threads, *arguments, together=self.wave > 0)
+            self._train.launch(rule.tiles_at_once, self.shape.threads, *arguments, together=self.shape.deterministic)
             return losses.get()

@@ -20,15 +20,16 @@ class _Arrays(NamedTuple):
     old_table: Any
     old_states: Any
     width: int
+    adagrad: bool
 
 
 class GpuReplica:
-    def __init__(self, gpu: Gpu, table: Any, states: Any, capped_rows: int, max_norm: float) -> None:
+    def __init__(self, gpu: Gpu, table: Any, states: Any, capped_rows: int, max_norm: float, adagrad: bool) -> None:
         self._gpu, self._cap, self._rows = gpu, (capped_rows, max_norm), len(states)
         with gpu.active():
             size, remedy = table.nbytes + states.nbytes, "Lower -dim or -bucket."
             require_memory(size, gpu.free_memory(), "Merging the tables", f"GPU {gpu.index}", remedy)
-            self._arrays = _Arrays(table, states, table.copy(), states.copy(), table.shape[-1])
+            self._arrays = _Arrays(table, states, table.copy(), states.copy(), table.shape[-1], adagrad)
             self._buffer = gpu.empty((0, table.shape[-1] + CHANGE_EXTRAS), np.float32)
             self._kernels = {name: gpu.kernel("merge.cu", name) for name in ("find_changed", "gather", "merge")}
 

@@ -11,6 +11,7 @@ from embedgpu.training.plan import LARGEST_TILE, LOSSES, SMALLEST_TILE, Job
 _STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
 _LARGEST_BATCH = 256
+_SMALL_TILE = 16
 
 
 class Card(Protocol):
@@ -59,7 +60,7 @@ def _most_answers(settings: Settings) -> int:
 def tile_bytes(settings: Settings, tile: int, negatives: int) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
     per_bag = 16 * (-(-settings.dim // 4) | 1) + _BAG_BYTES + 8
-    per_example = 4 * ((negatives | 1) + 2 + (3 + _most_answers(settings)) * settings.is_fasttext)
+    per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(settings)) * settings.is_fasttext)
     return -(-((2 * tile + negatives) * per_bag + tile * per_example) // 16) * 16
 
 
@@ -70,14 +71,14 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     chunks = -(-settings.dim // 4)
     # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
     share = job.safe_width / card.multiprocessors
-    preferred = int(min(LARGEST_TILE, max(SMALLEST_TILE, share / 2)))
+    preferred = SMALLEST_TILE if share < SMALLEST_TILE else int(min(LARGEST_TILE, max(_SMALL_TILE, share / 2)))
     # So does one that waits for DRAM, where many small blocks hide each other's barriers.
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
     # A tile of windows is half empty, and more of them must share the negatives.
     if settings.is_unsupervised:
         preferred = LARGEST_TILE
-    elif (beyond_l2 and negatives <= 2 * SMALLEST_TILE) or tile_bytes(settings, preferred, negatives) > room:
-        preferred = SMALLEST_TILE
+    elif (beyond_l2 and negatives <= 2 * _SMALL_TILE) or tile_bytes(settings, preferred, negatives) > room:
+        preferred = min(preferred, _SMALL_TILE)
     tile = tuning.get("tile") or min(job.tile_size(preferred), _LARGEST_BATCH)
     size = tile_bytes(settings, tile, negatives)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)

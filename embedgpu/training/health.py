@@ -1,0 +1,54 @@
+"""Noticing a run that has gone wrong, and starting it again."""
+
+import logging
+
+from embedgpu.errors import DivergenceError
+from embedgpu.memory import host_memory_limit
+from embedgpu.model_data import ModelData
+from embedgpu.settings import Settings
+
+log = logging.getLogger("embedgpu")
+_LEAST_GAIN = 0.01  # A loss that changes by a smaller share has not changed.
+_CLEARLY_WORSE = 2  # Times the loss of a trained model, which may well have nothing left to learn.
+
+
+def _lower_rate(settings: Settings) -> str:
+    return f"Try a rate lower than -lr {settings.lr:g}" + (
+        ", or smaller feature weights" if settings.use_weight else ""
+    )
+
+
+def divergence(settings: Settings) -> DivergenceError:
+    return DivergenceError(f"Training diverged: the weights overflowed, and were not saved. {_lower_rate(settings)}.")
+
+
+def warn_if_unlearned(settings: Settings, before: float, after: float, was_untrained: bool) -> None:
+    """`before` and `after` are the losses of the same examples."""
+    if was_untrained and after > before * (1 + _LEAST_GAIN):
+        log.warning(f"the model's loss is {after / before:.3g} times an untrained model's. {_lower_rate(settings)}")
+    elif was_untrained and after >= before * (1 - _LEAST_GAIN) > 0:
+        log.warning(
+            f"the model's loss is no better than an untrained model's. Try a rate higher than -lr {settings.lr:g}, "
+            "or more epochs"
+        )
+    elif after > _CLEARLY_WORSE * before > 0:
+        log.warning(f"the model's loss is {after / before:.3g} times what it was before. {_lower_rate(settings)}")
+
+
+class Beginning:
+    """The weights from which a run starts. Random ones can be drawn again, and others are copied if there is room."""
+
+    def __init__(self, model: ModelData) -> None:
+        storage, room = model.tables.storage, host_memory_limit()
+        wants_copy = not model.is_untrained and (room is None or 2 * storage.nbytes < room)
+        self._model, self._copy = model, storage.copy() if wants_copy else None
+        self.is_known = model.is_untrained or wants_copy
+
+    def restore(self) -> None:
+        model = self._model
+        if self._copy is None:
+            model.tables.storage[:] = 0
+            model.draw_weights()
+        else:
+            model.tables.storage[:] = self._copy
+        model.history.clear()
