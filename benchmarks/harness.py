@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,8 +100,8 @@ def seconds_of(work: Callable[[], object], repeats: int = 3) -> float:
     return sorted(times)[repeats // 2]
 
 
-def in_processes(function: Callable[..., R], calls: Sequence[tuple[Any, ...]], at_once: int = 0) -> list[R]:
+def in_processes(function: Callable[..., R], calls: Sequence[tuple[Any, ...]], at_once: int = 0) -> Iterator[R]:
     """Only after the timing is done, since by default it takes every core."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(at_once or available_cores(), multiprocessing.get_context("spawn")) as pool:
-        return [future.result() for future in [pool.submit(function, *call) for call in calls]]
+        yield from pool.map(function, *zip(*calls, strict=True))

@@ -14,7 +14,7 @@ SEEDS = (0, 1, 2)
 def with_scores(bench: Bench, rows: list[Row]) -> Iterator[Row]:
     by_name = {task.name: task for task in bench.tasks}
     calls = [(by_name[row["task"]], bench.data, Path(model)) for row in rows for model in row["models"]]
-    scores = iter(in_processes(score_file, calls))
+    scores = in_processes(score_file, calls)
     for row in rows:
         own = [round(next(scores), 4) for _ in row.pop("models")]
         floor = by_name[row["task"]].floor

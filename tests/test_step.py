@@ -140,6 +140,9 @@ class OneTileAtATime(Job):
     def tile_size(self, preferred=None):
         return 21
 
+    def crowding(self, stale, tile_size):
+        return np.zeros(len(self.profile.rows))
+
 
 @pytest.mark.parametrize("loss", ["hinge", "softmax"])
 @pytest.mark.parametrize(("dim", "length"), [(3, 6), (50, 2), (100, 60), (300, 6)])

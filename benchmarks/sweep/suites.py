@@ -1,10 +1,12 @@
 """The sweep's suites. A way of training holds if no setting falls short of its peer, and the mean does not either."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import embedgpu
@@ -14,67 +16,63 @@ from benchmarks.sweep.derived import derive
 from benchmarks.sweep.setting import Setting, recorded
 
 TOLERANCE = 0.02
-Run = tuple[Setting, int, Path]  # With its seed and its model.
+# Given a setting, a seed, the training file, a folder and keywords, it returns the model's file.
+Trainer = Callable[[Setting, int, Path, Path, Row], Path]
 
 
-def _runs(bench: Bench, settings: Sequence[Setting], seeds: Sequence[int], suffix: str) -> list[Run]:
-    derive(bench.data)
-    return [(each, seed, bench.scratch / f"{i}-{seed}{suffix}") for i, each in enumerate(settings) for seed in seeds]
-
-
-def _train(setting: Setting, seed: int, model: Path, data: Path, keywords: dict[str, Any]) -> None:
+def _train_here(setting: Setting, seed: int, text: Path, folder: Path, keywords: Row) -> Path:
     logging.getLogger("embedgpu").setLevel(logging.ERROR)
+    model = folder / "model.safetensors"
     with suppress(embedgpu.DivergenceError):
-        train = getattr(embedgpu, setting.command)
-        train(data / setting.data / "train.txt", **setting.keywords | keywords, seed=seed).save(model)
+        getattr(embedgpu, setting.command)(text, **setting.keywords | keywords, seed=seed).save(model)
+    return model
 
 
-def _compare(bench: Bench, way: Row, runs: list[Run]) -> Iterator[Row]:
-    """A row for each setting, and one for them all."""
-    scores: dict[Setting, list[float]] = {}
-    calls = [(setting, bench.data, model) for setting, _, model in runs]
-    for (setting, _, model), score in zip(runs, in_processes(Setting.score, calls), strict=True):
-        scores.setdefault(setting, []).append(round(score, 4))
-        model.unlink(missing_ok=True)
-    gaps = [mean(own) - setting.peer for setting, own in scores.items()]
-    for (setting, own), gap in zip(scores.items(), gaps, strict=True):
-        yield way | setting._asdict() | {"scores": own, "gap": round(gap, 4), "holds": gap >= -TOLERANCE}
-    short = sum(gap < -TOLERANCE for gap in gaps)
-    yield way | {
-        "settings": len(gaps),
-        "short": short,
-        "worst": min(gaps),
-        "mean": mean(gaps),
-        "holds": mean(gaps) >= 0,
-    }
+def _train_on_ranks(setting: Setting, seed: int, text: Path, folder: Path, keywords: Row) -> Path:
+    files = "-input", text, "-output", folder / "model"
+    own = "-distributed", "mpi", "-device", keywords["device"], "-seed", seed
+    timed("mpiexec", "-n", keywords["ranks"], *EMBEDGPU, setting.command, *files, *setting.flags.split(), *own)
+    return folder / "model.bin"
 
 
-def sweep_with(bench: Bench, settings: Sequence[Setting], seeds: Sequence[int], **keywords: Any) -> Iterator[Row]:
-    """Each of a run's threads gets a core, since how many really overlap is part of what is tested."""
-    runs = _runs(bench, settings, seeds, ".safetensors")
-    in_processes(_train, [(*run, bench.data, keywords) for run in runs], max(1, bench.threads // keywords["thread"]))
-    return _compare(bench, keywords, runs)
+def _score(data: Path, train: Trainer, setting: Setting, seed: int, keywords: Row) -> float:
+    with TemporaryDirectory() as folder:
+        model = train(setting, seed, data / setting.data / "train.txt", Path(folder), keywords)
+        return round(setting.score(data, model), 4)
+
+
+def sweep_with(
+    bench: Bench, settings: Sequence[Setting], train: Trainer = _train_here, seeds: Sequence[int] = SEEDS, **way: Any
+) -> Iterator[Row]:
+    """A row for each setting, and one for them all.
+
+    Each of a run's threads gets a core, since how many really overlap is part of what is tested.
+    """
+    derive(bench.data)
+    calls = [(bench.data, train, setting, seed, way) for setting in settings for seed in seeds]
+    scores, gaps = in_processes(_score, calls, max(1, bench.threads // way.get("thread", bench.threads))), []
+    for setting in settings:
+        own = list(islice(scores, len(seeds)))
+        gaps.append(gap := round(mean(own) - setting.peer, 4))
+        yield way | setting._asdict() | {"scores": own, "gap": gap, "holds": gap >= -TOLERANCE}
+    summary = {"settings": len(gaps), "short": sum(gap < -TOLERANCE for gap in gaps), "worst": min(gaps)}
+    yield way | summary | {"mean": mean(gaps), "holds": mean(gaps) >= 0}
 
 
 def hogwild(bench: Bench) -> Iterator[Row]:
     for device in bench.devices:
         for threads in sorted({2, bench.threads}) if device == "cpu" else [1]:
-            yield from sweep_with(bench, recorded(), SEEDS, device=device, thread=threads)
+            yield from sweep_with(bench, recorded(), device=device, thread=threads)
 
 
 def deterministic(bench: Bench) -> Iterator[Row]:
     """The thread count does not change the result, and single threads use the cores best."""
     for device in bench.devices:
-        yield from sweep_with(bench, recorded(), SEEDS, device=device, thread=1, deterministic=True)
+        yield from sweep_with(bench, recorded(), device=device, thread=1, deterministic=True)
 
 
 def ranks(bench: Bench) -> Iterator[Row]:
     """The settings that stale updates endanger most, on two ranks: a rare class, and hundreds of negatives."""
     settings = [each for each in recorded() if each.data == "ag_news_rare" or "-neg 500" in each.flags]
     for device in bench.devices:
-        runs = _runs(bench, settings, SEEDS, ".bin")
-        for setting, seed, model in runs:
-            files = "-input", bench.data / setting.data / "train.txt", "-output", model.with_suffix("")
-            own = "-distributed", "mpi", "-device", device, "-seed", seed
-            timed("mpiexec", "-n", 2, *EMBEDGPU, setting.command, *files, *setting.flags.split(), *own)
-        yield from _compare(bench, {"device": device, "ranks": 2}, runs)
+        yield from sweep_with(bench, settings, _train_on_ranks, device=device, ranks=2)

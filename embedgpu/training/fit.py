@@ -103,7 +103,7 @@ class _Run:
         self.close()
         beginning.restore()
         self._best, self._is_untrained = None, self._model.is_untrained
-        settings = replace(job.settings, max_train_time=max(0, job.settings.max_train_time - seconds_used))
+        settings = replace(job.settings, max_train_time=max(0, job.settings.max_train_time - int(seconds_used)))
         job = replace(job, settings=settings, squares=None, width_limit=limit)
         self._start(job, f"gpu:{engine.gpu.index}" if engine.gpu else "cpu")
 

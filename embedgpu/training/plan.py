@@ -147,12 +147,13 @@ class Job:
     def crowding(self, stale: int, tile_size: int) -> np.ndarray:
         """For each of the profile's rows, with `stale` examples in flight in other tiles. Above 1, it divides steps.
 
-        For fastText it counts the writes in flight, and the step multiplies it by the share of `SCORE_BUDGET` that
-        one of them takes. There a tile's own examples count too, since fastText has no batches.
+        A tile's own examples count too, but for the one batch that the user asked for. For fastText the result is
+        the writes in flight, which the step multiplies by the share of `SCORE_BUDGET` that one of them takes.
         """
         settings, profile = self.settings, self.profile
+        stale = 0 if self.serial else stale + max(0, tile_size - settings.batch_size)
         if settings.is_fasttext:
-            return self.writes(tile_size) * (0 if self.serial else stale + tile_size - 1)
+            return self.writes(tile_size) * stale
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
         heat = profile.frequency if settings.adagrad else profile.heat
         return stale * np.minimum(heat / allowed, np.minimum(1, profile.frequency) / FEWEST_STALE_UPDATES)
