@@ -58,7 +58,7 @@ def test_a_wide_run_that_diverges_starts_again_narrower(cli, undamped, device):
 
 @pytest.mark.parametrize("start", ["", "-initModel first"])
 def test_the_second_start_is_from_the_first_weights(cli, undamped, monkeypatch, start):
-    cli(f"{TRAIN} -model first -epoch 1 -similarity dot -lr 1e-4")
+    cli(f"{TRAIN} -model first -similarity dot -lr 1e-4")
     command = (
         f"{TRAIN} {start} -loss softmax -similarity dot -adagrad 0 -lr 0.2 -norm 1e30 -deterministic 1 -device cpu"
     )

@@ -75,4 +75,4 @@ def ranks(bench: Bench) -> Iterator[Row]:
     """The settings that stale updates endanger most, on two ranks: a rare class, and hundreds of negatives."""
     settings = [each for each in recorded() if each.data == "ag_news_rare" or "-neg 500" in each.flags]
     for device in bench.devices:
-        yield from sweep_with(bench, settings, _train_on_ranks, device=device, ranks=2)
+        yield from islice(sweep_with(bench, settings, _train_on_ranks, device=device, ranks=2), len(settings))
