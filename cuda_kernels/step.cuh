@@ -19,7 +19,7 @@ struct Rule {
     double start_rate;
     double rate_drop;
     bool learns;
-    float score_budget;
+    float width_share;
 };
 
 constexpr bool FASTTEXT = OBJECTIVE != int(STARSPACE);
@@ -330,8 +330,8 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
 #endif
         const i64 row = first_row + max(entry.row, 0);
         const float2 traffic = __ldg(&row_state(weights, row).traffic);
-        const float stands_for = traffic.y;
-        float crowd = traffic.x;
+        const float stands_for = fmaxf(1, traffic.y * rule.width_share);
+        float crowd = traffic.x * rule.width_share;
         // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
         if (feature_bits(~bag.dropout_key, place) * 0x1p-32f * stands_for > 1) entry = {};
         if (DETERMINISTIC && entry.row >= 0) mark_touched(weights, row, touched_count);
@@ -339,7 +339,7 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
         if (FASTTEXT && crowd > 0 && entry.row >= 0) {
             const float moved = fabsf(entry.factor) * direction.energy * DIM;
             const float share = stands_for / (2 * crowd + FEWEST_REMEMBERED);
-            crowd *= __fdividef(remember(weights, row, side, moved, share), rule.score_budget);
+            crowd *= remember(weights, row, side, moved, share) * (1 / SCORE_BUDGET);
         }
         entry.factor *= __fdividef(stands_for, fmaxf(1, crowd));
         if (ADAGRAD) entry.factor *= adagrad_factor(weights, row, side, direction.energy * stands_for, entry.row >= 0);

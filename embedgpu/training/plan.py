@@ -60,7 +60,7 @@ class Rule(NamedTuple):
     learns: bool  # Validation only measures.
     serial: bool
     # The trainer sets these for each stage.
-    score_budget: np.float32
+    width_share: np.float32  # Of the full width, at which crowding is counted.
     tiles_at_once: int = 1
 
     @classmethod
@@ -84,7 +84,7 @@ class Rule(NamedTuple):
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
             learns=True,
             serial=job.serial,
-            score_budget=np.float32(SCORE_BUDGET),
+            width_share=np.float32(1),
         )
 
 
@@ -138,7 +138,8 @@ class Job:
     def repeats(self) -> float:
         """How many of the other negatives that fastText draws for an answer are the same output as a given one."""
         same = float(np.square(self.profile.noise).sum())
-        return (self.settings.neg_search_limit - 1) * same / max(same, 1 - same)  # The answer itself is never drawn.
+        others = max(0, self.settings.neg_search_limit - 1)
+        return others * same / max(same, 1 - same)  # The answer itself is never drawn.
 
     def writes(self, tile_size: int) -> np.ndarray:
         """How often each of the profile's rows is written, for each example."""

@@ -12,7 +12,7 @@ from embedgpu.backends.base import Engine
 from embedgpu.memory import format_size, require_memory
 from embedgpu.parallel import chunks, usable_threads
 from embedgpu.sampling import Census, Sampler
-from embedgpu.training.plan import SCORE_BUDGET, Job, Rule
+from embedgpu.training.plan import Job, Rule
 from embedgpu.training.shards import cut_into_shards
 from embedgpu.training.width import Stage, stage_at
 
@@ -64,8 +64,7 @@ class Trainer:
     def train(self, first: int, stop: int) -> np.ndarray:
         """Train on tiles, at most up to `next_stop`. Returns the summed loss within each epoch that they touch."""
         tiles = self._stage(first).tiles_at_once
-        budget = SCORE_BUDGET * self.engine.most_tiles / tiles  # Crowding is counted at the full width.
-        self._rule = self._rule._replace(tiles_at_once=tiles, score_budget=np.float32(budget))
+        self._rule = self._rule._replace(tiles_at_once=tiles, width_share=np.float32(tiles / self.engine.most_tiles))
         return self._train(first, stop)
 
     def _train(self, first: int, stop: int) -> np.ndarray:

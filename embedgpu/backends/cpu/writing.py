@@ -9,7 +9,7 @@ from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.random import below
 from embedgpu.compiled.simd import LANES, load, store
 from embedgpu.sampling import STARSPACE
-from embedgpu.training.plan import ADAGRAD_EPSILON, FEWEST_REMEMBERED, Rule
+from embedgpu.training.plan import ADAGRAD_EPSILON, FEWEST_REMEMBERED, SCORE_BUDGET, Rule
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -37,12 +37,12 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
             is_copied = 0 <= slot < len(weights.copied_rows)
             squares, place = (copies.squares[0], np.int64(slot)) if is_copied else (weights.squares, row)
             if slot >= 0:
-                crowd = weights.crowding[slot]
+                crowd = weights.crowding[slot] * rule.width_share
                 if rule.objective != STARSPACE:
                     moved = abs(step) * energy * np.float32(rule.dim)
                     memory = crowd + crowd + np.float32(FEWEST_REMEMBERED)
                     squares[place, side] += (moved - squares[place, side]) / memory
-                    crowd *= squares[place, side] / rule.score_budget
+                    crowd *= squares[place, side] / np.float32(SCORE_BUDGET)
                 step /= max(np.float32(1), crowd)
             if rule.adagrad:
                 prefetch(weights.squares, 2 * update.rows[feature + np.uint64(4)] if owners == 1 else 0)
