@@ -12,13 +12,13 @@ from cupy.cuda import nvrtc
 from embedgpu.backends.gpu.device import COMPILE_OPTIONS
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
-from embedgpu.corpus import Corpus
-from embedgpu.fasttext_options import implied_settings
-from embedgpu.lexicon import Lexicon
-from embedgpu.sampling import Census
-from embedgpu.settings import make_settings
-from embedgpu.training.plan import Job
-from embedgpu.training.profile import Profile
+from embedgpu.config.fasttext import implied_settings
+from embedgpu.config.settings import make_settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.planning.job import Job
+from embedgpu.planning.lexicon import Lexicon
+from embedgpu.planning.profile import Profile
+from embedgpu.planning.sampling import Census
 
 SHARED_MEMORY = {60: 48 << 10, 90: 227 << 10, 120: 99 << 10}
 SETTINGS: list[dict[str, Any]] = [

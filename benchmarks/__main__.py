@@ -14,7 +14,7 @@ from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
-from embedgpu.parallel import available_cores
+from embedgpu.system.threads import available_cores
 
 SUITES = {
     "tasks": quality.embedgpu_tasks,

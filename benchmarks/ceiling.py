@@ -8,12 +8,12 @@ import numpy as np
 from benchmarks.harness import Bench, Row, seconds_of
 from embedgpu.backends.gpu.device import open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
-from embedgpu.corpus import Corpus
-from embedgpu.sampling import Census, Sampler
-from embedgpu.settings import Settings
-from embedgpu.tables import Tables
-from embedgpu.training.plan import Job
-from embedgpu.training.profile import sample_profile
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.tables import Tables
+from embedgpu.planning.job import Job
+from embedgpu.planning.profile import sample_profile
+from embedgpu.planning.sampling import Census, Sampler
 from embedgpu.training.trainer import Trainer
 
 ROWS, DIM, WORDS, NEGATIVES, LINES = 10_000_000, 128, 10, 10, 4_000_000

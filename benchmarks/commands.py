@@ -7,8 +7,8 @@ from statistics import median
 
 from benchmarks.harness import EMBEDGPU, Bench, Row, timed, train
 from benchmarks.tasks import TASKS
-from embedgpu.model_data import ModelData
-from embedgpu.settings import Settings
+from embedgpu.config.settings import Settings
+from embedgpu.core.model_data import ModelData
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit

@@ -15,7 +15,7 @@ from benchmarks import zipf
 from benchmarks.harness import Bench, LoopTimer, Row, timed
 from benchmarks.quality import SEEDS
 from benchmarks.referee import word_similarities
-from embedgpu.fasttext_options import command_specs
+from embedgpu.config.fasttext import command_specs
 
 _TOLERANCE = 0.01
 _WORD_FLOORS = (0.62, 0.26)  # WordSim-353 and SimLex-999.

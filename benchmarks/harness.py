@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.tasks import Task
-from embedgpu.parallel import available_cores
+from embedgpu.system.threads import available_cores
 
 EMBEDGPU = (sys.executable, "-m", "embedgpu")
 # A child starts with its parent's peak memory, so a small parent measures it.

@@ -18,10 +18,10 @@ from benchmarks.commands import Stopwatch
 from benchmarks.harness import Bench, Row, in_processes, timed
 from benchmarks.referee import score_vectors
 from benchmarks.tasks import TASKS
-from embedgpu.corpus import Corpus
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.model_data import ModelData
 from embedgpu.formats import files
-from embedgpu.model_data import ModelData
-from embedgpu.settings import Settings
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit

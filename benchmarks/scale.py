@@ -13,16 +13,16 @@ from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_o
 from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.device import import_cupy
-from embedgpu.corpus import Bags
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Bags
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.symbols import pack_strings
+from embedgpu.core.tables import training_bytes
 from embedgpu.formats import files
-from embedgpu.model_data import ModelData
-from embedgpu.ranking import Ranker
-from embedgpu.settings import Settings
-from embedgpu.tables import training_bytes
+from embedgpu.inference.ranking import Ranker
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
-from embedgpu.text.symbols import pack_strings
 from embedgpu.training.fit import fit
 
 _VOCABULARY = 1_000_000

@@ -6,7 +6,7 @@ import numpy as np
 
 from embedgpu.compiled.jit import compiled, helper
 from embedgpu.compiled.random import below, draw
-from embedgpu.parallel import ordered_map
+from embedgpu.system.threads import ordered_map
 
 LABELS = 100
 _TOKENS_PER_BLOCK = 1 << 19

@@ -5,16 +5,16 @@ import logging
 import shlex
 from pathlib import Path
 
-from embedgpu import atomic
-from embedgpu.cli.console import emit, say
 from embedgpu.cli.flags import Arguments, UsageError, parse_value
-from embedgpu.cli.transcript import warn_of_unused
+from embedgpu.config.settings import SPECS, make_settings
+from embedgpu.console.streams import emit, say
+from embedgpu.console.transcript import warn_of_unused
 from embedgpu.datasets.catalog import find_dataset
 from embedgpu.datasets.columns import parse_names
 from embedgpu.datasets.install import NOTES_FILE, install
 from embedgpu.datasets.tables import read_rows, separator_named
-from embedgpu.datasets.training_lines import Layout, LineMaker
-from embedgpu.settings import SPECS, make_settings
+from embedgpu.datasets.training_lines import LineFormat, LineMaker
+from embedgpu.system import atomic
 
 log = logging.getLogger("embedgpu")
 _LINES_PER_WRITE = 1000
@@ -49,12 +49,12 @@ def run_dataset(arguments: Arguments) -> None:
     )
 
 
-def _layout(options: dict[str, str]) -> Layout:
+def _line_format(options: dict[str, str]) -> LineFormat:
     specs = (SPECS["label"], SPECS["file_format"])
     settings = make_settings(
         {spec.name: parse_value(spec, options[spec.flag]) for spec in specs if spec.flag in options}
     )
-    return Layout(
+    return LineFormat(
         text=parse_names("-text", options["text"]),
         labels=parse_names("-labels", options["labels"]) if "labels" in options else (),
         label_separator=separator_named(options["labelSep"]) if "labelSep" in options else None,
@@ -67,12 +67,12 @@ def _layout(options: dict[str, str]) -> Layout:
 def run_convert(arguments: Arguments) -> None:
     _check_flags(arguments, "convert")
     table, options = arguments.positional[0], arguments.options
-    layout, output = _layout(options), options.get("output", "-")
+    form, output = _line_format(options), options.get("output", "-")
     if output != "-":
         atomic.check_output(output, ["/dev/stdin" if table == "-" else table])
     separator = separator_named(options["separator"]) if "separator" in options else None
-    maker = LineMaker(table, layout)
-    lines = maker.lines(read_rows(table, layout.columns, separator, options.get("encoding")))
+    maker = LineMaker(table, form)
+    lines = maker.lines(read_rows(table, form.columns, separator, options.get("encoding")))
     if output != "-":
         atomic.write_files({output: lines})
     else:

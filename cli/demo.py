@@ -4,21 +4,21 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from embedgpu import evaluation, lookup
 from embedgpu.backends.choice import open_backend
-from embedgpu.candidates import Candidates
-from embedgpu.cli import transcript
-from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments
-from embedgpu.cli.progress import ConsoleObserver
+from embedgpu.config.settings import SETTING_NAMES, make_settings, only_settings
+from embedgpu.console import transcript
+from embedgpu.console.progress import ConsoleObserver
+from embedgpu.console.streams import say
+from embedgpu.core.model_data import ModelData
 from embedgpu.datasets import docstrings
 from embedgpu.errors import OutputError
 from embedgpu.formats import files
-from embedgpu.model_data import ModelData
-from embedgpu.ranking import Ranker
-from embedgpu.settings import SETTING_NAMES, make_settings, only_settings
+from embedgpu.inference import evaluation, lookup
+from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.queries import Lines, bags_of
+from embedgpu.inference.ranking import Ranker
 from embedgpu.text import reader
-from embedgpu.text.queries import Lines, bags_of
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit
 

@@ -12,22 +12,22 @@ import embedgpu
 from embedgpu.backends.choice import gpu_index, open_backend
 from embedgpu.backends.gpu import device, failures
 from embedgpu.backends.gpu.driver import driver_cuda_version
-from embedgpu.caches import is_writable
-from embedgpu.cli import transcript
-from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments
 from embedgpu.compiled.cache import numba_cache_folder
+from embedgpu.config.settings import Settings
+from embedgpu.console import transcript
+from embedgpu.console.streams import say
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.shards import cut_into_shards
 from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.formats.prepared import prepare
-from embedgpu.memory import format_size
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import available_cores
-from embedgpu.settings import Settings
+from embedgpu.planning.job import plan_job
+from embedgpu.system.caches import is_writable
+from embedgpu.system.memory import format_size
+from embedgpu.system.threads import available_cores
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
 from embedgpu.text.source import Source
-from embedgpu.training.fit import plan_job
-from embedgpu.training.shards import cut_into_shards
 
 
 def _row(name: str, value: object) -> None:

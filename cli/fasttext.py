@@ -3,13 +3,13 @@
 import functools
 import logging
 
-from embedgpu.cli import console
-from embedgpu.cli.commands import fit_and_save, training_group
 from embedgpu.cli.flags import Arguments
-from embedgpu.cli.progress import ConsoleObserver
-from embedgpu.fasttext_options import CommandOptions, Options
+from embedgpu.cli.starspace import fit_and_save, training_group
+from embedgpu.config.fasttext import CommandOptions, Options
+from embedgpu.config.specs import specs_of
+from embedgpu.console import streams
+from embedgpu.console.progress import ConsoleObserver
 from embedgpu.formats import files
-from embedgpu.specs import specs_of
 from embedgpu.training.fasttext import FastTextInput
 from embedgpu.training.loop import Observer
 
@@ -26,7 +26,7 @@ def _run(objective: str, arguments: Arguments) -> None:
         model, corpus = run.read()
         if command.verbose:
             dictionary = model.dictionary
-            console.remark(
+            streams.remark(
                 f"Read {dictionary.token_count // 1_000_000}M words\nNumber of words:  {dictionary.word_count}\n"
                 f"Number of labels: {dictionary.label_count}"
             )

@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from embedgpu.config.fasttext import command_specs, refuse_left_out
+from embedgpu.config.settings import GROUPS, SPECS
+from embedgpu.config.specs import EXPECTED_KIND, OnLoad, Spec, show, suggestion
 from embedgpu.errors import SettingsError
-from embedgpu.fasttext_options import command_specs, refuse_left_out
-from embedgpu.settings import GROUPS, SPECS
-from embedgpu.specs import EXPECTED_KIND, OnLoad, Spec, suggestion
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -113,15 +113,8 @@ def parse_count(name: str, text: str) -> int:
     return int(text)
 
 
-def show(value: Any) -> str:
-    """A value as StarSpace prints it."""
-    if isinstance(value, float):
-        return f"{value:g}"
-    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
-
-
 def describe(spec: Spec) -> str:
-    choices = f" ({spec.rule.text})" if spec.rule and spec.name in ("similarity", "loss", "device") else ""
+    choices = f" ({spec.constraint.text})" if spec.constraint and spec.name in ("similarity", "loss", "device") else ""
     return spec.help + choices
 
 
@@ -148,7 +141,7 @@ def flag_tables() -> str:
         ]
         for spec in SPECS.values():
             if spec.group == group:
-                value = f"{spec.kind}, {spec.rule.text}" if spec.rule else spec.kind
+                value = f"{spec.kind}, {spec.constraint.text}" if spec.constraint else spec.kind
                 default = f"`{show(spec.default)}`" if show(spec.default) else ""
                 kept = spec.on_load.name.lower() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED) else ""
                 meaning = spec.help.replace("<", "&lt;")

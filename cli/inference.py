@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 
 import embedgpu
-from embedgpu import atomic
 from embedgpu.backends.choice import require_device
-from embedgpu.cli import transcript
-from embedgpu.cli.commands import QUERY_FLAGS
-from embedgpu.cli.console import emit, remark
 from embedgpu.cli.flags import Arguments, parse_choice
+from embedgpu.cli.starspace import QUERY_FLAGS
+from embedgpu.config.settings import Flags, only_settings
+from embedgpu.console import transcript
+from embedgpu.console.streams import emit, remark
+from embedgpu.inference.queries import read_lines
+from embedgpu.inference.search import Predictions
 from embedgpu.model import Model
-from embedgpu.parallel import chunks
-from embedgpu.search import Predictions
-from embedgpu.settings import Flags, only_settings
-from embedgpu.text.queries import read_lines
+from embedgpu.system import atomic
+from embedgpu.system.threads import chunks
 from embedgpu.text.source import Source
 
 _PLACES_AT_ONCE = 1 << 20  # In the listings of `predict`.

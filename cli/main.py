@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import embedgpu
-from embedgpu import atomic
 from embedgpu.backends.choice import anticipate_gpu
-from embedgpu.cli import console, flags, signals
+from embedgpu.cli import flags
+from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
+from embedgpu.config.fasttext import CommandOptions, command_specs, refuse_left_out
+from embedgpu.config.settings import SPECS, Flags
+from embedgpu.config.specs import suggestion
+from embedgpu.console import streams
 from embedgpu.errors import EmbedGPUError
-from embedgpu.fasttext_options import GROUPS as FASTTEXT_GROUPS
-from embedgpu.fasttext_options import CommandOptions, command_specs, refuse_left_out
-from embedgpu.settings import SPECS, Flags
-from embedgpu.specs import suggestion
+from embedgpu.system import atomic, signals
 
 
 class Command(NamedTuple):
@@ -31,10 +32,10 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command(
-        "commands", "-trainFile FILE -model MODEL [flags]", "train a model", required=("trainFile", "model")
+        "starspace", "-trainFile FILE -model MODEL [flags]", "train a model", required=("trainFile", "model")
     ),
     "test": Command(
-        "commands",
+        "starspace",
         "-testFile FILE -model MODEL [flags], or MODEL FILE [K]",
         "rank a test set's answers",
         range(4),
@@ -152,7 +153,7 @@ def usage(name: str) -> str:
     text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary[0].upper()}{command.summary[1:]}."
     if command.options:
         text += "\n\n" + "\n".join(f"  -{flag:21}{description}" for flag, description in command.options)
-    if command.module in ("commands", "prepare"):
+    if command.module in ("starspace", "prepare"):
         return f"{text} Every flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
     if command.module == "fasttext":
         return f"{text} Defaults are in brackets.\n{flags.flag_help(command_specs(name).values(), FASTTEXT_GROUPS)}"
@@ -189,30 +190,30 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         debug = arguments.given.get("debug", False)
         if command.module == "fasttext":
             options = CommandOptions(**arguments.given)
-            console.show_log(options.verbose > 2, debug, quiet=options.verbose == 0)
+            streams.show_log(options.verbose > 2, debug, quiet=options.verbose == 0)
             shared = {name: getattr(options, name) for name in ("device", "epoch", "dim", "distributed")}
             anticipate_gpu(Flags(train_file=options.input, **shared), passes=10 if name != "supervised" else 1)
         else:
             chosen = Flags(**arguments.given)
-            console.show_log(chosen.verbose, debug)
+            streams.show_log(chosen.verbose, debug)
             if name in ("train", "test"):
                 anticipate_gpu(chosen)
-        with console.status_on_stderr(_writes_file_to_stdout(name, arguments)):
+        with streams.status_on_stderr(_writes_file_to_stdout(name, arguments)):
             getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
         return 0
     except flags.HelpWanted:
-        console.say(usage(name))
+        streams.say(usage(name))
         return 0
     except BrokenPipeError:
-        console.discard_stdout()
+        streams.discard_stdout()
         return _BROKEN_PIPE_EXIT
     except (EmbedGPUError, MemoryError, OSError) as error:
         if debug:
             traceback.print_exc()
         if isinstance(error, flags.UsageError):
-            console.say(usage(name))
+            streams.say(usage(name))
         cause = "Out of memory. " if isinstance(error, MemoryError) and not isinstance(error, EmbedGPUError) else ""
-        console.remark(f"embedgpu: error: {cause}{error}")
+        streams.remark(f"embedgpu: error: {cause}{error}")
         return 1
 
 
@@ -235,13 +236,13 @@ def main(words: Sequence[str]) -> int:
         except KeyboardInterrupt as interrupt:
             return 128 + signals.cause_of(interrupt)
     if name in ("-version", "--version"):
-        console.say(f"embedgpu {embedgpu.__version__}")
+        streams.say(f"embedgpu {embedgpu.__version__}")
         return 0
-    console.say(overview())
+    streams.say(overview())
     if name in ("help", *flags.HELP_FLAGS):
-        console.say("\nThe flags of train and test:", flags.flag_help())
+        streams.say("\nThe flags of train and test:", flags.flag_help())
         return 0
-    console.remark(f"embedgpu: error: {_why_unknown(name)}")
+    streams.remark(f"embedgpu: error: {_why_unknown(name)}")
     return 1
 
 

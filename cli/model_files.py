@@ -3,21 +3,21 @@
 import logging
 from pathlib import Path
 
-from embedgpu import atomic
-from embedgpu.cli import transcript
-from embedgpu.cli.commands import QUERY_FLAGS
-from embedgpu.cli.console import say
-from embedgpu.cli.flags import Arguments, parse_choice, parse_count, show
+from embedgpu.cli.flags import Arguments, parse_choice, parse_count
+from embedgpu.cli.plotting import plot
+from embedgpu.cli.starspace import QUERY_FLAGS
+from embedgpu.config.fasttext import Options, as_options
+from embedgpu.config.settings import SPECS, make_settings, only_settings
+from embedgpu.config.specs import show, specs_of
+from embedgpu.console import transcript
+from embedgpu.console.streams import say
 from embedgpu.errors import SettingsError
-from embedgpu.fasttext_options import Options, as_options
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
 from embedgpu.formats.prepared import Prepared, holds_corpus
 from embedgpu.formats.projector import save_for_projector
-from embedgpu.memory import format_size
-from embedgpu.plotting import plot
-from embedgpu.settings import SPECS, make_settings, only_settings
-from embedgpu.specs import specs_of
+from embedgpu.system import atomic
+from embedgpu.system.memory import format_size
 
 log = logging.getLogger("embedgpu")
 _SHOWN_SYMBOLS = 8

@@ -1,10 +1,10 @@
 """`embedgpu prepare`."""
 
-from embedgpu.cli import transcript
-from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments
+from embedgpu.config.settings import make_settings, only_settings
+from embedgpu.console import transcript
+from embedgpu.console.streams import say
 from embedgpu.formats.prepared import PREPARED_SETTINGS, prepare
-from embedgpu.settings import make_settings, only_settings
 from embedgpu.text.source import Source
 
 _USED_FLAGS = {

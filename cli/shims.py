@@ -5,11 +5,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from embedgpu import atomic
-from embedgpu.cli.console import say
 from embedgpu.cli.flags import Arguments
+from embedgpu.console.streams import say
 from embedgpu.errors import OutputError
-from embedgpu.settings import FilePath
+from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
 
 _MARK = "Written by `embedgpu shims`."
 _TOOLS = ("embed_doc", "query_nn", "query_predict", "print_ngrams")

@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from embedgpu import lookup
 from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import interactive_backend
-from embedgpu.candidates import Candidates
-from embedgpu.cli import transcript
-from embedgpu.cli.commands import QUERY_FLAGS
-from embedgpu.cli.console import emit, say
 from embedgpu.cli.flags import Arguments, parse_count
-from embedgpu.corpus import Bags
-from embedgpu.dictionary import BagSpeller
+from embedgpu.cli.starspace import QUERY_FLAGS
+from embedgpu.config.settings import only_settings
+from embedgpu.console import transcript
+from embedgpu.console.streams import emit, say
+from embedgpu.console.transcript import neighbour_lines
+from embedgpu.core.corpus import Bags
+from embedgpu.core.dictionary import BagSpeller
+from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.formats.files import Opened
 from embedgpu.formats.rows import format_numbers
-from embedgpu.model_data import ModelData
-from embedgpu.probabilities import ranker_of
-from embedgpu.settings import only_settings
-from embedgpu.text.queries import Lines, bags_of, bags_of_sentences, read_lines
+from embedgpu.inference import lookup
+from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.probabilities import ranker_of
+from embedgpu.inference.queries import Lines, bags_of, bags_of_sentences, read_lines
 from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu")
@@ -37,10 +38,6 @@ def _open(arguments: Arguments, command: str) -> tuple[Opened, Backend]:
 def _announce_labels(opened: Opened) -> None:
     if opened.format.is_complete and not opened.model.settings.is_fasttext:
         transcript.candidates(Candidates.labels(opened.model), None)
-
-
-def neighbour_lines(model: ModelData, scored: lookup.Scored) -> bytes:
-    return b"".join(b"%s %g\n" % (model.dictionary.symbols.at(row), score) for row, score in scored)
 
 
 def _query_bags(lines: Lines, model: ModelData) -> Bags:

@@ -1,5 +1,5 @@
 // Drawing pairs and negatives as spans of the token array. Only this file knows the train modes.
-// embedgpu/sampling.py is its twin, makes the same draws, and describes the fields.
+// embedgpu/planning/sampling.py is its twin, makes the same draws, and describes the fields.
 #pragma once
 #include "random.cuh"
 
@@ -12,7 +12,7 @@ struct Corpus {
     i64 lines;
 };
 
-// embedgpu/lexicon.py describes the fields.
+// embedgpu/planning/lexicon.py describes the fields.
 struct Lexicon {
     const i64* subword_starts;
     const int* subwords;

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from embedgpu.config.specs import suggestion
 from embedgpu.datasets import recipes
 from embedgpu.errors import SettingsError
-from embedgpu.specs import suggestion
 
 
 class Dataset(NamedTuple):

@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from embedgpu.config.specs import suggestion
 from embedgpu.datasets.decoding import fault
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.specs import suggestion
 
 _MOST_LISTED, _LONGEST_LISTED = 20, 40
 

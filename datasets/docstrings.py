@@ -7,8 +7,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from embedgpu import atomic
 from embedgpu.errors import DataError
+from embedgpu.system import atomic
 
 MODULES = (
     "argparse", "asyncio", "difflib", "doctest", "email", "http", "importlib", "inspect", "ipaddress", "json",

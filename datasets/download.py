@@ -38,6 +38,6 @@ def download(address: str) -> bytes:
                     bar.update(len(chunk))
     except (OSError, http.client.HTTPException) as error:
         raise DataError(_cause(error)) from error
-    if size is not None and len(content) < size:  # Reading in pieces does not notice an early end.
+    if size is not None and len(content) < size:  # Reading in parts does not notice an early end.
         raise DataError(f"the download was cut short at {len(content):,} of {size:,} bytes")
     return bytes(content)

@@ -3,14 +3,14 @@
 import logging
 from pathlib import Path
 
-from embedgpu import atomic
-from embedgpu.caches import cache_folder
 from embedgpu.datasets.archives import read_members
 from embedgpu.datasets.catalog import Dataset
 from embedgpu.datasets.download import download
 from embedgpu.datasets.recipes import Splits
 from embedgpu.errors import DataError, OutputError
-from embedgpu.settings import FilePath
+from embedgpu.system import atomic
+from embedgpu.system.caches import cache_folder
+from embedgpu.system.paths import FilePath
 
 log = logging.getLogger("embedgpu")
 NOTES_FILE = "SOURCE.md"

@@ -20,7 +20,7 @@ _MOST_COLLISION_WARNINGS = 5
 
 
 @dataclass(frozen=True)
-class Layout:
+class LineFormat:
     """Which columns make a line, and how it is written."""
 
     text: tuple[str, ...]
@@ -53,9 +53,9 @@ def _without_marker(token: str) -> str:
 class LineMaker:
     """Makes one table's lines, and counts what it had to skip or change."""
 
-    def __init__(self, table: str, layout: Layout) -> None:
-        self._table, self._layout = table, layout
-        self._escape = "/" if layout.label_prefix.startswith("\\") else "\\"
+    def __init__(self, table: str, form: LineFormat) -> None:
+        self._table, self._form = table, form
+        self._escape = "/" if form.label_prefix.startswith("\\") else "\\"
         self._spellings: dict[str, str] = {}  # Each label token's first spelling in the table.
         self._collisions: set[str] = set()
         self._skipped: Counter[str] = Counter()
@@ -64,20 +64,20 @@ class LineMaker:
         self._written = 0
 
     def _as_text(self, word: str) -> str:
-        prefix, safe = self._layout.label_prefix, _without_marker(word)
+        prefix, safe = self._form.label_prefix, _without_marker(word)
         if safe.startswith(prefix) or safe.lower().startswith(prefix):  # -normalizeText lowers the case first.
             safe = self._escape + safe
         self._escaped += safe != word
         return safe
 
     def _document(self, values: list[str]) -> str:
-        text, prefix = " ".join(_words(" ".join(values))), self._layout.label_prefix
+        text, prefix = " ".join(_words(" ".join(values))), self._form.label_prefix
         if _WEIGHT_MARKER in text or prefix in text or prefix in text.lower():
             return " ".join(map(self._as_text, text.split()))
         return text
 
     def _label(self, spelling: str) -> str:
-        token = _without_marker(self._layout.label_prefix + spelling.replace(" ", "_"))
+        token = _without_marker(self._form.label_prefix + spelling.replace(" ", "_"))
         first = self._spellings.setdefault(token, spelling)
         if first != spelling and token not in self._collisions:
             self._collisions.add(token)
@@ -86,8 +86,8 @@ class LineMaker:
         return token
 
     def _labels(self, row: Row) -> list[str]:
-        values = [value for column in self._layout.labels for value in row.cells[column]]
-        if separator := self._layout.label_separator:
+        values = [value for column in self._form.labels for value in row.cells[column]]
+        if separator := self._form.label_separator:
             values = [part for value in values for part in value.split(separator)]
         spellings = (" ".join(_words(value)) for value in values)
         return list(dict.fromkeys(self._label(spelling) for spelling in spellings if spelling))
@@ -109,20 +109,20 @@ class LineMaker:
         return f"{_WEIGHT_MARKER}:{abs(weight):.9g}"
 
     def _line(self, row: Row) -> str | None:
-        layout = self._layout
-        documents = [self._document(row.cells[column]) for column in layout.text]
+        form = self._form
+        documents = [self._document(row.cells[column]) for column in form.text]
         # In labelDoc the first document is the query, and no other may slide into its place.
-        if not (documents[0] if layout.label_doc else any(documents)):
+        if not (documents[0] if form.label_doc else any(documents)):
             self._skipped["with no text"] += 1
             return None
         documents, labels = list(filter(None, documents)), self._labels(row)
-        if layout.labels and not labels:
+        if form.labels and not labels:
             self._skipped["with no label"] += 1
             return None
-        if not layout.label_doc:
-            weight = [] if layout.weight is None else [self._weight(row, layout.weight)]
+        if not form.label_doc:
+            weight = [] if form.weight is None else [self._weight(row, form.weight)]
             return " ".join([*weight, *labels, *documents])
-        if len(layout.text) > 1 and len(documents) + len(labels) == 1:
+        if len(form.text) > 1 and len(documents) + len(labels) == 1:
             self._skipped["with no second document"] += 1
             return None
         return "\t".join([*documents, *labels])

@@ -22,10 +22,10 @@ from embedgpu.errors import (
 
 if TYPE_CHECKING:
     from embedgpu.api import cbow, load, skipgram, supervised, train
-    from embedgpu.history import Coverage, Epoch
-    from embedgpu.metrics import LabelScores, Metrics
+    from embedgpu.core.history import Coverage, Epoch
+    from embedgpu.inference.metrics import LabelScores, Metrics
+    from embedgpu.inference.search import Index, Predictions
     from embedgpu.model import Model
-    from embedgpu.search import Index, Predictions
 
 __version__ = "0.1.0"
 __all__ = [
@@ -59,13 +59,13 @@ if not (Path(__file__).parent / "cuda_kernels").is_dir():
 
 _LAZY_MODULES = {
     **dict.fromkeys(("cbow", "load", "skipgram", "supervised", "train"), "api"),
-    "Coverage": "history",
-    "Epoch": "history",
-    "LabelScores": "metrics",
-    "Metrics": "metrics",
+    "Coverage": "core.history",
+    "Epoch": "core.history",
+    "LabelScores": "inference.metrics",
+    "Metrics": "inference.metrics",
     "Model": "model",
-    "Index": "search",
-    "Predictions": "search",
+    "Index": "inference.search",
+    "Predictions": "inference.search",
 }
 
 

@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ParamSpec
 
-from embedgpu.corpus import Corpus
+from embedgpu.config.fasttext import SUPERVISED_DEFAULTS, Options, refuse_left_out
+from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.specs import suggestion
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.history import Coverage, Epoch
+from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group, joined
 from embedgpu.errors import SettingsError, TrainingInterrupted
-from embedgpu.fasttext_options import SUPERVISED_DEFAULTS, Options, refuse_left_out
 from embedgpu.formats import files
-from embedgpu.history import Coverage, Epoch
-from embedgpu.mapping import is_mapped
 from embedgpu.model import Model
-from embedgpu.model_data import ModelData
-from embedgpu.settings import SPECS, FilePath, Settings
-from embedgpu.specs import suggestion
-from embedgpu.text.memory import as_data, read_data
+from embedgpu.system.mapping import is_mapped
+from embedgpu.system.paths import FilePath
+from embedgpu.text.in_memory import as_data, read_data
 from embedgpu.training.bar import BarObserver, can_show_bar
 from embedgpu.training.fasttext import FastTextInput
 from embedgpu.training.fit import fit

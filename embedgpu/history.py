@@ -1,34 +1,5 @@
-"""The record of a training run."""
+"""Pickles of version 0.1 name this module."""
 
-import sys
-from dataclasses import dataclass
+from embedgpu.core.history import Coverage, Epoch
 
-
-@dataclass(frozen=True)
-class Epoch:
-    """What one epoch came to. An error is the mean, over batches, of a batch's summed loss."""
-
-    index: int
-    train_error: float
-    validation_error: float | None
-
-
-@dataclass(kw_only=True)
-class Position:
-    """How far a run has come."""
-
-    tiles: int  # In an epoch.
-    tile: int = 0  # The next one.
-    epoch_loss: float = 0.0  # So far.
-    best_validation: float = sys.float_info.max
-    worse_epochs: int = 0
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """How much of the training data the starting model knew."""
-
-    known_symbols: int  # Distinct words and labels of the data that it had,
-    added_symbols: int  # that were added to it,
-    ignored_symbols: int  # and that were left out.
-    known_token_share: float
+__all__ = ["Coverage", "Epoch"]

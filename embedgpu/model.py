@@ -8,21 +8,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from embedgpu import atomic, evaluation, lookup
 from embedgpu.backends.choice import Backends
-from embedgpu.batches import Inputs
-from embedgpu.candidates import Candidates, listed
+from embedgpu.config.fasttext import as_options
+from embedgpu.config.settings import SPECS, make_settings
+from embedgpu.core.history import Coverage, Epoch
+from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
-from embedgpu.fasttext_options import as_options
 from embedgpu.formats import files, tensors
-from embedgpu.history import Coverage, Epoch
-from embedgpu.metrics import Label, Metrics
-from embedgpu.model_data import ModelData
-from embedgpu.ranking import cpu_seconds
-from embedgpu.search import Index, Predictions
-from embedgpu.settings import SPECS, FilePath, make_settings
+from embedgpu.inference import evaluation, lookup
+from embedgpu.inference.batches import Inputs
+from embedgpu.inference.candidates import Candidates, listed
+from embedgpu.inference.metrics import Label, Metrics
+from embedgpu.inference.ranking import cpu_seconds
+from embedgpu.inference.search import Index, Predictions
+from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import column
-from embedgpu.text.memory import as_data, read_data
+from embedgpu.text.in_memory import as_data, read_data
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
 
@@ -51,7 +53,7 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """The safetensors file, which says nothing of a device."""
-        return {"file": b"".join(tensors.pieces(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
+        return {"file": b"".join(tensors.encode(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored, dictionary, tables, history = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))

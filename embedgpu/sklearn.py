@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from embedgpu.api import train
+from embedgpu.config.settings import SETTING_NAMES, SPECS
+from embedgpu.config.specs import suggestion
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.settings import SETTING_NAMES, SPECS
-from embedgpu.specs import suggestion
 from embedgpu.text.cells import column, is_missing
 
 try:

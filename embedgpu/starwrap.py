@@ -9,23 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu import atomic, evaluation, lookup
 from embedgpu.backends.choice import interactive_backend
-from embedgpu.candidates import Candidates
-from embedgpu.cli import transcript
-from embedgpu.cli.console import emit
-from embedgpu.cli.progress import ConsoleObserver
-from embedgpu.cli.tools import neighbour_lines
-from embedgpu.corpus import Bags, Corpus
+from embedgpu.config.settings import SPECS, Flags, Settings, make_settings, only_settings
+from embedgpu.config.specs import OnLoad, suggestion
+from embedgpu.console import transcript
+from embedgpu.console.progress import ConsoleObserver
+from embedgpu.console.streams import emit
+from embedgpu.console.transcript import neighbour_lines
+from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
 from embedgpu.formats.prepared import PREPARED_SETTINGS
-from embedgpu.model_data import ModelData
-from embedgpu.ranking import Ranker
-from embedgpu.settings import SPECS, FilePath, Flags, Settings, make_settings, only_settings
-from embedgpu.specs import OnLoad, suggestion
-from embedgpu.text.queries import Lines, bags_of
+from embedgpu.inference import evaluation, lookup
+from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.queries import Lines, bags_of
+from embedgpu.inference.ranking import Ranker
+from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
 from embedgpu.text.source import Source
 from embedgpu.training.fit import fit
 from embedgpu.training.inputs import TrainingInput

@@ -55,7 +55,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield tmp_path
     logging.getLogger("embedgpu").handlers.clear()
-    for name in ("embedgpu", "embedgpu.timing"):
+    for name in ("embedgpu", "embedgpu.system.timing"):
         logging.getLogger(name).setLevel(logging.NOTSET)
 
 

@@ -5,7 +5,7 @@ from helpers import bag
 from reference import survives_dropout
 
 from embedgpu.backends.gpu.device import open_gpu
-from embedgpu.sampling import Draws, draw_tile
+from embedgpu.planning.sampling import Draws, draw_tile
 
 
 def cpu_draws(sampler, number):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from embedgpu.config.settings import make_settings
+from embedgpu.core.model_data import ModelData
 from embedgpu.formats import files
-from embedgpu.model_data import ModelData
-from embedgpu.settings import make_settings
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
 

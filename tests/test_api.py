@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import embedgpu
-from embedgpu.settings import SETTING_NAMES
+from embedgpu.config.settings import SETTING_NAMES
 from embedgpu.sklearn import StarSpaceClassifier, StarSpaceTransformer
 
 QUICK = {"dim": 16, "lr": 0.05, "margin": 0.5}

@@ -11,12 +11,12 @@ import pytest
 import reference
 from helpers import CASES, assert_same_but_for_rounding, bag, lines_of, load, metrics_of, symbols
 
-from embedgpu.candidates import Candidates
 from embedgpu.cli import flags
-from embedgpu.corpus import Bags
-from embedgpu.evaluation import Request, evaluate_pairs
+from embedgpu.config.settings import only_settings
+from embedgpu.core.corpus import Bags
 from embedgpu.formats import files
-from embedgpu.settings import only_settings
+from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.evaluation import Request, evaluate_pairs
 from embedgpu.text.reader import read_examples
 from embedgpu.text.source import Source
 

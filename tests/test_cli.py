@@ -14,7 +14,7 @@ import pytest
 from helpers import COMMAND, load, metrics_of, table
 
 from embedgpu.cli import flags
-from embedgpu.settings import SPECS
+from embedgpu.config.settings import SPECS
 
 TRAIN = "train -trainFile train.txt -model m"
 DOCS = Path(__file__).parent.parent / "docs"
@@ -136,7 +136,7 @@ def test_help_imports_nothing_heavy():
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.splitlines()[-1]
-    assert "embedgpu.settings" in modules
+    assert "embedgpu.config.settings" in modules
     assert not re.search("'(numpy|numba|cupy)'", modules)
 
 

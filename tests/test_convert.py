@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from embedgpu.config.settings import Settings
 from embedgpu.datasets.columns import Row
-from embedgpu.datasets.training_lines import Layout, LineMaker
-from embedgpu.settings import Settings
+from embedgpu.datasets.training_lines import LineFormat, LineMaker
 
 ROWS = [["id", "text", "topic"], ["1", 'Café,  "au\nlait"; a|b', "hot drinks"], ["2", "late\tgoal", "sport"]]
 LINES = '__label__hot_drinks Café, "au lait"; a|b\n__label__sport late goal\n'
@@ -133,7 +133,7 @@ TRICKY = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 @given(text=TRICKY, label=TRICKY, normalize=st.booleans())
 def test_text_stays_text_and_a_label_stays_one_label(text, label, normalize):
     row = Row(1, {"text": [f"{text} end"], "topic": [f"{label}z"]})
-    (line,) = LineMaker("table", Layout(("text",), ("topic",))).lines([row])
+    (line,) = LineMaker("table", LineFormat(("text",), ("topic",))).lines([row])
     _, _, [[words, *labels]], weights = plain_reader.read(line, Settings(normalize_text=normalize))
     assert (len(words), len(labels), weights) == (len(text.replace("\ufeff", "").split()) + 1, 1, [1.0])
 

@@ -13,14 +13,14 @@ import pytest
 from helpers import COMMAND, read
 
 import embedgpu
-from embedgpu import caches
 from embedgpu.backends import choice
 from embedgpu.backends.gpu import device as gpu_device
 from embedgpu.backends.gpu import failures
 from embedgpu.backends.gpu.backend import GpuBackend
 from embedgpu.backends.gpu.source import kernel_parameters
-from embedgpu.training import plan
-from embedgpu.training.fit import plan_job
+from embedgpu.planning import job
+from embedgpu.planning.job import plan_job
+from embedgpu.system import caches
 
 TRAIN = "train -trainFile train.txt -model m"
 
@@ -85,10 +85,10 @@ def test_a_small_job_stays_on_the_cpu_and_never_imports_cupy(topics):
 
 @pytest.mark.parametrize(("epochs", "pays"), [(2_000, False), (10_000, True)])
 def test_the_gpu_pays_for_many_examples_however_short(monkeypatch, epochs, pays):
-    monkeypatch.setattr(plan, "usable_threads", lambda requested: 16)
+    monkeypatch.setattr(job, "usable_threads", lambda requested: 16)
     text = "".join(f"head{i} relation{i % 9} __label__{i}\n" for i in range(1000))
-    job = plan_job(*read(text, dim=50, epoch=epochs))
-    assert (job.cpu_seconds > choice.GPU_START_SECONDS) == pays
+    seconds = plan_job(*read(text, dim=50, epoch=epochs)).cpu_seconds
+    assert (seconds > choice.GPU_START_SECONDS) == pays
 
 
 @pytest.mark.gpu
@@ -171,7 +171,8 @@ def test_doctor_compiles_every_function():
 def test_the_first_runs_helper_compiles_the_very_step_that_jobs_use(topics):
     script = (
         "import embedgpu; from embedgpu.backends.cpu import head_start, schedule\n"
-        "head_start._launch(); head_start.wait(); head_start._train_one_example()\n"
+        "from embedgpu.training import warm_up\n"
+        "head_start._launch(); head_start.wait(); warm_up.train_one_example()\n"
         "embedgpu.train('train.txt', device='cpu', ngrams=2, bucket=9)\n"
         "print([helper.returncode for helper in head_start._helpers], len(schedule.train_tiles.signatures))"
     )

@@ -16,8 +16,9 @@ import pytest
 from helpers import COMMAND, load, metrics_of, read, symbols, topic_lines
 
 import embedgpu
-from embedgpu.text.source import Share, Source, joined
-from embedgpu.training.fit import plan_job
+from embedgpu.core.corpus import Share
+from embedgpu.planning.job import plan_job
+from embedgpu.text.source import Source, joined
 from embedgpu.training.trainer import Trainer
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -14,8 +14,8 @@ from draws import fasttext_tile_of
 from helpers import read, topic_lines
 
 import embedgpu
-from embedgpu.fasttext_options import settings_for
-from embedgpu.training.fit import plan_job
+from embedgpu.config.fasttext import settings_for
+from embedgpu.planning.job import plan_job
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
 QUERIES = [

@@ -14,14 +14,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import embedgpu
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import Settings
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.symbols import pack_strings
+from embedgpu.core.tables import Tables
 from embedgpu.formats import files
 from embedgpu.formats.rows import format_numbers
-from embedgpu.mapping import is_mapped
-from embedgpu.model_data import ModelData
-from embedgpu.settings import Settings
-from embedgpu.tables import Tables
-from embedgpu.text.symbols import pack_strings
+from embedgpu.system.mapping import is_mapped
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = ["m", "m.safetensors", "m.tsv", "m.vec"]

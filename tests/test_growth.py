@@ -10,9 +10,10 @@ import pytest
 from helpers import topic_lines
 
 import embedgpu
-from embedgpu import batches, exclusions, ranking
 from embedgpu.backends.cpu import ranking as cpu_ranking
 from embedgpu.cli import inference
+from embedgpu.core import exclusions
+from embedgpu.inference import batches, ranking
 
 READER = 36 << 20  # What reading sets aside, whatever the size of the text.
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import table, topic_lines
 
-from embedgpu.training import plan
+from embedgpu.planning import job
 
 TRAIN = "train -trainFile train.txt -model m -dim 16"
 SUPERVISED = "supervised -input train.txt -output m -dim 16"
@@ -46,8 +46,8 @@ def undamped(monkeypatch):
     """A job that diverges with 2,048 examples in flight."""
     Path("train.txt").write_text(topic_lines(20_000, 0, length=12))
     Path("test.txt").write_text(topic_lines(300, 1, length=12))
-    monkeypatch.setattr(plan, "safe_width", lambda *_: 2048)
-    monkeypatch.setattr(plan.Job, "crowding", lambda job, *_: np.zeros(len(job.profile.rows)))
+    monkeypatch.setattr(job, "safe_width", lambda *_: 2048)
+    monkeypatch.setattr(job.Job, "crowding", lambda job, *_: np.zeros(len(job.profile.rows)))
 
 
 def test_a_wide_run_that_diverges_starts_again_narrower(cli, undamped, device):
@@ -64,6 +64,6 @@ def test_the_second_start_is_from_the_first_weights(cli, undamped, monkeypatch, 
     )
     widths = re.findall(r"diverged with ([\d,]+) examples", cli(command).err)
     restarted = table("m").copy()
-    monkeypatch.setattr(plan, "safe_width", lambda *_: int(widths[-1].replace(",", "")) // 16)
+    monkeypatch.setattr(job, "safe_width", lambda *_: int(widths[-1].replace(",", "")) // 16)
     assert "diverged" not in cli(command).err
     np.testing.assert_array_equal(restarted, table("m"))

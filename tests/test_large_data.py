@@ -18,13 +18,13 @@ import embedgpu
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.backends.gpu.device import open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
-from embedgpu.corpus import Corpus, Extent
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus, Extent
+from embedgpu.core.shards import cut_into_shards
 from embedgpu.formats.prepared import Prepared, prepare
-from embedgpu.memory import host_memory_limit
-from embedgpu.settings import Settings
+from embedgpu.planning.job import plan_job
+from embedgpu.system.memory import host_memory_limit
 from embedgpu.text import source, tokens
-from embedgpu.training.fit import plan_job
-from embedgpu.training.shards import cut_into_shards
 from embedgpu.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from embedgpu import cgroups
-from embedgpu.memory import host_memory_limit
-from embedgpu.parallel import available_cores
+from embedgpu.system import cgroups
+from embedgpu.system.memory import host_memory_limit
+from embedgpu.system.threads import available_cores
 
 MB = 1_000_000
 

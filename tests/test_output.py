@@ -11,10 +11,11 @@ import pytest
 from helpers import COMMAND, table
 
 import embedgpu
-from embedgpu import atomic, ranking
 from embedgpu.backends import choice
 from embedgpu.backends.cpu.backend import CpuBackend
 from embedgpu.formats import checkpoint, files
+from embedgpu.inference import ranking
+from embedgpu.system import atomic
 
 TRAIN = "train -trainFile train.txt -dim 10 -epoch 3 -thread 1 -device cpu"
 TEST = "test -testFile test.txt -model m -thread 1"

@@ -6,13 +6,13 @@ import reference
 from helpers import bag, metrics_of
 
 import embedgpu
-from embedgpu.corpus import Bags
-from embedgpu.exclusions import Exclusions
-from embedgpu.model_data import ModelData
-from embedgpu.ranking import Ranker
-from embedgpu.settings import Settings
-from embedgpu.tables import Tables
-from embedgpu.text.symbols import offsets_of
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Bags
+from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.lists import offsets_of
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Tables
+from embedgpu.inference.ranking import Ranker
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot"])

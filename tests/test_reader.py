@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embedgpu
-from embedgpu.settings import Settings
+from embedgpu.config.settings import Settings
 from embedgpu.text import source
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
@@ -71,7 +71,7 @@ def assert_reads_like_plain_python(text, chosen, block_size):
     names, counts, lines, weights = plain_reader.read(text, chosen)
     with (
         mock.patch.object(source, "BLOCK_SIZE", block_size),
-        mock.patch("embedgpu.parallel.available_cores", lambda: 8),
+        mock.patch("embedgpu.system.threads.available_cores", lambda: 8),
     ):
         if not (names and lines):
             with pytest.raises(embedgpu.DataError):

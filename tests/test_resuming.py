@@ -13,10 +13,10 @@ import pytest
 from helpers import COMMAND, metrics_of, topic_lines
 
 import embedgpu
-from embedgpu import parallel
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.formats import checkpoint
+from embedgpu.system import threads
 from embedgpu.training import loop
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
@@ -61,7 +61,7 @@ def die_after_checkpoints(monkeypatch, count):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_the_same_bytes_at_any_thread_count_and_pace(cli, device, monkeypatch, run):
-    monkeypatch.setattr(parallel, "available_cores", lambda: 5)
+    monkeypatch.setattr(threads, "available_cores", lambda: 5)
     command = f"{RUNS[run]} -deterministic 1 -device {device}"
     first = model_bytes(cli, f"{command} -thread 1")
     assert model_bytes(cli, f"{command} -thread 2") == first

@@ -5,9 +5,9 @@ import pytest
 from draws import cpu_draws, gpu_draws, tile_of
 from helpers import bag, lines_of, read, symbols, topic_lines
 
-from embedgpu.fasttext_options import settings_for
-from embedgpu.sampling import Sampler
-from embedgpu.training.fit import plan_job
+from embedgpu.config.fasttext import settings_for
+from embedgpu.planning.job import plan_job
+from embedgpu.planning.sampling import Sampler
 
 
 def epoch_of(text, epoch=0, tile=7, **settings):

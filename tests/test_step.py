@@ -13,10 +13,9 @@ from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.cli import flags
-from embedgpu.fasttext_options import settings_for
-from embedgpu.settings import only_settings
-from embedgpu.training.fit import plan_job
-from embedgpu.training.plan import Job
+from embedgpu.config.fasttext import settings_for
+from embedgpu.config.settings import only_settings
+from embedgpu.planning.job import Job, plan_job
 from embedgpu.training.trainer import Trainer
 
 STEPS = CASES / "update_steps"

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import embedgpu
-from embedgpu.settings import Settings
-from embedgpu.text.subwords import ngram_rows
-from embedgpu.text.symbols import pack_strings
+from embedgpu.config.settings import Settings
+from embedgpu.core.subwords import ngram_rows
+from embedgpu.core.symbols import pack_strings
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
 KINDS = {"ngrams": "-minn 2 -maxn 4 -bucket 5000", "pieces": "-tokenizer sentencepiece -vocabSize 150"}

@@ -12,8 +12,9 @@ import pytest
 
 import embedgpu
 from embedgpu.backends.cpu import engine
-from embedgpu.training import plan, trainer
-from embedgpu.training.width import Stage
+from embedgpu.planning import job
+from embedgpu.planning.width import Stage
+from embedgpu.training import trainer
 
 WIDE = {"device": "cpu", "deterministic": True, "thread": 1, "dim": 16}
 SGD_DOT = {"adagrad": False, "similarity": "dot", "neg_search_limit": 5}
@@ -46,7 +47,7 @@ def no_second_start(monkeypatch):
 
 
 def set_width(monkeypatch, examples):
-    monkeypatch.setattr(plan, "safe_width", lambda *_: examples)
+    monkeypatch.setattr(job, "safe_width", lambda *_: examples)
 
 
 SKEWED = SGD_DOT | {"loss": "softmax", "lr": 0.1, "norm": 10}
@@ -83,7 +84,7 @@ def test_crowded_rows_are_damped(monkeypatch, train, settings):
     set_width(monkeypatch, 2048)
     ruled = accuracy(train, **settings)
     assert ruled > 0.75
-    monkeypatch.setattr(plan.Job, "crowding", lambda job, *_: np.zeros(len(job.profile.rows)))
+    monkeypatch.setattr(job.Job, "crowding", lambda job, *_: np.zeros(len(job.profile.rows)))
     assert accuracy(train, **settings) < ruled - 0.05
 
 
@@ -92,7 +93,7 @@ def start_at_full_width(monkeypatch):
 
 
 def ignore_repeated_negatives(monkeypatch):
-    monkeypatch.setattr(plan.Job, "repeats", 0)
+    monkeypatch.setattr(job.Job, "repeats", 0)
 
 
 @pytest.mark.parametrize("remove_rule", [start_at_full_width, ignore_repeated_negatives])

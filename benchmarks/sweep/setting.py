@@ -9,8 +9,8 @@ import embedgpu
 from benchmarks.referee import score_model, word_similarities
 from benchmarks.tasks import Task
 from embedgpu.cli import flags
-from embedgpu.fasttext_options import command_specs
-from embedgpu.settings import SPECS
+from embedgpu.config.fasttext import command_specs
+from embedgpu.config.settings import SPECS
 
 RECORDED = Path(__file__).with_name("settings.jsonl")
 

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from embedgpu.corpus import Bags, Corpus
-from embedgpu.exclusions import Exclusions
-from embedgpu.sampling import Sampler
-from embedgpu.settings import Settings
-from embedgpu.tables import Tables
-from embedgpu.training.plan import Job, Rule
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.tables import Tables
+from embedgpu.planning.job import Job, Rule
+from embedgpu.planning.sampling import Sampler
 
-SMALLEST_NORM = 2.0**-23
 CHANGE_EXTRAS = 4  # What follows a row's change in a merge: those of its two Adagrad sums, its squared length, and 1.
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from embedgpu.config.settings import SPECS, Flags, Settings
 from embedgpu.errors import DeviceError, ResourceError
-from embedgpu.settings import SPECS, Flags, Settings
 
 if TYPE_CHECKING:
     from embedgpu.backends.base import Backend

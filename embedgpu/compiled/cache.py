@@ -22,8 +22,8 @@ import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
 
-from embedgpu import atomic
-from embedgpu.caches import cache_folder, is_writable
+from embedgpu.system import atomic
+from embedgpu.system.caches import cache_folder, is_writable
 
 KEPT_GENERATIONS = 8  # Several installations may share the cache.
 _PACKAGE = Path(__file__).parent.parent

@@ -66,15 +66,9 @@ def float_bits(builder: Any, value: Any) -> Any:
     return builder.bitcast(value, I32)
 
 
-@operation(types.int64, None, types.int64)
-def fetch_add(builder: Any, counter: Any, amount: Any) -> Any:
-    """Atomically add to the first element of an int64 array, and return its old value."""
-    return builder.atomic_rmw("add", counter, amount, "monotonic")
-
-
 @operation(types.int64, None, types.int64, types.int64)
 def synchronize(builder: Any, counters: Any, index: Any, amount: Any) -> Any:
-    """Like `fetch_add` on any element. What a thread wrote before it is seen by whoever observes the sum."""
+    """Add to an element atomically, and return its old value. Who observes the sum also sees earlier writes."""
     return builder.atomic_rmw("add", builder.gep(counters, [index]), amount, "seq_cst")
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from embedgpu.core.corpus import Share
 from embedgpu.errors import SettingsError
-from embedgpu.text.source import Share
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
+from embedgpu.core.corpus import Share
 from embedgpu.distributed.group import Group
 from embedgpu.errors import EmbedGPUError, RankError, SettingsError
-from embedgpu.text.source import Share
 
 T = TypeVar("T")
 log = logging.getLogger("embedgpu")

@@ -7,9 +7,9 @@ import numpy as np
 
 from embedgpu.compiled.intrinsics import load_word, store_word
 from embedgpu.compiled.jit import compiled
-from embedgpu.dictionary import Dictionary
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.symbols import Strings, gather_strings
 from embedgpu.formats.contents import Damaged
-from embedgpu.text.symbols import Strings, gather_strings
 
 _ENTRY_TAIL = 10  # NUL, count, type.
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu import atomic
+from embedgpu.core.history import Position
+from embedgpu.core.model_data import ModelData
 from embedgpu.errors import ModelFileError
 from embedgpu.formats import checksums, framing, tensors
 from embedgpu.formats.contents import Damaged
-from embedgpu.history import Position
-from embedgpu.mapping import map_file
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import usable_threads
-from embedgpu.settings import FilePath
+from embedgpu.system import atomic
+from embedgpu.system.mapping import map_file
+from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import usable_threads
 
 VERSION = 1
 _KIND = "embedgpu_checkpoint"
@@ -50,8 +50,8 @@ def write(
 ) -> None:
     arrays = {"squares": squares} | ({} if best is None else {"best": best})
     description = {"version": VERSION, "record": asdict(record), "position": asdict(position)}
-    pieces = tensors.pieces(model, usable_threads(model.settings.thread), arrays, {_KIND: description})
-    atomic.write_files({path: pieces}, expendable=True)
+    contents = tensors.encode(model, usable_threads(model.settings.thread), arrays, {_KIND: description})
+    atomic.write_files({path: contents}, expendable=True)
 
 
 def least_size(model: ModelData) -> int:

@@ -1,6 +1,6 @@
 """The last tensor of embedgpu's safetensors files, which shows whether the rest is as it was written.
 
-It holds little-endian CRC-32s: one of the metadata, then one for each piece of each other tensor, in order of name.
+It holds little-endian CRC-32s: one of the metadata, then one for each part of each other tensor, in order of name.
 Pieces let threads share the work, and the end of the file lets a writer send it down a pipe.
 """
 
@@ -14,32 +14,32 @@ import numpy as np
 
 from embedgpu.formats import framing
 from embedgpu.formats.contents import Damaged
-from embedgpu.parallel import chunks, ordered_map
+from embedgpu.system.threads import chunks, ordered_map
 
 NAME = "checksums"
 _CRC = np.dtype("<u4")
-_PIECE_BYTES = 1 << 22  # Part of the format.
+_PART_BYTES = 1 << 22  # Part of the format.
 _WRITING_THREADS = 4  # Enough to stay ahead of one writer.
 
 
 def _pieces(shape: tuple[int, ...], dtype: Any) -> list[slice]:
-    """Each has as many whole rows as fit in `_PIECE_BYTES`, and at least one."""
-    return list(chunks(shape[0], _PIECE_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize)))
+    """Each has as many whole rows as fit in `_PART_BYTES`, and at least one."""
+    return list(chunks(shape[0], _PART_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize)))
 
 
-def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, framing.Layout]) -> tuple[bytes, dict[str, int]]:
+def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, framing.TensorType]) -> tuple[bytes, dict[str, int]]:
     """Like `framing.frame`, with a place for the checksums at the end."""
     count = 1 + sum(len(_pieces(*layout)) for layout in layouts.values())
     return framing.frame(descriptions, {**layouts, NAME: ((count * _CRC.itemsize,), np.uint8)})
 
 
 def _summed(tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[tuple[str, np.ndarray, int]]:
-    """For each piece: its tensor's name, its bytes and their CRC."""
+    """For each part: its tensor's name, its bytes and their CRC."""
 
     def sum_piece(task: tuple[str, slice]) -> tuple[str, np.ndarray, int]:
         name, rows = task
-        piece = np.ascontiguousarray(tensors[name][rows]).reshape(-1).view(np.uint8)
-        return name, piece, zlib.crc32(piece.data)
+        part = np.ascontiguousarray(tensors[name][rows]).reshape(-1).view(np.uint8)
+        return name, part, zlib.crc32(part.data)
 
     tasks = ((name, rows) for name, array in tensors.items() for rows in _pieces(array.shape, array.dtype))
     return ordered_map(sum_piece, tasks, threads)
@@ -50,14 +50,14 @@ def _packed(metadata: Mapping[str, str], crcs: list[tuple[str, int]]) -> np.ndar
     return np.array([first, *(crc for _, crc in sorted(crcs, key=lambda each: each[0]))], _CRC).view(np.uint8)
 
 
-def file_pieces(descriptions: Mapping[str, Any], tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[Any]:
-    """A whole file. Other threads sum the next pieces while the caller writes one."""
+def encode_file(descriptions: Mapping[str, Any], tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[Any]:
+    """A whole file. Other threads sum the next parts while the caller writes one."""
     header, starts = frame(descriptions, {name: (array.shape, array.dtype) for name, array in tensors.items()})
     yield header
     crcs, in_file_order = [], {name: tensors[name] for name in starts if name != NAME}
-    for name, piece, crc in _summed(in_file_order, min(threads, _WRITING_THREADS)):
+    for name, part, crc in _summed(in_file_order, min(threads, _WRITING_THREADS)):
         crcs.append((name, crc))
-        yield piece
+        yield part
     yield _packed(framing.as_metadata(descriptions), crcs)
 
 

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import Settings, declaration_of, make_settings
+from embedgpu.config.specs import OnLoad, specs_of
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.history import Epoch
+from embedgpu.core.symbols import Strings
+from embedgpu.core.tables import Tables
 from embedgpu.errors import SettingsError
-from embedgpu.history import Epoch
-from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.settings import Settings, declaration_of, make_settings
-from embedgpu.specs import OnLoad, specs_of
-from embedgpu.tables import Tables
-from embedgpu.text.scan import Spelling
-from embedgpu.text.symbols import Strings
+from embedgpu.system.memory import host_memory_limit, require_memory
 
 FORMAT_VERSION = 1
 _MOST_EPOCHS = 10_000

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.dictionary import Dictionary
-from embedgpu.fasttext_options import as_fasttext_uses, implied_settings
+from embedgpu.config.fasttext import as_fasttext_uses, implied_settings
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Tables
 from embedgpu.formats import contents
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import chunks
-from embedgpu.tables import Tables
+from embedgpu.system.threads import chunks
 
 MAGIC = struct.pack("<i", 793712314)
 _VERSION = 12
@@ -36,17 +36,17 @@ _SIZES = struct.Struct("<iiiqq")  # Symbols, words, labels, tokens, and the buck
 _MATRIX = struct.Struct("<?qq")  # Whether it is quantised, rows, columns.
 _NUMBERED = {"loss": (None, "hs", "ns", "softmax", "ova"), "objective": (None, "cbow", "skipgram", "supervised")}
 _USUAL_RATE_UPDATE = 100
-_FLOATS_PER_PIECE = 1 << 20
+_FLOATS_PER_PART = 1 << 20
 
 
 def _matrix(*parts: np.ndarray) -> Iterator[Any]:
     yield _MATRIX.pack(False, sum(map(len, parts)), parts[0].shape[1])
     for rows in parts:
-        for part in chunks(len(rows), _FLOATS_PER_PIECE // rows.shape[1]):
+        for part in chunks(len(rows), _FLOATS_PER_PART // rows.shape[1]):
             yield np.ascontiguousarray(rows[part]).data.cast("B")
 
 
-def pieces(model: ModelData, threads: int) -> Iterator[Any]:
+def encode(model: ModelData, threads: int) -> Iterator[Any]:
     dictionary, stored = model.dictionary, model.settings.stored() | {"bucket": model.settings.ngram_rows}
     integers = (_NUMBERED[name].index(stored[name]) if name in _NUMBERED else stored[name] for name in _INTEGERS)
     yield MAGIC + _HEADER.pack(_VERSION, *integers, _USUAL_RATE_UPDATE, stored["t"])

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu import atomic
+from embedgpu.config.settings import Settings, make_settings, merge_stored
+from embedgpu.core.model_data import ModelData
 from embedgpu.errors import ModelFileError, OutputError, SettingsError
 from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.mapping import map_file
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import usable_threads
-from embedgpu.settings import FilePath, Settings, make_settings, merge_stored
+from embedgpu.system import atomic
+from embedgpu.system.mapping import map_file
+from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import usable_threads
+from embedgpu.system.timing import phase
 from embedgpu.text.reader import new_spelling
 from embedgpu.text.source import READ_FAILURES, decompressed, describe_failure
-from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu")
 _HEAD_SIZE = 32
@@ -61,12 +62,12 @@ class Format(enum.Enum):
 
 
 _WRITERS: dict[Format, Callable[[ModelData, int], Iterable[Any]]] = {
-    Format.STARSPACE: starspace.pieces,
-    Format.FASTTEXT: fasttext.pieces,
-    Format.SAFETENSORS: tensors.pieces,
-    Format.TSV: vectors.tsv_pieces,
-    Format.VEC: vectors.vec_pieces,
-    Format.OUTPUTS: vectors.output_pieces,
+    Format.STARSPACE: starspace.encode,
+    Format.FASTTEXT: fasttext.encode,
+    Format.SAFETENSORS: tensors.encode,
+    Format.TSV: vectors.encode_tsv,
+    Format.VEC: vectors.encode_vec,
+    Format.OUTPUTS: vectors.encode_output,
 }
 
 

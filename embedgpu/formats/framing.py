@@ -1,7 +1,7 @@
 """The safetensors container, which holds both models and prepared corpora.
 
 The library's NumPy interface copies whole tensors in both directions. These few lines of framing let tensors
-be written in pieces and mapped instead, and the tests hold them against the library.
+be written in parts and mapped instead, and the tests hold them against the library.
 """
 
 import contextlib
@@ -14,17 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import Settings
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.symbols import PADDING, Strings
 from embedgpu.formats.contents import Damaged
-from embedgpu.settings import Settings
-from embedgpu.text.pieces import processor_of
-from embedgpu.text.scan import Spelling
-from embedgpu.text.symbols import PADDING, Strings
+from embedgpu.text.sentencepiece import processor_of
 
 _LENGTH = struct.Struct("<Q")
 _DTYPE_NAMES = {np.dtype("<i8"): "I64", np.dtype("<i4"): "I32", np.dtype("<f4"): "F32", np.dtype("u1"): "U8"}
 _ALIGNMENT = 64
-Layout = tuple[tuple[int, ...], Any]  # Shape and dtype.
+TensorType = tuple[tuple[int, ...], Any]  # Shape and dtype.
 
 
 def recognises(head: bytes) -> bool:
@@ -35,7 +34,7 @@ def as_metadata(descriptions: Mapping[str, Any]) -> dict[str, str]:
     return {kind: json.dumps(each) for kind, each in descriptions.items()}
 
 
-def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, Layout]) -> tuple[bytes, dict[str, int]]:
+def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
     """The header, and where each tensor starts in the file. Wider dtypes come first, so that all are aligned."""
     header: dict[str, Any] = {"__metadata__": as_metadata(descriptions)}
     starts, offset = {}, 0

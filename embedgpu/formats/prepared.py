@@ -13,22 +13,23 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from embedgpu import atomic
 from embedgpu.compiled.jit import compiled
-from embedgpu.corpus import Corpus, Extent
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import SPECS, Settings
+from embedgpu.core.corpus import Corpus, Extent, Share
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.shards import cut_into_shards
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import checksums, contents, framing
 from embedgpu.formats.contents import Damaged
-from embedgpu.mapping import map_file
-from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.parallel import chunks, ordered_map, usable_threads
-from embedgpu.settings import SPECS, FilePath, Settings
+from embedgpu.system import atomic
+from embedgpu.system.mapping import map_file
+from embedgpu.system.memory import host_memory_limit, require_memory
+from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import chunks, ordered_map, usable_threads
+from embedgpu.system.timing import phase
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import Stream, translate
-from embedgpu.text.source import Share, Source
-from embedgpu.timing import phase
-from embedgpu.training.shards import cut_into_shards
+from embedgpu.text.source import Source
 
 _KIND = "embedgpu_corpus"
 # What decided the tokens, and which lines were kept.
@@ -104,7 +105,7 @@ class _Writer:
             del stored["train_word"]
         self._descriptions = {_KIND: contents.describe(stored, dictionary)}
         known = framing.dictionary_tensors(dictionary)
-        layouts: dict[str, framing.Layout] = {name: (array.shape, array.dtype) for name, array in known.items()}
+        layouts: dict[str, framing.TensorType] = {name: (array.shape, array.dtype) for name, array in known.items()}
         layouts |= {name: ((size,), dtype) for name, (size, dtype) in zip(Corpus._fields, extent.arrays(), strict=True)}
         header, self._starts = checksums.frame(self._descriptions, layouts)
         self._file.write(np.frombuffer(header, np.uint8), 0)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from embedgpu import atomic
+from embedgpu.core.model_data import ModelData
 from embedgpu.formats.rows import format_numbers
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import chunks
-from embedgpu.settings import FilePath
+from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import chunks
 
 _CONFIG = b'embeddings {\n  tensor_name: "embedgpu"\n  tensor_path: "vectors.tsv"\n  metadata_path: "metadata.tsv"\n}\n'
 
@@ -29,5 +29,5 @@ def save_for_projector(model: ModelData, folder: FilePath) -> list[FilePath]:
     )
     metadata = [b"symbol\tkind\tcount\n", *(_metadata_line(model, row) for row in range(rows))]
     contents = {"vectors.tsv": vectors, "metadata.tsv": metadata, "projector_config.pbtxt": [_CONFIG]}
-    atomic.write_files({Path(folder, name): pieces for name, pieces in contents.items()})
+    atomic.write_files({Path(folder, name): parts for name, parts in contents.items()})
     return [Path(folder, name) for name in contents]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.compiled.jit import compiled, inlined
-from embedgpu.parallel import chunks, ordered_map
+from embedgpu.core.symbols import PADDING, Strings, pack_strings
+from embedgpu.system.threads import chunks, ordered_map
 from embedgpu.text.numbers import MAX_NUMBER_LENGTH, format_number, parse_number
-from embedgpu.text.symbols import PADDING, Strings, pack_strings
 
 _NUMBERS_PER_TASK = 1 << 17
 _BYTES_PER_TASK = 1 << 20
@@ -65,8 +65,8 @@ def format_bracketed_rows(table: np.ndarray, dim: int, threads: int) -> Iterator
 def format_numbers(values: np.ndarray, separator: bytes) -> list[bytes]:
     """Each row of a small matrix, with a separator before each number."""
     names = Strings(np.zeros(PADDING, np.uint8), np.zeros(len(values) + 1, np.int64))
-    pieces = format_named_rows(np.ascontiguousarray(values), values.shape[1], names, separator, 1)
-    return b"".join(pieces).split(b"\n")[:-1]
+    parts = format_named_rows(np.ascontiguousarray(values), values.shape[1], names, separator, 1)
+    return b"".join(parts).split(b"\n")[:-1]
 
 
 class Fault(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.dictionary import Dictionary
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.history import Epoch
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Tables
 from embedgpu.formats import contents, rows
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.history import Epoch
-from embedgpu.model_data import ModelData
-from embedgpu.tables import Tables
 
 MAGIC = b"STARSPACE-2018-2\0"
 _TRAILER = b"\nembedgpu "
@@ -29,7 +29,7 @@ _SIZES = struct.Struct("<iiiiq")  # batchSize, symbols, words, labels, tokens.
 _LONGEST_NAME = 16
 
 
-def pieces(model: ModelData, threads: int) -> Iterator[Any]:
+def encode(model: ModelData, threads: int) -> Iterator[Any]:
     settings, dictionary = model.settings, model.dictionary
     integers = (getattr(settings, name) for name in _INTEGERS)
     yield MAGIC + _FIXED_PART.pack(*integers, settings.share_emb, settings.use_weight, os.fsencode(settings.weight_sep))

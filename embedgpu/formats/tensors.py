@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Tables
 from embedgpu.formats import checksums, contents, framing
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.model_data import ModelData
-from embedgpu.tables import Tables
 
 _KIND = "embedgpu"
 
 
-def pieces(
+def encode(
     model: ModelData, threads: int, more: Mapping[str, np.ndarray] = {}, descriptions: Mapping[str, Any] = {}
 ) -> Iterator[Any]:
     """`more` and `descriptions` are tensors and metadata to keep beside the model's."""
     sides = zip(("lhs", "rhs"), model.tables.storage[:, :, : model.settings.dim], strict=False)
     tensors = framing.dictionary_tensors(model.dictionary) | dict(sides) | dict(more)
     description = contents.describe(model.settings.stored(), model.dictionary, model.history)
-    return checksums.file_pieces({_KIND: description, **descriptions}, tensors, threads)
+    return checksums.encode_file({_KIND: description, **descriptions}, tensors, threads)
 
 
 def read(data: np.ndarray) -> Contents:

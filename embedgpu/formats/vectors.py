@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
-from embedgpu.dictionary import Dictionary
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.symbols import Strings, SymbolTable, gather_strings, pack_strings
+from embedgpu.core.tables import Tables
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import chunks
-from embedgpu.tables import Tables
+from embedgpu.system.threads import chunks
 from embedgpu.text.diagnose import quote
 from embedgpu.text.source import utf8_chunks
-from embedgpu.text.symbols import Strings, SymbolTable, gather_strings, pack_strings
 
 log = logging.getLogger("embedgpu")
 _COMPOSED_AT_ONCE = 1 << 16
@@ -46,11 +46,11 @@ def _named_rows(model: ModelData, symbols: Strings, separator: bytes, threads: i
         )
 
 
-def tsv_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+def encode_tsv(model: ModelData, threads: int) -> Iterator[Any]:
     yield from _named_rows(model, _symbols_without(model, b"\t\n", "TSV"), b"\t", threads)
 
 
-def vec_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+def encode_vec(model: ModelData, threads: int) -> Iterator[Any]:
     """As fastText does, it leaves out the labels of fastText's models."""
     symbols = _symbols_without(model, b" \t\n", ".vec")
     if model.settings.is_fasttext:
@@ -59,7 +59,7 @@ def vec_pieces(model: ModelData, threads: int) -> Iterator[Any]:
     yield from _named_rows(model, symbols, b" ", threads)
 
 
-def output_pieces(model: ModelData, threads: int) -> Iterator[Any]:
+def encode_output(model: ModelData, threads: int) -> Iterator[Any]:
     """The vectors that a fastText model scores its inputs against, in the format of `.vec`."""
     which, table = model.output_rows()
     symbols = _symbols_without(model, b" \t\n", ".output").take(which)

@@ -5,11 +5,11 @@ import re
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
+from embedgpu.core.symbols import gather_strings
 from embedgpu.formats import contents, vectors
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.parallel import chunks, for_each
+from embedgpu.system.threads import chunks, for_each
 from embedgpu.text.diagnose import quote
-from embedgpu.text.symbols import gather_strings
 
 _HEADER = re.compile(rb"(\d{1,18}) (\d{1,9}) *\n")
 _LONGEST_HEADER = 64

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.compiled.jit import compiled, helper, inlined
-from embedgpu.corpus import Corpus
-from embedgpu.dictionary import Dictionary
-from embedgpu.settings import Settings
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.dictionary import Dictionary
 from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream, translate
 
 FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)
@@ -20,7 +20,7 @@ IGNORED_LABEL = -4  # In place of a row: a token that is no feature, and that fa
 _NO_TOKEN = -(2**31)
 
 
-class Layout(NamedTuple):
+class Grouping(NamedTuple):
     """How tokens form bags, and which lines are usable."""
 
     kind: int
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     unhashes_labels: bool = False  # The first pass hashed every token, since only the dictionary knows the labels.
 
     @classmethod
-    def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Layout":
+    def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Grouping":
         kind = FREE_TEXT if free_text else LABEL_DOC if settings.label_doc else FAST_TEXT
         sizes = dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket
         has_end = settings.is_fasttext and dictionary.end_row >= 0
@@ -65,46 +65,48 @@ def _weight_of(stream: Stream, entry: int) -> np.float32:
 
 
 @helper
-def _append_ngrams(hashes: np.ndarray, start: int, stop: int, layout: Layout, out: Corpus, size: int) -> int:
+def _append_ngrams(hashes: np.ndarray, start: int, stop: int, grouping: Grouping, out: Corpus, size: int) -> int:
     for first in range(start, stop):
         if hashes[first] == NOT_IN_NGRAMS:
             continue
         state, length = np.uint64(hashes[first]), 1
         for entry in range(first + 1, stop):
-            if length == layout.ngrams:
+            if length == grouping.ngrams:
                 break
             if hashes[entry] != NOT_IN_NGRAMS:
                 state = state * np.uint64(NGRAM_MULTIPLIER) + np.uint64(hashes[entry])
                 length += 1
-                size = _append(out, size, layout.symbol_count + int(np.int64(state % np.uint64(layout.bucket))), 1.0)
+                size = _append(
+                    out, size, grouping.symbol_count + int(np.int64(state % np.uint64(grouping.bucket))), 1.0
+                )
     return size
 
 
 @inlined
-def _verdict(layout: Layout, words: int, items: int) -> int:
-    if layout.kind == FREE_TEXT:
+def _verdict(grouping: Grouping, words: int, items: int) -> int:
+    if grouping.kind == FREE_TEXT:
         return USABLE
-    if layout.mode == 5:
-        return USABLE if (items if layout.kind == LABEL_DOC else words) else NO_WORD
+    if grouping.mode == 5:
+        return USABLE if (items if grouping.kind == LABEL_DOC else words) else NO_WORD
     if items == 0:
         return NO_ITEM
-    if layout.mode == 0:
+    if grouping.mode == 0:
         return USABLE if words else NO_WORD
     return USABLE if items > 1 else ONE_ITEM
 
 
 @compiled
 def _assemble(
-    stream: Stream, rows: np.ndarray, subwords: Subwords, layout: Layout, out: Corpus, verdicts: np.ndarray
+    stream: Stream, rows: np.ndarray, subwords: Subwords, grouping: Grouping, out: Corpus, verdicts: np.ndarray
 ) -> int:
     """`rows` has each entry's id in the dictionary, or a negative number. Returns the number of usable lines."""
     ids = stream.ids
-    word_limit = layout.word_count if layout.kind == FAST_TEXT else layout.symbol_count
+    word_limit = grouping.word_count if grouping.kind == FAST_TEXT else grouping.symbol_count
     entry = size = bags = lines = 0
     out.bag_starts[0] = out.line_starts[0] = 0
     for line in range(len(verdicts)):
         first_bag, line_weight, blank, finite = bags, np.float32(1), True, True
-        if layout.kind == LABEL_DOC and layout.mode != 0:
+        if grouping.kind == LABEL_DOC and grouping.mode != 0:
             bags += 1
             out.bag_starts[bags] = size
         separator = FIELD_END
@@ -118,21 +120,21 @@ def _assemble(
                     weight = scale * _weight_of(stream, entry)
                     finite &= scale == 1 or math.isfinite(weight)
                     size = _append(out, size, row, weight)
-                elif token == WEIGHT_TOKEN and layout.kind == FAST_TEXT:
+                elif token == WEIGHT_TOKEN and grouping.kind == FAST_TEXT:
                     line_weight = stream.weights[entry]
-                elif token == WEIGHT_TOKEN and layout.kind == LABEL_DOC and entry == start:
+                elif token == WEIGHT_TOKEN and grouping.kind == LABEL_DOC and entry == start:
                     scale = stream.weights[entry]
-                if layout.unhashes_labels and (row >= word_limit or row == IGNORED_LABEL):
+                if grouping.unhashes_labels and (row >= word_limit or row == IGNORED_LABEL):
                     stream.hashes[entry] = NOT_IN_NGRAMS
                 if len(subwords.rows) and token >= 0:
                     weight = scale * _weight_of(stream, entry)
                     finite &= math.isfinite(weight)
                     for subword in range(subwords.starts[token], subwords.stops[token]):
                         size = _append(out, size, subwords.rows[subword], weight)
-                blank &= token == layout.empty_token or row == layout.end_row
+                blank &= token == grouping.empty_token or row == grouping.end_row
                 entry += 1
-            if layout.ngrams > 1:
-                size = _append_ngrams(stream.hashes, start, entry, layout, out, size)
+            if grouping.ngrams > 1:
+                size = _append_ngrams(stream.hashes, start, entry, grouping, out, size)
             if bags == first_bag or size > out.bag_starts[bags]:
                 bags += 1
                 out.bag_starts[bags] = size
@@ -144,7 +146,7 @@ def _assemble(
             separator = ids[entry]
             entry += 1
         words = out.bag_starts[first_bag + 1] - out.bag_starts[first_bag]
-        verdict = _verdict(layout, words, bags - first_bag - 1) if finite else OVERFLOW
+        verdict = _verdict(grouping, words, bags - first_bag - 1) if finite else OVERFLOW
         verdicts[line] = BLANK if blank else verdict
         if verdict == USABLE:
             if len(out.line_weights):
@@ -158,14 +160,14 @@ def _assemble(
 
 
 def assemble(
-    stream: Stream, lines: int, rows: np.ndarray, subwords: Subwords, layout: Layout, scratch: Scratch
+    stream: Stream, lines: int, rows: np.ndarray, subwords: Subwords, grouping: Grouping, scratch: Scratch
 ) -> tuple[Corpus, np.ndarray]:
     """A block's usable lines, as views of the thread's scratch space, and a verdict on each line."""
     entries = len(stream.ids)
     most_tokens = entries
-    if layout.ngrams > 1:
+    if grouping.ngrams > 1:
         line_lengths = np.diff(np.flatnonzero(stream.ids == LINE_END), prepend=-1)
-        most_tokens = int(line_lengths @ np.minimum(line_lengths, layout.ngrams))
+        most_tokens = int(line_lengths @ np.minimum(line_lengths, grouping.ngrams))
     if len(subwords.rows):
         tokens = stream.ids[stream.ids >= 0]
         most_tokens += int((subwords.stops[tokens] - subwords.starts[tokens]).sum())
@@ -180,7 +182,7 @@ def assemble(
     verdicts = np.empty(lines, np.uint8)
     entry_rows = scratch.array("rows", entries, np.int32)
     translate(stream.ids, rows, entry_rows)
-    usable = _assemble(stream, entry_rows, subwords, layout, out, verdicts)
+    usable = _assemble(stream, entry_rows, subwords, grouping, out, verdicts)
     bags = out.line_starts[usable]
     size = out.bag_starts[bags]
     used = (size, size, bags + 1, usable + 1, usable)

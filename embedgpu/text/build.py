@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.corpus import Corpus, Extent
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import Settings
+from embedgpu.config.specs import INT32_MAX
+from embedgpu.core.corpus import Corpus, Extent
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.lists import Lists
+from embedgpu.core.subwords import ngram_rows
 from embedgpu.errors import DataError
-from embedgpu.parallel import for_each, ordered_map
-from embedgpu.settings import Settings
-from embedgpu.specs import INT32_MAX
-from embedgpu.text.assemble import IGNORED_LABEL, Layout, Subwords, assemble
-from embedgpu.text.pieces import are_words
-from embedgpu.text.scan import Rules, Scratch
-from embedgpu.text.subwords import Lists, ngram_rows
+from embedgpu.system.threads import for_each, ordered_map
+from embedgpu.text.assemble import IGNORED_LABEL, Grouping, Subwords, assemble
+from embedgpu.text.scan import Scratch, Splitting
+from embedgpu.text.sentencepiece import are_words
 from embedgpu.text.tokens import Part, Tokenized, Vocabulary
 
 Allocator = Callable[[Extent], Corpus]
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
 
     rows: np.ndarray  # Ids in the dictionary, or negative numbers.
     subwords: Lists
-    layout: Layout
+    grouping: Grouping
 
     @classmethod
     def of(
@@ -40,15 +41,15 @@ class Plan(NamedTuple):
         queries: bool = False,
     ) -> "Plan":  # fmt: skip
         """A window counts words, so training data with word examples leaves character n-grams to the step."""
-        subwords, rules = Lists.none(), Rules.of(settings, dictionary.spelling, free_text)
+        subwords, splitting = Lists.none(), Splitting.of(settings, dictionary.spelling, free_text)
         if settings.is_fasttext:
-            rows = _without_idle_labels(seen, rows, dictionary.word_count, rules)
+            rows = _without_idle_labels(seen, rows, dictionary.word_count, splitting)
         if settings.maxn and (queries or not settings.has_word_examples):
-            is_word = rows != IGNORED_LABEL if settings.is_fasttext else are_words(seen.strings, rules)
+            is_word = rows != IGNORED_LABEL if settings.is_fasttext else are_words(seen.strings, splitting)
             # With a negative -maxn, fastText gives a line the character n-grams of its unknown words only.
             is_word &= rows < (dictionary.word_count if settings.maxn > 0 else 0)
             subwords = ngram_rows(seen.strings, is_word, settings, len(dictionary))
-        return cls(rows, subwords, Layout.of(settings, dictionary, free_text))
+        return cls(rows, subwords, Grouping.of(settings, dictionary, free_text))
 
     @classmethod
     def for_queries(cls, seen: Vocabulary, dictionary: Dictionary, settings: Settings) -> "Plan":
@@ -59,10 +60,10 @@ class Plan(NamedTuple):
         return cls.of(seen, rows, dictionary, settings, free_text=True, queries=True)
 
 
-def _without_idle_labels(seen: Vocabulary, rows: np.ndarray, words: int, rules: Rules) -> np.ndarray:
+def _without_idle_labels(seen: Vocabulary, rows: np.ndarray, words: int, splitting: Splitting) -> np.ndarray:
     """To fastText, the dictionary says what is a label. The prefix, which a `.bin` lacks, decides only the rest."""
-    unknown = (rows < 0) & seen.strings.start_with(rules.label_prefix.tobytes()) & (not rules.literal)
-    return np.where(unknown | (rows >= words) & rules.free_text, np.int32(IGNORED_LABEL), rows)
+    unknown = (rows < 0) & seen.strings.start_with(splitting.label_prefix.tobytes()) & (not splitting.literal)
+    return np.where(unknown | (rows >= words) & splitting.free_text, np.int32(IGNORED_LABEL), rows)
 
 
 def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator = Corpus.empty) -> Loaded:
@@ -74,11 +75,11 @@ def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator 
     threads = max(1, min(threads, len(numbers)))
     empty = np.flatnonzero(np.diff(text.seen.strings.starts) == 0) if text.empty_tokens else np.empty(0, int)
 
-    def translation(places: np.ndarray) -> tuple[np.ndarray, Subwords, Layout]:
+    def translation(places: np.ndarray) -> tuple[np.ndarray, Subwords, Grouping]:
         found = np.flatnonzero(places == empty[0]) if len(empty) else empty
-        layout = plan.layout._replace(empty_token=int(found[0])) if len(found) else plan.layout
+        grouping = plan.grouping._replace(empty_token=int(found[0])) if len(found) else plan.grouping
         (starts, items), listed = plan.subwords, places if len(plan.subwords.items) else places[:0]
-        return plan.rows[places], Subwords(starts[listed], starts[listed + 1], items), layout
+        return plan.rows[places], Subwords(starts[listed], starts[listed + 1], items), grouping
 
     translations = dict(zip(text.numberings, ordered_map(translation, text.numberings.values(), threads), strict=True))
 
@@ -86,9 +87,9 @@ def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator 
         return assemble(part.kept.stream(), part.lines, *translations[part.numbering], scratch)
 
     def measure(number: int) -> tuple[Extent, np.ndarray]:
-        piece, verdicts = assembled(text.parts[number])
-        weighted = bool((piece.weights != 1).any()), bool((piece.line_weights != 1).any())
-        return Extent(len(piece.tokens), len(piece.bag_starts) - 1, piece.lines, *weighted), verdicts
+        block, verdicts = assembled(text.parts[number])
+        weighted = bool((block.weights != 1).any()), bool((block.line_weights != 1).any())
+        return Extent(len(block.tokens), len(block.bag_starts) - 1, block.lines, *weighted), verdicts
 
     measured = list(ordered_map(measure, numbers, threads))
     offsets = np.cumsum([Extent(0, 0, 0, False, False), *(extent for extent, _ in measured)], axis=0).tolist()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedgpu.config.specs import FLOAT32_MAX
 from embedgpu.errors import DataError
-from embedgpu.specs import FLOAT32_MAX
 
 log = logging.getLogger("embedgpu.data")
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from embedgpu.settings import Settings
+from embedgpu.config.settings import Settings
+from embedgpu.core.symbols import END_TOKEN
 from embedgpu.text.assemble import BLANK, NO_ITEM, NO_WORD, ONE_ITEM, USABLE
-from embedgpu.text.scan import END_TOKEN, NOT_FINITE, Scanned
+from embedgpu.text.scan import NOT_FINITE, Findings
 
 _QUOTE_LENGTH = 120
 _SAMPLE_LINES = 200
@@ -23,11 +24,11 @@ def quote(text: bytes) -> str:
     return repr(shown[:_QUOTE_LENGTH]) + ("..." if len(shown) > _QUOTE_LENGTH else "")
 
 
-def describe_fault(name: str, line: int, scanned: Scanned) -> str:
-    if scanned.fault == NOT_FINITE:
-        problem = f"the weight in {quote(scanned.faulty_token)} is not a finite number."
+def describe_fault(name: str, line: int, findings: Findings) -> str:
+    if findings.fault == NOT_FINITE:
+        problem = f"the weight in {quote(findings.faulty_token)} is not a finite number."
     else:
-        problem = f"the example weight {quote(scanned.faulty_token)} is negative."
+        problem = f"the example weight {quote(findings.faulty_token)} is negative."
     return f"'{name}', line {line}: {problem}"
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from embedgpu.corpus import Corpus
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.lists import offsets_of
 from embedgpu.errors import DataError
-from embedgpu.settings import Settings
-from embedgpu.text.symbols import offsets_of
 
 
 def with_labels(texts: Corpus, sizes: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Corpus:

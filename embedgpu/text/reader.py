@@ -9,47 +9,53 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.corpus import Corpus, Extent
-from embedgpu.dictionary import Dictionary
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus, Extent
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.symbols import Strings, pack_strings
 from embedgpu.errors import DataError
-from embedgpu.parallel import usable_threads
-from embedgpu.settings import Settings
-from embedgpu.text import diagnose, pieces
+from embedgpu.system.threads import usable_threads
+from embedgpu.system.timing import phase
+from embedgpu.text import diagnose, sentencepiece
 from embedgpu.text.assemble import OVERFLOW, VERDICTS
 from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
-from embedgpu.text.scan import Rules, Spelling
+from embedgpu.text.scan import Splitting
 from embedgpu.text.source import Source
-from embedgpu.text.symbols import Strings, pack_strings
 from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
-from embedgpu.timing import phase
 
 log = logging.getLogger("embedgpu.data")
 Learner = Callable[[Strings, np.ndarray, Settings], bytes]  # From words and their counts to a SentencePiece model.
 
 
 def new_spelling(settings: Settings, spelling: Spelling = Spelling()) -> Spelling:  # noqa: B008
-    return replace(spelling, tokenizer=pieces.read_tokenizer(settings.spm_model)) if settings.spm_model else spelling
+    return (
+        replace(spelling, tokenizer=sentencepiece.read_tokenizer(settings.spm_model))
+        if settings.spm_model
+        else spelling
+    )
 
 
 def tokenize_source(
     source: Source, settings: Settings, spelling: Spelling, free_text: bool = False, keep: Keeper = KeptInMemory,
-    learn: Learner = pieces.learn, queries: bool = False,
+    learn: Learner = sentencepiece.learn, queries: bool = False,
 ) -> tuple[Tokenized, Spelling]:  # fmt: skip
     """The spelling gains a tokenizer if the settings call for one and it has none."""
     if learns := settings.tokenizer == "sentencepiece" and not spelling.tokenizer:
-        pieces.check_vocab_size(settings)
-    threads, rules = usable_threads(settings.thread), Rules.of(settings, spelling, free_text, queries)
+        sentencepiece.check_vocab_size(settings)
+    threads, splitting = usable_threads(settings.thread), Splitting.of(settings, spelling, free_text, queries)
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
-    text = tokenize(source.name, blocks, rules, threads, source.line_number, keep)
+    text = tokenize(source.name, blocks, splitting, threads, source.line_number, keep)
     if text.loose_weights:
         where = f"'{source.name}': " if source.paths else ""
         log.warning(where + diagnose.describe_loose_weights(text.loose_weights, settings))
     if text.unusable_weight:
         log.warning(diagnose.describe_unusable_weight(text.unusable_weight))
     if learns:
-        words = np.flatnonzero(pieces.are_words(text.seen.strings, rules))
+        words = np.flatnonzero(sentencepiece.are_words(text.seen.strings, splitting))
         spelling = replace(spelling, tokenizer=learn(text.seen.strings.take(words), text.seen.counts[words], settings))
-    return pieces.cut_into_pieces(text, spelling.tokenizer, rules, settings) if spelling.tokenizer else text, spelling
+    return sentencepiece.cut_into_pieces(
+        text, spelling.tokenizer, splitting, settings
+    ) if spelling.tokenizer else text, spelling
 
 
 def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = Corpus.empty) -> Corpus:
@@ -111,7 +117,7 @@ class Scan(NamedTuple):
 
 
 @phase("reading")
-def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn: Learner = pieces.learn) -> Scan:
+def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
     text, spelling = tokenize_source(source, settings, spelling, learn=learn)
 
     @phase("assembling the examples")

@@ -2,21 +2,20 @@
 
 import os
 import threading
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from embedgpu.compiled.intrinsics import load_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
-from embedgpu.settings import Settings
+from embedgpu.config.settings import Settings
+from embedgpu.core.dictionary import Spelling
+from embedgpu.core.symbols import END_TOKEN, PADDING, Ranges, Strings, SymbolTable, key_of, padded
 from embedgpu.text.numbers import is_digit, parse_number
 from embedgpu.text.source import Block, FileRange
-from embedgpu.text.symbols import PADDING, Ranges, Strings, SymbolTable, key_of, padded
 
 # Entries of the token stream that are not ids.
 LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
-END_TOKEN = b"</s>"  # fastText's word for the end of a line.
 NOT_IN_NGRAMS = 1 << 32  # Stands in for the 32-bit hash of a label.
 # What ends a scan early.
 NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2
@@ -31,18 +30,7 @@ _LARGEST_QUERY_WEIGHT = 1e15  # Leaves room to sum a long line and to square the
 _EACH_BYTE = np.uint64(0x0101010101010101)
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """Where a model's text departs from the usual rules: StarSpace trained it, it came from memory, or it is cut."""
-
-    empty_tokens: bool = False  # Each extra space yields a token.
-    carriage_returns: bool = False  # CR is an ordinary byte.
-    literal: bool = False  # Labels came apart from the text, in which nothing was markup.
-    integer_labels: bool = False
-    tokenizer: bytes = field(default=b"", repr=False)  # The SentencePiece model that cuts its words.
-
-
-class Rules(NamedTuple):
+class Splitting(NamedTuple):
     """How to split and spell tokens."""
 
     label_prefix: np.ndarray
@@ -64,7 +52,7 @@ class Rules(NamedTuple):
     optional_weights: bool = False  # So is one whose weight is not wholly a number.
 
     @classmethod
-    def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False, queries: bool = False) -> "Rules":
+    def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False, queries: bool = False) -> "Splitting":
         literal = spelling.literal and (free_text or settings.label_doc)
         end_token = settings.is_fasttext and not (free_text and settings.is_unsupervised)
         return cls(
@@ -95,7 +83,7 @@ class Stream(NamedTuple):
     hashes: np.ndarray
 
 
-class Scanned(NamedTuple):
+class Findings(NamedTuple):
     """What the first pass found in a block. After a fault, `lines` counts the lines before it."""
 
     lines: int
@@ -105,7 +93,7 @@ class Scanned(NamedTuple):
 
 
 @inlined
-def _token_end(text: np.ndarray, position: int, rules: Rules) -> int:
+def _token_end(text: np.ndarray, position: int, splitting: Splitting) -> int:
     while True:
         word = load_word(text, position)
         up_to_space = (word - _EACH_BYTE * np.uint64(_SPACE + 1)) & ~word & _EACH_BYTE * np.uint64(0x80)
@@ -116,9 +104,9 @@ def _token_end(text: np.ndarray, position: int, rules: Rules) -> int:
         byte = text[np.uint64(position)]
         if byte == _SPACE or byte == _LF or byte == _NUL:
             return position
-        if (byte == _TAB and rules.tab_separates) or (byte == _CR and not rules.carriage_returns):
+        if (byte == _TAB and splitting.tab_separates) or (byte == _CR and not splitting.carriage_returns):
             return position
-        if (byte == _VT or byte == _FF) and rules.fasttext:
+        if (byte == _VT or byte == _FF) and splitting.fasttext:
             return position
         position += 1
 
@@ -206,8 +194,8 @@ def _list_end_token(tokens: Ranges, start: int, out: Stream, entry: np.uint64) -
 
 
 @inlined
-def _end_line(tokens: Ranges, size: int, rules: Rules, out: Stream, entry: np.uint64) -> np.uint64:
-    if rules.end_token:
+def _end_line(tokens: Ranges, size: int, splitting: Splitting, out: Stream, entry: np.uint64) -> np.uint64:
+    if splitting.end_token:
         entry = _list_end_token(tokens, size + 2 * PADDING, out, entry)
     return _mark(tokens, out, entry, LINE_END)
 
@@ -219,7 +207,7 @@ def _is_end_token(text: np.ndarray, start: int, stop: int) -> bool:
 
 @compiled
 def _scan(
-    tokens: Ranges, size: int, rules: Rules, find_markers: bool, out: Stream
+    tokens: Ranges, size: int, splitting: Splitting, find_markers: bool, out: Stream
 ) -> tuple[int, int, int, int, int, int]:
     """List the tokens of a text that ends with LF, and put the markers in the stream.
 
@@ -227,48 +215,48 @@ def _scan(
     """
     text, entries = tokens.data, np.uint64(0)
     position = lines = loose_weights = odd_start = odd_stop = 0
-    largest_weight = _LARGEST_QUERY_WEIGHT if rules.queries else np.inf
+    largest_weight = _LARGEST_QUERY_WEIGHT if splitting.queries else np.inf
     # Joining files leaves byte order marks inside. fastText takes them for letters, so its queries keep them.
-    line_start, drops_marks = True, not (rules.fasttext and rules.free_text)
+    line_start, drops_marks = True, not (splitting.fasttext and splitting.free_text)
     while position < size:
         if line_start and drops_marks and load_word(text, position) & np.uint64(0xFFFFFF) == 0xBFBBEF:
             position += 3
-        start, stop = position, _token_end(text, position, rules)
-        if rules.obeys_end_token and _is_end_token(text, start, stop):
-            if rules.free_text:
+        start, stop = position, _token_end(text, position, splitting)
+        if splitting.obeys_end_token and _is_end_token(text, start, stop):
+            if splitting.free_text:
                 while text[stop] != _LF:
                     stop += 1
             else:
-                entries, lines = _end_line(tokens, size, rules, out, entries), lines + 1
-        elif stop > start or rules.empty_tokens:
-            if rules.hash_tokens:
+                entries, lines = _end_line(tokens, size, splitting, out, entries), lines + 1
+        elif stop > start or splitting.empty_tokens:
+            if splitting.hash_tokens:
                 # What fastText takes for a label depends on the dictionary, so the second pass decides that.
-                is_label = not (rules.literal or rules.fasttext) and _starts_with(
-                    text, start, stop, rules.label_prefix, len(rules.label_prefix)
+                is_label = not (splitting.literal or splitting.fasttext) and _starts_with(
+                    text, start, stop, splitting.label_prefix, len(splitting.label_prefix)
                 )
                 out.hashes[entries] = NOT_IN_NGRAMS if is_label else token_hash(text, start, stop)
             is_marker = find_markers and _has_weight_marker(text, start, stop)
             key_stop, weight = stop, np.float32(1)
-            if rules.use_weight or is_marker:
+            if splitting.use_weight or is_marker:
                 key_stop = start
-                while key_stop < stop and text[key_stop] != rules.weight_separator:
+                while key_stop < stop and text[key_stop] != splitting.weight_separator:
                     key_stop += 1
                 if key_stop < stop:
                     weight, exact = _parse_weight(text, key_stop + 1, stop)
-                    if abs(weight) < largest_weight and (exact or not rules.optional_weights):
+                    if abs(weight) < largest_weight and (exact or not splitting.optional_weights):
                         loose_weights += int(not exact)
-                    elif rules.queries:
+                    elif splitting.queries:
                         key_stop, weight, odd_start, odd_stop = stop, np.float32(1), start, stop
                     else:
                         return int(np.int64(entries)), lines, loose_weights, NOT_FINITE, start, stop
-                    if is_marker and rules.weighted_lines and weight < 0:
+                    if is_marker and splitting.weighted_lines and weight < 0:
                         return int(np.int64(entries)), lines, loose_weights, NEGATIVE_LINE_WEIGHT, start, stop
             if len(out.weights):
                 out.weights[entries] = weight
             if is_marker:
                 entries = _mark(tokens, out, entries, WEIGHT_TOKEN)
             else:
-                if rules.normalize:
+                if splitting.normalize:
                     _normalize(text, start, key_stop)
                 tokens.starts[entries], tokens.stops[entries] = start, key_stop
                 tokens.keys[entries] = key_of(text, start, key_stop)
@@ -277,8 +265,8 @@ def _scan(
         separator, position = text[np.uint64(stop)], stop + 1
         line_start = separator == _LF
         if line_start:
-            entries, lines = _end_line(tokens, size, rules, out, entries), lines + 1
-        elif separator == _TAB and rules.tab_ends_field:
+            entries, lines = _end_line(tokens, size, splitting, out, entries), lines + 1
+        elif separator == _TAB and splitting.tab_ends_field:
             entries = _mark(tokens, out, entries, FIELD_END)
     return int(np.int64(entries)), lines, loose_weights, 0, odd_start, odd_stop
 
@@ -327,29 +315,31 @@ def _survey(text: np.ndarray, size: int) -> tuple[int, bool]:
 
 
 def _copy(block: Block, target: memoryview) -> None:
-    for piece in block:
-        if isinstance(piece, FileRange):
-            piece.read_into(target[: len(piece)])
+    for part in block:
+        if isinstance(part, FileRange):
+            part.read_into(target[: len(part)])
         else:
-            target[: len(piece)] = piece
-        target = target[len(piece) :]
+            target[: len(part)] = part
+        target = target[len(part) :]
 
 
-def scan(block: Block, rules: Rules, scratch: Scratch, table: SymbolTable) -> tuple[Stream, Scanned]:
+def scan(block: Block, splitting: Splitting, scratch: Scratch, table: SymbolTable) -> tuple[Stream, Findings]:
     size = sum(map(len, block))
     text = scratch.array("text", size + len(_TAIL), np.uint8)
     _copy([*block, _TAIL], text.data)
     separators, find_markers = _survey(text, size)
-    find_markers &= not (rules.literal or rules.fasttext)
-    most_entries = min(2 * separators, size * (2 if rules.empty_tokens else 1)) + 2 * separators * rules.end_token
+    find_markers &= not (splitting.literal or splitting.fasttext)
+    most_entries = (
+        min(2 * separators, size * (2 if splitting.empty_tokens else 1)) + 2 * separators * splitting.end_token
+    )
     out = Stream(
         ids=scratch.array("ids", most_entries, np.int32),
-        weights=scratch.array("weights", most_entries if rules.use_weight or find_markers else 0, np.float32),
-        hashes=scratch.array("hashes", most_entries if rules.hash_tokens else 0, np.int64),
+        weights=scratch.array("weights", most_entries if splitting.use_weight or find_markers else 0, np.float32),
+        hashes=scratch.array("hashes", most_entries if splitting.hash_tokens else 0, np.int64),
     )
     columns = (("starts", np.int64), ("stops", np.int64), ("keys", np.uint64))
     tokens = Ranges(text, *(scratch.array(name, most_entries, dtype) for name, dtype in columns))
-    entries, lines, loose_weights, fault, start, stop = _scan(tokens, size, rules, find_markers, out)
+    entries, lines, loose_weights, fault, start, stop = _scan(tokens, size, splitting, find_markers, out)
     table.add(Ranges(text, *(column[:entries] for column in tokens[1:])), ids=out.ids[:entries])
     stream = Stream(*(scratch.lasting_copy(array[:entries]) for array in out))
-    return stream, Scanned(lines, loose_weights, fault, text[start:stop].tobytes())
+    return stream, Findings(lines, loose_weights, fault, text[start:stop].tobytes())

@@ -14,12 +14,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
-from embedgpu.settings import FilePath, Settings
+from embedgpu.system.paths import FilePath
 
 BLOCK_SIZE = 1 << 20
 
@@ -112,7 +114,7 @@ READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
 
 
 def utf8_chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
-    """A stream in pieces. UTF-16 and UTF-32 with a byte order mark become UTF-8; other bytes pass as they are."""
+    """A stream in parts. UTF-16 and UTF-32 with a byte order mark become UTF-8; other bytes pass as they are."""
     chunk = read(max(size, _HEAD_SIZE))
     for magic, kind in _UNSUPPORTED.items():
         if chunk.startswith(magic):
@@ -145,10 +147,10 @@ def _with_lf_ends(chunks: Iterator[bytes], cr_ends_line: bool) -> Iterator[bytes
         size, has_lf = size + len(chunk), b"\n" in chunk
         if has_lf or size > _LONGEST_WAIT_FOR_LF:
             break
-    if _is_unmarked_utf16(b"".join(piece[:_PROBE_SIZE] for piece in first[:2])):
+    if _is_unmarked_utf16(b"".join(part[:_PROBE_SIZE] for part in first[:2])):
         raise OSError("it looks like UTF-16 without a byte order mark; save it as UTF-8")
-    for piece in itertools.chain(first, chunks):
-        yield piece if has_lf or not cr_ends_line else piece.replace(b"\r", b"\n")
+    for part in itertools.chain(first, chunks):
+        yield part if has_lf or not cr_ends_line else part.replace(b"\r", b"\n")
 
 
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[Block]:
@@ -207,13 +209,6 @@ def _file_ranges(path: str, size: int) -> Iterator[Block]:
                 raise OSError("it became shorter meanwhile")
             yield [FileRange(path, start, stop)] if closed else [FileRange(path, start, stop), b"\n"]
             start = stop
-
-
-class Share(NamedTuple):
-    """Which of several processes reads. They take blocks in turn, so each gets all parts of a sorted file."""
-
-    number: int = 0
-    parts: int = 1
 
 
 @dataclass(frozen=True)

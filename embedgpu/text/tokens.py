@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from embedgpu.core.symbols import Ranges, Strings, SymbolTable
 from embedgpu.errors import DataError
-from embedgpu.parallel import ordered_map
+from embedgpu.system.threads import ordered_map
 from embedgpu.text import diagnose
-from embedgpu.text.scan import Rules, Scanned, Scratch, Stream, scan, translate
+from embedgpu.text.scan import Findings, Scratch, Splitting, Stream, scan, translate
 from embedgpu.text.source import Block, joined
-from embedgpu.text.symbols import Ranges, Strings, SymbolTable
 
 _HEAD_SIZE = 1 << 20
 MOST_SYMBOLS_PER_THREAD = 1_500_000  # A thread then hands its vocabulary in and starts another, to bound memory.
@@ -156,33 +156,35 @@ class _Vocabularies:
 def tokenize(
     name: str,
     blocks: Iterable[Block],
-    rules: Rules,
+    splitting: Splitting,
     threads: int,
     locate: Callable[[int], int],
     keep: Keeper = KeptInMemory,
 ) -> Tokenized:
     scratch, vocabularies, head = Scratch(), _Vocabularies(), b""
 
-    def scan_block(numbered: tuple[int, Block]) -> tuple[Scanned, Part]:
+    def scan_block(numbered: tuple[int, Block]) -> tuple[Findings, Part]:
         nonlocal head
         (number, block), local = numbered, vocabularies.mine()
         if number == 0:
             head = joined(block)[:_HEAD_SIZE]
         known = len(local.table)
-        stream, scanned = scan(block, rules, scratch, local.table)
+        stream, findings = scan(block, splitting, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))
-        part = Part(stored := keep(stream), scanned.lines, local.number)
+        part = Part(stored := keep(stream), findings.lines, local.number)
         local.parts.append((part, stored))
-        return scanned, part
+        return findings, part
 
     parts: dict[int, Part] = {}
     line, loose_weights, unusable_weight = 1, 0, b""
-    for scanned, part in ordered_map(scan_block, enumerate(blocks), threads):
-        line += scanned.lines
-        if scanned.fault:
-            raise DataError(diagnose.describe_fault(name, locate(line), scanned))
+    for findings, part in ordered_map(scan_block, enumerate(blocks), threads):
+        line += findings.lines
+        if findings.fault:
+            raise DataError(diagnose.describe_fault(name, locate(line), findings))
         parts[len(parts)] = part
-        loose_weights += scanned.loose_weights
-        unusable_weight = unusable_weight or scanned.faulty_token
+        loose_weights += findings.loose_weights
+        unusable_weight = unusable_weight or findings.faulty_token
     seen, numberings = vocabularies.finish()
-    return Tokenized(name, seen, parts, numberings, rules.empty_tokens, loose_weights, unusable_weight, head, locate)
+    return Tokenized(
+        name, seen, parts, numberings, splitting.empty_tokens, loose_weights, unusable_weight, head, locate
+    )

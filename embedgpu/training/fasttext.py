@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from embedgpu.corpus import Corpus
+from embedgpu.config.fasttext import settings_for
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
-from embedgpu.fasttext_options import settings_for
 from embedgpu.formats import files
-from embedgpu.model_data import ModelData
-from embedgpu.settings import FilePath
+from embedgpu.system.paths import FilePath
 from embedgpu.training.inputs import TrainingInput
 from embedgpu.training.preflight import check_room_to_save, check_training_run
 

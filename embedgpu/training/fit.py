@@ -5,48 +5,27 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import Backends
 from embedgpu.compiled.random import seed_of_part
-from embedgpu.corpus import Corpus
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.history import Epoch, Position
+from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
-from embedgpu.distributed.merging import MergingTrainer, with_other_parts
-from embedgpu.errors import DataError, DivergenceError, SettingsError, TrainingInterrupted
-from embedgpu.history import Epoch, Position
-from embedgpu.lexicon import Lexicon
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import usable_threads
-from embedgpu.sampling import Census, Sampler
-from embedgpu.timing import phase
+from embedgpu.errors import DivergenceError, SettingsError, TrainingInterrupted
+from embedgpu.planning.job import Job, plan_job
+from embedgpu.system.threads import usable_threads
+from embedgpu.system.timing import phase
 from embedgpu.training.health import Beginning, divergence, warn_if_unlearned
 from embedgpu.training.loop import EpochLoop, Hooks, Observer, Paced
+from embedgpu.training.merging import MergingTrainer, with_other_parts
 from embedgpu.training.notices import explain_settings
-from embedgpu.training.plan import Job
-from embedgpu.training.profile import sample_profile
 from embedgpu.training.resuming import Best, Checkpoints
-from embedgpu.training.shards import cut_into_shards
 from embedgpu.training.trainer import Trainer, make_trainer
 
 log = logging.getLogger("embedgpu")
-_SAMPLE_BYTES = 1 << 25
 _NARROWING = 16  # After a divergence.
 Review = Callable[[Epoch], bool]
-
-
-def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
-    settings, lexicon = model.settings, Lexicon.of(model)
-    for examples in filter(None, (corpus, validation)):
-        if settings.has_word_examples and not Census.of([examples], settings).words:
-            raise DataError("-trainWord needs words, and the usable lines hold only labels.")
-    sample = corpus
-    if settings.has_word_examples and corpus.nbytes > 2 * _SAMPLE_BYTES:  # Spare indexing all its words.
-        (shard,) = cut_into_shards(corpus, corpus.nbytes // _SAMPLE_BYTES, settings.seed, keep=1)
-        sample = shard.gather(np.empty(shard.nbytes, np.uint8), 1)
-    profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
-    census = Census.of([corpus], settings)
-    return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon)
 
 
 class _Run:

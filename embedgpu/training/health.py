@@ -2,10 +2,10 @@
 
 import logging
 
+from embedgpu.config.settings import Settings
+from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError
-from embedgpu.memory import host_memory_limit
-from embedgpu.model_data import ModelData
-from embedgpu.settings import Settings
+from embedgpu.system.memory import host_memory_limit
 
 log = logging.getLogger("embedgpu")
 _LEAST_GAIN = 0.01  # A loss that changes by a smaller share has not changed.

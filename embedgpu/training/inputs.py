@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 
 from embedgpu.backends.cpu import head_start
-from embedgpu.corpus import Corpus
-from embedgpu.dictionary import Dictionary
-from embedgpu.distributed import vocabulary
+from embedgpu.config.settings import Settings, make_settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.history import Coverage
+from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats.prepared import Prepared, is_prepared
-from embedgpu.history import Coverage
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import available_cores
-from embedgpu.settings import Settings, make_settings
-from embedgpu.text.memory import Data, LabelledTexts, as_data, scan_data
+from embedgpu.system.threads import available_cores
+from embedgpu.text.in_memory import Data, LabelledTexts, as_data, scan_data
 from embedgpu.text.reader import Scan, new_spelling, read_training_data, require_symbols
-from embedgpu.text.scan import Spelling
 from embedgpu.text.source import Source
+from embedgpu.training import vocabulary
 
 log = logging.getLogger("embedgpu")
 _SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format")

@@ -9,12 +9,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from embedgpu.backends.base import Engine
+from embedgpu.core.history import Epoch, Position
 from embedgpu.distributed.group import Group
-from embedgpu.history import Epoch, Position
-from embedgpu.interrupts import Postponed
-from embedgpu.sampling import Census
+from embedgpu.planning.job import Job
+from embedgpu.planning.sampling import Census
+from embedgpu.system.interrupts import Postponed
 from embedgpu.training.health import divergence
-from embedgpu.training.plan import Job
 
 # Short enough for Ctrl-C, the progress bar and the watchdog of a GPU that drives a screen.
 SLICE_SECONDS = 0.05

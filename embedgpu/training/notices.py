@@ -4,8 +4,8 @@ import logging
 import os
 import re
 
-from embedgpu.corpus import Corpus
-from embedgpu.settings import SPECS, Settings
+from embedgpu.config.settings import SPECS, Settings
+from embedgpu.core.corpus import Corpus
 
 log = logging.getLogger("embedgpu")
 

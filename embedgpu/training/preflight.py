@@ -5,16 +5,17 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from embedgpu import atomic
 from embedgpu.backends.choice import require_device
+from embedgpu.config.settings import Settings
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import require_room
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import checkpoint, files
-from embedgpu.memory import host_memory_limit
-from embedgpu.model_data import ModelData
-from embedgpu.settings import FilePath, Settings
-from embedgpu.tables import require_room
-from embedgpu.text.memory import Data
+from embedgpu.system import atomic
+from embedgpu.system.memory import host_memory_limit
+from embedgpu.system.paths import FilePath
+from embedgpu.text.in_memory import Data
 from embedgpu.training.resuming import check_checkpoint
 
 log = logging.getLogger("embedgpu")

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu import atomic
-from embedgpu.corpus import Corpus
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.history import Epoch, Position
+from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
 from embedgpu.errors import OutputError, SettingsError
 from embedgpu.formats import checkpoint, framing
 from embedgpu.formats.checkpoint import Checkpoint, Record
-from embedgpu.history import Epoch, Position
-from embedgpu.model_data import ModelData
-from embedgpu.parallel import chunks, ordered_map, usable_threads
-from embedgpu.settings import Settings
-from embedgpu.timing import phase
+from embedgpu.system import atomic
+from embedgpu.system.threads import chunks, ordered_map, usable_threads
+from embedgpu.system.timing import phase
 
 log = logging.getLogger("embedgpu")
 _DIGESTED_AT_ONCE = 1 << 22
@@ -38,9 +38,9 @@ def _flags(settings: Settings) -> dict[str, Any]:
 
 def _digest(model: ModelData, corpus: Corpus, validation: Corpus | None) -> str:
     arrays = [*framing.dictionary_tensors(model.dictionary).values(), *corpus, *(validation or ())]
-    pieces = (array[part] for array in arrays for part in chunks(len(array), _DIGESTED_AT_ONCE))
+    stretches = (array[part] for array in arrays for part in chunks(len(array), _DIGESTED_AT_ONCE))
     digests = ordered_map(
-        lambda piece: hashlib.sha256(piece.data).digest(), pieces, usable_threads(model.settings.thread)
+        lambda stretch: hashlib.sha256(stretch.data).digest(), stretches, usable_threads(model.settings.thread)
     )
     return hashlib.sha256(b"".join(digests)).hexdigest()
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.backends.base import Engine
-from embedgpu.memory import format_size, require_memory
-from embedgpu.parallel import chunks, usable_threads
-from embedgpu.sampling import Census, Sampler
-from embedgpu.training.plan import Job, Rule
-from embedgpu.training.shards import cut_into_shards
-from embedgpu.training.width import Stage, stage_at
+from embedgpu.core.shards import cut_into_shards
+from embedgpu.planning.job import Job, Rule
+from embedgpu.planning.sampling import Census, Sampler
+from embedgpu.planning.width import Stage, stage_at
+from embedgpu.system.memory import format_size, require_memory
+from embedgpu.system.threads import chunks, usable_threads
 
 log = logging.getLogger("embedgpu")
 LARGEST_SHARD_BYTES = 1 << 30

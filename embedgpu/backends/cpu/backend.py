@@ -5,14 +5,14 @@ import numpy as np
 from embedgpu.backends.base import Engine, Ranking, Vectors
 from embedgpu.backends.cpu import head_start, ranking
 from embedgpu.backends.cpu.engine import CpuEngine
-from embedgpu.corpus import Bags
-from embedgpu.exclusions import Exclusions
-from embedgpu.parallel import chunks, for_each, usable_threads
-from embedgpu.settings import Settings
-from embedgpu.tables import Tables, aligned_zeros
-from embedgpu.training.plan import Job
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Bags
+from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.pooling import pool
+from embedgpu.core.tables import Tables, aligned_zeros
+from embedgpu.planning.job import Job
+from embedgpu.system.threads import chunks, for_each, usable_threads
 
-_BAGS_PER_TASK = 1024
 _QUERIES_PER_TASK = 512
 
 
@@ -26,14 +26,7 @@ class CpuBackend:
         return CpuEngine(job, tables)
 
     def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        out = np.zeros((bags.size, settings.dim), np.float32)
-        parts = list(chunks(bags.size, _BAGS_PER_TASK))
-        for_each(
-            lambda part: ranking.project(table, bags.take(part), settings.cosine, settings.p, out[part]),
-            parts,
-            max(1, min(self._threads, len(parts))),
-        )
-        return Vectors(out, settings.dim)
+        return Vectors(pool(table, bags, settings.dim, settings.cosine, settings.p, self._threads), settings.dim)
 
     def to_host(self, vectors: Vectors) -> np.ndarray:
         return vectors.array

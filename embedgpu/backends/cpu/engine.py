@@ -11,13 +11,13 @@ from embedgpu.backends.base import Replica
 from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Crew, train_tiles
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace
 from embedgpu.backends.cpu.writing import cap_rows
-from embedgpu.corpus import Corpus
-from embedgpu.mapping import is_mapped
-from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.parallel import chunks, usable_threads
-from embedgpu.sampling import Sampler
-from embedgpu.tables import Tables
-from embedgpu.training.plan import LARGEST_TILE, Job, Rule
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.tables import Tables
+from embedgpu.planning.job import LARGEST_TILE, Job, Rule
+from embedgpu.planning.sampling import Sampler
+from embedgpu.system.mapping import is_mapped
+from embedgpu.system.memory import host_memory_limit, require_memory
+from embedgpu.system.threads import chunks, usable_threads
 
 R = TypeVar("R")
 _EXAMPLES_PER_MERGE = 256

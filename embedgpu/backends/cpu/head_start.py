@@ -10,12 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from embedgpu.compiled.cache import numba_cache_folder
 from embedgpu.compiled.jit import first_compile
-from embedgpu.parallel import usable_threads
-from embedgpu.settings import Settings
+from embedgpu.config.settings import Settings
+from embedgpu.system.threads import usable_threads
 
 _helpers: list[subprocess.Popen[bytes]] = []
 
@@ -32,7 +30,7 @@ def _launch() -> None:
     same_code = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "NUMBA_CACHE_DIR": str(numba_cache_folder())}
     nowhere = subprocess.DEVNULL
     with contextlib.suppress(OSError):
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-m", "embedgpu.training.warm_up"]
         _helpers.append(
             helper := subprocess.Popen(
                 command, env=os.environ | same_code, stdin=nowhere, stdout=nowhere, stderr=nowhere
@@ -46,22 +44,3 @@ def wait() -> None:
     first_compile.reaction = None
     for helper in _helpers:
         helper.wait()
-
-
-def _train_one_example() -> None:
-    """From arrays, so that nothing of the reader is compiled twice."""
-    from embedgpu.corpus import Corpus
-    from embedgpu.dictionary import Dictionary
-    from embedgpu.model_data import ModelData
-    from embedgpu.text.symbols import pack_strings
-    from embedgpu.training.fit import fit
-    from embedgpu.training.loop import Observer
-
-    dictionary = Dictionary(pack_strings([b"word", b"label"]), np.ones(2, np.int64), 1, 2)
-    unweighted = np.empty(0, np.float32)
-    corpus = Corpus(np.arange(2, dtype=np.int32), unweighted, np.arange(3), np.array([0, 2]), unweighted)
-    fit(ModelData.untrained(Settings(device="cpu", thread=1), dictionary), corpus, None, Observer(), print)
-
-
-if __name__ == "__main__":
-    _train_one_example()

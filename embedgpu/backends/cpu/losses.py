@@ -10,7 +10,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES, at_least, exp, load, splat, store, total
-from embedgpu.training.plan import SCORE_BUDGET
+from embedgpu.planning.job import SCORE_BUDGET
 
 IGNORED = np.float32(-np.inf)
 _ONE = np.float32(1)

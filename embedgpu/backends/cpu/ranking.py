@@ -2,37 +2,15 @@
 
 import numpy as np
 
-from embedgpu.backends.base import SMALLEST_NORM, Ranking
+from embedgpu.backends.base import Ranking
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.simd import LANES, at_least, load, multiply_add, splat, store
-from embedgpu.corpus import Bags
-from embedgpu.exclusions import Exclusions
+from embedgpu.core.exclusions import Exclusions
 
 QUERY_BLOCK = 4
 PANEL = 2 * LANES  # Candidates that are scored together, stored dimension by dimension.
 STRIP = 16 * PANEL  # Candidates that stay in cache while a thread's queries pass over them.
-
-
-@compiled
-def project(table: np.ndarray, bags: Bags, cosine: bool, length_power: float, out: np.ndarray) -> None:
-    for bag in range(len(bags.spans)):
-        vector, size = out[bag], 0
-        for span in (0, 2):
-            for position in range(bags.spans[bag, span], bags.spans[bag, span + 1]):
-                row = table[bags.tokens[position]]
-                weight = bags.weights[position] if len(bags.weights) else np.float32(1)
-                size += 1
-                for column in range(len(vector)):
-                    vector[column] += weight * row[column]
-        divisor = float(max(size, 1)) ** length_power
-        if cosine:
-            square = 0.0
-            for column in range(len(vector)):
-                square += np.float64(vector[column]) * np.float64(vector[column])
-            divisor = max(np.sqrt(square), SMALLEST_NORM)
-        for column in range(len(vector)):
-            vector[column] /= np.float32(divisor)
 
 
 @inlined

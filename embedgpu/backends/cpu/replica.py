@@ -9,8 +9,8 @@ from embedgpu.backends.cpu.rows import ZERO, add_scaled, cap_length, dot, prefet
 from embedgpu.backends.cpu.workspace import Weights
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, total
-from embedgpu.memory import host_memory_limit, require_memory
-from embedgpu.training.plan import ADAGRAD_EPSILON
+from embedgpu.planning.job import ADAGRAD_EPSILON
+from embedgpu.system.memory import host_memory_limit, require_memory
 
 
 @inlined

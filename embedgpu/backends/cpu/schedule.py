@@ -14,8 +14,8 @@ from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_a
 from embedgpu.backends.cpu.writing import apply_update, merge_copies
 from embedgpu.compiled.intrinsics import give_way, observe, synchronize
 from embedgpu.compiled.jit import compiled, inlined
-from embedgpu.sampling import Sampler, draw_tile
-from embedgpu.training.plan import LOSS_GRID, Rule
+from embedgpu.planning.job import LOSS_GRID, Rule
+from embedgpu.planning.sampling import Sampler, draw_tile
 
 # Places in `Crew.counters`, a cache line or two apart.
 CLAIMED, ARRIVED, FEATURES_NEEDED, ABANDONED = 0, 16, 32, 48

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from embedgpu.backends.base import SMALLEST_NORM
 from embedgpu.backends.cpu import losses
 from embedgpu.backends.cpu.losses import IGNORED
 from embedgpu.backends.cpu.rows import (
@@ -16,8 +15,9 @@ from embedgpu.backends.cpu.rows import (
 )
 from embedgpu.backends.cpu.workspace import LHS, RHS, ROWS_AHEAD, Update, Weights, Workspace
 from embedgpu.compiled.jit import helper, inlined
-from embedgpu.sampling import SKIPGRAM, STARSPACE, SUPERVISED, Sampler
-from embedgpu.training.plan import HINGE, NEGATIVE_SAMPLING, SMALLEST_PUSH, SOFTMAX, Rule
+from embedgpu.core.pooling import SMALLEST_NORM
+from embedgpu.planning.job import HINGE, NEGATIVE_SAMPLING, SMALLEST_PUSH, SOFTMAX, Rule
+from embedgpu.planning.sampling import SKIPGRAM, STARSPACE, SUPERVISED, Sampler
 
 _CACHED_FLOATS = 1 << 17  # A smaller table stays in cache without prefetching.
 _ONE = np.float32(1)

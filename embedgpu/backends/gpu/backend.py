@@ -7,13 +7,13 @@ import numpy as np
 from embedgpu.backends.base import Engine, Ranking, Vectors
 from embedgpu.backends.gpu.device import WARP, open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
-from embedgpu.corpus import Bags
-from embedgpu.exclusions import Exclusions
-from embedgpu.memory import require_memory
-from embedgpu.parallel import chunks
-from embedgpu.settings import Settings
-from embedgpu.tables import Tables, row_stride
-from embedgpu.training.plan import Job
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Bags
+from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.tables import Tables, row_stride
+from embedgpu.planning.job import Job
+from embedgpu.system.memory import require_memory
+from embedgpu.system.threads import chunks
 
 _THREADS = 256
 _SIDE = 128  # Of the square of scores that a block computes.

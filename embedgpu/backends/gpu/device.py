@@ -14,8 +14,8 @@ import numpy as np
 
 from embedgpu.backends.gpu import failures
 from embedgpu.backends.gpu.source import cuda_source, kernel_parameters
-from embedgpu.caches import cache_folder, is_writable
 from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
+from embedgpu.system.caches import cache_folder, is_writable
 
 log = logging.getLogger("embedgpu")
 COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # The latter, for generic lambdas.

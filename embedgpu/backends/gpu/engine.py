@@ -9,11 +9,11 @@ from embedgpu.backends.base import Replica
 from embedgpu.backends.gpu.device import Gpu
 from embedgpu.backends.gpu.replica import GpuReplica
 from embedgpu.backends.gpu.shape import Shape, choose_shape
-from embedgpu.corpus import Corpus
-from embedgpu.memory import require_memory
-from embedgpu.sampling import Sampler
-from embedgpu.tables import Tables, require_room
-from embedgpu.training.plan import Job, Rule
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.tables import Tables, require_room
+from embedgpu.planning.job import Job, Rule
+from embedgpu.planning.sampling import Sampler
+from embedgpu.system.memory import require_memory
 
 _FLOATS_PER_FIRST_SLICE = 4e7  # For each multiprocessor.
 _FLOATS_PER_SECOND = 8e9  # Likewise.

@@ -7,7 +7,7 @@ import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
 from embedgpu.backends.gpu.device import WARP, Gpu
-from embedgpu.memory import require_memory
+from embedgpu.system.memory import require_memory
 
 _THREADS = 256
 

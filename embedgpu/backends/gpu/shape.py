@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
-from embedgpu.sampling import OBJECTIVES
-from embedgpu.settings import Settings
-from embedgpu.tables import row_stride
-from embedgpu.training.plan import LARGEST_TILE, LOSSES, SMALLEST_TILE, Job
+from embedgpu.config.settings import Settings
+from embedgpu.core.tables import row_stride
+from embedgpu.planning.job import LARGEST_TILE, LOSSES, SMALLEST_TILE, Job
+from embedgpu.planning.sampling import OBJECTIVES
 
 _STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24

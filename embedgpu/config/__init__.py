@@ -1,0 +1,1 @@
+"""Settings, and what each objective, loss and train mode means."""

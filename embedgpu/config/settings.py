@@ -1,0 +1,293 @@
+"""Every setting, declared once. Flags, keywords, validation, stored settings and the reference follow from here."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from embedgpu.config.specs import (
+    INT32_MAX,
+    NOT_NEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    Constraint,
+    OnLoad,
+    between,
+    check_fields,
+    one_of,
+    setting,
+    specs_of,
+    suggestion,
+)
+from embedgpu.errors import SettingsError
+from embedgpu.system.paths import FilePath
+
+FASTTEXT_FLAGS = {"ngrams": "wordNgrams", "neg_search_limit": "neg", "init_model": "pretrainedVectors"}
+_PREFIX = Constraint("a prefix without spaces", lambda value: re.fullmatch(r"[^ \t\r\n\0]*", value))
+_SEPARATOR = Constraint("one character other than a space", lambda value: re.match(r"[^ \t\r\n\0]", value))
+_DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
+_FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
+_FIXED, _INHERITED, _RECORDED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.RECORDED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The settings of a model and of the run that trains it."""
+
+    # fmt: off
+    model: FilePath | None = setting(None, "model", _FILES,
+        "train writes this file and a .tsv beside it; test reads it")
+    init_model: FilePath | None = setting(None, "initModel", _FILES,
+        "start from this model's weights and dictionary")
+    grow_dictionary: bool = setting(False, "growDictionary", _FILES,
+        "with initModel, add the data's new words and labels; always so for a .vec file")
+    validation_file: FilePath | None = setting(None, "validationFile", _FILES,
+        "examples whose loss is measured after each epoch")
+    compress_file: str = setting("", "compressFile", _FILES,
+        "gzip: a path P means the shards P00.gz, P01.gz, ...", one_of("", "gzip"))
+    num_gz_file: int = setting(1, "numGzFile", _FILES,
+        "number of gzip shards", POSITIVE)
+
+    file_format: str = setting("fastText", "fileFormat", _TEXT,
+        "fastText: words and labels; labelDoc: tab-separated documents", one_of("fastText", "labelDoc"), _FIXED)
+    label: str = setting("__label__", "label", _TEXT,
+        "prefix that marks a label", _PREFIX, _INHERITED)
+    min_count: int = setting(1, "minCount", _TEXT,
+        "fewest occurrences of a word that is kept", NOT_NEGATIVE, _FIXED)
+    min_count_label: int = setting(1, "minCountLabel", _TEXT,
+        "fewest occurrences of a label that is kept", NOT_NEGATIVE, _FIXED)
+    ngrams: int = setting(1, "ngrams", _TEXT,
+        "longest word n-gram", POSITIVE, _FIXED)
+    bucket: int = setting(2_000_000, "bucket", _TEXT,
+        "rows that word and character n-grams are hashed into", NOT_NEGATIVE, _FIXED)
+    minn: int = setting(0, "minn", _TEXT,
+        "shortest character n-gram", NOT_NEGATIVE, _FIXED)
+    maxn: int = setting(0, "maxn", _TEXT,
+        "longest character n-gram; 0 means none", NOT_NEGATIVE, _FIXED)
+    tokenizer: str = setting("space", "tokenizer", _TEXT,
+        "sentencepiece cuts words into pieces, learned from the training text", one_of("space", "sentencepiece"),
+        _FIXED)
+    vocab_size: int = setting(8000, "vocabSize", _TEXT,
+        "most pieces that sentencepiece learns", POSITIVE, _RECORDED)
+    spm_model: FilePath | None = setting(None, "spmModel", _TEXT,
+        "cut words with this SentencePiece model instead of learning one")
+    normalize_text: bool = setting(False, "normalizeText", _TEXT,
+        "lower-case ASCII letters and turn the digits of numbers into 0", None, _INHERITED)
+    use_weight: bool = setting(False, "useWeight", _TEXT,
+        "tokens may carry a weight, as in word:0.5", None, _FIXED)
+    weight_sep: str = setting(":", "weightSep", _TEXT,
+        "what precedes a weight; only its first byte counts", _SEPARATOR, _FIXED)
+
+    train_mode: int = setting(0, "trainMode", _MODEL,
+        "0 words to a label; 1 other items to an item; 2 an item to the others; 3 item to item; "
+        "4 first item to second; 5 context to word", between(0, 5), _INHERITED)
+    dim: int = setting(100, "dim", _MODEL,
+        "length of a vector", POSITIVE, _FIXED)
+    share_emb: bool = setting(True, "shareEmb", _MODEL,
+        "one table for both sides of a pair", None, _FIXED)
+    similarity: str = setting("cosine", "similarity", _MODEL,
+        "how two vectors are scored", one_of("cosine", "dot"), _FIXED)
+    p: float = setting(0.5, "p", _MODEL,
+        "with dot, a bag of n features is divided by n to this power", None, _INHERITED)
+    init_rand_sd: float = setting(0.001, "initRandSd", _MODEL,
+        "standard deviation of the initial weights", POSITIVE, _RECORDED)
+
+    epoch: int = setting(5, "epoch", _TRAINING,
+        "passes over the data; 0 saves the initial weights", NOT_NEGATIVE, _INHERITED)
+    lr: float = setting(0.01, "lr", _TRAINING,
+        "learning rate at the start", POSITIVE, _RECORDED)
+    term_lr: float = setting(1e-9, "termLr", _TRAINING,
+        "learning rate at the end", NOT_NEGATIVE, _RECORDED)
+    adagrad: bool = setting(True, "adagrad", _TRAINING,
+        "Adagrad, or else plain SGD", None, _RECORDED)
+    loss: str = setting("hinge", "loss", _TRAINING,
+        "loss over the answer and the negatives", one_of("hinge", "softmax"), _RECORDED)
+    margin: float = setting(0.05, "margin", _TRAINING,
+        "margin of the hinge loss", None, _RECORDED)
+    neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
+        "negatives that each example is scored against", POSITIVE, _INHERITED)
+    max_neg_samples: int = setting(10, "maxNegSamples", _TRAINING,
+        "most negatives that one hinge update uses; 0 means all", NOT_NEGATIVE, _INHERITED)
+    batch_size: int = setting(5, "batchSize", _TRAINING,
+        "examples that share negatives, at least; the error is reported per batch", POSITIVE, _INHERITED)
+    norm: float = setting(1.0, "norm", _TRAINING,
+        "cap on the length of a row", POSITIVE, _RECORDED)
+    dropout_lhs: float = setting(0.0, "dropoutLHS", _TRAINING,
+        "chance of dropping each feature of the input", PROBABILITY, _RECORDED)
+    dropout_rhs: float = setting(0.0, "dropoutRHS", _TRAINING,
+        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _RECORDED)
+    train_word: bool = setting(False, "trainWord", _TRAINING,
+        "add context-to-word examples to modes 0 to 4", None, _RECORDED)
+    ws: int = setting(5, "ws", _TRAINING,
+        "word window: ws words to the left, ws - 1 to the right", POSITIVE, _RECORDED)
+    word_weight: float = setting(0.5, "wordWeight", _TRAINING,
+        "weight of the examples that trainWord adds", NOT_NEGATIVE, _RECORDED)
+    validation_patience: int = setting(10, "validationPatience", _TRAINING,
+        "stop when more epochs than this were worse than the best", NOT_NEGATIVE)
+    keep_best: bool = setting(False, "keepBest", _TRAINING,
+        "end with the weights of the epoch that had the lowest validation error")
+    max_train_time: int = setting(8_640_000, "maxTrainTime", _TRAINING,
+        "seconds after which training stops and saves", NOT_NEGATIVE)
+    save_every_epoch: bool = setting(False, "saveEveryEpoch", _TRAINING,
+        "save the model between epochs")
+    save_temp_model: bool = setting(False, "saveTempModel", _TRAINING,
+        "with saveEveryEpoch, keep each one as <model>_epoch<n>")
+    checkpoint: FilePath | None = setting(None, "checkpoint", _TRAINING,
+        "keep in this file all that is needed to resume the run")
+    checkpoint_interval: float = setting(0.0, "checkpointInterval", _TRAINING,
+        "seconds between checkpoints; 0 writes one after each epoch", NOT_NEGATIVE)
+    resume: bool = setting(False, "resume", _TRAINING,
+        "carry on from the checkpoint, if it exists yet")
+
+    device: str = setting("auto", "device", _RUN,
+        "where to compute; gpu never falls back to the CPU", _DEVICE)
+    thread: int = setting(10, "thread", _RUN,
+        "most CPU threads; never more than there are cores", POSITIVE)
+    seed: int = setting(0, "seed", _RUN,
+        "seed of the initial weights and of every draw", between(0, 2**64 - 1), _RECORDED)
+    deterministic: bool = setting(False, "deterministic", _RUN,
+        "the same data, flags and seed give the same bytes, at any thread count", None, _RECORDED)
+    distributed: str = setting("", "distributed", _RUN,
+        "mpi: the processes that mpiexec or srun started train one model", one_of("", "mpi"))
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.bucket == 0 and (self.ngrams > 1 or self.maxn):
+            raise SettingsError(f"{self.flag_of('maxn' if self.maxn else 'ngrams')} needs a -bucket above 0")
+        if self.spm_model:
+            object.__setattr__(self, "tokenizer", "sentencepiece")
+
+    @property
+    def objective(self) -> str:
+        return "starspace"
+
+    @property
+    def is_fasttext(self) -> bool:
+        return self.objective != "starspace"
+
+    @property
+    def is_unsupervised(self) -> bool:
+        return self.objective in ("skipgram", "cbow")
+
+    @property
+    def scores_every_output(self) -> bool:
+        """Instead of sampled negatives."""
+        return self.is_fasttext and self.loss != "ns"
+
+    @property
+    def cosine(self) -> bool:
+        return self.similarity == "cosine"
+
+    @property
+    def label_doc(self) -> bool:
+        return self.file_format == "labelDoc"
+
+    @property
+    def ngram_rows(self) -> int:
+        return self.bucket if self.ngrams > 1 or self.maxn else 0
+
+    @property
+    def has_word_examples(self) -> bool:
+        return self.train_mode == 5 or self.train_word
+
+    def flag_of(self, name: str) -> str:
+        """As the command that trains such a model spells it."""
+        return "-" + (FASTTEXT_FLAGS.get(name, "") * self.is_fasttext or specs_of(type(self))[name].flag)
+
+    def stored(self) -> dict[str, Any]:
+        """The settings that a model file keeps."""
+        specs = specs_of(type(self))
+        return {name: getattr(self, name) for name, spec in specs.items() if spec.on_load is not OnLoad.FORGOTTEN}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastTextSettings(Settings):
+    """The settings of a model with one of fastText's objectives. `fasttext_options.py` makes them."""
+
+    # fmt: off
+    objective: str = setting("supervised", "objective", _MODEL,
+        "fastText's command", one_of("supervised", "skipgram", "cbow"), _FIXED)
+    loss: str = setting("softmax", "loss", _TRAINING,
+        "hs is only loaded, never trained", one_of("ns", "softmax", "ova", "hs"), _FIXED)
+    t: float = setting(1e-4, "t", _TRAINING,
+        "sampling threshold", NOT_NEGATIVE, _RECORDED)
+    # fastText accepts more for these than StarSpace's training does.
+    label: str = setting("__label__", "label", _TEXT,
+        "prefix that marks a label", None, _INHERITED)
+    maxn: int = setting(0, "maxn", _TEXT,
+        "longest character n-gram; 0 means none, and -1 no limit", between(-1, INT32_MAX), _FIXED)
+    lr: float = setting(0.01, "lr", _TRAINING,
+        "learning rate at the start", NOT_NEGATIVE, _RECORDED)
+    neg_search_limit: int = setting(50, "neg", _TRAINING,
+        "negatives for each answer", NOT_NEGATIVE, _INHERITED)
+    # fmt: on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Settings):
+    """Settings, plus what the Python API takes as arguments of a call."""
+
+    # fmt: off
+    train_file: FilePath | None = setting(None, "trainFile", _FILES,
+        "training examples; - is standard input")
+    test_file: FilePath | None = setting(None, "testFile", _FILES,
+        "test examples; - is standard input")
+    basedoc: FilePath | None = setting(None, "basedoc", _TEST,
+        "candidates to rank, one per line; otherwise every label")
+    prediction_file: FilePath | None = setting(None, "predictionFile", _TEST,
+        "write each example's best candidates here")
+    k: int = setting(5, "K", _TEST,
+        "candidates listed per example, and the k of precision and recall", NOT_NEGATIVE)
+    exclude_lhs: bool = setting(False, "excludeLHS", _TEST,
+        "leave the input's own labels out of the listing")
+    exclude_input: bool = setting(False, "excludeInput", _TEST,
+        "the input's own labels or documents do not compete at all, as a recommender needs")
+    filter_by: str = setting("", "filterBy", _TEST,
+        "files of true examples, separated by commas; their answers to the same input do not compete")
+    all_metrics: bool = setting(False, "allMetrics", _TEST,
+        "also print MRR, precision and recall at K, and each label's scores")
+    json: FilePath | None = setting(None, "json", _TEST,
+        "write all metrics here as JSON; with - nothing else goes to standard output")
+    verbose: bool = setting(False, "verbose", _RUN,
+        "report the table's shape and the time of each phase")
+    debug: bool = setting(False, "debug", _RUN,
+        "report the dictionary and the training plan, and show tracebacks")
+    # fmt: on
+
+
+SPECS = specs_of(Flags)
+GROUPS = (_FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN)
+SETTING_NAMES = frozenset(each.name for each in fields(Settings))
+
+
+def declaration_of(given: Mapping[str, Any]) -> type[Settings]:
+    return FastTextSettings if "objective" in given else Settings
+
+
+def make_settings(given: Mapping[str, Any]) -> Settings:
+    """Build settings from keywords, with a suggestion for a mistyped one."""
+    for name in given.keys() - specs_of(declaration_of(given)).keys():
+        raise SettingsError(f"Unknown setting {name!r}.{suggestion(name, SETTING_NAMES)}")
+    return declaration_of(given)(**given)
+
+
+def only_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that are fields of `Settings`."""
+    return {name: value for name, value in given.items() if name in SETTING_NAMES}
+
+
+def merge_stored(stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Combine a model file's settings with explicit ones. Also returns a note on each that was overruled."""
+    merged, overruled = dict(given), []
+    if "file_format" in stored and merged.pop("spm_model", None):
+        overruled.append("-spmModel has no effect: the loaded model cuts its words as it did in training")
+    for name, value in stored.items():
+        spec = specs_of(declaration_of(stored))[name]
+        if spec.on_load is OnLoad.INHERITED:
+            merged.setdefault(name, value)
+        elif spec.on_load is OnLoad.FIXED:
+            if merged.get(name, value) != value:
+                overruled.append(f"-{spec.flag} {merged[name]} has no effect: the loaded model has {value}")
+            merged[name] = value
+    return merged, overruled

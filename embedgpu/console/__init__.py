@@ -1,0 +1,1 @@
+"""What StarSpace prints, shared by the commands and `starwrap`."""

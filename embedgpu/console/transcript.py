@@ -1,0 +1,151 @@
+"""The steps of StarSpace's programs, each with the lines that StarSpace prints for it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.specs import show
+from embedgpu.console.streams import remark, say
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.model_data import ModelData
+from embedgpu.formats import files
+from embedgpu.formats.files import Format
+from embedgpu.inference import lookup
+from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.metrics import Metrics
+from embedgpu.system.paths import FilePath
+from embedgpu.text import reader
+from embedgpu.text.diagnose import quote
+from embedgpu.text.source import Source
+from embedgpu.training.inputs import TrainingInput
+
+log = logging.getLogger("embedgpu")
+_PRINTED = (
+    "lr", "dim", "epoch", "max_train_time", "validation_patience", "save_every_epoch", "loss", "margin", "similarity",
+    "max_neg_samples", "neg_search_limit", "batch_size", "thread", "min_count", "min_count_label", "label", "label",
+    "ngrams", "bucket", "adagrad", "train_mode", "file_format", "normalize_text", "dropout_lhs", "dropout_rhs",
+    "use_weight", "weight_sep",
+)  # fmt: skip
+_DEBUG_SYMBOLS = 20
+
+
+def arguments(settings: Settings) -> None:
+    say("Arguments: ", *(f"{SPECS[name].flag}: {show(getattr(settings, name))}" for name in _PRINTED))
+
+
+def loaded_arguments(settings: Settings) -> None:
+    if not settings.is_fasttext:
+        say("------Loaded model args:")
+        arguments(settings)
+
+
+def warn_of_unused(given: Mapping[str, Any], used: frozenset[str] | set[str], command: str) -> None:
+    """Scripts pass every flag to every command, so defaults pass without a word."""
+    if unused := [
+        f"-{SPECS[name].flag}" for name, value in given.items() if name not in used and value != SPECS[name].default
+    ]:
+        log.warning(f"{command} does not use {', '.join(unused)}")
+
+
+def _sizes(dictionary: Dictionary) -> tuple[str, str]:
+    return (
+        f"Number of words in dictionary:  {dictionary.word_count}",
+        f"Number of labels in dictionary: {dictionary.label_count}",
+    )
+
+
+def _shape(model: ModelData, verbose: bool) -> None:
+    if verbose:
+        say("Initialized model weights. Model size :", f"matrix : {model.tables.rows} {model.settings.dim}")
+    for first, stop in ((0, model.dictionary.word_count), (model.dictionary.word_count, len(model.dictionary))):
+        for row in range(first, min(stop, first + _DEBUG_SYMBOLS) if log.isEnabledFor(logging.DEBUG) else first):
+            log.debug(
+                f"row {row}: {quote(model.dictionary.symbols.at(row))}, seen {model.dictionary.counts[row]:,} times"
+            )
+
+
+def loaded(name: str, examples: int) -> None:
+    say(f"Loading data from file : {name}", f"Total number of examples loaded : {examples}")
+
+
+def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus]:
+    source, settings = training.source, training.settings
+    say("Start to initialize starspace model.", f"Build dict from input file : {source.name}")
+    dictionary, corpus = training.read()
+    remark("\n".join((f"Read {dictionary.token_count // 1_000_000}M words", *_sizes(dictionary))))
+    loaded(source.name, training.examples(corpus))
+    model = ModelData.untrained(settings, dictionary)
+    _shape(model, verbose)
+    return model, corpus
+
+
+def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files.Opened:
+    opened = files.load(path, given)
+    model = opened.model
+    if model.settings.is_fasttext:  # No script expects StarSpace's report of it, which would be untrue.
+        _shape(model, verbose)
+        return opened
+    if opened.format.is_complete:
+        signature = "STARSPACE-2018-2" if opened.format is Format.STARSPACE else opened.format.value
+        say("Start to load a trained starspace model.", signature)
+        _shape(model, verbose)
+    else:
+        say("Start to load a trained embedding model in tsv format.")
+        if model.settings.dim != given.get("dim", SPECS["dim"].default):
+            say(f"Setting dim from Tsv file to: {model.settings.dim}")
+        say(f"Loading dict from model file : {path}", *_sizes(model.dictionary))
+        _shape(model, verbose)
+        say(f"Loading model from file {path}")
+    say("Model loaded.")
+    return opened
+
+
+def load_examples(source: Source, model: ModelData) -> Corpus:
+    corpus = reader.read_examples(source, model.settings, model.dictionary)
+    loaded(source.name, corpus.lines)
+    return corpus
+
+
+def candidates(found: Candidates, basedoc: FilePath | None) -> None:
+    if basedoc:
+        say(f"Loading base docs from file : {basedoc}", f"Finished loading {found.size} base docs.")
+    else:
+        say(f"Predictions use {found.size} known labels.")
+
+
+def save(model: ModelData, targets: Mapping[FilePath, Format]) -> None:
+    files.save(model, targets)
+    say(
+        *(
+            f"Saving model {'to file' if kind.is_complete else 'in tsv format'} : {path}"
+            for path, kind in targets.items()
+        )
+    )
+
+
+def metrics(result: Metrics) -> None:
+    say(
+        "Evaluation Metrics : ",
+        f"hit@1: {result.hit_at_1:g} hit@10: {result.hit_at_10:g} hit@20: {result.hit_at_20:g} "
+        f"hit@50: {result.hit_at_50:g} mean ranks : {result.mean_rank:g} Total examples : {result.examples}",
+    )
+
+
+def more_metrics(result: Metrics) -> None:
+    line = f"MRR: {result.mrr:g}"
+    if result.precision_at_k is not None:
+        line += f" precision@{result.k}: {result.precision_at_k:g} recall@{result.k}: {result.recall_at_k:g}"
+    say(
+        line,
+        *(
+            f"precision: {scores.precision:<9g} recall: {scores.recall:<9g} "
+            f"F1: {scores.f1:<9g} support: {scores.support:<7} {label}"
+            for label, scores in result.per_label.items()
+        ),
+    )
+
+
+def neighbour_lines(model: ModelData, scored: lookup.Scored) -> bytes:
+    return b"".join(b"%s %g\n" % (model.dictionary.symbols.at(row), score) for row, score in scored)

@@ -1,0 +1,1 @@
+"""The arrays that a model and a corpus consist of."""

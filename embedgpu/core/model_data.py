@@ -1,0 +1,113 @@
+"""What a model consists of. `embedgpu.Model` is the public face of this."""
+
+import os
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from embedgpu.config.settings import Settings
+from embedgpu.config.specs import INT32_MAX
+from embedgpu.core.corpus import Bags
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.history import Epoch
+from embedgpu.core.lists import Lists
+from embedgpu.core.pooling import pool
+from embedgpu.core.subwords import ngram_rows
+from embedgpu.core.tables import Tables
+from embedgpu.errors import SettingsError
+from embedgpu.system.threads import usable_threads
+from embedgpu.system.timing import phase
+
+
+@dataclass(frozen=True, eq=False)
+class ModelData:
+    settings: Settings
+    dictionary: Dictionary
+    tables: Tables  # A row for each symbol, then `settings.ngram_rows` more.
+    history: list[Epoch] = field(default_factory=list)  # Of the latest training run.
+    is_untrained: bool = False  # It was made with the weights of `draw_weights`.
+
+    @classmethod
+    def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
+        rows, outputs = len(dictionary) + settings.ngram_rows, dictionary.word_count * settings.is_unsupervised
+        if rows + outputs > INT32_MAX:
+            raise SettingsError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
+        model = cls(settings, dictionary, Tables.zeros(rows, settings, outputs), is_untrained=True)
+        model.draw_weights()
+        return model
+
+    @phase("drawing initial weights")
+    def draw_weights(self) -> None:
+        """Fill tables that hold zeros."""
+        self.tables.draw(self.settings)
+        if self.settings.is_fasttext:  # Labels are its outputs.
+            self.tables.lhs[self.dictionary.word_count : len(self.dictionary)] = 0
+
+    @property
+    def has_subwords(self) -> bool:
+        return bool(self.settings.maxn or self.dictionary.spelling.tokenizer)
+
+    def symbol_lists(self, rows: np.ndarray) -> Lists:
+        """Each symbol's own row, and those of its character n-grams."""
+        dictionary = self.dictionary
+        ngrams = ngram_rows(dictionary.symbols.take(rows), rows < dictionary.word_count, self.settings, len(dictionary))
+        return ngrams.led_by(rows)
+
+    def symbol_bags(self, rows: np.ndarray) -> Bags:
+        if not self.settings.maxn:
+            return Bags.of_rows(rows)
+        starts, items = self.symbol_lists(rows)
+        return Bags.between(items, np.empty(0, np.float32), starts)
+
+    def symbol_vectors(self, rows: np.ndarray) -> np.ndarray:
+        """What stands for each symbol in a bag: with character n-grams, their sum, or for fastText their mean."""
+        if not self.settings.maxn:
+            return self.tables.lhs[rows]
+        return self.sums(self.symbol_bags(rows), length_power=float(self.settings.is_fasttext))
+
+    def sums(self, bags: Bags, length_power: float) -> np.ndarray:
+        """Each bag's left-hand rows, summed and divided by their number to a power."""
+        return pool(
+            self.tables.storage[0], bags, self.tables.dim, False, length_power, usable_threads(self.settings.thread)
+        )
+
+    def output_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The symbols that a fastText model scores its inputs against, and their vectors."""
+        words, size = self.dictionary.word_count, len(self.dictionary)
+        if self.settings.is_unsupervised:
+            return np.arange(words), self.tables.rhs
+        return np.arange(words, size), self.tables.lhs[words:size]
+
+    def by_angle(self) -> "ModelData":
+        """For comparing inputs with one another, which fastText does by cosine."""
+        return self.with_settings(replace(self.settings, similarity="cosine")) if self.settings.is_fasttext else self
+
+    def for_testing(self) -> "ModelData":
+        """Test data has no word examples, so its character n-grams are spelled out as it is read."""
+        return self.with_settings(replace(self.settings, train_word=False))
+
+    def with_settings(self, settings: Settings) -> "ModelData":
+        return replace(self, settings=settings)
+
+    def for_training(self) -> "ModelData":
+        """A copy whose tables may be changed."""
+        return ModelData(self.settings, self.dictionary, self.tables.extended(self.tables.rows, self.settings))
+
+    def snapshot(self) -> "ModelData":
+        return replace(self.for_training(), history=list(self.history))
+
+    def with_dictionary(self, dictionary: Dictionary, new_ids: np.ndarray) -> "ModelData":
+        """Like `for_training`, with a larger dictionary. `new_ids` has the place in it of each present symbol."""
+        model, dim = ModelData.untrained(self.settings, dictionary), self.settings.dim
+        rows = np.append(new_ids, np.arange(len(dictionary), model.tables.rows))
+        model.tables.storage[:, rows, :dim] = self.tables.storage[:, :, :dim]
+        return replace(model, is_untrained=False)
+
+    def name_of(self, row: int) -> str | int:
+        """A symbol as it was given: a label that came from memory has no prefix."""
+        name, spelling = self.dictionary.symbols.at(row), self.dictionary.spelling
+        if row >= self.dictionary.word_count and spelling.literal:
+            name = name.removeprefix(os.fsencode(self.settings.label))
+            if spelling.integer_labels and name.removeprefix(b"-").isdigit():
+                return int(name)
+        return name.decode(errors="surrogateescape")

@@ -1,0 +1,65 @@
+"""Character n-grams, hashed as fastText hashes them."""
+
+import numpy as np
+
+from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.config.settings import Settings
+from embedgpu.core.lists import Lists, offsets_of
+from embedgpu.core.symbols import END_TOKEN, Strings
+from embedgpu.system.threads import chunks, for_each, usable_threads
+
+_OPENING, _CLOSING = b"<>"
+_WORDS_PER_TASK = 1 << 15
+
+
+@inlined
+def _bracketed(data: np.ndarray, start: int, size: int, place: int) -> int:
+    """A byte of <word>, which has `size` bytes, as a signed number."""
+    return _OPENING if place == 0 else _CLOSING if place == size - 1 else int(np.int8(data[start + place - 1]))
+
+
+@compiled
+def _hash_ngrams(
+    words: Strings, wanted: np.ndarray, shortest: int, longest: int, bucket: int, starts: np.ndarray, out: np.ndarray
+) -> None:
+    """With an empty `out`, only count each word's n-grams, into `starts`. A negative `longest` is no limit."""
+    for word in range(len(wanted)):
+        start, size, count = words.starts[word], words.starts[word + 1] - words.starts[word] + 2, 0
+        for first in range(size if wanted[word] else 0):
+            if _bracketed(words.data, start, size, first) & 0xC0 == 0x80:  # Inside a UTF-8 character.
+                continue
+            state, characters = 2166136261, 0
+            for place in range(first, size):
+                state = (state ^ _bracketed(words.data, start, size, place)) * 16777619 & 0xFFFFFFFF
+                if place + 1 < size and _bracketed(words.data, start, size, place + 1) & 0xC0 == 0x80:
+                    continue
+                characters += 1
+                if characters >= shortest and (characters > 1 or 0 < first <= place < size - 1):
+                    if len(out):
+                        out[starts[word] + count] = state % bucket
+                    count += 1
+                if characters == longest:
+                    break
+        if not len(out):
+            starts[word] = count
+
+
+def ngram_rows(strings: Strings, is_word: np.ndarray, settings: Settings, first_row: int) -> Lists:
+    """The rows of each word's character n-grams. The buckets start at `first_row`."""
+    wanted = is_word & (settings.maxn != 0) & ~(strings.equal(END_TOKEN) & settings.is_fasttext)
+
+    def fill(starts: np.ndarray, out: np.ndarray) -> None:
+        def fill_part(part: slice) -> None:
+            words = Strings(strings.data, strings.starts[part.start : part.stop + 1])
+            _hash_ngrams(words, wanted[part], settings.minn, settings.maxn, settings.bucket, starts[part], out)
+
+        parts = list(chunks(strings.size if wanted.any() else 0, _WORDS_PER_TASK))
+        for_each(fill_part, parts, max(1, min(len(parts), usable_threads(settings.thread))))
+
+    counts = np.zeros(strings.size, np.int64)
+    fill(counts, np.empty(0, np.int32))
+    lists = Lists(offsets_of(counts), np.empty(counts.sum(), np.int32))
+    if len(lists.items):
+        fill(*lists)
+        np.add(lists.items, first_row, out=lists.items)
+    return lists

@@ -1,0 +1,1 @@
+"""Asking a model: vectors, predictions and tests."""

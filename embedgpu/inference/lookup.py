@@ -1,0 +1,94 @@
+"""Questions to a model about single lines: their vectors, neighbours, best candidates and n-gram rows."""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embedgpu.backends.base import Backend
+from embedgpu.core.corpus import Bags
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.symbols import pack_strings
+from embedgpu.errors import DataError
+from embedgpu.inference.batches import stretches, text_sizes
+from embedgpu.inference.queries import Lines, bags_of_words, tokenize_lines
+from embedgpu.inference.ranking import Ranker, finite
+from embedgpu.text.assemble import NGRAM_MULTIPLIER
+from embedgpu.text.cells import spelled
+from embedgpu.text.diagnose import quote
+from embedgpu.text.in_memory import one_line
+from embedgpu.text.scan import LINE_END, NOT_IN_NGRAMS
+
+log = logging.getLogger("embedgpu")
+Scored = list[tuple[int, float]]
+_WORD_START = "\u2581".encode()  # How SentencePiece marks the first piece of a word.
+
+
+def vectors_of(backend: Backend, model: ModelData, bags: Bags, side: int = 0) -> np.ndarray:
+    return finite(backend.to_host(backend.project(model.tables.storage[side], bags, model.settings)))
+
+
+def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
+    """The row of the word, or else of the label, that is spelled exactly so, or -1."""
+    dictionary, strings = model.dictionary, pack_strings(names)
+    rows = dictionary.find(strings.keyed())
+    if dictionary.spelling.tokenizer:  # The word "ring" is to be cut, even if "ring" is also the end of "during".
+        rows[(rows < dictionary.word_count) & ~strings.start_with(_WORD_START)] = -1
+    if dictionary.spelling.literal and dictionary.label_count:
+        unknown, prefix = np.flatnonzero(rows < 0), os.fsencode(model.settings.label)
+        rows[unknown] = [dictionary.find_label(names[place], prefix) for place in unknown.tolist()]
+    return rows
+
+
+def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
+    """A symbol of the model gives its own vector, whatever it holds. Anything else is read as text."""
+    out = np.empty((len(words), model.settings.dim), np.float32)
+    for part in stretches(text_sizes(words), model.settings, 0):
+        rows = _own_rows(names := list(map(spelled, words[part])), model)
+        out[part][rows >= 0] = model.symbol_vectors(rows[rows >= 0])
+        others = bags_of_words([one_line(names[place]) for place in np.flatnonzero(rows < 0).tolist()], model)
+        out[part][rows < 0] = model.sums(others, length_power=float(model.settings.is_fasttext))
+        finite(out[part])
+    return out
+
+
+def best_candidates(ranker: Ranker, queries: Bags, k: int) -> Iterator[Scored]:
+    """For each query, (candidate, score) from the best down; later candidates first among equals."""
+    for _, ranking in ranker.batches(queries, None, k):
+        for ids, scores in zip(ranking.top_ids, ranking.top_scores, strict=True):
+            yield [pair for pair in zip(ids.tolist(), scores.tolist(), strict=True) if pair[0] >= 0]
+
+
+class Neighbours:
+    """Searches all symbols by their left-hand rows; earlier symbols first among equals."""
+
+    def __init__(self, backend: Backend, model: ModelData) -> None:
+        self._last = len(model.dictionary) - 1
+        self._ranker = Ranker(backend, model.by_angle(), model.symbol_bags(np.arange(self._last, -1, -1)), side=0)
+
+    def of(self, queries: Bags, k: int) -> Iterator[Scored]:
+        found = best_candidates(self._ranker, queries, k)
+        return ([(self._last - place, score) for place, score in scored] for scored in found)
+
+
+def ngram_row(line: Lines, model: ModelData) -> int:
+    """The row that training uses for the word or n-gram on one line."""
+    text, (rows, _, _) = tokenize_lines(line, model, tab_separates=False, end_token=False)
+    stream, where = text.parts[0].kept.stream(), f"line {line.first_number}"
+    tokens = stream.ids != LINE_END
+    ids = stream.ids[tokens].tolist()
+    if len(ids) > model.settings.ngrams:
+        raise DataError(
+            f"Input {where} has {len(ids)} tokens, and the model's n-grams have at most {model.settings.ngrams}."
+        )
+    if len(ids) == 1 and ids[0] >= 0 and rows[ids[0]] >= 0:
+        return int(rows[ids[0]])
+    if len(ids) < 2:
+        log.warning(f"{where}: {quote(line.texts[0])} is not in the dictionary, so its row was never trained for it")
+    state = 0
+    for hashed in stream.hashes[tokens].tolist():
+        if hashed != NOT_IN_NGRAMS:
+            state = (state * NGRAM_MULTIPLIER + hashed) % 2**64
+    return len(model.dictionary) + state % model.settings.bucket

@@ -1,0 +1,1 @@
+"""What a step draws and computes, and how many steps may run at once."""

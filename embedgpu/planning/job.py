@@ -1,0 +1,204 @@
+"""A training job: its rule, its tiles, and how crowded its hot rows are.
+
+Examples in flight all read a row before any of them writes it, so their updates add up unchecked. `width.py` limits
+how many there are, and the step damps the rows on which they still crowd.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.shards import cut_into_shards
+from embedgpu.errors import DataError
+from embedgpu.planning.lexicon import Lexicon
+from embedgpu.planning.profile import Profile, sample_profile
+from embedgpu.planning.sampling import INDEX_STEP, OBJECTIVES, Census, Sampler, count_negatives
+from embedgpu.planning.width import safe_width
+from embedgpu.system.threads import usable_threads
+
+# The rates of the updates in flight on one row may add up to this. Adagrad bears more than plain SGD, because
+# each update shortens the next, stale or not.
+SGD_RATE_BUDGET = 0.8
+ADAGRAD_RATE_BUDGET = 5.0
+FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole steps of that length.
+# fastText has no cap on lengths, so there a row measures how far its updates move scores. Those in flight may add up
+# to this, beyond which a step on a parabola ends farther from the minimum than it began.
+SCORE_BUDGET = 2.0
+FEWEST_REMEMBERED = 16  # The writes in a row's running mean, besides twice those in flight.
+SMALLEST_TILE, LARGEST_TILE = 8, 32
+_FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
+LOSSES = ("hinge", "softmax", "ns", "ova")
+HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL = range(4)
+LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
+ADAGRAD_EPSILON = 1e-6
+SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
+_CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
+_CPU_FLOATS_PER_DRAW = 1600  # Finding an example's bags misses the cache, and takes as long as this many.
+_SAMPLE_BYTES = 1 << 25  # Of a large corpus, only so much is profiled.
+_USUAL_THREADS = 4
+_THREAD_SCALING = 0.7  # n threads are n to this power times as fast as one.
+
+
+class Rule(NamedTuple):
+    """The mathematics of a step, as both backends read it."""
+
+    dim: int
+    cosine: bool
+    length_power: np.float32
+    objective: int
+    loss: int
+    negatives_per_answer: np.float32  # In negative sampling.
+    repeats: np.float32  # See `Job.repeats`.
+    margin: np.float32
+    max_violators: int
+    adagrad: bool
+    max_norm: np.float32
+    drop_lhs: int  # The chance of dropout times 2^32.
+    drop_rhs: int
+    start_rate: float
+    rate_drop: float  # Per tile.
+    learns: bool  # Validation only measures.
+    serial: bool
+    # The trainer sets these for each stage.
+    width_share: np.float32  # Of the full width, at which crowding is counted.
+    tiles_at_once: int = 1
+
+    @classmethod
+    def of(cls, job: "Job", tiles_per_epoch: int) -> "Rule":
+        settings = job.settings
+        return cls(
+            dim=settings.dim,
+            cosine=settings.cosine,
+            length_power=np.float32(settings.p),
+            objective=OBJECTIVES.index(settings.objective),
+            loss=LOSSES.index(settings.loss),
+            negatives_per_answer=np.float32(settings.neg_search_limit),
+            repeats=np.float32(job.repeats),
+            margin=np.float32(settings.margin),
+            max_violators=settings.max_neg_samples or settings.neg_search_limit,
+            adagrad=settings.adagrad,
+            max_norm=np.float32(settings.norm),
+            drop_lhs=int(settings.dropout_lhs * 2**32),
+            drop_rhs=int(settings.dropout_rhs * 2**32),
+            start_rate=settings.lr,
+            rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
+            learns=True,
+            serial=job.serial,
+            width_share=np.float32(1),
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that a backend needs to train."""
+
+    settings: Settings
+    corpus: Corpus
+    validation: Corpus | None
+    census: Census
+    profile: Profile
+    table_rows: int
+    serial: bool = False  # One batch at a time, in StarSpace's order of updates: for comparing number by number.
+    lexicon: Lexicon = field(default_factory=Lexicon.none)
+    squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
+    negatives_from: Corpus | None = None  # The corpus, followed by lines that serve only as negatives.
+    width_limit: int | None = None  # In examples, after a wider run has diverged.
+
+    def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
+        return Sampler.of(corpus, self.settings, tile_size, self.lexicon)
+
+    @property
+    def negatives(self) -> int:
+        return count_negatives(self.settings, self.lexicon, self.census.pairs or self.census.words)
+
+    @property
+    def nbytes(self) -> int:
+        """The corpus and its index of word examples."""
+        return self.corpus.nbytes + (
+            8 * self.corpus.lines + 4 * self.census.words // INDEX_STEP if self.census.words else 0
+        )
+
+    @property
+    def safe_width(self) -> int:
+        """The most examples that may be in flight."""
+        width = safe_width(self.settings, self.census.examples, self.profile.spacing)
+        return 1 if self.serial else min(width, self.width_limit or width)
+
+    def tile_size(self, preferred: int = LARGEST_TILE) -> int:
+        """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
+        batch, width = min(self.settings.batch_size, self.census.examples), self.safe_width
+        if self.settings.loss == "ns":  # An example with several answers may push each shared negative several times.
+            pushes = self.profile.rhs_size * self.settings.neg_search_limit / self.negatives
+            preferred = min(preferred, int(LARGEST_TILE / max(1, pushes)))
+        affordable = max(SMALLEST_TILE, min(preferred, width // _FEWEST_TILES_IN_FLIGHT))
+        largest = min(affordable, 2 * width, max(2 * SMALLEST_TILE, 4 * self.negatives))
+        return batch if self.serial else max(batch, 1 << largest.bit_length() - 1)
+
+    @property
+    def repeats(self) -> float:
+        """How many of the other negatives that fastText draws for an answer are the same output as a given one."""
+        same = float(np.square(self.profile.noise).sum())
+        others = max(0, self.settings.neg_search_limit - 1)
+        return others * same / max(same, 1 - same)  # The answer itself is never drawn.
+
+    def writes(self, tile_size: int) -> np.ndarray:
+        """How often each of the profile's rows is written, for each example."""
+        return self.profile.frequency + self.profile.noise * (self.negatives / tile_size)
+
+    def crowding(self, stale: int, tile_size: int) -> np.ndarray:
+        """For each of the profile's rows, with `stale` examples in flight in other tiles. Above 1, it divides steps.
+
+        A tile's own examples count too, but for the one batch that the user asked for. For fastText the result is
+        the writes in flight, which the step multiplies by the share of `SCORE_BUDGET` that one of them takes.
+        """
+        settings, profile = self.settings, self.profile
+        stale = 0 if self.serial else stale + max(0, tile_size - settings.batch_size)
+        if settings.is_fasttext:
+            return self.writes(tile_size) * stale
+        allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
+        heat = profile.frequency if settings.adagrad else profile.heat
+        return stale * np.minimum(heat / allowed, np.minimum(1, profile.frequency) / FEWEST_STALE_UPDATES)
+
+    @property
+    def cure_for_scratch(self) -> str:
+        """What to tell a user whose tiles do not fit in memory."""
+        if self.settings.scores_every_output:
+            return "Use -loss ns, or lower -dim."
+        return "Lower -neg or -dim." if self.settings.is_fasttext else "Lower -negSearchLimit, -batchSize or -dim."
+
+    def floats_per_example(self, tile_size: int) -> float:
+        """Multiply-adds on rows in memory, the main cost of an example; those on a tile's vectors count less."""
+        profile, negatives = self.profile, self.negatives
+        per_negative = 1 if self.settings.scores_every_output else 0.2 if self.settings.loss == "hinge" else 0.5
+        rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
+        return (self.settings.dim + 32) * (2 * rows + negatives * per_negative + 4)
+
+    @property
+    def cpu_epoch_seconds(self) -> float:
+        """A rough time. It steers the run, so in a deterministic one the thread count has no say in it."""
+        threads = _USUAL_THREADS if self.settings.deterministic else usable_threads(self.settings.thread)
+        floats = self.floats_per_example(self.tile_size()) + _CPU_FLOATS_PER_DRAW
+        return self.census.examples * floats / (_CPU_SPEED * threads**_THREAD_SCALING)
+
+    @property
+    def cpu_seconds(self) -> float:
+        epochs = self.settings.epoch * (1 + (self.validation.lines / self.corpus.lines if self.validation else 0))
+        return min(self.settings.max_train_time, epochs * self.cpu_epoch_seconds)
+
+
+def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
+    settings, lexicon = model.settings, Lexicon.of(model)
+    for examples in filter(None, (corpus, validation)):
+        if settings.has_word_examples and not Census.of([examples], settings).words:
+            raise DataError("-trainWord needs words, and the usable lines hold only labels.")
+    sample = corpus
+    if settings.has_word_examples and corpus.nbytes > 2 * _SAMPLE_BYTES:  # Spare indexing all its words.
+        (shard,) = cut_into_shards(corpus, corpus.nbytes // _SAMPLE_BYTES, settings.seed, keep=1)
+        sample = shard.gather(np.empty(shard.nbytes, np.uint8), 1)
+    profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
+    census = Census.of([corpus], settings)
+    return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon)

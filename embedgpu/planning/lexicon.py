@@ -1,0 +1,45 @@
+"""What the sampler and the step need to know about each word. See `Lexicon` in `cuda_kernels/sampler.cuh`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.config.settings import FastTextSettings
+from embedgpu.core.lists import Lists, offsets_of
+from embedgpu.core.model_data import ModelData
+
+_NOISE_PRECISION = 1024
+
+
+class Lexicon(NamedTuple):
+    # Each of the first `expanded` words stands for the rows subwords[subword_starts[word]:subword_starts[word + 1]].
+    subword_starts: np.ndarray
+    subwords: np.ndarray
+    expanded: int
+    discards: np.ndarray  # uint32: each word's chance of being left out of a window, times 2^32. Empty if none is.
+    # fastText's outputs are the labels, or the words. Output i is drawn if a number falls in noise[i:i + 2].
+    noise: np.ndarray
+    first_output: int
+    outputs: int
+
+    @classmethod
+    def none(cls) -> "Lexicon":
+        return cls(*Lists.none(), 0, np.empty(0, np.uint32), np.empty(0, np.int64), 0, 0)
+
+    @classmethod
+    def of(cls, model: ModelData) -> "Lexicon":
+        lexicon, settings, dictionary = cls.none(), model.settings, model.dictionary
+        words = dictionary.word_count
+        if settings.maxn and settings.has_word_examples:
+            starts, rows = model.symbol_lists(np.arange(words))
+            lexicon = lexicon._replace(subword_starts=starts, subwords=rows, expanded=words)
+        if not isinstance(settings, FastTextSettings):
+            return lexicon
+        first, stop = (0, words) if settings.is_unsupervised else (words, len(dictionary))
+        counts = np.maximum(1, dictionary.counts[first:stop])
+        if settings.is_unsupervised:
+            ratios = settings.t * dictionary.token_count / counts
+            chances = 1 - np.minimum(1, np.sqrt(ratios) + ratios)
+            lexicon = lexicon._replace(discards=(chances * (2**32 - 1)).astype(np.uint32))
+        noise = offsets_of((np.sqrt(counts) * _NOISE_PRECISION).astype(np.int64))
+        return lexicon._replace(noise=noise, first_output=first, outputs=stop - first)

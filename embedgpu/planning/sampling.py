@@ -1,0 +1,355 @@
+"""Drawing pairs and negatives as spans of the token array. Only this file knows the train modes.
+
+`cuda_kernels/sampler.cuh` is its twin and makes the same draws. Training is a numbered sequence of tiles.
+A tile has `tile_size` pairs that share `negatives` negatives, and its number and the seed decide all of them.
+A negative position p stands for row -1 - p itself: fastText draws its negatives from the table, not from the text.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.compiled.intrinsics import prefetch
+from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.compiled.random import below, draw, feature_bits, shuffled
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.lists import offsets_of
+from embedgpu.planning.lexicon import Lexicon
+from embedgpu.system.threads import chunks
+
+INDEX_STEP = 16  # Word examples between entries of `Sampler.word_index`.
+_ORDER, _EXAMPLES, _NEGATIVES, _ROTATION = range(4)
+OBJECTIVES = ("starspace", "supervised", "skipgram", "cbow")
+STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
+_SHARED_NEGATIVES = 16  # At least this many stand in for the negatives that fastText draws for a tile's answers.
+_PREFETCHED_TOKENS = 128
+_NO_SPANS = (0, 0, 0, 0)
+Spans = tuple[int, int, int, int]
+
+
+def _tile_counts(pairs: int, words: int, tile_size: int) -> tuple[int, int]:
+    return -(-pairs // tile_size), -(-words // tile_size)
+
+
+class Census(NamedTuple):
+    """What one epoch holds."""
+
+    pairs: int
+    words: int
+    batches: int  # As StarSpace would form them: word examples are batched within their line.
+
+    @classmethod
+    def of(cls, corpora: Iterable[Corpus], settings: Settings) -> "Census":
+        pairs = words = word_batches = 0
+        for corpus in corpora:
+            pairs += 0 if settings.train_mode == 5 else corpus.lines
+            for part in chunks(corpus.lines if settings.has_word_examples else 0, 1 << 20):
+                counts = words_per_line(
+                    corpus.line_starts[part.start : part.stop + 1] - corpus.line_starts[0], corpus.bag_starts, settings
+                )
+                words += int(counts.sum())
+                word_batches -= int((-counts // settings.batch_size).sum())
+        return cls(pairs, words, -(-pairs // settings.batch_size) + word_batches)
+
+    @property
+    def examples(self) -> int:
+        return self.pairs + self.words
+
+    def tiles(self, tile_size: int) -> int:
+        return sum(_tile_counts(self.pairs, self.words, tile_size))
+
+
+def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
+    """Per tile."""
+    if not settings.is_fasttext:
+        return min(settings.neg_search_limit, examples)
+    if settings.scores_every_output:
+        return lexicon.outputs
+    return max(settings.neg_search_limit, _SHARED_NEGATIVES * (2 if settings.objective == "skipgram" else 1))
+
+
+class Sampler(NamedTuple):
+    """A corpus and how to draw from it."""
+
+    corpus: Corpus
+    lexicon: Lexicon
+    word_starts: np.ndarray  # int64: the word examples before each line, and their total.
+    word_index: np.ndarray  # int32: the line of every INDEX_STEP-th word example.
+    pairs: int  # Per epoch.
+    words: int
+    mode: int
+    objective: int
+    every_output: bool  # The negatives are all the outputs, in order.
+    every_label: bool  # All of a line's labels are answers.
+    label_doc: bool
+    window: int
+    word_weight: np.float32
+    tile_size: int
+    negatives: int
+    pair_tiles: int
+    word_tiles: int
+    seed: np.uint64
+
+    @classmethod
+    def of(cls, corpus: Corpus, settings: Settings, tile_size: int = 1, lexicon: Lexicon | None = None) -> "Sampler":
+        lexicon = lexicon or Lexicon.none()
+        word_starts = offsets_of(words_per_line(corpus.line_starts, corpus.bag_starts, settings))
+        entries_before = -(-word_starts // INDEX_STEP)
+        pairs, words = 0 if settings.train_mode == 5 else corpus.lines, int(word_starts[-1])
+        return cls(
+            corpus=corpus,
+            lexicon=lexicon,
+            word_starts=word_starts,
+            word_index=np.repeat(np.arange(len(word_starts) - 1, dtype=np.int32), np.diff(entries_before)),
+            pairs=pairs,
+            words=words,
+            mode=settings.train_mode,
+            objective=OBJECTIVES.index(settings.objective),
+            every_output=settings.scores_every_output,
+            every_label=settings.loss == "ova",
+            label_doc=settings.label_doc,
+            window=settings.ws,
+            word_weight=np.float32(settings.word_weight if pairs else 1),
+            tile_size=0,
+            negatives=count_negatives(settings, lexicon, pairs or words),
+            pair_tiles=0,
+            word_tiles=0,
+            seed=np.uint64(settings.seed),
+        ).with_tile_size(tile_size)
+
+    def with_tile_size(self, size: int) -> "Sampler":
+        pair_tiles, word_tiles = _tile_counts(self.pairs, self.words, size)
+        return self._replace(tile_size=size, pair_tiles=pair_tiles, word_tiles=word_tiles)
+
+    @property
+    def tiles(self) -> int:
+        """Per epoch."""
+        return self.pair_tiles + self.word_tiles
+
+    @property
+    def bags(self) -> int:
+        """Per tile: the left sides, the right sides, then the negatives."""
+        return 2 * self.tile_size + self.negatives
+
+    def epochs_of(self, first: int, stop: int) -> range:
+        """The epochs that a range of tiles touches."""
+        return range(first // self.tiles, max(first, stop - 1) // self.tiles + 1)
+
+
+def words_per_line(line_starts: np.ndarray, bag_starts: np.ndarray, settings: Settings) -> np.ndarray:
+    """The word examples of each line in one epoch: its words, or in labelDoc its mean document length."""
+    if not settings.has_word_examples:
+        return np.empty(0, np.int64)
+    first_bags, ends = line_starts[:-1], line_starts[1:]
+    if not settings.label_doc:
+        return bag_starts[first_bags + 1] - bag_starts[first_bags]
+    return -((bag_starts[first_bags + 1] - bag_starts[ends]) // (ends - first_bags - 1))
+
+
+class Draws(NamedTuple):
+    """What was drawn for one tile."""
+
+    spans: np.ndarray  # int64 (bags, 4); all 0 where the last tile has no example.
+    dropout_keys: np.ndarray  # uint32 (bags,)
+    lines: np.ndarray  # int64 (bags,)
+    keys: np.ndarray  # uint64 (bags,)
+    weights: np.ndarray  # float32 (tile_size,)
+
+    @classmethod
+    def empty(cls, sampler: Sampler) -> "Draws":
+        bags = sampler.bags
+        return cls(
+            spans=np.zeros((bags, 4), np.int64),
+            dropout_keys=np.zeros(bags, np.uint32),
+            lines=np.zeros(bags, np.int64),
+            keys=np.zeros(bags, np.uint64),
+            weights=np.zeros(sampler.tile_size, np.float32),
+        )
+
+
+@inlined
+def _pair(corpus: Corpus, mode: int, line: int, key: np.uint64) -> tuple[Spans, Spans]:
+    starts, words, end = corpus.bag_starts, corpus.line_starts[line], corpus.line_starts[line + 1]
+    first = words + 1
+    picked = first + 1 if mode == 4 else first + below(draw(key, 0), end - first)
+    item = (starts[picked], starts[picked + 1], 0, 0)
+    if mode == 0:
+        return (starts[words], starts[first], 0, 0), item
+    if mode == 1:
+        return (starts[words], starts[picked], starts[picked + 1], starts[end]), item
+    if mode == 4:
+        return (starts[words], starts[picked], 0, 0), item
+    words_and_item = (starts[words], starts[first], starts[picked], starts[picked + 1])
+    if mode == 2:
+        return words_and_item, (starts[first], starts[picked], starts[picked + 1], starts[end])
+    other = first + below(draw(key, 1), end - first - 1)
+    other += int(other >= picked)
+    return words_and_item, (starts[other], starts[other + 1], 0, 0)
+
+
+@inlined
+def _negative(corpus: Corpus, mode: int, line: int, key: np.uint64) -> Spans:
+    starts, first, end = corpus.bag_starts, corpus.line_starts[line] + 1, corpus.line_starts[line + 1]
+    picked = first + below(draw(key, 0), end - first)
+    if mode == 2:
+        return starts[first], starts[picked], starts[picked + 1], starts[end]
+    return starts[picked], starts[picked + 1], 0, 0
+
+
+@inlined
+def _word_pair(sampler: Sampler, line: int, slot: int, rotation: np.uint64) -> tuple[Spans, Spans]:
+    """The context and the word of a line's word example number `slot`."""
+    starts, bag = sampler.corpus.bag_starts, sampler.corpus.line_starts[line]
+    position = starts[bag] + slot
+    if sampler.label_doc:
+        # A stretch from a random start visits each token as often as one random document would.
+        bag, end = bag + 1, sampler.corpus.line_starts[line + 1]
+        length = starts[end] - starts[bag]
+        position = starts[bag] + (slot + below(draw(rotation, line), length)) % length
+        while end - bag > 1:
+            middle = (bag + end) >> 1
+            bag, end = (middle, end) if starts[middle] <= position else (bag, middle)
+    left, right = max(starts[bag], position - sampler.window), min(starts[bag + 1], position + sampler.window)
+    return (left, position, position + 1, right), (position, position + 1, 0, 0)
+
+
+@inlined
+def _word_negative(sampler: Sampler, line: int, key: np.uint64) -> Spans:
+    starts, bag = sampler.corpus.bag_starts, sampler.corpus.line_starts[line]
+    if sampler.label_doc:
+        bag += 1 + below(draw(key, 0), sampler.corpus.line_starts[line + 1] - bag - 1)
+    length = starts[bag + 1] - starts[bag]
+    position = starts[bag] + below(draw(key, 1), length)
+    return position, position + min(length, 1), 0, 0
+
+
+@inlined
+def is_sampled(lexicon: Lexicon, word: int, key: np.uint32, position: int) -> bool:
+    """Whether an example sees a word. Windows skip most of the frequent ones."""
+    return feature_bits(key, position) >= lexicon.discards[word]
+
+
+@inlined
+def _window(sampler: Sampler, line: int, slot: int, key: np.uint64) -> tuple[Spans, Spans]:
+    """A word, and a context with up to the same random number of sampled words on each side."""
+    tokens, lexicon, bag = sampler.corpus.tokens, sampler.lexicon, sampler.corpus.line_starts[line]
+    first, end = sampler.corpus.bag_starts[bag], sampler.corpus.bag_starts[bag + 1]
+    position, reach = first + slot, 1 + below(draw(key, 0), sampler.window)
+    if not is_sampled(lexicon, tokens[position], np.uint32(key), position):
+        return _NO_SPANS, _NO_SPANS
+    left, right, before, after = position, position + 1, 0, 0
+    while left > first and before < reach:
+        left -= 1
+        before += int(is_sampled(lexicon, tokens[left], np.uint32(key), left))
+    while right < end and after < reach:
+        after += int(is_sampled(lexicon, tokens[right], np.uint32(key), right))
+        right += 1
+    word, context = (position, position + 1, 0, 0), (left, position, position + 1, right)
+    return (word, context) if sampler.objective == SKIPGRAM else (context, word)
+
+
+@inlined
+def _output(sampler: Sampler, negative: int, key: np.uint64) -> Spans:
+    noise, output = sampler.lexicon.noise, negative
+    if not sampler.every_output:
+        output, end, number = 0, len(noise) - 1, below(key, noise[-1])
+        while end - output > 1:
+            middle = (output + end) >> 1
+            output, end = (middle, end) if noise[middle] <= number else (output, middle)
+    row = sampler.lexicon.first_output + output
+    return -1 - row, -row, 0, 0
+
+
+@inlined
+def _put(spans: np.ndarray, bag: int, value: Spans) -> None:
+    spans[bag, 0], spans[bag, 1], spans[bag, 2], spans[bag, 3] = value
+
+
+@compiled
+def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
+    corpus, size = sampler.corpus, sampler.tile_size
+    tiles = sampler.pair_tiles + sampler.word_tiles
+    epoch, place = number // tiles, number % tiles
+    # Pair tiles are spread evenly among word tiles.
+    pairs_before = place * sampler.pair_tiles // tiles
+    of_words = (place + 1) * sampler.pair_tiles // tiles == pairs_before
+    place = place - pairs_before if of_words else pairs_before
+    key = draw(draw(sampler.seed, epoch), int(of_words))
+    order, examples, negatives = draw(key, _ORDER), draw(key, _EXAMPLES), draw(key, _NEGATIVES)
+
+    # Lines, then their bags, then spans: each stage's cache misses overlap.
+    count = sampler.words if of_words else sampler.pairs
+    for i in range(size):
+        index = place * size + i
+        draws.keys[i] = draw(examples, index)
+        draws.lines[i] = shuffled(index, count, order) if index < count else -1
+        prefetch(sampler.word_index, draws.lines[i] // INDEX_STEP if of_words else 0)
+    for i in range(size):
+        if of_words and draws.lines[i] >= 0:
+            word = draws.lines[i]
+            line = np.int64(sampler.word_index[word // INDEX_STEP])
+            while sampler.word_starts[line + 1] <= word:
+                line += 1
+            draws.lines[i], draws.lines[size + i] = line, word - sampler.word_starts[line]
+        prefetch(corpus.line_starts, draws.lines[i])
+    for bag in range(2 * size, len(draws.lines)):
+        draws.keys[bag] = draw(negatives, place * sampler.negatives + bag - 2 * size)
+        draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1) if sampler.objective == STARSPACE else -1
+        prefetch(corpus.line_starts, draws.lines[bag])
+    for bag in range(len(draws.lines)):
+        if not size <= bag < 2 * size and draws.lines[bag] >= 0:
+            prefetch(corpus.bag_starts, corpus.line_starts[draws.lines[bag]] + 1)
+    for i in range(size if sampler.objective >= SKIPGRAM else 0):
+        if draws.lines[i] >= 0:
+            prefetch(corpus.tokens, corpus.bag_starts[corpus.line_starts[draws.lines[i]]] + draws.lines[size + i])
+
+    for i in range(size):
+        line = draws.lines[i]
+        left = right = _NO_SPANS
+        draws.weights[i] = sampler.word_weight if of_words else 1
+        if line >= 0:
+            if sampler.objective >= SKIPGRAM:
+                left, right = _window(sampler, line, draws.lines[size + i], draws.keys[i])
+            elif of_words:
+                left, right = _word_pair(sampler, line, draws.lines[size + i], draw(key, _ROTATION))
+            else:
+                left, right = _pair(corpus, sampler.mode, line, draws.keys[i])
+                if sampler.every_label:
+                    right = (left[1], corpus.bag_starts[corpus.line_starts[line + 1]], 0, 0)
+            if len(corpus.line_weights):
+                draws.weights[i] *= corpus.line_weights[line]
+        _put(draws.spans, i, left)
+        _put(draws.spans, size + i, right)
+        draws.dropout_keys[i] = np.uint32(draws.keys[i])
+        draws.dropout_keys[size + i] = draws.keys[i] >> np.uint64(0 if sampler.objective >= SKIPGRAM else 32)
+    for bag in range(2 * size, len(draws.lines)):
+        line, key = draws.lines[bag], draws.keys[bag]
+        if sampler.objective != STARSPACE:
+            spans = _output(sampler, bag - 2 * size, key)
+        else:
+            spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
+        _put(draws.spans, bag, spans)
+        draws.dropout_keys[bag] = np.uint32(key)
+    for bag in range(len(draws.spans) if sampler.objective == STARSPACE else 2 * size):
+        for span in (0, 2):
+            start, stop = draws.spans[bag, span], draws.spans[bag, span + 1]
+            for position in range(start, min(stop, start + _PREFETCHED_TOKENS), 16):
+                prefetch(corpus.tokens, position)
+            prefetch(corpus.tokens, stop - 1)
+
+
+@compiled
+def _split_lines(corpus: Corpus, mode: int, seed: np.uint64, left: np.ndarray, right: np.ndarray) -> None:
+    for line in range(len(left)):
+        left_spans, right_spans = _pair(corpus, mode, line, draw(seed, line))
+        _put(left, line, left_spans)
+        _put(right, line, right_spans)
+
+
+def one_pair_per_line(corpus: Corpus, mode: int, seed: int) -> tuple[Bags, Bags]:
+    """The inputs and answers of a test set, in file order."""
+    left, right = (Bags(corpus.tokens, corpus.weights, np.empty((corpus.lines, 4), np.int64)) for _ in range(2))
+    _split_lines(corpus, mode, np.uint64(seed), left.spans, right.spans)
+    return left, right

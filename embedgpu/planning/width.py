@@ -1,0 +1,45 @@
+"""How many examples a run may have in flight, and how it widens at its start.
+
+Examples in flight read the table before any of them writes it. `docs/architecture.md` gives the reasons and the
+measurements behind the constants.
+"""
+
+import sys
+from typing import NamedTuple
+
+from embedgpu.config.settings import Settings
+
+# A run reads what it has written at least this many times.
+ROUNDS = 2048  # Under dot, a row's length feeds back into the steps of others, and so does any error in it.
+COSINE_ROUNDS = 512
+SPARSE_ROUNDS = 256  # Examples that seldom meet on a row lose little by not seeing one another.
+SPARSE_SPACING = 1000  # They seldom meet if so many pass between two updates of the typical row.
+ROUNDS_PER_EPOCH = 4
+LEAD = 8  # While a run widens, it has finished at least this many times as many tiles as it has in flight.
+_GROWTH = 4  # From one stage to the next.
+
+
+def safe_width(settings: Settings, examples: int, spacing: float) -> int:
+    """In examples. fastText's runs are never sparse: with no cap on lengths, a few hot rows can spoil one."""
+    is_sparse = spacing >= SPARSE_SPACING and not settings.is_fasttext
+    rounds = SPARSE_ROUNDS if is_sparse else COSINE_ROUNDS if settings.cosine else ROUNDS
+    return max(1, min(examples * settings.epoch // rounds, examples // ROUNDS_PER_EPOCH))
+
+
+class Stage(NamedTuple):
+    tiles_at_once: int
+    stop: int  # The first tile of the next stage.
+
+
+def stage_at(settings: Settings, tile: int, most_tiles: int) -> Stage:
+    """Under dot, a run whose first steps can be far longer than its rows starts one tile at a time.
+
+    Those steps then see one another. Adagrad's first step on a row is a whole one, however small the gradient.
+    fastText starts out wrong about every negative alike, and caps no length. Other runs start at their full width.
+    """
+    width = 1 if (settings.adagrad or settings.is_fasttext) and not settings.cosine else most_tiles
+    while width < most_tiles:
+        if tile < (stop := LEAD * _GROWTH * width):
+            return Stage(width, stop)
+        width *= _GROWTH
+    return Stage(most_tiles, sys.maxsize)

@@ -1,0 +1,166 @@
+"""Writing files so that a failure or a kill leaves the previous content whole."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import stat
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from embedgpu.errors import OutputError
+from embedgpu.system.memory import format_size
+from embedgpu.system.paths import FilePath
+
+STDOUT, STDERR = 1, 2
+_DESCRIPTOR_NAMES = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
+
+
+def is_device(path: FilePath) -> bool:
+    """Whether it is like /dev/null or /dev/stdout, so that no file belongs beside it."""
+    return str(Path(path)).startswith(_DESCRIPTOR_NAMES) or Path(path).is_char_device() or Path(path).is_block_device()
+
+
+def is_stream(path: FilePath) -> bool:
+    """Whether it is a pipe or a device, which is written in place and from start to end."""
+    return is_device(path) or Path(path).is_fifo() or Path(path).is_socket()
+
+
+def leads_to(descriptor: int, path: FilePath) -> bool:
+    """Whether both fill the same file or pipe. A terminal and /dev/null keep nothing, and do not count."""
+    try:
+        status = os.fstat(descriptor)
+        return os.path.samestat(status, Path(path).stat()) and not stat.S_ISCHR(status.st_mode)
+    except (OSError, ValueError):
+        return False
+
+
+@contextlib.contextmanager
+def _named_failure(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        raise OutputError(f"Cannot write '{path}': {error.strerror or error}.") from error
+
+
+def _partial_name(target: Path) -> Path:
+    return target.with_name(f"{target.name[:40]}.partial-{secrets.token_hex(4)}")
+
+
+def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None:
+    """Fail now if writing would fail later, or would replace one of the inputs."""
+    with _named_failure(path):
+        if is_stream(path):
+            return
+        target = Path(os.path.realpath(path))
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
+            raise OSError("it names a folder")
+        if not target.parent.is_dir():
+            raise OSError(f"there is no folder '{Path(path).parent}'")
+        if target.exists():
+            if any(other and Path(other).exists() and target.samefile(other) for other in inputs):
+                raise OSError("it is also an input, and would be lost")
+            if not os.access(target, os.W_OK):
+                raise OSError("it is read-only")
+        trial = _partial_name(target)
+        trial.touch(exist_ok=False)
+        trial.unlink()
+
+
+def refuse_stream(path: FilePath, reason: str) -> None:
+    """For an output that must be an ordinary file."""
+    with _named_failure(path):
+        if is_stream(path):
+            raise OSError(f"{reason}, so it cannot be a pipe or a device")
+
+
+def check_disk_space(sizes: Mapping[FilePath, int]) -> None:
+    """Fail now unless the disks can take files of these sizes, all at once."""
+    needed: Counter[int] = Counter()
+    for path, size in sizes.items():
+        with _named_failure(path):
+            if is_stream(path):
+                continue
+            folder = Path(os.path.realpath(path)).parent
+            needed[disk := folder.stat().st_dev] += size
+            if (free := shutil.disk_usage(folder).free) < needed[disk]:
+                raise OSError(
+                    f"the run needs {format_size(needed[disk])} or more, and the disk has {format_size(free)} free"
+                )
+
+
+def _open_stream(path: FilePath) -> IO[bytes]:
+    if leads_to(STDOUT, path):  # Opened anew, a file would not share its position with the shell's later commands.
+        return open(path, "wb", opener=lambda *_: os.dup(STDOUT))
+    return Path(path).open("ab")
+
+
+class _Batch:
+    """Files under temporary names, which take their places together if the `with` block succeeds."""
+
+    def __init__(self, expendable: bool = False) -> None:
+        self._expendable = expendable
+        self._paths: dict[Path, FilePath] = {}  # By temporary name.
+
+    @contextlib.contextmanager
+    def open(self, path: FilePath) -> Iterator[IO[bytes]]:
+        with _named_failure(path):
+            if is_stream(path):
+                with _open_stream(path) as stream:
+                    yield stream
+                return
+            target = Path(os.path.realpath(path))
+            self._paths[partial := _partial_name(target)] = path
+            with partial.open("x+b") as file:
+                if target.is_file():
+                    shutil.copymode(target, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+
+    def __enter__(self) -> "_Batch":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if not failure:
+                self._take_places()
+        finally:
+            for partial in self._paths:
+                partial.unlink(missing_ok=True)
+
+    def _take_places(self) -> None:
+        """The system may refuse: Windows for a file that is mapped, Linux for one that is mounted into a container."""
+        refusals = []
+        for partial, path in list(self._paths.items()):
+            try:
+                partial.replace(os.path.realpath(path))
+            except OSError as error:
+                refusals.append(f"Cannot replace '{path}': {error.strerror}.")
+                if partial.exists() and not self._expendable:
+                    del self._paths[partial]
+                    refusals.append(f"The new file is whole, and is kept as '{partial}'.")
+        if refusals:
+            raise OutputError(" ".join(refusals))
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath) -> Iterator[IO[bytes]]:
+    """A file under a temporary name, which takes the place of `path` if the block succeeds."""
+    with _Batch() as batch, batch.open(path) as file:
+        yield file
+
+
+def write_files(contents: Mapping[FilePath, Iterable[Any]], expendable: bool = False) -> None:
+    """Write each file's parts. Only when all are on disk does any take its place.
+
+    One that cannot take its place is kept under its temporary name, unless it is `expendable`.
+    """
+    with _Batch(expendable) as batch:
+        for path, parts in contents.items():
+            with batch.open(path) as file:
+                file.writelines(parts)

@@ -1,0 +1,44 @@
+"""Refusing a job that cannot fit before it starts."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from embedgpu.errors import ResourceError
+from embedgpu.system import cgroups
+
+
+def format_size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def host_memory_limit() -> int | None:
+    """The most bytes this process could still get, or None where the system does not tell."""
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(OSError):
+        kilobytes = re.findall(r"(?:MemAvailable|SwapFree): *(\d+)", Path("/proc/meminfo").read_text())
+        if kilobytes:
+            limits = [1024 * sum(map(int, kilobytes))]
+    if (left := cgroups.memory_left()) is not None:
+        limits.append(left)
+    with contextlib.suppress(ImportError):
+        import resource
+
+        limits += {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)} - {
+            resource.RLIM_INFINITY
+        }
+    return min(limits, default=None)
+
+
+def require_memory(needed: int, available: int | None, what: str, where: str, remedy: str) -> None:
+    if available is not None and needed > available:
+        raise ResourceError(
+            f"{what} needs {format_size(needed)}, but {where} has {format_size(available)} free. {remedy}"
+        )

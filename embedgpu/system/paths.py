@@ -1,0 +1,5 @@
+"""The type of a path."""
+
+import os
+
+FilePath = str | os.PathLike[str]

@@ -1,0 +1,190 @@
+"""Data that is already in memory: lines, or texts with their labels beside them. Nothing is written to disk."""
+
+import copy
+import itertools
+import logging
+import numbers
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus, Share
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.symbols import pack_strings
+from embedgpu.errors import DataError
+from embedgpu.system.threads import usable_threads
+from embedgpu.text import joining, reader, sentencepiece
+from embedgpu.text.build import Plan, build_corpus
+from embedgpu.text.cells import Items, column, encoded
+from embedgpu.text.source import BLOCK_SIZE, Block, Source
+
+log = logging.getLogger("embedgpu.data")
+_LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")
+
+
+def one_line(text: Any) -> bytes:
+    """A text stays one example, whatever line ends it holds."""
+    return encoded(text).rstrip(b"\r\n").translate(_LINE_ENDS)
+
+
+@dataclass(frozen=True, eq=False)
+class LinesInMemory(Source):
+    lines: Iterable[Any] = ()
+    rows: Sequence[int] | np.ndarray | None = None  # For messages: the caller's row that each line came from.
+
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
+        batch, size = [], 0
+        for line in map(one_line, itertools.islice(self.lines, self.share.number, None, self.share.parts)):
+            batch.append(line)
+            size += len(line) + 1
+            if size >= BLOCK_SIZE:
+                yield [b"\n".join(batch), b"\n"]
+                batch, size = [], 0
+        if batch:
+            yield [b"\n".join(batch), b"\n"]
+
+    def line_number(self, number: int) -> int:
+        place = (number - 1) * self.share.parts + self.share.number
+        return 1 + (place if self.rows is None else int(self.rows[place]))
+
+
+def _label_bytes(label: Any) -> bytes:
+    name = label if isinstance(label, bytes) else encoded(str(label))
+    if b"\0" in name:
+        raise DataError(f"The label {label!r} holds a NUL character.")
+    return name
+
+
+class LabelledTexts:
+    """Nothing in these texts is markup, and a label is taken whole. In labelDoc, the labels are documents."""
+
+    name = "the texts"
+    paths: tuple[str, ...] = ()
+
+    def __init__(self, texts: Any, labels: Any, sample_weight: Any = None, known_labels: int = 0) -> None:
+        """`known_labels` counts the labels of the model that will read them, if there is one already."""
+        items = None if labels is None else Items.of(labels, known_labels)
+        blanks = [b""] * len(items.rows if items else ())
+        self.texts = blanks if texts is None else list(map(one_line, column(texts, "The text input")))
+        self.items = items or Items([[] for _ in self.texts], [])
+        self.weights = np.ones(len(self.texts), np.float32) if sample_weight is None else _weights(sample_weight)
+        self._rows = range(len(self.texts))
+        for name, values in (("labels", self.items.rows), ("sample weights", self.weights)):
+            if len(values) != len(self.texts):
+                raise DataError(f"There are {len(self.texts):,} texts and {len(values):,} {name}.")
+        flat = list(itertools.chain.from_iterable(self.items.rows))
+        integers = all(isinstance(label, numbers.Integral) and not isinstance(label, bool) for label in flat)
+        self.spelling = Spelling(literal=True, integer_labels=integers and bool(flat))
+
+    def take(self, rows: slice) -> "LabelledTexts":
+        part = copy.copy(self)
+        part.texts, part.items, part.weights = self.texts[rows], self.items.take(rows), self.weights[rows]
+        part._rows = self._rows[rows]
+        return part
+
+    def part(self, share: Share) -> "LabelledTexts":
+        return self.take(slice(share.number, None, share.parts))
+
+    def names_a_label_of(self, dictionary: Dictionary, settings: Settings) -> bool:
+        labels, prefix = itertools.chain.from_iterable(self.items.rows), os.fsencode(settings.label)
+        return dictionary.label_count > 0 and any(
+            dictionary.find_label(_label_bytes(label), prefix) >= 0 for label in labels
+        )
+
+    def scan(
+        self, settings: Settings, spelling: Spelling, learn: reader.Learner = sentencepiece.learn, queries: bool = False
+    ) -> reader.Scan:
+        """With `queries`, no row is left out and no token is refused."""
+        if self.items.weights and settings.is_fasttext:
+            raise DataError("fastText's objectives have no weights on labels. Give lists, or use sample_weight.")
+        source = (
+            self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self._rows)
+        )
+        text, spelling = reader.tokenize_source(
+            source, settings, spelling, free_text=True, learn=learn, queries=queries
+        )
+        names = [] if settings.label_doc else [list(map(_label_bytes, row)) for row in self.items.rows]
+        counts, prefix = Counter(itertools.chain.from_iterable(names)), os.fsencode(settings.label)
+        spelled = (name if not spelling.literal and name.startswith(prefix) else prefix + name for name in counts)
+
+        def build(dictionary: Dictionary) -> Corpus:
+            rows = dictionary.find(text.seen.ranges)
+            if not settings.label_doc:
+                rows[rows >= dictionary.word_count] = -1
+            plan = Plan.of(text.seen, rows, dictionary, settings, free_text=True, queries=queries)
+            bags = build_corpus(text, plan, usable_threads(settings.thread)).corpus
+            sizes = np.fromiter(map(len, self.items.rows), np.int64)
+            weights = np.fromiter(itertools.chain.from_iterable(self.items.weights), np.float32)
+            if settings.label_doc:
+                corpus = joining.with_documents(bags, sizes, weights, text_is_input=queries or settings.train_mode == 0)
+            else:
+                label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
+                labels = np.fromiter(map(label_rows.__getitem__, itertools.chain.from_iterable(names)), np.int32)
+                corpus = joining.with_labels(bags, sizes, labels, weights)
+            if (self.weights != 1).any():
+                corpus = corpus._replace(line_weights=self.weights)
+            if queries:
+                return corpus
+            self._report(usable := joining.are_usable(corpus, settings), settings)
+            return corpus if usable.all() else joining.only_lines(corpus, usable)
+
+        symbols = text.seen.strings.followed_by(pack_strings(spelled))
+        all_counts = np.append(text.seen.counts, np.array(list(counts.values()), np.int64))
+        return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, spelling, build)
+
+    def _texts_and_documents(self) -> LinesInMemory:
+        """A line for each text, followed by a line for each of its documents."""
+        lines = [each for text, row in zip(self.texts, self.items.rows, strict=True) for each in (text, *row)]
+        return LinesInMemory(self.name, (), lines, np.repeat(self._rows, [1 + len(row) for row in self.items.rows]))
+
+    def _report(self, usable: np.ndarray, settings: Settings) -> None:
+        need = {0: "a known word and a known label", 5: "a known word"}.get(settings.train_mode, "two known labels")
+        if not usable.any():
+            raise DataError(
+                f"None of the {len(usable):,} rows is usable: train_mode {settings.train_mode} needs {need} in a row."
+            )
+        if not usable.all():
+            first = self._rows[usable.argmin()]
+            log.warning(f"skipped {(~usable).sum():,} of {len(usable):,} rows that lack {need}, first row {first}")
+
+
+def _weights(values: Any) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            weights = np.array(list(column(values, "sample_weight")), np.float32).ravel()
+    except (TypeError, ValueError) as error:
+        raise DataError(f"sample_weight must hold numbers: {error}") from error
+    if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise DataError(
+            f"The sample weight of row {wrong.argmax()} is {weights[wrong][0]}; it must be finite and 0 or more."
+        )
+    return weights
+
+
+Data = Source | LabelledTexts
+
+
+def as_data(data: Any, labels: Any, sample_weight: Any, settings: Settings, known_labels: int = 0) -> Data:
+    """A path, lines, or texts with labels."""
+    if labels is not None or sample_weight is not None:
+        return LabelledTexts(data, labels, sample_weight, known_labels)
+    if isinstance(data, str | os.PathLike):
+        return Source.examples(data, settings)
+    return LinesInMemory("the lines", (), column(data, "The data"))
+
+
+def scan_data(
+    data: Data, settings: Settings, spelling: Spelling, learn: reader.Learner = sentencepiece.learn
+) -> reader.Scan:
+    if isinstance(data, LabelledTexts):
+        return data.scan(settings, spelling, learn)
+    return reader.scan_examples(data, settings, spelling, learn)
+
+
+def read_data(data: Data, settings: Settings, dictionary: Dictionary) -> Corpus:
+    return scan_data(data, settings, dictionary.spelling).build(dictionary)

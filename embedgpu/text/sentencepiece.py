@@ -1,0 +1,145 @@
+"""SentencePiece. It sees each distinct word once, so labels, weights and tabs never reach it."""
+
+import functools
+import io
+import itertools
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedgpu.config.settings import Settings
+from embedgpu.core.lists import Lists, offsets_of
+from embedgpu.core.symbols import END_TOKEN, Strings, SymbolTable, pack_strings
+from embedgpu.errors import DataError, ModelFileError, SettingsError
+from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import chunks, interruptibly, usable_threads
+from embedgpu.system.timing import phase
+from embedgpu.text.scan import NOT_IN_NGRAMS, Splitting, Stream, hash_strings
+from embedgpu.text.tokens import Kept, Part, Tokenized, Vocabulary
+
+log = logging.getLogger("embedgpu")
+_MOST_LEARNED_WORDS = 1_000_000  # The most frequent.
+_LONGEST_LEARNED_WORD = 4096
+_LARGEST_VOCAB_SIZE = 10**9
+# SentencePiece chooses among a million strings and the characters, but takes time in step with what it is asked for.
+_MOST_PIECES = 2_500_000
+_LEARNING_THREADS = 16  # Always: the count decides the order of sums, and so the pieces.
+_SLOW_CHARACTERS = 500_000  # Learning from more takes seconds.
+_WORDS_PER_BATCH = 1 << 17
+_NOT_A_LABEL = "\u2060".encode()  # Goes before a piece that happens to start like a label.
+
+
+@functools.lru_cache(8)
+def processor_of(tokenizer: bytes) -> Any:
+    """Raises ValueError for bytes that are no SentencePiece model."""
+    import sentencepiece
+
+    try:
+        processor = sentencepiece.SentencePieceProcessor()
+        processor.LoadFromSerializedProto(tokenizer)
+    except (RuntimeError, OSError, UnicodeError) as error:
+        raise ValueError("it is not a SentencePiece model") from error
+    return processor
+
+
+def read_tokenizer(path: FilePath) -> bytes:
+    try:
+        processor_of(tokenizer := Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelFileError(f"-spmModel '{path}' cannot be loaded: {getattr(error, 'strerror', error)}.") from error
+    return tokenizer
+
+
+def are_words(strings: Strings, splitting: Splitting) -> np.ndarray:
+    labels = strings.start_with(splitting.label_prefix.tobytes()) & (not splitting.literal)
+    return ~(labels | strings.equal(END_TOKEN) & splitting.end_token)
+
+
+def check_vocab_size(settings: Settings) -> None:
+    if settings.vocab_size > _LARGEST_VOCAB_SIZE:
+        raise SettingsError(
+            f"-vocabSize must be at most {_LARGEST_VOCAB_SIZE}, not {settings.vocab_size}. 8000 to 64000 are usual."
+        )
+
+
+@phase("learning the pieces")
+def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
+    """A unigram model of words with their counts."""
+    import sentencepiece
+
+    chosen = np.argsort(-counts, kind="stable")[:_MOST_LEARNED_WORDS]
+    words = (word[:_LONGEST_LEARNED_WORD].decode(errors="ignore") for word in strings.take(chosen).as_list())
+    lines = [f"{word}\t{count}" for word, count in zip(words, counts[chosen].tolist(), strict=True) if word]
+    if not lines:
+        raise DataError("-tokenizer sentencepiece needs words to learn from, and the text has none.")
+    if sum(map(len, lines)) > _SLOW_CHARACTERS:
+        log.info(f"learning pieces from {len(lines):,} distinct words, which can take longer than training")
+    model = io.BytesIO()
+    train = functools.partial(
+        sentencepiece.SentencePieceTrainer.Train,
+        sentence_iterator=iter(lines), model_writer=model, input_format="tsv", hard_vocab_limit=False,
+        vocab_size=min(settings.vocab_size, _MOST_PIECES), bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS,
+        minloglevel=2,
+    )  # fmt: skip
+    try:
+        interruptibly(train)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).rpartition("] ")[2].partition(" Increase")[0].strip(" .") or "the text has too few letters"
+        raise DataError(f"SentencePiece cannot learn -vocabSize {settings.vocab_size} pieces: {cause}.") from error
+    return model.getvalue()
+
+
+def _encode(words: Strings, processor: Any, threads: int) -> Lists:
+    lengths, items = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
+    for part in chunks(words.size, _WORDS_PER_BATCH):
+        batch = [word.decode(errors="replace") for word in words.take(np.arange(part.start, part.stop)).as_list()]
+        encoded = processor.Encode(batch, num_threads=threads if len(batch) > 1000 else 1)
+        lengths.append(np.fromiter(map(len, encoded), np.int64))
+        items.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
+    return Lists(offsets_of(np.concatenate(lengths)), np.concatenate(items))
+
+
+class _CutWhenRead:
+    """A block's stream with each word replaced by its pieces, which share the word's weight."""
+
+    def __init__(self, kept: Kept, places: np.ndarray, pieces: Lists, hashes: np.ndarray) -> None:
+        self._kept, self._places, self._pieces, self._hashes = kept, places, pieces, hashes
+
+    def stream(self) -> Stream:
+        old = self._kept.stream()
+        tokens, repeats = old.ids >= 0, np.ones(len(old.ids), np.int64)
+        pieces, repeats[tokens] = self._pieces.joined(self._places[old.ids[tokens]])
+        new = Stream(*(np.repeat(array, repeats) if len(array) else array for array in old))
+        new.ids[new.ids >= 0] = pieces
+        if len(new.hashes):
+            new.hashes[new.ids >= 0] = self._hashes[pieces]
+        return new
+
+
+def cut_into_pieces(text: Tokenized, tokenizer: bytes, splitting: Splitting, settings: Settings) -> Tokenized:
+    """The same text, as if it had been written in pieces."""
+    processor, seen, prefix = processor_of(tokenizer), text.seen, os.fsencode(settings.label)
+    is_word = are_words(seen.strings, splitting)
+    encoded = _encode(seen.strings.take(np.flatnonzero(is_word)), processor, usable_threads(settings.thread))
+    used, which = np.unique(encoded.items, return_inverse=True)
+    names = (processor.IdToPiece(piece).encode() for piece in used.tolist())
+    spelled = pack_strings(_NOT_A_LABEL * name.startswith(prefix) + name for name in names)
+    symbols = spelled.followed_by(seen.strings.take(np.flatnonzero(~is_word)))
+    lengths = np.zeros(seen.size, np.int64)
+    lengths[is_word] = np.diff(encoded.starts)
+    whole = np.where(is_word, -1, len(used) + np.cumsum(~is_word) - 1)
+    pieces = Lists(offsets_of(lengths), which.astype(np.int32)).led_by(whole)
+    table = SymbolTable()
+    counts = np.bincount(pieces.items, np.repeat(seen.counts, np.diff(pieces.starts)), symbols.size).astype(np.int64)
+    pieces = pieces._replace(items=table.add(symbols.keyed(), counts)[pieces.items])
+    hashes = np.where(table.strings.start_with(prefix), NOT_IN_NGRAMS, hash_strings(table.strings))
+    parts = {
+        number: Part(_CutWhenRead(part.kept, text.numberings[part.numbering], pieces, hashes), part.lines, 0)
+        for number, part in text.parts.items()
+    }
+    vocabulary = Vocabulary(table.strings, table.keys, table.counts)
+    return replace(text, seen=vocabulary, parts=parts, numberings={0: np.arange(len(table), dtype=np.int32)})
