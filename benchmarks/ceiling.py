@@ -10,7 +10,7 @@ from embedgpu.backends.gpu.device import open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import Regions, Tables
 from embedgpu.planning.job import Job
 from embedgpu.planning.profile import sample_profile
 from embedgpu.planning.sampling import Census, Sampler
@@ -56,7 +56,8 @@ def kernel_against_ceiling(bench: Bench) -> Iterator[Row]:
         return
     ceilings = _rows_per_second()
     yield {"what": "ceiling, rows/s", **ceilings}
-    tables = Tables.random(ROWS, settings_for(True, bench.threads))
+    tables = Tables.zeros(Regions(ROWS), settings_for(True, bench.threads))
+    tables.draw(settings_for(True, bench.threads))
     for adagrad in (True, False):
         job = uniform_job(settings_for(adagrad, bench.threads))
         trainer = Trainer(job, GpuEngine(open_gpu(0), job, tables))

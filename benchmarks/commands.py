@@ -11,8 +11,9 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
+from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
-from embedgpu.training.loop import Ending, Observer, Progress
+from embedgpu.training.observer import Ending, Observer, Progress
 
 _REPEATS = 3
 
@@ -56,6 +57,6 @@ def thread_scaling(bench: Bench) -> Iterator[Row]:
         row: Row = {"task": name}
         for threads in (count for count in (1, 2, 4, 8, 16) if count <= bench.threads):
             settings = replace(Settings(**task.settings), epoch=epochs, thread=threads, device="cpu")
-            fit(ModelData.untrained(settings, dictionary), corpus, None, stopwatch, print)
+            fit(ModelData.untrained(settings, dictionary), Examples(corpus), stopwatch, print)
             row[f"{threads} threads"] = round(stopwatch.examples_per_second)
         yield row

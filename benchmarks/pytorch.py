@@ -24,6 +24,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.formats import files
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
+from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
 
 BATCH_SIZES = {"fb15k": (8192, 32768, 131072), "cooking": (512, 2048, 8192), "wiki_sentences": (1024, 4096, 16384)}
@@ -121,7 +122,7 @@ def time_to_floor(bench: Bench) -> Iterator[Row]:
                     baseline = Baseline(model, corpus)
                     seconds, table = baseline.train(batch_size), baseline.bags.weight.cpu().numpy()
                 else:
-                    fit(model, corpus, None, stopwatch, print)
+                    fit(model, Examples(corpus), stopwatch, print)
                     seconds, table = stopwatch.seconds, np.ascontiguousarray(model.tables.lhs)
                 trainer = "pytorch" if batch_size else "gpu"
                 rows.append(

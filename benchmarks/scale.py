@@ -20,9 +20,11 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import training_bytes
 from embedgpu.formats import files
+from embedgpu.inference.embedder import Embedder
 from embedgpu.inference.ranking import Ranker
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
+from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
 
 _VOCABULARY = 1_000_000
@@ -64,7 +66,9 @@ def ranking(bench: Bench) -> Iterator[Row]:
     model = _random_model(1_000_000, thread=bench.threads)
     queries, answers = Bags.of_rows(np.arange(5000)), Bags.of_rows(np.arange(5000, 10_000))
     for device in bench.devices:
-        ranker = Ranker(open_backend(device, bench.threads), model, Bags.of_rows(np.arange(model.tables.rows)))
+        ranker = Ranker(
+            Embedder(open_backend(device, bench.threads), model), Bags.of_rows(np.arange(model.tables.rows))
+        )
         seconds = seconds_of(lambda: ranker.rank(queries, answers, 10), 3 if device == "gpu" else 1)  # noqa: B023
         yield {"device": device, "seconds": seconds}
 
@@ -113,7 +117,7 @@ def streaming(bench: Bench) -> Iterator[Row]:
 
     def speed(job: Row, limit: int) -> float:
         pool.set_limit(size=limit)
-        fit(ModelData.untrained(Settings(**common | job), dictionary), corpus, None, stopwatch, print)
+        fit(ModelData.untrained(Settings(**common | job), dictionary), Examples(corpus), stopwatch, print)
         return stopwatch.examples_per_second
 
     for name, job in jobs.items():

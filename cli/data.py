@@ -5,10 +5,9 @@ import logging
 import shlex
 from pathlib import Path
 
-from embedgpu.cli.flags import Arguments, UsageError, parse_value
-from embedgpu.config.settings import SPECS, make_settings
+from embedgpu.cli.commands import ConvertFlags, DatasetFlags
+from embedgpu.cli.flags import Arguments
 from embedgpu.console.streams import emit, say
-from embedgpu.console.transcript import warn_of_unused
 from embedgpu.datasets.catalog import find_dataset
 from embedgpu.datasets.columns import parse_names
 from embedgpu.datasets.install import NOTES_FILE, install
@@ -20,22 +19,14 @@ log = logging.getLogger("embedgpu")
 _LINES_PER_WRITE = 1000
 
 
-def _check_flags(arguments: Arguments, command: str) -> None:
-    warn_of_unused(arguments.given, {"debug"}, command)
-    for flag, value in arguments.options.items():
-        if not value:
-            raise UsageError(f"-{flag} needs a value.")
-
-
 def _shell_word(path: Path) -> str:
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
-def run_dataset(arguments: Arguments) -> None:
-    _check_flags(arguments, "dataset")
+def run_dataset(arguments: Arguments[DatasetFlags]) -> None:
     dataset = find_dataset(arguments.positional[0])
-    folder = Path(arguments.options.get("output", dataset.name))
-    written = install(dataset, folder, arguments.options.get("archive"))
+    folder = Path(arguments.own.output or dataset.name)
+    written = install(dataset, folder, arguments.own.archive or None)
     train, test, model = (_shell_word(folder / name) for name in ("train.txt", "test.txt", "model"))
     say(
         dataset.title,
@@ -49,30 +40,21 @@ def run_dataset(arguments: Arguments) -> None:
     )
 
 
-def _line_format(options: dict[str, str]) -> LineFormat:
-    specs = (SPECS["label"], SPECS["file_format"])
-    settings = make_settings(
-        {spec.name: parse_value(spec, options[spec.flag]) for spec in specs if spec.flag in options}
+def run_convert(arguments: Arguments[ConvertFlags]) -> None:
+    table, own = arguments.positional[0], arguments.own
+    form = LineFormat(
+        text=parse_names("-text", own.text),
+        labels=parse_names("-labels", own.labels) if own.labels else (),
+        label_separator=separator_named(own.label_sep) or None,
+        weight=own.weight or None,
+        label_prefix=own.label,
+        label_doc=own.file_format == "labelDoc",
     )
-    return LineFormat(
-        text=parse_names("-text", options["text"]),
-        labels=parse_names("-labels", options["labels"]) if "labels" in options else (),
-        label_separator=separator_named(options["labelSep"]) if "labelSep" in options else None,
-        weight=options.get("weight"),
-        label_prefix=settings.label,
-        label_doc=settings.label_doc,
-    )
-
-
-def run_convert(arguments: Arguments) -> None:
-    _check_flags(arguments, "convert")
-    table, options = arguments.positional[0], arguments.options
-    form, output = _line_format(options), options.get("output", "-")
+    output = own.output or "-"
     if output != "-":
         atomic.check_output(output, ["/dev/stdin" if table == "-" else table])
-    separator = separator_named(options["separator"]) if "separator" in options else None
     maker = LineMaker(table, form)
-    lines = maker.lines(read_rows(table, form.columns, separator, options.get("encoding")))
+    lines = maker.lines(read_rows(table, form.columns, separator_named(own.separator) or None, own.encoding or None))
     if output != "-":
         atomic.write_files({output: lines})
     else:

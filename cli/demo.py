@@ -4,26 +4,18 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from embedgpu.backends.choice import open_backend
 from embedgpu.cli.flags import Arguments
-from embedgpu.config.settings import SETTING_NAMES, make_settings, only_settings
+from embedgpu.cli.training import train_and_save
 from embedgpu.console import transcript
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import say
 from embedgpu.core.model_data import ModelData
 from embedgpu.datasets import docstrings
 from embedgpu.errors import OutputError
-from embedgpu.formats import files
-from embedgpu.inference import evaluation, lookup
-from embedgpu.inference.candidates import Candidates
-from embedgpu.inference.queries import Lines, bags_of
-from embedgpu.inference.ranking import Ranker
-from embedgpu.text import reader
-from embedgpu.text.source import Source
-from embedgpu.training.fit import fit
+from embedgpu.model import Model
+from embedgpu.training.run import Given, Run
 
 _SETTINGS = {"epoch": 20, "lr": 0.05, "margin": 0.3, "dim": 64}
-_USED_FLAGS = SETTING_NAMES - {"model", "init_model", "validation_file"} | {"verbose", "debug"}
 _QUERIES = (
     "Wait until the coroutine is done, or cancel the task.",
     "Return the median of the data.",
@@ -33,21 +25,20 @@ _QUERIES = (
 )
 
 
-def _show_predictions(model: ModelData) -> None:
-    candidates = Candidates.labels(model)
-    lines = Lines([" ".join(docstrings.words_of(query)).encode() for query in _QUERIES], "the demo", 1)
-    ranker = Ranker(open_backend("cpu", 1), model, candidates.bags)
-    for query, scored in zip(_QUERIES, lookup.best_candidates(ranker, bags_of(lines, model), 3), strict=True):
-        names = (model.dictionary.symbols.at(model.dictionary.word_count + index).decode() for index, _ in scored)
-        guesses = (
-            f"{name.removeprefix('__label__')} {score:.2f}" for name, (_, score) in zip(names, scored, strict=True)
-        )
+class _Report(ConsoleObserver):
+    def read(self, model: ModelData, name: str, examples: int) -> None:
+        say(f"\nTraining on {examples:,} sentences from the docstrings of {model.dictionary.label_count} modules.")
+
+
+def _show_predictions(model: Model) -> None:
+    found = model.predict([" ".join(docstrings.words_of(query)) for query in _QUERIES], k=3, device="cpu")
+    for query, labels, scores in zip(_QUERIES, found.labels, found.scores, strict=True):
+        pairs = zip(labels, scores, strict=True)
+        guesses = (f"{label.removeprefix('__label__')} {score:.2f}" for label, score in pairs if label)
         say(f"  {query:56}{', '.join(guesses)}")
 
 
 def run_demo(arguments: Arguments) -> None:
-    transcript.warn_of_unused(arguments.given, _USED_FLAGS, "demo")
-    settings = make_settings(_SETTINGS | only_settings(arguments.given))
     kept = arguments.positional[0] if arguments.positional else None
     with contextlib.nullcontext(kept) if kept else tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -56,18 +47,11 @@ def run_demo(arguments: Arguments) -> None:
             raise OutputError(f"The folder '{folder}' is not empty. Name a new one.")
         say("Which module of Python's standard library is a sentence from?")
         training, test = docstrings.write_corpus(folder)
-        dictionary, corpus = reader.read_training_data(Source.single(training), settings)
-        say(f"\nTraining on {corpus.lines:,} sentences from the docstrings of {dictionary.label_count} modules.")
-        model = ModelData.untrained(settings, dictionary)
-
-        def save(suffix: str) -> None:
-            files.save(model, files.with_tsv(folder / "model", suffix))
-
-        fit(model, corpus, None, ConsoleObserver(epoch_lines=False), save)
-        save("")
-        say(f"\nTesting on other docstrings. Guessing would give a hit@1 of {1 / max(1, dictionary.label_count):.2f}.")
-        examples = reader.read_examples(Source.single(test), settings, dictionary)
-        transcript.metrics(evaluation.evaluate(model, examples, Candidates.labels(model)))
+        files = {"model": folder / "model", "init_model": None, "validation_file": None}
+        train_and_save(run := Run(Given(training), _SETTINGS | arguments.settings | files, _Report(epoch_lines=False)))
+        model = Model(run.model)
+        say(f"\nTesting on other docstrings. Guessing would give a hit@1 of {1 / max(1, len(model.labels)):.2f}.")
+        transcript.metrics(model.evaluate(test, seed=run.settings.seed))
         say("\nPredictions for new sentences:")
         _show_predictions(model)
         if kept:

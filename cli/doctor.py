@@ -15,10 +15,10 @@ from embedgpu.backends.gpu.driver import driver_cuda_version
 from embedgpu.cli.flags import Arguments
 from embedgpu.compiled.cache import numba_cache_folder
 from embedgpu.config.settings import Settings
-from embedgpu.console import transcript
 from embedgpu.console.streams import say
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.shards import cut_into_shards
+from embedgpu.distributed.group import Group
 from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.formats.prepared import prepare
 from embedgpu.planning.job import plan_job
@@ -51,7 +51,7 @@ def _compile_rarer_paths(data: Path) -> None:
     shard.gather(np.empty(shard.nbytes, np.uint8), 1)
     model = ModelData.untrained(settings, dictionary)
     engine = open_backend("cpu", 1).engine(plan_job(model, corpus), model.tables)
-    engine.replica().merge(np.zeros(1, np.intp), np.ones(1, np.float32), lambda changes: None)
+    engine.replica(Group()).merge(np.zeros(1, np.intp), np.ones(1, np.float32))
     engine.close()
 
 
@@ -96,7 +96,6 @@ def _check_gpu(index: int) -> None:
 
 
 def run_doctor(arguments: Arguments) -> None:
-    transcript.warn_of_unused(arguments.given, {"device", "verbose", "debug"}, "doctor")
     wanted = arguments.given.get("device", "auto")
     _row("embedgpu", f"{embedgpu.__version__} on Python {platform.python_version()}, {platform.platform()}")
     _row("Libraries", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "numba")))

@@ -4,34 +4,37 @@ import functools
 import logging
 
 from embedgpu.cli.flags import Arguments
-from embedgpu.cli.starspace import fit_and_save, training_group
-from embedgpu.config.fasttext import CommandOptions, Options
-from embedgpu.config.specs import specs_of
-from embedgpu.console import streams
+from embedgpu.cli.training import train_and_save, training_group
+from embedgpu.config.fasttext import FastTextFlags
 from embedgpu.console.progress import ConsoleObserver
-from embedgpu.formats import files
-from embedgpu.training.fasttext import FastTextInput
-from embedgpu.training.loop import Observer
+from embedgpu.console.streams import remark
+from embedgpu.core.model_data import ModelData
+from embedgpu.training.observer import Observer
+from embedgpu.training.run import Given, Run
 
 log = logging.getLogger("embedgpu")
 
 
-def _run(objective: str, arguments: Arguments) -> None:
-    command = CommandOptions(**arguments.given)
-    options = {name: value for name, value in arguments.given.items() if name in specs_of(Options)}
-    with training_group(command.distributed) as group:
+class _Sizes(Observer):
+    def read(self, model: ModelData, name: str, examples: int) -> None:
+        dictionary = model.dictionary
+        remark(
+            f"Read {dictionary.token_count // 1_000_000}M words\nNumber of words:  {dictionary.word_count}\n"
+            f"Number of labels: {dictionary.label_count}"
+        )
+
+
+class _Progress(_Sizes, ConsoleObserver):
+    pass
+
+
+def _run(objective: str, arguments: Arguments[FastTextFlags]) -> None:
+    verbose = arguments.own.verbose
+    observer = _Progress(epoch_lines=False) if verbose > 1 else _Sizes() if verbose > 0 else Observer()
+    with training_group(arguments.given.get("distributed", "")) as group:
         for warning in arguments.warnings:
             log.warning(warning)
-        run = FastTextInput(objective, options, group, command.input)
-        model, corpus = run.read()
-        if command.verbose:
-            dictionary = model.dictionary
-            streams.remark(
-                f"Read {dictionary.token_count // 1_000_000}M words\nNumber of words:  {dictionary.word_count}\n"
-                f"Number of labels: {dictionary.label_count}"
-            )
-        observer = ConsoleObserver(epoch_lines=False) if command.verbose > 1 and group.leads else Observer()
-        fit_and_save(model, corpus, None, observer, group, run.targets, files.save)
+        train_and_save(Run.of_fasttext(objective, Given(arguments.own.input), arguments.given, observer, group))
 
 
 run_supervised, run_skipgram, run_cbow = (functools.partial(_run, name) for name in ("supervised", "skipgram", "cbow"))

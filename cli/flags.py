@@ -1,15 +1,20 @@
 """Parsing flags as StarSpace spells them, and describing them."""
 
+import logging
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
+from embedgpu.cli.commands import COMMANDS, Command
 from embedgpu.config.fasttext import command_specs, refuse_left_out
-from embedgpu.config.settings import GROUPS, SPECS
-from embedgpu.config.specs import EXPECTED_KIND, OnLoad, Spec, show, suggestion
+from embedgpu.config.settings import GROUPS, SPECS, only_settings
+from embedgpu.config.specs import EXPECTED_KIND, Spec, show, specs_of, suggestion
 from embedgpu.errors import SettingsError
 
+Own = TypeVar("Own")
+log = logging.getLogger("embedgpu")
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _INTEGER = re.compile(r"[+-]?[0-9]+")
@@ -25,11 +30,16 @@ class HelpWanted(Exception):
     pass
 
 
-class Arguments(NamedTuple):
+@dataclass(frozen=True)
+class Arguments(Generic[Own]):
     positional: list[str]
-    given: dict[str, Any]  # By setting name.
-    options: dict[str, str]  # A command's own flags, which are not settings.
+    given: dict[str, Any]  # The settings that were named.
+    own: Own  # The command's own flags.
     warnings: list[str]  # For the command to give, once its log is set up.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return only_settings(self.given)
 
 
 def parse_value(spec: Spec, text: str) -> Any:
@@ -56,55 +66,63 @@ def _leading_number(spec: Spec, text: str) -> str:
     return number[0] if number else text
 
 
-def parse(
-    words: Sequence[str], positional: range = range(1), options: Sequence[str] = (), specs: Mapping[str, Spec] = SPECS
-) -> Arguments:
+def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Arguments[Any]:
     """Every flag but fastText's -saveOutput takes one value, and the last repeat wins."""
-    arguments, remaining = Arguments([], {}, {}, []), iter(words)
-    by_flag = {spec.flag: spec for spec in specs.values()}
-    raw: dict[str, str] = {}
-    as_fasttext = specs is not SPECS
+    own_specs = {spec.flag: spec for spec in specs_of(command.own).values()}
+    by_flag = {spec.flag: spec for spec in command.specs.values()} | own_specs
+    positional, texts = _split(words, by_flag, command)
+    given: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    warnings = []
+    for flag, text in texts.items():
+        used = _leading_number(by_flag[flag], text) if command.objective else text
+        if used.strip() != text.strip():
+            warnings.append(f"-{flag} {text} is read as {used}, as fastText reads it")
+        (own if flag in own_specs else given)[by_flag[flag].name] = parse_value(by_flag[flag], used)
+    return Arguments(positional, given, command.own(**own), warnings)
+
+
+def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) -> tuple[list[str], dict[str, str]]:
+    """The positional arguments, and the text of each flag's value."""
+    positional: list[str] = []
+    texts, remaining = {}, iter(words)
     for word in remaining:
         if word in HELP_FLAGS:
             raise HelpWanted
         if not re.match(r"--?[^-0-9]", word):
-            if len(arguments.positional) + 1 >= positional.stop:
+            if len(positional) + 1 >= command.positional.stop:
                 raise UsageError(f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value.")
-            arguments.positional.append(word)
+            positional.append(word)
             continue
         flag = word.removeprefix("-").removeprefix("-")
-        if flag not in by_flag and flag not in options:
+        if flag not in by_flag:
             name, equals, value = flag.partition("=")
             refuse_left_out(name)
-            if equals and (name in by_flag or name in options):
+            if equals and name in by_flag:
                 raise UsageError(f"Unknown argument: {word}. Write -{name} {value}, with a space.")
-            raise UsageError(f"Unknown argument: {word}.{suggestion(name, [*by_flag, *options], '-')}")
+            raise UsageError(f"Unknown argument: {word}.{suggestion(name, by_flag, '-')}")
         text = "1" if flag == "saveOutput" else next(remaining, None)
-        takes_anything = as_fasttext and flag == "label"
+        takes_anything = command.objective and flag == "label"
         if text is None or (text.startswith("-") and text.lstrip("-") in by_flag and not takes_anything):
-            example = ", such as 1" if flag in by_flag and by_flag[flag].kind == "boolean" else ""
-            raise UsageError(f"{word} needs a value{example}.")
-        (arguments.options if flag in options else raw)[flag] = text
-    if len(arguments.positional) < positional.start:
+            raise UsageError(f"{word} needs a value{', such as 1' * (by_flag[flag].kind == 'boolean')}.")
+        texts[flag] = text
+    if len(positional) < command.positional.start:
         raise UsageError("An argument is missing.")
-    for flag, text in raw.items():
-        used = _leading_number(by_flag[flag], text) if as_fasttext else text
-        if used.strip() != text.strip():
-            arguments.warnings.append(f"-{flag} {text} is read as {used}, as fastText reads it")
-        arguments.given[by_flag[flag].name] = parse_value(by_flag[flag], used)
-    return arguments
+    return positional, texts
 
 
-def require(arguments: Arguments, flags: Sequence[str], specs: Mapping[str, Spec]) -> None:
-    values = {specs[name].flag: value for name, value in arguments.given.items()} | arguments.options
-    if missing := [f"-{flag}" for flag in flags if not values.get(flag)]:
+def require(arguments: Arguments[Any], command: Command) -> None:
+    specs, values = command.specs | specs_of(command.own), arguments.given | vars(arguments.own)
+    present = {specs[name].flag for name, value in values.items() if value}
+    if missing := [f"-{flag}" for flag in command.required if flag not in present]:
         raise UsageError(f"{' and '.join(missing)} must be given.")
 
 
-def parse_choice(arguments: Arguments, flag: str, choices: Sequence[str], default: str) -> str:
-    if (choice := arguments.options.get(flag, default)) not in choices:
-        raise UsageError(f"-{flag} must be {' or '.join(choices)}, not {choice!r}.")
-    return choice
+def warn_of_unused(given: Mapping[str, Any], used: Container[str], command: str) -> None:
+    """Scripts pass every flag to every command, so defaults pass without a word."""
+    changed = [SPECS[name] for name, value in given.items() if value != SPECS[name].default]
+    if unused := [f"-{spec.flag}" for spec in changed if spec.name not in used]:
+        log.warning(f"{command} does not use {', '.join(unused)}")
 
 
 def parse_count(name: str, text: str) -> int:
@@ -143,7 +161,7 @@ def flag_tables() -> str:
             if spec.group == group:
                 value = f"{spec.kind}, {spec.constraint.text}" if spec.constraint else spec.kind
                 default = f"`{show(spec.default)}`" if show(spec.default) else ""
-                kept = spec.on_load.name.lower() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED) else ""
+                kept = spec.on_load.name.lower() if spec.is_kept else ""
                 meaning = spec.help.replace("<", "&lt;")
                 lines.append(f"| `-{spec.flag}` | {value.removeprefix('text, ')} | {default} | {kept} | {meaning} |")
     lines += [

@@ -11,10 +11,9 @@ import numpy as np
 
 import embedgpu
 from embedgpu.backends.choice import require_device
-from embedgpu.cli.flags import Arguments, parse_choice
-from embedgpu.cli.starspace import QUERY_FLAGS
-from embedgpu.config.settings import Flags, only_settings
-from embedgpu.console import transcript
+from embedgpu.cli.commands import EmbedFlags, PredictFlags
+from embedgpu.cli.flags import Arguments
+from embedgpu.config.settings import Flags
 from embedgpu.console.streams import emit, remark
 from embedgpu.inference.queries import read_lines
 from embedgpu.inference.search import Predictions
@@ -27,14 +26,13 @@ _PLACES_AT_ONCE = 1 << 20  # In the listings of `predict`.
 _FLOATS_AT_ONCE = 1 << 24
 
 
-def _open(arguments: Arguments, command: str, more_flags: set[str]) -> tuple[Model, Iterator[list[bytes]]]:
-    transcript.warn_of_unused(arguments.given, QUERY_FLAGS | more_flags, command)
+def _open(arguments: Arguments[PredictFlags] | Arguments[EmbedFlags]) -> tuple[Model, Iterator[list[bytes]]]:
     path, name = (*arguments.positional, "-")[:2]
     source = Source.single(name)
-    if output := arguments.options.get("output"):
+    if output := arguments.own.output:
         atomic.check_output(output, [path, name, arguments.given.get("basedoc")])
     require_device(Flags(**arguments.given))
-    model = embedgpu.load(path, **only_settings(arguments.given))
+    model = embedgpu.load(path, **arguments.settings)
     return model, (lines.texts for lines in read_lines(source, model._data, interactive=not Path(name).is_file()))
 
 
@@ -75,11 +73,12 @@ def _result_lines(texts: list[bytes], found: Predictions, as_json: bool) -> Iter
             yield f"{_cell(text)}{''.join(cells)}\n".encode(errors="surrogateescape")
 
 
-def run_predict(arguments: Arguments) -> None:
-    output, flags = arguments.options.get("output"), Flags(**arguments.given)
-    usual = "jsonl" if output and output.endswith((".jsonl", ".json")) else "tsv"
-    as_json = parse_choice(arguments, "format", ("tsv", "jsonl"), usual) == "jsonl"
-    model, batches = _open(arguments, "predict", {"k", "basedoc", "exclude_input"})
+def run_predict(arguments: Arguments[PredictFlags]) -> None:
+    output, flags = arguments.own.output, Flags(**arguments.given)
+    as_json = arguments.own.format == "jsonl" or (
+        not arguments.own.format and str(output).endswith((".jsonl", ".json"))
+    )
+    model, batches = _open(arguments)
     candidates = model.index(flags.basedoc) if flags.basedoc else None
     # This also refuses a model without labels before waiting for input.
     places = model.predict([], flags.k, candidates=candidates).indices.shape[1]
@@ -105,10 +104,10 @@ def _npy_header(rows: int, dim: int) -> bytes:
     return header.getvalue()
 
 
-def run_embed(arguments: Arguments) -> None:
-    side, path = parse_choice(arguments, "side", ("lhs", "rhs", "word"), "lhs"), arguments.options["output"]
+def run_embed(arguments: Arguments[EmbedFlags]) -> None:
+    side, path = arguments.own.side, arguments.own.output
     atomic.refuse_stream(path, "a .npy file starts with its length")
-    model, batches = _open(arguments, "embed", set())
+    model, batches = _open(arguments)
     rows = empty = 0
     with atomic.replacing(path) as file:
         file.write(_npy_header(0, model.dim))

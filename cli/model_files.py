@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from embedgpu.cli.flags import Arguments, parse_choice, parse_count
+from embedgpu.cli.commands import QUERYING, ExportFlags, PlotFlags
+from embedgpu.cli.flags import Arguments, warn_of_unused
 from embedgpu.cli.plotting import plot
-from embedgpu.cli.starspace import QUERY_FLAGS
 from embedgpu.config.fasttext import Options, as_options
-from embedgpu.config.settings import SPECS, make_settings, only_settings
+from embedgpu.config.objectives import Tool
+from embedgpu.config.settings import SPECS, make_settings
 from embedgpu.config.specs import show, specs_of
-from embedgpu.console import transcript
 from embedgpu.console.streams import say
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
@@ -23,24 +23,22 @@ log = logging.getLogger("embedgpu")
 _SHOWN_SYMBOLS = 8
 
 
-def _open(arguments: Arguments, command: str) -> tuple[Opened, bool]:
+def _open(arguments: Arguments) -> tuple[Opened, bool]:
     """Verified, so that damage is not passed on under new checksums. Also returns whether the file has any."""
-    transcript.warn_of_unused(arguments.given, QUERY_FLAGS - {"device"}, command)
-    return files.load_verified(arguments.positional[0], only_settings(arguments.given))
+    return files.load_verified(arguments.positional[0], arguments.settings)
 
 
-def run_export(arguments: Arguments) -> None:
+def run_export(arguments: Arguments[ExportFlags]) -> None:
     source, target = arguments.positional
-    names = [kind.value for kind in Format if kind not in (Format.OUTPUTS, Format.WORD2VEC)]
-    name = parse_choice(arguments, "format", (*names, "projector", "auto"), "auto")
+    name = arguments.own.format
     if name == "projector":
         if Path(target).is_dir():
             atomic.check_output(Path(target, "vectors.tsv"), [source])
-        written = save_for_projector(_open(arguments, "export")[0].model, target)
+        written = save_for_projector(_open(arguments)[0].model, target)
     else:
         files.check_target(target)
         atomic.check_output(target, [source])
-        model, written = _open(arguments, "export")[0].model, [target]
+        model, written = _open(arguments)[0].model, [target]
         kind = Format.for_path(target, model.settings) if name == "auto" else Format(name)
         if name != "auto" and (obstacle := kind.obstacle(model.settings)):
             raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
@@ -50,9 +48,10 @@ def run_export(arguments: Arguments) -> None:
 
 
 def _corpus_facts(arguments: Arguments) -> dict[str, str]:
-    transcript.warn_of_unused(arguments.given, {"thread", "verbose", "debug"}, "for a corpus, info")
-    prepared, threads = Prepared(arguments.positional[0]), make_settings(only_settings(arguments.given)).thread
-    verified, (dictionary, corpus) = prepared.verify(threads), prepared.read(threads)
+    warn_of_unused(arguments.given, {"thread", "verbose", "debug"}, "for a corpus, info")
+    prepared, settings = Prepared(arguments.positional[0]), make_settings(arguments.settings)
+    verified = prepared.verify(settings.thread)
+    dictionary, corpus = prepared.read(settings)
     return {
         "format": "prepared corpus",
         "examples": f"{corpus.lines:,}",
@@ -64,19 +63,21 @@ def _corpus_facts(arguments: Arguments) -> dict[str, str]:
 
 
 def _model_facts(arguments: Arguments) -> dict[str, str]:
-    (model, kind, stored), verified = _open(arguments, "info")
+    warn_of_unused(arguments.given, QUERYING - {"device"}, "info")
+    (model, kind, stored), verified = _open(arguments)
     dictionary, tables = model.dictionary, model.tables
 
     def symbols(first: int, count: int) -> str:
         shown = ", ".join(repr(model.name_of(row)) for row in range(first, first + min(count, _SHOWN_SYMBOLS)))
         return f"{count:,}" + (f": {shown}" if count else "") + ", ..." * (count > _SHOWN_SYMBOLS)
 
-    specs, shown = (specs_of(Options), as_options(stored)) if model.settings.is_fasttext else (SPECS, stored)
+    has_options = model.settings.traits.tool is Tool.FASTTEXT
+    specs, shown = (specs_of(Options), as_options(stored)) if has_options else (SPECS, stored)
     rows = {
-        "format": kind.value + f", {model.settings.objective}" * model.settings.is_fasttext,
+        "format": kind.value + f", {model.settings.objective}" * has_options,
         "words": symbols(0, dictionary.word_count),
         "labels": symbols(dictionary.word_count, dictionary.label_count),
-        "tables": f"{len(tables.storage)} of {tables.rows:,} x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
+        "tables": f"{len(tables.values)} of {tables.rows:,} x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
         "settings": " ".join(f"-{specs[name].flag} {show(value)}" for name, value in shown.items()),
     }
     if kind.is_complete:
@@ -93,11 +94,11 @@ def run_info(arguments: Arguments) -> None:
     say(*(f"{name:13}{value}" for name, value in facts.items()))
 
 
-def run_plot(arguments: Arguments) -> None:
-    path, points = arguments.options["output"], parse_count("-points", arguments.options.get("points", "200"))
+def run_plot(arguments: Arguments[PlotFlags]) -> None:
+    path, points = arguments.own.output, arguments.own.points
     atomic.check_output(path, arguments.positional)
-    model = _open(arguments, "plot")[0].model
-    among = parse_choice(arguments, "among", ("labels", "words"), "labels" if model.dictionary.label_count else "words")
+    model = _open(arguments)[0].model
+    among = arguments.own.among or ("labels" if model.dictionary.label_count else "words")
     if not model.history:
         log.info("this file holds no training history, so only the map is drawn")
     plot(model, path, points, among)

@@ -48,7 +48,7 @@ def _draw_map(figure: Any, axes: Any, model: ModelData, points: int, among: str)
     rows = rows[np.argsort(-dictionary.counts[rows], kind="stable")[:points]]
     if not len(rows):
         raise SettingsError(f"There are no {among} to draw.")
-    places = _places(model.tables.storage[-1, rows, : model.settings.dim] if is_labels else model.symbol_vectors(rows))
+    places = _places(model.tables.values[-1, rows] if is_labels else model.symbol_vectors(rows))
     axes.scatter(*places.T, s=9, color=_BLUE, alpha=0.6, linewidths=0)
     axes.set(title=f"The {len(rows)} most frequent {among}; near means alike")
     axes.margins(0.06)

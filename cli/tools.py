@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import interactive_backend
 from embedgpu.cli.flags import Arguments, parse_count
-from embedgpu.cli.starspace import QUERY_FLAGS
-from embedgpu.config.settings import only_settings
+from embedgpu.config.objectives import Tool
 from embedgpu.console import transcript
 from embedgpu.console.streams import emit, say
 from embedgpu.console.transcript import neighbour_lines
@@ -19,6 +17,7 @@ from embedgpu.formats.files import Opened
 from embedgpu.formats.rows import format_numbers
 from embedgpu.inference import lookup
 from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.embedder import Embedder
 from embedgpu.inference.probabilities import ranker_of
 from embedgpu.inference.queries import Lines, bags_of, bags_of_sentences, read_lines
 from embedgpu.text.source import Source
@@ -27,21 +26,18 @@ log = logging.getLogger("embedgpu")
 _PROMPT = b"Enter some text: "
 
 
-def _open(arguments: Arguments, command: str) -> tuple[Opened, Backend]:
-    transcript.warn_of_unused(arguments.given, QUERY_FLAGS, command)
-    opened = transcript.load_model(
-        arguments.positional[0], only_settings(arguments.given), arguments.given.get("verbose", False)
-    )
-    return opened, interactive_backend(opened.model.settings)
+def _open(arguments: Arguments) -> tuple[Opened, Embedder]:
+    opened = transcript.load_model(arguments.positional[0], arguments.settings, arguments.given.get("verbose", False))
+    return opened, Embedder(interactive_backend(opened.model.settings), opened.model)
 
 
 def _announce_labels(opened: Opened) -> None:
-    if opened.format.is_complete and not opened.model.settings.is_fasttext:
+    if opened.format.is_complete and opened.model.settings.traits.tool is Tool.STARSPACE:
         transcript.candidates(Candidates.labels(opened.model), None)
 
 
 def _query_bags(lines: Lines, model: ModelData) -> Bags:
-    return bags_of(lines, model, tab_separates=model.settings.is_fasttext)
+    return bags_of(lines, model, tab_separates=model.settings.traits.ends_lines)
 
 
 def _converse(model: ModelData, answer: Callable[[Lines], Iterable[bytes]]) -> None:
@@ -59,26 +55,26 @@ def _converse(model: ModelData, answer: Callable[[Lines], Iterable[bytes]]) -> N
 def run_embed_doc(arguments: Arguments) -> None:
     path = arguments.positional[1] if len(arguments.positional) > 1 else "-"
     source = Source.single(path)
-    opened, backend = _open(arguments, "embed_doc")
+    opened, embedder = _open(arguments)
     _announce_labels(opened)
     if len(arguments.positional) == 1:
         say("Input your sentence / document now:")
     for lines in read_lines(source, opened.model):
-        vectors = lookup.vectors_of(backend, opened.model, bags_of(lines, opened.model, optional_weights=True))
+        vectors = embedder.vectors(bags_of(lines, opened.model, optional_weights=True))
         pairs = zip(lines.texts, format_numbers(vectors, b" "), strict=True)
         emit(b"".join(b"%s\n%s \n" % (text, numbers[1:]) for text, numbers in pairs))
 
 
 def run_query_nn(arguments: Arguments) -> None:
     k = parse_count("K", arguments.positional[1]) if len(arguments.positional) > 1 else 5
-    opened, backend = _open(arguments, "query_nn")
+    opened, embedder = _open(arguments)
     model = opened.model
     _announce_labels(opened)
     transcript.loaded_arguments(model.settings)
-    neighbours = lookup.Neighbours(backend, model)
+    neighbours = lookup.Neighbours(embedder)
 
     def answer(lines: Lines) -> Iterable[bytes]:
-        bags = bags_of_sentences(lines.texts, model) if model.settings.is_fasttext else _query_bags(lines, model)
+        bags = bags_of_sentences(lines.texts, model) if model.settings.traits.outputs else _query_bags(lines, model)
         return (neighbour_lines(model, scored) for scored in neighbours.of(bags, k))
 
     _converse(model, answer)
@@ -87,16 +83,14 @@ def run_query_nn(arguments: Arguments) -> None:
 def run_query_predict(arguments: Arguments) -> None:
     k = parse_count("K", arguments.positional[1])
     basedoc = arguments.positional[2] if len(arguments.positional) > 2 else None
-    (model, kind, _), backend = _open(arguments, "query_predict")
+    (model, kind, _), embedder = _open(arguments)
     candidates = Candidates.of(model, basedoc)
     if kind.is_complete:
         transcript.candidates(candidates, basedoc)
         transcript.loaded_arguments(model.settings)
     transcript.candidates(candidates, basedoc)
-    ranker, spell = (
-        ranker_of(backend, model, candidates.bags, candidates.are_labels),
-        BagSpeller(model.dictionary).cached(candidates.bags),
-    )
+    ranker = ranker_of(embedder, candidates.bags, candidates.are_labels)
+    spell = BagSpeller(model.dictionary).cached(candidates.bags)
 
     def listing(scored: lookup.Scored) -> bytes:
         return b"".join(b"%d[%g]: %s\n" % (i, score, spell(index)) for i, (index, score) in enumerate(scored)) + b"\n"
@@ -107,7 +101,7 @@ def run_query_predict(arguments: Arguments) -> None:
 def run_print_ngrams(arguments: Arguments) -> None:
     if len(arguments.positional) > 1:
         log.warning(f"print_ngrams does not use its second argument, {arguments.positional[1]!r}")
-    opened, _ = _open(arguments, "print_ngrams")
+    opened, _ = _open(arguments)
     model = opened.model
     _announce_labels(opened)
     if not opened.format.is_complete:

@@ -1,4 +1,4 @@
-// Drawing pairs and negatives as spans of the token array. Only this file knows the train modes.
+// Drawing pairs and negatives as spans of the token array. Only this file knows how each train mode draws.
 // embedgpu/planning/sampling.py is its twin, makes the same draws, and describes the fields.
 #pragma once
 #include "random.cuh"

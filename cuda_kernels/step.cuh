@@ -24,7 +24,9 @@ struct Rule {
 
 constexpr bool FASTTEXT = OBJECTIVE != int(STARSPACE);
 constexpr bool WINDOWS = OBJECTIVE >= int(SKIPGRAM);
-constexpr bool EVERY_OUTPUT = FASTTEXT && LOSS != NEGATIVE_SAMPLING;
+constexpr bool EVERY_OUTPUT = LOSS == FULL_SOFTMAX || LOSS == ONE_VS_ALL;
+static_assert(FASTTEXT ? EVERY_OUTPUT || LOSS == NEGATIVE_SAMPLING : LOSS == HINGE || LOSS == SAMPLED_SOFTMAX,
+              "the step lacks this loss");
 constexpr int BAGS = 2 * TILE + NEGATIVES;  // Left sides, right sides, negatives.
 constexpr int FIRST_NEGATIVE = 2 * TILE;
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
@@ -223,8 +225,8 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
         loss += sampled_negatives(scores, rule.negatives_per_answer * answers, rule.repeats * rate * left_square / 2);
     } else {
         for_each_answer([&](int row) { answers += row >= 0; });
-        loss =
-            LOSS == SOFTMAX ? full_softmax(scores, for_each_answer_score) : one_vs_all(scores, for_each_answer_score);
+        if (LOSS == FULL_SOFTMAX) loss = full_softmax(scores, for_each_answer_score);
+        if (LOSS == ONE_VS_ALL) loss = one_vs_all(scores, for_each_answer_score);
     }
     __syncwarp();
     add_negatives(gradient, tile, example, usable);
@@ -247,7 +249,7 @@ __device__ inline Outcome take_loss(const Sampler&, const Weights&, const Rule& 
     const float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
     const Scores scores = {tile.pulls[example], usable};
     const Outcome outcome =
-        LOSS == SOFTMAX ? softmax(answer, scores) : hinge(answer, scores, rule.margin, rule.max_violators);
+        LOSS == SAMPLED_SOFTMAX ? softmax(answer, scores) : hinge(answer, scores, rule.margin, rule.max_violators);
     return {outcome.loss + 0 * answer, outcome.answer_pull};  // A NaN violates no margin, but must show.
 }
 #endif

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from embedgpu.config.specs import suggestion
-from embedgpu.datasets.decoding import fault
+from embedgpu.datasets.lines import fault
 from embedgpu.errors import DataError, SettingsError
 
 _MOST_LISTED, _LONGEST_LISTED = 20, 40

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from embedgpu.datasets.columns import Row, locate, missing_column, positions_of
-from embedgpu.datasets.decoding import Line, fault
+from embedgpu.datasets.lines import Line, fault
 
 log = logging.getLogger("embedgpu")
 # Tab wins a tie, so that a table of one column may hold bare commas.

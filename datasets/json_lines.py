@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from embedgpu.datasets.columns import Row, locate, missing_column
-from embedgpu.datasets.decoding import Line, fault
+from embedgpu.datasets.lines import Line, fault
 
 # Numbers keep their spelling, NaN is how Python writes a missing value, and objects keep repeated keys.
 _DECODER = json.JSONDecoder(

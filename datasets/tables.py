@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from embedgpu.datasets.columns import Row
-from embedgpu.datasets.decoding import read_lines
 from embedgpu.datasets.delimited import HEADER_SEARCH_LINES, delimited_rows
 from embedgpu.datasets.json_lines import json_rows
+from embedgpu.datasets.lines import read_lines
 from embedgpu.errors import DataError, SettingsError
 
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from embedgpu.datasets.columns import Row
-from embedgpu.datasets.decoding import fault
+from embedgpu.datasets.lines import fault
 from embedgpu.errors import DataError, SettingsError
 
 log = logging.getLogger("embedgpu")

@@ -1,17 +1,16 @@
 """The functions that make a `Model`."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ParamSpec
 
-from embedgpu.config.fasttext import SUPERVISED_DEFAULTS, Options, refuse_left_out
+from embedgpu.config.fasttext import Options, SupervisedOptions, refuse_left_out
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import suggestion
-from embedgpu.core.corpus import Corpus
-from embedgpu.core.history import Coverage, Epoch
+from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group, joined
 from embedgpu.errors import SettingsError, TrainingInterrupted
@@ -19,13 +18,9 @@ from embedgpu.formats import files
 from embedgpu.model import Model
 from embedgpu.system.mapping import is_mapped
 from embedgpu.system.paths import FilePath
-from embedgpu.text.in_memory import as_data, read_data
 from embedgpu.training.bar import BarObserver, can_show_bar
-from embedgpu.training.fasttext import FastTextInput
-from embedgpu.training.fit import fit
-from embedgpu.training.inputs import TrainingInput
-from embedgpu.training.loop import Observer
-from embedgpu.training.preflight import check_room_to_save, check_training_run
+from embedgpu.training.observer import Observer
+from embedgpu.training.run import Given, Run
 
 P = ParamSpec("P")
 
@@ -46,22 +41,22 @@ class _TrainArguments(Settings):
 
 
 @dataclass(frozen=True)
-class _WordArguments(Options):
+class _FastTextArguments:
     data: FilePath | Iterable[str] | Iterable[bytes] | None = None
     _: KW_ONLY
     callback: Callable[[Model, Epoch], bool | None] | None = None
     progress: bool | None = None
 
 
+@dataclass(frozen=True)
+class _WordArguments(_FastTextArguments, Options):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
-class _SupervisedArguments(_WordArguments):
+class _SupervisedArguments(_FastTextArguments, SupervisedOptions):
     labels: Any = None
     sample_weight: Any = None
-    loss: str = SUPERVISED_DEFAULTS["loss"]
-    min_count: int = SUPERVISED_DEFAULTS["min_count"]
-    minn: int = SUPERVISED_DEFAULTS["minn"]
-    maxn: int = SUPERVISED_DEFAULTS["maxn"]
-    lr: float = SUPERVISED_DEFAULTS["lr"]
 
 
 def _with_signature_of(arguments: Callable[P, Any]) -> Callable[[Callable[..., Model]], Callable[P, Model]]:
@@ -74,17 +69,6 @@ def _with_signature_of(arguments: Callable[P, Any]) -> Callable[[Callable[..., M
     return decorate
 
 
-def _with_own_dictionary(model: ModelData) -> ModelData:
-    return replace(model, dictionary=copy.deepcopy(model.dictionary))
-
-
-def _starting_model(start: FilePath | Model, given: dict[str, Any]) -> ModelData:
-    if not isinstance(start, Model):
-        # Training copies the tables. The dictionary is copied too, so that the new model needs nothing of the file.
-        return _with_own_dictionary(files.load(start, given).model)
-    return start._data.with_settings(files.merged_settings(start.settings, given))
-
-
 def _refuse_unknown(keywords: Iterable[str], arguments: Any) -> None:
     known = [each.name for each in fields(arguments)]
     for name in set(keywords).difference(known):
@@ -92,25 +76,26 @@ def _refuse_unknown(keywords: Iterable[str], arguments: Any) -> None:
         raise SettingsError(f"Unknown keyword {name!r}.{suggestion(name, known)}")
 
 
-def _fitted(
-    model: ModelData, corpus: Corpus, validation: Corpus | None, coverage: Coverage | None,
-    targets: Callable[[str], Mapping[FilePath, files.Format]], group: Group, callback: Any, progress: bool | None,
-) -> Model:  # fmt: skip
-    def save(suffix: str) -> None:
-        if group.leads and targets(suffix):
-            files.save(model, targets(suffix))
+def _observer(progress: bool | None) -> Observer:
+    return BarObserver() if (can_show_bar() if progress is None else progress) else Observer()
 
+
+def _group(keywords: Mapping[str, Any]) -> AbstractContextManager[Group]:
+    return joined(SPECS["distributed"].check(keywords.get("distributed", "")))
+
+
+def _trained(run: Run, callback: Any, start: ModelData | None = None) -> Model:
     def review(epoch: Epoch) -> bool:
-        return bool(callback(Model(model.snapshot(), coverage), epoch))
+        return bool(callback(Model(run.model.snapshot(), run.coverage), epoch))
 
-    observer = BarObserver() if group.leads and (can_show_bar() if progress is None else progress) else Observer()
     try:
-        fit(model, corpus, validation, observer, save, review if callback else None, group)
+        with run:
+            run.train(start, review if callback else None)
     except TrainingInterrupted as interrupt:
-        interrupt.model = Model(model, coverage)
+        interrupt.model = Model(run.model, run.coverage)
         raise
-    save("")
-    return Model(model, coverage)
+    run.save(run.model)
+    return Model(run.model, run.coverage)
 
 
 @_with_signature_of(_TrainArguments)
@@ -124,34 +109,21 @@ def train(
     each epoch, and stops training by returning True. Ctrl-C raises `TrainingInterrupted`, which has the model.
     """
     _refuse_unknown(given, _TrainArguments)
-    start = given.pop("init_model") if isinstance(given.get("init_model"), Model) else given.get("init_model")
-    with joined(SPECS["distributed"].check(given.get("distributed", ""))) as group:
-        training = TrainingInput(data, given, labels, sample_weight, group)
-        settings, validation_source = training.settings, None
-        if settings.validation_file and (validation_data is not None or validation_labels is not None):
-            raise SettingsError("Give validation_file or validation_data, not both.")
-        if settings.validation_file or validation_data is not None or validation_labels is not None:
-            validation_source = as_data(settings.validation_file or validation_data, validation_labels, None, settings)
-        targets = functools.partial(files.with_tsv, settings.model)
-        check_training_run(settings, targets(), group, training.source, validation_source)
-        if start:
-            model, corpus = training.continue_from(_starting_model(start, training.given))
-        else:
-            dictionary, corpus = training.read()
-            model = ModelData.untrained(settings, dictionary)
-        validation = read_data(validation_source, model.settings, model.dictionary) if validation_source else None
-        check_room_to_save(model, targets(), group)
-        return _fitted(model, corpus, validation, training.coverage, targets, group, callback, progress)
+    start = given.pop("init_model")._data if isinstance(given.get("init_model"), Model) else None
+    validates = validation_data is not None or validation_labels is not None
+    validation = Given(validation_data, validation_labels) if validates else None
+    with _group(given) as group:
+        run = Run(Given(data, labels, sample_weight), given, _observer(progress), group, validation)
+        return _trained(run, callback, start)
 
 
 def _train_fasttext(
     objective: str, data: Any, labels: Any = None, sample_weight: Any = None, callback: Any = None,
     progress: bool | None = None, **options: Any,
 ) -> Model:  # fmt: skip
-    with joined(SPECS["distributed"].check(options.get("distributed", ""))) as group:
-        run = FastTextInput(objective, options, group, data, labels, sample_weight)
-        model, corpus = run.read()
-        return _fitted(model, corpus, None, run.training.coverage, run.targets, group, callback, progress)
+    with _group(options) as group:
+        run = Run.of_fasttext(objective, Given(data, labels, sample_weight), options, _observer(progress), group)
+        return _trained(run, callback)
 
 
 @_with_signature_of(_SupervisedArguments)
@@ -185,5 +157,6 @@ def load(path: FilePath, *, mmap: bool = True, **given: Any) -> Model:
     """
     model = files.load_as_stored(path, given).model
     if not mmap:
-        model = _with_own_dictionary(model.snapshot() if is_mapped(model.tables.storage) else model)
+        model = model.snapshot() if is_mapped(model.tables.values) else model
+        model = replace(model, dictionary=copy.deepcopy(model.dictionary))
     return Model(model)

@@ -8,23 +8,25 @@ from typing import Any, Literal
 
 import numpy as np
 
-from embedgpu.backends.choice import Backends
 from embedgpu.config.fasttext import as_options
+from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, make_settings
 from embedgpu.core.history import Coverage, Epoch
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Side
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files, tensors
 from embedgpu.inference import evaluation, lookup
 from embedgpu.inference.batches import Inputs
 from embedgpu.inference.candidates import Candidates, listed
+from embedgpu.inference.embedder import Embedder, Embedders
 from embedgpu.inference.metrics import Label, Metrics
 from embedgpu.inference.ranking import cpu_seconds
 from embedgpu.inference.search import Index, Predictions
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import column
-from embedgpu.text.in_memory import as_data, read_data
+from embedgpu.text.in_memory import as_input
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
 
@@ -42,7 +44,7 @@ class Model:
     """
 
     def __init__(self, data: ModelData, coverage: Coverage | None = None) -> None:
-        self._data, self._backends = data, Backends(data.settings)
+        self._data, self._embedders = data, Embedders(data)
         self._indexes: dict[str, Index] = {}
         self.coverage = coverage
         """After continued training: how much of the data the starting model knew."""
@@ -68,7 +70,7 @@ class Model:
     def settings(self) -> dict[str, Any]:
         """The keywords that a model file keeps: those of `train`, or of the function that `objective` names."""
         settings = self._data.settings
-        return as_options(settings.stored()) if settings.is_fasttext else settings.stored()
+        return as_options(settings.stored()) if settings.traits.tool is Tool.FASTTEXT else settings.stored()
 
     @property
     def objective(self) -> str:
@@ -118,22 +120,21 @@ class Model:
         """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
         if side not in ("lhs", "rhs"):
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
-        if side == "rhs" and self._data.settings.is_fasttext:
+        if side == "rhs" and self._data.settings.traits.outputs:
             raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
-        inputs, table_side = Inputs(self._data, texts, labels), -(side == "rhs")
-        table = self._data.tables.storage[table_side]
-        settings, chosen = self._data.settings, self._backends.resolve(device)
+        inputs, table_side = Inputs(self._data, texts, labels), Side.RIGHT if side == "rhs" else Side.LEFT
+        settings, chosen = self._data.settings, self._embedders.resolve(device)
         if on_gpu:
             if device == "cpu":
                 raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
             gpu = next(each for each in (chosen, settings.device, "gpu") if each.startswith("gpu"))
             bags = inputs.read(slice(None)).bags
-            return self._backends.run(gpu, 0, lambda backend: backend.project(table, bags, settings, False).array)
+            return self._embedders.run(gpu, 0, lambda embedder: embedder.project(bags, table_side, False).array)
         vectors = np.empty((len(inputs), self.dim), np.float32)
         for batch in inputs.batches():
             seconds = cpu_seconds(self._data, 0, 0, len(batch.bags.tokens)) / batch.share
-            project = functools.partial(lookup.vectors_of, model=self._data, bags=batch.bags, side=table_side)
-            vectors[batch.rows] = self._backends.run(chosen, seconds, project)
+            project = functools.partial(Embedder.vectors, bags=batch.bags, side=table_side)
+            vectors[batch.rows] = self._embedders.run(chosen, seconds, project)
         return vectors
 
     def word_vectors(self, words: str | Iterable[Label] | Iterable[bytes]) -> np.ndarray:
@@ -145,7 +146,7 @@ class Model:
         """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
         texts = listed(documents, self._data)
         index = Index(self._data, Candidates.from_list(texts, self._data), texts.__getitem__)
-        self._backends.run(device, 0, index._ranker)
+        self._embedders.run(device, 0, index._ranker)
         return index
 
     def predict(
@@ -160,13 +161,13 @@ class Model:
     ) -> Predictions:
         """The k best labels, or `candidates`, for each text. `labels` adds labels to each input."""
         if candidates is None:
-            index = self._symbols("labels", side=-1)
-            if self._data.settings.label_doc or self._data.settings.is_unsupervised or not len(index):
+            index = self._symbols("labels", Side.RIGHT)
+            if self._data.settings.label_doc or self._data.settings.traits.learns_words or not len(index):
                 raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
         else:
             index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
         return self._own(index)._search(
-            self._backends, device, Inputs(self._data, texts, labels), SPECS["k"].check(k), exclude_input
+            self._embedders, device, Inputs(self._data, texts, labels), SPECS["k"].check(k), exclude_input
         )
 
     def nearest(
@@ -182,12 +183,12 @@ class Model:
         """The k symbols nearest to each text, on the input's side. `indices` are rows of `lhs_table`."""
         if among not in ("all", "words", "labels"):
             raise SettingsError(f"among must be 'all', 'words' or 'labels', not {among!r}")
-        if self._data.settings.is_fasttext:
+        if self._data.settings.traits.outputs:
             if among == "labels":
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
-        index, inputs = self._symbols(among, side=0), Inputs(self._data, texts, labels, as_words=True)
-        return index._search(self._backends, device, inputs, SPECS["k"].check(k), exclude_input)
+        index, inputs = self._symbols(among, Side.LEFT), Inputs(self._data, texts, labels, as_words=True)
+        return index._search(self._embedders, device, inputs, SPECS["k"].check(k), exclude_input)
 
     def evaluate(
         self,
@@ -208,22 +209,20 @@ class Model:
         `filter_by` lists data sets of true examples: their answers to the same input do not compete.
         """
         settings = dataclasses.replace(
-            self._data.settings, seed=seed, device=self._backends.resolve(device), train_word=False
+            self._data.settings, seed=seed, device=self._embedders.resolve(device), train_word=False
         )
-        model, known = (
-            self._data.with_settings(settings),
-            [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by),
-        )
+        model = self._data.with_settings(settings)
+        known = [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by)
         evaluation.require_testable(settings, bool(known))
-        examples = as_data(data, labels, None, settings, model.dictionary.label_count)
-        sources = [examples, *(as_data(each, None, None, settings) for each in known)]
+        examples = as_input(data, labels, None, settings, model.dictionary.label_count)
+        sources = [examples, *(as_input(each, None, None, settings) for each in known)]
         if prediction_file:
             named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
             atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
-        if basedoc is not None and settings.is_fasttext:
+        if basedoc is not None and settings.traits.outputs:
             raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
-        corpus, *others = (read_data(source, settings, model.dictionary) for source in sources)
+        corpus, *others = (source.examples_for(model) for source in sources)
         request = evaluation.Request(SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True)
         return evaluation.evaluate(model, corpus, candidates, request)
 
@@ -232,13 +231,13 @@ class Model:
             raise SettingsError("These candidates were embedded by another model.")
         return index
 
-    def _symbols(self, among: str, side: int) -> Index:
+    def _symbols(self, among: str, side: Side) -> Index:
         """Rows as candidates. On the right-hand side, indices count from the first label."""
         key, dictionary = f"{among} {side}", self._data.dictionary
         if key not in self._indexes:
             first = dictionary.word_count if among == "labels" else 0
             rows = np.arange(first, dictionary.word_count if among == "words" else len(dictionary))
-            skip, name_of = first if side else 0, self._data.name_of
+            skip, name_of = first if side is Side.RIGHT else 0, self._data.name_of
             candidates = Candidates(self._data.symbol_bags(rows), True, rows - skip)
             self._indexes[key] = Index(self._data, candidates, lambda index: name_of(skip + index), side)
         return self._indexes[key]

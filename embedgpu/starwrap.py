@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from embedgpu.backends.choice import interactive_backend
-from embedgpu.config.settings import SPECS, Flags, Settings, make_settings, only_settings
-from embedgpu.config.specs import OnLoad, suggestion
+from embedgpu.config.objectives import Tool
+from embedgpu.config.settings import READING_SETTINGS, SPECS, Flags, Settings, make_settings, only_settings
+from embedgpu.config.specs import suggestion
 from embedgpu.console import transcript
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import emit
@@ -21,17 +22,19 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
-from embedgpu.formats.prepared import PREPARED_SETTINGS
 from embedgpu.inference import evaluation, lookup
 from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.embedder import Embedder
 from embedgpu.inference.queries import Lines, bags_of
 from embedgpu.inference.ranking import Ranker
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
+from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
+from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
-from embedgpu.training.inputs import TrainingInput
 from embedgpu.training.preflight import check_training_run
+from embedgpu.training.run import Given, Run
 
 __all__ = ["Matrix", "args", "starSpace"]
 
@@ -92,15 +95,14 @@ class starSpace:
         self._searchers: dict[Any, Any] = {}
 
     def init(self) -> None:
-        flags = self._flags()
-        training = TrainingInput(self._required("trainFile"), only_settings(self._args._given(assigned_only=True)))
-        model, corpus = transcript.new_model(training, flags.verbose)
-        self._args._adopt(training.given)
-        self._use(model)
-        assert isinstance(training.source, Source)
-        self._corpora[_corpus_key(training.source, model.settings)] = corpus
-        if flags.validation_file:
-            self._examples(flags.validation_file)
+        path, given = self._required("trainFile"), only_settings(self._args._given(assigned_only=True))
+        run = Run(Given(path), given | {"init_model": None}, transcript.Transcript(self._flags()))
+        run.read()
+        self._args._adopt(run.keywords)
+        self._use(run.model)
+        self._corpora[_corpus_key(path, run.settings)] = run.examples.corpus
+        if run.settings.validation_file and run.examples.validation:
+            self._corpora[_corpus_key(run.settings.validation_file, run.settings)] = run.examples.validation
 
     def initFromSavedModel(self, path: FilePath) -> None:
         self._load(path)
@@ -121,10 +123,12 @@ class starSpace:
             check_training_run(settings, files.with_tsv(settings.model), Group())
 
         def save(suffix: str) -> None:
-            transcript.save(model, files.with_tsv(self._required("model"), suffix))
+            files.save(model, targets := files.with_tsv(self._required("model"), suffix))
+            transcript.saved(targets)
 
         try:
-            fit(model, corpus, validation, ConsoleObserver(), save)
+            with Examples(corpus, validation) as examples:
+                fit(model, examples, ConsoleObserver(), save)
         except KeyboardInterrupt:
             self._data = model
             raise
@@ -149,8 +153,7 @@ class starSpace:
         transcript.candidates(self._current_candidates(), self._args.basedoc)
 
     def getDocVector(self, text: str | bytes, sep: str | bytes) -> Matrix:
-        model = self._model()
-        return lookup.vectors_of(self._searcher("backend"), model, self._bag(text, sep))
+        return self._searcher("embedder").vectors(self._bag(text, sep))
 
     def nearestNeighbor(self, text: str | bytes, k: int) -> None:
         (scored,) = self._searcher("symbols").of(self._bag(text, " "), SPECS["k"].check(k))
@@ -178,7 +181,8 @@ class starSpace:
         model = self._model()
         atomic.check_output(path)
         files.warn_of_omissions({path: kind}, model.settings)
-        transcript.save(model, {path: kind})
+        files.save(model, {path: kind})
+        transcript.saved({path: kind})
 
     def _flags(self) -> Flags:
         return Flags(**self._args._given())
@@ -205,14 +209,14 @@ class starSpace:
         model, kind, _ = transcript.load_model(
             path, only_settings(self._args._given(assigned_only=True)), flags.verbose
         )
-        if model.settings.is_fasttext:
+        if model.settings.traits.tool is Tool.FASTTEXT:
             raise SettingsError(f"'{path}' is a fastText model, which starwrap does not serve. Use embedgpu.load.")
         # Scripts load a binary model and then its TSV. What the TSV lacks is kept from the binary.
         if previous and not kind.is_complete and _is_tsv_of(model, previous):
             rows, model = model.tables.lhs[: len(model.dictionary)], previous.for_training()
             model.tables.lhs[: len(rows)] = rows
         else:
-            kept = {name for name, spec in SPECS.items() if spec.on_load in (OnLoad.FIXED, OnLoad.INHERITED)}
+            kept = {name for name, spec in SPECS.items() if spec.is_kept}
             self._args._adopt({name: getattr(model.settings, name) for name in kept})
         self._use(model)
         if data := flags.train_file if self._args.isTrain else flags.test_file:
@@ -221,10 +225,9 @@ class starSpace:
     def _examples(self, path: FilePath, for_testing: bool = False) -> Corpus:
         model = self._model()
         model = model.for_testing() if for_testing and model.settings.maxn else model
-        settings, source = model.settings, Source.examples(path, model.settings)
-        key = _corpus_key(source, settings)
+        key = _corpus_key(path, model.settings)
         if key not in self._corpora:
-            self._corpora[key] = transcript.load_examples(source, model)
+            self._corpora[key] = transcript.load_examples(TextInput.at(path, model.settings), model)
         return self._corpora[key]
 
     def _current_candidates(self) -> Candidates:
@@ -234,16 +237,16 @@ class starSpace:
         return self._candidates[basedoc]
 
     def _searcher(self, kind: str) -> Any:
-        """A backend, or projected symbols or candidates, kept until the model or a setting changes."""
+        """The embedder, or projected symbols or candidates, kept until the model or a setting changes."""
         model = self._model()
         key = kind, model.settings, self._args.basedoc
         if key not in self._searchers:
-            if kind == "backend":
-                self._searchers[key] = interactive_backend(model.settings)
+            if kind == "embedder":
+                self._searchers[key] = Embedder(interactive_backend(model.settings), model)
             elif kind == "symbols":
-                self._searchers[key] = lookup.Neighbours(self._searcher("backend"), model)
+                self._searchers[key] = lookup.Neighbours(self._searcher("embedder"))
             else:
-                self._searchers[key] = Ranker(self._searcher("backend"), model, self._current_candidates().bags)
+                self._searchers[key] = Ranker(self._searcher("embedder"), self._current_candidates().bags)
         return self._searchers[key]
 
     def _bag(self, text: str | bytes, separators: str | bytes) -> Bags:
@@ -258,8 +261,8 @@ class starSpace:
         return bags_of(Lines([line], "the text", 1), model, tab_separates=False)
 
 
-def _corpus_key(source: Source, settings: Settings) -> tuple[Any, ...]:
-    return source, *(getattr(settings, name) for name in PREPARED_SETTINGS)
+def _corpus_key(path: FilePath, settings: Settings) -> tuple[Any, ...]:
+    return Source.examples(path, settings), *(getattr(settings, name) for name in READING_SETTINGS)
 
 
 def _is_tsv_of(text: ModelData, binary: ModelData) -> bool:

@@ -53,7 +53,7 @@ def load(path, **given):
 
 
 def table(path):
-    return load(path).tables.storage
+    return load(path).tables.values
 
 
 def symbols(model):

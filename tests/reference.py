@@ -13,7 +13,7 @@ def project(table, bag, settings):
 class Trainer:
     def __init__(self, tables, settings, merge_pushes=False):
         self.settings, self.merge_pushes = settings, merge_pushes
-        self.storage = tables.storage[:, :, : settings.dim].astype(float)
+        self.storage = tables.values.astype(float)
         self.tables = self.storage[0], self.storage[-1]
         self.squares = np.zeros((2, tables.rows))
 

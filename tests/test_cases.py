@@ -17,7 +17,7 @@ from embedgpu.core.corpus import Bags
 from embedgpu.formats import files
 from embedgpu.inference.candidates import Candidates
 from embedgpu.inference.evaluation import Request, evaluate_pairs
-from embedgpu.text.reader import read_examples
+from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
 
 Q8_CORRECTED = {"epoch": 6, "batch_size": 9}
@@ -76,7 +76,7 @@ def mean_rank_over_all_draws(model, test_file):
             vectors[competing] @ query > reference.project(model.tables.rhs, right, model.settings) @ query
         )
 
-    lines = lines_of(read_examples(Source.single(test_file), model.settings, model.dictionary))
+    lines = lines_of(TextInput(Source.single(test_file)).examples_for(model))
     return np.mean([np.mean([rank(*pair) for pair in splits(line, model.settings.train_mode)]) for line in lines])
 
 
@@ -117,7 +117,7 @@ def test_train(case, run, execute, device):
         assert entries(ours.model) == entries(theirs.model)
         assert list(ours.model.dictionary.counts) == list(theirs.model.dictionary.counts)
         assert ours.model.dictionary.token_count == theirs.model.dictionary.token_count
-        assert ours.model.tables.storage.shape == theirs.model.tables.storage.shape
+        assert ours.model.tables.values.shape == theirs.model.tables.values.shape
 
     def masked(stdout):
         stdout = re.sub(rb"(error ?: )\S+", rb"\1#", stdout)
@@ -186,7 +186,7 @@ def test_test_with_random_pairs(case, run, execute, device):
 
     given = flags.parse(run["args"][1:]).given
     model = files.load(given["model"], only_settings(given) | {"device": device}).model
-    corpus = read_examples(Source.single(given["test_file"]), model.settings, model.dictionary)
+    corpus = TextInput(Source.single(given["test_file"])).examples_for(model)
     spans = np.array(list(recorded_spans(corpus, model, (case / run["writes"][0]).read_bytes())))
     inputs, answers = (Bags(corpus.tokens, corpus.weights, spans[:, side].copy()) for side in range(2))
     request = Request(given.get("k", 5), "replayed.txt", given.get("exclude_lhs", False))

@@ -17,6 +17,7 @@ from helpers import COMMAND, load, metrics_of, read, symbols, topic_lines
 
 import embedgpu
 from embedgpu.core.corpus import Share
+from embedgpu.distributed.group import Group
 from embedgpu.planning.job import plan_job
 from embedgpu.text.source import Source, joined
 from embedgpu.training.trainer import Trainer
@@ -64,7 +65,9 @@ def test_a_merge_adds_what_is_independent_and_averages_what_is_alike(backend):
     )
     job = plan_job(model, corpus)
     engine, start = backend.engine(job, model.tables), model.tables.lhs.copy()
-    replica = engine.replica()
+    group = Group()
+    group.add_up = lambda changes: add_another(changes)
+    replica = engine.replica(group)
     assert not replica.changed_rows().any()
     Trainer(job, engine).train(0, 1)
     engine.write_back()
@@ -82,7 +85,7 @@ def test_a_merge_adds_what_is_independent_and_averages_what_is_alike(backend):
         changes[:, -2] += (sent**2).sum(axis=1)
 
     least = np.where(rows == 1, 0.8, 0).astype(np.float32)
-    replica.merge(rows, least, engine.gpu.through_host(add_another) if engine.gpu else add_another)
+    replica.merge(rows, least)
     assert not replica.changed_rows().any()
     engine.write_back()
     expected = np.vstack([own[0] + other[0], 0.8 * 2 * own[1], own[2:]])

@@ -11,7 +11,8 @@ from helpers import lines_of, topic_lines
 
 import embedgpu
 from embedgpu.distributed.group import Group
-from embedgpu.training.fasttext import FastTextInput
+from embedgpu.training.observer import Observer
+from embedgpu.training.run import Given, Run
 
 fasttext = pytest.importorskip("fasttext", reason="the extra `peers` is not installed")
 
@@ -117,7 +118,9 @@ def assert_same_answers(path, lines):
 def assert_same_examples(objective, flags, theirs):
     """Each example has the labels that fastText finds in it, and rows with the mean that fastText computes."""
     options = {KEYWORDS.get(flag, flag): value for flag, value in flags.items()} | {"loss": "softmax"}
-    model, corpus = FastTextInput(objective, options, Group(), "train.txt").read()
+    run = Run.of_fasttext(objective, Given("train.txt"), options, Observer(), Group())
+    run.read()
+    model, corpus = run.model, run.examples.corpus
     symbols = model.dictionary.symbols.as_list()
     words, labels = set(symbols[: model.dictionary.word_count]), set(symbols[model.dictionary.word_count :])
     table, buckets = theirs.get_input_matrix(), model.tables.lhs[len(symbols) :]

@@ -81,7 +81,7 @@ def test_round_trip(name, model):
     shutil.move(name, "renamed.bin")
     loaded, kind, stored = files.load("renamed.bin", {"label": "#"})
     assert (symbols(loaded), loaded.dictionary.word_count) == (symbols(model), model.dictionary.word_count)
-    expected = model.tables.storage[..., : model.settings.dim]
+    expected = model.tables.values
     if kind.is_complete:
         assert stored == model.settings.stored()
         assert (loaded.dictionary.counts.tolist(), loaded.dictionary.token_count) == (
@@ -90,7 +90,7 @@ def test_round_trip(name, model):
         )
     else:
         expected = expected[:1, : len(model.dictionary)]
-    np.testing.assert_allclose(loaded.tables.storage, expected, rtol=0 if name == "m.safetensors" else 5.1e-6)
+    np.testing.assert_allclose(loaded.tables.values, expected, rtol=0 if name == "m.safetensors" else 5.1e-6)
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("*/model")), ids=lambda path: path.parent.name)
@@ -107,11 +107,11 @@ def test_the_safetensors_library_agrees_in_both_directions():
     model = load(CASES / "ft4_unshared" / "model")
     save(model, "m.safetensors")
     tensors = safetensors.numpy.load_file("m.safetensors")
-    np.testing.assert_array_equal([tensors["lhs"], tensors["rhs"]], model.tables.storage)
-    assert is_mapped(load("m.safetensors").tables.storage)
+    np.testing.assert_array_equal([tensors["lhs"], tensors["rhs"]], model.tables.values)
+    assert is_mapped(load("m.safetensors").tables.values)
     with safetensors.safe_open("m.safetensors", "np") as opened:
         safetensors.numpy.save_file(tensors | {"middle": np.ones(3, np.float32)}, "again", opened.metadata())
-    np.testing.assert_array_equal(table("again"), model.tables.storage)
+    np.testing.assert_array_equal(table("again"), model.tables.values)
     safetensors.numpy.save_file(tensors, "foreign")
     with pytest.raises(embedgpu.ModelFileError, match="not an embedgpu model"):
         load("foreign")
@@ -122,7 +122,7 @@ def test_files_of_format_version_1_open(name):
     model, _, stored = files.load(FIXTURES / "v1" / name, {})
     assert symbols(model) == [b"a", b"b", b"c", b"#x", b"#y"]
     assert (stored["label"], stored["p"], stored["normalize_text"], stored["seed"]) == ("#", 0.25, True, 9)
-    np.testing.assert_array_equal(model.tables.storage.ravel(), np.arange(32) / 8)
+    np.testing.assert_array_equal(model.tables.values.ravel(), np.arange(32) / 8)
 
 
 @pytest.mark.parametrize("name", ["model", "model.safetensors"])
@@ -325,7 +325,9 @@ def test_the_empty_symbol_of_a_starspace_tsv_keeps_its_vector():
 
 def test_nan_is_never_saved():
     model = load(FIXTURES / "v1" / "model")
-    broken = ModelData(model.settings, model.dictionary, Tables(np.full_like(model.tables.storage, np.nan), 2))
+    broken = ModelData(
+        model.settings, model.dictionary, Tables(np.full_like(model.tables.values, np.nan), 2, model.tables.regions)
+    )
     with pytest.raises(embedgpu.ModelFileError, match="NaN"):
         save(broken, "m.safetensors")
     assert not list(Path().iterdir())

@@ -218,5 +218,5 @@ def test_tokens_past_2_to_the_31_train_like_any_others(backend):
         assert trainer.train(0, trainer.tiles)[0] > 0
         engine.write_back()
         trainer.close()
-        tables.append(model.tables.storage)
+        tables.append(model.tables.values)
     np.testing.assert_allclose(*tables, atol=1e-5)

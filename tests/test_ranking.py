@@ -11,7 +11,8 @@ from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import Regions, Tables
+from embedgpu.inference.embedder import Embedder
 from embedgpu.inference.ranking import Ranker
 
 
@@ -26,7 +27,9 @@ def test_projection(backend, similarity, dim):
     spans = np.array([[0, 0, 0, 0], [5, 6, 0, 0], [3, 3, 7, 9], [10, 60, 61, 300]])
     bags = Bags(generator.integers(40, size=300, dtype=np.int32), generator.normal(size=300).astype(np.float32), spans)
     expected = [reference.project(table, bag(bags, each), settings) for each in spans]
-    np.testing.assert_allclose(backend.to_host(backend.project(table, bags, settings)), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        backend.to_host(backend.project(backend.place(table), bags, settings)), expected, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,11 +39,11 @@ def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
     """Small integers multiply exactly, and tie often."""
     generator = np.random.default_rng(queries)
     table = generator.integers(-3, 4, (queries + candidates, 19)).astype(np.float32)
-    model = ModelData(Settings(dim=19, similarity="dot"), None, Tables(table[None], 19))
+    model = ModelData(Settings(dim=19, similarity="dot"), None, Tables(table[None], 19, Regions(len(table))))
     answers = generator.integers(len(table), size=queries)
     excluded = generator.random((queries, candidates)) < 0.05
     exclusions = Exclusions(np.nonzero(excluded)[1].astype(np.int32), offsets_of(excluded.sum(axis=1)))
-    ranker = Ranker(backend, model, Bags.of_rows(queries + np.arange(candidates)))
+    ranker = Ranker(Embedder(backend, model), Bags.of_rows(queries + np.arange(candidates)))
     ranking = ranker.rank(Bags.of_rows(np.arange(queries)), Bags.of_rows(answers), k, exclusions)
 
     scores = np.where(excluded, -np.inf, table[:queries] @ table[queries:].T)
@@ -56,7 +59,7 @@ def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
 def test_a_candidate_with_the_answers_vector_ties_with_it(backend):
     table = np.random.default_rng(0).normal(size=(1, 600, 77)).astype(np.float32)
     rows = Bags.of_rows(np.arange(600))
-    ranker = Ranker(backend, ModelData(Settings(dim=77), None, Tables(table, 77)), rows)
+    ranker = Ranker(Embedder(backend, ModelData(Settings(dim=77), None, Tables(table, 77, Regions(600)))), rows)
     assert (ranker.rank(rows, Bags.of_rows(np.arange(600)[::-1]), 0).tied == 1).all()
 
 

@@ -41,7 +41,7 @@ def test_reference_replays_starspace(run):
         assert trainer.batch(batch["pairs"], batch["negatives"], batch["rate"]) == pytest.approx(
             batch["loss"], abs=1e-4
         )
-    np.testing.assert_allclose(trainer.storage, load(STEPS / run["right"]["end"]).tables.storage, atol=1e-4)
+    np.testing.assert_allclose(trainer.storage, load(STEPS / run["right"]["end"]).tables.values, atol=1e-4)
 
 
 def assert_matches_reference(make_engine, text, job_type=None, **settings):
@@ -62,10 +62,8 @@ def assert_matches_reference(make_engine, text, job_type=None, **settings):
     trainer.close()
     assert np.abs(expected.storage - start).max() > 1e-3
     np.testing.assert_allclose(actual_losses, losses, rtol=1e-4, atol=1e-4, equal_nan=False)
-    np.testing.assert_allclose(
-        model.tables.storage[..., : settings.dim], expected.storage, rtol=0, atol=1e-4, equal_nan=False
-    )
-    assert not model.tables.storage[..., settings.dim :].any()
+    np.testing.assert_allclose(model.tables.values, expected.storage, rtol=0, atol=1e-4, equal_nan=False)
+    assert not model.tables.rows_of_both[:, settings.dim :].any()
 
 
 @pytest.mark.parametrize("dim", [1, 10, 33, 300])

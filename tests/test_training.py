@@ -141,7 +141,7 @@ def test_init_model_continues_from_every_format_and_onto_itself(cli, topics, dev
     assert ("1 were added" if start == "first.vec" else "1 words and labels are new") in result.err
     after = load(start)
     rows = [symbols(after).index(name) for name in names]
-    assert 0 < np.abs(after.tables.storage[:, rows] - before).max() < 0.05
+    assert 0 < np.abs(after.tables.values[:, rows] - before).max() < 0.05
 
 
 @pytest.mark.parametrize("text", ["a __label__x", "a __label__x\nb __label__y\nc __label__z"])

@@ -1,7 +1,6 @@
 """What a backend does: train a range of tiles, project bags, and rank."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -9,31 +8,35 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.tables import Tables
+from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job, Rule
+from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.sampling import Sampler
 
 CHANGE_EXTRAS = 4  # What follows a row's change in a merge: those of its two Adagrad sums, its squared length, and 1.
+Staged = TypeVar("Staged", Sampler, Corpus, Lexicon)
 
 
 class Replica(Protocol):
     """One process's tables among several, and what they were at the last merge."""
 
+    route: str  # What its changes travel through, for the log.
+    bytes_at_once: int  # Of a merge.
+
     def changed_rows(self) -> np.ndarray:
         """A byte for each row, on the host: 1 if it has changed."""
 
-    def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[Any], None]) -> None:
+    def merge(self, rows: np.ndarray, least: np.ndarray) -> None:
         """Give these rows the sum of every process's changes d, times sum(|d|^2) / |sum(d)|^2 held within [least, 1].
 
         So independent changes add up, and equal ones count once. Each is first shortened to what Adagrad would have
         made it, had it known of the others. Without Adagrad, what the rows keep in the place of its sums is averaged.
-        `add_up` sums one of the device's arrays over the processes, in place.
         """
 
 
 class Engine(Protocol):
     """A job's tables on a device. The host's are current only after `write_back`."""
 
-    gpu: Any  # The `Gpu`, or None.
     tile_size: int
     most_tiles: int  # In flight, when the rule allows as many. In a deterministic run they are a wave.
     first_slice: int  # Tiles that surely take less than a tenth of a second.
@@ -50,8 +53,8 @@ class Engine(Protocol):
     def host_buffer(self, size: int) -> np.ndarray:
         """Bytes that `stage` reads quickly."""
 
-    def stage(self, sampler: Sampler) -> Sampler:
-        """Move a sampler's arrays to the device. Another thread may be in `run`."""
+    def stage(self, arrays: Staged) -> Staged:
+        """Move the arrays that are still on the host to the device. Another thread may be in `run`."""
 
     def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
         """Work through a range of tiles. Returns the summed loss within each epoch that the range touches."""
@@ -62,9 +65,16 @@ class Engine(Protocol):
     def squares(self) -> np.ndarray:
         """Adagrad's sums, or fastText's running means, on the host, for `Job.squares`."""
 
-    def replica(self) -> Replica: ...
+    def replica(self, group: Group) -> Replica:
+        """All the group's processes must ask together."""
 
     def close(self) -> None: ...
+
+
+class DeviceTable(NamedTuple):
+    """A table in the backend's own memory, for as long as this is kept."""
+
+    array: Any  # float32 (rows, columns >= dim)
 
 
 class Vectors(NamedTuple):
@@ -100,12 +110,19 @@ class Ranking(NamedTuple):
 
 
 class Backend(Protocol):
-    name: str
+    name: str  # For messages.
+    device: str  # As -device names it.
+    hardware: str  # The kind of device. Another kind rounds in other ways.
 
     def engine(self, job: Job, tables: Tables) -> Engine: ...
 
-    def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        """Sum and normalise each bag's rows. `table` is one side of `Tables.storage`. `rank` needs `padded`."""
+    def release_memory(self) -> None:
+        """Hand the memory of dropped arrays back to the system."""
+
+    def place(self, table: np.ndarray) -> DeviceTable: ...
+
+    def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
+        """Sum and normalise each bag's rows. `rank` needs `padded`."""
 
     def to_host(self, vectors: Vectors) -> np.ndarray: ...
 

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from embedgpu.config.settings import SPECS, Flags, Settings
+from embedgpu.config.settings import SPECS, Settings
 from embedgpu.errors import DeviceError, ResourceError
+from embedgpu.system.paths import FilePath
 
 if TYPE_CHECKING:
     from embedgpu.backends.base import Backend
@@ -25,19 +26,16 @@ def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def anticipate_gpu(flags: Flags, passes: int = 1) -> None:
-    """If the job will probably use a GPU, start CUDA now, while Python imports and reads.
-
-    `passes` is how many times as costly as usual a byte of its text is.
-    """
-    likely = flags.device.startswith("gpu")
-    if flags.device == "auto" and flags.train_file:
+def anticipate_gpu(device: str, text: FilePath | None, work_per_byte: float) -> None:
+    """If training on a text will probably use a GPU, start CUDA now, while Python imports and reads."""
+    likely = device.startswith("gpu")
+    if device == "auto" and text:
         with contextlib.suppress(OSError, ValueError):
-            likely = Path(flags.train_file).stat().st_size * passes * flags.epoch * flags.dim > _LIKELY_GPU_WORK
-    if likely and not flags.distributed:
+            likely = Path(text).stat().st_size * work_per_byte > _LIKELY_GPU_WORK
+    if likely:
         from embedgpu.backends.gpu.driver import start_context_in_background
 
-        start_context_in_background(gpu_index(flags.device))
+        start_context_in_background(gpu_index(device))
 
 
 def open_backend(device: str, threads: int, turn: int = 0) -> Backend:
@@ -64,7 +62,7 @@ def interactive_backend(settings: Settings) -> Backend:
 
 
 class Backends:
-    """Backends that are opened once, so that a GPU keeps its copy of the tables, and the rule of `auto`."""
+    """Backends that are opened once, and the rule of `auto`."""
 
     def __init__(self, settings: Settings, announce: bool = False, turn: int = 0) -> None:
         self._settings, self._turn, self._lock = settings, turn, threading.Lock()

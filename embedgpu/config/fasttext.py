@@ -6,15 +6,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS
-from embedgpu.config.specs import FLOAT32_MAX, NOT_NEGATIVE, Constraint, Spec, between, check_fields, setting, specs_of
+from embedgpu.config.specs import (
+    FLOAT32_MAX,
+    NOT_NEGATIVE,
+    Constraint,
+    Idle,
+    Spec,
+    between,
+    check_fields,
+    like,
+    setting,
+    specs_of,
+    warn_of_idle,
+    without,
+)
 from embedgpu.errors import SettingsError
 from embedgpu.system.paths import FilePath
 
 log = logging.getLogger("embedgpu")
 _FASTTEXT, _OURS = GROUPS = "fastText's flags", "Further flags"
-SUPERVISED_DEFAULTS: dict[str, Any] = {"loss": "softmax", "min_count": 1, "minn": 0, "maxn": 0, "lr": 0.1}
-_SETTING_OF = {"word_ngrams": "ngrams", "neg": "neg_search_limit", "pretrained_vectors": "init_model"}
 # fastText's step in StarSpace's terms: means of rows, plain SGD down to a rate of 0, and no cap on lengths.
 _IMPLIED = {"similarity": "dot", "p": 1.0, "adagrad": False, "term_lr": 0.0, "norm": FLOAT32_MAX, "batch_size": 1}
 # fastText accepts any number for these, and a lower one does what the least does.
@@ -22,8 +34,7 @@ _LEAST = {"min_count": 0, "min_count_label": 0, "ngrams": 1, "bucket": 0, "epoch
 
 
 def _as_in_train(name: str, group: str = _OURS, **changes: Any) -> Any:
-    spec = SPECS[name]._replace(**changes)
-    return setting(spec.default, spec.flag, group, spec.help, spec.constraint)
+    return like(SPECS[name], group=group, flag=SPECS[name].alias or SPECS[name].flag, **changes)
 
 
 def _any_value(name: str, **changes: Any) -> Any:
@@ -37,20 +48,21 @@ def _is_loss(name: str) -> bool:
             "Training with hierarchical softmax is left out. Use -loss ns, which is as cheap with many labels or "
             "words, or -loss softmax. Models that fastText trained with it can be loaded."
         )
-    return name in ("ns", "softmax", "ova", "one-vs-all")
+    return name in (*OBJECTIVES["supervised"].losses, "one-vs-all")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `supervised`, `skipgram` and `cbow`. The defaults are those of the latter two."""
+    """The keywords of `skipgram` and `cbow`."""
 
     # fmt: off
     output: FilePath | None = setting(None, "output", _FASTTEXT,
         "write <output>.bin and <output>.vec")
     min_count: int = _any_value("min_count", default=5)
     min_count_label: int = _any_value("min_count_label", default=0)
-    word_ngrams: int = _any_value("ngrams", flag="wordNgrams")
-    bucket: int = _any_value("bucket")
+    word_ngrams: int = _any_value("ngrams", idle=Idle("in skipgram and cbow", bool))
+    bucket: int = _any_value("bucket",
+        idle=without("n-grams", lambda it: it.word_ngrams != 1 or it.maxn or not it.bucket))
     minn: int = _any_value("minn", default=3)
     maxn: int = _any_value("maxn", default=6)
     t: float = setting(1e-4, "t", _FASTTEXT,
@@ -58,19 +70,20 @@ class Options:
     label: str = _any_value("label")
     lr: float = _as_in_train("lr", _FASTTEXT, default=0.05, constraint=NOT_NEGATIVE)
     lr_update_rate: int = setting(100, "lrUpdateRate", _FASTTEXT,
-        "has no effect: the rate falls steadily")
+        "has no effect: the rate falls steadily", idle=Idle("here: the rate falls steadily", bool))
     dim: int = _as_in_train("dim", _FASTTEXT)
-    ws: int = _any_value("ws", help="most context words on each side")
+    ws: int = _any_value("ws", help="most context words on each side", idle=None)
     epoch: int = _any_value("epoch")
-    neg: int = setting(5, "neg", _FASTTEXT,
-        "negatives for each answer")
+    neg: int = _any_value("neg_search_limit", default=5, help="negatives for each answer",
+        idle=without("-loss ns", lambda it: it.loss == "ns"))
     loss: str = setting("ns", "loss", _FASTTEXT,
         "negative sampling, full softmax or one-vs-all", Constraint("ns, softmax or ova", _is_loss))
     thread: int = _any_value("thread", default=12)
-    pretrained_vectors: FilePath | None = setting(None, "pretrainedVectors", _FASTTEXT,
-        "start from the words and vectors of this .vec file")
+    pretrained_vectors: FilePath | None = _as_in_train("init_model", _FASTTEXT,
+        help="start from the words and vectors of this .vec file")
     save_output: bool = setting(False, "saveOutput", _FASTTEXT,
-        "also write the output vectors to <output>.output; it takes no value")
+        "also write the output vectors to <output>.output; it takes no value",
+        idle=without("-output", lambda it: it.output))
     seed: int = _as_in_train("seed", _FASTTEXT, constraint=between(-(2**31), 2**64 - 1))
 
     device: str = _as_in_train("device")
@@ -90,23 +103,41 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommandOptions(Options):
-    """Options, plus what the Python API takes in other ways."""
+class SupervisedOptions(Options):
+    """The keywords of `supervised`."""
+
+    min_count: int = like(specs_of(Options)["min_count"], default=1)
+    word_ngrams: int = like(specs_of(Options)["word_ngrams"], idle=None)
+    minn: int = like(specs_of(Options)["minn"], default=0)
+    maxn: int = like(specs_of(Options)["maxn"], default=0)
+    t: float = like(specs_of(Options)["t"], idle=Idle("in supervised", bool))
+    lr: float = like(specs_of(Options)["lr"], default=0.1)
+    ws: int = like(specs_of(Options)["ws"], idle=Idle("in supervised", bool))
+    loss: str = like(specs_of(Options)["loss"], default="softmax")
+
+
+@dataclass(frozen=True)
+class FastTextFlags:
+    """What the commands take besides, and the Python API in other ways."""
 
     input: FilePath | None = setting(None, "input", _FASTTEXT, "training text; - is standard input")
     verbose: int = setting(2, "verbose", _FASTTEXT, "0 only warns, 1 has no progress, 3 adds times")
     debug: bool = _as_in_train("debug")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("epoch", "verbose"):  # The command acts on these before there are settings.
-            object.__setattr__(self, name, max(0, getattr(self, name)))
+
+OPTIONS = {"supervised": SupervisedOptions, "skipgram": Options, "cbow": Options}
+# The options that have another name as settings.
+_SETTING_OF = {
+    option.name: spec.name
+    for option in specs_of(Options).values()
+    for spec in SPECS.values()
+    if spec.alias == option.flag
+}
 
 
 def command_specs(objective: str) -> dict[str, Spec]:
-    """A command's flags, with its own defaults."""
-    own = SUPERVISED_DEFAULTS if objective == "supervised" else {}
-    return {name: spec._replace(default=own.get(name, spec.default)) for name, spec in specs_of(CommandOptions).items()}
+    """All the flags of one of the commands."""
+    return specs_of(OPTIONS[objective]) | specs_of(FastTextFlags)
 
 
 def refuse_left_out(name: str) -> None:
@@ -124,35 +155,20 @@ def refuse_left_out(name: str) -> None:
 
 
 def implied_settings(objective: str) -> dict[str, Any]:
-    return _IMPLIED | {"objective": objective, "train_mode": 0 if objective == "supervised" else 5}
-
-
-def _warn_of_idle(objective: str, options: Options) -> None:
-    supervised, specs = objective == "supervised", command_specs(objective)
-    idle = {
-        "t": (supervised, "in supervised"),
-        "ws": (supervised, "in supervised"),
-        "word_ngrams": (not supervised, f"in {objective}"),
-        "neg": (options.loss != "ns", "without -loss ns"),
-        "minn": (options.minn and not options.maxn, "without -maxn"),
-        "bucket": (options.bucket and options.word_ngrams == 1 and not options.maxn, "without n-grams"),
-        "save_output": (not options.output, "without -output"),
-        "lr_update_rate": (True, "here: the rate falls steadily"),
-    }
-    for name, (is_idle, when) in idle.items():
-        if is_idle and getattr(options, name) != specs[name].default:
-            log.warning(f"-{specs[name].flag} has no effect {when}")
+    return _IMPLIED | {"objective": objective, "train_mode": 5 if OBJECTIVES[objective].learns_words else 0}
 
 
 def as_fasttext_uses(values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from flags or from a file's header, with each odd value replaced by a plain one of the same effect."""
-    plain = {name: max(value, _LEAST[name]) if name in _LEAST else value for name, value in values.items()}
+    plain: dict[str, Any] = {
+        name: max(value, _LEAST[name]) if name in _LEAST else value for name, value in values.items()
+    }
     # It compares lengths as unsigned numbers, so a negative -minn is above them all, and a negative -maxn no limit.
     if plain["minn"] < 0:
         plain |= {"minn": 0, "maxn": 0}
     if not 0 <= plain["t"] <= FLOAT32_MAX:  # Then it keeps every word.
         plain["t"] = 1.0
-    if plain["objective"] != "supervised":
+    if OBJECTIVES[plain["objective"]].learns_words:
         plain["ngrams"] = 1
     return plain
 
@@ -164,7 +180,8 @@ def _warn_of_odd(objective: str, options: Options) -> None:
         f"-minn {options.minn} with -maxn {options.maxn} leaves no character n-gram": no_ngrams,
         f"-maxn {options.maxn} puts no limit on the length of character n-grams": options.maxn < 0 <= options.minn,
         f"with -neg {options.neg}, answers are set against no negatives": options.neg <= 0 and options.loss == "ns",
-        "with -t 0, every word is dropped and nothing is learned": options.t == 0 and objective != "supervised",
+        "with -t 0, every word is dropped and nothing is learned": options.t == 0
+        and OBJECTIVES[objective].learns_words,
         "with -lr 0, nothing is learned": options.lr == 0,
         f"with -epoch {options.epoch}, nothing is learned": options.epoch < 0,
     }
@@ -174,15 +191,15 @@ def _warn_of_odd(objective: str, options: Options) -> None:
 
 def settings_for(objective: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Options as keywords of `FastTextSettings`."""
-    options = Options(**(SUPERVISED_DEFAULTS if objective == "supervised" else {}) | dict(given))
-    _warn_of_idle(objective, options)
+    options = OPTIONS[objective](**given)
+    warn_of_idle(options)
     _warn_of_odd(objective, options)
     values = {_SETTING_OF.get(name, name): value for name, value in dataclasses.asdict(options).items()}
     for name in ("output", "save_output", "lr_update_rate"):
         del values[name]
     values |= {"loss": options.loss.replace("one-vs-all", "ova"), "thread": max(1, options.thread)}
     values["seed"] %= 2**64
-    if objective == "supervised":
+    if not OBJECTIVES[objective].learns_words:
         values["ws"] = max(1, options.ws)
     if options.minn > options.maxn > 0:  # Spare the buckets, which nothing would use.
         values |= {"minn": 0, "maxn": 0}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from embedgpu.config.objectives import OBJECTIVES, TRAIN_MODES, Loss, Needs, Objective, Tool, TrainMode
 from embedgpu.config.specs import (
     INT32_MAX,
     NOT_NEGATIVE,
@@ -14,19 +15,21 @@ from embedgpu.config.specs import (
     OnLoad,
     between,
     check_fields,
+    like,
     one_of,
     setting,
     specs_of,
     suggestion,
+    without,
 )
 from embedgpu.errors import SettingsError
 from embedgpu.system.paths import FilePath
 
-FASTTEXT_FLAGS = {"ngrams": "wordNgrams", "neg_search_limit": "neg", "init_model": "pretrainedVectors"}
 _PREFIX = Constraint("a prefix without spaces", lambda value: re.fullmatch(r"[^ \t\r\n\0]*", value))
 _SEPARATOR = Constraint("one character other than a space", lambda value: re.match(r"[^ \t\r\n\0]", value))
 _DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
 _FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
+_HINGE = without("-loss hinge", lambda it: it.loss == "hinge")
 _FIXED, _INHERITED, _RECORDED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.RECORDED
 
 
@@ -38,7 +41,7 @@ class Settings:
     model: FilePath | None = setting(None, "model", _FILES,
         "train writes this file and a .tsv beside it; test reads it")
     init_model: FilePath | None = setting(None, "initModel", _FILES,
-        "start from this model's weights and dictionary")
+        "start from this model's weights and dictionary", alias="pretrainedVectors")
     grow_dictionary: bool = setting(False, "growDictionary", _FILES,
         "with initModel, add the data's new words and labels; always so for a .vec file")
     validation_file: FilePath | None = setting(None, "validationFile", _FILES,
@@ -46,7 +49,7 @@ class Settings:
     compress_file: str = setting("", "compressFile", _FILES,
         "gzip: a path P means the shards P00.gz, P01.gz, ...", one_of("", "gzip"))
     num_gz_file: int = setting(1, "numGzFile", _FILES,
-        "number of gzip shards", POSITIVE)
+        "number of gzip shards", POSITIVE, idle=without("-compressFile gzip", lambda it: it.compress_file))
 
     file_format: str = setting("fastText", "fileFormat", _TEXT,
         "fastText: words and labels; labelDoc: tab-separated documents", one_of("fastText", "labelDoc"), _FIXED)
@@ -57,18 +60,20 @@ class Settings:
     min_count_label: int = setting(1, "minCountLabel", _TEXT,
         "fewest occurrences of a label that is kept", NOT_NEGATIVE, _FIXED)
     ngrams: int = setting(1, "ngrams", _TEXT,
-        "longest word n-gram", POSITIVE, _FIXED)
+        "longest word n-gram", POSITIVE, _FIXED, alias="wordNgrams")
     bucket: int = setting(2_000_000, "bucket", _TEXT,
-        "rows that word and character n-grams are hashed into", NOT_NEGATIVE, _FIXED)
+        "rows that word and character n-grams are hashed into", NOT_NEGATIVE, _FIXED,
+        idle=without("-ngrams above 1, or -maxn", lambda it: it.ngram_rows))
     minn: int = setting(0, "minn", _TEXT,
-        "shortest character n-gram", NOT_NEGATIVE, _FIXED)
+        "shortest character n-gram", NOT_NEGATIVE, _FIXED, idle=without("-maxn", lambda it: it.maxn or not it.minn))
     maxn: int = setting(0, "maxn", _TEXT,
         "longest character n-gram; 0 means none", NOT_NEGATIVE, _FIXED)
     tokenizer: str = setting("space", "tokenizer", _TEXT,
         "sentencepiece cuts words into pieces, learned from the training text", one_of("space", "sentencepiece"),
         _FIXED)
     vocab_size: int = setting(8000, "vocabSize", _TEXT,
-        "most pieces that sentencepiece learns", POSITIVE, _RECORDED)
+        "most pieces that sentencepiece learns", POSITIVE, _RECORDED,
+        idle=without("learning a -tokenizer", lambda it: it.tokenizer == "sentencepiece" and not it.spm_model))
     spm_model: FilePath | None = setting(None, "spmModel", _TEXT,
         "cut words with this SentencePiece model instead of learning one")
     normalize_text: bool = setting(False, "normalizeText", _TEXT,
@@ -80,7 +85,7 @@ class Settings:
 
     train_mode: int = setting(0, "trainMode", _MODEL,
         "0 words to a label; 1 other items to an item; 2 an item to the others; 3 item to item; "
-        "4 first item to second; 5 context to word", between(0, 5), _INHERITED)
+        "4 first item to second; 5 context to word", between(0, len(TRAIN_MODES) - 1), _INHERITED)
     dim: int = setting(100, "dim", _MODEL,
         "length of a vector", POSITIVE, _FIXED)
     share_emb: bool = setting(True, "shareEmb", _MODEL,
@@ -88,7 +93,8 @@ class Settings:
     similarity: str = setting("cosine", "similarity", _MODEL,
         "how two vectors are scored", one_of("cosine", "dot"), _FIXED)
     p: float = setting(0.5, "p", _MODEL,
-        "with dot, a bag of n features is divided by n to this power", None, _INHERITED)
+        "with dot, a bag of n features is divided by n to this power", None, _INHERITED,
+        idle=without("-similarity dot", lambda it: not it.cosine))
     init_rand_sd: float = setting(0.001, "initRandSd", _MODEL,
         "standard deviation of the initial weights", POSITIVE, _RECORDED)
 
@@ -101,13 +107,13 @@ class Settings:
     adagrad: bool = setting(True, "adagrad", _TRAINING,
         "Adagrad, or else plain SGD", None, _RECORDED)
     loss: str = setting("hinge", "loss", _TRAINING,
-        "loss over the answer and the negatives", one_of("hinge", "softmax"), _RECORDED)
+        "loss over the answer and the negatives", one_of(*OBJECTIVES["starspace"].losses), _RECORDED)
     margin: float = setting(0.05, "margin", _TRAINING,
-        "margin of the hinge loss", None, _RECORDED)
+        "margin of the hinge loss", None, _RECORDED, idle=_HINGE)
     neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
-        "negatives that each example is scored against", POSITIVE, _INHERITED)
+        "negatives that each example is scored against", POSITIVE, _INHERITED, alias="neg")
     max_neg_samples: int = setting(10, "maxNegSamples", _TRAINING,
-        "most negatives that one hinge update uses; 0 means all", NOT_NEGATIVE, _INHERITED)
+        "most negatives that one hinge update uses; 0 means all", NOT_NEGATIVE, _INHERITED, idle=_HINGE)
     batch_size: int = setting(5, "batchSize", _TRAINING,
         "examples that share negatives, at least; the error is reported per batch", POSITIVE, _INHERITED)
     norm: float = setting(1.0, "norm", _TRAINING,
@@ -119,9 +125,11 @@ class Settings:
     train_word: bool = setting(False, "trainWord", _TRAINING,
         "add context-to-word examples to modes 0 to 4", None, _RECORDED)
     ws: int = setting(5, "ws", _TRAINING,
-        "word window: ws words to the left, ws - 1 to the right", POSITIVE, _RECORDED)
+        "word window: ws words to the left, ws - 1 to the right", POSITIVE, _RECORDED,
+        idle=without("-trainMode 5 or -trainWord 1", lambda it: it.has_word_examples))
     word_weight: float = setting(0.5, "wordWeight", _TRAINING,
-        "weight of the examples that trainWord adds", NOT_NEGATIVE, _RECORDED)
+        "weight of the examples that trainWord adds", NOT_NEGATIVE, _RECORDED,
+        idle=without("-trainWord 1 in modes 0 to 4", lambda it: it.train_word and it.mode.has_pairs))
     validation_patience: int = setting(10, "validationPatience", _TRAINING,
         "stop when more epochs than this were worse than the best", NOT_NEGATIVE)
     keep_best: bool = setting(False, "keepBest", _TRAINING,
@@ -131,11 +139,13 @@ class Settings:
     save_every_epoch: bool = setting(False, "saveEveryEpoch", _TRAINING,
         "save the model between epochs")
     save_temp_model: bool = setting(False, "saveTempModel", _TRAINING,
-        "with saveEveryEpoch, keep each one as <model>_epoch<n>")
+        "with saveEveryEpoch, keep each one as <model>_epoch<n>",
+        idle=without("-saveEveryEpoch 1", lambda it: it.save_every_epoch))
     checkpoint: FilePath | None = setting(None, "checkpoint", _TRAINING,
         "keep in this file all that is needed to resume the run")
     checkpoint_interval: float = setting(0.0, "checkpointInterval", _TRAINING,
-        "seconds between checkpoints; 0 writes one after each epoch", NOT_NEGATIVE)
+        "seconds between checkpoints; 0 writes one after each epoch", NOT_NEGATIVE,
+        idle=without("-checkpoint", lambda it: it.checkpoint))
     resume: bool = setting(False, "resume", _TRAINING,
         "carry on from the checkpoint, if it exists yet")
 
@@ -163,17 +173,23 @@ class Settings:
         return "starspace"
 
     @property
-    def is_fasttext(self) -> bool:
-        return self.objective != "starspace"
+    def traits(self) -> Objective:
+        return OBJECTIVES[self.objective]
 
     @property
-    def is_unsupervised(self) -> bool:
-        return self.objective in ("skipgram", "cbow")
+    def training_loss(self) -> Loss:
+        if self.loss not in self.traits.losses:
+            raise SettingsError(f"A {self.objective} model cannot be trained with -loss {self.loss}.")
+        return self.traits.losses[self.loss]
 
     @property
-    def scores_every_output(self) -> bool:
-        """Instead of sampled negatives."""
-        return self.is_fasttext and self.loss != "ns"
+    def mode(self) -> TrainMode:
+        return TRAIN_MODES[self.train_mode]
+
+    @property
+    def needs(self) -> Needs:
+        """In labelDoc, the words of word examples stand in documents."""
+        return Needs(words=False, items=1) if self.label_doc and not self.mode.has_pairs else self.mode.needs
 
     @property
     def cosine(self) -> bool:
@@ -189,11 +205,12 @@ class Settings:
 
     @property
     def has_word_examples(self) -> bool:
-        return self.train_mode == 5 or self.train_word
+        return self.train_word or not self.mode.has_pairs
 
     def flag_of(self, name: str) -> str:
         """As the command that trains such a model spells it."""
-        return "-" + (FASTTEXT_FLAGS.get(name, "") * self.is_fasttext or specs_of(type(self))[name].flag)
+        spec = specs_of(type(self))[name]
+        return f"-{spec.alias if spec.alias and self.traits.tool is Tool.FASTTEXT else spec.flag}"
 
     def stored(self) -> dict[str, Any]:
         """The settings that a model file keeps."""
@@ -203,24 +220,20 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class FastTextSettings(Settings):
-    """The settings of a model with one of fastText's objectives. `fasttext_options.py` makes them."""
+    """The settings of a model with one of fastText's objectives. `config/fasttext.py` makes them."""
 
     # fmt: off
     objective: str = setting("supervised", "objective", _MODEL,
         "fastText's command", one_of("supervised", "skipgram", "cbow"), _FIXED)
     loss: str = setting("softmax", "loss", _TRAINING,
-        "hs is only loaded, never trained", one_of("ns", "softmax", "ova", "hs"), _FIXED)
+        "hs is only loaded, never trained", one_of(*OBJECTIVES["supervised"].losses, "hs"), _FIXED)
     t: float = setting(1e-4, "t", _TRAINING,
         "sampling threshold", NOT_NEGATIVE, _RECORDED)
     # fastText accepts more for these than StarSpace's training does.
-    label: str = setting("__label__", "label", _TEXT,
-        "prefix that marks a label", None, _INHERITED)
-    maxn: int = setting(0, "maxn", _TEXT,
-        "longest character n-gram; 0 means none, and -1 no limit", between(-1, INT32_MAX), _FIXED)
-    lr: float = setting(0.01, "lr", _TRAINING,
-        "learning rate at the start", NOT_NEGATIVE, _RECORDED)
-    neg_search_limit: int = setting(50, "neg", _TRAINING,
-        "negatives for each answer", NOT_NEGATIVE, _INHERITED)
+    label: str = like(specs_of(Settings)["label"], constraint=None)
+    maxn: int = like(specs_of(Settings)["maxn"], constraint=between(-1, INT32_MAX))  # -1 is no limit.
+    lr: float = like(specs_of(Settings)["lr"], constraint=NOT_NEGATIVE)
+    neg_search_limit: int = like(specs_of(Settings)["neg_search_limit"], flag="neg", constraint=NOT_NEGATIVE)
     # fmt: on
 
 
@@ -259,6 +272,8 @@ class Flags(Settings):
 SPECS = specs_of(Flags)
 GROUPS = (_FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN)
 SETTING_NAMES = frozenset(each.name for each in fields(Settings))
+# What decides the tokens of a corpus, and which of its lines are kept.
+READING_SETTINGS = {name for name, spec in SPECS.items() if spec.group == _TEXT} | {"train_mode", "train_word"}
 
 
 def declaration_of(given: Mapping[str, Any]) -> type[Settings]:

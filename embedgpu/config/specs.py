@@ -3,16 +3,18 @@
 import difflib
 import enum
 import functools
+import logging
 import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import field, fields
 from typing import Any, NamedTuple, TypeVar, cast
 
 from embedgpu.errors import SettingsError
 
 T = TypeVar("T")
+log = logging.getLogger("embedgpu")
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
 
@@ -46,15 +48,28 @@ NOT_NEGATIVE = Constraint("0 or more", lambda value: value >= 0)
 PROBABILITY = Constraint("at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
+class Idle(NamedTuple):
+    """When a setting has no effect."""
+
+    when: str  # Ends the sentence "-flag has no effect ...".
+    holds: Callable[[Any], Any]  # Given all the settings.
+
+
+def without(what: str, is_there: Callable[[Any], Any]) -> Idle:
+    return Idle(f"without {what}", lambda settings: not is_there(settings))
+
+
 def setting(
-    default: T,
-    flag: str,
-    group: str,
-    help_text: str,
-    constraint: Constraint | None = None,
-    on_load: OnLoad = OnLoad.FORGOTTEN,
-) -> T:
-    return field(default=default, metadata={"spec": (flag, group, help_text, constraint, on_load)})
+    default: T, flag: str, group: str, help_text: str, constraint: Constraint | None = None,
+    on_load: OnLoad = OnLoad.FORGOTTEN, idle: Idle | None = None, alias: str = "",
+) -> T:  # fmt: skip
+    """A field of a dataclass. `alias` is fastText's flag for it, if that is another."""
+    return field(default=default, metadata={"spec": (flag, group, help_text, constraint, on_load, idle, alias)})
+
+
+def like(spec: "Spec", **changes: Any) -> Any:
+    """A field that is declared as another is, but for some of the fields of `Spec`."""
+    return setting(*spec._replace(**changes)[1:])
 
 
 class Spec(NamedTuple):
@@ -67,6 +82,16 @@ class Spec(NamedTuple):
     help: str
     constraint: Constraint | None
     on_load: OnLoad
+    idle: Idle | None
+    alias: str
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether a loaded model's value counts."""
+        return self.on_load in (OnLoad.FIXED, OnLoad.INHERITED)
+
+    def accepts(self, value: Any) -> bool:
+        return not self.constraint or bool(self.constraint.accepts(value))
 
     @property
     def kind(self) -> str:
@@ -75,7 +100,7 @@ class Spec(NamedTuple):
     def check(self, value: Any) -> Any:
         """Return the value as its declared type, or refuse it."""
         converted = self._convert(value)
-        if self.constraint and not self.constraint.accepts(converted):
+        if self.constraint and not self.accepts(converted):
             raise self.refusal(value, self.constraint.text)
         if self.kind == "integer" and self.name != "seed" and converted > INT32_MAX:
             raise self.refusal(value, f"at most {INT32_MAX}")
@@ -126,6 +151,13 @@ def check_fields(instance: Any) -> None:
     """Give each setting of a frozen dataclass its declared type, or refuse it."""
     for name, spec in specs_of(type(instance)).items():
         object.__setattr__(instance, name, spec.check(getattr(instance, name)))
+
+
+def warn_of_idle(instance: Any) -> None:
+    """Of each setting that was changed from its default, and that the others make idle."""
+    for name, spec in specs_of(type(instance)).items():
+        if spec.idle and getattr(instance, name) != spec.default and spec.idle.holds(instance):
+            log.warning(f"-{spec.flag} has no effect {spec.idle.when}")
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:

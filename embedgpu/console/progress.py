@@ -5,7 +5,7 @@ import logging
 from embedgpu.console.streams import remark, say
 from embedgpu.core.history import Epoch
 from embedgpu.training.bar import BarObserver, can_show_bar
-from embedgpu.training.loop import Ending, Observer, Progress
+from embedgpu.training.observer import Ending, Observer, Progress
 
 log = logging.getLogger("embedgpu")
 LOG_INTERVAL_SECONDS = 5

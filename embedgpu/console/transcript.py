@@ -4,22 +4,22 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.objectives import Tool
+from embedgpu.config.settings import SPECS, Flags, Settings
 from embedgpu.config.specs import show
+from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import remark, say
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.formats import files
-from embedgpu.formats.files import Format
+from embedgpu.formats.files import Format, Opened, Targets
 from embedgpu.inference import lookup
 from embedgpu.inference.candidates import Candidates
 from embedgpu.inference.metrics import Metrics
 from embedgpu.system.paths import FilePath
-from embedgpu.text import reader
 from embedgpu.text.diagnose import quote
-from embedgpu.text.source import Source
-from embedgpu.training.inputs import TrainingInput
+from embedgpu.text.inputs import Input
 
 log = logging.getLogger("embedgpu")
 _PRINTED = (
@@ -36,17 +36,9 @@ def arguments(settings: Settings) -> None:
 
 
 def loaded_arguments(settings: Settings) -> None:
-    if not settings.is_fasttext:
+    if settings.traits.tool is Tool.STARSPACE:
         say("------Loaded model args:")
         arguments(settings)
-
-
-def warn_of_unused(given: Mapping[str, Any], used: frozenset[str] | set[str], command: str) -> None:
-    """Scripts pass every flag to every command, so defaults pass without a word."""
-    if unused := [
-        f"-{SPECS[name].flag}" for name, value in given.items() if name not in used and value != SPECS[name].default
-    ]:
-        log.warning(f"{command} does not use {', '.join(unused)}")
 
 
 def _sizes(dictionary: Dictionary) -> tuple[str, str]:
@@ -66,45 +58,72 @@ def _shape(model: ModelData, verbose: bool) -> None:
             )
 
 
-def loaded(name: str, examples: int) -> None:
+def _examples_loaded(name: str, examples: int) -> None:
     say(f"Loading data from file : {name}", f"Total number of examples loaded : {examples}")
 
 
-def new_model(training: TrainingInput, verbose: bool) -> tuple[ModelData, Corpus]:
-    source, settings = training.source, training.settings
-    say("Start to initialize starspace model.", f"Build dict from input file : {source.name}")
-    dictionary, corpus = training.read()
-    remark("\n".join((f"Read {dictionary.token_count // 1_000_000}M words", *_sizes(dictionary))))
-    loaded(source.name, training.examples(corpus))
-    model = ModelData.untrained(settings, dictionary)
-    _shape(model, verbose)
-    return model, corpus
+class Transcript(ConsoleObserver):
+    """What `starspace train` prints."""
+
+    def __init__(self, flags: Flags) -> None:
+        super().__init__()
+        self._flags = flags
+        self._opened: Opened | None = None
+
+    def reading(self, name: str) -> None:
+        say("Start to initialize starspace model.", f"Build dict from input file : {name}")
+
+    def loaded(self, path: FilePath, opened: Opened) -> None:
+        self._opened = opened
+        _model_loaded(path, opened, self._flags.dim, self._flags.verbose)
+
+    def read(self, model: ModelData, name: str, examples: int) -> None:
+        opened, self._opened = self._opened, None  # Its tables are no longer needed.
+        if not opened:
+            remark("\n".join((f"Read {model.dictionary.token_count // 1_000_000}M words", *_sizes(model.dictionary))))
+        _examples_loaded(name, examples)
+        if not opened:
+            _shape(model, self._flags.verbose)
+        elif opened.format.is_complete:
+            basedoc = self._flags.basedoc
+            candidates(Candidates.of(model, basedoc) if basedoc else Candidates.labels(model), basedoc)
+            loaded_arguments(model.settings)
+
+    def read_validation(self, name: str, examples: int) -> None:
+        _examples_loaded(name, examples)
+
+    def saved(self, targets: Targets) -> None:
+        saved(targets)
 
 
-def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> files.Opened:
+def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> Opened:
     opened = files.load(path, given)
+    _model_loaded(path, opened, given.get("dim", SPECS["dim"].default), verbose)
+    return opened
+
+
+def _model_loaded(path: FilePath, opened: Opened, given_dim: int, verbose: bool) -> None:
     model = opened.model
-    if model.settings.is_fasttext:  # No script expects StarSpace's report of it, which would be untrue.
+    if model.settings.traits.tool is Tool.FASTTEXT:  # StarSpace's report of it would be untrue.
         _shape(model, verbose)
-        return opened
+        return
     if opened.format.is_complete:
         signature = "STARSPACE-2018-2" if opened.format is Format.STARSPACE else opened.format.value
         say("Start to load a trained starspace model.", signature)
         _shape(model, verbose)
     else:
         say("Start to load a trained embedding model in tsv format.")
-        if model.settings.dim != given.get("dim", SPECS["dim"].default):
+        if model.settings.dim != given_dim:
             say(f"Setting dim from Tsv file to: {model.settings.dim}")
         say(f"Loading dict from model file : {path}", *_sizes(model.dictionary))
         _shape(model, verbose)
         say(f"Loading model from file {path}")
     say("Model loaded.")
-    return opened
 
 
-def load_examples(source: Source, model: ModelData) -> Corpus:
-    corpus = reader.read_examples(source, model.settings, model.dictionary)
-    loaded(source.name, corpus.lines)
+def load_examples(data: Input, model: ModelData) -> Corpus:
+    corpus = data.examples_for(model)
+    _examples_loaded(data.name, corpus.lines)
     return corpus
 
 
@@ -115,14 +134,9 @@ def candidates(found: Candidates, basedoc: FilePath | None) -> None:
         say(f"Predictions use {found.size} known labels.")
 
 
-def save(model: ModelData, targets: Mapping[FilePath, Format]) -> None:
-    files.save(model, targets)
-    say(
-        *(
-            f"Saving model {'to file' if kind.is_complete else 'in tsv format'} : {path}"
-            for path, kind in targets.items()
-        )
-    )
+def saved(targets: Targets) -> None:
+    for path, kind in targets.items():
+        say(f"Saving model {'to file' if kind.is_complete else 'in tsv format'} : {path}")
 
 
 def metrics(result: Metrics) -> None:

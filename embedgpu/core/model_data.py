@@ -6,15 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from embedgpu.config.settings import Settings
-from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.corpus import Bags
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
 from embedgpu.core.lists import Lists
 from embedgpu.core.pooling import pool
 from embedgpu.core.subwords import ngram_rows
-from embedgpu.core.tables import Tables
-from embedgpu.errors import SettingsError
+from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
 
@@ -23,25 +21,16 @@ from embedgpu.system.timing import phase
 class ModelData:
     settings: Settings
     dictionary: Dictionary
-    tables: Tables  # A row for each symbol, then `settings.ngram_rows` more.
+    tables: Tables
     history: list[Epoch] = field(default_factory=list)  # Of the latest training run.
-    is_untrained: bool = False  # It was made with the weights of `draw_weights`.
+    is_untrained: bool = False  # It was made with the weights of `Tables.draw`.
 
     @classmethod
-    def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
-        rows, outputs = len(dictionary) + settings.ngram_rows, dictionary.word_count * settings.is_unsupervised
-        if rows + outputs > INT32_MAX:
-            raise SettingsError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
-        model = cls(settings, dictionary, Tables.zeros(rows, settings, outputs), is_untrained=True)
-        model.draw_weights()
-        return model
-
     @phase("drawing initial weights")
-    def draw_weights(self) -> None:
-        """Fill tables that hold zeros."""
-        self.tables.draw(self.settings)
-        if self.settings.is_fasttext:  # Labels are its outputs.
-            self.tables.lhs[self.dictionary.word_count : len(self.dictionary)] = 0
+    def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
+        tables = Tables.zeros(Regions.of(dictionary, settings), settings)
+        tables.draw(settings)
+        return cls(settings, dictionary, tables, is_untrained=True)
 
     @property
     def has_subwords(self) -> bool:
@@ -63,24 +52,28 @@ class ModelData:
         """What stands for each symbol in a bag: with character n-grams, their sum, or for fastText their mean."""
         if not self.settings.maxn:
             return self.tables.lhs[rows]
-        return self.sums(self.symbol_bags(rows), length_power=float(self.settings.is_fasttext))
+        return self.sums(self.symbol_bags(rows), length_power=float(self.settings.traits.averages_subwords))
 
     def sums(self, bags: Bags, length_power: float) -> np.ndarray:
         """Each bag's left-hand rows, summed and divided by their number to a power."""
         return pool(
-            self.tables.storage[0], bags, self.tables.dim, False, length_power, usable_threads(self.settings.thread)
+            self.tables.padded(Side.LEFT),
+            bags,
+            self.tables.dim,
+            False,
+            length_power,
+            usable_threads(self.settings.thread),
         )
 
     def output_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The symbols that a fastText model scores its inputs against, and their vectors."""
-        words, size = self.dictionary.word_count, len(self.dictionary)
-        if self.settings.is_unsupervised:
-            return np.arange(words), self.tables.rhs
-        return np.arange(words, size), self.tables.lhs[words:size]
+        if self.settings.traits.learns_words:
+            return self.tables.regions.ids("words"), self.tables.region("outputs")
+        return self.tables.regions.ids("labels"), self.tables.region("labels")
 
     def by_angle(self) -> "ModelData":
         """For comparing inputs with one another, which fastText does by cosine."""
-        return self.with_settings(replace(self.settings, similarity="cosine")) if self.settings.is_fasttext else self
+        return self.with_settings(replace(self.settings, similarity="cosine")) if self.settings.traits.outputs else self
 
     def for_testing(self) -> "ModelData":
         """Test data has no word examples, so its character n-grams are spelled out as it is read."""
@@ -91,16 +84,16 @@ class ModelData:
 
     def for_training(self) -> "ModelData":
         """A copy whose tables may be changed."""
-        return ModelData(self.settings, self.dictionary, self.tables.extended(self.tables.rows, self.settings))
+        return ModelData(self.settings, self.dictionary, self.tables.extended(self.tables.regions, self.settings))
 
     def snapshot(self) -> "ModelData":
         return replace(self.for_training(), history=list(self.history))
 
     def with_dictionary(self, dictionary: Dictionary, new_ids: np.ndarray) -> "ModelData":
         """Like `for_training`, with a larger dictionary. `new_ids` has the place in it of each present symbol."""
-        model, dim = ModelData.untrained(self.settings, dictionary), self.settings.dim
-        rows = np.append(new_ids, np.arange(len(dictionary), model.tables.rows))
-        model.tables.storage[:, rows, :dim] = self.tables.storage[:, :, :dim]
+        model = ModelData.untrained(self.settings, dictionary)
+        rows = np.append(new_ids, model.tables.regions.ids("buckets"))
+        model.tables.values[:, rows] = self.tables.values
         return replace(model, is_untrained=False)
 
     def name_of(self, row: int) -> str | int:

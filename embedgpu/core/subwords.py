@@ -46,7 +46,7 @@ def _hash_ngrams(
 
 def ngram_rows(strings: Strings, is_word: np.ndarray, settings: Settings, first_row: int) -> Lists:
     """The rows of each word's character n-grams. The buckets start at `first_row`."""
-    wanted = is_word & (settings.maxn != 0) & ~(strings.equal(END_TOKEN) & settings.is_fasttext)
+    wanted = is_word & (settings.maxn != 0) & ~(strings.equal(END_TOKEN) & settings.traits.ends_lines)
 
     def fill(starts: np.ndarray, out: np.ndarray) -> None:
         def fill_part(part: slice) -> None:

@@ -1,15 +1,50 @@
-"""The embedding tables, and their layout while training."""
+"""The embedding tables: their regions, and their layout while training."""
 
+import enum
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from embedgpu.config.settings import Settings
+from embedgpu.config.specs import INT32_MAX
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.errors import SettingsError
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.threads import chunks, for_each, ordered_map, usable_threads
 
-ROW_ALIGNMENT = 16  # Floats: one cache line, so that two rows never share one.
-_CHUNK = 1 << 18  # Floats that one thread handles at a time.
+ELEMENT = np.float32
+ROW_ALIGNMENT = 16  # Elements: one cache line, so that two rows never share one.
+_CHUNK = 1 << 18  # Elements that one thread handles at a time.
+RegionName = Literal["words", "labels", "buckets", "outputs"]
+
+
+class Side(enum.IntEnum):
+    """Of a pair. Inputs are on the left, and answers, negatives and candidates on the right."""
+
+    LEFT = 0
+    RIGHT = 1
+
+
+class Regions(NamedTuple):
+    """How many rows of each kind a table has, in their order. A symbol's row is its id in the dictionary."""
+
+    words: int
+    labels: int = 0
+    buckets: int = 0  # Word and character n-grams are hashed into these.
+    outputs: int = 0  # In skipgram and cbow, each word's right-hand vector.
+
+    @classmethod
+    def of(cls, dictionary: Dictionary, settings: Settings) -> "Regions":
+        words = dictionary.word_count
+        return cls(words, dictionary.label_count, settings.ngram_rows, words * settings.traits.learns_words)
+
+    def span(self, name: RegionName) -> slice:
+        start = sum(self[: self._fields.index(name)])
+        return slice(start, start + getattr(self, name))
+
+    def ids(self, name: RegionName) -> np.ndarray:
+        return np.arange(self.span(name).start, self.span(name).stop)
 
 
 def row_stride(dim: int) -> int:
@@ -18,7 +53,7 @@ def row_stride(dim: int) -> int:
 
 def aligned_zeros(*shape: int) -> np.ndarray:
     size = int(np.prod(shape))
-    memory = np.zeros(size + ROW_ALIGNMENT, np.float32)
+    memory = np.zeros(size + ROW_ALIGNMENT, ELEMENT)
     skip = -memory.ctypes.data // memory.itemsize % ROW_ALIGNMENT
     return memory[skip : skip + size].reshape(shape)
 
@@ -33,78 +68,88 @@ def require_room(rows: int, settings: Settings, available: int | None, where: st
     remedies = ["lower -dim", "lower -bucket" if settings.ngram_rows else "", "raise -minCount"]
     remedies.append("" if settings.share_emb else "use -shareEmb 1")
     what = f"A table of {rows:,} rows x {settings.dim:,}" + ("" if settings.share_emb else " for each side")
-    remedy = f"To shrink it, {' or '.join(filter(None, remedies))}."
-    require_memory(training_bytes(rows, settings), available, what, where, remedy)
+    require_memory(
+        training_bytes(rows, settings), available, what, where, f"To shrink it, {' or '.join(filter(None, remedies))}."
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Tables:
     """One table for both sides of a pair, or one for each."""
 
-    storage: np.ndarray  # float32 (1 or 2, rows, columns >= dim); the extra columns are 0.
+    _storage: np.ndarray  # (1 or 2, rows, columns >= dim); the extra columns are 0.
     dim: int
-    outputs: int = 0  # The last rows of a single table: the right-hand vectors of the words in skipgram and cbow.
+    regions: Regions
 
     @classmethod
-    def zeros(cls, rows: int, settings: Settings, outputs: int = 0) -> "Tables":
-        require_room(rows + outputs, settings, host_memory_limit(), "this machine")
-        storage = aligned_zeros(1 if settings.share_emb else 2, rows + outputs, row_stride(settings.dim))
-        return cls(storage, settings.dim, outputs)
-
-    @classmethod
-    def random(cls, rows: int, settings: Settings, outputs: int = 0) -> "Tables":
-        tables = cls.zeros(rows, settings, outputs)
-        tables.draw(settings)
-        return tables
+    def zeros(cls, regions: Regions, settings: Settings) -> "Tables":
+        if sum(regions) > INT32_MAX:
+            raise SettingsError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
+        require_room(sum(regions), settings, host_memory_limit(), "this machine")
+        storage = aligned_zeros(1 if settings.share_emb else 2, sum(regions), row_stride(settings.dim))
+        return cls(storage, settings.dim, regions)
 
     def draw(self, settings: Settings) -> None:
-        """Fill all rows but the outputs with weights that depend on the seed, and not on the thread count."""
-        every_row = self.rows_of_both[: len(self.storage) * self.rows, : settings.dim]
+        """Set the initial weights, which depend on the seed and not on the thread count."""
+        drawn = self.rows_of_both[: len(self._storage) * self.rows, : self.dim]
 
         def fill(part: slice) -> None:
             generator = np.random.Generator(np.random.SFC64([settings.seed, part.start]))
-            if settings.is_fasttext:
-                values, scale = generator.random(every_row[part].shape, np.float32), 2 / settings.dim
+            if settings.traits.starts_uniform:
+                values, scale = generator.random(drawn[part].shape, ELEMENT), 2 / self.dim
                 values -= 0.5
             else:
-                values, scale = generator.standard_normal(every_row[part].shape, np.float32), settings.init_rand_sd
+                values, scale = generator.standard_normal(drawn[part].shape, ELEMENT), settings.init_rand_sd
             with np.errstate(over="ignore"):
-                np.multiply(values, scale, out=every_row[part])
+                np.multiply(values, scale, out=drawn[part])
 
-        for_each(fill, chunks(len(every_row), _CHUNK // settings.dim), usable_threads(settings.thread))
+        for_each(fill, chunks(len(drawn), _CHUNK // self.dim), usable_threads(settings.thread))
+        if settings.traits.outputs:
+            self.region("labels")[:] = self.region("outputs")[:] = 0
 
-    def extended(self, rows: int, settings: Settings) -> "Tables":
-        """A copy laid out for training. Rows, or a whole side, that these tables lack are random."""
-        complete = rows == self.rows and self.shared == settings.share_emb
-        tables = Tables.zeros(rows, settings, self.outputs) if complete else Tables.random(rows, settings)
-        tables.storage[: len(self.storage), : self.rows + self.outputs, : self.dim] = self.storage[:, :, : self.dim]
+    def extended(self, regions: Regions, settings: Settings) -> "Tables":
+        """A copy laid out for training. The last rows, or a whole side, that these tables lack are random."""
+        tables = Tables.zeros(regions, settings)
+        if tables.values.shape != self.values.shape:
+            tables.draw(settings)
+        tables.values[: len(self._storage), : sum(self.regions)] = self.values
         return tables
 
+    def region(self, name: RegionName) -> np.ndarray:
+        """Its rows in the left-hand table."""
+        return self.values[0, self.regions.span(name)]
+
+    def padded(self, side: Side) -> np.ndarray:
+        """The contiguous table that a side's bags are summed from."""
+        return self._storage[side % len(self._storage)]
+
     @property
-    def shared(self) -> bool:
-        return len(self.storage) == 1
+    def values(self) -> np.ndarray:
+        """Shape (1 or 2, rows, dim)."""
+        return self._storage[:, :, : self.dim]
 
     @property
     def rows(self) -> int:
-        """Of the left-hand table."""
-        return self.storage.shape[1] - self.outputs
-
-    @property
-    def rhs_offset(self) -> int:
-        """Where the right-hand table starts in `rows_of_both`."""
-        return 0 if self.shared and not self.outputs else self.rows
+        """Those that a bag on the left can hold."""
+        return self.regions.span("buckets").stop
 
     @property
     def rows_of_both(self) -> np.ndarray:
-        return self.storage.reshape(-1, self.storage.shape[2])
+        """What training works on: the padded rows, numbered through both tables."""
+        return self._storage.reshape(-1, self._storage.shape[2])
+
+    @property
+    def rhs_offset(self) -> int:
+        """Where the right-hand rows start in `rows_of_both`."""
+        return self.rows if len(self._storage) > 1 or self.regions.outputs else 0
 
     @property
     def lhs(self) -> np.ndarray:
-        return self.storage[0, : self.rows, : self.dim]
+        return self.values[0, : self.rows]
 
     @property
     def rhs(self) -> np.ndarray:
-        return self.storage[-1, -self.outputs :, : self.dim]
+        return self.rows_of_both[self.rhs_offset :, : self.dim]
 
     def are_finite(self, threads: int) -> bool:
         rows = self.rows_of_both

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -40,9 +40,12 @@ class Group:
         """The places at which any process has a 1."""
         return np.flatnonzero(marks)
 
-    def adder(self, gpu: Any) -> Callable[[Any], None]:
-        """A function that sums an array over the processes, in place: on the host, or on a `Gpu`."""
-        return lambda array: None
+    def add_up(self, array: np.ndarray) -> None:
+        """Sum it over the processes, in place."""
+
+    def has_gpu_each(self, bus_id: str | None) -> bool:
+        """Whether every process has a GPU that no other uses. Each names its own, if it has one."""
+        return False
 
 
 @contextlib.contextmanager

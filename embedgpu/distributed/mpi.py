@@ -4,7 +4,6 @@ Every exchange opens with a roll call, which a rank that has failed also answers
 who would otherwise wait for it for ever.
 """
 
-import logging
 import math
 import os
 import sys
@@ -21,7 +20,6 @@ from embedgpu.distributed.group import Group
 from embedgpu.errors import EmbedGPUError, RankError, SettingsError
 
 T = TypeVar("T")
-log = logging.getLogger("embedgpu")
 PATIENCE_SECONDS = 5  # How long a rank that has failed waits for the others, before it has MPI end them.
 _LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _MOST_FLAGS = 7
@@ -108,25 +106,10 @@ class MpiGroup(Group):
         self._comm.Allreduce(MPI.IN_PLACE, bits, MPI.BOR)
         return np.flatnonzero(np.unpackbits(bits))
 
-    def _add_on_host(self, array: np.ndarray) -> None:
+    def add_up(self, array: np.ndarray) -> None:
         self._roll_call()
         self._comm.Allreduce(MPI.IN_PLACE, array)
 
-    def adder(self, gpu: Any) -> Callable[[Any], None]:
-        places = self.gather(gpu and (self._host, gpu.bus_id))
-        if all(places) and len(set(places)) == len(places):
-            if all(self.gather(gpu.has_nccl())):
-                return self._nccl_adder(gpu)
-            log.warning("NCCL is not installed, so the GPUs merge through host memory. See docs/distributed.md")
-        log.info("merging through host memory")
-        return self._add_on_host if gpu is None else gpu.through_host(self._add_on_host)
-
-    def _nccl_adder(self, gpu: Any) -> Callable[[Any], None]:
-        log.info("merging through NCCL")
-        add_up = gpu.nccl_adder(self.from_leader(gpu.nccl_token), *self.share)
-
-        def add_after_roll_call(array: Any) -> None:
-            self._roll_call()
-            add_up(array)
-
-        return add_after_roll_call
+    def has_gpu_each(self, bus_id: str | None) -> bool:
+        places = self.gather(bus_id and (self._host, bus_id))
+        return all(places) and len(set(places)) == len(places)

@@ -40,7 +40,7 @@ class Record:
 class Checkpoint(NamedTuple):
     record: Record
     position: Position
-    storage: np.ndarray  # Like `Tables.storage`, without padding.
+    values: np.ndarray  # Like `Tables.values`.
     squares: np.ndarray
     best: np.ndarray | None  # Like `Tables.rows_of_both`.
 
@@ -76,12 +76,12 @@ def _parse(data: np.ndarray) -> Checkpoint:
         history = [(float(error), None if other is None else float(other)) for error, other in record.history]
         if not (0 <= position.tile // position.tiles == len(history) > record.best_epoch and record.layouts[0][0]):
             raise ValueError
-    storage, squares = tensors.read(data).tables.storage, framed.tensor("squares", np.float32, 2)
+    values, squares = tensors.read(data).tables.values, framed.tensor("squares", np.float32, 2)
     best = framed.tensor("best", np.float32, 2) if record.best_epoch >= 0 else None
-    rows = len(storage) * storage.shape[1]
-    if squares.shape != (rows, 2) or (best is not None and best.shape != (rows, storage.shape[2])):
+    rows = len(values) * values.shape[1]
+    if squares.shape != (rows, 2) or (best is not None and best.shape != (rows, values.shape[2])):
         raise Damaged("its tensors do not fit together")
-    return Checkpoint(record, position, storage, squares, best)
+    return Checkpoint(record, position, values, squares, best)
 
 
 @contextlib.contextmanager

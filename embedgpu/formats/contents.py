@@ -12,7 +12,7 @@ from embedgpu.config.specs import OnLoad, specs_of
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.history import Epoch
 from embedgpu.core.symbols import Strings
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import ELEMENT, Tables
 from embedgpu.errors import SettingsError
 from embedgpu.system.memory import host_memory_limit, require_memory
 
@@ -79,7 +79,7 @@ def empty_storage(sides: int, rows: int, dim: int) -> np.ndarray:
     what = f"The model's table of {rows:,} rows x {dim:,}"
     remedy = "Convert it to safetensors on a larger machine: that format is not read into memory."
     require_memory(4 * sides * rows * dim, host_memory_limit(), what, "this machine", remedy)
-    return np.empty((sides, rows, dim), np.float32)
+    return np.empty((sides, rows, dim), ELEMENT)
 
 
 def words_first(

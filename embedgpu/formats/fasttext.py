@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from embedgpu.config.fasttext import as_fasttext_uses, implied_settings
+from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import Regions, Tables
 from embedgpu.formats import contents
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
@@ -52,7 +53,7 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
     yield MAGIC + _HEADER.pack(_VERSION, *integers, _USUAL_RATE_UPDATE, stored["t"])
     yield _SIZES.pack(len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count, -1)
     yield packed_entries(dictionary)
-    yield from _matrix(model.tables.lhs[: dictionary.word_count], model.tables.lhs[len(dictionary) :])
+    yield from _matrix(model.tables.region("words"), model.tables.region("buckets"))
     yield from _matrix(model.output_rows()[1])
 
 
@@ -76,7 +77,7 @@ def _read_settings(cursor: Cursor) -> dict[str, Any]:
         if not 0 < stored[name] < len(choices):
             raise Damaged("its header is damaged")
         stored[name] = choices[stored[name]]
-    if version == _VERSION_WITHOUT_SUBWORD_CLASSIFIERS and stored["objective"] == "supervised":
+    if version == _VERSION_WITHOUT_SUBWORD_CLASSIFIERS and OBJECTIVES[stored["objective"]].is_classifier:
         stored["maxn"] = 0
     if stored["bucket"] <= 0:  # gensim marks a model without character n-grams so.
         stored["maxn"] = 0
@@ -97,15 +98,12 @@ def read(data: np.ndarray) -> Contents:
     if not np.array_equal(types, np.arange(size) >= words):
         raise Damaged("its dictionary is damaged")
     inputs = _read_matrix(cursor, words + settings.ngram_rows, settings.dim)
-    outputs = _read_matrix(cursor, 0 if settings.is_unsupervised else labels, settings.dim)
-    rows, appended = size + settings.ngram_rows, words * settings.is_unsupervised
-    table = (storage := contents.empty_storage(1, rows + appended, settings.dim))[0]
-    table[:words], table[size:rows] = inputs[:words], inputs[words : words + settings.ngram_rows]
-    if settings.is_unsupervised:
-        kept = min(words, len(outputs))
-        table[words:size], table[rows : rows + kept], table[rows + kept :] = 0, outputs[:kept], 0
-    else:
-        table[words:size] = outputs[:labels]
-    return Contents(
-        stored, Dictionary(symbols, counts, words, token_count), Tables(storage, settings.dim, appended), []
-    )
+    outputs = _read_matrix(cursor, 0 if settings.traits.learns_words else labels, settings.dim)
+    dictionary = Dictionary(symbols, counts, words, token_count)
+    regions = Regions.of(dictionary, settings)
+    tables = Tables(contents.empty_storage(1, sum(regions), settings.dim), settings.dim, regions)
+    tables.region("words")[:], tables.region("buckets")[:] = inputs[:words], inputs[words:][: regions.buckets]
+    tables.region("labels")[:] = tables.region("outputs")[:] = 0
+    scored = tables.region("outputs" if settings.traits.learns_words else "labels")
+    scored[: len(outputs)] = outputs[: len(scored)]  # gensim leaves them out.
+    return Contents(stored, dictionary, tables, [])

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import Settings, make_settings, merge_stored
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Regions
 from embedgpu.errors import ModelFileError, OutputError, SettingsError
 from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
 from embedgpu.formats.contents import Contents, Damaged
@@ -21,8 +23,8 @@ from embedgpu.system.mapping import map_file
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
+from embedgpu.text.decoding import READ_FAILURES, decompressed, describe_failure
 from embedgpu.text.reader import new_spelling
-from embedgpu.text.source import READ_FAILURES, decompressed, describe_failure
 
 log = logging.getLogger("embedgpu")
 _HEAD_SIZE = 32
@@ -41,7 +43,7 @@ class Format(enum.Enum):
     @classmethod
     def for_path(cls, path: FilePath, settings: Settings) -> "Format":
         endings = {".safetensors": cls.SAFETENSORS, ".tsv": cls.TSV, ".vec": cls.VEC}
-        return endings.get(Path(path).suffix.lower(), cls.FASTTEXT if settings.is_fasttext else cls.STARSPACE)
+        return endings.get(Path(path).suffix.lower(), cls[settings.traits.tool.name])
 
     @property
     def is_complete(self) -> bool:
@@ -52,15 +54,16 @@ class Format(enum.Enum):
         """Why one of the two tools' binary formats cannot express a model, or nothing."""
         if self not in (Format.STARSPACE, Format.FASTTEXT):
             return ""
+        tool = Tool[self.name]
         obstacles = {
-            f"the {settings.objective} objective": settings.is_fasttext != (self is Format.FASTTEXT),
+            f"the {settings.objective} objective": settings.traits.tool is not tool,
             "a tokenizer": settings.tokenizer != "space",
             "character n-grams": settings.maxn and self is Format.STARSPACE,
         }
-        tool = "fastText" if self is Format.FASTTEXT else "StarSpace"
-        return next((f"{tool}'s format cannot hold {what}" for what, holds in obstacles.items() if holds), "")
+        return next((f"{tool.value}'s format cannot hold {what}" for what, holds in obstacles.items() if holds), "")
 
 
+Targets = Mapping[FilePath, Format]
 _WRITERS: dict[Format, Callable[[ModelData, int], Iterable[Any]]] = {
     Format.STARSPACE: starspace.encode,
     Format.FASTTEXT: fasttext.encode,
@@ -103,7 +106,7 @@ def check_target(path: FilePath) -> None:
         raise OutputError(f"Cannot write '{path}': standard error goes there too, and messages would damage the model.")
 
 
-def least_sizes(targets: Mapping[FilePath, Format], settings: Settings, symbols: int) -> dict[FilePath, int]:
+def least_sizes(targets: Targets, settings: Settings, symbols: int) -> dict[FilePath, int]:
     rows = (symbols + settings.ngram_rows) * (1 if settings.share_emb else 2)
     return {
         path: (rows if kind.is_complete else symbols)
@@ -118,16 +121,18 @@ def _omissions(settings: Settings) -> str:
     return " and ".join(lacking)
 
 
-def warn_of_omissions(targets: Mapping[FilePath, Format], settings: Settings) -> None:
+def warn_of_omissions(targets: Targets, settings: Settings) -> None:
     for path, kind in targets.items():
         if obstacle := kind.obstacle(settings):
             log.warning(f"{obstacle}, so '{path}' is written as safetensors, which only embedgpu loads")
         lacking = " and ".join(filter(None, (_omissions(settings), "the tokenizer" * (settings.tokenizer != "space"))))
-        if lacking and not (kind.is_complete or settings.is_fasttext):
+        if (
+            lacking and not kind.is_complete and settings.traits.tool is Tool.STARSPACE
+        ):  # fastText's .vec never has them.
             log.warning(f"'{path}' leaves out {lacking}; only the binary and safetensors formats hold the whole model")
 
 
-def save(model: ModelData, targets: Mapping[FilePath, Format]) -> None:
+def save(model: ModelData, targets: Targets) -> None:
     threads = usable_threads(model.settings.thread)
     for path in targets:
         check_target(path)
@@ -223,7 +228,7 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
     tables = contents.tables
     if not kind.is_complete and (lacking := _omissions(settings)):
         log.warning(f"'{path}' lacks {lacking}; random values stand in. Only a whole model has them")
-        tables = tables.extended(len(contents.dictionary) + settings.ngram_rows, settings)
+        tables = tables.extended(Regions.of(contents.dictionary, settings), settings)
     dictionary = contents.dictionary
     if settings.tokenizer != "space" and not dictionary.spelling.tokenizer:
         if not settings.spm_model:

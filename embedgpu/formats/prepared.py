@@ -14,9 +14,10 @@ from typing import IO, Any, cast
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
-from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.objectives import TRAIN_MODES
+from embedgpu.config.settings import READING_SETTINGS, SPECS, Settings
 from embedgpu.core.corpus import Corpus, Extent, Share
-from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.shards import cut_into_shards
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import checksums, contents, framing
@@ -27,13 +28,14 @@ from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import chunks, ordered_map, usable_threads
 from embedgpu.system.timing import phase
-from embedgpu.text.reader import read_training_data
+from embedgpu.text import sentencepiece
+from embedgpu.text.inputs import Input
+from embedgpu.text.reader import Learner, Scan, read_training_data
 from embedgpu.text.scan import Stream, translate
 from embedgpu.text.source import Source
 
 _KIND = "embedgpu_corpus"
-# What decided the tokens, and which lines were kept.
-PREPARED_SETTINGS = {name for name, spec in SPECS.items() if spec.group == "Text"} | {"train_mode", "train_word"}
+_SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format")
 _LINES_PER_CHECK = 1 << 16
 
 
@@ -100,7 +102,7 @@ class _Writer:
         self._file, self._settings = _SharedFile(file), settings
 
     def allocate(self, dictionary: Dictionary, extent: Extent) -> Corpus:
-        stored = {name: value for name, value in self._settings.stored().items() if name in PREPARED_SETTINGS}
+        stored = {name: value for name, value in self._settings.stored().items() if name in READING_SETTINGS}
         if not self._settings.maxn:  # Otherwise it decides whether the character n-grams are spelled out.
             del stored["train_word"]
         self._descriptions = {_KIND: contents.describe(stored, dictionary)}
@@ -168,15 +170,13 @@ def _is_sound(corpus: Corpus, first: int, stop: int, rows: int, least_items: int
     return sound
 
 
-def _least_items(settings: Settings) -> int:
-    return {0: 1, 5: int(settings.label_doc)}.get(settings.train_mode, 2)
-
-
-class Prepared:
+class Prepared(Input):
     """An open prepared corpus."""
 
-    def __init__(self, path: FilePath) -> None:
-        self._path = path
+    has_dictionary = True
+
+    def __init__(self, path: FilePath, share: Share = Share()) -> None:  # noqa: B008
+        self.name, self.paths, self._share = os.fspath(path), (os.fspath(path),), share
         with self._named_damage(), Path(path).open("rb") as file:
             self._framed = framing.Framed(map_file(file))
             if _KIND not in self._framed.metadata:
@@ -189,7 +189,7 @@ class Prepared:
         try:
             yield
         except Damaged as error:
-            raise DataError(f"Input file '{self._path}' cannot be read: {error}.") from error
+            raise DataError(f"Input file '{self.name}' cannot be read: {error}.") from error
 
     def verify(self, threads: int) -> bool:
         """Whether it has checksums. They must match."""
@@ -200,14 +200,14 @@ class Prepared:
         """Add the corpus's settings to explicit ones, which must agree with them."""
         if "objective" in given or given.get("spm_model"):
             user = given.get("objective", "-spmModel")
-            raise SettingsError(f"'{self._path}' is a prepared corpus, and {user} needs the text itself.")
+            raise SettingsError(f"'{self.name}' is a prepared corpus, and {user} needs the text itself.")
         for name, value in self.stored.items():
             wanted = SPECS[name].check(given.get(name, value))
-            # Modes 1 to 4 keep the same lines.
-            if wanted != value and not (name == "train_mode" and 1 <= min(wanted, value) <= max(wanted, value) <= 4):
+            has_same_lines = name == "train_mode" and TRAIN_MODES[wanted].needs == TRAIN_MODES[value].needs
+            if wanted != value and not has_same_lines:
                 flag = f"-{SPECS[name].flag}"
                 raise SettingsError(
-                    f"'{self._path}' was prepared with {flag} {value}. Prepare it again to use {flag} {wanted}."
+                    f"'{self.name}' was prepared with {flag} {value}. Prepare it again to use {flag} {wanted}."
                 )
         return self.stored | dict(given)
 
@@ -215,19 +215,37 @@ class Prepared:
         with framing.as_damage("its index of lines"):
             shards = cut_into_shards(corpus, share.parts, seed=0)
         if len(shards) < share.parts:
-            raise DataError(f"'{self._path}' has too few lines for {share.parts} processes.")
+            raise DataError(f"'{self.name}' has too few lines for {share.parts} processes.")
         size = shards[share.number].nbytes
-        require_memory(size, host_memory_limit(), f"A part of '{self._path}'", "this machine", "Use more hosts.")
+        require_memory(size, host_memory_limit(), f"A part of '{self.name}'", "this machine", "Use more hosts.")
         with framing.as_damage("its index of lines"):
             return shards[share.number].gather(np.empty(size, np.uint8), usable_threads(threads))
 
+    def part(self, share: Share) -> "Prepared":
+        return Prepared(self.name, share)
+
+    def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
+        """Its tokens are rows already, so they suit only a model with the same dictionary."""
+        self.complete({name: getattr(settings, name) for name in _SHAPING_TOKENS})
+        own, corpus = self.read(settings)
+
+        def build(dictionary: Dictionary) -> Corpus:
+            if not own.has_same_symbols(dictionary):
+                raise SettingsError(
+                    f"'{self.name}' was prepared with another dictionary than the model's. Give the text itself."
+                )
+            return corpus
+
+        return Scan(own.symbols, own.counts, np.arange(len(own)) >= own.word_count, own.spelling, build)
+
     @phase("checking the prepared corpus")
-    def read(self, threads: int, share: Share = Share()) -> tuple[Dictionary, Corpus]:  # noqa: B008
+    def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
+        share, threads = self._share, settings.thread
         with self._named_damage():
             dictionary = self._framed.dictionary(self._spelling, self._settings)
             dtypes = (dtype for _, dtype in Extent(0, 0, 0, False, False).arrays())
             corpus = Corpus(*map(self._framed.tensor, Corpus._fields, dtypes))
-            limits = len(dictionary) + self._settings.ngram_rows, _least_items(self._settings)
+            limits = len(dictionary) + self._settings.ngram_rows, self._settings.needs.items
             aligned = len(corpus.weights) in (0, len(corpus.tokens)) and len(corpus.line_weights) in (0, corpus.lines)
             if share.parts > 1 and aligned and corpus.lines > 0:
                 corpus = self._part_of(corpus, share, threads)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.config.objectives import Tool
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.formats import contents, rows
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
@@ -39,7 +40,7 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
         settings.batch_size, len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count
     )
     yield packed_entries(dictionary)
-    for table in model.tables.storage:
+    for table in map(model.tables.padded, [Side.LEFT] if settings.share_emb else Side):
         yield b"[%d,%d](" % (len(table), settings.dim)
         yield from rows.format_bracketed_rows(table, settings.dim, threads)
         yield b")"
@@ -107,8 +108,7 @@ def read(data: np.ndarray, threads: int) -> Contents:
             raise Damaged("what follows its table is cut short or damaged")
         remembered, spelling, history = contents.parse_description(trailer[len(_TRAILER) :])
         stored = remembered | stored
-        if contents.checked_settings(stored).is_fasttext:
+        if contents.checked_settings(stored).traits.tool is not Tool.STARSPACE:
             raise Damaged("its stored settings are damaged")
-    return Contents(
-        stored, Dictionary(symbols, counts, word_count, token_count, spelling), Tables(storage, settings.dim), history
-    )
+    dictionary = Dictionary(symbols, counts, word_count, token_count, spelling)
+    return Contents(stored, dictionary, Tables(storage, settings.dim, Regions.of(dictionary, settings)), history)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import Regions, Tables
 from embedgpu.formats import checksums, contents, framing
 from embedgpu.formats.contents import Contents, Damaged
 
@@ -17,7 +17,7 @@ def encode(
     model: ModelData, threads: int, more: Mapping[str, np.ndarray] = {}, descriptions: Mapping[str, Any] = {}
 ) -> Iterator[Any]:
     """`more` and `descriptions` are tensors and metadata to keep beside the model's."""
-    sides = zip(("lhs", "rhs"), model.tables.storage[:, :, : model.settings.dim], strict=False)
+    sides = zip(("lhs", "rhs"), model.tables.values, strict=False)
     tensors = framing.dictionary_tensors(model.dictionary) | dict(sides) | dict(more)
     description = contents.describe(model.settings.stored(), model.dictionary, model.history)
     return checksums.encode_file({_KIND: description, **descriptions}, tensors, threads)
@@ -30,12 +30,12 @@ def read(data: np.ndarray) -> Contents:
     stored, spelling, history = contents.parse_description(framed.metadata[_KIND])
     dictionary = framed.dictionary(spelling, settings := contents.checked_settings(stored))
     sides = [framed.tensor(name, np.float32, 2) for name in (["lhs"] if settings.share_emb else ["lhs", "rhs"])]
-    outputs = dictionary.word_count * settings.is_unsupervised
-    shape = len(dictionary) + settings.ngram_rows + outputs, settings.dim
+    regions = Regions.of(dictionary, settings)
+    shape = sum(regions), settings.dim
     if any(side.shape != shape for side in sides):
         raise Damaged(f"its table does not have the {shape[0]} rows of {shape[1]} that its settings call for")
     if sides[-1].ctypes.data == sides[0].ctypes.data + (len(sides) - 1) * sides[0].nbytes:
         storage = np.lib.stride_tricks.as_strided(sides[0], (len(sides), *shape), (sides[0].nbytes, *sides[0].strides))
     else:  # Another program has written the file again, in its own order.
         storage = np.stack(sides)
-    return Contents(stored, dictionary, Tables(storage, settings.dim, outputs), history)
+    return Contents(stored, dictionary, Tables(storage, settings.dim, regions), history)

@@ -13,12 +13,12 @@ from embedgpu.compiled.jit import compiled
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import Strings, SymbolTable, gather_strings, pack_strings
-from embedgpu.core.tables import Tables
+from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.system.threads import chunks
+from embedgpu.text.decoding import marked_encoding, utf8_chunks
 from embedgpu.text.diagnose import quote
-from embedgpu.text.source import utf8_chunks
 
 log = logging.getLogger("embedgpu")
 _COMPOSED_AT_ONCE = 1 << 16
@@ -37,7 +37,9 @@ def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> St
 
 def _named_rows(model: ModelData, symbols: Strings, separator: bytes, threads: int) -> Iterator[Any]:
     if not model.settings.maxn:
-        yield from rows.format_named_rows(model.tables.storage[0], model.settings.dim, symbols, separator, threads)
+        yield from rows.format_named_rows(
+            model.tables.padded(Side.LEFT), model.settings.dim, symbols, separator, threads
+        )
         return
     for part in chunks(symbols.size, _COMPOSED_AT_ONCE):
         which = np.arange(part.start, part.stop)
@@ -53,8 +55,8 @@ def encode_tsv(model: ModelData, threads: int) -> Iterator[Any]:
 def encode_vec(model: ModelData, threads: int) -> Iterator[Any]:
     """As fastText does, it leaves out the labels of fastText's models."""
     symbols = _symbols_without(model, b" \t\n", ".vec")
-    if model.settings.is_fasttext:
-        symbols = symbols.take(np.arange(model.dictionary.word_count))
+    if model.settings.traits.outputs:
+        symbols = symbols.take(model.tables.regions.ids("words"))
     yield b"%d %d\n" % (symbols.size, model.settings.dim)
     yield from _named_rows(model, symbols, b" ", threads)
 
@@ -77,10 +79,9 @@ def _find_in_lines(text: np.ndarray, starts: np.ndarray, stops: np.ndarray, byte
 
 
 def _as_utf8(data: np.ndarray) -> np.ndarray:
-    head = data[:3].tobytes()
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return np.frombuffer(bytearray().join(utf8_chunks(io.BytesIO(data.data).read, len(data))), np.uint8)
-    return data[3:] if head == codecs.BOM_UTF8 else data
+    if (encoding := marked_encoding(data[:4].tobytes())) not in (None, "utf-8"):
+        data = np.frombuffer(bytearray().join(utf8_chunks(io.BytesIO(data.data), len(data))), np.uint8)
+    return data[len(codecs.BOM_UTF8) :] if encoding else data
 
 
 def _lines(data: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -117,7 +118,9 @@ def as_contents(symbols: Strings, storage: np.ndarray, name: str, label_prefix: 
     symbols, counts = contents.words_first(symbols, np.ones(symbols.size, np.int64), is_label, storage)
     spelling = contents.starspace_spelling(symbols, empty_tokens=bool((np.diff(symbols.starts) == 0).any()))
     dictionary = Dictionary(symbols, counts, int((~is_label).sum()), symbols.size, spelling)
-    return Contents({"dim": dim}, dictionary, Tables(storage, dim), [])
+    return Contents(
+        {"dim": dim}, dictionary, Tables(storage, dim, Regions(dictionary.word_count, dictionary.label_count)), []
+    )
 
 
 def _check_open_end(last_numbers: list[bytes], name: str) -> None:

@@ -50,12 +50,13 @@ class Inputs:
         settings, dictionary = model.settings, model.dictionary
         if texts is None and labels is None:
             raise DataError("Give texts, labels or both.")
-        if settings.is_fasttext and labels is not None:
+        if settings.traits.outputs and labels is not None:
             raise SettingsError("A fastText model takes no labels in its input.")
         if labels is None and dictionary.spelling.literal and not dictionary.word_count:
             raise DataError("This model was trained on labels alone and knows no text. Query it with labels=[...].")
         several = [texts] if isinstance(texts, str | bytes) else texts
-        self._model, self._as_sentences = model, settings.is_unsupervised or (as_words and settings.is_fasttext)
+        self._model = model
+        self._as_sentences = settings.traits.learns_words or (as_words and settings.traits.is_classifier)
         self._labelled = None if labels is None else LabelledTexts(several, labels, None, dictionary.label_count)
         self._texts = self._labelled.texts if self._labelled else list(column(several, "texts"))
         # A labelDoc file can hold labels among its words, and then `labels` may name those.

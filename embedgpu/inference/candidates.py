@@ -47,7 +47,7 @@ def fingerprints(bags: Bags) -> np.ndarray:
 
 def _hold_rows_below(bags: Bags, stop: int, model: ModelData) -> np.ndarray:
     """fastText's word for the end of a line does not count."""
-    end_row = model.dictionary.end_row if model.settings.is_fasttext else -1
+    end_row = model.dictionary.end_row if model.settings.traits.ends_lines else -1
     passed_over = np.flatnonzero((bags.tokens >= stop) | (bags.tokens == end_row))
     counted_before = bags.spans - np.searchsorted(passed_over, bags.spans)
     return (counted_before[:, 1::2] > counted_before[:, ::2]).any(axis=1)
@@ -81,12 +81,13 @@ def _report(which: np.ndarray, texts: list[Any], problem: str) -> None:
 def _labels_meant(texts: list[Any], bags: Bags, model: ModelData) -> np.ndarray:
     """Each text's row as a label, or -1. Where it is a known word too, the other texts decide which is meant."""
     dictionary, settings, prefix = model.dictionary, model.settings, os.fsencode(model.settings.label)
-    if settings.label_doc or settings.is_unsupervised or not dictionary.label_count:
+    if settings.label_doc or settings.traits.learns_words or not dictionary.label_count:
         return np.full(len(texts), -1)
     rows = np.array([dictionary.find_label(spelled(text), prefix) for text in texts])
     has_word = _hold_rows_below(bags, dictionary.word_count, model)
     if has_word[rows < 0].any():
-        as_text = (rows >= 0) & (has_word | settings.is_fasttext)  # Probabilities and angles cannot be ranked together.
+        # Probabilities and angles cannot be ranked together.
+        as_text = (rows >= 0) & (has_word | settings.traits.is_classifier)
         _report(as_text, texts, "name labels but are read as texts, because others are texts")
         rows[as_text] = -1
     return rows
@@ -112,8 +113,8 @@ class Candidates:
 
     @classmethod
     def labels(cls, model: ModelData) -> "Candidates":
-        words, labels = model.dictionary.word_count, np.arange(model.dictionary.label_count)
-        return cls(Bags.of_rows(words + labels), True, labels)
+        rows = model.tables.regions.ids("labels")
+        return cls(Bags.of_rows(rows), True, np.arange(len(rows)))
 
     @classmethod
     def from_source(cls, source: Source, model: ModelData) -> "Candidates":
@@ -124,10 +125,10 @@ class Candidates:
     def from_list(cls, texts: list[Any], model: ModelData) -> "Candidates":
         """Documents, or the names of labels."""
         bags, kept = _read(LinesInMemory("the candidates", (), map(spelled, texts)), model)
-        if model.settings.is_unsupervised:
+        if model.settings.traits.learns_words:
             bags = bags_of_sentences([one_line(spelled(text)) for text in texts], model)
         rows = _labels_meant(texts, bags, model)
-        if model.settings.is_fasttext and (rows >= 0).any():
+        if model.settings.traits.is_classifier and (rows >= 0).any():
             _report(kept & (rows < 0), texts, "are not labels of the model, and are left out")
             # A probability depends on every label, so all are scored, and those that were not named are withheld.
             labels, places = cls.labels(model), np.full(model.dictionary.label_count, -1)
@@ -141,7 +142,7 @@ class Candidates:
     @classmethod
     def of(cls, model: ModelData, basedoc: FilePath | Iterable[str] | None) -> "Candidates":
         """A basedoc is read as StarSpace reads it, unless the model's labels cannot be written inside a text."""
-        apart = model.dictionary.spelling.literal and model.dictionary.label_count and not model.settings.is_fasttext
+        apart = model.dictionary.spelling.literal and model.dictionary.label_count and not model.settings.traits.outputs
         if basedoc is not None and apart:
             return cls.from_list(listed(basedoc, model), model)
         if isinstance(basedoc, str | os.PathLike):

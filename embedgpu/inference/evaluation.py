@@ -17,6 +17,7 @@ from embedgpu.core.exclusions import Owned, Withheld
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.inference.candidates import Candidates, fingerprints
+from embedgpu.inference.embedder import Embedder
 from embedgpu.inference.metrics import Metrics, TopCounts
 from embedgpu.inference.prediction_file import prediction_text
 from embedgpu.inference.probabilities import ranker_of
@@ -39,25 +40,25 @@ class Request(NamedTuple):
 
 
 def require_testable(settings: Settings, filtered: bool = False) -> None:
-    if settings.is_unsupervised:
+    if settings.traits.learns_words:
         raise SettingsError(f"A {settings.objective} model has no labels to test. Only supervised models have.")
-    if settings.train_mode == 5:
+    if not settings.mode.has_pairs:
         raise SettingsError("Test is undefined in trainMode 5, which has no answers. Give another -trainMode.")
-    if filtered and settings.train_mode not in (0, 4):
+    if filtered and not settings.mode.has_fixed_input:
         raise SettingsError(
             "Filtering by known answers needs a fixed input, as in trainMode 0 or 4. Try -excludeInput 1."
         )
 
 
 def _known_answers(
-    inputs: Bags, known: Sequence[Corpus], mode: int, candidates: Candidates
+    inputs: Bags, known: Sequence[Corpus], settings: Settings, candidates: Candidates
 ) -> tuple[np.ndarray, Owned]:
     """A number for each input, which equal inputs share, and the answers that the corpora give to each number."""
     distinct, groups = np.unique(fingerprints(inputs), return_inverse=True)
     owners, keys = [], []
     for corpus in known:
-        left, right = one_pair_per_line(corpus, mode, 0)
-        answers, prints = candidates.items(corpus, right if mode == 4 else None), fingerprints(left)
+        left, right = one_pair_per_line(corpus, settings.train_mode, 0)
+        answers, prints = candidates.items(corpus, None if settings.mode.words_are_input else right), fingerprints(left)
         group_of_line = np.searchsorted(distinct, prints).clip(max=len(distinct) - 1)
         is_asked = (distinct[group_of_line] == prints)[answers.owners]
         owners.append(group_of_line[answers.owners[is_asked]])
@@ -74,12 +75,12 @@ class _Passes(NamedTuple):
 
     @classmethod
     def of(
-        cls, mode: int, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
+        cls, settings: Settings, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
     ) -> "_Passes":
         lines, kinds = corpus.lines, candidates.kinds
         groups, known = np.zeros(lines, np.int64), None
         if request.known:
-            groups, known = _known_answers(inputs, [corpus, *request.known], mode, candidates)
+            groups, known = _known_answers(inputs, [corpus, *request.known], settings, candidates)
         filtered, own_answers = kinds.withheld(groups, known), Owned(np.arange(lines), candidates.keys(answers))
 
         def also_without(owned: Owned) -> Withheld:
@@ -104,8 +105,8 @@ def evaluate_pairs(
     model: ModelData, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
 ) -> tuple[Metrics, np.ndarray]:
     """The metrics and the ranks, for one given pair of each line. An answer does not compete with itself."""
-    mode, k = model.settings.train_mode, request.k
-    passes = _Passes.of(mode, corpus, inputs, answers, candidates, request)
+    settings, k = model.settings, request.k
+    passes = _Passes.of(settings, corpus, inputs, answers, candidates, request)
     better, tied = np.zeros((2, corpus.lines), np.int64)
     written = 0  # Examples. The CPU may take over from a failing GPU, and a pipe cannot take them back.
 
@@ -119,9 +120,10 @@ def evaluate_pairs(
     @phase("ranking")
     def rank(backend: Backend, file: IO[bytes] | None) -> dict[str, Any]:
         nonlocal written
-        ranker, top_k = ranker_of(backend, model, candidates.bags, candidates.are_labels, as_probabilities=False), {}
+        ranker = ranker_of(Embedder(backend, model), candidates.bags, candidates.are_labels, as_probabilities=False)
+        top_k = {}
         if request.top_k_metrics:
-            truth = candidates.items(corpus, answers if mode else None).distinct()
+            truth = candidates.items(corpus, None if settings.mode.words_are_input else answers).distinct()
             top_k = _top_k_metrics(model, ranker, inputs, candidates, truth, passes.top_k, k)
         if not file or passes.listing is not passes.ranks:
             deque(batches(ranker, 0, passes.ranks), maxlen=0)

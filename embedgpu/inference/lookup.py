@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.backends.base import Backend
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
+from embedgpu.core.tables import Side
 from embedgpu.errors import DataError
 from embedgpu.inference.batches import stretches, text_sizes
+from embedgpu.inference.embedder import Embedder, finite
 from embedgpu.inference.queries import Lines, bags_of_words, tokenize_lines
-from embedgpu.inference.ranking import Ranker, finite
+from embedgpu.inference.ranking import Ranker
 from embedgpu.text.assemble import NGRAM_MULTIPLIER
 from embedgpu.text.cells import spelled
 from embedgpu.text.diagnose import quote
@@ -24,10 +25,6 @@ from embedgpu.text.scan import LINE_END, NOT_IN_NGRAMS
 log = logging.getLogger("embedgpu")
 Scored = list[tuple[int, float]]
 _WORD_START = "\u2581".encode()  # How SentencePiece marks the first piece of a word.
-
-
-def vectors_of(backend: Backend, model: ModelData, bags: Bags, side: int = 0) -> np.ndarray:
-    return finite(backend.to_host(backend.project(model.tables.storage[side], bags, model.settings)))
 
 
 def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
@@ -49,7 +46,7 @@ def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
         rows = _own_rows(names := list(map(spelled, words[part])), model)
         out[part][rows >= 0] = model.symbol_vectors(rows[rows >= 0])
         others = bags_of_words([one_line(names[place]) for place in np.flatnonzero(rows < 0).tolist()], model)
-        out[part][rows < 0] = model.sums(others, length_power=float(model.settings.is_fasttext))
+        out[part][rows < 0] = model.sums(others, length_power=float(model.settings.traits.averages_subwords))
         finite(out[part])
     return out
 
@@ -64,9 +61,10 @@ def best_candidates(ranker: Ranker, queries: Bags, k: int) -> Iterator[Scored]:
 class Neighbours:
     """Searches all symbols by their left-hand rows; earlier symbols first among equals."""
 
-    def __init__(self, backend: Backend, model: ModelData) -> None:
-        self._last = len(model.dictionary) - 1
-        self._ranker = Ranker(backend, model.by_angle(), model.symbol_bags(np.arange(self._last, -1, -1)), side=0)
+    def __init__(self, embedder: Embedder) -> None:
+        self._last = len(embedder.model.dictionary) - 1
+        symbols = embedder.model.symbol_bags(np.arange(self._last, -1, -1))
+        self._ranker = Ranker(embedder.by_angle(), symbols, Side.LEFT)
 
     def of(self, queries: Bags, k: int) -> Iterator[Scored]:
         found = best_candidates(self._ranker, queries, k)

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from embedgpu.backends.base import Backend, Ranking
+from embedgpu.backends.base import Ranking
 from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Exclusions
-from embedgpu.core.model_data import ModelData
-from embedgpu.inference.ranking import Ranker, finite
+from embedgpu.core.tables import Side
+from embedgpu.inference.embedder import Embedder
+from embedgpu.inference.ranking import Ranker
 from embedgpu.system.threads import chunks
 
 _OFFSET = 1e-5  # fastText adds this to every probability.
@@ -52,9 +53,9 @@ def _huffman_merges(counts: np.ndarray) -> list[tuple[int, int]]:
 class LabelRanker(Ranker):
     """Ranks a supervised model's labels. With `as_probabilities`, the listed scores are probabilities."""
 
-    def __init__(self, backend: Backend, model: ModelData, labels: Bags, as_probabilities: bool) -> None:
-        super().__init__(backend, model, labels)
-        self._labels, self._as_probabilities = model.output_rows()[1], as_probabilities
+    def __init__(self, embedder: Embedder, labels: Bags, as_probabilities: bool) -> None:
+        super().__init__(embedder, labels)
+        self._labels, self._as_probabilities = self._model.output_rows()[1], as_probabilities
 
     def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
         ranking = super()._rank_batch(queries, answers, k, excluded)
@@ -62,21 +63,18 @@ class LabelRanker(Ranker):
         if not self._as_probabilities:
             return ranking
         if self._model.settings.loss == "softmax":
-            chances = np.exp(ranking.top_scores - _log_masses(self._inputs(queries), self._labels)[:, None])
+            chances = np.exp(ranking.top_scores - _log_masses(self._embedder.vectors(queries), self._labels)[:, None])
         else:
             chances = _tabled_sigmoid(ranking.top_scores)
         return ranking._replace(top_scores=(chances + _OFFSET).astype(np.float32))
-
-    def _inputs(self, queries: Bags) -> np.ndarray:
-        return finite(self._backend.to_host(self._project(queries, 0)))
 
 
 class TreeRanker(LabelRanker):
     """For hierarchical softmax, where a label's probability is a product along its path. It scores on the host."""
 
-    def __init__(self, backend: Backend, model: ModelData, labels: Bags, as_probabilities: bool) -> None:
-        super().__init__(backend, model, labels, as_probabilities)
-        self._merges = _huffman_merges(model.dictionary.counts[model.dictionary.word_count :])
+    def __init__(self, embedder: Embedder, labels: Bags, as_probabilities: bool) -> None:
+        super().__init__(embedder, labels, as_probabilities)
+        self._merges = _huffman_merges(self._model.dictionary.counts[self._model.tables.regions.span("labels")])
 
     def _batch_size(self, k: int) -> int:
         return 4 * _SCORES_AT_ONCE // self._size
@@ -90,7 +88,7 @@ class TreeRanker(LabelRanker):
         return nodes[: self._size].T
 
     def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
-        chances, places = self._chances(self._inputs(queries)), np.arange(queries.size)
+        chances, places = self._chances(self._embedder.vectors(queries)), np.arange(queries.size)
         labels = answers.tokens[answers.spans[:, 0]] - self._model.dictionary.word_count if answers else 0
         own = chances[places, labels][:, None]
         chances[np.repeat(places, np.diff(excluded.starts)), excluded.ids] = -np.inf
@@ -105,14 +103,10 @@ class TreeRanker(LabelRanker):
 
 
 def ranker_of(
-    backend: Backend,
-    model: ModelData,
-    candidates: Bags,
-    are_outputs: bool,
-    side: int = -1,
-    as_probabilities: bool = True,
+    embedder: Embedder, candidates: Bags, are_outputs: bool, side: Side = Side.RIGHT, as_probabilities: bool = True
 ) -> Ranker:
     """`are_outputs` says that the candidates are all the labels. A fastText model compares anything else by angle."""
-    if not (are_outputs and model.settings.objective == "supervised"):
-        return Ranker(backend, model.by_angle(), candidates, side)
-    return (TreeRanker if model.settings.loss == "hs" else LabelRanker)(backend, model, candidates, as_probabilities)
+    settings = embedder.model.settings
+    if not (are_outputs and settings.traits.is_classifier):
+        return Ranker(embedder.by_angle(), candidates, side)
+    return (TreeRanker if settings.loss == "hs" else LabelRanker)(embedder, candidates, as_probabilities)

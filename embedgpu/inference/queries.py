@@ -36,7 +36,7 @@ def read_lines(source: Source, model: ModelData, interactive: bool = True) -> It
     for block in source.blocks(cr_ends_line=not keep_cr, interactive=interactive):
         text = joined(block)
         texts = (text if keep_cr else text.replace(b"\r\n", b"\n")).split(b"\n")[:-1]
-        if codecs.BOM_UTF8 in text and not model.settings.is_fasttext:
+        if codecs.BOM_UTF8 in text and not model.settings.traits.ends_lines:
             texts = [line.removeprefix(codecs.BOM_UTF8) for line in texts]
         yield Lines(texts, source.name, number)
         number += len(texts)
@@ -70,14 +70,14 @@ def _with_optional_weights(
 
 def bags_of(lines: Lines, model: ModelData, optional_weights: bool = False, **changes: Any) -> Bags:
     """One bag for each line. An empty line gives an empty bag, or to fastText's classifier the end of a line."""
-    if model.settings.is_unsupervised:
+    if model.settings.traits.learns_words:
         return bags_of_sentences(lines.texts, model)
     text, plan = tokenize_lines(lines, model, **changes)
     has_unknown_words = (plan.rows < 0).any() and not model.has_subwords
-    if optional_weights and has_unknown_words and not (model.settings.use_weight or model.settings.is_fasttext):
+    if optional_weights and has_unknown_words and not (model.settings.use_weight or model.settings.traits.ends_lines):
         text, plan = _with_optional_weights(lines, model, text, plan.rows)
     bags = Bags.of_corpus(build_corpus(text, plan, 1).corpus)
-    if not model.settings.is_fasttext:
+    if not model.settings.traits.ends_lines:
         bags.spans[[not line for line in lines.texts]] = 0
     return bags
 
@@ -110,7 +110,7 @@ def _bags_of_whole_words(words: list[bytes], model: ModelData) -> Bags:
 
 def bags_of_words(words: list[bytes], model: ModelData) -> Bags:
     """One bag for each word: its own row and its subwords' rows."""
-    if model.settings.is_fasttext and not model.dictionary.spelling.tokenizer:
+    if model.settings.traits.ends_lines and not model.dictionary.spelling.tokenizer:
         return _bags_of_whole_words(words, model)
     text, plan = tokenize_lines(Lines(words, "the words", 1), model, end_token=False, obeys_end_token=False)
     return Bags.of_corpus(build_corpus(text, plan._replace(grouping=plan.grouping._replace(ngrams=1)), 1).corpus)

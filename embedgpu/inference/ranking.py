@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embedgpu.backends.base import Backend, Ranking, Vectors
+from embedgpu.backends.base import Ranking
 from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Exclusions, Withheld
 from embedgpu.core.model_data import ModelData
-from embedgpu.errors import ModelFileError
+from embedgpu.core.tables import Side
+from embedgpu.inference.embedder import Embedder, finite
 from embedgpu.system.threads import usable_threads
 
 _FLOATS_PER_BATCH = 1 << 24
@@ -24,19 +25,13 @@ def cpu_seconds(model: ModelData, queries: int, candidates: int, features: int) 
     return seconds / usable_threads(model.settings.thread)
 
 
-def finite(values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise ModelFileError("A result is NaN or infinite: the model's table is damaged, or a weight is too large.")
-    return values
-
-
 class Ranker:
     """Candidates, projected once."""
 
-    def __init__(self, backend: Backend, model: ModelData, candidates: Bags, side: int = -1) -> None:
-        """`side` is the table that the candidates are projected with: 0 left, -1 right."""
-        self._backend, self._model, self._size = backend, model, candidates.size
-        self._candidates = self._project(candidates, side)
+    def __init__(self, embedder: Embedder, candidates: Bags, side: Side = Side.RIGHT) -> None:
+        """`side` is that of the candidates."""
+        self._embedder, self._model, self._size = embedder, embedder.model, candidates.size
+        self._candidates = embedder.project(candidates, side)
 
     def rank(
         self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | Withheld | None = None
@@ -59,9 +54,6 @@ class Ranker:
         return _FLOATS_PER_BATCH // (self._model.settings.dim + FLOATS_PER_PLACE * k)
 
     def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
-        left = self._project(queries, 0)
-        right = left if answers is None else self._project(answers, -1)
-        return self._backend.rank(left, right, self._candidates, excluded, k)
-
-    def _project(self, bags: Bags, side: int) -> Vectors:
-        return self._backend.project(self._model.tables.storage[side], bags, self._model.settings)
+        left = self._embedder.project(queries)
+        right = left if answers is None else self._embedder.project(answers, Side.RIGHT)
+        return self._embedder.backend.rank(left, right, self._candidates, excluded, k)

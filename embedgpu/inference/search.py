@@ -8,13 +8,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from embedgpu.backends.base import Backend
-from embedgpu.backends.choice import Backends
 from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Owned, Withheld
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Side
 from embedgpu.inference.batches import Batch, Inputs
 from embedgpu.inference.candidates import Candidates, are_known
+from embedgpu.inference.embedder import Embedder, Embedders
 from embedgpu.inference.metrics import Label
 from embedgpu.inference.probabilities import ranker_of
 from embedgpu.inference.ranking import FLOATS_PER_PLACE, Ranker, cpu_seconds
@@ -38,11 +38,11 @@ class Index:
     """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one."""
 
     def __init__(
-        self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label], side: int = -1
+        self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label], side: Side = Side.RIGHT
     ) -> None:
         """`name_of` takes a candidate's index."""
         self._model, self._candidates, self._name_of, self._side = model, candidates, name_of, side
-        self._are_outputs = candidates.are_labels and side == -1
+        self._are_outputs = candidates.are_labels and side is Side.RIGHT
         self._not_offered = np.flatnonzero(candidates.indices < 0)
         self._rankers: dict[str, Ranker] = {}
         self._lock = threading.Lock()
@@ -56,13 +56,13 @@ class Index:
     def __reduce__(self) -> NoReturn:
         raise TypeError("An Index cannot be pickled. Keep the model and the documents, and call Model.index again.")
 
-    def _ranker(self, backend: Backend) -> Ranker:
+    def _ranker(self, embedder: Embedder) -> Ranker:
         with self._lock:
-            if backend.name not in self._rankers:
-                self._rankers[backend.name] = ranker_of(
-                    backend, self._model, self._candidates.bags, self._are_outputs, self._side
+            if embedder.backend.name not in self._rankers:
+                self._rankers[embedder.backend.name] = ranker_of(
+                    embedder, self._candidates.bags, self._are_outputs, self._side
                 )
-            return self._rankers[backend.name]
+            return self._rankers[embedder.backend.name]
 
     def _own_parts(self, batch: Batch) -> Owned:
         """Each input's symbols, or among documents the whole input and each of its labels or documents."""
@@ -85,22 +85,24 @@ class Index:
         return candidates.kinds.withheld(np.zeros(batch.bags.size, np.int64), for_all, own)
 
     def _search(
-        self, backends: Backends, device: str | None, inputs: Inputs, k: int, exclude_input: bool
+        self, embedders: Embedders, device: str | None, inputs: Inputs, k: int, exclude_input: bool
     ) -> Predictions:
-        shape, device = (len(inputs), min(k, len(self))), backends.resolve(device)
+        shape, device = (len(inputs), min(k, len(self))), embedders.resolve(device)
         scores, known = np.full(shape, np.nan, np.float32), np.zeros(len(inputs), bool)
         out = Predictions(np.full(shape, None, object), scores, np.full(shape, -1, np.int64), known)
         for batch in inputs.batches(FLOATS_PER_PLACE * shape[1]):
             seconds = cpu_seconds(self._model, batch.bags.size, self._candidates.size, len(batch.bags.tokens))
             fill = functools.partial(self._fill, batch, self._withheld(batch, exclude_input), out)
-            backends.run(device, seconds / batch.share, fill)
+            embedders.run(device, seconds / batch.share, fill)
         return out
 
-    def _fill(self, batch: Batch, withheld: Withheld | None, out: Predictions, backend: Backend) -> None:
-        ranking = self._ranker(backend).rank(batch.bags, None, out.indices.shape[1], withheld)
+    def _fill(self, batch: Batch, withheld: Withheld | None, out: Predictions, embedder: Embedder) -> None:
+        ranking = self._ranker(embedder).rank(batch.bags, None, out.indices.shape[1], withheld)
         out.known[batch.rows] = known = are_known(batch.bags, self._model)
         # From the end of the line alone, fastText predicts what is usual.
-        found = (known | (self._model.settings.is_fasttext and self._are_outputs))[:, None] & (ranking.top_ids >= 0)
+        found = (known | (self._model.settings.traits.is_classifier and self._are_outputs))[:, None] & (
+            ranking.top_ids >= 0
+        )
         indices = self._candidates.indices[ranking.top_ids[found]]
         distinct, which = np.unique(indices, return_inverse=True)
         out.labels[batch.rows][found] = np.array([self._name_of(index) for index in distinct.tolist()], object)[which]

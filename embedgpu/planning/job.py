@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embedgpu.config.objectives import NEGATIVE_SAMPLING
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
@@ -16,7 +17,7 @@ from embedgpu.core.shards import cut_into_shards
 from embedgpu.errors import DataError
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile, sample_profile
-from embedgpu.planning.sampling import INDEX_STEP, OBJECTIVES, Census, Sampler, count_negatives
+from embedgpu.planning.sampling import INDEX_STEP, Census, Sampler, count_negatives
 from embedgpu.planning.width import safe_width
 from embedgpu.system.threads import usable_threads
 
@@ -31,8 +32,6 @@ SCORE_BUDGET = 2.0
 FEWEST_REMEMBERED = 16  # The writes in a row's running mean, besides twice those in flight.
 SMALLEST_TILE, LARGEST_TILE = 8, 32
 _FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
-LOSSES = ("hinge", "softmax", "ns", "ova")
-HINGE, SOFTMAX, NEGATIVE_SAMPLING, ONE_VS_ALL = range(4)
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
 ADAGRAD_EPSILON = 1e-6
 SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
@@ -74,8 +73,8 @@ class Rule(NamedTuple):
             dim=settings.dim,
             cosine=settings.cosine,
             length_power=np.float32(settings.p),
-            objective=OBJECTIVES.index(settings.objective),
-            loss=LOSSES.index(settings.loss),
+            objective=settings.traits.code,
+            loss=settings.training_loss.code,
             negatives_per_answer=np.float32(settings.neg_search_limit),
             repeats=np.float32(job.repeats),
             margin=np.float32(settings.margin),
@@ -131,7 +130,8 @@ class Job:
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
         batch, width = min(self.settings.batch_size, self.census.examples), self.safe_width
-        if self.settings.loss == "ns":  # An example with several answers may push each shared negative several times.
+        if self.settings.training_loss.code == NEGATIVE_SAMPLING:
+            # An example with several answers may push each shared negative several times.
             pushes = self.profile.rhs_size * self.settings.neg_search_limit / self.negatives
             preferred = min(preferred, int(LARGEST_TILE / max(1, pushes)))
         affordable = max(SMALLEST_TILE, min(preferred, width // _FEWEST_TILES_IN_FLIGHT))
@@ -157,7 +157,7 @@ class Job:
         """
         settings, profile = self.settings, self.profile
         stale = 0 if self.serial else stale + max(0, tile_size - settings.batch_size)
-        if settings.is_fasttext:
+        if settings.traits.measures_steps:
             return self.writes(tile_size) * stale
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
         heat = profile.frequency if settings.adagrad else profile.heat
@@ -166,14 +166,15 @@ class Job:
     @property
     def cure_for_scratch(self) -> str:
         """What to tell a user whose tiles do not fit in memory."""
-        if self.settings.scores_every_output:
+        if self.settings.training_loss.scores_every_output:
             return "Use -loss ns, or lower -dim."
-        return "Lower -neg or -dim." if self.settings.is_fasttext else "Lower -negSearchLimit, -batchSize or -dim."
+        batch = ", -batchSize" if self.settings.batch_size > 1 else ""
+        return f"Lower {self.settings.flag_of('neg_search_limit')}{batch} or -dim."
 
     def floats_per_example(self, tile_size: int) -> float:
         """Multiply-adds on rows in memory, the main cost of an example; those on a tile's vectors count less."""
         profile, negatives = self.profile, self.negatives
-        per_negative = 1 if self.settings.scores_every_output else 0.2 if self.settings.loss == "hinge" else 0.5
+        per_negative = self.settings.training_loss.cost_per_negative
         rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
         return (self.settings.dim + 32) * (2 * rows + negatives * per_negative + 4)
 

@@ -33,13 +33,14 @@ class Lexicon(NamedTuple):
         if settings.maxn and settings.has_word_examples:
             starts, rows = model.symbol_lists(np.arange(words))
             lexicon = lexicon._replace(subword_starts=starts, subwords=rows, expanded=words)
-        if not isinstance(settings, FastTextSettings):
+        if not settings.traits.outputs:
             return lexicon
-        first, stop = (0, words) if settings.is_unsupervised else (words, len(dictionary))
-        counts = np.maximum(1, dictionary.counts[first:stop])
-        if settings.is_unsupervised:
+        outputs = model.tables.regions.span(settings.traits.outputs)
+        counts = np.maximum(1, dictionary.counts[outputs])
+        if settings.traits.learns_words:
+            assert isinstance(settings, FastTextSettings)
             ratios = settings.t * dictionary.token_count / counts
             chances = 1 - np.minimum(1, np.sqrt(ratios) + ratios)
             lexicon = lexicon._replace(discards=(chances * (2**32 - 1)).astype(np.uint32))
         noise = offsets_of((np.sqrt(counts) * _NOISE_PRECISION).astype(np.int64))
-        return lexicon._replace(noise=noise, first_output=first, outputs=stop - first)
+        return lexicon._replace(noise=noise, first_output=outputs.start, outputs=len(counts))

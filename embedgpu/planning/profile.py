@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embedgpu.config.objectives import CBOW, SKIPGRAM, SUPERVISED
 from embedgpu.config.settings import Settings
 from embedgpu.core.lists import Lists, expand_ranges
-from embedgpu.planning.sampling import CBOW, SKIPGRAM, SUPERVISED, Draws, Sampler, draw_tile
+from embedgpu.planning.sampling import Draws, Sampler, draw_tile
 
 _TILE = 32
 _TILES = 128
@@ -68,7 +69,7 @@ def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int
         forces /= (stops - starts)[np.searchsorted(np.cumsum(stops - starts), every * np.arange(len(rows)), "right")]
     if sampler.objective >= SKIPGRAM and (role == 0) == (sampler.objective == CBOW):  # A context.
         shares *= np.where(positions < 0, 1, 1 - lexicon.discards[rows] / 2**32)
-    if lexicon.expanded and (role == 0 or not settings.is_fasttext):
+    if lexicon.expanded and (role == 0 or not settings.traits.outputs):
         words = rows < lexicon.expanded
         subwords, lengths = Lists(lexicon.subword_starts, lexicon.subwords).joined(rows[words])
         rows = np.append(rows[~words], subwords)
@@ -86,7 +87,7 @@ def _noise(sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
 
 def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Profile:
     corpus, spans = sampler.corpus, _draw_spans(sampler)
-    examples = _TILES * _TILE if settings.is_unsupervised else max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
+    examples = _TILES * _TILE if settings.traits.learns_words else max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
     rows, shares, heats, sizes = [], [], [], []
     for role, dropout in enumerate((settings.dropout_lhs, settings.dropout_rhs, settings.dropout_rhs)):
         features = _features(sampler, settings, spans[:, role], role)
@@ -95,7 +96,7 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
         heats.append(shares[-1] * features.forces)
         sizes.append(float(shares[-1].sum()))
     outputs, chances = _noise(sampler)
-    if settings.is_fasttext:  # Its negatives are known exactly. Their pushes balance the pulls on the answers.
+    if settings.traits.outputs:  # Its negatives are known exactly. Their pushes balance the pulls on the answers.
         rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
         shares[1] *= not sampler.every_output  # An answer is then one of the negatives.
     distinct, which = np.unique(np.concatenate(rows), return_inverse=True)

@@ -1,4 +1,4 @@
-"""Drawing pairs and negatives as spans of the token array. Only this file knows the train modes.
+"""Drawing pairs and negatives as spans of the token array. Only this file knows how each train mode draws.
 
 `cuda_kernels/sampler.cuh` is its twin and makes the same draws. Training is a numbered sequence of tiles.
 A tile has `tile_size` pairs that share `negatives` negatives, and its number and the seed decide all of them.
@@ -13,6 +13,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.random import below, draw, feature_bits, shuffled
+from embedgpu.config.objectives import SKIPGRAM, STARSPACE
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.lists import offsets_of
@@ -20,10 +21,7 @@ from embedgpu.planning.lexicon import Lexicon
 from embedgpu.system.threads import chunks
 
 INDEX_STEP = 16  # Word examples between entries of `Sampler.word_index`.
-_ORDER, _EXAMPLES, _NEGATIVES, _ROTATION = range(4)
-OBJECTIVES = ("starspace", "supervised", "skipgram", "cbow")
-STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
-_SHARED_NEGATIVES = 16  # At least this many stand in for the negatives that fastText draws for a tile's answers.
+_ORDER, _EXAMPLES, _NEGATIVE_DRAWS, _ROTATION = range(4)
 _PREFETCHED_TOKENS = 128
 _NO_SPANS = (0, 0, 0, 0)
 Spans = tuple[int, int, int, int]
@@ -44,7 +42,7 @@ class Census(NamedTuple):
     def of(cls, corpora: Iterable[Corpus], settings: Settings) -> "Census":
         pairs = words = word_batches = 0
         for corpus in corpora:
-            pairs += 0 if settings.train_mode == 5 else corpus.lines
+            pairs += corpus.lines * settings.mode.has_pairs
             for part in chunks(corpus.lines if settings.has_word_examples else 0, 1 << 20):
                 counts = words_per_line(
                     corpus.line_starts[part.start : part.stop + 1] - corpus.line_starts[0], corpus.bag_starts, settings
@@ -63,11 +61,11 @@ class Census(NamedTuple):
 
 def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
-    if not settings.is_fasttext:
+    if not settings.traits.outputs:
         return min(settings.neg_search_limit, examples)
-    if settings.scores_every_output:
+    if settings.training_loss.scores_every_output:
         return lexicon.outputs
-    return max(settings.neg_search_limit, _SHARED_NEGATIVES * (2 if settings.objective == "skipgram" else 1))
+    return max(settings.neg_search_limit, settings.traits.fewest_negatives)
 
 
 class Sampler(NamedTuple):
@@ -97,7 +95,7 @@ class Sampler(NamedTuple):
         lexicon = lexicon or Lexicon.none()
         word_starts = offsets_of(words_per_line(corpus.line_starts, corpus.bag_starts, settings))
         entries_before = -(-word_starts // INDEX_STEP)
-        pairs, words = 0 if settings.train_mode == 5 else corpus.lines, int(word_starts[-1])
+        pairs, words = corpus.lines * settings.mode.has_pairs, int(word_starts[-1])
         return cls(
             corpus=corpus,
             lexicon=lexicon,
@@ -106,9 +104,9 @@ class Sampler(NamedTuple):
             pairs=pairs,
             words=words,
             mode=settings.train_mode,
-            objective=OBJECTIVES.index(settings.objective),
-            every_output=settings.scores_every_output,
-            every_label=settings.loss == "ova",
+            objective=settings.traits.code,
+            every_output=settings.training_loss.scores_every_output,
+            every_label=settings.training_loss.takes_every_label,
             label_doc=settings.label_doc,
             window=settings.ws,
             word_weight=np.float32(settings.word_weight if pairs else 1),
@@ -277,7 +275,7 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     of_words = (place + 1) * sampler.pair_tiles // tiles == pairs_before
     place = place - pairs_before if of_words else pairs_before
     key = draw(draw(sampler.seed, epoch), int(of_words))
-    order, examples, negatives = draw(key, _ORDER), draw(key, _EXAMPLES), draw(key, _NEGATIVES)
+    order, examples, negatives = draw(key, _ORDER), draw(key, _EXAMPLES), draw(key, _NEGATIVE_DRAWS)
 
     # Lines, then their bags, then spans: each stage's cache misses overlap.
     count = sampler.words if of_words else sampler.pairs

@@ -21,7 +21,7 @@ _GROWTH = 4  # From one stage to the next.
 
 def safe_width(settings: Settings, examples: int, spacing: float) -> int:
     """In examples. fastText's runs are never sparse: with no cap on lengths, a few hot rows can spoil one."""
-    is_sparse = spacing >= SPARSE_SPACING and not settings.is_fasttext
+    is_sparse = spacing >= SPARSE_SPACING and settings.traits.caps_rows
     rounds = SPARSE_ROUNDS if is_sparse else COSINE_ROUNDS if settings.cosine else ROUNDS
     return max(1, min(examples * settings.epoch // rounds, examples // ROUNDS_PER_EPOCH))
 
@@ -37,7 +37,7 @@ def stage_at(settings: Settings, tile: int, most_tiles: int) -> Stage:
     Those steps then see one another. Adagrad's first step on a row is a whole one, however small the gradient.
     fastText starts out wrong about every negative alike, and caps no length. Other runs start at their full width.
     """
-    width = 1 if (settings.adagrad or settings.is_fasttext) and not settings.cosine else most_tiles
+    width = 1 if (settings.adagrad or not settings.traits.caps_rows) and not settings.cosine else most_tiles
     while width < most_tiles:
         if tile < (stop := LEAD * _GROWTH * width):
             return Stage(width, stop)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.compiled.jit import compiled, helper, inlined
+from embedgpu.config.objectives import Needs
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
@@ -24,7 +25,8 @@ class Grouping(NamedTuple):
     """How tokens form bags, and which lines are usable."""
 
     kind: int
-    mode: int
+    needs: Needs
+    has_words_bag: bool  # In labelDoc, the first document fills the bag of words. Otherwise that stays empty.
     word_count: int
     symbol_count: int
     ngrams: int
@@ -36,11 +38,12 @@ class Grouping(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Grouping":
         kind = FREE_TEXT if free_text else LABEL_DOC if settings.label_doc else FAST_TEXT
+        needs = Needs(words=False, items=0) if free_text else settings.needs
         sizes = dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket
-        has_end = settings.is_fasttext and dictionary.end_row >= 0
+        has_end = settings.traits.ends_lines and dictionary.end_row >= 0
         end_row = dictionary.end_row if has_end else _NO_TOKEN
-        unhashes = settings.is_fasttext and settings.ngrams > 1
-        return cls(kind, settings.train_mode, *sizes, end_row=end_row, unhashes_labels=unhashes)
+        unhashes = settings.traits.ends_lines and settings.ngrams > 1
+        return cls(kind, needs, settings.mode.words_are_input, *sizes, end_row=end_row, unhashes_labels=unhashes)
 
 
 class Subwords(NamedTuple):
@@ -83,16 +86,10 @@ def _append_ngrams(hashes: np.ndarray, start: int, stop: int, grouping: Grouping
 
 
 @inlined
-def _verdict(grouping: Grouping, words: int, items: int) -> int:
-    if grouping.kind == FREE_TEXT:
-        return USABLE
-    if grouping.mode == 5:
-        return USABLE if (items if grouping.kind == LABEL_DOC else words) else NO_WORD
-    if items == 0:
-        return NO_ITEM
-    if grouping.mode == 0:
-        return USABLE if words else NO_WORD
-    return USABLE if items > 1 else ONE_ITEM
+def _verdict(needs: Needs, words: int, items: int) -> int:
+    if items < needs.items:
+        return ONE_ITEM if items else NO_ITEM
+    return NO_WORD if needs.words and not words else USABLE
 
 
 @compiled
@@ -106,7 +103,7 @@ def _assemble(
     out.bag_starts[0] = out.line_starts[0] = 0
     for line in range(len(verdicts)):
         first_bag, line_weight, blank, finite = bags, np.float32(1), True, True
-        if grouping.kind == LABEL_DOC and grouping.mode != 0:
+        if grouping.kind == LABEL_DOC and not grouping.has_words_bag:
             bags += 1
             out.bag_starts[bags] = size
         separator = FIELD_END
@@ -146,7 +143,7 @@ def _assemble(
             separator = ids[entry]
             entry += 1
         words = out.bag_starts[first_bag + 1] - out.bag_starts[first_bag]
-        verdict = _verdict(grouping, words, bags - first_bag - 1) if finite else OVERFLOW
+        verdict = _verdict(grouping.needs, words, bags - first_bag - 1) if finite else OVERFLOW
         verdicts[line] = BLANK if blank else verdict
         if verdict == USABLE:
             if len(out.line_weights):

@@ -42,10 +42,10 @@ class Plan(NamedTuple):
     ) -> "Plan":  # fmt: skip
         """A window counts words, so training data with word examples leaves character n-grams to the step."""
         subwords, splitting = Lists.none(), Splitting.of(settings, dictionary.spelling, free_text)
-        if settings.is_fasttext:
+        if settings.traits.ends_lines:
             rows = _without_idle_labels(seen, rows, dictionary.word_count, splitting)
         if settings.maxn and (queries or not settings.has_word_examples):
-            is_word = rows != IGNORED_LABEL if settings.is_fasttext else are_words(seen.strings, splitting)
+            is_word = rows != IGNORED_LABEL if settings.traits.ends_lines else are_words(seen.strings, splitting)
             # With a negative -maxn, fastText gives a line the character n-grams of its unknown words only.
             is_word &= rows < (dictionary.word_count if settings.maxn > 0 else 0)
             subwords = ngram_rows(seen.strings, is_word, settings, len(dictionary))

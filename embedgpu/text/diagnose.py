@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import Settings
 from embedgpu.core.symbols import END_TOKEN
 from embedgpu.text.assemble import BLANK, NO_ITEM, NO_WORD, ONE_ITEM, USABLE
@@ -55,7 +56,7 @@ def _how_it_was_saved(head: bytes, settings: Settings) -> str:
             "convert them with tr '\\r' '\\n'."
         )
     quoted_label = rb'(?m)^(?:\xef\xbb\xbf)?"(?:%s|.*[ \t"]%s\S*"\r?$)' % (prefix, prefix)
-    if prefix and not (settings.label_doc or settings.is_unsupervised) and re.search(quoted_label, sample):
+    if prefix and not (settings.label_doc or settings.traits.learns_words) and re.search(quoted_label, sample):
         return (
             "Its lines have double quotes, as pandas' to_csv writes them, and a quote spoils the label next to it. "
             "Write the lines without quotes, or make them from the table with `embedgpu convert`."
@@ -65,7 +66,7 @@ def _how_it_was_saved(head: bytes, settings: Settings) -> str:
 
 def _reasons(settings: Settings) -> dict[int, str]:
     if settings.label_doc:
-        where = " in the first field" if settings.train_mode == 0 else ""
+        where = " in the first field" if settings.mode.words_are_input else ""
         no_item = "no document with a known word" + (" after the first field" if where else "")
         return {NO_WORD: f"no known word{where}", NO_ITEM: no_item, ONE_ITEM: "only one document with a known word"}
     return {NO_WORD: "no known word", NO_ITEM: "no known label", ONE_ITEM: "only one known label"}
@@ -98,9 +99,9 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     labelled, tabbed = most(rb"(?<!\S)" + re.escape(prefix)), most(rb"\S[ ]*\t\s*\S")
     if (table := _table_format(lines)) and not tabbed and not (labelled and verdict == ONE_ITEM):
         return f"This looks like {table}. Write each example as words and {settings.label}name, separated by spaces."
-    if settings.is_fasttext and not prefix:
+    if settings.traits.tool is Tool.FASTTEXT and not prefix:
         return "An empty -label makes every token a label. Give it a prefix."
-    if settings.is_unsupervised:
+    if settings.traits.learns_words:
         return "Try a smaller -minCount."
     if settings.label_doc:
         if not tabbed:
@@ -109,7 +110,7 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     elif not labelled:
         if other := _other_prefix(lines):
             return f"No token starts with {settings.label!r}. Try -label '{other}'."
-        if settings.is_fasttext:
+        if settings.traits.tool is Tool.FASTTEXT:
             return (
                 f"No token starts with {settings.label!r}. Set the prefix with -label, or try skipgram for plain text."
             )
@@ -121,7 +122,7 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     elif verdict == ONE_ITEM and not most(rb"(?s)(?:(?<!\S)" + re.escape(prefix) + rb".*?){2}"):
         return f"-trainMode {settings.train_mode} needs two labels on a line. Try -trainMode 0."
     elif verdict == NO_WORD and most(rb"^\s*(?:" + re.escape(prefix) + rb"\S*\s*)+$"):
-        if settings.is_fasttext:
+        if settings.traits.tool is Tool.FASTTEXT:
             return "The lines hold labels only, and a classifier needs words."
         return f"The lines hold labels only, and -trainMode {settings.train_mode} needs words. Try -trainMode 1."
     elif settings.normalize_text and prefix != prefix.lower():
@@ -136,7 +137,7 @@ def _numbered_examples(head: bytes, settings: Settings) -> list[tuple[int, bytes
     return [
         (number, line.removesuffix(b"\r"))
         for number, line in enumerate(head.removesuffix(b"\n").split(b"\n"), 1)
-        for _ in range(1 + (line.replace(b"\0", b" ").split().count(END_TOKEN) if settings.is_fasttext else 0))
+        for _ in range(1 + (line.replace(b"\0", b" ").split().count(END_TOKEN) if settings.traits.ends_lines else 0))
     ]
 
 

@@ -21,6 +21,7 @@ from embedgpu.system.threads import usable_threads
 from embedgpu.text import joining, reader, sentencepiece
 from embedgpu.text.build import Plan, build_corpus
 from embedgpu.text.cells import Items, column, encoded
+from embedgpu.text.inputs import Input, TextInput
 from embedgpu.text.source import BLOCK_SIZE, Block, Source
 
 log = logging.getLogger("embedgpu.data")
@@ -60,11 +61,10 @@ def _label_bytes(label: Any) -> bytes:
     return name
 
 
-class LabelledTexts:
+class LabelledTexts(Input):
     """Nothing in these texts is markup, and a label is taken whole. In labelDoc, the labels are documents."""
 
     name = "the texts"
-    paths: tuple[str, ...] = ()
 
     def __init__(self, texts: Any, labels: Any, sample_weight: Any = None, known_labels: int = 0) -> None:
         """`known_labels` counts the labels of the model that will read them, if there is one already."""
@@ -100,7 +100,7 @@ class LabelledTexts:
         self, settings: Settings, spelling: Spelling, learn: reader.Learner = sentencepiece.learn, queries: bool = False
     ) -> reader.Scan:
         """With `queries`, no row is left out and no token is refused."""
-        if self.items.weights and settings.is_fasttext:
+        if self.items.weights and settings.traits.outputs:
             raise DataError("fastText's objectives have no weights on labels. Give lists, or use sample_weight.")
         source = (
             self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self._rows)
@@ -121,7 +121,9 @@ class LabelledTexts:
             sizes = np.fromiter(map(len, self.items.rows), np.int64)
             weights = np.fromiter(itertools.chain.from_iterable(self.items.weights), np.float32)
             if settings.label_doc:
-                corpus = joining.with_documents(bags, sizes, weights, text_is_input=queries or settings.train_mode == 0)
+                corpus = joining.with_documents(
+                    bags, sizes, weights, text_is_input=queries or settings.mode.words_are_input
+                )
             else:
                 label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
                 labels = np.fromiter(map(label_rows.__getitem__, itertools.chain.from_iterable(names)), np.int32)
@@ -143,7 +145,7 @@ class LabelledTexts:
         return LinesInMemory(self.name, (), lines, np.repeat(self._rows, [1 + len(row) for row in self.items.rows]))
 
     def _report(self, usable: np.ndarray, settings: Settings) -> None:
-        need = {0: "a known word and a known label", 5: "a known word"}.get(settings.train_mode, "two known labels")
+        need = settings.mode.needs_in_words
         if not usable.any():
             raise DataError(
                 f"None of the {len(usable):,} rows is usable: train_mode {settings.train_mode} needs {need} in a row."
@@ -166,25 +168,10 @@ def _weights(values: Any) -> np.ndarray:
     return weights
 
 
-Data = Source | LabelledTexts
-
-
-def as_data(data: Any, labels: Any, sample_weight: Any, settings: Settings, known_labels: int = 0) -> Data:
+def as_input(data: Any, labels: Any, sample_weight: Any, settings: Settings, known_labels: int = 0) -> Input:
     """A path, lines, or texts with labels."""
     if labels is not None or sample_weight is not None:
         return LabelledTexts(data, labels, sample_weight, known_labels)
     if isinstance(data, str | os.PathLike):
-        return Source.examples(data, settings)
-    return LinesInMemory("the lines", (), column(data, "The data"))
-
-
-def scan_data(
-    data: Data, settings: Settings, spelling: Spelling, learn: reader.Learner = sentencepiece.learn
-) -> reader.Scan:
-    if isinstance(data, LabelledTexts):
-        return data.scan(settings, spelling, learn)
-    return reader.scan_examples(data, settings, spelling, learn)
-
-
-def read_data(data: Data, settings: Settings, dictionary: Dictionary) -> Corpus:
-    return scan_data(data, settings, dictionary.spelling).build(dictionary)
+        return TextInput.at(data, settings)
+    return TextInput(LinesInMemory("the lines", (), column(data, "The data")))

@@ -44,9 +44,7 @@ def _weights_of(corpus: Corpus) -> np.ndarray:
 
 def are_usable(corpus: Corpus, settings: Settings) -> np.ndarray:
     has_words, items = np.diff(corpus.bag_starts)[corpus.line_starts[:-1]] > 0, np.diff(corpus.line_starts) - 1
-    if settings.train_mode == 5:
-        return items > 0 if settings.label_doc else has_words
-    return has_words & (items > 0) if settings.train_mode == 0 else items > 1
+    return (has_words >= settings.needs.words) & (items >= settings.needs.items)
 
 
 def only_lines(corpus: Corpus, chosen: np.ndarray) -> Corpus:

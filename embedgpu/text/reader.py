@@ -128,10 +128,6 @@ def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn:
     return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), spelling, build)
 
 
-def read_examples(source: Source, settings: Settings, dictionary: Dictionary) -> Corpus:
-    return scan_examples(source, settings, dictionary.spelling).build(dictionary)
-
-
 @phase("reading")
 def read_documents(source: Source, settings: Settings, dictionary: Dictionary) -> Loaded:
     """Read free text: each line, blank or not, is one bag."""

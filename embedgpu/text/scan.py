@@ -54,7 +54,7 @@ class Splitting(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, spelling: Spelling, free_text: bool = False, queries: bool = False) -> "Splitting":
         literal = spelling.literal and (free_text or settings.label_doc)
-        end_token = settings.is_fasttext and not (free_text and settings.is_unsupervised)
+        end_token = settings.traits.ends_lines and not (free_text and settings.traits.learns_words)
         return cls(
             label_prefix=np.array(list(os.fsencode(settings.label)), np.uint8),
             weight_separator=os.fsencode(settings.weight_sep)[0],
@@ -67,7 +67,7 @@ class Splitting(NamedTuple):
             empty_tokens=spelling.empty_tokens,
             carriage_returns=spelling.carriage_returns,
             literal=literal,
-            fasttext=settings.is_fasttext,
+            fasttext=settings.traits.ends_lines,
             end_token=end_token,
             obeys_end_token=end_token and not literal,
             free_text=free_text,

@@ -1,20 +1,11 @@
-"""Input as people have it: files, pipes, shards, compressed or UTF-16, turned into blocks of whole lines."""
+"""Files, pipes and shards as blocks of whole lines."""
 
-import bz2
 import codecs
-import contextlib
-import gzip
-import io
 import itertools
-import lzma
 import os
-import re
-import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,27 +13,14 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
 from embedgpu.system.paths import FilePath
+from embedgpu.text.decoding import named_failure, open_input, utf8_chunks
 
 BLOCK_SIZE = 1 << 20
 
 _BLOCKS_PER_SHARE = 256
-_HEAD_SIZE = 10
 _PROBE_SIZE = 1 << 16
 _LONGEST_WAIT_FOR_LF = 1 << 26
 _LF = ord("\n")
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-_UNSUPPORTED = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd", b"PAR1\x15": "Parquet"}
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass(frozen=True)
@@ -61,7 +39,7 @@ class FileRange:
         return bytes(content)
 
     def read_into(self, target: memoryview) -> None:
-        with _named_failure(self.path), Path(self.path).open("rb") as file:
+        with named_failure(self.path), Path(self.path).open("rb") as file:
             file.seek(self.start)
             if file.readinto(target) < len(self):
                 raise OSError("it became shorter meanwhile")
@@ -72,62 +50,6 @@ Block = list[bytes | memoryview | FileRange]  # Pieces that make whole lines whe
 
 def joined(block: Block) -> bytes:
     return b"".join(map(bytes, block))
-
-
-class _Replayed(io.RawIOBase):
-    """A stream with its first bytes put back. A pipe cannot seek, and `peek` may return too few."""
-
-    def __init__(self, head: bytes, rest: Any) -> None:
-        self._head, self._rest = head, rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._head:
-            return self._rest.readinto1(buffer)
-        size = min(len(buffer), len(self._head))
-        buffer[:size], self._head = self._head[:size], self._head[size:]
-        return size
-
-
-def decompressed(stream: Any) -> Any:
-    """A binary stream's content, recognising compression by its first bytes."""
-    head = b""
-    # No signature holds a line end, and someone who has typed a short line is waiting for its answer.
-    while len(head) < _HEAD_SIZE and b"\n" not in head and (more := stream.read1(_HEAD_SIZE - len(head))):
-        head += more
-    whole = io.BufferedReader(_Replayed(head, stream))
-    for magic, open_compressed in _DECOMPRESSORS.items():
-        if re.match(magic, head):
-            return open_compressed(whole)
-    return whole
-
-
-def describe_failure(error: Exception) -> str:
-    if isinstance(error, EOFError):
-        return "the compressed data is cut short"
-    return getattr(error, "strerror", None) or str(error)
-
-
-READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
-
-
-def utf8_chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
-    """A stream in parts. UTF-16 and UTF-32 with a byte order mark become UTF-8; other bytes pass as they are."""
-    chunk = read(max(size, _HEAD_SIZE))
-    for magic, kind in _UNSUPPORTED.items():
-        if chunk.startswith(magic):
-            raise OSError(f"it is {kind}; unpack it to text first, or pipe the text in")
-    if b'{"embedgpu_corpus"' in chunk[:48] and b"\0" in chunk[:8]:
-        raise OSError("it is a prepared corpus, which serves only as an uncompressed training file")
-    encoding = next((name for mark, name in _WIDE_ENCODINGS.items() if chunk.startswith(mark)), None)
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-    while chunk:
-        yield decoder.decode(chunk).encode() if decoder else chunk
-        chunk = read(size)
-    if decoder:
-        decoder.decode(b"", final=True)
 
 
 def _is_unmarked_utf16(head: bytes) -> bool:
@@ -167,38 +89,19 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[Block]:
         yield [*pending, b"\n"]
 
 
-@contextlib.contextmanager
-def _named_failure(path: str) -> Iterator[None]:
-    try:
-        yield
-    except READ_FAILURES as error:
-        raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error
-
-
-@contextlib.contextmanager
-def open_input(path: str) -> Iterator[Any]:
-    """A file, or standard input for `-`, decompressed. A failure to read it becomes a `DataError`."""
-    with (
-        _named_failure(path),
-        contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as raw,
-    ):
-        yield decompressed(raw)
-
-
 def _is_plain(path: str) -> bool:
     """A regular file whose bytes are its text, with lines that end in LF."""
     if path == "-" or path.startswith("/dev/") or not Path(path).is_file() or not Path(path).stat().st_size:
         return False
     with open_input(path) as content, Path(path).open("rb") as file:
         head = file.read(_PROBE_SIZE)
-        return (
-            b"\n" in head and not _is_unmarked_utf16(head) and head == next(utf8_chunks(content.read, _PROBE_SIZE), b"")
-        )
+        text = next(utf8_chunks(content, _PROBE_SIZE), b"")
+        return head == text and b"\n" in head and not _is_unmarked_utf16(head)
 
 
 def _file_ranges(path: str, size: int) -> Iterator[Block]:
     """Only the end of each block is read here."""
-    with _named_failure(path), Path(path).open("rb") as file:
+    with named_failure(path), Path(path).open("rb") as file:
         start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
         end = file.seek(0, os.SEEK_END)
         while start < end:
@@ -283,5 +186,4 @@ class Source:
                 yield from _file_ranges(path, size)
                 continue
             with open_input(path) as content:
-                chunks = utf8_chunks(content.read1 if interactive else content.read, size)
-                yield from whole_lines(_with_lf_ends(chunks, cr_ends_line))
+                yield from whole_lines(_with_lf_ends(utf8_chunks(content, max(size, 4), interactive), cr_ends_line))

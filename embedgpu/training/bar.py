@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from embedgpu.training.loop import Ending, Observer, Progress
+from embedgpu.training.observer import Ending, Observer, Progress
 
 
 def can_show_bar() -> bool:

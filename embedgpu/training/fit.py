@@ -8,34 +8,35 @@ from dataclasses import replace
 from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import Backends
 from embedgpu.compiled.random import seed_of_part
-from embedgpu.core.corpus import Corpus
 from embedgpu.core.history import Epoch, Position
 from embedgpu.core.model_data import ModelData
-from embedgpu.distributed.group import Group
 from embedgpu.errors import DivergenceError, SettingsError, TrainingInterrupted
 from embedgpu.planning.job import Job, plan_job
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
+from embedgpu.training.examples import Examples
 from embedgpu.training.health import Beginning, divergence, warn_if_unlearned
-from embedgpu.training.loop import EpochLoop, Hooks, Observer, Paced
-from embedgpu.training.merging import MergingTrainer, with_other_parts
+from embedgpu.training.loop import EpochLoop, Hooks, Paced
+from embedgpu.training.merging import MergingTrainer
 from embedgpu.training.notices import explain_settings
+from embedgpu.training.observer import Observer
 from embedgpu.training.resuming import Best, Checkpoints
-from embedgpu.training.trainer import Trainer, make_trainer
+from embedgpu.training.trainer import Trainer
 
 log = logging.getLogger("embedgpu")
 _NARROWING = 16  # After a divergence.
 Review = Callable[[Epoch], bool]
 
 
-class _Run:
+class _Fitting:
     """A job on its device, and what happens between its epochs."""
 
     def __init__(
-        self, model: ModelData, corpus: Corpus, validation: Corpus | None, save: Callable[[str], None],
-        review: Review | None, group: Group,
-    ) -> None:  # fmt: skip
-        self._model, self._save, self._review, self._group = model, save, review, group
+        self, model: ModelData, examples: Examples, save: Callable[[str], None], review: Review | None
+    ) -> None:
+        corpus, validation, group = examples.corpus, examples.validation, examples.group
+        self._model, self._examples, self._group = model, examples, group
+        self._save, self._review = save, review
         self._checkpoints = Checkpoints(model, corpus, validation, group) if model.settings.checkpoint else None
         self._beginning = None if group.is_distributed else Beginning(model)
         squares, self._best = self._checkpoints.restore() if self._checkpoints else (None, None)
@@ -45,7 +46,7 @@ class _Run:
             job = replace(
                 plan_job(model.with_settings(settings), corpus, validation),
                 squares=squares,
-                negatives_from=None if settings.is_fasttext else with_other_parts(corpus, group),
+                negatives_from=None if settings.traits.outputs else examples.with_other_parts,
                 width_limit=self._checkpoints.width_limit if self._checkpoints else None,
             )
         self._backends = Backends(settings, announce=True, turn=group.local_rank)
@@ -54,15 +55,21 @@ class _Run:
     @phase("starting the device")
     def _start(self, job: Job, device: str | None) -> None:
         def start(backend: Backend) -> Trainer:
-            return make_trainer(job, backend.engine(job, self._model.tables))
+            self._backend = backend
+            return self._examples.trainer(job, backend, self._model.tables)
 
         self._local = self._backends.run(device, max(self._group.gather(job.cpu_seconds)), start)
         self.trainer: Paced = self._local
         self.is_open = True
         engine = self.trainer.engine
         log.debug(f"tiles of {engine.tile_size} examples, {engine.most_tiles * engine.tile_size:,} examples in flight")
-        place = engine.gpu.name if engine.gpu else "CPU"
-        self._layout = [place, engine.tile_size, engine.most_tiles, self.trainer.tiles, job.width_limit]
+        self._layout = [
+            self._backend.hardware,
+            engine.tile_size,
+            engine.most_tiles,
+            self.trainer.tiles,
+            job.width_limit,
+        ]
 
     def train(self, observer: Observer) -> None:
         while True:
@@ -84,7 +91,7 @@ class _Run:
         self._best, self._is_untrained = None, self._model.is_untrained
         settings = replace(job.settings, max_train_time=max(0, job.settings.max_train_time - int(seconds_used)))
         job = replace(job, settings=settings, squares=None, width_limit=limit)
-        self._start(job, f"gpu:{engine.gpu.index}" if engine.gpu else "cpu")
+        self._start(job, self._backend.device)
 
     def close(self) -> None:
         if self.is_open:
@@ -120,8 +127,7 @@ class _Run:
 
     def _save_epoch(self, epoch: int) -> None:
         self.write_back()
-        if self._group.leads:
-            self._save(f"_epoch{epoch}" if self._model.settings.save_temp_model else "")
+        self._save(f"_epoch{epoch}" if self._model.settings.save_temp_model else "")
 
     def _checkpoint(self, position: Position, finished: bool) -> None:
         if self._checkpoints and self._group.leads:
@@ -141,31 +147,30 @@ class _Run:
 
 
 def fit(
-    model: ModelData, corpus: Corpus, validation: Corpus | None, observer: Observer, save: Callable[[str], None],
-    review: Review | None = None, group: Group | None = None,
-) -> None:  # fmt: skip
-    """Train the model's tables in place. In a group, `corpus` is this process's part.
+    model: ModelData, examples: Examples, observer: Observer, save: Callable[[str], None], review: Review | None = None
+) -> None:
+    """Train the model's tables in place.
 
     `save` writes the model between epochs, given its name's suffix. `review` sees each epoch, and can stop the run.
     """
-    settings = model.settings
-    if settings.distributed and not group:
+    settings, validation, group = model.settings, examples.validation, examples.group
+    if settings.distributed and not group.is_distributed:
         raise SettingsError("-distributed works only in the training commands and in the Python functions for them.")
-    explain_settings(settings, corpus, validation is not None)
+    explain_settings(settings, examples.corpus, validation is not None)
     if settings.keep_best and validation is None:
         raise SettingsError("-keepBest needs validation data, from -validationFile.")
     if settings.epoch == 0:
         Backends(settings, announce=True).run(None, 0, lambda backend: None)
         return
-    run = _Run(model, corpus, validation, save, review, group or Group())
+    fitting = _Fitting(model, examples, save, review)
     try:
-        run.train(observer)
+        fitting.train(observer)
     except KeyboardInterrupt as interrupt:
-        if group and group.is_distributed and not group.is_stopping:  # The others know nothing of it.
+        if group.is_distributed and not group.is_stopping:  # The others know nothing of it.
             raise
-        if not run.is_open:  # Between a divergence and the new start there is nothing to keep.
+        if not fitting.is_open:  # Between a divergence and the new start there is nothing to keep.
             raise
-        run.write_back()
+        fitting.write_back()
         raise TrainingInterrupted from interrupt
     finally:
-        run.close()
+        fitting.close()

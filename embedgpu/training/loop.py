@@ -1,6 +1,5 @@
 """The epoch loop, for any backend: slices of tiles, validation, checkpoints and the time limit."""
 
-import enum
 import math
 import time
 from collections.abc import Callable
@@ -15,46 +14,10 @@ from embedgpu.planning.job import Job
 from embedgpu.planning.sampling import Census
 from embedgpu.system.interrupts import Postponed
 from embedgpu.training.health import divergence
+from embedgpu.training.observer import Ending, Observer, Progress
 
 # Short enough for Ctrl-C, the progress bar and the watchdog of a GPU that drives a screen.
 SLICE_SECONDS = 0.05
-
-
-class Ending(enum.Enum):
-    FINISHED = enum.auto()
-    OUT_OF_PATIENCE = enum.auto()
-    OUT_OF_TIME = enum.auto()
-    ASKED_TO_STOP = enum.auto()
-
-
-class Progress(NamedTuple):
-    done: int  # Examples, over all epochs.
-    resumed: int  # Those of them that earlier runs did.
-    total: int
-    epoch: int
-    epoch_share: float
-    rate: float
-    error: float  # So far in this epoch.
-    seconds: float
-
-
-class Observer:
-    """Hears how training goes. This one says nothing."""
-
-    def epoch_started(self, index: int, rate: float, rate_drop: float) -> None:
-        pass
-
-    def advanced(self, progress: Progress) -> None:
-        pass
-
-    def epoch_ended(self, epoch: Epoch) -> None:
-        pass
-
-    def ended(self, ending: Ending, progress: Progress) -> None:
-        pass
-
-    def stopped(self) -> None:
-        """An exception is ending the loop."""
 
 
 class Paced(Protocol):
@@ -79,9 +42,9 @@ class Paced(Protocol):
 
 
 class Hooks(NamedTuple):
-    before_epoch: Callable[[int], None] | None = None  # But the first.
+    before_epoch: Callable[[int], None] | None = None  # Not called before the first epoch.
     after_epoch: Callable[[Epoch], bool] | None = None  # True stops the run.
-    checkpoint: Callable[[Position, bool], None] | None = None  # Also learns whether the run is over.
+    checkpoint: Callable[[Position, bool], None] | None = None  # Its second argument says whether the run is over.
 
 
 class EpochLoop:
@@ -106,7 +69,8 @@ class EpochLoop:
         self._observer.ended(ending, self._progress())
 
     def _run_slices(self, signals: Postponed) -> Ending:
-        settings, trainer, at, size = self._settings, self._trainer, self._at, self._trainer.first_slice
+        settings, trainer, at = self._settings, self._trainer, self._at
+        size = trainer.first_slice  # In tiles. It then follows the measured speed.
         # Unless something must happen between epochs, a slice may span many: small epochs take microseconds.
         checkpoints_epochs = self._hooks.checkpoint and not settings.checkpoint_interval
         pauses = trainer.job.validation or self._hooks.before_epoch or self._hooks.after_epoch or checkpoints_epochs

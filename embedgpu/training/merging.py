@@ -8,7 +8,6 @@ import time
 import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
-from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import row_stride
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import SCORE_BUDGET
@@ -18,24 +17,12 @@ from embedgpu.system.threads import chunks
 from embedgpu.training.loop import Paced
 
 log = logging.getLogger("embedgpu.timing")
-# How often a run merges, and the most times an epoch that this may come to. A classifier's high rate needs more.
-_MERGES, _SUPERVISED_MERGES = (128, 16), (512, 128)
 _FEWEST_MERGES_PER_EPOCH = 4
 # Left alone with tiny random weights, each rank would lay out the space in its own way, and their changes would not
 # add up. So the first round is halved this many times, and merges come after stretches that double in length.
 _FIRST_ROUND_HALVINGS = 8
 _USUAL_SCORE_CHANGE = 3.3  # How far one of fastText's updates moves scores, early in a run.
-_CPU_BYTES_AT_ONCE, _GPU_BYTES_AT_ONCE = 1 << 19, 1 << 28  # Of a merge. The former stay in a core's cache.
-_SMALL_CORPUS_BYTES = 1 << 24
 _LONGEST_ROUND_SECONDS = 2  # By estimate. A run can stop, or write a checkpoint, only between rounds.
-
-
-def with_other_parts(corpus: Corpus, group: Group) -> Corpus | None:
-    """All parts of a small corpus, this one first. Its own would lack many of the items that serve as negatives."""
-    if not group.is_distributed or sum(group.gather(corpus.nbytes)) > _SMALL_CORPUS_BYTES:
-        return None
-    parts, own = group.gather(corpus), group.share.number
-    return Corpus.joined(parts[own:] + parts[:own])
 
 
 class MergingTrainer:
@@ -47,24 +34,28 @@ class MergingTrainer:
         self._inner, self._group, self.job, self.engine = inner, group, inner.job, inner.engine
         self.census = Census(*map(sum, zip(*group.gather(inner.census), strict=True)))
         by_time = max(group.gather(inner.engine.epoch_seconds(inner.job))) / _LONGEST_ROUND_SECONDS
-        per_run, most = _SUPERVISED_MERGES if self.job.settings.objective == "supervised" else _MERGES
+        per_run, most = self.job.settings.traits.merges
         by_count = min(most, max(_FEWEST_MERGES_PER_EPOCH, per_run / self.job.settings.epoch))
         self.tiles = math.ceil(max(by_count, by_time))
         rows, factors = group.from_leader(self._safe_factors)
         self._least = np.full(table_rows, factors.max(), np.float32)  # Unseen rows are as rare as the rarest.
         self._least[rows] = factors
         self._row_bytes = 4 * (row_stride(self.job.settings.dim) + CHANGE_EXTRAS)
-        at_once = _GPU_BYTES_AT_ONCE if inner.engine.gpu else _CPU_BYTES_AT_ONCE
-        self._rows_at_once = max(group.gather(at_once)) // self._row_bytes
-        self._replica, self._add_up = inner.engine.replica(), group.adder(inner.engine.gpu)
+        self._replica = inner.engine.replica(group)
+        logging.getLogger("embedgpu").info(f"merging through {self._replica.route}")
+        self._rows_at_once = max(group.gather(self._replica.bytes_at_once)) // self._row_bytes
         self._merges = self._merged_rows = 0
         self._seconds = 0.0
 
     def _safe_factors(self) -> tuple[np.ndarray, np.ndarray]:
-        """How much of its summed change each of the profile's rows bears: to hogwild, the other ranks are in flight."""
+        """The profile's rows, and the least factor on the sum of each one's changes.
+
+        A rank does not see the others' examples of the same round, just as hogwild does not see those in flight. So
+        the factor that damping would apply with that many in flight is safe, and no merge scales a row by less.
+        """
         job, ranks = self.job, self._group.share.parts
         stale = self.census.examples * (ranks - 1) // (ranks * self.tiles)
-        if job.settings.is_fasttext:
+        if job.settings.traits.measures_steps:
             crowding = stale * job.profile.heat * _USUAL_SCORE_CHANGE / SCORE_BUDGET
         else:
             crowding = job.crowding(stale, self.engine.tile_size)
@@ -93,7 +84,7 @@ class MergingTrainer:
         start = time.perf_counter()
         rows = self._group.unite(self._replica.changed_rows())
         for part in chunks(len(rows), self._rows_at_once):
-            self._replica.merge(rows[part], self._least[rows[part]], self._add_up)
+            self._replica.merge(rows[part], self._least[rows[part]])
         self._merges, self._merged_rows = self._merges + 1, self._merged_rows + len(rows)
         self._seconds += time.perf_counter() - start
         return loss
@@ -108,5 +99,5 @@ class MergingTrainer:
             log.debug(
                 f"{self._merges:,} merges of {rows:,} rows ({size}) on average, with waiting: {self._seconds:.3f} s"
             )
-        del self._replica, self._add_up
+        del self._replica
         self._inner.close()

@@ -2,26 +2,28 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from embedgpu.backends.choice import require_device
+from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import Settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import require_room
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import checkpoint, files
+from embedgpu.formats.files import Targets
 from embedgpu.system import atomic
 from embedgpu.system.memory import host_memory_limit
 from embedgpu.system.paths import FilePath
-from embedgpu.text.in_memory import Data
+from embedgpu.text.inputs import Input
 from embedgpu.training.resuming import check_checkpoint
 
 log = logging.getLogger("embedgpu")
 
 
-def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, *sources: Data | None) -> None:
+def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, *sources: Input | None) -> None:
     inputs = [path for source in sources if source for path in source.paths]
     if inputs.count("-") > 1:
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
@@ -36,16 +38,18 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
         raise SettingsError(
             f"-checkpoint '{settings.checkpoint}' is also where the model is saved. Give it a file of its own."
         )
+    # StarSpace's scripts save over the model that they continue. Pretrained vectors are another's work.
+    pretrained = settings.init_model if settings.traits.tool is Tool.FASTTEXT else None
     for path in written if group.leads else ():
         files.check_target(path)
-        atomic.check_output(path, [*inputs, settings.spm_model, (settings.is_fasttext and settings.init_model) or None])
+        atomic.check_output(path, [*inputs, settings.spm_model, pretrained])
     check_checkpoint(settings)
     if not settings.init_model:
         require_room(settings.ngram_rows + 1, settings, host_memory_limit(), "this machine")
     require_device(settings, group.local_rank)
 
 
-def check_room_to_save(model: ModelData, targets: Mapping[FilePath, files.Format], group: Group) -> None:
+def check_room_to_save(model: ModelData, targets: Targets, group: Group) -> None:
     if not group.leads:
         return
     settings = model.settings

@@ -108,7 +108,7 @@ class Checkpoints:
         if not (last := self._last):
             return None, None
         model = self._model
-        model.tables.storage[:, :, : model.settings.dim] = last.storage
+        model.tables.values[:] = last.values
         model.history[:] = [Epoch(index, *errors) for index, errors in enumerate(last.record.history)]
         best = None if last.best is None else Best(model.history[last.record.best_epoch], np.array(last.best))
         return np.array(last.squares), best

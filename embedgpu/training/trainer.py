@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.backends.base import Engine
+from embedgpu.core.corpus import Corpus
 from embedgpu.core.shards import cut_into_shards
 from embedgpu.planning.job import Job, Rule
 from embedgpu.planning.sampling import Census, Sampler
@@ -32,16 +33,21 @@ def _end_of_wave(tile: int, tiles_per_epoch: int, wave: int) -> int:
 class Trainer:
     """A job in progress, on a corpus that stays on the device."""
 
-    def __init__(self, job: Job, engine: Engine) -> None:
+    def __init__(self, job: Job, engine: Engine, staged_corpus: Corpus | None = None) -> None:
         self.job, self.engine, self.census = job, engine, job.census
         self.first_slice, self.fewest_tiles = engine.first_slice, engine.most_tiles
-        self._validation = job.validation and engine.stage(job.sampler(job.validation, engine.tile_size))
+        self._corpus = staged_corpus or job.corpus
+        self._lexicon = engine.stage(job.lexicon)  # Once, however many shards are staged.
+        self._validation = job.validation and self._to_device(job.sampler(job.validation, engine.tile_size))
         self.tiles = self._load()  # Per epoch.
         self._rule = Rule.of(job, self.tiles)
 
+    def _to_device(self, sampler: Sampler) -> Sampler:
+        return self.engine.stage(sampler._replace(lexicon=self._lexicon))
+
     def _load(self) -> int:
         self.sampler = self.job.sampler(self.job.corpus, self.engine.tile_size)
-        self._staged = self.engine.stage(self.sampler._replace(corpus=self.job.negatives_from or self.job.corpus))
+        self._staged = self._to_device(self.sampler._replace(corpus=self._corpus))
         self.engine.run(self._staged, Rule.of(self.job, 1), 0, 0)  # Compiling must not pass for a slow slice.
         return self.sampler.tiles
 
@@ -90,7 +96,7 @@ class Trainer:
         return self._measure(self._staged, -(-_PROBED_EXAMPLES // self.engine.tile_size))
 
     def close(self) -> None:
-        del self._staged, self._validation
+        del self._staged, self._validation, self._corpus, self._lexicon
         self.engine.close()
 
 
@@ -109,7 +115,7 @@ class StreamingTrainer(Trainer):
     def _load(self) -> int:
         job, engine, settings = self.job, self.engine, self.job.settings
         room = engine.corpus_room(job.corpus)
-        size = min(LARGEST_SHARD_BYTES, room // (_SHARDS_HELD + 1))  # With slack for unequal sizes.
+        size = min(LARGEST_SHARD_BYTES, room // (_SHARDS_HELD + 1))  # With room to spare, since shards differ in size.
         count = math.ceil(job.nbytes / max(1, size))
         self._shards = cut_into_shards(job.corpus, min(count, job.corpus.lines), settings.seed)
         largest = max(shard.nbytes for shard in self._shards)
@@ -142,7 +148,7 @@ class StreamingTrainer(Trainer):
         )
         sampler = self.job.sampler(corpus, self.engine.tile_size)
         seed = np.uint64((settings.seed + visit.shard) % 2**64)
-        return self.engine.stage(sampler._replace(seed=seed, negatives=self.job.negatives))
+        return self._to_device(sampler._replace(seed=seed, negatives=self.job.negatives))
 
     def _fetch_ahead(self) -> None:
         stop = min(self._number + self._held, self._passes * len(self._shards))
@@ -199,11 +205,3 @@ class StreamingTrainer(Trainer):
         self._loader.shutdown()
         del self._coming, self._buffers
         super().close()
-
-
-def make_trainer(job: Job, engine: Engine) -> Trainer:
-    try:
-        return (Trainer if job.nbytes <= engine.corpus_room(job.corpus) else StreamingTrainer)(job, engine)
-    except BaseException:
-        engine.close()
-        raise

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embedgpu.backends.base import Engine, Ranking, Vectors
+from embedgpu.backends.base import DeviceTable, Engine, Ranking, Vectors
 from embedgpu.backends.cpu import head_start, ranking
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.config.settings import Settings
@@ -17,16 +17,23 @@ _QUERIES_PER_TASK = 512
 
 
 class CpuBackend:
+    name, device, hardware = "the CPU", "cpu", "CPU"
+
     def __init__(self, threads: int) -> None:
         self._threads = usable_threads(threads)
-        self.name = "the CPU"
 
     def engine(self, job: Job, tables: Tables) -> Engine:
         head_start.wait()
         return CpuEngine(job, tables)
 
-    def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        return Vectors(pool(table, bags, settings.dim, settings.cosine, settings.p, self._threads), settings.dim)
+    def release_memory(self) -> None:
+        pass
+
+    def place(self, table: np.ndarray) -> DeviceTable:
+        return DeviceTable(table)
+
+    def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
+        return Vectors(pool(table.array, bags, settings.dim, settings.cosine, settings.p, self._threads), settings.dim)
 
     def to_host(self, vectors: Vectors) -> np.ndarray:
         return vectors.array

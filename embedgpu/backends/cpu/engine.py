@@ -7,12 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from embedgpu.backends.base import Replica
+from embedgpu.backends.base import Replica, Staged
 from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Crew, train_tiles
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace
 from embedgpu.backends.cpu.writing import cap_rows
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
+from embedgpu.distributed.group import Group
 from embedgpu.planning.job import LARGEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.system.mapping import is_mapped
@@ -41,8 +42,6 @@ def _hot_rows(job: Job, crowding: np.ndarray, contended: np.ndarray) -> tuple[np
 
 
 class CpuEngine:
-    gpu = None
-
     def __init__(self, job: Job, tables: Tables) -> None:
         settings, threads = job.settings, usable_threads(job.settings.thread)
         self._adagrad, self._in_waves = settings.adagrad, settings.deterministic
@@ -53,7 +52,7 @@ class CpuEngine:
         interval = self._merge_interval(widest)
         self.most_tiles = min(widest, _MOST_TILES_PER_WAVE) if self._in_waves else threads * interval
         self.first_slice = threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
-        self._capped_rows, self._max_norm = tables.rows * (not settings.is_fasttext), np.float32(settings.norm)
+        self._capped_rows, self._max_norm = tables.rows * settings.traits.caps_rows, np.float32(settings.norm)
         rows, width = tables.rows_of_both.shape
         contended = job.writes(size) * (interval * size) >= _HOT_UPDATES_PER_MERGE
         contended &= np.cumsum(contended) <= (
@@ -63,7 +62,7 @@ class CpuEngine:
         slots = np.full(rows, -1, np.int16)
         slots[hot] = np.arange(len(hot))
         self._weights = Weights(
-            table=tables.storage.reshape(-1),
+            table=tables.rows_of_both.reshape(-1),
             squares=np.zeros((rows, 2), np.float32) if job.squares is None else job.squares,
             slots=slots,
             crowding=crowding,
@@ -103,8 +102,8 @@ class CpuEngine:
     def host_buffer(self, size: int) -> np.ndarray:
         return np.empty(size, np.uint8)
 
-    def stage(self, sampler: Sampler) -> Sampler:
-        return sampler
+    def stage(self, arrays: Staged) -> Staged:
+        return arrays
 
     def write_back(self) -> None:
         if not self._in_waves:  # Rows are capped as they are written. This catches those that lost a race.
@@ -113,10 +112,10 @@ class CpuEngine:
     def squares(self) -> np.ndarray:
         return self._weights.squares
 
-    def replica(self) -> Replica:
+    def replica(self, group: Group) -> Replica:
         from embedgpu.backends.cpu.replica import CpuReplica
 
-        return CpuReplica(self._weights, self._capped_rows, self._max_norm, self._adagrad)
+        return CpuReplica(group, self._weights, self._capped_rows, self._max_norm, self._adagrad)
 
     def close(self) -> None:
         self._pool.shutdown()

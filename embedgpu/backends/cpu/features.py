@@ -6,9 +6,10 @@ from embedgpu.backends.cpu.workspace import ROWS_AHEAD, Update, Weights, Workspa
 from embedgpu.compiled.intrinsics import float_bits, prefetch, trailing_zeros
 from embedgpu.compiled.jit import helper, inlined
 from embedgpu.compiled.random import feature_bits, survivors
+from embedgpu.config.objectives import STARSPACE
 from embedgpu.core.corpus import Corpus
 from embedgpu.planning.job import Rule
-from embedgpu.planning.sampling import STARSPACE, Sampler, is_sampled
+from embedgpu.planning.sampling import Sampler, is_sampled
 
 _ONE = np.uint64(1)
 

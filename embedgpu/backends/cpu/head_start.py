@@ -8,6 +8,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from embedgpu.compiled.cache import numba_cache_folder
@@ -18,12 +19,17 @@ from embedgpu.system.threads import usable_threads
 _helpers: list[subprocess.Popen[bytes]] = []
 
 
-def arrange(settings: Settings) -> None:
-    """It costs nothing unless this process starts to compile."""
+@contextlib.contextmanager
+def while_reading(settings: Settings) -> Iterator[None]:
+    """Start the helper if this process begins to compile inside the block."""
     may_use_cpu = settings.epoch and not settings.device.startswith("gpu")
     is_python = Path(sys.executable or "").name.startswith("python")  # Not a program that embeds it.
-    if may_use_cpu and is_python and usable_threads(settings.thread) > 1 and not settings.distributed:
-        first_compile.reaction = _launch
+    is_wanted = may_use_cpu and is_python and usable_threads(settings.thread) > 1 and not settings.distributed
+    first_compile.reaction = _launch if is_wanted else None
+    try:
+        yield
+    finally:
+        first_compile.reaction = None
 
 
 def _launch() -> None:
@@ -41,6 +47,5 @@ def _launch() -> None:
 
 
 def wait() -> None:
-    first_compile.reaction = None
     for helper in _helpers:
         helper.wait()

@@ -1,7 +1,5 @@
 """One process's copy of the table, and what it has changed since the last merge. `merge.cu` is the twin."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
@@ -9,6 +7,7 @@ from embedgpu.backends.cpu.rows import ZERO, add_scaled, cap_length, dot, prefet
 from embedgpu.backends.cpu.workspace import Weights
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, total
+from embedgpu.distributed.group import Group
 from embedgpu.planning.job import ADAGRAD_EPSILON
 from embedgpu.system.memory import host_memory_limit, require_memory
 
@@ -66,7 +65,12 @@ def _merge(
 
 
 class CpuReplica:
-    def __init__(self, weights: Weights, capped_rows: int, max_norm: np.float32, adagrad: bool) -> None:
+    route = "host memory"
+    bytes_at_once = 1 << 19  # They stay in a core's cache.
+
+    def __init__(self, group: Group, weights: Weights, capped_rows: int, max_norm: np.float32, adagrad: bool) -> None:
+        group.has_gpu_each(None)  # Processes with a GPU are asking.
+        self._group = group
         remedy = "Lower -dim or -bucket, or start fewer processes on it."
         require_memory(weights.table.nbytes, host_memory_limit(), "Merging the tables", "this machine", remedy)
         self._now, self._cap, self._adagrad = weights, (capped_rows, max_norm), adagrad
@@ -77,9 +81,9 @@ class CpuReplica:
         changed, self._now.touched[:] = self._now.touched.copy(), 0
         return changed
 
-    def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[np.ndarray], None]) -> None:
+    def merge(self, rows: np.ndarray, least: np.ndarray) -> None:
         if len(rows) > len(self._buffer):
             self._buffer = np.empty((len(rows), self._buffer.shape[1]), np.float32)
         _gather(self._now, self._before, rows, changes := self._buffer[: len(rows)], self._adagrad)
-        add_up(changes)
+        self._group.add_up(changes)
         _merge(self._now, self._before, rows, least, changes, *self._cap, self._adagrad)

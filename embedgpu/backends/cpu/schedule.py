@@ -68,10 +68,10 @@ def train_tiles(
                 break
             rate = np.float32(rule.start_rate - tile * rule.rate_drop)
             project(weights, rule, work, out)
-            tile_loss = differentiate(sampler, weights, rule, rate, work, out)
+            tile_loss = np.floor(differentiate(sampler, weights, rule, rate, work, out) * LOSS_GRID + 0.5) / LOSS_GRID
             list_moves(sampler, weights.width, rule, rate, work, out)
             if crew.wave:
-                loss += np.floor(tile_loss * LOSS_GRID + 0.5) / LOSS_GRID
+                loss += tile_loss
             else:
                 crew.losses[thread, tile // per_epoch - crew.first_epoch] += tile_loss
                 apply_update(weights, rule, work.copies, out, 0, 1)

@@ -15,9 +15,19 @@ from embedgpu.backends.cpu.rows import (
 )
 from embedgpu.backends.cpu.workspace import LHS, RHS, ROWS_AHEAD, Update, Weights, Workspace
 from embedgpu.compiled.jit import helper, inlined
+from embedgpu.config.objectives import (
+    FULL_SOFTMAX,
+    HINGE,
+    NEGATIVE_SAMPLING,
+    ONE_VS_ALL,
+    SAMPLED_SOFTMAX,
+    SKIPGRAM,
+    STARSPACE,
+    SUPERVISED,
+)
 from embedgpu.core.pooling import SMALLEST_NORM
-from embedgpu.planning.job import HINGE, NEGATIVE_SAMPLING, SMALLEST_PUSH, SOFTMAX, Rule
-from embedgpu.planning.sampling import SKIPGRAM, STARSPACE, SUPERVISED, Sampler
+from embedgpu.planning.job import SMALLEST_PUSH, Rule
+from embedgpu.planning.sampling import Sampler
 
 _CACHED_FLOATS = 1 << 17  # A smaller table stays in cache without prefetching.
 _ONE = np.float32(1)
@@ -87,10 +97,12 @@ def _fasttext_loss(
         relief = rule.repeats * rate * work.energies[example] * np.float32(rule.dim / 2)
         wanted = rule.negatives_per_answer * np.float32(stop - first)
         loss += losses.sampled_negatives(work.scores, negatives, wanted, relief)
-    elif rule.loss == SOFTMAX:
+    elif rule.loss == FULL_SOFTMAX:
         loss = losses.full_softmax(work.scores, negatives, out.rows[first:stop], first_output)
-    else:
+    elif rule.loss == ONE_VS_ALL:
         loss = losses.one_vs_all(work.scores, negatives, out.rows[first:stop], first_output)
+    else:
+        raise NotImplementedError("the step lacks this loss")
     count = 0
     for negative in range(negatives):
         work.picked[count], work.pulls[count] = negative, work.scores[negative]
@@ -123,8 +135,10 @@ def differentiate(
                 loss, count, answer_pull = losses.hinge(
                     answer, work.scores, negatives, rule.margin, rule.max_violators, work.picked, work.pulls
                 )
-            else:
+            elif rule.loss == SAMPLED_SOFTMAX:
                 loss, count, answer_pull = losses.softmax(answer, work.scores, negatives, work.picked, work.pulls)
+            else:
+                raise NotImplementedError("the step lacks this loss")
             # A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
             answer_pull = min(answer_pull, np.float32(-1e-30))
         total_loss += weight * loss + np.float32(0) * answer  # A NaN violates no margin, but must show.

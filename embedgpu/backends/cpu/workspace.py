@@ -7,11 +7,11 @@ import numpy as np
 from embedgpu.backends.cpu.losses import IGNORED
 from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES
-from embedgpu.core.tables import aligned_zeros
+from embedgpu.core.tables import Side, aligned_zeros
 from embedgpu.planning.sampling import Draws, Sampler
 
 ROWS_AHEAD = 12  # Features whose rows are prefetched.
-LHS, RHS = 0, 1
+LHS, RHS = map(int, Side)
 
 
 class Weights(NamedTuple):

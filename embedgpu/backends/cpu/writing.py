@@ -8,8 +8,8 @@ from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.random import below
 from embedgpu.compiled.simd import LANES, load, store
+from embedgpu.config.objectives import STARSPACE
 from embedgpu.planning.job import ADAGRAD_EPSILON, FEWEST_REMEMBERED, SCORE_BUDGET, Rule
-from embedgpu.planning.sampling import STARSPACE
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 

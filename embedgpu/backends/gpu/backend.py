@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Engine, Ranking, Vectors
+from embedgpu.backends.base import DeviceTable, Engine, Ranking, Vectors
 from embedgpu.backends.gpu.device import WARP, open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.config.settings import Settings
@@ -40,39 +40,32 @@ class GpuBackend:
     def __init__(self, index: int) -> None:
         self.gpu = open_gpu(index)
         self.name = f"GPU {index} ({self.gpu.name})"
-        self._uploaded: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, Any]] = {}
+        self.device, self.hardware = f"gpu:{index}", self.gpu.name
 
     def engine(self, job: Job, tables: Tables) -> Engine:
         return GpuEngine(self.gpu, job, tables)
 
-    def _resident(self, table: np.ndarray) -> Any:
-        """A table on the GPU, copied once. Keeping the host's array keeps its address from being reused."""
-        key = table.ctypes.data, table.shape
-        if key not in self._uploaded:
+    def release_memory(self) -> None:
+        with self.gpu.active():
+            self.gpu.release_memory()
+
+    def place(self, table: np.ndarray) -> DeviceTable:
+        with self.gpu.active():
             self._require(table.nbytes, "The model's table")
-            self._uploaded[key] = table, self.gpu.upload(table)
-        return self._uploaded[key][1]
+            return DeviceTable(self.gpu.upload(table))
 
     def _require(self, size: int, what: str) -> None:
         require_memory(size, self.gpu.free_memory(), what, self.name, "Use -device cpu.")
 
-    def project(self, table: np.ndarray, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
+    def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
         gpu, width = self.gpu, row_stride(settings.dim) if padded else settings.dim
         with gpu.active():
-            rows = self._resident(table)
             self._require(4 * bags.size * width, f"Embedding {bags.size:,} bags")
             out = gpu.zeros((bags.size, width), np.float32)
-            arguments = (
-                rows,
-                table.shape[1],
-                gpu.upload_fields(bags.trimmed()),
-                settings.dim,
-                settings.cosine,
-                settings.p,
-            )
             gpu.kernel("rank.cu", "project").launch(
-                _blocks(bags.size * WARP, _THREADS), _THREADS, *arguments, out, width
-            )
+                _blocks(bags.size * WARP, _THREADS), _THREADS, table.array, table.array.shape[1],
+                gpu.upload_fields(bags.trimmed()), settings.dim, settings.cosine, settings.p, out, width,
+            )  # fmt: skip
         return Vectors(out, settings.dim)
 
     def to_host(self, vectors: Vectors) -> np.ndarray:

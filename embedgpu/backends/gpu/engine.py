@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Replica
+from embedgpu.backends.base import Replica, Staged
 from embedgpu.backends.gpu.device import Gpu
 from embedgpu.backends.gpu.replica import GpuReplica
 from embedgpu.backends.gpu.shape import Shape, choose_shape
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables, require_room
+from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.system.memory import require_memory
@@ -44,7 +45,7 @@ class Weights(NamedTuple):
 def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndarray:
     """See `RowState`. Rows that are not crowded get 0, which spares fastText's their running means."""
     crowding, stands_for = job.crowding(stale, tile_size), stale * job.profile.frequency / MOST_WRITES_IN_FLIGHT
-    if not job.settings.is_fasttext:  # A write that stands for several is still no longer than a whole step.
+    if not job.settings.traits.measures_steps:  # A write that stands for several is still no longer than a whole step.
         stands_for = np.minimum(stands_for, crowding)
     states = np.empty((len(tables.rows_of_both), 4), np.float32)
     states[:] = 0, 1, 0, 0
@@ -62,12 +63,12 @@ def _sweep_order(hot: np.ndarray, rows: int) -> np.ndarray:
 
 class GpuEngine:
     def __init__(self, gpu: Gpu, job: Job, tables: Tables, shape: Shape | None = None) -> None:
-        self.gpu, self._job, self._tables = gpu, job, tables
+        self._gpu, self._job, self._tables = gpu, job, tables
         self.shape = shape = shape or choose_shape(job, gpu)
         self.tile_size, self._max_norm = shape.tile, job.settings.norm
-        self._capped_rows = 0 if job.settings.is_fasttext else tables.rows
+        self._capped_rows = tables.rows * job.settings.traits.caps_rows
         with gpu.active():
-            require_room(tables.storage.shape[1], job.settings, gpu.free_memory(), f"GPU {gpu.index}")
+            require_room(sum(tables.regions), job.settings, gpu.free_memory(), f"GPU {gpu.index}")
             self._train = gpu.kernel("train.cu", "train", shape._asdict())
             self._cap_rows = gpu.kernel("train.cu", "cap_rows", shape._asdict())
             self._train.reserve_shared_memory(0 if shape.spill else shape.tile_bytes)
@@ -78,14 +79,13 @@ class GpuEngine:
             self.first_slice = max(self.most_tiles, int(work / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
-            self._lexicon = gpu.upload_fields(job.lexicon)  # Once, however many shards are staged.
             self._spill = self._allocate_spill()
             if job.squares is None:
                 self._cap_all_rows()
             gpu.cupy.cuda.Device().synchronize()
 
     def _count_blocks(self, job: Job) -> int:
-        resident = self.gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
+        resident = self._gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
         if self.shape.spill:
             resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
         if not self.shape.deterministic:
@@ -98,29 +98,31 @@ class GpuEngine:
     def _allocate_spill(self) -> Any:
         size = self.most_tiles * self.shape.tile_bytes if self.shape.spill else 0
         require_memory(
-            size, self.gpu.free_memory(), "Scratch space", f"GPU {self.gpu.index}", self._job.cure_for_scratch
+            size, self._gpu.free_memory(), "Scratch space", f"GPU {self._gpu.index}", self._job.cure_for_scratch
         )
-        return self.gpu.empty(size // 4, np.float32)
+        return self._gpu.empty(size // 4, np.float32)
 
     def _sweep_quota(self) -> int:
         """A narrow run leaves teams idle while a tile is drawn, and each of them can cap a row at no cost."""
         shape, profile = self.shape, self._job.profile
-        idle = shape.threads // shape.lanes if self.most_tiles <= self.gpu.multiprocessors else 1
+        idle = shape.threads // shape.lanes if self.most_tiles <= self._gpu.multiprocessors else 1
         return max(idle, int(shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24)))
 
     def _upload_weights(self, job: Job) -> Weights:
-        gpu, tables, profile = self.gpu, self._tables, job.profile
+        gpu, tables, profile = self._gpu, self._tables, job.profile
         rows = len(tables.rows_of_both)
         hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)]
         hot = hot[: max(_FEWEST_HOT_ROWS, self.most_tiles * self.tile_size)]
-        swept, summed = self._capped_rows and not self.shape.deterministic, rows * self.shape.deterministic
-        sums_per_row = -(-tables.dim // 4) * 4 + 4
-        size, remedy = 8 * summed * (sums_per_row + 1) + tables.storage.nbytes, "Lower -dim, or use -device cpu."
+        is_swept = self._capped_rows > 0 and not self.shape.deterministic  # A wave caps rows as it commits them.
+        summed = rows if self.shape.deterministic else 0  # The rows that need integer sums.
+        sums_per_row = -(-tables.dim // 4) * 4 + 4  # As SUMS_PER_ROW in `table.cuh`.
+        size = 8 * summed * (sums_per_row + 1) + tables.rows_of_both.nbytes
+        remedy = "Lower -dim, or use -device cpu."
         require_memory(size, gpu.free_memory(), "A deterministic run on this table", f"GPU {gpu.index}", remedy)
         return Weights(
-            table=gpu.upload(tables.storage),
+            table=gpu.upload(tables.rows_of_both),
             row_states=gpu.upload(_row_states(job, (self.most_tiles - 1) * self.tile_size, self.tile_size, tables)),
-            sweep_order=gpu.upload(_sweep_order(hot, tables.rows) if swept else np.empty(0, np.int32)),
+            sweep_order=gpu.upload(_sweep_order(hot, tables.rows) if is_swept else np.empty(0, np.int32)),
             sums=gpu.zeros((summed, sums_per_row), np.uint64),
             marks=gpu.zeros(summed, np.uint32),
             touched=gpu.empty(summed, np.int32),
@@ -131,44 +133,44 @@ class GpuEngine:
         )
 
     def corpus_room(self, corpus: Corpus) -> int:
-        with self.gpu.active():
-            return int(_USABLE_MEMORY_SHARE * self.gpu.free_memory())
+        with self._gpu.active():
+            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory())
 
     def epoch_seconds(self, job: Job) -> float:
         work = job.census.examples * job.floats_per_example(self.tile_size)
-        return work / (_FLOATS_PER_SECOND * self.gpu.multiprocessors)
+        return work / (_FLOATS_PER_SECOND * self._gpu.multiprocessors)
 
     def epochs_per_copy(self, job: Job) -> float:
         return job.nbytes / _COPY_BYTES_PER_SECOND / self.epoch_seconds(job)
 
     def host_buffer(self, size: int) -> np.ndarray:
-        with self.gpu.active():
-            return self.gpu.pinned_bytes(size)
+        with self._gpu.active():
+            return self._gpu.pinned_bytes(size)
 
-    def stage(self, sampler: Sampler) -> Sampler:
-        with self.gpu.active(), self._copies:
-            staged = self.gpu.upload_fields(sampler._replace(lexicon=self._lexicon))
+    def stage(self, arrays: Staged) -> Staged:
+        with self._gpu.active(), self._copies:
+            staged = self._gpu.upload_fields(arrays)
             self._copies.synchronize()
         return staged
 
     def write_back(self) -> None:
-        with self.gpu.active():
+        with self._gpu.active():
             if not self.shape.deterministic:  # A wave caps every row that it writes.
                 self._cap_all_rows()
-            self._weights.table.get(out=self._tables.storage)
+            self._weights.table.get(out=self._tables.rows_of_both)
 
     def squares(self) -> np.ndarray:
-        with self.gpu.active():
+        with self._gpu.active():
             return np.ascontiguousarray(self._weights.row_states.get()[:, 2:])
 
-    def replica(self) -> Replica:
+    def replica(self, group: Group) -> Replica:
         arrays = self._weights.table, self._weights.row_states
-        return GpuReplica(self.gpu, *arrays, self._capped_rows, self._max_norm, self.shape.adagrad)
+        return GpuReplica(self._gpu, group, *arrays, self._capped_rows, self._max_norm, self.shape.adagrad)
 
     def close(self) -> None:
-        del self._weights, self._lexicon, self._spill
-        with self.gpu.active():
-            self.gpu.release_memory()
+        del self._weights, self._spill
+        with self._gpu.active():
+            self._gpu.release_memory()
 
     def _cap_all_rows(self) -> None:
         blocks = -(-self._weights.rows * self.shape.lanes // self.shape.threads)
@@ -176,8 +178,8 @@ class GpuEngine:
 
     def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
         epochs = staged.epochs_of(first, stop)
-        with self.gpu.active():
-            counters, losses = self.gpu.zeros(_COUNTERS, np.uint32), self.gpu.zeros(len(epochs), np.float64)
+        with self._gpu.active():
+            counters, losses = self._gpu.zeros(_COUNTERS, np.uint32), self._gpu.zeros(len(epochs), np.float64)
             arguments = staged, self._weights, rule, first, stop, epochs.start, counters, losses, self._spill
             self._train.launch(rule.tiles_at_once, self.shape.threads, *arguments, together=self.shape.deterministic)
             return losses.get()

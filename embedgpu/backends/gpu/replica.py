@@ -1,5 +1,6 @@
 """One process's copy of the table on its GPU, and what it has changed since the last merge."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
 from embedgpu.backends.gpu.device import WARP, Gpu
+from embedgpu.distributed.group import Group
 from embedgpu.system.memory import require_memory
 
+log = logging.getLogger("embedgpu")
 _THREADS = 256
 
 
@@ -23,8 +26,27 @@ class _Arrays(NamedTuple):
     adagrad: bool
 
 
+def _way_of_adding(gpu: Gpu, group: Group) -> tuple[str, Callable[[Any], None]]:
+    """Its name, and a function that sums one of the GPU's arrays over the processes, in place."""
+    if group.has_gpu_each(gpu.bus_id):
+        if all(group.gather(gpu.has_nccl())):
+            add_up = gpu.nccl_adder(group.from_leader(gpu.nccl_token), *group.share)
+
+            def add_if_all_are_there(array: Any) -> None:
+                group.any()  # NCCL would wait for ever for a process that has failed.
+                add_up(array)
+
+            return "NCCL", add_if_all_are_there
+        log.warning("NCCL is not installed, so the GPUs merge through host memory. See docs/distributed.md")
+    return "host memory", gpu.through_host(group.add_up)
+
+
 class GpuReplica:
-    def __init__(self, gpu: Gpu, table: Any, states: Any, capped_rows: int, max_norm: float, adagrad: bool) -> None:
+    bytes_at_once = 1 << 28
+
+    def __init__(
+        self, gpu: Gpu, group: Group, table: Any, states: Any, capped_rows: int, max_norm: float, adagrad: bool
+    ) -> None:
         self._gpu, self._cap, self._rows = gpu, (capped_rows, max_norm), len(states)
         with gpu.active():
             size, remedy = table.nbytes + states.nbytes, "Lower -dim or -bucket."
@@ -32,6 +54,7 @@ class GpuReplica:
             self._arrays = _Arrays(table, states, table.copy(), states.copy(), table.shape[-1], adagrad)
             self._buffer = gpu.empty((0, table.shape[-1] + CHANGE_EXTRAS), np.float32)
             self._kernels = {name: gpu.kernel("merge.cu", name) for name in ("find_changed", "gather", "merge")}
+        self.route, self._add_up = _way_of_adding(gpu, group)
 
     def _launch(self, name: str, rows: int, *arguments: Any) -> None:
         self._kernels[name].launch(-(-rows * WARP // _THREADS), _THREADS, self._arrays, *arguments)
@@ -41,11 +64,11 @@ class GpuReplica:
             self._launch("find_changed", self._rows, self._rows, changed := self._gpu.empty(self._rows, np.bool_))
             return changed.get().view(np.uint8)
 
-    def merge(self, rows: np.ndarray, least: np.ndarray, add_up: Callable[[Any], None]) -> None:
+    def merge(self, rows: np.ndarray, least: np.ndarray) -> None:
         with self._gpu.active():
             if len(rows) > len(self._buffer):
                 self._buffer = self._gpu.empty((len(rows) + len(rows) // 4, self._buffer.shape[1]), np.float32)
             common = self._gpu.upload(rows), len(rows), self._buffer[: len(rows)]
             self._launch("gather", len(rows), *common)
-            add_up(common[-1])
+            self._add_up(common[-1])
             self._launch("merge", len(rows), *common, self._gpu.upload(least), *self._cap)

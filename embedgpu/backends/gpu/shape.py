@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
+from embedgpu.config.objectives import NEGATIVE_SAMPLING, SKIPGRAM
 from embedgpu.config.settings import Settings
 from embedgpu.core.tables import row_stride
-from embedgpu.planning.job import LARGEST_TILE, LOSSES, SMALLEST_TILE, Job
-from embedgpu.planning.sampling import OBJECTIVES
+from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job
 
 _STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
@@ -54,13 +54,15 @@ def _power_of_two_from(value: float) -> int:
 
 
 def _most_answers(settings: Settings) -> int:
-    return 2 * settings.ws if settings.objective == "skipgram" and settings.loss == "ns" else 1
+    return (
+        2 * settings.ws if settings.traits.code == SKIPGRAM and settings.training_loss.code == NEGATIVE_SAMPLING else 1
+    )
 
 
 def tile_bytes(settings: Settings, tile: int, negatives: int) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
     per_bag = 16 * (-(-settings.dim // 4) | 1) + _BAG_BYTES + 8
-    per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(settings)) * settings.is_fasttext)
+    per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(settings)) * bool(settings.traits.outputs))
     return -(-((2 * tile + negatives) * per_bag + tile * per_example) // 16) * 16
 
 
@@ -69,13 +71,14 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     settings, profile, negatives = job.settings, job.profile, job.negatives
     room = card.shared_per_block - _STATIC_SHARED_BYTES
     chunks = -(-settings.dim // 4)
-    # A job that must stay narrow is bound by the latency of one tile: it gets small tiles and large blocks.
+    # With few examples in flight for each multiprocessor, the time of one tile sets the pace. Such a job gets small
+    # tiles, and many threads for each.
     share = job.safe_width / card.multiprocessors
     preferred = SMALLEST_TILE if share < SMALLEST_TILE else int(min(LARGEST_TILE, max(_SMALL_TILE, share / 2)))
-    # So does one that waits for DRAM, where many small blocks hide each other's barriers.
+    # A table far larger than the L2 cache makes blocks wait for memory. With small tiles more of them fit on a
+    # multiprocessor, and one can work while another waits.
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
-    # A tile of windows is half empty, and more of them must share the negatives.
-    if settings.is_unsupervised:
+    if settings.traits.learns_words:  # About half of its words are sampled away, so a tile is half empty.
         preferred = LARGEST_TILE
     elif (beyond_l2 and negatives <= 2 * _SMALL_TILE) or tile_bytes(settings, preferred, negatives) > room:
         preferred = min(preferred, _SMALL_TILE)
@@ -103,8 +106,8 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
         blocks_per_multiprocessor=max(1, resident_threads // threads),
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
         cosine=settings.cosine,
-        objective=OBJECTIVES.index(settings.objective),
-        loss=LOSSES.index(settings.loss),
+        objective=settings.traits.code,
+        loss=settings.training_loss.code,
         answers=_most_answers(settings),
         subwords=job.lexicon.expanded > 0,
         adagrad=settings.adagrad,

@@ -1,0 +1,143 @@
+"""Every command, declared once: its arguments, its own flags, and the settings that it uses."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from embedgpu.config.fasttext import OPTIONS, FastTextFlags
+from embedgpu.config.settings import READING_SETTINGS, SETTING_NAMES, SPECS
+from embedgpu.config.specs import NOT_NEGATIVE, Constraint, Spec, like, one_of, setting, specs_of
+from embedgpu.system.paths import FilePath
+
+OWN = "Its own flags"
+_NOT_EMPTY = Constraint("given a value", bool)
+_REPORTING = frozenset({"verbose", "debug"})
+# What decides how a model reads text and scores it.
+QUERYING = _REPORTING | {name for name, spec in SPECS.items() if spec.is_kept} | {"device", "thread", "spm_model"}
+
+
+def _own(flag: str, help_text: str, default: str = "", choices: tuple[str, ...] = ()) -> str:
+    return setting(default, flag, OWN, help_text, one_of(*choices) if choices else _NOT_EMPTY)
+
+
+@dataclass(frozen=True)
+class NoFlags:
+    pass
+
+
+@dataclass(frozen=True)
+class PredictFlags:
+    format: str = _own("format", "tsv or jsonl [tsv]", choices=("tsv", "jsonl"))
+    output: FilePath | None = setting(None, "output", OWN, "the file to write [standard output]")
+
+
+@dataclass(frozen=True)
+class EmbedFlags:
+    output: str = _own("output", "the NumPy file to write")
+    side: str = _own(
+        "side", "lhs for inputs, rhs for candidates, word for a word a line", "lhs", ("lhs", "rhs", "word")
+    )
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    format: str = _own(
+        "format", "starspace, fasttext, safetensors, tsv, vec, or projector for a folder", "auto",
+        ("starspace", "fasttext", "safetensors", "tsv", "vec", "projector", "auto"),
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PlotFlags:
+    output: str = _own("output", "the picture to write: .png, .svg or .pdf")
+    among: str = _own("among", "labels or words [labels, if there are any]", choices=("labels", "words"))
+    points: int = setting(200, "points", OWN, "how many of the most frequent to draw", NOT_NEGATIVE)
+
+
+@dataclass(frozen=True)
+class PrepareFlags:
+    output: str = _own("output", "the corpus to write; give it to train as -trainFile")
+
+
+@dataclass(frozen=True)
+class DatasetFlags:
+    output: str = _own("output", "the folder for the converted files [./NAME]")
+    archive: str = _own("archive", "convert this archive instead of downloading one")
+
+
+@dataclass(frozen=True)
+class ConvertFlags:
+    text: str = _own("text", "the columns that hold the text, separated by commas")
+    labels: str = _own("labels", "the columns that hold labels")
+    label_sep: str = _own("labelSep", "what separates several labels in one cell [none]")
+    weight: str = _own("weight", "the column that holds each example's weight")
+    separator: str = _own("separator", "the table's field separator, or tab [detected]")
+    encoding: str = _own("encoding", "the table's encoding [detected]")
+    output: str = _own("output", "the file to write [standard output]")
+    file_format: str = like(SPECS["file_format"], group=OWN, help="labelDoc makes each text column a document")
+    label: str = like(SPECS["label"], group=OWN, help="the prefix to give labels", constraint=Constraint(
+        "a prefix without spaces", lambda value: value and SPECS["label"].accepts(value)
+    ))  # fmt: skip
+
+
+class Command(NamedTuple):
+    module: str  # Has a function `run_<command>`. It is imported only after the command line has proved sound.
+    arguments: str
+    summary: str
+    positional: range = range(1)
+    required: tuple[str, ...] = ()
+    own: type = NoFlags  # The flags of this command alone, which are not settings.
+    uses: Set[str] | None = None  # Any other setting gets a warning. With None, the command sees to that.
+    objective: str = ""  # For fastText's commands, whose options stand in the place of the settings.
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return specs_of(OPTIONS[self.objective]) if self.objective else SPECS
+
+
+def _fasttext(objective: str, summary: str) -> Command:
+    arguments, required = "-input FILE -output NAME [flags]", ("input", "output")
+    return Command("fasttext", arguments, summary, required=required, own=FastTextFlags, objective=objective)
+
+
+# fmt: off
+COMMANDS = {
+    "train": Command("starspace", "-trainFile FILE -model MODEL [flags]", "train a model",
+        required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file"}),
+    "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K]", "rank a test set's answers",
+        range(4), required=("testFile", "model")),
+    "supervised": _fasttext("supervised", "train fastText's classifier"),
+    "skipgram": _fasttext("skipgram", "train fastText's word vectors, predicting neighbours from a word"),
+    "cbow": _fasttext("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
+    "predict": Command("inference", "MODEL [FILE] [-K 5] [-basedoc FILE] [-excludeInput 1]",
+        "give each line its best labels or documents",
+        range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "basedoc", "exclude_input"}),
+    "embed": Command("inference", "MODEL [FILE] -output FILE.npy", "give each line a vector",
+        range(1, 3), required=("output",), own=EmbedFlags, uses=QUERYING),
+    "export": Command("model_files", "MODEL OUTPUT [-format F]", "convert a model to another format",
+        range(2, 3), own=ExportFlags, uses=QUERYING - {"device"}),
+    "info": Command("model_files", "FILE", "describe a model or a prepared corpus, and verify its checksums",
+        range(1, 2)),
+    "plot": Command("model_files", "MODEL -output FILE.png", "draw the training curves and a map of the vectors",
+        range(1, 2), required=("output",), own=PlotFlags, uses=QUERYING - {"device"}),
+    "embed_doc": Command("tools", "MODEL [FILE]", "print a vector for each line", range(1, 3), uses=QUERYING),
+    "query_nn": Command("tools", "MODEL [K]", "print the symbols nearest to each line", range(1, 3), uses=QUERYING),
+    "query_predict": Command("tools", "MODEL K [BASEDOC]", "print the best candidates for each line",
+        range(2, 4), uses=QUERYING),
+    "print_ngrams": Command("tools", "MODEL", "print the row of the n-gram on each line", range(1, 3), uses=QUERYING),
+    "prepare": Command("prepare", "-trainFile FILE -output CORPUS [flags]",
+        "tokenise text once, for data larger than memory",
+        required=("trainFile", "output"), own=PrepareFlags,
+        uses=READING_SETTINGS | _REPORTING | {"train_file", "compress_file", "num_gz_file", "thread"}),
+    "dataset": Command("data", "NAME [-output DIR] [-archive FILE]",
+        "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"}),
+    "convert": Command("data", "TABLE -text COLUMNS [flags]", "turn a CSV, TSV or JSON Lines table into training lines",
+        range(1, 2), required=("text",), own=ConvertFlags, uses={"debug"}),
+    "shims": Command("shims", "DIR", "write executables named like StarSpace's into a folder",
+        range(1, 2), uses={"debug"}),
+    "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings",
+        range(2), uses=SETTING_NAMES - {"model", "init_model", "validation_file"} | _REPORTING),
+    "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches",
+        uses=_REPORTING | {"device"}),
+}
+# fmt: on

@@ -1,0 +1,69 @@
+"""What every kind of examples can do: a file, lines in memory, texts with labels, or a prepared corpus."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus, Share
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.model_data import ModelData
+from embedgpu.system.paths import FilePath
+from embedgpu.text import sentencepiece
+from embedgpu.text.reader import Learner, Scan, new_spelling, read_training_data, require_symbols, scan_examples
+from embedgpu.text.source import Source
+
+
+class Input(abc.ABC):
+    """A new kind needs only `part` and `scan`."""
+
+    name: str  # For messages.
+    paths: tuple[str, ...] = ()  # The files that it reads.
+    spelling = Spelling()  # What a dictionary that is made for it remembers.
+    has_dictionary = False  # Each of its parts knows the symbols and counts of the whole.
+
+    @abc.abstractmethod
+    def part(self, share: Share) -> "Input":
+        """What one of several processes reads."""
+
+    @abc.abstractmethod
+    def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan: ...
+
+    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Explicit settings, together with any that the input has of its own."""
+        return dict(given)
+
+    def scan_anew(self, settings: Settings) -> tuple[Scan, Dictionary]:
+        scan = self.scan(settings, new_spelling(settings, self.spelling))
+        return scan, Dictionary.from_counts(scan.symbols, scan.counts, scan.is_label, settings, scan.spelling)[0]
+
+    def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
+        """The examples, and a dictionary made for them."""
+        scan, dictionary = self.scan_anew(settings)
+        require_symbols(dictionary, scan.counts, self.name)
+        return dictionary, scan.build(dictionary)
+
+    def examples_for(self, model: ModelData) -> Corpus:
+        """Tokens that the model does not know vanish."""
+        return self.scan(model.settings, model.dictionary.spelling).build(model.dictionary)
+
+
+class TextInput(Input):
+    """Lines in the format of -fileFormat."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.name, self.paths = source, source.name, source.paths
+
+    @classmethod
+    def at(cls, path: FilePath, settings: Settings) -> "TextInput":
+        return cls(Source.examples(path, settings))
+
+    def part(self, share: Share) -> "TextInput":
+        return TextInput(self._source.part(share))
+
+    def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
+        return scan_examples(self._source, settings, spelling, learn)
+
+    def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
+        """The same result in less memory, since the rare words are dropped before the corpus is made."""
+        return read_training_data(self._source, settings)

@@ -1,0 +1,130 @@
+"""A training run, for every objective and every interface.
+
+Its stages are `check`, `read`, `fit` and `save`. After one `read`, `fit` can train any number of models that have
+the same dictionary, and the corpus stays on the device between them.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+from embedgpu.backends.cpu import head_start
+from embedgpu.config.fasttext import settings_for
+from embedgpu.config.objectives import Tool
+from embedgpu.config.settings import Settings, make_settings
+from embedgpu.core.history import Coverage
+from embedgpu.core.model_data import ModelData
+from embedgpu.distributed.group import Group
+from embedgpu.errors import SettingsError
+from embedgpu.formats import files
+from embedgpu.formats.files import Targets
+from embedgpu.formats.prepared import Prepared, is_prepared
+from embedgpu.system.threads import available_cores
+from embedgpu.text.in_memory import as_input
+from embedgpu.text.inputs import Input
+from embedgpu.training.examples import Examples
+from embedgpu.training.fit import Review, fit
+from embedgpu.training.observer import Observer
+from embedgpu.training.preflight import check_room_to_save, check_training_run
+from embedgpu.training.starting import Start, from_model, from_scratch, from_vectors
+from embedgpu.training.vocabulary import own_part
+
+
+class Given(NamedTuple):
+    """Data as a user gives it: a path, lines, or texts with their labels."""
+
+    data: Any = None
+    labels: Any = None
+    sample_weight: Any = None
+
+    def opened(self, settings: Settings) -> Input:
+        return as_input(self.data, self.labels, self.sample_weight, settings)
+
+
+class Run(contextlib.AbstractContextManager):
+    """In a group, every process makes the same calls. Each reads its part, and the leader reports and saves."""
+
+    model: ModelData  # These come from `read`.
+    examples: Examples
+    coverage: Coverage | None
+
+    def __init__(
+        self, data: Given, keywords: Mapping[str, Any], observer: Observer, group: Group | None = None,
+        validation: Given | None = None, targets: Callable[[str], Targets] | None = None,
+    ) -> None:  # fmt: skip
+        """`keywords` are the explicit settings. `targets` names the files to save, given the suffix of a stage."""
+        self._group = group = group or Group()
+        self._observer = observer if group.leads else Observer()
+        holds_corpus = data.labels is None and data.sample_weight is None and is_prepared(data.data)
+        self._data = Prepared(data.data) if holds_corpus else data.opened(make_settings(keywords))
+        self.keywords = self._data.complete(keywords)
+        if group.neighbours > 1:
+            cores = max(1, available_cores() // group.neighbours)
+            self.keywords["thread"] = min(make_settings(self.keywords).thread, cores)
+        self.settings = settings = make_settings(self.keywords)
+        if settings.validation_file and validation:
+            raise SettingsError("Give validation_file or validation_data, not both.")
+        validation = Given(settings.validation_file) if settings.validation_file else validation
+        self._validation = validation.opened(settings) if validation else None
+        self.targets = targets or functools.partial(files.with_tsv, settings.model)
+        self._cleanup = contextlib.ExitStack()
+
+    @classmethod
+    def of_fasttext(
+        cls, objective: str, data: Given, options: Mapping[str, Any], observer: Observer, group: Group
+    ) -> Self:
+        targets = functools.partial(files.with_vec, options.get("output"), options.get("save_output", False))
+        return cls(data, settings_for(objective, options), observer, group, targets=targets)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.close()
+
+    def check(self) -> None:
+        check_training_run(self.settings, self.targets(""), self._group, self._data, self._validation)
+
+    def read(self, start: ModelData | None = None) -> None:
+        """`start` is a model in memory to continue, in the place of -initModel."""
+        with head_start.while_reading(self.settings):
+            self.model, corpus, self.coverage = self._start(start)
+        settings = self.model.settings
+        if settings.traits.learns_words and self.model.dictionary.word_count < 2:
+            raise SettingsError(f"Fewer than two words occur {settings.min_count} times. Try a smaller -minCount.")
+        self._observer.read(self.model, self._data.name, sum(self._group.gather(corpus.lines)))
+        validation = None
+        if self._validation:
+            validation = self._validation.examples_for(self.model)
+            self._observer.read_validation(self._validation.name, validation.lines)
+        self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group))
+
+    def _start(self, old: ModelData | None) -> Start:
+        settings, data = self.settings, own_part(self._data, self._group)
+        if old:
+            return from_model(data, old.with_settings(files.merged_settings(old.settings.stored(), self.keywords)))
+        if not settings.init_model:
+            self._observer.reading(self._data.name)
+            return from_scratch(data, settings)
+        if settings.traits.tool is Tool.FASTTEXT:
+            vectors = files.load(settings.init_model, {"label": settings.label, "thread": settings.thread})
+            return from_vectors(data, settings, vectors.model)
+        opened = files.load(settings.init_model, self.keywords)
+        self._observer.loaded(settings.init_model, opened)
+        # With its own dictionary, the new model needs nothing of the file.
+        return from_model(data, replace(opened.model, dictionary=copy.deepcopy(opened.model.dictionary)))
+
+    def fit(self, model: ModelData, review: Review | None = None) -> None:
+        check_room_to_save(model, self.targets(""), self._group)
+        fit(model, self.examples, self._observer, functools.partial(self.save, model), review)
+
+    def save(self, model: ModelData, suffix: str = "") -> None:
+        if self._group.leads and (targets := self.targets(suffix)):
+            files.save(model, targets)
+            self._observer.saved(targets)
+
+    def train(self, start: ModelData | None = None, review: Review | None = None) -> None:
+        """All stages but the last. Interfaces differ in what they save after Ctrl-C."""
+        self.check()
+        self.read(start)
+        self.fit(self.model, review)

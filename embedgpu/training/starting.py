@@ -1,0 +1,103 @@
+"""The model that a run starts from, with the examples in its dictionary."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.config.objectives import Tool
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.history import Coverage
+from embedgpu.core.model_data import ModelData
+from embedgpu.errors import DataError, SettingsError
+from embedgpu.text.inputs import Input
+from embedgpu.text.reader import Scan
+
+log = logging.getLogger("embedgpu")
+
+
+class Start(NamedTuple):
+    model: ModelData
+    corpus: Corpus
+    coverage: Coverage | None = None
+
+
+def from_scratch(data: Input, settings: Settings) -> Start:
+    if settings.grow_dictionary:
+        log.warning("-growDictionary has no effect without -initModel")
+    dictionary, corpus = data.read(settings)
+    return Start(ModelData.untrained(settings, dictionary), corpus)
+
+
+def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
+    """A new model that also has another's words, however rare they are here, and starts from their vectors."""
+    if vectors.settings.dim != settings.dim:
+        raise SettingsError(
+            f"The pretrained vectors have {vectors.settings.dim} numbers each. Give -dim {vectors.settings.dim}."
+        )
+    scan, dictionary = data.scan_anew(settings)
+    theirs = vectors.tables.regions.ids("words")
+    words = vectors.dictionary.symbols.take(theirs)
+    new = np.flatnonzero(dictionary.find(words.keyed()) < 0)
+    ones, keep_all = np.ones(len(new), np.int64), replace(settings, min_count=0)
+    dictionary, _ = dictionary.grown(words.take(new), ones, np.zeros(len(new), bool), keep_all)
+    model, rows = ModelData.untrained(settings, dictionary), dictionary.find(words.keyed())
+    are_words = rows < dictionary.word_count
+    model.tables.region("words")[rows[are_words]] = vectors.symbol_vectors(theirs[are_words])
+    coverage = _coverage(scan, scan.are_unknown_to(vectors.dictionary), len(dictionary) - len(theirs))
+    return Start(replace(model, is_untrained=False), scan.build(dictionary), coverage)
+
+
+def from_model(data: Input, old: ModelData) -> Start:
+    """A copy of a model, to train further."""
+    settings, dictionary = old.settings, old.dictionary
+    if settings.traits.tool is not Tool.STARSPACE:
+        raise SettingsError(
+            "StarSpace's training cannot continue a fastText model. Start from its word vectors: give -initModel "
+            "its .vec file, which `embedgpu export` writes."
+        )
+    if data.spelling.literal and settings.grow_dictionary and not dictionary.label_count:  # Its first labels.
+        dictionary = dictionary.with_spelling(replace(data.spelling, tokenizer=dictionary.spelling.tokenizer))
+    scan = data.scan(settings, dictionary.spelling)
+    is_new = scan.are_unknown_to(old.dictionary)
+    if settings.grow_dictionary:
+        new = np.flatnonzero(is_new)
+        model = old.with_dictionary(
+            *dictionary.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
+        )
+    else:
+        model = old.for_training()
+    coverage = _coverage(scan, is_new, len(model.dictionary) - len(dictionary))
+    if coverage.ignored_symbols and not (settings.grow_dictionary or data.has_dictionary):
+        log.warning(f"{coverage.ignored_symbols:,} words and labels are new, and ignored; -growDictionary 1 adds them")
+    try:
+        return Start(model, scan.build(model.dictionary), coverage)
+    except DataError as error:
+        if settings.grow_dictionary or not (kind := _wholly_new_kind(scan, is_new, settings)):
+            raise
+        raise DataError(
+            f"'{data.name}' does not contain any valid example: the starting model knows none of its "
+            f"{kind}. Add them with -growDictionary 1."
+        ) from error
+
+
+def _wholly_new_kind(scan: Scan, is_new: np.ndarray, settings: Settings) -> str | None:
+    """Whether training needs labels, or words, and all those of the data are new."""
+    needs = settings.needs
+    kinds = {
+        "labels": scan.is_label & (needs.items > 0 and not settings.label_doc),
+        "words": ~scan.is_label & (needs.words or settings.label_doc),
+    }
+    return next((kind for kind, members in kinds.items() if members.any() and is_new[members].all()), None)
+
+
+def _coverage(scan: Scan, is_new: np.ndarray, added: int) -> Coverage:
+    new, share = int(is_new.sum()), 1 - scan.counts[is_new].sum() / max(1, scan.counts.sum())
+    coverage = Coverage(scan.symbols.size - new, added, new - added, float(share))
+    log.info(
+        f"the starting model knows {coverage.known_symbols:,} of the data's words and labels, which make up "
+        f"{coverage.known_token_share:.1%} of its tokens; {coverage.added_symbols:,} were added"
+    )
+    return coverage
