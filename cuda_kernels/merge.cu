@@ -14,7 +14,7 @@ struct Replica {
     bool adagrad;
 };
 
-constexpr int EXTRAS = 4;  // After a row's change: those of its two sums, its squared length, and 1.
+constexpr int CHANGE_EXTRAS = 4;  // After a row's change: those of its two sums, its squared length, and 1.
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
@@ -31,7 +31,7 @@ extern "C" __global__ void find_changed(Replica replica, i64 rows, bool* changed
 extern "C" __global__ void gather(Replica replica, const i64* rows, i64 count, float* changes) {
     if (warp_index() >= count) return;
     const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
-    float* change = changes + warp_index() * (width + EXTRAS);
+    float* change = changes + warp_index() * (width + CHANGE_EXTRAS);
     const float *now = replica.states + 4 * row + 2, *old = replica.old_states + 4 * row + 2;
     const float weight = replica.adagrad ? reach(old[0] + old[1], (now[0] - old[0]) + (now[1] - old[1])) : 1;
     float square = 0;
@@ -49,7 +49,7 @@ extern "C" __global__ void merge(Replica replica, const i64* rows, i64 count, co
                                  i64 capped_rows, float max_norm) {
     if (warp_index() >= count) return;
     const i64 row = rows[warp_index()], width = replica.width, state = 4 * row + 2 + lane();
-    const float* change = sums + warp_index() * (width + EXTRAS);
+    const float* change = sums + warp_index() * (width + CHANGE_EXTRAS);
     float *now = replica.table + row * width, *old = replica.old_table + row * width;
     float together = 0, square = 0;
     for (int column = lane(); column < width; column += 32) together += change[column] * change[column];

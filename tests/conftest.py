@@ -3,6 +3,7 @@ import io
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,6 +18,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="run the GPU's kernels on an emulator, which needs g++")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate"):
+        emulator = str(Path(__file__).parent / "emulator")
+        sys.path.insert(0, emulator)
+        os.environ.update(PYTHONPATH=emulator, EMBEDGPU_REQUIRE_GPU="1")
 
 
 @functools.cache
@@ -55,7 +67,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield tmp_path
     logging.getLogger("embedgpu").handlers.clear()
-    for name in ("embedgpu", "embedgpu.system.timing"):
+    for name in ("embedgpu", "embedgpu.timing"):
         logging.getLogger(name).setLevel(logging.NOTSET)
 
 

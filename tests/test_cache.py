@@ -84,3 +84,16 @@ def test_a_disabled_compiler_gets_a_message(topics):
     result = subprocess.run(command, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "NUMBA_DISABLE_JIT is set" in result.stderr
+
+
+def test_a_second_run_compiles_nothing(topics):
+    script = """if True:
+        from embedgpu.cli.main import main
+        from embedgpu.compiled.jit import first_compile
+        for command in ("train -trainFile train.txt -model m", "test -testFile test.txt -model m",
+                        "supervised -input train.txt -output f", "predict f.bin test.txt"):
+            assert main(command.split()) == 0
+        print("compiled", first_compile.announced)
+    """
+    outputs = [subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)]
+    assert outputs[1].endswith(b"compiled False\n")

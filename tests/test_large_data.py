@@ -81,7 +81,7 @@ def test_a_prepared_corpus_refuses_what_it_cannot_honour(cli, topics):
 
 
 def test_a_corpus_of_format_version_1_opens():
-    dictionary, corpus = Prepared(FIXTURES / "v1" / "corpus").read(1)
+    dictionary, corpus = Prepared(FIXTURES / "v1" / "corpus").read(Settings(thread=1))
     assert dictionary.symbols.as_list() == [b"a", b"b", b"c", b"#x", b"#y"]
     assert lines_of(corpus) == [[[(0, 1), (1, 0.5)], [(3, 1)]], [[(0, 1), (2, 1)], [(3, 1)], [(4, 1)]]]
     assert corpus.line_weights.tolist() == [1, 2]
@@ -108,7 +108,7 @@ def test_a_rank_refuses_its_part_of_a_damaged_corpus_or_reads_it_safely(rank):
         for byte in (b"\x7f", b"\xff"):
             Path("corpus").write_bytes(whole[:place] + byte + whole[place + 1 :])
             try:
-                Prepared(Path("corpus")).read(1, source.Share(rank, 2))
+                Prepared(Path("corpus"), source.Share(rank, 2)).read(Settings(thread=1))
             except embedgpu.EmbedGPUError:
                 refused += 1
     assert refused > 100

@@ -14,7 +14,9 @@ from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.cli import flags
 from embedgpu.config.fasttext import settings_for
+from embedgpu.config.objectives import OBJECTIVES, Loss
 from embedgpu.config.settings import only_settings
+from embedgpu.errors import DeviceError
 from embedgpu.planning.job import Job, plan_job
 from embedgpu.training.trainer import Trainer
 
@@ -225,3 +227,11 @@ def test_kernel_paths_that_other_cards_and_jobs_take(change):
         return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
 
     assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, adagrad=False, dim=33)
+
+
+def test_an_unknown_loss_is_refused(backend, monkeypatch):
+    monkeypatch.setitem(OBJECTIVES["supervised"].losses, "ova", Loss(99, 1, scores_every_output=True))
+    model, corpus = read(topic_lines(20, 0), **settings_for("supervised", {"loss": "ova", "dim": 4}))
+    job = plan_job(model, corpus, serial=True)
+    with pytest.raises((NotImplementedError, DeviceError), match=r"(?i)loss"):
+        Trainer(job, backend.engine(job, model.tables)).train(0, 1)

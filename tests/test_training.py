@@ -1,6 +1,7 @@
 """What training does, on both devices."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,14 @@ import pytest
 from helpers import load, metrics_of, symbols, table, topic_lines
 
 import embedgpu
+from embedgpu.backends.cpu.engine import CpuEngine
+from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.model_data import ModelData
+from embedgpu.model import Model
+from embedgpu.training import loop
+from embedgpu.training.observer import Observer
+from embedgpu.training.run import Given, Run
 
 TRAIN = "train -trainFile train.txt -model m -dim 16"
 
@@ -166,3 +175,26 @@ def test_python_api(topics, device):
         assert embedgpu.load(name).evaluate("test.txt", k=2, device=device) == metrics
     with pytest.raises(embedgpu.SettingsError, match="Did you mean neg_search_limit"):
         embedgpu.train("train.txt", negSearchLimit=5)
+
+
+def test_trials_share_one_corpus_and_equal_separate_runs(topics, device, monkeypatch):
+    common, staged = {"dim": 8, "deterministic": True, "device": device}, []
+    alone = [embedgpu.train("train.txt", lr=rate, **common).word_vectors() for rate in (0.01, 0.1)]
+    engine = GpuEngine if device == "gpu" else CpuEngine
+    stage = engine.stage
+    monkeypatch.setattr(engine, "stage", lambda self, arrays: staged.append(type(arrays)) or stage(self, arrays))
+    with Run(Given("train.txt"), common, Observer()) as run:
+        run.read()
+        for rate, expected in zip((0.01, 0.1), alone, strict=True):
+            trial = ModelData.untrained(replace(run.model.settings, lr=rate), run.model.dictionary)
+            run.fit(trial)
+            np.testing.assert_array_equal(Model(trial).word_vectors(), expected)
+    assert staged.count(Corpus) == 1
+
+
+def test_one_threads_history_does_not_depend_on_the_clock(topics, monkeypatch):
+    histories = []
+    for seconds in (1e-9, 10):
+        monkeypatch.setattr(loop, "SLICE_SECONDS", seconds)
+        histories.append(embedgpu.train("train.txt", dim=2000, thread=1, device="cpu").history)
+    assert histories[0] == histories[1]

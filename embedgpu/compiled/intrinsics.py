@@ -6,7 +6,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -44,6 +43,12 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
     return decorate
 
 
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call a function of LLVM or of the C library."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
+
+
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), [0] * lanes))
@@ -58,7 +63,7 @@ def multiply_high(builder: Any, a: Any, b: Any) -> Any:
 
 @operation(types.int64, types.uint64)
 def trailing_zeros(builder: Any, value: Any) -> Any:
-    return builder.cttz(value, cgutils.false_bit)
+    return builder.cttz(value, ir.IntType(1)(0))
 
 
 @operation(types.uint32, types.float32)
@@ -82,7 +87,7 @@ def give_way(builder: Any, wanted: Any) -> None:
     """Let another thread have this core."""
     name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
     with builder.if_then(wanted):
-        builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32, []), name), [])
+        call(builder, name, I32)
 
 
 @operation(types.uint64, None, types.int64)
@@ -99,9 +104,8 @@ def store_word(builder: Any, data: Any, index: Any, word: Any) -> None:
 @operation(types.void, None, types.int64)
 def prefetch(builder: Any, data: Any, index: Any) -> None:
     """Start loading an element's cache line. Any index is safe."""
-    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(builder.gep(data, [index]), I8.as_pointer()), I32(0), I32(3), I32(1)])
+    address = builder.bitcast(builder.gep(data, [index]), I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 @operation(types.void, None, None, types.int64)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
-from numba.core import compiler, event
-from numba.core.types.misc import unliteral
+from numba.core import event
 
 from embedgpu.compiled.cache import FunctionCache
 from embedgpu.errors import SettingsError
@@ -27,22 +26,11 @@ def compiled(function: F) -> F:
     return dispatcher
 
 
-class _OptimisedByCaller(compiler.Compiler):
-    """A caller optimises all the code that it links in, so doing that beforehand only lengthens the first run."""
-
-    def define_pipelines(self) -> Any:
-        library = self.state.targetctx.codegen().create_library(self.state.func_id.func_qualname)
-        library.enable_object_caching()
-        library._optimize_final_module = lambda: None
-        self.state.library = library
-        return super().define_pipelines()
-
-
 def _internal(function: F, **options: bool) -> F:
-    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_OptimisedByCaller, **options, **_OPTIONS)(function)
+    dispatcher = numba.njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function)
     # Numba would compile it again for each constant that a caller passes, or that a variable starts as.
     resolve = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda arguments, keywords: resolve(tuple(map(unliteral, arguments)), keywords)
+    dispatcher.get_call_template = lambda kinds, keywords: resolve(tuple(map(numba.types.unliteral, kinds)), keywords)
     return dispatcher
 
 

@@ -10,11 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import ConcreteTemplate, infer_global
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
-from embedgpu.compiled.intrinsics import I32, broadcast, operation
+from embedgpu.compiled.intrinsics import I32, broadcast, call, operation
 
 LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
@@ -77,7 +75,7 @@ def total(builder: Any, value: Any) -> Any:
 @operation(types.void, None, types.int64, types.UniTuple(vector, 4))
 def store_totals(builder: Any, data: Any, index: Any, values: Any) -> None:
     """Store the totals of four vectors side by side, at a third of the cost of four `total` calls."""
-    a, b, c, d = cgutils.unpack_tuple(builder, values, 4)
+    a, b, c, d = (builder.extract_value(values, place) for place in range(4))
     sums = _fold(builder, _fold(builder, a, b, 8, 16), _fold(builder, c, d, 8, 16), 4, 16)
     sums = _fold(builder, sums, sums, 2, 8)
     sums = _fold(builder, sums, sums, 1, 4)
@@ -93,8 +91,7 @@ def at_least(builder: Any, a: Any, b: Any) -> Any:
 @operation(vector, vector, vector, vector)
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded the same way everywhere. The operators fuse only where LLVM sees fit."""
-    kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), [a, b, c])
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, c)
 
 
 @operation(vector, vector)
@@ -119,11 +116,11 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.fmul(series, builder.bitcast(exponent, _VECTOR))
 
 
-@infer_global(operator.add)
-@infer_global(operator.iadd)
-@infer_global(operator.mul)
-class _Arithmetic(ConcreteTemplate):
-    cases = (vector(vector, vector),)
+@type_callable(operator.add)
+@type_callable(operator.iadd)
+@type_callable(operator.mul)
+def _type_arithmetic(context: Any) -> Any:
+    return lambda a, b: vector if a == b == vector else None
 
 
 @lower_builtin(operator.add, vector, vector)

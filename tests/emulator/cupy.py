@@ -1,0 +1,170 @@
+"""A stand-in for as much of CuPy as embedgpu uses. It builds the unchanged kernels with g++ and runs them here.
+
+`pytest --emulate` puts this folder on the path. The card that it shows has one multiprocessor, so a kernel whose blocks
+wait for each other gets a single block.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import re
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from embedgpu.system.caches import cache_folder
+
+__version__ = "14.0 (emulated)"
+FOLDER = Path(__file__).parent
+# Without the last two, libraries that are loaded together would share their static variables.
+COMPILER = "g++ -std=c++20 -O1 -w -fno-strict-aliasing -U_FORTIFY_SOURCE -shared -fPIC -fno-gnu-unique -Wl,-Bsymbolic"
+CARD = {
+    "name": b"emulated",
+    "major": 9,
+    "minor": 0,
+    "multiProcessorCount": 1,
+    "sharedMemPerBlock": 48 << 10,
+    "sharedMemPerBlockOptin": 227 << 10,
+    "sharedMemPerMultiprocessor": 228 << 10,
+    "l2CacheSize": 50 << 20,
+}
+one_launch_at_a_time = threading.Lock()
+
+
+class MemoryPointer:
+    def __init__(self, array):
+        self.bytes, self.ptr = array.reshape(-1).view(np.uint8), array.ctypes.data
+
+    def __add__(self, offset):
+        return MemoryPointer(self.bytes[offset:])
+
+
+class ndarray:
+    """No subclass of NumPy's, so that mixing up the host's arrays and the device's fails here too."""
+
+    def __init__(self, shape, dtype, pointer):
+        self._array = np.ndarray(shape, dtype, pointer.bytes)
+        self.data = pointer
+        for name in ("shape", "dtype", "size", "nbytes", "flags"):
+            setattr(self, name, getattr(self._array, name))
+
+    def __len__(self):
+        return len(self._array)
+
+    def __getitem__(self, rows):
+        return on_device(self._array[rows])
+
+    def copy(self):
+        return on_device(self._array.copy())
+
+    def set(self, host):
+        assert (host.shape, host.dtype) == (self.shape, self.dtype)
+        self._array[...] = host
+
+    def get(self, out=None, blocking=True):
+        out = np.empty_like(self._array) if out is None else out
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
+        out[...] = self._array
+        return out
+
+
+def on_device(array):
+    assert array.flags.c_contiguous
+    return ndarray(array.shape, array.dtype, MemoryPointer(array))
+
+
+def zeros(shape, dtype):
+    return on_device(np.zeros(shape, dtype))
+
+
+def empty(shape, dtype):
+    """Floats are NaN and integers -1, so that reading before writing shows."""
+    array = zeros(shape, dtype)
+    array.data.bytes[:] = 0xFF
+    return array
+
+
+def build(code):
+    code = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)dynamic_shared_memory;", code)
+    for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)", code):
+        code += f"""
+            extern "C" bool launch_{name}(unsigned x, unsigned y, unsigned threads, void** arguments) {{
+                return emulator::launch({name}, {{x, y}}, threads, arguments);
+            }}"""
+    inputs = COMPILER + code + "".join(header.read_text() for header in sorted(FOLDER.glob("*.h")))
+    library = cache_folder() / "emulated" / f"{hashlib.sha256(inputs.encode()).hexdigest()}.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            command = [*COMPILER.split(), "-include", FOLDER / "cuda.h", "-xc++", "-", "-o", Path(folder, "new.so")]
+            if (result := subprocess.run(command, input=code, text=True, capture_output=True)).returncode:
+                raise RuntimeError("\n".join(re.findall("error: .*", result.stderr)))
+            command[-1].replace(library)
+    return ctypes.CDLL(str(library))
+
+
+class RawModule:
+    def __init__(self, code, options):
+        self._library = build(code)
+
+    def get_function(self, name):
+        return RawKernel(getattr(self._library, f"launch_{name}"))
+
+
+class RawKernel:
+    max_dynamic_shared_size_bytes = 48 << 10
+
+    def __init__(self, entry):
+        self._entry, self.kernel = entry, SimpleNamespace(ptr=self)
+        entry.restype = ctypes.c_bool
+
+    def __call__(self, grid, block, arguments, shared_mem):
+        addresses = np.array([argument.ctypes.data for argument in arguments], np.uint64)
+        self.launch(*grid, 1, *block, 1, 1, shared_mem, None, addresses.ctypes.data)
+
+    def launch(self, x, y, _z, threads, _threads_y, _threads_z, shared_bytes, _stream, addresses):
+        """With the arguments of cuLaunchCooperativeKernel."""
+        assert shared_bytes <= self.max_dynamic_shared_size_bytes
+        with one_launch_at_a_time:
+            if not self._entry(x, y, threads, ctypes.c_void_p(addresses)):
+                raise RuntimeError("some threads wait at a barrier that the others never reach")
+
+
+class Synchronous(contextlib.nullcontext):
+    """A device or a stream. All work is done by the time that its call returns."""
+
+    ptr = 0
+
+    def __init__(self, *_, **__):
+        super().__init__()
+
+    def synchronize(self):
+        pass
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0, free_all_blocks=lambda: None)
+
+
+cuda = SimpleNamespace(
+    Device=Synchronous,
+    Stream=Synchronous,
+    get_current_stream=Synchronous,
+    PinnedMemory=bytearray,
+    PinnedMemoryPointer=lambda memory, offset: memory,
+    nvrtc=SimpleNamespace(getVersion=lambda: (12, 4)),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 1,
+        getDeviceProperties=lambda index: CARD,
+        deviceGetPCIBusId=str,
+        memGetInfo=lambda: (4 << 30, 4 << 30),
+    ),
+    driver=SimpleNamespace(
+        occupancyMaxActiveBlocksPerMultiprocessor=lambda function, threads, shared_bytes: 1,
+        launchCooperativeKernel=RawKernel.launch,
+    ),
+)
