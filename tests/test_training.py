@@ -179,7 +179,7 @@ def test_python_api(topics, device):
 
 def test_trials_share_one_corpus_and_equal_separate_runs(topics, device, monkeypatch):
     common, staged = {"dim": 8, "deterministic": True, "device": device}, []
-    alone = [embedgpu.train("train.txt", lr=rate, **common).word_vectors() for rate in (0.01, 0.1)]
+    alone = [embedgpu.train("train.txt", lr=rate, **common).lhs_table for rate in (0.01, 0.1)]
     engine = GpuEngine if device == "gpu" else CpuEngine
     stage = engine.stage
     monkeypatch.setattr(engine, "stage", lambda self, arrays: staged.append(type(arrays)) or stage(self, arrays))
@@ -188,7 +188,7 @@ def test_trials_share_one_corpus_and_equal_separate_runs(topics, device, monkeyp
         for rate, expected in zip((0.01, 0.1), alone, strict=True):
             trial = ModelData.untrained(replace(run.model.settings, lr=rate), run.model.dictionary)
             run.fit(trial)
-            np.testing.assert_array_equal(Model(trial).word_vectors(), expected)
+            np.testing.assert_array_equal(Model(trial).lhs_table, expected)
     assert staged.count(Corpus) == 1
 
 
