@@ -10,11 +10,13 @@ import numpy as np
 from cupy.cuda import nvrtc
 
 from embedgpu.backends.gpu.device import COMPILE_OPTIONS
+from embedgpu.backends.gpu.reading import text_constants
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.config.fasttext import implied_settings
 from embedgpu.config.settings import make_settings
 from embedgpu.core.corpus import Corpus
+from embedgpu.core.texts import Reading
 from embedgpu.planning.job import Job
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile
@@ -46,6 +48,14 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> 
     return choose_shape(job, card)._asdict()
 
 
+def reading_constants() -> list[dict[str, int]]:
+    plain = dict.fromkeys(Reading._fields, 0) | {"separators": 1 << 32, "ngrams": 1, "minn": 1}
+    subwords = {"maxn": 5, "bucket": 2_000_000, "fasttext": True}
+    shapes = [({"empty_tokens": True}, 100, 112), (subwords | {"unit_words": True}, 2050, 2050)]
+    shapes.append((subwords | {"ends_lines": True, "ngrams": 3}, 2, 2))
+    return [text_constants(SimpleNamespace(**plain | changes), dim, pitch) for changes, dim, pitch in shapes]
+
+
 def compiles(name: str, capability: int, constants: dict[str, int]) -> bool:
     program = nvrtc.createProgram(cuda_source(name, constants), name, (), ())
     try:
@@ -62,7 +72,8 @@ def main() -> int:
     for name, capability in itertools.product(names, SHARED_MEMORY):
         shapes = [train_constants(capability, each, serial=False) for each in SETTINGS]
         shapes.append(train_constants(capability, {}, serial=True))
-        results += [compiles(name, capability, constants) for constants in (shapes if name == "train.cu" else [{}])]
+        variants = {"train.cu": shapes, "text.cu": reading_constants()}.get(name, [{}])
+        results += [compiles(name, capability, constants) for constants in variants]
     print(f"NVRTC {nvrtc.getVersion()}: {sum(results)} of {len(results)} kernel builds succeeded")
     return int(not (results and all(results)))
 

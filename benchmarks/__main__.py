@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import embedgpu
-from benchmarks import ceiling, commands, fasttext, parallel, pytorch, quality, scale, search
+from benchmarks import ceiling, classify, commands, fasttext, parallel, pytorch, quality, scale, search
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
@@ -38,6 +38,12 @@ SUITES = {
     "growth": scale.growth,
     "streaming": scale.streaming,
     "search": search.better_settings,
+    "classify": classify.bulk,
+    "classify_core": classify.one_core,
+    "classify_records": classify.records,
+    "classify_command": classify.ten_gigabytes,
+    "calls": classify.calls,
+    "loading": classify.loading,
     "huge": scale.huge,
 }
 

@@ -69,7 +69,7 @@ def ranking(bench: Bench) -> Iterator[Row]:
         ranker = Ranker(
             Embedder(open_backend(device, bench.threads), model), Bags.of_rows(np.arange(model.tables.rows))
         )
-        seconds = seconds_of(lambda: ranker.rank(queries, answers, 10), 3 if device == "gpu" else 1)  # noqa: B023
+        seconds = seconds_of(lambda: ranker.rank(queries, ranker.listing(10), answers), 3 if device == "gpu" else 1)  # noqa: B023
         yield {"device": device, "seconds": seconds}
 
 

@@ -1,5 +1,6 @@
 """Every command, declared once: its arguments, its own flags, and the settings that it uses."""
 
+import sys
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,6 +30,15 @@ class NoFlags:
 class PredictFlags:
     format: str = _own("format", "tsv or jsonl [tsv]", choices=("tsv", "jsonl"))
     output: FilePath | None = setting(None, "output", OWN, "the file to write [standard output]")
+
+
+@dataclass(frozen=True)
+class ClassifyFlags:
+    output: str = _own("output", "the file to write, or for several inputs a folder [standard output]")
+    field: str = _own("field", "the field of JSON Lines or the column of Parquet that holds the text [text]")
+    keep: str = _own("keep", "write only the records with one of these labels, separated by commas")
+    label_field: str = _own("labelField", "the field to add for the label", "label")
+    score_field: str = _own("scoreField", "the field to add for its score", "score")
 
 
 @dataclass(frozen=True)
@@ -104,14 +114,17 @@ def _fasttext(objective: str, summary: str) -> Command:
 COMMANDS = {
     "train": Command("starspace", "-trainFile FILE -model MODEL [flags]", "train a model",
         required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file"}),
-    "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K]", "rank a test set's answers",
-        range(4), required=("testFile", "model")),
+    "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
+        "rank a test set's answers", range(5), required=("testFile", "model")),
     "supervised": _fasttext("supervised", "train fastText's classifier"),
     "skipgram": _fasttext("skipgram", "train fastText's word vectors, predicting neighbours from a word"),
     "cbow": _fasttext("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
-    "predict": Command("inference", "MODEL [FILE] [-K 5] [-basedoc FILE] [-excludeInput 1]",
+    "predict": Command("inference", "MODEL [FILE] [-K 5] [-threshold P] [-basedoc FILE] [-excludeInput 1]",
         "give each line its best labels or documents",
-        range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "basedoc", "exclude_input"}),
+        range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}),
+    "classify": Command("classify", "MODEL [FILE...] [-output PATH] [-keep LABEL] [-threshold P] [-distributed mpi]",
+        "label or filter lines, JSON Lines or Parquet",
+        range(1, sys.maxsize), own=ClassifyFlags, uses=QUERYING | {"threshold", "distributed"}),
     "embed": Command("inference", "MODEL [FILE] -output FILE.npy", "give each line a vector",
         range(1, 3), required=("output",), own=EmbedFlags, uses=QUERYING),
     "export": Command("model_files", "MODEL OUTPUT [-format F]", "convert a model to another format",

@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,17 @@ import embedgpu
 from embedgpu.backends.choice import gpu_index, open_backend
 from embedgpu.backends.gpu import device, failures
 from embedgpu.backends.gpu.driver import driver_cuda_version
+from embedgpu.backends.gpu.reading import plan_segments
 from embedgpu.cli.flags import Arguments
 from embedgpu.compiled.cache import numba_cache_folder
 from embedgpu.config.settings import Settings
 from embedgpu.console.streams import say
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.shards import cut_into_shards
+from embedgpu.core.texts import TEXT_PADDING, Texts
 from embedgpu.distributed.group import Group
 from embedgpu.errors import DeviceError, ResourceError
+from embedgpu.formats import results
 from embedgpu.formats.prepared import prepare
 from embedgpu.planning.job import plan_job
 from embedgpu.system.caches import is_writable
@@ -55,6 +59,21 @@ def _compile_rarer_paths(data: Path) -> None:
     engine.close()
 
 
+def _compile_queries(data: Path, where: str) -> None:
+    """Each way of reading, scoring and writing."""
+    classifier = embedgpu.supervised(data, dim=4, epoch=0, device=where)._data
+    tree = embedgpu.Model(classifier.with_settings(replace(classifier.settings, loss="hs")))
+    found, lines = tree.predict(["a", "b"], 1), Texts.of_lines(np.zeros(TEXT_PADDING, np.uint8))
+    embedgpu.Model(classifier).predict(["a", "b"], exclude_input=True)
+    names, ids, scores = results.Names.of([], found.indices[:0, 0]), np.empty((0, 1), np.int32), found.scores[:0]
+    for as_json in (False, True):
+        results.listings(lines, names, ids, scores, found.known[:0], as_json)
+    results.verdicts(names, ids.ravel(), scores.ravel())
+    results.extended_objects(lines, found.known[:0], (b"", b""), names, ids.ravel(), scores.ravel())
+    results.unchanged(lines)
+    plan_segments(lines, True, 0, np.empty((1, 3), np.int64))
+
+
 def _trial(where: str) -> str:
     """Train, save, load and test a tiny model."""
     start = time.perf_counter()
@@ -64,6 +83,7 @@ def _trial(where: str) -> str:
         embedgpu.train(data, model=path, device=where)
         embedgpu.load(f"{path}.tsv").evaluate(data, basedoc=data, device=where)
         embedgpu.train(data, maxn=3, bucket=9, epoch=0, device=where)
+        _compile_queries(data, where)
         if where == "cpu":
             _compile_rarer_paths(data)
         score = embedgpu.load(path).evaluate(data, device=where).hit_at_1

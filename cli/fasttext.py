@@ -4,7 +4,7 @@ import functools
 import logging
 
 from embedgpu.cli.flags import Arguments
-from embedgpu.cli.training import train_and_save, training_group
+from embedgpu.cli.training import process_group, train_and_save
 from embedgpu.config.fasttext import FastTextFlags
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import remark
@@ -31,7 +31,7 @@ class _Progress(_Sizes, ConsoleObserver):
 def _run(objective: str, arguments: Arguments[FastTextFlags]) -> None:
     verbose = arguments.own.verbose
     observer = _Progress(epoch_lines=False) if verbose > 1 else _Sizes() if verbose > 0 else Observer()
-    with training_group(arguments.given.get("distributed", "")) as group:
+    with process_group(arguments.given.get("distributed", "")) as group:
         for warning in arguments.warnings:
             log.warning(warning)
         train_and_save(Run.of_fasttext(objective, Given(arguments.own.input), arguments.given, observer, group))

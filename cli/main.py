@@ -31,6 +31,7 @@ _FASTTEXT_QUERIES = {
     "dump": "info MODEL",
 }
 _BROKEN_PIPE_EXIT = 141
+_QUERY_COST_PER_BYTE = 30  # The model is not known yet. With most, a gigabyte is worth a GPU.
 
 
 def overview() -> str:
@@ -53,7 +54,7 @@ def usage(name: str) -> str:
 def _parse(name: str, words: Sequence[str]) -> flags.Arguments:
     arguments = flags.parse(words, COMMANDS[name])
     if name == "test":  # As fastText's test is called.
-        for setting, word in zip(("model", "test_file", "k"), arguments.positional, strict=False):
+        for setting, word in zip(("model", "test_file", "k", "threshold"), arguments.positional, strict=False):
             if setting in arguments.given:
                 raise flags.UsageError(
                     f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value."
@@ -87,6 +88,8 @@ def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
     if (command.objective or name in ("train", "test")) and not chosen.distributed:
         cost = OBJECTIVES[command.objective or "starspace"].cost_per_byte
         anticipate_gpu(chosen.device, text, cost * chosen.epoch * chosen.dim)
+    elif name in ("predict", "classify", "embed") and not chosen.distributed:
+        anticipate_gpu(chosen.device, (*arguments.positional, None)[1], _QUERY_COST_PER_BYTE)
 
 
 def _dispatch(name: str, words: Sequence[str]) -> int:

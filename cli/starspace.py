@@ -6,7 +6,7 @@ import json
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import QUERYING
 from embedgpu.cli.flags import Arguments, warn_of_unused
-from embedgpu.cli.training import train_and_save, training_group
+from embedgpu.cli.training import process_group, train_and_save
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.console import transcript
@@ -28,7 +28,7 @@ _TEST_FLAGS |= {"test_file", "model", "compress_file", "num_gz_file", "seed"}
 
 def run_train(arguments: Arguments) -> None:
     flags = Flags(**arguments.given)
-    with training_group(flags.distributed) as group:
+    with process_group(flags.distributed) as group:
         run = Run(Given(flags.train_file), arguments.settings, transcript.Transcript(flags), group)
         transcript.arguments(run.settings)
         train_and_save(run)
@@ -65,7 +65,9 @@ def _test_sources(flags: Flags) -> tuple[TextInput, list[TextInput]]:
 
 def _request(model: ModelData, flags: Flags, known: list[TextInput], k: int, top_k: bool) -> evaluation.Request:
     others = [each.examples_for(model) for each in known]
-    return evaluation.Request(k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input, others, top_k)
+    return evaluation.Request(
+        k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input, others, top_k, flags.threshold
+    )
 
 
 def _test(arguments: Arguments, flags: Flags) -> Metrics:
@@ -79,6 +81,8 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
     if not flags.prediction_file:
         idle = {"k": flags.k, "exclude_lhs": flags.exclude_lhs}
         warn_of_unused(idle, {"k"} if top_k else set(), "without -predictionFile, test")
+    if not top_k:
+        warn_of_unused({"threshold": flags.threshold}, set(), "without -allMetrics or -json, test")
     model = model.for_testing()
     evaluation.require_testable(model.settings, bool(known))
     candidates = Candidates.of(model, flags.basedoc)
@@ -98,7 +102,7 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
     warn_of_unused(arguments.given, _TEST_FLAGS - {"basedoc", "exclude_lhs", "exclude_input"}, "this test")
     (source, known), k = _test_sources(flags), arguments.given.get("k", 1)
     if k == 0:
-        raise SettingsError("Precision and recall need a -K of 1 or more.")
+        raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
     model = model or files.load(flags.model, arguments.settings).model
     evaluation.require_testable(model.settings)
     corpus = source.examples_for(model)

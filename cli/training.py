@@ -14,7 +14,7 @@ log = logging.getLogger("embedgpu")
 
 
 @contextlib.contextmanager
-def training_group(distributed: str) -> Iterator[Group]:
+def process_group(distributed: str) -> Iterator[Group]:
     with joined(distributed) as group:
         if not group.leads:
             silence()

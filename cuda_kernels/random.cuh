@@ -4,6 +4,7 @@
 using i64 = long long;
 using u64 = unsigned long long;
 using u32 = unsigned int;
+using u8 = unsigned char;
 
 constexpr u64 MIX_A = 0xBF58476D1CE4E5B9ull;
 constexpr u64 MIX_B = 0x94D049BB133111EBull;

@@ -1,9 +1,13 @@
 // Projecting bags and ranking candidates. Nothing here depends on a compile-time setting.
 //
 // Vectors are rows of `width` floats: for scoring a multiple of 16, padded with zeros.
+#include "heap.cuh"
 #include "warp.cuh"
 
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
+constexpr double CHANCE_OFFSET = 1e-5, PRUNING_MARGIN = 1.001;
+constexpr int SIGMOID_REACH = 8, SIGMOID_STEPS = 32;
+enum Link { RAW, BY_SOFTMAX, BY_SIGMOID };
 
 // Row (a, b, c, d) of `spans` is tokens[a:b] followed by tokens[c:d].
 struct Bags {
@@ -15,11 +19,23 @@ struct Bags {
 
 struct Exclusions {
     const int* ids;
-    const i64* starts;
+    const i64* starts;  // Null if there are none.
+};
+
+struct Listing {
+    int k;
+    int link;
+    double least;
+};
+
+struct Tree {
+    const int* children;
+    int labels;
+    int depth;
 };
 
 struct Ranking {
-    float* answer_scores;
+    float* answer_scores;  // These three are null if there are no answers.
     int* better;
     int* tied;
     float* top_scores;
@@ -108,41 +124,44 @@ extern "C" __global__ void __launch_bounds__(256)
     }
 }
 
-__device__ inline bool is_worse(float score, int id, float other_score, int other_id) {
-    return score < other_score || (score == other_score && id < other_id);
+__device__ inline Heap heap_of(i64 query, Listing listing, Ranking out) {
+    return {out.top_scores + query * listing.k, out.top_ids + query * listing.k, listing.k};
 }
 
-// The arrays are a heap of k entries with the worst first.
-__device__ inline void offer(float* scores, int* ids, int k, float score, int id) {
-    if (is_worse(score, id, scores[0], ids[0])) return;
-    int node = 0;
-    for (int child = 1; child < k; node = child, child = 2 * child + 1) {
-        if (child + 1 < k && is_worse(scores[child + 1], ids[child + 1], scores[child], ids[child])) ++child;
-        if (is_worse(score, id, scores[child], ids[child])) break;
-        scores[node] = scores[child], ids[node] = ids[child];
-    }
-    scores[node] = score, ids[node] = id;
+// `mass` has the highest score so far, and the sum of all the exponentials relative to it.
+__device__ inline void add_mass(const float* row, int count, bool is_first, double* mass) {
+    const float before = is_first ? minus_infinity() : mass[0];
+    float highest = before, sum = 0;
+    for (int i = warp_lane(); i < count; i += 32) highest = fmaxf(highest, row[i]);
+    highest = warp_max(highest);
+    for (int i = warp_lane(); i < count; i += 32) sum += expf(row[i] - highest);
+    sum = warp_sum(sum);
+    if (warp_lane() == 0) mass[1] = (is_first ? 0 : mass[1] * exp(double(before) - highest)) + sum, mass[0] = highest;
+    __syncwarp();
 }
 
 // A warp owns a query's row of the window, and a thread every 32nd float4 of it; the first thread also
 // owns the query's heap. A block is only a group of warps.
-extern "C" __global__ void tally(Window window, Exclusions excluded, int k, Ranking out) {
+extern "C" __global__ void tally(Window window, Exclusions excluded, Listing listing, double* masses, Ranking out) {
     if (warp_index() >= window.queries) return;
-    const int lane = threadIdx.x % 32;
+    const int lane = warp_lane();
     const i64 query = window.first_query + warp_index();
+    const Heap heap = heap_of(query, listing, out);
     float* row = window.scores + warp_index() * window.pitch;
+    if (listing.link == BY_SOFTMAX) add_mass(row, window.candidates, !window.first_candidate, masses + 2 * query);
+    for (int place = lane; place < heap.size && !window.first_candidate; place += 32) heap.clear(place);
     const float absent = __int_as_float(0x7FC00000);  // NaN fails every comparison.
     const int padded = (window.candidates + SIDE - 1) / SIDE * SIDE;
     for (int i = window.candidates + lane; i < padded; i += 32) row[i] = absent;
-    for (i64 i = excluded.starts[query] + lane; i < excluded.starts[query + 1]; i += 32) {
-        const int place = excluded.ids[i] - window.first_candidate;
-        if (0 <= place && place < window.candidates) row[place] = absent;
-    }
+    if (excluded.starts)
+        for (i64 i = excluded.starts[query] + lane; i < excluded.starts[query + 1]; i += 32) {
+            const int place = excluded.ids[i] - window.first_candidate;
+            if (0 <= place && place < window.candidates) row[place] = absent;
+        }
     __syncwarp();
 
-    float* top_scores = out.top_scores + query * k;
-    const float answer = out.answer_scores[query];
-    float worst = k ? top_scores[0] : absent;
+    const float answer = out.answer_scores ? out.answer_scores[query] : absent;
+    float worst = heap.size ? heap.scores[0] : absent;
     int better = 0, tied = 0;
     for (int first = 0; first < padded; first += SIDE) {
         const float4 chunk = reinterpret_cast<const float4*>(row + first)[lane];
@@ -154,11 +173,65 @@ extern "C" __global__ void tally(Window window, Exclusions excluded, int k, Rank
         for (; lane == 0 && pending; pending &= pending - 1)
             for (int i = first + 4 * (__ffs(pending) - 1), end = i + 4; i < end; ++i)
                 if (row[i] >= worst) {
-                    offer(top_scores, out.top_ids + query * k, k, row[i], window.first_candidate + i);
-                    worst = top_scores[0];
+                    heap.offer(row[i], window.first_candidate + i);
+                    worst = heap.scores[0];
                 }
         worst = __shfl_sync(WHOLE_WARP, worst, 0);
     }
     better = warp_sum(better), tied = warp_sum(tied);
-    if (lane == 0) out.better[query] += better, out.tied[query] += tied;
+    if (lane == 0 && out.better) out.better[query] += better, out.tied[query] += tied;
+}
+
+__device__ inline double tabled_sigmoid(float score) {
+    if (fabsf(score) > SIGMOID_REACH) return score > 0;
+    return 1 / (1 + exp(SIGMOID_REACH - double(floorf((score + SIGMOID_REACH) * SIGMOID_STEPS)) / SIGMOID_STEPS));
+}
+
+// A thread owns a query, and turns its heap of scores into the listing. Warps and blocks own nothing.
+extern "C" __global__ void report(i64 count, Listing listing, const double* masses, Ranking out) {
+    const i64 query = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (query >= count) return;
+    const Heap heap = heap_of(query, listing, out);
+    heap.sort();
+    for (int place = 0; place < heap.size; ++place) {
+        double value = heap.scores[place];
+        if (listing.link == BY_SOFTMAX) value = exp(value - masses[2 * query]) / masses[2 * query + 1];
+        if (listing.link == BY_SIGMOID) value = tabled_sigmoid(heap.scores[place]);
+        if (heap.ids[place] < 0 || float(value) < float(listing.least))
+            heap.clear(place);
+        else if (listing.link != RAW)
+            heap.scores[place] = value + CHANCE_OFFSET;
+    }
+}
+
+// Hierarchical softmax: depth first, and the likelier child first. A thread owns a query, and a column of the stacks
+// `waiting` and `chances`. Warps and blocks own nothing.
+extern "C" __global__ void descend(const float* queries, i64 count, const float* nodes, i64 width, Tree tree,
+                                   Listing listing, int* waiting, double* chances, Ranking out) {
+    const i64 query = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (query >= count || !listing.k) return;
+    const Heap heap = heap_of(query, listing, out);
+    for (int place = 0; place < heap.size; ++place) heap.clear(place);
+    const double least = listing.least + CHANCE_OFFSET;
+    i64 top = query;
+    const auto push = [&](int node, double chance) { waiting[top] = node, chances[top] = chance, top += count; };
+    for (push(2 * tree.labels - 2, 1); top > query;) {
+        top -= count;
+        const int inner = waiting[top] - tree.labels;
+        const double chance = chances[top];
+        if (inner < 0) {
+            if (chance >= least) heap.offer(chance, waiting[top]);
+        } else if (chance * PRUNING_MARGIN >= fmax(least, double(heap.scores[0]))) {
+            float score = 0;
+            for (int column = 0; column < width; column += 4) {
+                const float4 a = *reinterpret_cast<const float4*>(queries + query * width + column);
+                const float4 b = *reinterpret_cast<const float4*>(nodes + inner * width + column);
+                score += a.x * b.x + a.y * b.y + (a.z * b.z + a.w * b.w);
+            }
+            const double odds = 1 / (1 + exp(-fabs(double(score))));
+            push(tree.children[2 * inner + !(score > 0)], chance * (1 - odds + CHANCE_OFFSET));
+            push(tree.children[2 * inner + (score > 0)], chance * (odds + CHANCE_OFFSET));
+        }
+    }
+    heap.sort();
 }

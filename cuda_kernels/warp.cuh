@@ -11,3 +11,13 @@ __device__ inline T warp_sum(T value) {
     for (int step = 16; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
     return value;
 }
+
+__device__ inline int warp_lane() { return threadIdx.x % 32; }
+
+__device__ inline float warp_max(float value) {
+    for (int step = 16; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, step));
+    return value;
+}
+
+// How many of the lanes before this one have their bit set.
+__device__ inline int lanes_before_me(u32 ballot) { return __popc(ballot & ((1u << warp_lane()) - 1)); }

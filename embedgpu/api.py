@@ -150,13 +150,14 @@ def cbow(data: Any = None, **keywords: Any) -> Model:
     return _train_fasttext("cbow", data, **keywords)
 
 
-def load(path: FilePath, *, mmap: bool = True, **given: Any) -> Model:
+def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:
     """Load a model of any format. Keywords choose `device` and `thread`, and supply what a text model lacks.
 
-    A safetensors file is mapped, and must not be overwritten in place while it is in use. `mmap=False` copies it.
+    A mapped file opens at once, and processes share its memory, but it must not be overwritten in place while it is in
+    use. By default safetensors is mapped. `mmap=True` also maps fastText's `.bin`, and `mmap=False` maps neither.
     """
-    model = files.load_as_stored(path, given).model
-    if not mmap:
-        model = model.snapshot() if is_mapped(model.tables.values) else model
-        model = replace(model, dictionary=copy.deepcopy(model.dictionary))
+    model, kind, _ = files.load_as_stored(path, given)
+    if not (kind is files.Format.SAFETENSORS if mmap is None else mmap):
+        tables = model.tables.in_memory() if is_mapped(model.tables.region("words")) else model.tables
+        model = replace(model, tables=tables, dictionary=copy.deepcopy(model.dictionary))
     return Model(model)

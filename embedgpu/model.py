@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -16,13 +17,14 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Side
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files, tensors
-from embedgpu.inference import evaluation, lookup
-from embedgpu.inference.batches import Inputs
+from embedgpu.formats.index import holds_index
+from embedgpu.inference import evaluation, feeds, lookup
 from embedgpu.inference.candidates import Candidates, listed
-from embedgpu.inference.embedder import Embedder, Embedders
+from embedgpu.inference.embedder import Embedders
 from embedgpu.inference.metrics import Label, Metrics
-from embedgpu.inference.ranking import cpu_seconds
-from embedgpu.inference.search import Index, Predictions
+from embedgpu.inference.pipeline import Embedding, Pipeline
+from embedgpu.inference.search import Index, Predictions, Search
+from embedgpu.inference.shortcut import Shortcut, single_text
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import column
@@ -37,6 +39,10 @@ def _read_only(table: np.ndarray) -> np.ndarray:
     return view
 
 
+def _threshold(value: float | None) -> float:
+    return -np.inf if value is None else SPECS["threshold"].check(value)
+
+
 class Model:
     """Vectors for words and labels. Get one from `embedgpu.train` or `embedgpu.load`.
 
@@ -46,6 +52,7 @@ class Model:
     def __init__(self, data: ModelData, coverage: Coverage | None = None) -> None:
         self._data, self._embedders = data, Embedders(data)
         self._indexes: dict[str, Index] = {}
+        self._shortcuts: dict[Side, list[Shortcut]] = {side: [] for side in Side}  # The idle ones.
         self.coverage = coverage
         """After continued training: how much of the data the starting model knew."""
 
@@ -118,24 +125,40 @@ class Model:
         on_gpu: bool = False,
     ) -> Any:
         """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
+        embedders, question = self._embedders, self._embedding(side)
+        if labels is None and not on_gpu and (text := single_text(texts, embedders, device)) is not None:
+            return self._embed_one(text, question.side)
+        feed = feeds.of_arguments(self._data, texts, labels)
+        if on_gpu:
+            if device == "cpu":
+                raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
+            choices = embedders.resolve(device), self._data.settings.device, "gpu"
+            (load,) = feed.loaders(feed.size)
+            queries = question.read(load(lambda size: np.empty(size, np.uint8)).inputs).queries
+            gpu = next(each for each in choices if each.startswith("gpu"))
+            return embedders.run(gpu, 0, lambda embedder: embedder.embed(queries, question.side, False)[0].array)
+        vectors = np.empty((feed.count, self.dim), np.float32)
+        deque(
+            Pipeline(embedders, device, question, feed).results(lambda page, part: np.copyto(vectors[page.rows], part)),
+            0,
+        )
+        return vectors
+
+    def _embedding(self, side: str) -> Embedding:
         if side not in ("lhs", "rhs"):
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
         if side == "rhs" and self._data.settings.traits.outputs:
             raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
-        inputs, table_side = Inputs(self._data, texts, labels), Side.RIGHT if side == "rhs" else Side.LEFT
-        settings, chosen = self._data.settings, self._embedders.resolve(device)
-        if on_gpu:
-            if device == "cpu":
-                raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
-            gpu = next(each for each in (chosen, settings.device, "gpu") if each.startswith("gpu"))
-            bags = inputs.read(slice(None)).bags
-            return self._embedders.run(gpu, 0, lambda embedder: embedder.project(bags, table_side, False).array)
-        vectors = np.empty((len(inputs), self.dim), np.float32)
-        for batch in inputs.batches():
-            seconds = cpu_seconds(self._data, 0, 0, len(batch.bags.tokens)) / batch.share
-            project = functools.partial(Embedder.vectors, bags=batch.bags, side=table_side)
-            vectors[batch.rows] = self._embedders.run(chosen, seconds, project)
-        return vectors
+        return Embedding(self._data, self._embedders.reading, Side.RIGHT if side == "rhs" else Side.LEFT)
+
+    def _embed_one(self, text: bytes, side: Side) -> np.ndarray:
+        try:
+            shortcut = self._shortcuts[side].pop()
+        except IndexError:
+            shortcut = self._embedders.run("cpu", 0, lambda embedder: Shortcut(embedder, side))
+        vector = shortcut.embed(text).copy()
+        self._shortcuts[side].append(shortcut)
+        return vector
 
     def word_vectors(self, words: str | Iterable[Label] | Iterable[bytes]) -> np.ndarray:
         """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
@@ -143,9 +166,17 @@ class Model:
         return lookup.word_vectors(several, self._data)
 
     def index(self, documents: FilePath | Iterable[Label], *, device: str | None = None) -> Index:
-        """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`."""
-        texts = listed(documents, self._data)
-        index = Index(self._data, Candidates.from_list(texts, self._data), texts.__getitem__)
+        """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`.
+
+        Given a file that `Index.save` wrote, it loads that.
+        """
+        if isinstance(documents, str | os.PathLike) and holds_index(documents):
+            candidates, names = Candidates.from_index_file(documents, self._data)
+            name_of = dict(zip(candidates.indices.tolist(), names, strict=True)).__getitem__
+        else:
+            texts = listed(documents, self._data)
+            candidates, name_of = Candidates.from_list(texts, self._data), texts.__getitem__
+        index = Index(self._data, candidates, name_of)
         self._embedders.run(device, 0, index._ranker)
         return index
 
@@ -158,17 +189,21 @@ class Model:
         candidates: Index | FilePath | Iterable[Label] | None = None,
         exclude_input: bool = False,
         device: str | None = None,
+        threshold: float | None = None,
+        vectors: Any = None,
     ) -> Predictions:
-        """The k best labels, or `candidates`, for each text. `labels` adds labels to each input."""
-        if candidates is None:
-            index = self._symbols("labels", Side.RIGHT)
-            if self._data.settings.label_doc or self._data.settings.traits.learns_words or not len(index):
-                raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
-        else:
-            index = candidates if isinstance(candidates, Index) else self.index(candidates, device=device)
-        return self._own(index)._search(
-            self._embedders, device, Inputs(self._data, texts, labels), SPECS["k"].check(k), exclude_input
-        )
+        """The k best labels, or `candidates`, for each text or vector. `labels` adds labels to each input.
+
+        With k=-1 all are listed. A candidate that scores less than `threshold` is not.
+        """
+        if exclude_input and vectors is not None:
+            raise SettingsError("exclude_input needs texts or labels: a vector holds nothing to leave out.")
+        index, k, least = self._index_of(candidates, device), SPECS["k"].check(k), _threshold(threshold)
+        is_plain = labels is None and vectors is None and not exclude_input and not index._not_offered.size
+        if is_plain and (text := single_text(texts, self._embedders, device)) is not None:
+            return index._search_one(self._embedders, text, k, least)
+        search = Search(self._embedders, index, k, least, exclude_input, vectors is not None)
+        return search.predictions(device, feeds.of_arguments(self._data, texts, labels, vectors))
 
     def nearest(
         self,
@@ -179,16 +214,19 @@ class Model:
         among: Literal["all", "words", "labels"] = "all",
         exclude_input: bool = True,
         device: str | None = None,
+        threshold: float | None = None,
+        vectors: Any = None,
     ) -> Predictions:
-        """The k symbols nearest to each text, on the input's side. `indices` are rows of `lhs_table`."""
+        """The k symbols nearest to each text or vector, on the input's side. `indices` are rows of `lhs_table`."""
         if among not in ("all", "words", "labels"):
             raise SettingsError(f"among must be 'all', 'words' or 'labels', not {among!r}")
         if self._data.settings.traits.outputs:
             if among == "labels":
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
-        index, inputs = self._symbols(among, Side.LEFT), Inputs(self._data, texts, labels, as_words=True)
-        return index._search(self._embedders, device, inputs, SPECS["k"].check(k), exclude_input)
+        index, feed = self._symbols(among, Side.LEFT), feeds.of_arguments(self._data, texts, labels, vectors)
+        search = Search(self._embedders, index, SPECS["k"].check(k), _threshold(threshold), exclude_input)
+        return search.predictions(device, feed)
 
     def evaluate(
         self,
@@ -203,10 +241,12 @@ class Model:
         exclude_lhs: bool = False,
         seed: int = 0,
         device: str | None = None,
+        threshold: float | None = None,
     ) -> Metrics:
         """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
-        `filter_by` lists data sets of true examples: their answers to the same input do not compete.
+        `filter_by` lists data sets of true examples: their answers to the same input do not compete. Precision
+        and recall count only the candidates that reach `threshold`.
         """
         settings = dataclasses.replace(
             self._data.settings, seed=seed, device=self._embedders.resolve(device), train_word=False
@@ -223,8 +263,22 @@ class Model:
             raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
         corpus, *others = (source.examples_for(model) for source in sources)
-        request = evaluation.Request(SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True)
+        request = evaluation.Request(
+            SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)
+        )
         return evaluation.evaluate(model, corpus, candidates, request)
+
+    @functools.cached_property
+    def _label_index(self) -> Index:
+        index = self._symbols("labels", Side.RIGHT)
+        if self._data.settings.label_doc or self._data.settings.traits.learns_words or not len(index):
+            raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
+        return index
+
+    def _index_of(self, candidates: Index | FilePath | Iterable[Label] | None, device: str | None = None) -> Index:
+        if candidates is None:
+            return self._label_index
+        return self._own(candidates) if isinstance(candidates, Index) else self.index(candidates, device=device)
 
     def _own(self, index: Index) -> Index:
         if index._model is not self._data:

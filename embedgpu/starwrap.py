@@ -12,7 +12,7 @@ import numpy as np
 from embedgpu.backends.choice import interactive_backend
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import READING_SETTINGS, SPECS, Flags, Settings, make_settings, only_settings
-from embedgpu.config.specs import suggestion
+from embedgpu.config.specs import NOT_NEGATIVE, suggestion
 from embedgpu.console import transcript
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import emit
@@ -41,6 +41,7 @@ __all__ = ["Matrix", "args", "starSpace"]
 Matrix = np.ndarray
 _NOT_OFFERED = (
     "filter_by",
+    "threshold",
     "all_metrics",
     "json",
     "grow_dictionary",
@@ -51,6 +52,7 @@ _NOT_OFFERED = (
 )
 _STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb", "minn", "maxn", "tokenizer")
 _SPECS = {spec.flag: spec for spec in SPECS.values() if spec.name not in _NOT_OFFERED}
+_COUNT = SPECS["k"]._replace(constraint=NOT_NEGATIVE)
 
 
 class args:
@@ -156,11 +158,11 @@ class starSpace:
         return self._searcher("embedder").vectors(self._bag(text, sep))
 
     def nearestNeighbor(self, text: str | bytes, k: int) -> None:
-        (scored,) = self._searcher("symbols").of(self._bag(text, " "), SPECS["k"].check(k))
+        (scored,) = self._searcher("symbols").of(self._bag(text, " "), _COUNT.check(k))
         emit(neighbour_lines(self._model(), scored))
 
     def predictTags(self, text: str | bytes, k: int) -> dict[str, float]:
-        self._args.K = k = SPECS["k"].check(k)
+        self._args.K = k = _COUNT.check(k)
         dictionary, candidates = self._model().dictionary, self._current_candidates()
         tags: dict[str, float] = {}
         for index, score in next(lookup.best_candidates(self._searcher("candidates"), self._bag(text, " "), k)):

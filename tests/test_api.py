@@ -260,7 +260,7 @@ def test_an_index_serves_as_the_basedoc_of_its_own_model_only():
     assert by_index == by_list
     with pytest.raises(embedgpu.SettingsError, match="another model"):
         other.evaluate(questions, labels=answers, basedoc=index)
-    with pytest.raises(TypeError, match=r"call Model\.index again"):
+    with pytest.raises(TypeError, match=r"give the file to Model\.index"):
         pickle.dumps(index)
 
 

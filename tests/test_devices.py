@@ -196,7 +196,7 @@ def test_kernel_arguments_are_checked():
     with pytest.raises(TypeError, match="integer"):
         key.pack(1.0)
     with pytest.raises(OverflowError):
-        kernel_parameters("rank.cu", "tally")[2].pack(2**31)
+        kernel_parameters("rank.cu", "project")[3].pack(2**31)
 
 
 @pytest.mark.parametrize("lacking", ["Device", "Stream"])
@@ -205,6 +205,7 @@ def test_a_cupy_that_lacks_a_name_is_explained_and_auto_falls_back(cli, topics, 
     names = {"Device": lambda index: contextlib.nullcontext(), "Stream": None}
     del names[lacking]
     gpu = gpu_device.Gpu.__new__(gpu_device.Gpu)
+    gpu.buffers = None
     gpu.index, gpu.name, gpu.cupy = 0, "a card", SimpleNamespace(cuda=SimpleNamespace(**names))
 
     def engine(backend, job, tables):

@@ -10,7 +10,9 @@ import pytest
 from helpers import lines_of, topic_lines
 
 import embedgpu
+from embedgpu.core.texts import Texts
 from embedgpu.distributed.group import Group
+from embedgpu.inference import batches
 from embedgpu.training.observer import Observer
 from embedgpu.training.run import Given, Run
 
@@ -229,6 +231,21 @@ def test_gensims_model_files(options):
     assert_same_answers("gensim.bin", draw_lines(random.Random(0), 40, "__label__", [b"__label__new"]))
 
 
+@pytest.mark.parametrize("loss", ["softmax", "ova", "hs"])
+def test_probabilities_and_thresholds(cli, topics, device, loss):
+    flags = {"loss": loss, "dim": 80, "lr": 1, "wordNgrams": 2, "minn": 2, "maxn": 3, "bucket": 500, "verbose": 0}
+    theirs = fasttext.train_supervised("train.txt", thread=1, **flags)
+    theirs.save_model("m.bin")
+    lines = Path("test.txt").read_text().splitlines()
+    found = embedgpu.load("m.bin").predict(lines, -1, threshold=0.05, device=device)
+    for line, labels, chances in zip(lines, found.labels, found.scores, strict=True):
+        expected = {label: chance for chance, label in theirs.f.predict(f"{line}\n", -1, 0.05, "strict")}
+        assert dict(zip(labels[~np.isnan(chances)], chances, strict=False)) == pytest.approx(expected, abs=1e-5)
+    count, precision, recall = theirs.test("test.txt", -1, 0.05)
+    expected = f"N\t{count}\nP@-1\t{precision:.3g}\nR@-1\t{recall:.3g}\n"
+    assert cli(f"test m.bin test.txt -1 0.05 -device {device}").out.decode() == expected
+
+
 def test_a_very_long_line_and_token():
     lines = [b"__label__1 " + b"oak elm " * 20_000, b"__label__2 " + bytes(range(33, 256)) * 500]
     write_examples("train.txt", lines)
@@ -236,9 +253,12 @@ def test_a_very_long_line_and_token():
     theirs = their_model("supervised", flags)
     embedgpu.supervised("train.txt", output="m", dim=DIM, epoch=0)
     assert counts_of(fasttext.load_model("m.bin")) == counts_of(theirs)
-    # Rounding differs over so many rows.
-    vectors = embedgpu.load("theirs.bin").embed(lines)
-    np.testing.assert_allclose(vectors, [sentence_vector(theirs, line) for line in lines], atol=1e-3)
+    # Rounding differs over so many rows. Summed in fastText's order they give its result, and in ours the truer one.
+    ours = embedgpu.load("theirs.bin")
+    bags = batches.read(Texts.of(lines, lambda size: np.zeros(size, np.uint8)), ours._data, None).queries
+    np.testing.assert_allclose(ours._data.sums(bags, 1), [sentence_vector(theirs, line) for line in lines], atol=1e-3)
+    exact = [ours.lhs_table[bags.rows(line)].mean(axis=0, dtype=np.float64) for line in (0, 1)]
+    np.testing.assert_allclose(ours.embed(lines), exact, atol=3e-4)
 
 
 def test_the_commands_give_what_python_gives(cli):

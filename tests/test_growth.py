@@ -11,9 +11,8 @@ from helpers import topic_lines
 
 import embedgpu
 from embedgpu.backends.cpu import ranking as cpu_ranking
-from embedgpu.cli import inference
 from embedgpu.core import exclusions
-from embedgpu.inference import batches, ranking
+from embedgpu.inference import pipeline, ranking
 
 READER = 36 << 20  # What reading sets aside, whatever the size of the text.
 
@@ -38,8 +37,9 @@ def ladder(labels, device="cpu"):
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(exclusions, "IDS_PER_BATCH", 20_000)
-    monkeypatch.setattr(batches, "NUMBERS_PER_BATCH", 50_000)
-    monkeypatch.setattr(ranking, "_FLOATS_PER_BATCH", 50_000)
+    monkeypatch.setattr(ranking, "NUMBERS_PER_BATCH", 50_000)
+    monkeypatch.setattr(pipeline, "SMALLEST_PAGE", 1 << 14)
+    monkeypatch.setattr(pipeline, "LARGEST_PAGE", 1 << 14)
 
 
 def test_an_input_with_many_answers_is_filtered_in_linear_memory(small_batches):
@@ -58,8 +58,8 @@ def test_many_equal_candidates_are_left_out_in_linear_memory(small_batches):
 
 def test_each_excluded_score_reaches_the_ranking_loop_once(monkeypatch):
     """However often the data repeats an answer, and however many strips the candidates fill."""
-    model, handed, rank = ladder(2000), [], cpu_ranking.rank
-    monkeypatch.setattr(cpu_ranking, "rank", lambda *each: (handed.append(len(each[3])), rank(*each)))
+    model, handed, rank = ladder(2000), [], cpu_ranking._rank
+    monkeypatch.setattr(cpu_ranking, "_rank", lambda *each: (handed.append(len(each[0].excluded)), rank(*each)))
     line = "q " + " ".join(f"#{i}" for i in range(0, 2000, 2))
     model.evaluate([line] * 10, filter_by=[[line] * 50])
     assert handed == [0, 10 * 1000]  # For precision, where the true answers compete, and for the ranks.
@@ -92,7 +92,7 @@ def test_long_listings_of_a_test_take_bounded_memory(small_batches):
 
 
 def test_predict_writes_long_listings_in_bounded_memory(cli, monkeypatch):
-    monkeypatch.setattr(inference, "_PLACES_AT_ONCE", 1000)
+    monkeypatch.setattr(ranking, "NUMBERS_PER_BATCH", 64_000)
     ladder(100)
 
     def peak(lines):
@@ -123,8 +123,7 @@ def test_batches_change_no_result(device, monkeypatch):
         return dataclasses.astuple(found), vectors, dataclasses.asdict(metrics), Path("p").read_text()
 
     whole = results()
-    monkeypatch.setattr(batches, "NUMBERS_PER_BATCH", 900)
-    monkeypatch.setattr(ranking, "_FLOATS_PER_BATCH", 300)
+    monkeypatch.setattr(ranking, "NUMBERS_PER_BATCH", 300)
     np.testing.assert_equal(results(), whole)
 
 

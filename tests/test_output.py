@@ -137,15 +137,15 @@ def test_a_gpu_that_fails_halfway_leaves_no_example_twice_in_a_stream(cli, model
     class FailingGpu(CpuBackend):
         batches = 0
 
-        def rank(self, *arguments):
+        def project(self, *arguments):
             self.batches += 1
-            if self.batches == 3:
+            if self.batches == 7:
                 raise embedgpu.DeviceError("it fell off the bus")
-            return super().rank(*arguments)
+            return super().project(*arguments)
 
     command = "test -model m -testFile test.txt -predictionFile /dev/stdout"
     expected = cli(f"{command} -device cpu").out
-    monkeypatch.setattr(ranking, "_FLOATS_PER_BATCH", 1000)
+    monkeypatch.setattr(ranking, "NUMBERS_PER_BATCH", 1000)
     monkeypatch.setattr(choice, "GPU_START_SECONDS", 0)
     monkeypatch.setattr(choice, "open_backend", lambda device, *_: (CpuBackend if device == "cpu" else FailingGpu)(1))
     result = cli(command)

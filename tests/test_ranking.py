@@ -11,7 +11,7 @@ from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Regions, Tables
+from embedgpu.core.tables import Regions, Rows, Tables
 from embedgpu.inference.embedder import Embedder
 from embedgpu.inference.ranking import Ranker
 
@@ -28,7 +28,7 @@ def test_projection(backend, similarity, dim):
     bags = Bags(generator.integers(40, size=300, dtype=np.int32), generator.normal(size=300).astype(np.float32), spans)
     expected = [reference.project(table, bag(bags, each), settings) for each in spans]
     np.testing.assert_allclose(
-        backend.to_host(backend.project(backend.place(table), bags, settings)), expected, atol=1e-5
+        backend.to_host(backend.project(backend.place(Rows.of(table)), bags, settings)), expected, atol=1e-5
     )
 
 
@@ -44,7 +44,9 @@ def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
     excluded = generator.random((queries, candidates)) < 0.05
     exclusions = Exclusions(np.nonzero(excluded)[1].astype(np.int32), offsets_of(excluded.sum(axis=1)))
     ranker = Ranker(Embedder(backend, model), Bags.of_rows(queries + np.arange(candidates)))
-    ranking = ranker.rank(Bags.of_rows(np.arange(queries)), Bags.of_rows(answers), k, exclusions)
+    ranking = ranker.rank(
+        Bags.of_rows(np.arange(queries)), ranker.listing(k), Bags.of_rows(answers), exclusions
+    ).ranking
 
     scores = np.where(excluded, -np.inf, table[:queries] @ table[queries:].T)
     answer_scores = (table[:queries] * table[answers]).sum(axis=1, keepdims=True)
@@ -52,7 +54,7 @@ def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
     np.testing.assert_array_equal(ranking.tied, (scores == answer_scores).sum(axis=1))
     order = np.argsort(scores, axis=1, kind="stable")[:, ::-1][:, :k]
     top = np.take_along_axis(scores, order, 1)
-    np.testing.assert_array_equal(ranking.top_scores, top)
+    np.testing.assert_array_equal(ranking.top_scores, np.where(np.isinf(top), np.nan, top))
     np.testing.assert_array_equal(ranking.top_ids, np.where(np.isinf(top), -1, order))
 
 
@@ -60,7 +62,7 @@ def test_a_candidate_with_the_answers_vector_ties_with_it(backend):
     table = np.random.default_rng(0).normal(size=(1, 600, 77)).astype(np.float32)
     rows = Bags.of_rows(np.arange(600))
     ranker = Ranker(Embedder(backend, ModelData(Settings(dim=77), None, Tables(table, 77, Regions(600)))), rows)
-    assert (ranker.rank(rows, Bags.of_rows(np.arange(600)[::-1]), 0).tied == 1).all()
+    assert (ranker.rank(rows, ranker.listing(0), Bags.of_rows(np.arange(600)[::-1])).ranking.tied == 1).all()
 
 
 def test_a_seeded_fair_coin_decides_ties(device):

@@ -1,5 +1,6 @@
-"""What a backend does: train a range of tiles, project bags, and rank."""
+"""What a backend does: train a range of tiles, turn bags and texts into vectors, and rank."""
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -7,13 +8,21 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.exclusions import Exclusions
-from embedgpu.core.tables import Tables
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Rows, Tables
+from embedgpu.core.texts import Reading, Texts
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job, Rule
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.sampling import Sampler
+from embedgpu.system.buffers import Buffers
 
 CHANGE_EXTRAS = 4  # What follows a row's change in a merge: those of its two Adagrad sums, its squared length, and 1.
+# How a listed score is reported: as it is, or as one of fastText's probabilities.
+RAW, BY_SOFTMAX, BY_SIGMOID = range(3)
+CHANCE_OFFSET = 1e-5  # fastText adds this to every probability.
+SIGMOID_REACH, SIGMOID_STEPS = 8, 32  # Its sigmoid is a table with so many steps a unit.
+PRUNING_MARGIN = 1.001  # That offset lets a chance grow a little on its way down a tree.
 Staged = TypeVar("Staged", Sampler, Corpus, Lexicon)
 
 
@@ -74,7 +83,7 @@ class Engine(Protocol):
 class DeviceTable(NamedTuple):
     """A table in the backend's own memory, for as long as this is kept."""
 
-    array: Any  # float32 (rows, columns >= dim)
+    rows: Any
 
 
 class Vectors(NamedTuple):
@@ -84,47 +93,81 @@ class Vectors(NamedTuple):
     dim: int
 
 
+class Listing(NamedTuple):
+    """What to list for each query."""
+
+    k: int
+    link: int = RAW
+    least: float = -np.inf  # A lower score, or a lower probability before its offset, is left out.
+
+
 class Ranking(NamedTuple):
     """Per query: how its answer stands among the candidates, and the best of them."""
 
-    answer_scores: np.ndarray  # float32
+    answer_scores: np.ndarray  # float32. These three are empty if there are no answers.
     better: np.ndarray  # int32: candidates that score above the answer.
     tied: np.ndarray  # int32: candidates that score the same.
     top_scores: np.ndarray  # float32 (queries, k), descending; -inf where there are too few candidates.
     top_ids: np.ndarray  # int32 (queries, k); later candidates first among equals; -1 where there are too few.
 
     @classmethod
-    def blank(cls, queries: int, k: int) -> "Ranking":
-        return cls(
-            answer_scores=np.zeros(queries, np.float32),
-            better=np.zeros(queries, np.int32),
-            tied=np.zeros(queries, np.int32),
-            top_scores=np.full((queries, k), -np.inf, np.float32),
-            top_ids=np.full((queries, k), -1, np.int32),
-        )
+    def empty(cls, queries: int, k: int, has_answers: bool, allocate: Any = np.empty) -> "Ranking":
+        per_answer = (allocate(queries * has_answers, dtype) for dtype in (np.float32, np.int32, np.int32))
+        return cls._make([*per_answer, allocate((queries, k), np.float32), allocate((queries, k), np.int32)])
 
-    def sorted(self) -> "Ranking":
-        order = np.lexsort((self.top_ids, self.top_scores))[:, ::-1]
-        scores, ids = (np.take_along_axis(array, order, 1) for array in (self.top_scores, self.top_ids))
-        return self._replace(top_scores=scores, top_ids=ids)
+
+class Tree(NamedTuple):
+    """Hierarchical softmax. The labels are the leaves, inner nodes are numbered after them, and the root is last."""
+
+    children: np.ndarray  # int32 (inner nodes, 2)
+    labels: int
+    depth: int
+
+
+class Reader(Protocol):
+    """A table and a dictionary on a device."""
+
+    def embed(self, texts: Texts, settings: Settings, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+        """Like `Backend.project`. Also gives, on the host, a byte for what each text holds: `KNOWN` and so on."""
+
+
+class Scorer(Protocol):
+    """Candidates on a device."""
+
+    def rank(
+        self, queries: Vectors, listing: Listing, answers: Vectors | None = None, excluded: Exclusions | None = None
+    ) -> Ranking:
+        """In bounded memory. A probability counts the excluded candidates among its rivals."""
 
 
 class Backend(Protocol):
     name: str  # For messages.
     device: str  # As -device names it.
     hardware: str  # The kind of device. Another kind rounds in other ways.
+    buffers: Buffers  # Host memory that the device reads quickly.
+    lane_speed: float  # In cores of the CPU, roughly. A faster lane gets larger batches.
 
     def engine(self, job: Job, tables: Tables) -> Engine: ...
 
     def release_memory(self) -> None:
         """Hand the memory of dropped arrays back to the system."""
 
-    def place(self, table: np.ndarray) -> DeviceTable: ...
+    def lane(self) -> AbstractContextManager[object]:
+        """For one of several threads that each bring a batch. It gets one core of the CPU, or a stream of a GPU."""
+
+    def place(self, rows: Rows) -> DeviceTable: ...
 
     def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        """Sum and normalise each bag's rows. `rank` needs `padded`."""
+        """Sum and normalise each bag's rows. A scorer needs `padded`."""
+
+    def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> Reader: ...
+
+    def from_host(self, vectors: np.ndarray) -> Vectors: ...
 
     def to_host(self, vectors: Vectors) -> np.ndarray: ...
 
-    def rank(self, queries: Vectors, answers: Vectors, candidates: Vectors, excluded: Exclusions, k: int) -> Ranking:
-        """Score every query against every candidate, in bounded memory."""
+    def scorer(self, candidates: Vectors) -> Scorer:
+        """It scores every query against every candidate."""
+
+    def tree_scorer(self, nodes: Vectors, tree: Tree) -> Scorer:
+        """It follows only the branches that can still be listed, and takes neither answers nor exclusions."""

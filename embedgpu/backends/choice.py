@@ -27,7 +27,7 @@ def gpu_index(device: str) -> int:
 
 
 def anticipate_gpu(device: str, text: FilePath | None, work_per_byte: float) -> None:
-    """If training on a text will probably use a GPU, start CUDA now, while Python imports and reads."""
+    """If the work on a text will probably use a GPU, start CUDA now, while Python imports and reads."""
     likely = device.startswith("gpu")
     if device == "auto" and text:
         with contextlib.suppress(OSError, ValueError):

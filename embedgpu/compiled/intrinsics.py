@@ -96,6 +96,13 @@ def load_word(builder: Any, data: Any, index: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(data, [index]), I64.as_pointer()), align=1)
 
 
+@operation(types.uint64, None, types.int64, types.uint8)
+def equal_bytes(builder: Any, data: Any, index: Any, byte: Any) -> Any:
+    """A bit for each of the 64 bytes from `index` on that equals `byte`. They must all lie inside the array."""
+    block = builder.load(builder.bitcast(builder.gep(data, [index]), ir.VectorType(I8, 64).as_pointer()), align=1)
+    return builder.bitcast(builder.icmp_unsigned("==", block, broadcast(builder, byte, 64)), I64)
+
+
 @operation(types.void, None, types.int64, types.uint64)
 def store_word(builder: Any, data: Any, index: Any, word: Any) -> None:
     builder.store(word, builder.bitcast(builder.gep(data, [index]), I64.as_pointer()), align=1)

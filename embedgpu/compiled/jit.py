@@ -1,5 +1,6 @@
 """The decorator for compiled functions: no GIL, no allocation, cached on disk."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,6 +25,11 @@ def compiled(function: F) -> F:
     dispatcher = numba.njit(**_OPTIONS)(function)
     dispatcher._cache = FunctionCache(function)
     return dispatcher
+
+
+def bound(function: Any, *arguments: Any) -> Callable[[], Any]:
+    """A `compiled` function with fixed arguments. Their types are found once, which saves microseconds a call."""
+    return functools.partial(function.compile(tuple(map(numba.typeof, arguments))), *arguments)
 
 
 def _internal(function: F, **options: bool) -> F:

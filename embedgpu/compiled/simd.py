@@ -55,6 +55,15 @@ def load(builder: Any, data: Any, index: Any) -> Any:
     return builder.load(_address(builder, data, index), align=4)
 
 
+@operation(vector, None, types.int64, types.int64)
+def load_some(builder: Any, data: Any, index: Any, count: Any) -> Any:
+    """Like `load`, for a row that is not padded. It touches at most `count` floats, and the other lanes are 0."""
+    lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
+    wanted = builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32), LANES))
+    name, zeros = f"llvm.masked.load.v{LANES}f32.p0", ir.Constant(_VECTOR, None)
+    return call(builder, name, _VECTOR, _address(builder, data, index), I32(1), wanted, zeros)
+
+
 @operation(types.void, None, types.int64, vector)
 def store(builder: Any, data: Any, index: Any, value: Any) -> None:
     builder.store(value, _address(builder, data, index), align=4)

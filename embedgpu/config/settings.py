@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, keywords, validation, stored settings and the reference follow from here."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -251,7 +252,10 @@ class Flags(Settings):
     prediction_file: FilePath | None = setting(None, "predictionFile", _TEST,
         "write each example's best candidates here")
     k: int = setting(5, "K", _TEST,
-        "candidates listed per example, and the k of precision and recall", NOT_NEGATIVE)
+        "candidates listed per example, and the k of precision and recall",
+        Constraint("0 or more, or -1 for all", lambda value: value >= -1))
+    threshold: float = setting(-math.inf, "threshold", _TEST,
+        "the least score or probability that predict lists, and that precision and recall count")
     exclude_lhs: bool = setting(False, "excludeLHS", _TEST,
         "leave the input's own labels out of the listing")
     exclude_input: bool = setting(False, "excludeInput", _TEST,

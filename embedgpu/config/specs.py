@@ -115,7 +115,9 @@ class Spec(NamedTuple):
                 return bool(value)
             case "integer" if isinstance(value, numbers.Integral) and not isinstance(value, bool):
                 return int(value)
-            case "number" if isinstance(value, numbers.Real) and abs(cast(float, value)) <= FLOAT32_MAX:
+            case "number" if isinstance(value, numbers.Real) and (
+                abs(cast(float, value)) <= FLOAT32_MAX or value == self.default
+            ):
                 return float(value)
             case "text" if isinstance(value, str):
                 return value

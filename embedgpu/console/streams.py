@@ -15,10 +15,10 @@ def discard_stdout() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def emit(data: bytes) -> None:
+def emit(data: bytes | memoryview) -> None:
     """Write results to stdout, as bytes and at once."""
     if not hasattr(sys.stdout, "buffer"):  # A notebook.
-        print(data.decode(errors="replace"), end="", flush=True)
+        print(str(data, errors="replace"), end="", flush=True)
         return
     try:
         sys.stdout.flush()

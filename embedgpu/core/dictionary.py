@@ -8,7 +8,7 @@ import numpy as np
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
-from embedgpu.core.symbols import END_TOKEN, Ranges, Strings, SymbolTable
+from embedgpu.core.symbols import END_TOKEN, Lookup, Ranges, Strings, SymbolTable
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,20 @@ class Dictionary:
         return np.array_equal(mine.starts, theirs.starts) and np.array_equal(mine.data[:size], theirs.data[:size])
 
     @functools.cached_property
-    def _index(self) -> tuple[SymbolTable, np.ndarray]:
+    def lookup(self) -> Lookup:
         table = SymbolTable()
-        slots = table.add(self.symbols.keyed())
-        # Of a repeated symbol the last counts, as in StarSpace and fastText. But in texts that came apart from
-        # their labels, a word that is spelled like a label is the word. The extra last entry answers -1.
-        ids, order = np.full(len(table) + 1, -1, np.int32), slice(None, None, -1 if self.spelling.literal else 1)
-        ids[slots[order]] = np.arange(len(self))[order]
-        return table, ids
+        places, slots = table.add(self.symbols.keyed()), table.slots
+        if len(table) < len(self):
+            # Of a repeated symbol the last counts, as in StarSpace and fastText. But in texts that came apart from
+            # their labels, a word that is spelled like a label is the word.
+            ids, order = np.empty(len(table), np.uint64), slice(None, None, -1 if self.spelling.literal else 1)
+            ids[places[order]] = np.arange(len(self))[order]
+            slots[1::2] = ids[slots[1::2]]
+        return Lookup(*self.symbols, slots, np.uint64(len(slots) // 2 - 1))
 
     def find(self, strings: Ranges) -> np.ndarray:
         """The ids of strings, -1 for those that are unknown."""
-        table, ids = self._index
-        return ids[table.find(strings)]
+        return self.lookup.find(strings)
 
     @functools.cached_property
     def end_row(self) -> int:

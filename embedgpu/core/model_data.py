@@ -13,8 +13,10 @@ from embedgpu.core.lists import Lists
 from embedgpu.core.pooling import pool
 from embedgpu.core.subwords import ngram_rows
 from embedgpu.core.tables import Regions, Side, Tables
-from embedgpu.system.threads import usable_threads
+from embedgpu.system.threads import chunks, for_each, usable_threads
 from embedgpu.system.timing import phase
+
+_FOLDED_AT_ONCE = 1 << 19  # Floats.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,26 +52,39 @@ class ModelData:
 
     def symbol_vectors(self, rows: np.ndarray) -> np.ndarray:
         """What stands for each symbol in a bag: with character n-grams, their sum, or for fastText their mean."""
-        if not self.settings.maxn:
-            return self.tables.lhs[rows]
         return self.sums(self.symbol_bags(rows), length_power=float(self.settings.traits.averages_subwords))
 
     def sums(self, bags: Bags, length_power: float) -> np.ndarray:
         """Each bag's left-hand rows, summed and divided by their number to a power."""
-        return pool(
-            self.tables.padded(Side.LEFT),
-            bags,
-            self.tables.dim,
-            False,
-            length_power,
-            usable_threads(self.settings.thread),
-        )
+        threads = usable_threads(self.settings.thread)
+        return pool(self.tables.of_side(Side.LEFT), bags, self.tables.dim, False, length_power, threads)
 
     def output_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The symbols that a fastText model scores its inputs against, and their vectors."""
         if self.settings.traits.learns_words:
             return self.tables.regions.ids("words"), self.tables.region("outputs")
         return self.tables.regions.ids("labels"), self.tables.region("labels")
+
+    def folded(self) -> "ModelData":
+        """A classifier that gives the same scores, and whose rows are their own scores against the labels.
+
+        Scores are linear in the rows, so with few labels this saves most of the memory that a text's features touch.
+        """
+        tables, labels = self.tables, np.array(self.tables.region("labels").T, order="C")
+        size = labels.shape[1]
+        folded = Tables(np.empty((1, sum(tables.regions), size), np.float32), size, tables.regions)
+        folded.region("labels")[:] = np.eye(size)
+
+        def fold(pair: tuple[np.ndarray, np.ndarray]) -> None:
+            with np.errstate(all="ignore"):  # A damaged row is reported when a text uses it.
+                np.matmul(pair[0], labels, out=pair[1])
+
+        regions = ((tables.region(name), folded.region(name)) for name in ("words", "buckets"))
+        pairs = (
+            (old[part], new[part]) for old, new in regions for part in chunks(len(old), _FOLDED_AT_ONCE // len(labels))
+        )
+        for_each(fold, pairs, usable_threads(self.settings.thread))
+        return ModelData(replace(self.settings, dim=size), self.dictionary, folded)
 
     def by_angle(self) -> "ModelData":
         """For comparing inputs with one another, which fastText does by cosine."""

@@ -18,28 +18,41 @@ def _bracketed(data: np.ndarray, start: int, size: int, place: int) -> int:
     return _OPENING if place == 0 else _CLOSING if place == size - 1 else int(np.int8(data[start + place - 1]))
 
 
+@inlined
+def list_ngrams(
+    data: np.ndarray, start: int, stop: int, first: int, shortest: int, longest: int, bucket: int, out: np.ndarray,
+    count: int,
+) -> int:  # fmt: skip
+    """Put the buckets of the n-grams that start at byte `first` of <word> at out[count:], and return the new count.
+
+    With an empty `out`, it only counts. A negative `longest` is no limit.
+    """
+    size, state, characters = stop - start + 2, 2166136261, 0
+    if _bracketed(data, start, size, first) & 0xC0 == 0x80:  # Inside a UTF-8 character.
+        return count
+    for place in range(first, size):
+        state = (state ^ _bracketed(data, start, size, place)) * 16777619 & 0xFFFFFFFF
+        if place + 1 < size and _bracketed(data, start, size, place + 1) & 0xC0 == 0x80:
+            continue
+        characters += 1
+        if characters >= shortest and (characters > 1 or 0 < first <= place < size - 1):
+            if len(out):
+                out[count] = np.uint32(state) % np.uint32(bucket)
+            count += 1
+        if characters == longest:
+            break
+    return count
+
+
 @compiled
 def _hash_ngrams(
     words: Strings, wanted: np.ndarray, shortest: int, longest: int, bucket: int, starts: np.ndarray, out: np.ndarray
 ) -> None:
-    """With an empty `out`, only count each word's n-grams, into `starts`. A negative `longest` is no limit."""
+    """With an empty `out`, only count each word's n-grams, into `starts`."""
     for word in range(len(wanted)):
-        start, size, count = words.starts[word], words.starts[word + 1] - words.starts[word] + 2, 0
-        for first in range(size if wanted[word] else 0):
-            if _bracketed(words.data, start, size, first) & 0xC0 == 0x80:  # Inside a UTF-8 character.
-                continue
-            state, characters = 2166136261, 0
-            for place in range(first, size):
-                state = (state ^ _bracketed(words.data, start, size, place)) * 16777619 & 0xFFFFFFFF
-                if place + 1 < size and _bracketed(words.data, start, size, place + 1) & 0xC0 == 0x80:
-                    continue
-                characters += 1
-                if characters >= shortest and (characters > 1 or 0 < first <= place < size - 1):
-                    if len(out):
-                        out[starts[word] + count] = state % bucket
-                    count += 1
-                if characters == longest:
-                    break
+        start, stop, count = words.starts[word], words.starts[word + 1], starts[word]
+        for first in range(stop - start + 2 if wanted[word] else 0):
+            count = list_ngrams(words.data, start, stop, first, shortest, longest, bucket, out, count)
         if not len(out):
             starts[word] = count
 

@@ -12,12 +12,13 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.errors import DataError
 
 END_TOKEN = b"</s>"  # fastText's word for the end of a line.
+END_TOKEN_SIZE, _END_TOKEN_BITS = len(END_TOKEN), np.uint64(int.from_bytes(END_TOKEN, "little"))
 PADDING = 8  # Text is read and written in 8-byte words, so every buffer ends with this much slack.
 MAX_SYMBOLS = 2**31 - 2
 _SIZE, _MASK = 0, 1
 _FIRST_SLOTS = 1024
 _ONE, _TWO, _U32, _LOOKAHEAD, _HASHED = map(np.uint64, (1, 2, 32, 16, 1 << 63))
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_KEY_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Strings(NamedTuple):
@@ -103,6 +104,22 @@ class Table(NamedTuple):
     state: np.ndarray  # Size and mask.
 
 
+class Lookup(NamedTuple):
+    """As much of a `Table` as finding a string needs, on either device."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    slots: np.ndarray
+    mask: np.uint64
+
+    def find(self, ranges: "Ranges") -> np.ndarray:
+        """The ids of strings, -1 for those that are absent."""
+        ids, state = np.empty(len(ranges.keys), np.int32), np.array([0, self.mask], np.uint64)
+        table = Table(self.data, self.starts, np.empty(0, np.uint64), np.empty(0, np.int64), self.slots, state)
+        _look_up(table, ranges, False, ids)
+        return ids
+
+
 class Ranges(NamedTuple):
     """Strings anywhere in a byte array, with their keys."""
 
@@ -126,24 +143,63 @@ def key_of(text: np.ndarray, start: int, stop: int) -> np.uint64:
         return _word_within(text, start, stop) | np.uint64(stop - start + 1) << np.uint64(56)
     state = np.uint64(stop - start)
     for position in range(start, stop, 8):
-        state = (state ^ _word_within(text, position, stop)) * _MULTIPLIER
+        state = (state ^ _word_within(text, position, stop)) * _KEY_MULTIPLIER
         state ^= state >> _U32
     return state | _HASHED
 
 
 @inlined
-def _home(key: np.uint64, mask: np.uint64) -> np.uint64:
-    return ((key ^ key >> _U32) * _MULTIPLIER >> _U32 & mask) * _TWO
+def token_hash(text: np.ndarray, start: int, stop: int) -> int:
+    """StarSpace's hash on x86, and fastText's: FNV-1a over signed bytes, read as a signed 32-bit number."""
+    state = np.int64(2166136261)
+    for position in range(np.uint64(start), np.uint64(stop)):
+        state = (state ^ np.int64(np.int8(text[position]))) * 16777619
+    return int(np.int64(np.int32(state)))
 
 
 @inlined
-def _is_symbol(table: Table, symbol: np.uint64, text: np.ndarray, start: int, stop: int) -> bool:
+def is_end_token(text: np.ndarray, start: int, stop: int) -> bool:
+    return stop - start == END_TOKEN_SIZE and load_word(text, start) & np.uint64(0xFFFFFFFF) == _END_TOKEN_BITS
+
+
+@inlined
+def _home(key: np.uint64, mask: np.uint64) -> np.uint64:
+    return ((key ^ key >> _U32) * _KEY_MULTIPLIER >> _U32 & mask) * _TWO
+
+
+@inlined
+def _is_symbol(table: Table | Lookup, symbol: np.uint64, text: np.ndarray, start: int, stop: int) -> bool:
     first, last = table.starts[symbol], table.starts[symbol + _ONE]
     same, offset = last - first == stop - start, 0
     while same and offset < last - first:
         same = _word_within(table.data, first + offset, last) == _word_within(text, start + offset, stop)
         offset += 8
     return same
+
+
+@inlined
+def _slot_of(
+    table: Table | Lookup, mask: np.uint64, key: np.uint64, text: np.ndarray, start: int, stop: int
+) -> np.uint64:
+    """The string's slot, or the free one where it belongs."""
+    slots, slot = table.slots, _home(key, mask)
+    while slots[slot] and (
+        slots[slot] != key or (key >= _HASHED and not _is_symbol(table, slots[slot + _ONE], text, start, stop))
+    ):
+        slot = slot + _TWO & _TWO * mask
+    return slot
+
+
+@inlined
+def prefetch_symbol(lookup: Lookup, key: np.uint64) -> None:
+    prefetch(lookup.slots, _home(key, lookup.mask))
+
+
+@inlined
+def find_symbol(lookup: Lookup, key: np.uint64, text: np.ndarray, start: int, stop: int) -> int:
+    """Its id, or -1."""
+    slot = _slot_of(lookup, lookup.mask, key, text, start, stop)
+    return int(np.int64(lookup.slots[slot + _ONE])) if lookup.slots[slot] else -1
 
 
 @helper
@@ -180,12 +236,7 @@ def _look_up(table: Table, ranges: Ranges, add: bool, ids: np.ndarray) -> None:
         key, start, stop = ranges.keys[i], ranges.starts[i], ranges.stops[i]
         if not key:
             continue
-        slot = _home(key, mask)
-        while slots[slot] and (
-            slots[slot] != key
-            or (key >= _HASHED and not _is_symbol(table, slots[slot + _ONE], ranges.data, start, stop))
-        ):
-            slot = slot + _TWO & _TWO * mask
+        slot = _slot_of(table, mask, key, ranges.data, start, stop)
         if slots[slot]:
             ids[i] = slots[slot + _ONE]
         elif not add:
@@ -251,7 +302,7 @@ class SymbolTable:
         return self.arrays.keys[: len(self)]
 
     @property
-    def _slots(self) -> np.ndarray:
+    def slots(self) -> np.ndarray:
         return self.arrays.slots[: 2 * int(self.arrays.state[_MASK]) + 2]
 
     def add(self, ranges: Ranges, counts: np.ndarray | None = None, ids: np.ndarray | None = None) -> np.ndarray:
@@ -264,9 +315,8 @@ class SymbolTable:
 
     def find(self, ranges: Ranges) -> np.ndarray:
         """The ids of strings, -1 for those that are absent."""
-        ids = np.empty(len(ranges.keys), np.int32)
-        _look_up(self.arrays, ranges, False, ids)
-        return ids
+        table = self.arrays
+        return Lookup(table.data, table.starts, table.slots, table.state[_MASK]).find(ranges)
 
     def _reserve(self, symbols: int, byte_count: int) -> None:
         table, size = self.arrays, len(self)
@@ -278,6 +328,6 @@ class SymbolTable:
             starts=_grown(table.starts, size + 1, size + symbols + 1),
             keys=_grown(table.keys, size, size + symbols),
             counts=_grown(table.counts, size, size + symbols),
-            slots=_grown(table.slots, len(self._slots), 2 << (2 * (size + symbols)).bit_length()),
+            slots=_grown(table.slots, len(self.slots), 2 << (2 * (size + symbols)).bit_length()),
             state=table.state,
         )

@@ -1,6 +1,8 @@
 """The embedding tables: their regions, and their layout while training."""
 
 import enum
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +12,7 @@ from embedgpu.config.settings import Settings
 from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.errors import SettingsError
+from embedgpu.system.mapping import release_pages
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.threads import chunks, for_each, ordered_map, usable_threads
 
@@ -47,6 +50,21 @@ class Regions(NamedTuple):
         return np.arange(self.span(name).start, self.span(name).stop)
 
 
+class Rows(NamedTuple):
+    """The rows that a side's bags are summed from. fastText's file keeps those of the labels apart."""
+
+    table: np.ndarray  # float32 (rows, columns >= dim), contiguous; the extra columns are 0.
+    apart: np.ndarray  # Rows that `table` lacks. Often there are none.
+    first_apart: int
+
+    @classmethod
+    def of(cls, table: np.ndarray) -> "Rows":
+        return cls(table, table[:0], 0)
+
+    def in_order(self) -> tuple[np.ndarray, ...]:
+        return self.table[: self.first_apart], self.apart, self.table[self.first_apart :]
+
+
 def row_stride(dim: int) -> int:
     return -(-dim // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
@@ -71,6 +89,23 @@ def require_room(rows: int, settings: Settings, available: int | None, where: st
     require_memory(
         training_bytes(rows, settings), available, what, where, f"To shrink it, {' or '.join(filter(None, remedies))}."
     )
+
+
+def empty_storage(sides: int, rows: int, dim: int) -> np.ndarray:
+    what = f"The model's table of {rows:,} rows x {dim:,}"
+    remedy = "Convert it to safetensors on a larger machine: that format is not read into memory."
+    require_memory(4 * sides * rows * dim, host_memory_limit(), what, "this machine", remedy)
+    return np.empty((sides, rows, dim), ELEMENT)
+
+
+def _joined(*parts: np.ndarray) -> np.ndarray:
+    """Rows that come from a mapped file leave memory as they are copied, so the table is never held twice."""
+    storage, filled = empty_storage(1, sum(map(len, parts)), parts[0].shape[1]), 0
+    for piece in (rows[part] for rows in parts for part in chunks(len(rows), 8 * _CHUNK // rows.shape[1])):
+        storage[0, filled : filled + len(piece)] = piece
+        release_pages(piece)
+        filled += len(piece)
+    return storage
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,9 +154,12 @@ class Tables:
         """Its rows in the left-hand table."""
         return self.values[0, self.regions.span(name)]
 
-    def padded(self, side: Side) -> np.ndarray:
-        """The contiguous table that a side's bags are summed from."""
-        return self._storage[side % len(self._storage)]
+    def of_side(self, side: Side) -> Rows:
+        return Rows.of(self._storage[side % len(self._storage)])
+
+    def in_memory(self) -> "Tables":
+        """A copy that needs no file."""
+        return Tables(_joined(*self._storage).reshape(self._storage.shape), self.dim, self.regions)
 
     @property
     def values(self) -> np.ndarray:
@@ -155,3 +193,28 @@ class Tables:
         rows = self.rows_of_both
         parts = chunks(len(rows), 4 * _CHUNK // rows.shape[1])
         return all(ordered_map(lambda part: bool(np.isfinite(rows[part]).all()), parts, threads))
+
+
+class TablesInPlace(Tables):
+    """The two matrices of fastText's file, where they lie. Queries use them so, and other work gets a joined copy."""
+
+    def __init__(self, inputs: np.ndarray, labels: np.ndarray, outputs: np.ndarray, regions: Regions) -> None:
+        """`inputs` has the words' rows, and then the buckets'."""
+        self._rows = Rows(inputs, labels, regions.words)
+        self._parts: Mapping[str, np.ndarray] = dict(
+            zip(regions._fields, (*self._rows.in_order(), outputs), strict=True)
+        )
+        vars(self).update(dim=inputs.shape[1], regions=regions)
+
+    @functools.cached_property
+    def _storage(self) -> np.ndarray:
+        return _joined(*self._parts.values())
+
+    def region(self, name: RegionName) -> np.ndarray:
+        return self._parts[name]
+
+    def of_side(self, side: Side) -> Rows:
+        return self._rows
+
+    def in_memory(self) -> Tables:
+        return Tables(self._storage, self.dim, self.regions)

@@ -12,9 +12,8 @@ from embedgpu.config.specs import OnLoad, specs_of
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.history import Epoch
 from embedgpu.core.symbols import Strings
-from embedgpu.core.tables import ELEMENT, Tables
+from embedgpu.core.tables import Tables
 from embedgpu.errors import SettingsError
-from embedgpu.system.memory import host_memory_limit, require_memory
 
 FORMAT_VERSION = 1
 _MOST_EPOCHS = 10_000
@@ -73,13 +72,6 @@ def checked_settings(stored: dict[str, Any]) -> Settings:
 
 def starspace_spelling(symbols: Strings, empty_tokens: bool) -> Spelling:
     return Spelling(empty_tokens, carriage_returns=bool(symbols.end_with(_CR).any()))
-
-
-def empty_storage(sides: int, rows: int, dim: int) -> np.ndarray:
-    what = f"The model's table of {rows:,} rows x {dim:,}"
-    remedy = "Convert it to safetensors on a larger machine: that format is not read into memory."
-    require_memory(4 * sides * rows * dim, host_memory_limit(), what, "this machine", remedy)
-    return np.empty((sides, rows, dim), ELEMENT)
 
 
 def words_first(

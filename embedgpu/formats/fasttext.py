@@ -10,7 +10,7 @@ from embedgpu.config.fasttext import as_fasttext_uses, implied_settings
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Regions, Tables
+from embedgpu.core.tables import Regions, TablesInPlace
 from embedgpu.formats import contents
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
@@ -101,9 +101,11 @@ def read(data: np.ndarray) -> Contents:
     outputs = _read_matrix(cursor, 0 if settings.traits.learns_words else labels, settings.dim)
     dictionary = Dictionary(symbols, counts, words, token_count)
     regions = Regions.of(dictionary, settings)
-    tables = Tables(contents.empty_storage(1, sum(regions), settings.dim), settings.dim, regions)
-    tables.region("words")[:], tables.region("buckets")[:] = inputs[:words], inputs[words:][: regions.buckets]
-    tables.region("labels")[:] = tables.region("outputs")[:] = 0
-    scored = tables.region("outputs" if settings.traits.learns_words else "labels")
-    scored[: len(outputs)] = outputs[: len(scored)]  # gensim leaves them out.
+
+    def filled_up(rows: np.ndarray, count: int) -> np.ndarray:
+        """gensim leaves the outputs out, and a word model has no rows for its labels."""
+        return rows[:count] if len(rows) >= count else np.pad(rows, ((0, count - len(rows)), (0, 0)))
+
+    label_rows = filled_up(outputs[:0] if settings.traits.learns_words else outputs, labels)
+    tables = TablesInPlace(inputs[: words + regions.buckets], label_rows, filled_up(outputs, regions.outputs), regions)
     return Contents(stored, dictionary, tables, [])

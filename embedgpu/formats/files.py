@@ -2,8 +2,10 @@
 
 import contextlib
 import enum
+import io
 import logging
 import os
+import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -161,7 +163,8 @@ def _bytes_of(path: FilePath) -> np.ndarray:
         content = decompressed(file)
         if type(content) is type(file) and Path(path).is_file() and Path(path).stat().st_size:
             return map_file(file)
-        return np.frombuffer(bytearray(content.read()), np.uint8)
+        shutil.copyfileobj(content, whole := io.BytesIO())
+        return np.frombuffer(whole.getbuffer(), np.uint8)
 
 
 def _is_early_fasttext(head: bytes) -> bool:

@@ -13,7 +13,7 @@ from embedgpu.config.objectives import Tool
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Regions, Side, Tables
+from embedgpu.core.tables import Regions, Side, Tables, empty_storage
 from embedgpu.formats import contents, rows
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
@@ -40,7 +40,8 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
         settings.batch_size, len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count
     )
     yield packed_entries(dictionary)
-    for table in map(model.tables.padded, [Side.LEFT] if settings.share_emb else Side):
+    for side in [Side.LEFT] if settings.share_emb else Side:
+        table = model.tables.of_side(side).table
         yield b"[%d,%d](" % (len(table), settings.dim)
         yield from rows.format_bracketed_rows(table, settings.dim, threads)
         yield b")"
@@ -67,7 +68,7 @@ class _Reader(Cursor):
         closings = rows.find_all(self.data, self.position, ord(")"), self.threads)
         if 2 * sides * height * dim > self.remaining or len(closings) < sides * (height + 1):
             raise Damaged("it is cut short in its table")
-        storage = contents.empty_storage(sides, height, dim)
+        storage = empty_storage(sides, height, dim)
         for table, ends in zip(storage, closings[: sides * (height + 1)].reshape(sides, -1), strict=True):
             stops, starts = ends[:-1], np.concatenate([[self.position + len(opening) + 1], ends[:-2] + 3])
             framed = self.peek(len(opening)) == opening and (starts < stops).all() and ends[-1] == ends[-2] + 1

@@ -13,7 +13,7 @@ from embedgpu.compiled.jit import compiled
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import Strings, SymbolTable, gather_strings, pack_strings
-from embedgpu.core.tables import Regions, Side, Tables
+from embedgpu.core.tables import Regions, Tables, empty_storage
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.system.threads import chunks
@@ -37,9 +37,7 @@ def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> St
 
 def _named_rows(model: ModelData, symbols: Strings, separator: bytes, threads: int) -> Iterator[Any]:
     if not model.settings.maxn:
-        yield from rows.format_named_rows(
-            model.tables.padded(Side.LEFT), model.settings.dim, symbols, separator, threads
-        )
+        yield from rows.format_named_rows(model.tables.rows_of_both, model.settings.dim, symbols, separator, threads)
         return
     for part in chunks(symbols.size, _COMPOSED_AT_ONCE):
         which = np.arange(part.start, part.stop)
@@ -158,7 +156,7 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
     # A line too short for its numbers ends the reading, so a damaged file cannot ask for a huge table.
     too_short = np.flatnonzero(stops - symbol_ends < 2 * dim)
     readable = int(too_short[0]) if len(too_short) else len(starts)
-    storage = contents.empty_storage(1, readable, dim)
+    storage = empty_storage(1, readable, dim)
     fault = rows.parse_rows(data, symbol_ends[:readable], stops[:readable], False, storage[0], threads)
     if fault or len(too_short):
         row = fault.row if fault else readable

@@ -6,7 +6,8 @@ import numpy as np
 
 from embedgpu.compiled.jit import compiled
 from embedgpu.core.symbols import gather_strings
-from embedgpu.formats import contents, vectors
+from embedgpu.core.tables import empty_storage
+from embedgpu.formats import vectors
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.system.threads import chunks, for_each
 from embedgpu.text.diagnose import quote
@@ -55,7 +56,7 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> Cont
     end = _find_words(data, header.end(), 4 * dim, starts, stops)
     if end > len(data) or data[end : end + _SAMPLE_BYTES].tobytes().strip():
         raise Damaged(misfit)
-    symbols, storage = gather_strings(data, starts, stops), contents.empty_storage(1, count, dim)
+    symbols, storage = gather_strings(data, starts, stops), empty_storage(1, count, dim)
     vector_at = np.lib.stride_tricks.sliding_window_view(data, 4 * dim)
 
     def copy(part: slice) -> None:

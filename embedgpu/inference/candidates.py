@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,25 @@ from embedgpu.compiled.random import draw
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.exclusions import Kinds, Owned
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.pooling import pool
+from embedgpu.core.tables import Side
+from embedgpu.core.texts import KNOWN
 from embedgpu.errors import DataError, SettingsError
+from embedgpu.formats import index as index_file
+from embedgpu.formats.contents import Damaged
+from embedgpu.inference.embedder import contents_of
 from embedgpu.inference.queries import bags_of_sentences, read_lines
 from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import usable_threads
 from embedgpu.text.assemble import BLANK
 from embedgpu.text.cells import column, spelled
+from embedgpu.text.decoding import named_failure
 from embedgpu.text.in_memory import LinesInMemory, one_line
 from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu.data")
+_VECTORS_COMPARED = 64
 
 
 @compiled
@@ -43,19 +53,6 @@ def fingerprints(bags: Bags) -> np.ndarray:
     out = np.empty(bags.size, np.uint64)
     _fingerprint(bags, out)
     return out
-
-
-def _hold_rows_below(bags: Bags, stop: int, model: ModelData) -> np.ndarray:
-    """fastText's word for the end of a line does not count."""
-    end_row = model.dictionary.end_row if model.settings.traits.ends_lines else -1
-    passed_over = np.flatnonzero((bags.tokens >= stop) | (bags.tokens == end_row))
-    counted_before = bags.spans - np.searchsorted(passed_over, bags.spans)
-    return (counted_before[:, 1::2] > counted_before[:, ::2]).any(axis=1)
-
-
-def are_known(bags: Bags, model: ModelData) -> np.ndarray:
-    """Which bags hold a word, a label or a character n-gram. Word n-grams alone say nothing."""
-    return _hold_rows_below(bags, model.tables.rows if model.settings.maxn else len(model.dictionary), model)
 
 
 def listed(documents: FilePath | Iterable[Any], model: ModelData) -> list[Any]:
@@ -84,7 +81,7 @@ def _labels_meant(texts: list[Any], bags: Bags, model: ModelData) -> np.ndarray:
     if settings.label_doc or settings.traits.learns_words or not dictionary.label_count:
         return np.full(len(texts), -1)
     rows = np.array([dictionary.find_label(spelled(text), prefix) for text in texts])
-    has_word = _hold_rows_below(bags, dictionary.word_count, model)
+    has_word = contents_of(bags, model, only_words=True) == KNOWN
     if has_word[rows < 0].any():
         # Probabilities and angles cannot be ranked together.
         as_text = (rows >= 0) & (has_word | settings.traits.is_classifier)
@@ -110,6 +107,7 @@ class Candidates:
     bags: Bags
     are_labels: bool
     indices: np.ndarray  # Each one's place among the labels, or its line in the file, from 0; -1 if not on offer.
+    vectors: np.ndarray | None = None  # Those of a saved index.
 
     @classmethod
     def labels(cls, model: ModelData) -> "Candidates":
@@ -136,12 +134,32 @@ class Candidates:
             places[named[named >= 0] - model.dictionary.word_count] = first[named >= 0]
             return cls(labels.bags, True, places)
         bags, kept = _with_rows(bags, rows), kept | (rows >= 0)
-        _report(kept & ~are_known(bags, model), texts, "hold no known word or label, so their scores mean nothing")
+        _report(
+            kept & (contents_of(bags, model) != KNOWN),
+            texts,
+            "hold no known word or label, so their scores mean nothing",
+        )
         return cls(bags.take(kept), False, np.flatnonzero(kept))
+
+    @classmethod
+    def from_index_file(cls, path: FilePath, model: ModelData) -> tuple["Candidates", list[Any]]:
+        """Also their names. A few are embedded again, which shows whether the model has been trained since."""
+        try:
+            with named_failure(os.fspath(path)):
+                stored = index_file.read(np.fromfile(Path(path), np.uint8), model)
+            some = slice(None, None, 1 + stored.bags.size // _VECTORS_COMPARED)
+            again = cls(stored.bags.take(some), stored.are_labels, stored.indices[some]).embedded(model)
+            if not np.allclose(again, stored.vectors[some], 1e-5, 1e-5 * np.abs(again).max()):
+                raise Damaged("it was made by another model")
+        except Damaged as error:
+            raise DataError(f"The index '{path}' cannot be used: {error}.") from error
+        return cls(stored.bags, stored.are_labels, stored.indices, stored.vectors), stored.names
 
     @classmethod
     def of(cls, model: ModelData, basedoc: FilePath | Iterable[str] | None) -> "Candidates":
         """A basedoc is read as StarSpace reads it, unless the model's labels cannot be written inside a text."""
+        if isinstance(basedoc, str | os.PathLike) and index_file.holds_index(basedoc):
+            return cls.from_index_file(basedoc, model)[0]
         apart = model.dictionary.spelling.literal and model.dictionary.label_count and not model.settings.traits.outputs
         if basedoc is not None and apart:
             return cls.from_list(listed(basedoc, model), model)
@@ -158,6 +176,13 @@ class Candidates:
     @property
     def size(self) -> int:
         return self.bags.size
+
+    def embedded(self, model: ModelData) -> np.ndarray:
+        if self.vectors is not None:
+            return self.vectors
+        settings = model.by_angle().settings
+        rows = model.tables.of_side(Side.RIGHT)
+        return pool(rows, self.bags, settings.dim, settings.cosine, settings.p, usable_threads(settings.thread))
 
     def keys(self, bags: Bags) -> np.ndarray:
         """What identifies a bag with a candidate: its first label, or its whole content."""

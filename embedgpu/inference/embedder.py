@@ -1,26 +1,67 @@
-"""A model's tables on a device, where bags become vectors."""
+"""A model's tables on a device, where queries become vectors."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from embedgpu.backends.base import Backend, DeviceTable, Vectors
+from embedgpu.backends.base import Backend, DeviceTable, Reader, Vectors
 from embedgpu.backends.choice import Backends
+from embedgpu.compiled.jit import compiled
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Side
+from embedgpu.core.texts import EMPTY, KNOWN, UNKNOWN, Reading, Texts
 from embedgpu.errors import ModelFileError
+from embedgpu.system.threads import usable_threads
 
 R = TypeVar("R")
 
 
+class GivenVectors(NamedTuple):
+    """Queries or candidates that need no embedding."""
+
+    values: np.ndarray  # float32 (count, dim)
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def take(self, which: slice) -> "GivenVectors":
+        return GivenVectors(self.values[which])
+
+
+Queries = Bags | Texts | GivenVectors
+
+
+def refuse_damage() -> NoReturn:
+    raise ModelFileError("A result is NaN or infinite: the model's table is damaged, or a weight is too large.")
+
+
 def finite(values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise ModelFileError("A result is NaN or infinite: the model's table is damaged, or a weight is too large.")
-    return values
+    return values if np.isfinite(values).all() else refuse_damage()
+
+
+@compiled
+def _find_contents(bags: Bags, known_below: int, end_row: int, out: np.ndarray) -> None:
+    for bag in range(len(out)):
+        out[bag] = EMPTY
+        for span in (0, 2):
+            position, stop = bags.spans[bag, span], bags.spans[bag, span + 1]
+            while position < stop and out[bag] != KNOWN:
+                row = bags.tokens[position]
+                out[bag], position = KNOWN if row < known_below and row != end_row else UNKNOWN, position + 1
+
+
+def contents_of(bags: Bags, model: ModelData, only_words: bool = False) -> np.ndarray:
+    """`KNOWN` for a bag with a word, a label or a character n-gram. Word n-grams alone say nothing."""
+    last = model.tables.regions.span("words" if only_words else "buckets" if model.settings.maxn else "labels")
+    end_row = model.dictionary.end_row if model.settings.traits.ends_lines else -1
+    _find_contents(bags, last.stop, end_row, out := np.empty(bags.size, np.uint8))
+    return out
 
 
 class Embedder:
@@ -28,8 +69,14 @@ class Embedder:
 
     def __init__(self, backend: Backend, model: ModelData) -> None:
         self.backend, self.model = backend, model
-        self._tables: dict[Side, DeviceTable] = {}
-        self._lock = threading.Lock()
+        self._made: dict[object, Any] = {}
+        self._lock = threading.RLock()
+
+    def _once(self, key: object, make: Callable[[], R]) -> R:
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+            return self._made[key]
 
     def by_angle(self) -> "Embedder":
         """With the same tables, for comparing inputs with one another."""
@@ -37,28 +84,58 @@ class Embedder:
         other.model = self.model.by_angle()
         return other
 
-    def project(self, bags: Bags, side: Side = Side.LEFT, padded: bool = True) -> Vectors:
-        side = Side.LEFT if self.model.settings.share_emb else side
-        with self._lock:
-            if side not in self._tables:
-                self._tables[side] = self.backend.place(self.model.tables.padded(side))
-        return self.backend.project(self._tables[side], bags, self.model.settings, padded)
+    def folded(self) -> "Embedder":
+        """See `ModelData.folded`."""
+        return self._once("folded", lambda: Embedder(self.backend, self.model.folded()))
 
-    def vectors(self, bags: Bags, side: Side = Side.LEFT) -> np.ndarray:
+    def _table(self, side: Side) -> DeviceTable:
+        side = Side.LEFT if self.model.settings.share_emb else side
+        return self._once(("table", side), lambda: self.backend.place(self.model.tables.of_side(side)))
+
+    def reader(self, side: Side) -> Reader:
+        def make() -> Reader:
+            reading = Reading.of(self.model)
+            assert reading, "this model's texts are read on the host"
+            return self.backend.reader(self._table(side), reading, self.model)
+
+        return self._once(("reader", side), make)
+
+    def project(self, bags: Bags, side: Side = Side.LEFT, padded: bool = True) -> Vectors:
+        return self.backend.project(self._table(side), bags, self.model.settings, padded)
+
+    def embed(self, queries: Queries, side: Side = Side.LEFT, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+        """The vectors on the device, and on the host what each query holds: `KNOWN` and so on."""
+        if isinstance(queries, Texts):
+            return self.reader(side).embed(queries, self.model.settings, padded)
+        if isinstance(queries, Bags):
+            return self.project(queries, side, padded), contents_of(queries, self.model)
+        contents = np.where(queries.values.any(axis=1), np.uint8(KNOWN), np.uint8(UNKNOWN))
+        return self.backend.from_host(queries.values), contents
+
+    def vectors(self, queries: Queries, side: Side = Side.LEFT) -> np.ndarray:
         """On the host."""
-        return finite(self.backend.to_host(self.project(bags, side)))
+        return finite(self.backend.to_host(self.embed(queries, side, padded=False)[0]))
 
 
 class Embedders:
     """One for each device that a model is used on."""
 
-    def __init__(self, model: ModelData) -> None:
-        self._model, self._backends = model, Backends(model.settings)
+    def __init__(self, model: ModelData, turn: int = 0) -> None:
+        """The processes on a host take the GPUs by their `turn`."""
+        self.model, self._backends = model, Backends(model.settings, turn=turn)
         self._made: dict[str, Embedder] = {}
         self.resolve = self._backends.resolve
 
+    @functools.cached_property
+    def threads(self) -> int:
+        return usable_threads(self.model.settings.thread)
+
+    @functools.cached_property
+    def reading(self) -> Reading | None:
+        return Reading.of(self.model)
+
     def _on(self, backend: Backend) -> Embedder:
-        return self._made.setdefault(backend.name, Embedder(backend, self._model))
+        return self._made.get(backend.name) or self._made.setdefault(backend.name, Embedder(backend, self.model))
 
     def run(self, device: str | None, cpu_seconds: float, work: Callable[[Embedder], R]) -> R:
         """As in `Backends.run`."""

@@ -37,6 +37,7 @@ class Request(NamedTuple):
     exclude_input: bool = False  # From the ranks too.
     known: Sequence[Corpus] = ()  # True examples, whose answers do not compete for the same input.
     top_k_metrics: bool = False
+    threshold: float = -np.inf  # For those.
 
 
 def require_testable(settings: Settings, filtered: bool = False) -> None:
@@ -112,7 +113,7 @@ def evaluate_pairs(
 
     def batches(ranker: Ranker, listed: int, withheld: Withheld) -> Iterator[Ranking]:
         """Listings are written as they come, so the ranks are noted in passing."""
-        for part, ranking in ranker.batches(inputs, answers, listed, withheld):
+        for part, (ranking, _) in ranker.batches(inputs, ranker.test_listing(listed), answers, withheld):
             if withheld is passes.ranks:
                 better[part], tied[part] = ranking.better, ranking.tied
             yield ranking
@@ -120,16 +121,16 @@ def evaluate_pairs(
     @phase("ranking")
     def rank(backend: Backend, file: IO[bytes] | None) -> dict[str, Any]:
         nonlocal written
-        ranker = ranker_of(Embedder(backend, model), candidates.bags, candidates.are_labels, as_probabilities=False)
+        ranker = ranker_of(Embedder(backend, model), candidates.bags, candidates.are_labels)
         top_k = {}
         if request.top_k_metrics:
             truth = candidates.items(corpus, None if settings.mode.words_are_input else answers).distinct()
-            top_k = _top_k_metrics(model, ranker, inputs, candidates, truth, passes.top_k, k)
+            top_k = _top_k_metrics(model, ranker, inputs, candidates, truth, passes.top_k, request)
         if not file or passes.listing is not passes.ranks:
             deque(batches(ranker, 0, passes.ranks), maxlen=0)
         if file:
             listings = batches(ranker, k, passes.listing)
-            texts = prediction_text(model.dictionary, inputs, answers, candidates.bags, listings, k)
+            texts = prediction_text(model.dictionary, inputs, answers, candidates.bags, listings, None if k < 0 else k)
             for text in itertools.islice(texts, written, None):
                 file.write(text)
                 written += 1
@@ -144,14 +145,24 @@ def evaluate_pairs(
 
 
 def _top_k_metrics(
-    model: ModelData, ranker: Ranker, inputs: Bags, candidates: Candidates, truth: Owned, withheld: Withheld, k: int
+    model: ModelData,
+    ranker: Ranker,
+    inputs: Bags,
+    candidates: Candidates,
+    truth: Owned,
+    withheld: Withheld,
+    request: Request,
 ) -> dict[str, Any]:
     """Fields of `Metrics`. Recall also counts the true answers that are not among the candidates."""
-    true_kinds = candidates.kinds.lists(inputs.size, truth)
+    true_kinds, k = candidates.kinds.lists(inputs.size, truth), request.k
     if not (k and len(true_kinds.items)):
         return {"k": k}
     counts, words = TopCounts(candidates.kinds.of_candidate, true_kinds), model.dictionary.word_count
-    for part, ranking in ranker.batches(inputs, None, k, withheld._replace(spared=true_kinds)):
+    listing = ranker.test_listing(k) if request.threshold == -np.inf else ranker.listing(k, request.threshold)
+    withholds = len(withheld.shared.items) or len(withheld.own.items)
+    for part, (ranking, _) in ranker.batches(
+        inputs, listing, None, withheld._replace(spared=true_kinds) if withholds else None
+    ):
         counts.add(part, ranking.top_ids)
     per_label = counts.label_scores(lambda label: model.name_of(words + label)) if candidates.are_labels else {}
     recall = counts.found / len(truth.owners)

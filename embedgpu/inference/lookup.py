@@ -11,18 +11,21 @@ from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
+from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.errors import DataError
-from embedgpu.inference.batches import stretches, text_sizes
+from embedgpu.inference import ranking
+from embedgpu.inference.batches import subwords_per_byte
 from embedgpu.inference.embedder import Embedder, finite
+from embedgpu.inference.feeds import stretches, text_sizes
 from embedgpu.inference.queries import Lines, bags_of_words, tokenize_lines
 from embedgpu.inference.ranking import Ranker
-from embedgpu.text.assemble import NGRAM_MULTIPLIER
 from embedgpu.text.cells import spelled
 from embedgpu.text.diagnose import quote
 from embedgpu.text.in_memory import one_line
 from embedgpu.text.scan import LINE_END, NOT_IN_NGRAMS
 
 log = logging.getLogger("embedgpu")
+_NUMBERS_PER_WORD = 32  # Its offsets and spans.
 Scored = list[tuple[int, float]]
 _WORD_START = "\u2581".encode()  # How SentencePiece marks the first piece of a word.
 
@@ -42,7 +45,8 @@ def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
 def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
     """A symbol of the model gives its own vector, whatever it holds. Anything else is read as text."""
     out = np.empty((len(words), model.settings.dim), np.float32)
-    for part in stretches(text_sizes(words), model.settings, 0):
+    numbers = text_sizes(words) * (1 + subwords_per_byte(model.settings)) + _NUMBERS_PER_WORD + model.settings.dim
+    for part in stretches(numbers, ranking.NUMBERS_PER_BATCH):
         rows = _own_rows(names := list(map(spelled, words[part])), model)
         out[part][rows >= 0] = model.symbol_vectors(rows[rows >= 0])
         others = bags_of_words([one_line(names[place]) for place in np.flatnonzero(rows < 0).tolist()], model)
@@ -53,8 +57,8 @@ def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
 
 def best_candidates(ranker: Ranker, queries: Bags, k: int) -> Iterator[Scored]:
     """For each query, (candidate, score) from the best down; later candidates first among equals."""
-    for _, ranking in ranker.batches(queries, None, k):
-        for ids, scores in zip(ranking.top_ids, ranking.top_scores, strict=True):
+    for _, (listed, _) in ranker.batches(queries, ranker.listing(k)):
+        for ids, scores in zip(listed.top_ids, listed.top_scores, strict=True):
             yield [pair for pair in zip(ids.tolist(), scores.tolist(), strict=True) if pair[0] >= 0]
 
 

@@ -8,7 +8,7 @@ from embedgpu.core.dictionary import BagSpeller, Dictionary
 
 
 def prediction_text(
-    dictionary: Dictionary, inputs: Bags, answers: Bags, candidates: Bags, batches: Iterable[Ranking], k: int
+    dictionary: Dictionary, inputs: Bags, answers: Bags, candidates: Bags, batches: Iterable[Ranking], k: int | None
 ) -> Iterator[bytes]:
     """The text of one example at a time."""
     speller = BagSpeller(dictionary)

@@ -1,59 +1,112 @@
 """Ranking queries against candidates on a backend, in batches."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Ranking
+from embedgpu.backends.base import RAW, Listing, Ranking, Scorer, Vectors
+from embedgpu.compiled.jit import compiled
 from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Exclusions, Withheld
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Side
-from embedgpu.inference.embedder import Embedder, finite
-from embedgpu.system.threads import usable_threads
+from embedgpu.core.texts import DAMAGED, EMPTY, KNOWN
+from embedgpu.inference.embedder import Embedder, GivenVectors, Queries, finite, refuse_damage
+from embedgpu.system.threads import chunks, usable_threads
 
-_FLOATS_PER_BATCH = 1 << 24
-FLOATS_PER_PLACE = 8  # What a place in a listing takes while it is sorted.
-_SCORING_SPEED = 2.5e10  # Multiply-adds a second on one core.
-_PROJECTION_SPEED = 2e9
+NUMBERS_PER_BATCH = 1 << 24  # Features, and the elements of vectors and results.
+NUMBERS_PER_PLACE = 8  # What a place in a listing takes on its way to the caller.
+SCORING_SPEED = 2.5e10  # Multiply-adds a second on one core.
+PROJECTION_SPEED = 2e9
 
 
 def cpu_seconds(model: ModelData, queries: int, candidates: int, features: int) -> float:
     """A rough time for projecting and ranking on the CPU."""
     dim = model.settings.dim
-    seconds = queries * candidates * (dim + 8) / _SCORING_SPEED + features * dim / _PROJECTION_SPEED
+    seconds = queries * candidates * (dim + 8) / SCORING_SPEED + features * dim / PROJECTION_SPEED
     return seconds / usable_threads(model.settings.thread)
 
 
-class Ranker:
-    """Candidates, projected once."""
+class Found(NamedTuple):
+    """Some queries' results. A place without a candidate has the id -1 and the score NaN."""
 
-    def __init__(self, embedder: Embedder, candidates: Bags, side: Side = Side.RIGHT) -> None:
-        """`side` is that of the candidates."""
-        self._embedder, self._model, self._size = embedder, embedder.model, candidates.size
-        self._candidates = embedder.project(candidates, side)
+    ranking: Ranking
+    known: np.ndarray  # bool
+
+
+@compiled
+def settle(contents: np.ndarray, needed: int, scores: np.ndarray, ids: np.ndarray, known: np.ndarray) -> bool:
+    """Blank the listings of queries that hold less than is `needed`. Returns whether all that is left is finite."""
+    is_sound = True
+    for query in range(len(contents)):
+        known[query] = contents[query] == KNOWN
+        is_sound &= contents[query] != DAMAGED
+        for place in range(ids.shape[1]):
+            if contents[query] < needed or ids[query, place] < 0:
+                scores[query, place], ids[query, place] = np.nan, -1
+            else:
+                is_sound &= np.isfinite(scores[query, place])
+    return is_sound
+
+
+class Ranker:
+    """Candidates, embedded once."""
+
+    link = RAW
+
+    def __init__(
+        self, embedder: Embedder, candidates: Bags | GivenVectors, side: Side = Side.RIGHT, needed: int = EMPTY
+    ) -> None:
+        """`side` is that of the candidates. A query gets a listing only if it holds what is `needed`, or more."""
+        self.embedder, self.size, self.needed = embedder, candidates.size, needed
+        self.scorer = self._scorer_of(embedder.embed(candidates, side)[0])
+
+    def _scorer_of(self, candidates: Vectors) -> Scorer:
+        return self.embedder.backend.scorer(candidates)
+
+    def listing(self, k: int, threshold: float = -np.inf) -> Listing:
+        """The best k, or all candidates if there are fewer or k is -1."""
+        return Listing(self.size if k < 0 else min(k, self.size), self.link, threshold)
+
+    def test_listing(self, k: int) -> Listing:
+        """For a test, which shows scores as they are."""
+        return self.listing(k)._replace(link=RAW)
 
     def rank(
-        self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | Withheld | None = None
-    ) -> Ranking:
-        """The best k, or all candidates if there are fewer. Without answers, only the listing has a meaning."""
-        batches = (ranking for _, ranking in self.batches(queries, answers, k, excluded))
-        return Ranking(*map(np.concatenate, zip(Ranking.blank(0, min(k, self._size)), *batches, strict=True)))
+        self, queries: Queries, listing: Listing, answers: Bags | None = None,
+        excluded: Exclusions | Withheld | None = None,
+    ) -> Found:  # fmt: skip
+        parts = [found for _, found in self.batches(queries, listing, answers, excluded)]
+        if len(parts) == 1:
+            return parts[0]
+        rankings, known = zip(Found(Ranking.empty(0, listing.k, False), np.empty(0, bool)), *parts, strict=True)
+        return Found(Ranking(*map(np.concatenate, zip(*rankings, strict=True))), np.concatenate(known))
 
     def batches(
-        self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions | Withheld | None = None
-    ) -> Iterator[tuple[slice, Ranking]]:
+        self, queries: Queries, listing: Listing, answers: Bags | None = None,
+        excluded: Exclusions | Withheld | None = None,
+    ) -> Iterator[tuple[slice, Found]]:  # fmt: skip
         """Like `rank`, for a stretch of the queries at a time, in bounded memory."""
-        k = min(k, self._size)
-        for part, left_out in (excluded or Exclusions.none(queries.size)).batches(self._batch_size(k)):
-            ranking = self._rank_batch(queries.take(part), answers and answers.take(part), k, left_out)
-            finite(ranking.answer_scores)
-            yield part, ranking
+        most = NUMBERS_PER_BATCH // self._numbers_per_query(listing, bool(answers or excluded))
+        for part, left_out in (
+            excluded.batches(most) if excluded else ((each, None) for each in chunks(queries.size, most))
+        ):
+            vectors, contents = self.embedder.embed(queries.take(part))
+            left_out = left_out if left_out and len(left_out.ids) else None
+            ranking = self._rank_batch(vectors, listing, answers and answers.take(part), left_out)
+            if isinstance(queries, Bags):  # A reader checks its texts itself.
+                finite(ranking.answer_scores if answers else self.embedder.backend.to_host(vectors))
+            if not settle(
+                contents, self.needed, ranking.top_scores, ranking.top_ids, known := np.empty_like(contents, bool)
+            ):
+                refuse_damage()
+            yield part, Found(ranking, known)
 
-    def _batch_size(self, k: int) -> int:
-        return _FLOATS_PER_BATCH // (self._model.settings.dim + FLOATS_PER_PLACE * k)
+    def _numbers_per_query(self, listing: Listing, has_answers_or_exclusions: bool) -> int:
+        return self.embedder.model.settings.dim + NUMBERS_PER_PLACE * listing.k
 
-    def _rank_batch(self, queries: Bags, answers: Bags | None, k: int, excluded: Exclusions) -> Ranking:
-        left = self._embedder.project(queries)
-        right = left if answers is None else self._embedder.project(answers, Side.RIGHT)
-        return self._embedder.backend.rank(left, right, self._candidates, excluded, k)
+    def _rank_batch(
+        self, queries: Vectors, listing: Listing, answers: Bags | None, excluded: Exclusions | None
+    ) -> Ranking:
+        return self.scorer.rank(queries, listing, answers and self.embedder.project(answers, Side.RIGHT), excluded)

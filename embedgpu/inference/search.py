@@ -1,23 +1,36 @@
 """The best candidates for new inputs."""
 
-import functools
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Owned, Withheld
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.pooling import SMALLEST_NORM
 from embedgpu.core.tables import Side
-from embedgpu.inference.batches import Batch, Inputs
-from embedgpu.inference.candidates import Candidates, are_known
-from embedgpu.inference.embedder import Embedder, Embedders
+from embedgpu.core.texts import KNOWN
+from embedgpu.formats import index as index_file
+from embedgpu.formats.results import Names
+from embedgpu.inference import batches
+from embedgpu.inference.batches import Batch
+from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.embedder import Embedder, Embedders, GivenVectors
+from embedgpu.inference.feeds import Feed, Inputs, Page
 from embedgpu.inference.metrics import Label
+from embedgpu.inference.pipeline import Cost, Pipeline
 from embedgpu.inference.probabilities import ranker_of
-from embedgpu.inference.ranking import FLOATS_PER_PLACE, Ranker, cpu_seconds
+from embedgpu.inference.ranking import NUMBERS_PER_PLACE, Found, Ranker
+from embedgpu.inference.shortcut import RankingShortcut
+from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
+
+_FOLDING_GAIN = 6  # A classifier is folded if its dim is so many times its labels,
+_TABLE_BYTES_PER_BYTE = 256  # and if a pass over its table is little beside the text.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +48,7 @@ class Predictions:
 
 
 class Index:
-    """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one."""
+    """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one, or loads it."""
 
     def __init__(
         self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label], side: Side = Side.RIGHT
@@ -43,8 +56,13 @@ class Index:
         """`name_of` takes a candidate's index."""
         self._model, self._candidates, self._name_of, self._side = model, candidates, name_of, side
         self._are_outputs = candidates.are_labels and side is Side.RIGHT
+        self._classifies = self._are_outputs and model.settings.traits.is_classifier
         self._not_offered = np.flatnonzero(candidates.indices < 0)
-        self._rankers: dict[str, Ranker] = {}
+        # These three have one more element, for the id -1.
+        self._indices = np.append(candidates.indices, -1)
+        self._names, self._lacks_name = np.full(len(self._indices), None, object), self._indices >= 0
+        self._rankers: dict[Embedder, Ranker] = {}
+        self._shortcuts: list[RankingShortcut] = []  # The idle ones.
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -54,56 +72,121 @@ class Index:
         return f"<embedgpu.Index: {len(self):,} candidates>"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("An Index cannot be pickled. Keep the model and the documents, and call Model.index again.")
+        raise TypeError("An Index cannot be pickled. Use its method save, and give the file to Model.index.")
+
+    def save(self, path: FilePath) -> None:
+        """Write the documents and their vectors to one file, atomically. `Model.index` loads it."""
+        atomic.check_output(path)
+        candidates, names = self._candidates, self._all_names()
+        stored = index_file.Stored(
+            candidates.bags, candidates.are_labels, candidates.indices, names, candidates.embedded(self._model)
+        )
+        atomic.write_files({path: index_file.encode(stored, self._model)})
 
     def _ranker(self, embedder: Embedder) -> Ranker:
         with self._lock:
-            if embedder.backend.name not in self._rankers:
-                self._rankers[embedder.backend.name] = ranker_of(
-                    embedder, self._candidates.bags, self._are_outputs, self._side
-                )
-            return self._rankers[embedder.backend.name]
+            if embedder not in self._rankers:
+                bags, vectors = self._candidates.bags, self._candidates.vectors
+                candidates = bags if vectors is None or self._classifies else GivenVectors(vectors)
+                self._rankers[embedder] = ranker_of(embedder, candidates, self._are_outputs, self._side, KNOWN)
+            return self._rankers[embedder]
 
-    def _own_parts(self, batch: Batch) -> Owned:
+    def _names_of(self, ids: np.ndarray) -> np.ndarray:
+        """Each name is made when it is first listed."""
+        if (new := ids[self._lacks_name.take(ids)]).size:
+            for candidate in np.unique(new).tolist():
+                self._names[candidate] = self._name_of(int(self._indices[candidate]))
+            self._lacks_name[new] = False
+        return self._names.take(ids)
+
+    def _all_names(self) -> list[Any]:
+        return self._names_of(np.arange(self._candidates.size)).tolist()
+
+    def _search_one(self, embedders: Embedders, text: bytes, k: int, threshold: float) -> Predictions:
+        try:
+            shortcut = self._shortcuts.pop()
+        except IndexError:
+            shortcut = RankingShortcut(embedders.run("cpu", 0, self._ranker))
+        ranking, known = shortcut.rank(text, k, threshold)
+        ids = ranking.top_ids.astype(np.intp)
+        found = Predictions(self._names_of(ids), ranking.top_scores.copy(), self._indices.take(ids), known.copy())
+        self._shortcuts.append(shortcut)
+        return found
+
+
+class Search:
+    """The question for the inputs' best candidates."""
+
+    def __init__(
+        self, embedders: Embedders, index: Index, k: int, threshold: float = -np.inf, exclude_input: bool = False,
+        by_vector: bool = False,
+    ) -> None:  # fmt: skip
+        model, candidates = embedders.model, index._candidates
+        self._embedders, self._index, self._model, self._candidates = embedders, index, model, candidates
+        self.k = len(index) if k < 0 else min(k, len(index))
+        self._numbers_per_place = NUMBERS_PER_PLACE
+        self._threshold, self._exclude_input = threshold, exclude_input
+        self._as_words = index._side is Side.LEFT and model.settings.traits.is_classifier
+        self._reading = None if exclude_input or self._as_words else embedders.reading
+        self._can_fold = index._classifies and not by_vector and _FOLDING_GAIN * candidates.size <= model.settings.dim
+
+    def _folds(self, size: int) -> bool:
+        return self._can_fold and size * _TABLE_BYTES_PER_BYTE >= 4 * self._model.tables.rows * self._model.settings.dim
+
+    def cost(self, size: int) -> Cost:
+        scores, settings = self._candidates.size, self._model.settings
+        dim = scores if self._folds(size) else settings.dim
+        if self._index._classifies and settings.loss == "hs":
+            scores = min(scores, (self.k + 1) * 4 * scores.bit_length())
+        return Cost.of(self._model, dim, bool(self._reading), scores, self.k * self._numbers_per_place)
+
+    def read(self, inputs: Inputs) -> Batch:
+        if isinstance(inputs, GivenVectors) and not self._index._classifies and self._model.by_angle().settings.cosine:
+            lengths = np.sqrt(np.square(inputs.values, dtype=np.float64).sum(axis=1, keepdims=True))
+            inputs = GivenVectors((inputs.values / lengths.clip(SMALLEST_NORM)).astype(np.float32))
+        return batches.read(inputs, self._model, self._reading, self._as_words)
+
+    def on(self, embedder: Embedder, size: int) -> Callable[[Batch], Found]:
+        ranker = self._index._ranker(embedder.folded() if self._folds(size) else embedder)
+        listing = ranker.listing(self.k, self._threshold)
+        return lambda batch: ranker.rank(batch.queries, listing, None, self._withheld(batch))
+
+    def _own_parts(self, bags: Bags, batch: Batch) -> Owned:
         """Each input's symbols, or among documents the whole input and each of its labels or documents."""
         candidates, dictionary = self._candidates, self._model.dictionary
-        owners, rows = batch.bags.flattened()
+        owners, rows = bags.flattened()
         if candidates.are_labels:
             return Owned(owners, rows)
-        whole = Owned(np.arange(batch.bags.size), candidates.keys(batch.bags))
+        whole = Owned(np.arange(bags.size), candidates.keys(bags))
         if batch.documents:
             return whole.joined(candidates.items(batch.documents))
         labels = (dictionary.word_count <= rows) & (rows < len(dictionary))
         return whole.joined(Owned(owners[labels], candidates.keys(Bags.of_rows(rows[labels]))))
 
-    def _withheld(self, batch: Batch, exclude_input: bool) -> Withheld | None:
-        if not (exclude_input or len(self._not_offered)):
+    def _withheld(self, batch: Batch) -> Withheld | None:
+        candidates, not_offered, queries = self._candidates, self._index._not_offered, batch.queries
+        own = self._own_parts(queries, batch) if self._exclude_input and isinstance(queries, Bags) else None
+        if not (own or len(not_offered)):
             return None
-        candidates = self._candidates
-        for_all = Owned(np.zeros_like(self._not_offered), candidates.keys(candidates.bags.take(self._not_offered)))
-        own = self._own_parts(batch) if exclude_input else None
-        return candidates.kinds.withheld(np.zeros(batch.bags.size, np.int64), for_all, own)
+        for_all = Owned(np.zeros_like(not_offered), candidates.keys(candidates.bags.take(not_offered)))
+        return candidates.kinds.withheld(np.zeros(queries.size, np.int64), for_all, own)
 
-    def _search(
-        self, embedders: Embedders, device: str | None, inputs: Inputs, k: int, exclude_input: bool
-    ) -> Predictions:
-        shape, device = (len(inputs), min(k, len(self))), embedders.resolve(device)
-        scores, known = np.full(shape, np.nan, np.float32), np.zeros(len(inputs), bool)
-        out = Predictions(np.full(shape, None, object), scores, np.full(shape, -1, np.int64), known)
-        for batch in inputs.batches(FLOATS_PER_PLACE * shape[1]):
-            seconds = cpu_seconds(self._model, batch.bags.size, self._candidates.size, len(batch.bags.tokens))
-            fill = functools.partial(self._fill, batch, self._withheld(batch, exclude_input), out)
-            embedders.run(device, seconds / batch.share, fill)
-        return out
+    def names_for_writing(self) -> Names:
+        """Parts become smaller, to leave room for their text."""
+        names = Names.of(self._index._all_names(), self._candidates.indices)
+        self._numbers_per_place = 4 * NUMBERS_PER_PLACE + len(names.strings.data) // names.strings.size
+        return names
 
-    def _fill(self, batch: Batch, withheld: Withheld | None, out: Predictions, embedder: Embedder) -> None:
-        ranking = self._ranker(embedder).rank(batch.bags, None, out.indices.shape[1], withheld)
-        out.known[batch.rows] = known = are_known(batch.bags, self._model)
-        # From the end of the line alone, fastText predicts what is usual.
-        found = (known | (self._model.settings.traits.is_classifier and self._are_outputs))[:, None] & (
-            ranking.top_ids >= 0
+    def predictions(self, device: str | None, feed: Feed) -> Predictions:
+        shape, index = (feed.count, self.k), self._index
+        out = Predictions(
+            np.empty(shape, object), np.empty(shape, np.float32), np.empty(shape, np.int64), np.empty(feed.count, bool)
         )
-        indices = self._candidates.indices[ranking.top_ids[found]]
-        distinct, which = np.unique(indices, return_inverse=True)
-        out.labels[batch.rows][found] = np.array([self._name_of(index) for index in distinct.tolist()], object)[which]
-        out.scores[batch.rows][found], out.indices[batch.rows][found] = ranking.top_scores[found], indices
+
+        def fill(page: Page, found: Found) -> None:
+            ids, rows = found.ranking.top_ids, page.rows
+            out.labels[rows], out.indices[rows] = index._names_of(ids), index._indices.take(ids)
+            out.scores[rows], out.known[rows] = found.ranking.top_scores, found.known
+
+        deque(Pipeline(self._embedders, device, self, feed).results(fill), maxlen=0)
+        return out

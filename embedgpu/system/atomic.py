@@ -71,6 +71,11 @@ def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None
         trial.unlink()
 
 
+def make_folder(path: FilePath) -> None:
+    with _named_failure(path):
+        Path(path).mkdir(parents=True, exist_ok=True)
+
+
 def refuse_stream(path: FilePath, reason: str) -> None:
     """For an output that must be an ordinary file."""
     with _named_failure(path):

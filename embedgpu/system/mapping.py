@@ -14,7 +14,8 @@ class _Mapping:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._bytes = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        self.pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._bytes = np.frombuffer(self.pages, np.uint8)
         self.__array_interface__ = self._bytes.__array_interface__ | {"data": (self._bytes.ctypes.data, False)}
 
 
@@ -22,7 +23,18 @@ def map_file(file: BinaryIO) -> np.ndarray:
     return np.asarray(_Mapping(file))
 
 
-def is_mapped(array: Any) -> bool:
+def _mapping_of(array: Any) -> _Mapping | None:
     while array is not None and not isinstance(array, _Mapping):
         array = getattr(array, "base", None)
-    return array is not None
+    return array
+
+
+def is_mapped(array: Any) -> bool:
+    return _mapping_of(array) is not None
+
+
+def release_pages(array: np.ndarray) -> None:
+    """If it is part of a mapped file, stop counting its pages as this process's. They stay readable."""
+    if (mapping := _mapping_of(array)) and array.size and hasattr(mmap, "MADV_DONTNEED"):
+        start = array.ctypes.data - mapping.__array_interface__["data"][0]
+        mapping.pages.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)

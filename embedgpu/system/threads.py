@@ -1,6 +1,8 @@
 """Threads for compiled functions, which release the GIL."""
 
+import itertools
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +41,33 @@ def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) ->
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def eager_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
+    """Like `ordered_map`, but the items are drawn on a thread of their own.
+
+    So a result does not wait for later items, which may be slow to decompress, or not yet typed.
+    """
+    pending: queue.Queue[Future[R] | None] = queue.Queue(threads + 1)
+    pool = ThreadPoolExecutor(threads)
+
+    def feed() -> None:
+        try:
+            for future in itertools.chain((pool.submit(function, item) for item in items), [None]):
+                pending.put(future)
+        except BaseException as error:  # Also the pool's refusal, once the caller has lost interest.
+            failure: Future[R] = Future()
+            failure.set_exception(error)
+            pending.put(failure)
+
+    threading.Thread(target=feed, daemon=True).start()
+    try:
+        while future := pending.get():
+            yield future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        while not pending.empty():
+            pending.get()
 
 
 def for_each(function: Callable[[A], object], items: Iterable[A], threads: int) -> None:

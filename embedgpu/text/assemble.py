@@ -10,13 +10,13 @@ from embedgpu.config.objectives import Needs
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream, translate
 
 FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)
 # What became of a line.
 USABLE, BLANK, NO_WORD, NO_ITEM, ONE_ITEM, OVERFLOW = range(6)
 VERDICTS = 6
-NGRAM_MULTIPLIER = 116049371
 IGNORED_LABEL = -4  # In place of a row: a token that is no feature, and that fastText leaves out of word n-grams.
 _NO_TOKEN = -(2**31)
 

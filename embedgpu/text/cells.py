@@ -19,7 +19,7 @@ def column(values: Any, name: str) -> Iterable[Any]:
         raise DataError(f"{name} is a whole table. Pass one of its columns.")
     if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
         raise DataError(f"{name} must be a list, an array or a column, not {type(values).__name__}.")
-    return values
+    return values.to_pylist() if hasattr(values, "to_pylist") else values  # Arrow's elements are wrapped.
 
 
 def is_missing(value: Any) -> bool:

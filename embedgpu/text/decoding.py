@@ -13,19 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from embedgpu.errors import DataError
+from embedgpu.text import arrow
 
 READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
 _HEAD_SIZE = 48
+
+
+def _open_zstd(stream: Any) -> io.BufferedReader:
+    return io.BufferedReader(arrow.library("Reading zstd").CompressedInputStream(stream, "zstd"))
+
+
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd": _open_zstd,
 }
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save or unpack it as text first",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first, or pipe the text in",
-    rb"PAR1\x15": "Parquet; save it as text first",
+    rb"PAR1\x15": "Parquet, which only classify reads; save it as text first",
     rb'(?s).{7}\0.*\{"embedgpu_corpus"': "a prepared corpus, which serves only as an uncompressed training file",
+    rb'(?s).{7}\0.*\{"embedgpu_index"': "a saved index, which serves only as uncompressed candidates",
 }
 
 

@@ -10,9 +10,20 @@ from embedgpu.compiled.intrinsics import load_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.config.settings import Settings
 from embedgpu.core.dictionary import Spelling
-from embedgpu.core.symbols import END_TOKEN, PADDING, Ranges, Strings, SymbolTable, key_of, padded
+from embedgpu.core.symbols import (
+    END_TOKEN,
+    END_TOKEN_SIZE,
+    PADDING,
+    Ranges,
+    Strings,
+    SymbolTable,
+    is_end_token,
+    key_of,
+    padded,
+    token_hash,
+)
 from embedgpu.text.numbers import is_digit, parse_number
-from embedgpu.text.source import Block, FileRange
+from embedgpu.text.source import Block, copy_block
 
 # Entries of the token stream that are not ids.
 LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3
@@ -25,7 +36,6 @@ _WEIGHT_MARKER = padded(b"__weight__")
 _NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
 _NUL, _TAB, _LF, _VT, _FF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\v\f\r +-_0"
 _TAIL = bytes(2 * PADDING) + END_TOKEN + bytes(PADDING)  # Follows a block's text.
-_END_TOKEN_SIZE, _END_TOKEN_BITS = len(END_TOKEN), np.uint64(int.from_bytes(END_TOKEN, "little"))
 _LARGEST_QUERY_WEIGHT = 1e15  # Leaves room to sum a long line and to square the sum.
 _EACH_BYTE = np.uint64(0x0101010101010101)
 
@@ -128,15 +138,6 @@ def _has_weight_marker(text: np.ndarray, start: int, stop: int) -> bool:
     return False
 
 
-@inlined
-def token_hash(text: np.ndarray, start: int, stop: int) -> int:
-    """StarSpace's hash on x86: FNV-1a over signed bytes, read as a signed 32-bit number."""
-    state = np.int64(2166136261)
-    for position in range(start, stop):
-        state = (state ^ np.int64(np.int8(text[position]))) * 16777619
-    return int(np.int64(np.int32(state)))
-
-
 @compiled
 def _hash_each(strings: Strings, out: np.ndarray) -> None:
     for i in range(len(out)):
@@ -186,7 +187,7 @@ def _mark(tokens: Ranges, out: Stream, entry: np.uint64, marker: int) -> np.uint
 
 @inlined
 def _list_end_token(tokens: Ranges, start: int, out: Stream, entry: np.uint64) -> np.uint64:
-    stop = start + _END_TOKEN_SIZE
+    stop = start + END_TOKEN_SIZE
     tokens.starts[entry], tokens.stops[entry], tokens.keys[entry] = start, stop, key_of(tokens.data, start, stop)
     if len(out.hashes):
         out.hashes[entry] = token_hash(tokens.data, start, stop)
@@ -198,11 +199,6 @@ def _end_line(tokens: Ranges, size: int, splitting: Splitting, out: Stream, entr
     if splitting.end_token:
         entry = _list_end_token(tokens, size + 2 * PADDING, out, entry)
     return _mark(tokens, out, entry, LINE_END)
-
-
-@inlined
-def _is_end_token(text: np.ndarray, start: int, stop: int) -> bool:
-    return stop - start == _END_TOKEN_SIZE and load_word(text, start) & np.uint64(0xFFFFFFFF) == _END_TOKEN_BITS
 
 
 @compiled
@@ -222,7 +218,7 @@ def _scan(
         if line_start and drops_marks and load_word(text, position) & np.uint64(0xFFFFFF) == 0xBFBBEF:
             position += 3
         start, stop = position, _token_end(text, position, splitting)
-        if splitting.obeys_end_token and _is_end_token(text, start, stop):
+        if splitting.obeys_end_token and is_end_token(text, start, stop):
             if splitting.free_text:
                 while text[stop] != _LF:
                     stop += 1
@@ -302,7 +298,7 @@ class Scratch(threading.local):
 
 
 @compiled
-def _survey(text: np.ndarray, size: int) -> tuple[int, bool]:
+def survey(text: np.ndarray, size: int) -> tuple[int, bool]:
     """How many bytes could separate tokens, and a quick test that misses no `__weight__`."""
     separators, found = 0, np.uint8(0)
     second, third, fourth = text[2:], text[7:], text[8:]
@@ -314,20 +310,11 @@ def _survey(text: np.ndarray, size: int) -> tuple[int, bool]:
     return separators, bool(found)
 
 
-def _copy(block: Block, target: memoryview) -> None:
-    for part in block:
-        if isinstance(part, FileRange):
-            part.read_into(target[: len(part)])
-        else:
-            target[: len(part)] = part
-        target = target[len(part) :]
-
-
 def scan(block: Block, splitting: Splitting, scratch: Scratch, table: SymbolTable) -> tuple[Stream, Findings]:
     size = sum(map(len, block))
     text = scratch.array("text", size + len(_TAIL), np.uint8)
-    _copy([*block, _TAIL], text.data)
-    separators, find_markers = _survey(text, size)
+    copy_block([*block, _TAIL], text.data)
+    separators, find_markers = survey(text, size)
     find_markers &= not (splitting.literal or splitting.fasttext)
     most_entries = (
         min(2 * separators, size * (2 if splitting.empty_tokens else 1)) + 2 * separators * splitting.end_token

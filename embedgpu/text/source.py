@@ -52,6 +52,15 @@ def joined(block: Block) -> bytes:
     return b"".join(map(bytes, block))
 
 
+def copy_block(block: Block, target: memoryview) -> None:
+    for part in block:
+        if isinstance(part, FileRange):
+            part.read_into(target[: len(part)])
+        else:
+            target[: len(part)] = part
+        target = target[len(part) :]
+
+
 def _is_unmarked_utf16(head: bytes) -> bool:
     """Whether ASCII characters, a line end among them, stand as pairs of bytes that all have one byte order."""
     little = np.frombuffer(head, "<u2", len(head) // 2)
@@ -89,7 +98,7 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[Block]:
         yield [*pending, b"\n"]
 
 
-def _is_plain(path: str) -> bool:
+def is_plain(path: str) -> bool:
     """A regular file whose bytes are its text, with lines that end in LF."""
     if path == "-" or path.startswith("/dev/") or not Path(path).is_file() or not Path(path).stat().st_size:
         return False
@@ -161,13 +170,13 @@ class Source:
         """Whole lines, each ending in LF. With `interactive`, a block is yielded as soon as a line is there."""
         # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
         size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
-        every = self._every_block(size if self.share.parts == 1 else self._shared_size, cr_ends_line, interactive)
+        every = self.blocks_of(size if self.share.parts == 1 else self._shared_size, cr_ends_line, interactive)
         return itertools.islice(every, self.share.number, None, self.share.parts)
 
     def line_number(self, number: int) -> int:
         """The number in the whole input of one of this part's lines. It reads the input again."""
         others = 0
-        for place, block in enumerate(self._every_block(self._shared_size) if self.share.parts > 1 else ()):
+        for place, block in enumerate(self.blocks_of(self._shared_size) if self.share.parts > 1 else ()):
             lines = joined(block).count(b"\n")
             if place % self.share.parts == self.share.number:
                 if number <= lines:
@@ -180,9 +189,10 @@ class Source:
     def _shared_size(self) -> int:
         return min(BLOCK_SIZE, self.size // (_BLOCKS_PER_SHARE * self.share.parts) + 1)
 
-    def _every_block(self, size: int, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
+    def blocks_of(self, size: int, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
+        """Like `blocks`, of about this size, and whatever the share."""
         for path in self.paths:
-            if _is_plain(path):
+            if is_plain(path):
                 yield from _file_ranges(path, size)
                 continue
             with open_input(path) as content:

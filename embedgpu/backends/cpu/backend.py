@@ -1,26 +1,33 @@
 """The CPU backend."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 import numpy as np
 
-from embedgpu.backends.base import DeviceTable, Engine, Ranking, Vectors
-from embedgpu.backends.cpu import head_start, ranking
+from embedgpu.backends.base import DeviceTable, Engine, Tree, Vectors
+from embedgpu.backends.cpu import head_start
 from embedgpu.backends.cpu.engine import CpuEngine
+from embedgpu.backends.cpu.ranking import CpuScorer
+from embedgpu.backends.cpu.reading import CpuReader
+from embedgpu.backends.cpu.tree import CpuTreeScorer
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
-from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.model_data import ModelData
 from embedgpu.core.pooling import pool
-from embedgpu.core.tables import Tables, aligned_zeros
+from embedgpu.core.tables import Rows, Tables
+from embedgpu.core.texts import Reading
 from embedgpu.planning.job import Job
-from embedgpu.system.threads import chunks, for_each, usable_threads
-
-_QUERIES_PER_TASK = 512
+from embedgpu.system.buffers import Buffers
+from embedgpu.system.threads import usable_threads
 
 
 class CpuBackend:
-    name, device, hardware = "the CPU", "cpu", "CPU"
+    name, device, hardware, lane_speed = "the CPU", "cpu", "CPU", 1.0
 
     def __init__(self, threads: int) -> None:
-        self._threads = usable_threads(threads)
+        self.buffers, self._all_threads, self._lane = Buffers(), usable_threads(threads), threading.local()
 
     def engine(self, job: Job, tables: Tables) -> Engine:
         head_start.wait()
@@ -29,29 +36,34 @@ class CpuBackend:
     def release_memory(self) -> None:
         pass
 
-    def place(self, table: np.ndarray) -> DeviceTable:
-        return DeviceTable(table)
+    @contextlib.contextmanager
+    def lane(self) -> Iterator[None]:
+        self._lane.threads = 1
+        try:
+            yield
+        finally:
+            del self._lane.threads
+
+    def _threads(self) -> int:
+        return getattr(self._lane, "threads", self._all_threads)
+
+    def place(self, rows: Rows) -> DeviceTable:
+        return DeviceTable(rows)
 
     def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        return Vectors(pool(table.array, bags, settings.dim, settings.cosine, settings.p, self._threads), settings.dim)
+        return Vectors(pool(table.rows, bags, settings.dim, settings.cosine, settings.p, self._threads()), settings.dim)
+
+    def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> CpuReader:
+        return CpuReader(table.rows, reading, model.settings.dim)
+
+    def from_host(self, vectors: np.ndarray) -> Vectors:
+        return Vectors(vectors, vectors.shape[1])
 
     def to_host(self, vectors: Vectors) -> np.ndarray:
         return vectors.array
 
-    def rank(self, queries: Vectors, answers: Vectors, candidates: Vectors, excluded: Exclusions, k: int) -> Ranking:
-        count = len(queries.array)
-        out = Ranking.blank(count, k)
+    def scorer(self, candidates: Vectors) -> CpuScorer:
+        return CpuScorer(candidates.array, self._threads)
 
-        def rank_part(part: slice) -> None:
-            panels = aligned_zeros(ranking.STRIP * queries.dim)
-            scores = aligned_zeros(ranking.STRIP * ranking.QUERY_BLOCK)
-            left_out = excluded.take(part)
-            by_strip = np.empty(len(left_out.ids), np.int32)
-            strip_ends = np.zeros(1 + -(-len(candidates.array) // ranking.STRIP), np.int64)
-            ranking.sort_by_strip(left_out, strip_ends, by_strip)
-            arrays = queries.array[part], answers.array[part], candidates.array
-            ranking.rank(*arrays, by_strip, strip_ends, panels, scores, Ranking(*(array[part] for array in out)))
-
-        parts = list(chunks(count, min(_QUERIES_PER_TASK, max(32, -(-count // self._threads)))))
-        for_each(rank_part, parts, max(1, min(self._threads, len(parts))))
-        return out.sorted()
+    def tree_scorer(self, nodes: Vectors, tree: Tree) -> CpuTreeScorer:
+        return CpuTreeScorer(nodes.array, tree)

@@ -1,45 +1,34 @@
 """The GPU backend."""
 
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from embedgpu.backends.base import DeviceTable, Engine, Ranking, Vectors
-from embedgpu.backends.gpu.device import WARP, open_gpu
+from embedgpu.backends.base import DeviceTable, Engine, Tree, Vectors
+from embedgpu.backends.gpu.device import THREADS, WARP, blocks_for, open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
+from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
-from embedgpu.core.exclusions import Exclusions
-from embedgpu.core.tables import Tables, row_stride
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import Rows, Tables, row_stride
+from embedgpu.core.texts import Reading
 from embedgpu.planning.job import Job
 from embedgpu.system.memory import require_memory
-from embedgpu.system.threads import chunks
 
-_THREADS = 256
-_SIDE = 128  # Of the square of scores that a block computes.
-_WINDOW_QUERIES = 8192
-_WINDOW_CANDIDATES = 8192
-
-
-class Window(NamedTuple):
-    """See `rank.cu`."""
-
-    scores: Any
-    first_query: int
-    queries: int
-    first_candidate: int
-    candidates: int
-    pitch: int
-
-
-def _blocks(items: int, per_block: int) -> int:
-    return -(-items // per_block)
+_SUMMED_WORDS = 1 << 15  # The most frequent, whose character n-grams are summed in advance.
+_CHECKED_FROM = 1 << 27  # Bytes. Asking how much memory is free takes longer than a small batch.
 
 
 class GpuBackend:
+    lane_speed = 200.0
+
     def __init__(self, index: int) -> None:
         self.gpu = open_gpu(index)
-        self.name = f"GPU {index} ({self.gpu.name})"
+        self.name, self.buffers = f"GPU {index} ({self.gpu.name})", self.gpu.buffers
         self.device, self.hardware = f"gpu:{index}", self.gpu.name
 
     def engine(self, job: Job, tables: Tables) -> Engine:
@@ -49,43 +38,64 @@ class GpuBackend:
         with self.gpu.active():
             self.gpu.release_memory()
 
-    def place(self, table: np.ndarray) -> DeviceTable:
+    def lane(self) -> contextlib.AbstractContextManager[object]:
+        return self.gpu.own_stream()
+
+    @contextlib.contextmanager
+    def _for_every_lane(self) -> Iterator[None]:
+        """What is made in this block is complete before another stream reads it."""
         with self.gpu.active():
-            self._require(table.nbytes, "The model's table")
-            return DeviceTable(self.gpu.upload(table))
+            yield
+            self.gpu.finish()
 
     def _require(self, size: int, what: str) -> None:
         require_memory(size, self.gpu.free_memory(), what, self.name, "Use -device cpu.")
 
+    def place(self, rows: Rows) -> DeviceTable:
+        with self._for_every_lane():
+            self._require(rows.table.nbytes + rows.apart.nbytes, "The model's table")
+            table, filled = self.gpu.empty((len(rows.table) + len(rows.apart), rows.table.shape[1]), np.float32), 0
+            for part in filter(len, rows.in_order()):
+                table[filled : filled + len(part)].set(part)
+                filled += len(part)
+            return DeviceTable(table)
+
+    def _pool(self, table: Any, bags: Bags, dim: int, cosine: bool, length_power: float, width: int) -> Any:
+        gpu = self.gpu
+        if (size := 4 * bags.size * width) > _CHECKED_FROM:
+            self._require(size, f"Embedding {bags.size:,} bags")
+        out = gpu.zeros((bags.size, width), np.float32)
+        gpu.kernel("rank.cu", "project").launch(
+            blocks_for(bags.size * WARP), THREADS, table, table.shape[1], gpu.upload_fields(bags.trimmed()), dim,
+            cosine, length_power, out, width,
+        )  # fmt: skip
+        return out
+
     def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        gpu, width = self.gpu, row_stride(settings.dim) if padded else settings.dim
-        with gpu.active():
-            self._require(4 * bags.size * width, f"Embedding {bags.size:,} bags")
-            out = gpu.zeros((bags.size, width), np.float32)
-            gpu.kernel("rank.cu", "project").launch(
-                _blocks(bags.size * WARP, _THREADS), _THREADS, table.array, table.array.shape[1],
-                gpu.upload_fields(bags.trimmed()), settings.dim, settings.cosine, settings.p, out, width,
-            )  # fmt: skip
-        return Vectors(out, settings.dim)
+        dim, width = settings.dim, row_stride(settings.dim) if padded else settings.dim
+        with self.gpu.active():
+            return Vectors(self._pool(table.rows, bags, dim, settings.cosine, settings.p, width), dim)
+
+    def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> GpuReader:
+        words = model.symbol_bags(np.arange(min(_SUMMED_WORDS, reading.word_count) if reading.maxn else 0))
+        with self._for_every_lane():
+            summed = self._pool(table.rows, words, model.settings.dim, False, 0, table.rows.shape[1])
+            sizes = self.gpu.upload((words.spans[:, 1] - words.spans[:, 0]).astype(np.int32))
+            return GpuReader(self.gpu, SummedRows(table.rows, summed, sizes, words.size), reading, model.settings.dim)
+
+    def from_host(self, vectors: np.ndarray) -> Vectors:
+        dim = vectors.shape[1]
+        with self.gpu.active():
+            return Vectors(self.gpu.upload(np.pad(vectors, ((0, 0), (0, row_stride(dim) - dim)))), dim)
 
     def to_host(self, vectors: Vectors) -> np.ndarray:
         with self.gpu.active():
             return np.ascontiguousarray(vectors.array.get()[:, : vectors.dim])
 
-    def rank(self, queries: Vectors, answers: Vectors, candidates: Vectors, excluded: Exclusions, k: int) -> Ranking:
-        gpu, (count, width) = self.gpu, queries.array.shape
-        with gpu.active():
-            score_answers, score, tally = (gpu.kernel("rank.cu", name) for name in ("score_answers", "score", "tally"))
-            out, excluded = gpu.upload_fields(Ranking.blank(count, k)), gpu.upload_fields(excluded)
-            arguments = queries.array, answers.array, count, width, out.answer_scores
-            score_answers.launch(_blocks(count, _THREADS), _THREADS, *arguments)
-            pitch = _SIDE * _blocks(min(len(candidates.array), _WINDOW_CANDIDATES), _SIDE)
-            scores = gpu.empty((_SIDE * _blocks(min(count, _WINDOW_QUERIES), _SIDE), pitch), np.float32)
-            for rows in chunks(count, _WINDOW_QUERIES):
-                for columns in chunks(len(candidates.array), _WINDOW_CANDIDATES):
-                    height, breadth = rows.stop - rows.start, columns.stop - columns.start
-                    window = Window(scores, rows.start, height, columns.start, breadth, pitch)
-                    grid = _blocks(breadth, _SIDE), _blocks(height, _SIDE)
-                    score.launch(grid, _THREADS, queries.array, candidates.array, width, window)
-                    tally.launch(_blocks(height * WARP, _THREADS), _THREADS, window, excluded, k, out)
-            return Ranking(*(array.get() for array in out)).sorted()
+    def scorer(self, candidates: Vectors) -> GpuScorer:
+        with self._for_every_lane():
+            return GpuScorer(self.gpu, candidates.array)
+
+    def tree_scorer(self, nodes: Vectors, tree: Tree) -> GpuTreeScorer:
+        with self._for_every_lane():
+            return GpuTreeScorer(self.gpu, nodes.array, tree)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import logging
 import os
+import queue
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,14 +16,21 @@ import numpy as np
 from embedgpu.backends.gpu import failures
 from embedgpu.backends.gpu.source import cuda_source, kernel_parameters
 from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
+from embedgpu.system.buffers import Buffers
 from embedgpu.system.caches import cache_folder, is_writable
 
 log = logging.getLogger("embedgpu")
 COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # The latter, for generic lambdas.
 OLDEST_CAPABILITY = 60
 WARP = 32
+THREADS = 256  # In a block of the kernels that answer queries.
+_STREAMS = 4  # Enough for one batch to be copied while others compute.
 _ARRAY_ALIGNMENT = 256  # Bytes, as CUDA's own allocations have.
 _SPLITMIX_FIRST_OUTPUT = 0xE220A8397B1DCDAF
+
+
+def blocks_for(items: int, per_block: int = THREADS) -> int:
+    return -(-items // per_block)
 
 
 def kernel_cache_folder() -> Path:
@@ -105,6 +113,8 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self._modules: dict[str, Any] = {}
+        self._streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.buffers = Buffers(self.pinned_bytes)
         with _explained(index):
             self.cupy = import_cupy()
             runtime = self.cupy.cuda.runtime
@@ -128,6 +138,8 @@ class Gpu:
             self.nvrtc_version: tuple[int, int] = tuple(self.cupy.cuda.nvrtc.getVersion())
             with self.cupy.cuda.Device(index):
                 self._probe()
+                for _ in range(_STREAMS):
+                    self._streams.put(self.cupy.cuda.Stream(non_blocking=True))
 
     def _probe(self) -> None:
         out = self.zeros(WARP, np.uint64)
@@ -140,6 +152,20 @@ class Gpu:
         # Any error counts: another release of CuPy may lack a name, or take other arguments.
         with _explained(self.index), self.cupy.cuda.Device(self.index):
             yield
+
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """Wait for one of a few streams. Their number also bounds how many batches hold the GPU's memory."""
+        stream = self._streams.get()
+        try:
+            with self.cupy.cuda.Device(self.index), stream:
+                yield
+        finally:
+            self._streams.put(stream)
+
+    def finish(self) -> None:
+        """Wait for this thread's work."""
+        self.cupy.cuda.get_current_stream().synchronize()
 
     def kernel(self, file_name: str, name: str, constants: Mapping[str, int] | None = None) -> Kernel:
         source = cuda_source(file_name, constants or {})
@@ -156,7 +182,8 @@ class Gpu:
     def pinned_bytes(self, size: int) -> np.ndarray:
         """Host memory that the GPU copies from at full speed. It bypasses CuPy's pool, which never shrinks."""
         cuda = self.cupy.cuda
-        return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
+        with self.active():
+            return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
 
     def release_memory(self) -> None:
         """Hand back what CuPy's pool keeps of dropped arrays."""
@@ -172,7 +199,7 @@ class Gpu:
                 buffer = self.pinned_bytes(array.nbytes + array.nbytes // 4)
             change(copy := array.get(out=buffer[: array.nbytes].view(array.dtype).reshape(array.shape)))
             array.set(copy)
-            self.cupy.cuda.get_current_stream().synchronize()
+            self.finish()
 
         return change_on_host
 

@@ -15,6 +15,7 @@ import numpy as np
 
 _SCALARS = {
     "bool": np.dtype(np.bool_),
+    "u8": np.dtype(np.uint8),
     "int": np.dtype(np.int32),
     "u32": np.dtype(np.uint32),
     "i64": np.dtype(np.int64),

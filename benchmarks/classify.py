@@ -1,0 +1,175 @@
+"""Classifying beside the real fastText: in bulk, a text at a time, and loading. Only speed is measured here."""
+
+import dataclasses
+import functools
+import importlib.util
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import embedgpu
+from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_of, timed
+from embedgpu.records.base import Fields
+from embedgpu.records.classifier import Classifier
+from embedgpu.text import arrow
+
+_HAS_PEER = bool(importlib.util.find_spec("fasttext"))
+_CALLS = 2000
+_SAMPLE_BYTES = 12_000_000  # For one core, on which fastText takes a second a megabyte with the language model.
+
+
+class Work(NamedTuple):
+    name: str
+    labels: int
+    options: dict[str, Any]
+    by_sentence: bool  # Otherwise a line is an article.
+    repeats: int
+    loss: str = "softmax"
+
+
+FILTER = Work("filter", 2, {"word_ngrams": 2, "dim": 100}, False, 21)
+LANGUAGE = Work("language", 200, {"minn": 2, "maxn": 5, "dim": 256, "bucket": 1_000_000, "min_count": 1000}, True, 4)
+TREE = Work("hs", 176, {"minn": 2, "maxn": 4, "dim": 16, "min_count": 1000}, True, 4, "hs")
+
+
+def _text(bench: Bench, work: Work) -> bytes:
+    articles = (bench.data / "wiki_docs" / "train.txt").read_bytes()
+    return articles.replace(b"\t", b"\n") if work.by_sentence else articles
+
+
+def _written(path: Path, content: bytes, repeats: int = 1) -> Path:
+    with path.open("wb") as file:
+        file.writelines([content] * repeats)
+    return path
+
+
+def _model_file(bench: Bench, work: Work) -> Path:
+    """It is kept in the data folder. An article's number gives its label. The tree reads a softmax's rows as its own."""
+    if not (path := bench.data / f"classify_{work.name}.bin").exists():
+        articles = (bench.data / "wiki_docs" / "train.txt").read_bytes().splitlines()
+        lines = [b"__label__%d %s" % (number % work.labels, article) for number, article in enumerate(articles)]
+        data = embedgpu.supervised(lines, epoch=1, thread=bench.threads, **work.options)._data
+        embedgpu.Model(data.with_settings(dataclasses.replace(data.settings, loss=work.loss))).save(path)
+    return path
+
+
+def _ours(bench: Bench, work: Work, path: Path, device: str, threads: int) -> Row:
+    """From the file to the written results, once the model is on the device. The median of three."""
+    model = embedgpu.load(_model_file(bench, work), mmap=True, device=device, thread=threads)
+    classifier = Classifier(model._embedders, model._label_index, Fields("", "label", "score"))
+
+    def classify() -> None:
+        with (bench.scratch / "out").open("wb") as file:
+            classifier.classify(str(path), "out", file, lambda size: None, threads, 0)
+
+    first = seconds_of(classify, 1)
+    return _row(work, path, device, threads, seconds_of(classify)) | {"first_s": first}
+
+
+def _row(work: Work, path: Path, runner: str, threads: int, seconds: float) -> Row:
+    speed = round(path.stat().st_size / seconds / 1e6, 2)
+    return {
+        "model": work.name,
+        "input": path.name,
+        "runner": runner,
+        "threads": threads,
+        "seconds": seconds,
+        "mb_per_s": speed,
+    }
+
+
+def _peer(bench: Bench, work: Work, path: Path, processes: int) -> Iterator[Row]:
+    if _HAS_PEER:
+        script = sys.executable, "-m", "benchmarks.fasttext_classify"
+        run = timed(*script, _model_file(bench, work), path, bench.scratch / "peer", processes)
+        yield _row(work, path, "fasttext", processes, float(run.log.split()[-1])) | {"command_s": run.seconds}
+
+
+def bulk(bench: Bench) -> Iterator[Row]:
+    for work in (FILTER, LANGUAGE, TREE):
+        path = _written(bench.scratch / "lines.txt", _text(bench, work), work.repeats)
+        for device in bench.devices:
+            yield _ours(bench, work, path, device, bench.threads)
+        yield from _peer(bench, work, path, bench.threads)
+
+
+def one_core(bench: Bench) -> Iterator[Row]:
+    """On text that does not repeat."""
+    for work in (FILTER, LANGUAGE, TREE):
+        text = _text(bench, work)
+        path = _written(bench.scratch / "sample.txt", text[: text.index(b"\n", _SAMPLE_BYTES) + 1])
+        yield _ours(bench, work, path, "cpu", 1)
+        yield from _peer(bench, work, path, 1)
+
+
+def records(bench: Bench) -> Iterator[Row]:
+    """The filter's articles as Parquet and as JSON Lines. `text_mb_per_s` counts only the texts."""
+    pyarrow, parquet = (arrow.library("This suite", name) for name in ("pyarrow", "pyarrow.parquet"))
+    text = _text(bench, FILTER)
+    articles = text.decode().splitlines()
+    table = pyarrow.table({"id": range(len(articles)), "text": articles})
+    with parquet.ParquetWriter(bench.scratch / "in.parquet", table.schema) as writer:
+        for _ in range(FILTER.repeats):
+            writer.write_table(table)
+    _written(
+        bench.scratch / "in.jsonl",
+        "".join(json.dumps(each) + "\n" for each in table.to_pylist()).encode(),
+        FILTER.repeats,
+    )
+    for name in ("in.parquet", "in.jsonl"):
+        row = _ours(bench, FILTER, bench.scratch / name, bench.devices[-1], bench.threads)
+        yield row | {"text_mb_per_s": len(text) * FILTER.repeats / row["seconds"] / 1e6}
+
+
+def ten_gigabytes(bench: Bench) -> Iterator[Row]:
+    """Whole commands. Ours is the second of two runs, since the first may compile a kernel."""
+    path = _written(bench.scratch / "lines.txt", _text(bench, FILTER), 10 * FILTER.repeats)
+    for device in bench.devices:
+        command = (
+            *EMBEDGPU,
+            "classify",
+            _model_file(bench, FILTER),
+            path,
+            "-output",
+            bench.scratch / "out",
+            "-device",
+            device,
+        )
+        _, run = (timed(*WITH_PEAK_MEMORY, *command) for _ in range(2))
+        yield _row(FILTER, path, device, bench.threads, run.seconds) | {"peak_bytes": run.peak_bytes}
+    yield from _peer(bench, FILTER, path, bench.threads)
+
+
+def _microseconds(predict: Callable[[str], object], texts: list[str]) -> float:
+    """Each text is new to the model, so that nothing is remembered of it but its frequent words."""
+    predict("warm up")
+    return round(seconds_of(lambda: list(map(predict, texts)), 1) / len(texts) * 1e6, 1)
+
+
+def calls(bench: Bench) -> Iterator[Row]:
+    """fastText is called below its Python layer, which only adds to its time."""
+    units = {"sentence": _text(bench, LANGUAGE).decode().splitlines()[-10 * _CALLS :]}
+    units["document"] = _text(bench, FILTER).decode().splitlines()[:_CALLS]
+    for work in (FILTER, LANGUAGE, TREE):
+        ours = functools.partial(embedgpu.load(path := _model_file(bench, work)).predict, k=1)
+        peer = importlib.import_module("fasttext").load_model(str(path)).f if _HAS_PEER else None
+        for unit, texts in units.items():
+            row = {"model": work.name, "text": unit, "embedgpu_us": _microseconds(ours, texts)}
+            if peer:
+                row["fasttext_us"] = _microseconds(lambda text: peer.predict(text + "\n", 1, 0.0, "strict"), texts)  # noqa: B023
+            yield row
+
+
+def loading(bench: Bench) -> Iterator[Row]:
+    """The peak is that of the whole process. The time leaves out Python's start."""
+    path = _model_file(bench, LANGUAGE)
+    for mmap in (False, True):
+        script = f"import embedgpu; embedgpu.load({str(path)!r}, mmap={mmap})"
+        peak = timed(*WITH_PEAK_MEMORY, sys.executable, "-c", script).peak_bytes / path.stat().st_size
+        yield {
+            "mmap": mmap,
+            "seconds": seconds_of(functools.partial(embedgpu.load, path, mmap=mmap)),
+            "peak_per_file": peak,
+        }

@@ -1,0 +1,77 @@
+"""The file of an `Index`: a safetensors container with the candidates' names, bags and vectors."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.core.corpus import Bags
+from embedgpu.core.model_data import ModelData
+from embedgpu.formats import checksums, framing
+from embedgpu.formats.contents import Damaged
+from embedgpu.system.threads import usable_threads
+from embedgpu.text.decoding import named_failure
+
+VERSION = 1
+_KIND = "embedgpu_index"
+_HEAD = b'{"__metadata__":{"%s"' % _KIND.encode()
+
+
+class Stored(NamedTuple):
+    bags: Bags
+    are_labels: bool
+    indices: np.ndarray
+    names: list[Any]
+    vectors: np.ndarray
+
+
+def holds_index(path: Any) -> bool:
+    if not (isinstance(path, str | os.PathLike) and Path(path).is_file()):
+        return False
+    with named_failure(os.fspath(path)), Path(path).open("rb") as file:
+        return file.read(8 + len(_HEAD))[8:] == _HEAD
+
+
+def _layout(model: ModelData) -> list[int]:
+    """Equal for models whose rows mean the same."""
+    symbols = model.dictionary.symbols
+    crc = zlib.crc32(symbols.data[: symbols.starts[-1]].data, zlib.crc32(symbols.starts.data))
+    return [crc, model.tables.rows, model.settings.dim]
+
+
+def _as_json(name: Any) -> Any:
+    """What JSON has no type for is kept as its text."""
+    return name.item() if isinstance(name, np.number | np.bool) else str(name)
+
+
+def encode(stored: Stored, model: ModelData) -> Iterator[Any]:
+    are_bytes = np.array([isinstance(name, bytes) for name in stored.names], np.uint8)
+    names = [name.decode("latin-1") if isinstance(name, bytes) else name for name in stored.names]
+    tensors = stored.bags._asdict() | {"indices": stored.indices, "vectors": stored.vectors, "are_bytes": are_bytes}
+    tensors["names"] = np.frombuffer(json.dumps(names, default=_as_json).encode(), np.uint8)
+    description = {"version": VERSION, "model": _layout(model), "are_labels": stored.are_labels}
+    return checksums.encode_file({_KIND: description}, tensors, usable_threads(model.settings.thread))
+
+
+def read(data: np.ndarray, model: ModelData) -> Stored:
+    framed = framing.Framed(data)
+    with framing.as_damage():
+        description = json.loads(framed.metadata[_KIND])
+        if description["version"] > VERSION:
+            raise Damaged("it was written by a newer embedgpu")
+        if not checksums.verify(framed, usable_threads(model.settings.thread)):
+            raise Damaged("it has no checksums")
+        if description["model"] != _layout(model):
+            raise Damaged("it was made by another model")
+        bags = Bags(
+            framed.tensor("tokens", np.int32), framed.tensor("weights", np.float32), framed.tensor("spans", np.int64, 2)
+        )
+        names = json.loads(framed.tensor("names", np.uint8).tobytes())
+        for place in np.flatnonzero(framed.tensor("are_bytes", np.uint8)).tolist():
+            names[place] = names[place].encode("latin-1")
+        indices, vectors = framed.tensor("indices", np.int64), framed.tensor("vectors", np.float32, 2)
+        return Stored(bags, description["are_labels"], indices, names, vectors)

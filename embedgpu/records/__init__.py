@@ -1,0 +1,1 @@
+"""Classifying files of records, for data pipelines."""
