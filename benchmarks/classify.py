@@ -5,18 +5,23 @@ import functools
 import importlib.util
 import json
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import embedgpu
 from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_of, timed
 from embedgpu.records.base import Fields
 from embedgpu.records.classifier import Classifier
+from embedgpu.system.threads import chunks
 from embedgpu.text import arrow
 
 _HAS_PEER = bool(importlib.util.find_spec("fasttext"))
-_CALLS = 2000
+_CALLS, _ROUNDS = 4500, 9
 _SAMPLE_BYTES = 12_000_000  # For one core, on which fastText takes a second a megabyte with the language model.
 
 
@@ -46,7 +51,7 @@ def _written(path: Path, content: bytes, repeats: int = 1) -> Path:
 
 
 def _model_file(bench: Bench, work: Work) -> Path:
-    """It is kept in the data folder. An article's number gives its label. The tree reads a softmax's rows as its own."""
+    """It is kept in the data folder. An article's number gives its label. A tree takes a softmax's rows."""
     if not (path := bench.data / f"classify_{work.name}.bin").exists():
         articles = (bench.data / "wiki_docs" / "train.txt").read_bytes().splitlines()
         lines = [b"__label__%d %s" % (number % work.labels, article) for number, article in enumerate(articles)]
@@ -142,24 +147,34 @@ def ten_gigabytes(bench: Bench) -> Iterator[Row]:
     yield from _peer(bench, FILTER, path, bench.threads)
 
 
-def _microseconds(predict: Callable[[str], object], texts: list[str]) -> float:
-    """Each text is new to the model, so that nothing is remembered of it but its frequent words."""
-    predict("warm up")
-    return round(seconds_of(lambda: list(map(predict, texts)), 1) / len(texts) * 1e6, 1)
+def _microseconds(predictors: dict[str, Callable[[str], object]], texts: list[str]) -> Row:
+    """They take turns, so that a busy moment hits both. No text comes twice. The median of the rounds."""
+    times: dict[str, list[float]] = {name: [] for name in predictors}
+    for some in (texts[part] for part in chunks(len(texts), len(texts) // _ROUNDS)):
+        for name, predict in predictors.items():
+            times[name].append(seconds_of(functools.partial(deque, map(predict, some), 0), 1) / len(some))
+    return {name: round(median(each) * 1e6, 1) for name, each in times.items()}
+
+
+def _their_predict(path: Path) -> Callable[[str], object]:
+    """What the module's `predict` does. That itself fails under NumPy 2, in its last step."""
+    model = importlib.import_module("fasttext").load_model(str(path))
+
+    def predict(text: str) -> object:
+        chances, labels = zip(*model.f.predict(text + "\n", 1, 0.0, "strict"), strict=True)
+        return labels, np.asarray(chances)
+
+    return predict
 
 
 def calls(bench: Bench) -> Iterator[Row]:
-    """fastText is called below its Python layer, which only adds to its time."""
     units = {"sentence": _text(bench, LANGUAGE).decode().splitlines()[-10 * _CALLS :]}
     units["document"] = _text(bench, FILTER).decode().splitlines()[:_CALLS]
     for work in (FILTER, LANGUAGE, TREE):
         ours = functools.partial(embedgpu.load(path := _model_file(bench, work)).predict, k=1)
-        peer = importlib.import_module("fasttext").load_model(str(path)).f if _HAS_PEER else None
+        predictors = {"embedgpu_us": ours} | ({"fasttext_us": _their_predict(path)} if _HAS_PEER else {})
         for unit, texts in units.items():
-            row = {"model": work.name, "text": unit, "embedgpu_us": _microseconds(ours, texts)}
-            if peer:
-                row["fasttext_us"] = _microseconds(lambda text: peer.predict(text + "\n", 1, 0.0, "strict"), texts)  # noqa: B023
-            yield row
+            yield {"model": work.name, "text": unit} | _microseconds(predictors, texts)
 
 
 def loading(bench: Bench) -> Iterator[Row]:

@@ -12,6 +12,7 @@ import numpy as np
 from embedgpu.config.fasttext import as_options
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, make_settings
+from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.history import Coverage, Epoch
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Side
@@ -37,6 +38,11 @@ def _read_only(table: np.ndarray) -> np.ndarray:
     view = table.view()
     view.flags.writeable = False
     return view
+
+
+def _count(k: int) -> int:
+    """The usual value skips a check that takes a tenth of a short call."""
+    return k if type(k) is int and 0 <= k <= INT32_MAX else SPECS["k"].check(k)
 
 
 def _threshold(value: float | None) -> float:
@@ -198,7 +204,7 @@ class Model:
         """
         if exclude_input and vectors is not None:
             raise SettingsError("exclude_input needs texts or labels: a vector holds nothing to leave out.")
-        index, k, least = self._index_of(candidates, device), SPECS["k"].check(k), _threshold(threshold)
+        index, k, least = self._index_of(candidates, device), _count(k), _threshold(threshold)
         is_plain = labels is None and vectors is None and not exclude_input and not index._not_offered.size
         if is_plain and (text := single_text(texts, self._embedders, device)) is not None:
             return index._search_one(self._embedders, text, k, least)
@@ -225,7 +231,7 @@ class Model:
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
         index, feed = self._symbols(among, Side.LEFT), feeds.of_arguments(self._data, texts, labels, vectors)
-        search = Search(self._embedders, index, SPECS["k"].check(k), _threshold(threshold), exclude_input)
+        search = Search(self._embedders, index, _count(k), _threshold(threshold), exclude_input)
         return search.predictions(device, feed)
 
     def evaluate(
@@ -264,7 +270,7 @@ class Model:
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
         corpus, *others = (source.examples_for(model) for source in sources)
         request = evaluation.Request(
-            SPECS["k"].check(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)
+            _count(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)
         )
         return evaluation.evaluate(model, corpus, candidates, request)
 

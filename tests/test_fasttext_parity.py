@@ -233,17 +233,16 @@ def test_gensims_model_files(options):
 
 @pytest.mark.parametrize("loss", ["softmax", "ova", "hs"])
 def test_probabilities_and_thresholds(cli, topics, device, loss):
-    flags = {"loss": loss, "dim": 80, "lr": 1, "wordNgrams": 2, "minn": 2, "maxn": 3, "bucket": 500, "verbose": 0}
-    theirs = fasttext.train_supervised("train.txt", thread=1, **flags)
-    theirs.save_model("m.bin")
+    flags = {"loss": loss, "dim": 80, "epoch": 0, "wordNgrams": 2, "minn": 2, "maxn": 3, "bucket": 500}
+    theirs = their_model("supervised", flags)
     lines = Path("test.txt").read_text().splitlines()
-    found = embedgpu.load("m.bin").predict(lines, -1, threshold=0.05, device=device)
+    found = embedgpu.load("theirs.bin").predict(lines, -1, threshold=0.05, device=device)
     for line, labels, chances in zip(lines, found.labels, found.scores, strict=True):
         expected = {label: chance for chance, label in theirs.f.predict(f"{line}\n", -1, 0.05, "strict")}
         assert dict(zip(labels[~np.isnan(chances)], chances, strict=False)) == pytest.approx(expected, abs=1e-5)
     count, precision, recall = theirs.test("test.txt", -1, 0.05)
     expected = f"N\t{count}\nP@-1\t{precision:.3g}\nR@-1\t{recall:.3g}\n"
-    assert cli(f"test m.bin test.txt -1 0.05 -device {device}").out.decode() == expected
+    assert cli(f"test theirs.bin test.txt -1 0.05 -device {device}").out.decode() == expected
 
 
 def test_a_very_long_line_and_token():

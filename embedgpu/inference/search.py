@@ -29,6 +29,7 @@ from embedgpu.inference.shortcut import RankingShortcut
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 
+_NAMED_AT_ONCE = 1 << 12
 _FOLDING_GAIN = 6  # A classifier is folded if its dim is so many times its labels,
 _TABLE_BYTES_PER_BYTE = 256  # and if a pass over its table is little beside the text.
 
@@ -63,7 +64,9 @@ class Index:
         self._names, self._lacks_name = np.full(len(self._indices), None, object), self._indices >= 0
         self._rankers: dict[Embedder, Ranker] = {}
         self._shortcuts: list[RankingShortcut] = []  # The idle ones.
-        self._lock = threading.Lock()
+        self._lock, self._lacks_names = threading.Lock(), True
+        if candidates.size <= _NAMED_AT_ONCE:
+            self._all_names()
 
     def __len__(self) -> int:
         return self._candidates.size - len(self._not_offered)
@@ -92,15 +95,17 @@ class Index:
             return self._rankers[embedder]
 
     def _names_of(self, ids: np.ndarray) -> np.ndarray:
-        """Each name is made when it is first listed."""
-        if (new := ids[self._lacks_name.take(ids)]).size:
+        """Among many candidates, each name is made when it is first listed."""
+        if self._lacks_names and (new := ids[self._lacks_name.take(ids)]).size:
             for candidate in np.unique(new).tolist():
                 self._names[candidate] = self._name_of(int(self._indices[candidate]))
             self._lacks_name[new] = False
         return self._names.take(ids)
 
     def _all_names(self) -> list[Any]:
-        return self._names_of(np.arange(self._candidates.size)).tolist()
+        names = self._names_of(np.arange(self._candidates.size)).tolist()
+        self._lacks_names = False
+        return names
 
     def _search_one(self, embedders: Embedders, text: bytes, k: int, threshold: float) -> Predictions:
         try:

@@ -20,12 +20,13 @@ from embedgpu.text.cells import encoded
 
 LONGEST_TEXT = 1 << 16
 _LISTINGS_KEPT = 8
+_TEXT = (str, bytes)
 
 
 def single_text(texts: Any, embedders: Embedders, device: str | None) -> bytes | None:
     """Its bytes, if it can take the short way."""
     text = texts[0] if type(texts) is list and len(texts) == 1 else texts
-    if not isinstance(text, str | bytes) or len(text) > LONGEST_TEXT or not (reading := embedders.reading):
+    if not isinstance(text, _TEXT) or len(text) > LONGEST_TEXT or not (reading := embedders.reading):
         return None
     if embedders.resolve(device).startswith("gpu") or (reading.literal and not reading.word_count):
         return None
