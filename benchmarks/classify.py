@@ -21,6 +21,7 @@ from embedgpu.system.threads import chunks
 from embedgpu.text import arrow
 
 _HAS_PEER = bool(importlib.util.find_spec("fasttext"))
+_RECORD_REPEATS = 6
 _CALLS, _ROUNDS = 4500, 9
 _SAMPLE_BYTES = 12_000_000  # For one core, on which fastText takes a second a megabyte with the language model.
 
@@ -110,22 +111,22 @@ def one_core(bench: Bench) -> Iterator[Row]:
 
 
 def records(bench: Bench) -> Iterator[Row]:
-    """The filter's articles as Parquet and as JSON Lines. `text_mb_per_s` counts only the texts."""
+    """The filter's articles as Parquet and as JSON Lines. Also the time that pyarrow alone needs for that Parquet."""
     pyarrow, parquet = (arrow.library("This suite", name) for name in ("pyarrow", "pyarrow.parquet"))
     text = _text(bench, FILTER)
     articles = text.decode().splitlines()
     table = pyarrow.table({"id": range(len(articles)), "text": articles})
-    with parquet.ParquetWriter(bench.scratch / "in.parquet", table.schema) as writer:
-        for _ in range(FILTER.repeats):
-            writer.write_table(table)
-    _written(
-        bench.scratch / "in.jsonl",
-        "".join(json.dumps(each) + "\n" for each in table.to_pylist()).encode(),
-        FILTER.repeats,
-    )
-    for name in ("in.parquet", "in.jsonl"):
-        row = _ours(bench, FILTER, bench.scratch / name, bench.devices[-1], bench.threads)
-        yield row | {"text_mb_per_s": len(text) * FILTER.repeats / row["seconds"] / 1e6}
+    as_json = "".join(json.dumps(each) + "\n" for each in table.to_pylist()).encode()
+    whole, path = pyarrow.concat_tables([table] * _RECORD_REPEATS), bench.scratch / "in.parquet"
+    alone = {"write_s": seconds_of(lambda: parquet.write_table(whole, path, len(table)), 1)}
+    alone["read_s"] = seconds_of(lambda: deque(parquet.ParquetFile(path).iter_batches(4096), 0), 1)
+    for each in (path, _written(bench.scratch / "in.jsonl", as_json, _RECORD_REPEATS)):
+        row = _ours(bench, FILTER, each, bench.devices[-1], bench.threads)
+        yield (
+            row
+            | {"text_mb_per_s": len(text) * _RECORD_REPEATS / row["seconds"] / 1e6}
+            | (alone if each is path else {})
+        )
 
 
 def ten_gigabytes(bench: Bench) -> Iterator[Row]:

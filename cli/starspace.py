@@ -86,12 +86,16 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
     model = model.for_testing()
     evaluation.require_testable(model.settings, bool(known))
     candidates = Candidates.of(model, flags.basedoc)
-    corpus = transcript.load_examples(source, model)
-    if kind.is_complete:
+
+    def when_read(examples: int) -> None:
+        transcript.examples_loaded(source.name, examples)
+        if kind.is_complete:
+            transcript.candidates(candidates, flags.basedoc)
+            transcript.loaded_arguments(model.settings)
         transcript.candidates(candidates, flags.basedoc)
-        transcript.loaded_arguments(model.settings)
-    transcript.candidates(candidates, flags.basedoc)
-    metrics = evaluation.evaluate(model, corpus, candidates, _request(model, flags, known, flags.k, top_k))
+
+    parts = source.parts_for(model, when_read, whole=bool(known))
+    metrics = evaluation.evaluate(model, parts, candidates, _request(model, flags, known, flags.k, top_k))
     transcript.metrics(metrics)
     return metrics
 
@@ -105,7 +109,7 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
     model = model or files.load(flags.model, arguments.settings).model
     evaluation.require_testable(model.settings)
-    corpus = source.examples_for(model)
-    metrics = evaluation.evaluate(model, corpus, Candidates.labels(model), _request(model, flags, known, k, True))
+    parts = source.parts_for(model, whole=bool(known))
+    metrics = evaluation.evaluate(model, parts, Candidates.labels(model), _request(model, flags, known, k, True))
     say(f"N\t{metrics.examples}", f"P@{k}\t{metrics.precision_at_k:.3g}", f"R@{k}\t{metrics.recall_at_k:.3g}")
     return metrics

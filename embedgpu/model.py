@@ -135,6 +135,7 @@ class Model:
         if labels is None and not on_gpu and (text := single_text(texts, embedders, device)) is not None:
             return self._embed_one(text, question.side)
         feed = feeds.of_arguments(self._data, texts, labels)
+        question = question if labels is None else question._replace(reading=None)
         if on_gpu:
             if device == "cpu":
                 raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
@@ -208,7 +209,7 @@ class Model:
         is_plain = labels is None and vectors is None and not exclude_input and not index._not_offered.size
         if is_plain and (text := single_text(texts, self._embedders, device)) is not None:
             return index._search_one(self._embedders, text, k, least)
-        search = Search(self._embedders, index, k, least, exclude_input, vectors is not None)
+        search = Search(self._embedders, index, k, least, exclude_input, vectors is not None, labels is not None)
         return search.predictions(device, feeds.of_arguments(self._data, texts, labels, vectors))
 
     def nearest(
@@ -231,7 +232,9 @@ class Model:
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
         index, feed = self._symbols(among, Side.LEFT), feeds.of_arguments(self._data, texts, labels, vectors)
-        search = Search(self._embedders, index, _count(k), _threshold(threshold), exclude_input)
+        search = Search(
+            self._embedders, index, _count(k), _threshold(threshold), exclude_input, has_labels=labels is not None
+        )
         return search.predictions(device, feed)
 
     def evaluate(
@@ -268,11 +271,12 @@ class Model:
         if basedoc is not None and settings.traits.outputs:
             raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
-        corpus, *others = (source.examples_for(model) for source in sources)
+        parts = examples.parts_for(model, whole=bool(known))
+        others = [source.examples_for(model) for source in sources[1:]]
         request = evaluation.Request(
             _count(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)
         )
-        return evaluation.evaluate(model, corpus, candidates, request)
+        return evaluation.evaluate(model, parts, candidates, request)
 
     @functools.cached_property
     def _label_index(self) -> Index:

@@ -147,7 +147,7 @@ class starSpace:
         request = evaluation.Request(flags.k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
         corpus = self._examples(self._required("testFile"), for_testing=True)
         self.loadBaseDocs()
-        transcript.metrics(evaluation.evaluate(model, corpus, self._current_candidates(), request))
+        transcript.metrics(evaluation.evaluate(model, [corpus], self._current_candidates(), request))
 
     def loadBaseDocs(self) -> None:
         self._candidates.clear()

@@ -16,7 +16,7 @@ from embedgpu.config.settings import only_settings
 from embedgpu.core.corpus import Bags
 from embedgpu.formats import files
 from embedgpu.inference.candidates import Candidates
-from embedgpu.inference.evaluation import Request, evaluate_pairs
+from embedgpu.inference.evaluation import Request, Trial
 from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
 
@@ -195,7 +195,8 @@ def test_test_with_random_pairs(case, run, execute, device):
     spans = np.array(list(recorded_spans(corpus, model, (case / run["writes"][0]).read_bytes())))
     inputs, answers = (Bags(corpus.tokens, corpus.weights, spans[:, side].copy()) for side in range(2))
     request = Request(given.get("k", 5), "replayed.txt", given.get("exclude_lhs", False))
-    _, ranks = evaluate_pairs(model, corpus, inputs, answers, Candidates.of(model, given.get("basedoc")), request)
+    with Path("replayed.txt").open("wb") as file:
+        ranks = Trial(model, Candidates.of(model, given.get("basedoc")), request, file).add(corpus, inputs, answers)
     assert ranks.tolist() == right["ranks_for_recorded_draws"]
     assert_same_but_for_rounding(Path("replayed.txt").read_bytes(), (case / right["predictions"]).read_bytes())
 

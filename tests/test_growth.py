@@ -13,6 +13,7 @@ import embedgpu
 from embedgpu.backends.cpu import ranking as cpu_ranking
 from embedgpu.core import exclusions
 from embedgpu.inference import pipeline, ranking
+from embedgpu.text import reader, source
 
 READER = 36 << 20  # What reading sets aside, whatever the size of the text.
 
@@ -133,6 +134,34 @@ def test_a_bad_weight_in_the_last_batch_costs_only_its_token(small_batches, capl
     vectors = embedgpu.load("m.tsv", use_weight=True).embed(["a"] * 5000 + ["a:inf b"], labels=labels)
     assert vectors.ravel().tolist() == [1] * 5000 + [-1]
     assert "'a:inf' count as unknown words" in caplog.text
+
+
+def test_a_test_set_in_parts_gives_the_same_report(cli, topics, device, monkeypatch):
+    lines = topic_lines(300, 1, labels=3).splitlines()
+    embedgpu.train(lines, dim=4, model="m", device="cpu")
+    Path("test.txt").write_text("\n".join([*lines[:150], *["no label here"] * 400, *lines[150:]]))
+
+    def report():
+        result = cli(f"test m test.txt -allMetrics 1 -predictionFile p -device {device}")
+        assert result.err.count("skipped") == 1 and "400 of 700 lines" in result.err and "Line 151 has" in result.err
+        return result.out, Path("p").read_text()
+
+    whole = report()
+    monkeypatch.setattr(source, "BLOCK_SIZE", 300)
+    monkeypatch.setattr(reader, "PART_BYTES", 1000)
+    assert report() == whole
+
+
+def test_a_test_set_takes_bounded_memory(monkeypatch):
+    monkeypatch.setattr(source, "BLOCK_SIZE", 50_000)
+    monkeypatch.setattr(reader, "PART_BYTES", 50_000)
+    model = ladder(3)
+
+    def peak(lines):
+        Path("test.txt").write_text("q q #1\n" * lines)
+        return peak_of(lambda: model.evaluate("test.txt"))
+
+    assert peak(300_000) - peak(30_000) < 270_000
 
 
 def test_a_huge_vocab_size_is_refused_and_a_large_one_is_only_a_limit():

@@ -68,7 +68,7 @@ class Backends:
         self._settings, self._turn, self._lock = settings, turn, threading.Lock()
         self._open: dict[str, Backend] = {}
         self._level = logging.INFO if announce else logging.DEBUG
-        self._gpu_problem = ""
+        self._gpu_problem = self._announced = ""
 
     def resolve(self, device: str | None) -> str:
         return self._settings.device if device is None else SPECS["device"].check(device)
@@ -97,10 +97,16 @@ class Backends:
                 reason = " ".join(str(error).split()).rstrip(".")
                 self._gpu_problem = reason if isinstance(error, DeviceError) else ""  # A smaller job may fit.
             else:
-                log.log(self._level, f"using {backend.name}: the job would take {estimate}")
+                self._announce(backend.name, f"the job would take {estimate}")
                 return result
-        log.log(self._level, f"using the CPU: {reason}")
+        self._announce("the CPU", reason)
         return work(self._get("cpu"))
+
+    def _announce(self, name: str, reason: str) -> None:
+        """Once for all the parts of a job, unless it moves."""
+        if name != self._announced:
+            self._announced = name
+            log.log(self._level, f"using {name}: {reason}")
 
 
 def on_best_device(settings: Settings, cpu_seconds: float, work: Callable[[Backend], R]) -> R:

@@ -58,7 +58,7 @@ def _shape(model: ModelData, verbose: bool) -> None:
             )
 
 
-def _examples_loaded(name: str, examples: int) -> None:
+def examples_loaded(name: str, examples: int) -> None:
     say(f"Loading data from file : {name}", f"Total number of examples loaded : {examples}")
 
 
@@ -81,7 +81,7 @@ class Transcript(ConsoleObserver):
         opened, self._opened = self._opened, None  # Its tables are no longer needed.
         if not opened:
             remark("\n".join((f"Read {model.dictionary.token_count // 1_000_000}M words", *_sizes(model.dictionary))))
-        _examples_loaded(name, examples)
+        examples_loaded(name, examples)
         if not opened:
             _shape(model, self._flags.verbose)
         elif opened.format.is_complete:
@@ -90,7 +90,7 @@ class Transcript(ConsoleObserver):
             loaded_arguments(model.settings)
 
     def read_validation(self, name: str, examples: int) -> None:
-        _examples_loaded(name, examples)
+        examples_loaded(name, examples)
 
     def saved(self, targets: Targets) -> None:
         saved(targets)
@@ -123,7 +123,7 @@ def _model_loaded(path: FilePath, opened: Opened, given_dim: int, verbose: bool)
 
 def load_examples(data: Input, model: ModelData) -> Corpus:
     corpus = data.examples_for(model)
-    _examples_loaded(data.name, corpus.lines)
+    examples_loaded(data.name, corpus.lines)
     return corpus
 
 

@@ -10,9 +10,10 @@ from embedgpu.core.texts import Reading, Texts
 from embedgpu.inference.embedder import GivenVectors, Queries
 from embedgpu.inference.feeds import Inputs, Labelled
 from embedgpu.inference.queries import bags_of_sentences
-from embedgpu.text.in_memory import BlockInMemory, one_line
+from embedgpu.text.in_memory import one_line
 from embedgpu.text.reader import read_documents
 from embedgpu.text.scan import survey
+from embedgpu.text.source import Excerpt
 
 _LONG_WORD = 32  # In characters. It stands for the longest n-gram where a negative -maxn sets no limit.
 
@@ -50,5 +51,5 @@ def read(inputs: Inputs, model: ModelData, reading: Reading | None, as_words: bo
         return Batch(inputs)
     if model.settings.traits.learns_words or as_words:
         return Batch(bags_of_sentences(list(map(one_line, inputs.as_list())), model))
-    source = BlockInMemory("the texts", (), [inputs.as_lines().data])
+    source = Excerpt("the texts", (), [[inputs.as_lines().data]])
     return Batch(Bags.of_corpus(read_documents(source, replace(model.settings, thread=1), model.dictionary).corpus))

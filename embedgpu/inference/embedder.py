@@ -30,6 +30,10 @@ class GivenVectors(NamedTuple):
     def size(self) -> int:
         return len(self.values)
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.full(self.size, self.values[:1].nbytes)
+
     def take(self, which: slice) -> "GivenVectors":
         return GivenVectors(self.values[which])
 

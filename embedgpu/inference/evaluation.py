@@ -1,16 +1,17 @@
 """Testing a model: the rank of each example's answer among the candidates."""
 
 import contextlib
-import dataclasses
+import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from embedgpu.backends.base import Backend, Ranking
-from embedgpu.backends.choice import on_best_device
+from embedgpu.backends.choice import Backends
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.exclusions import Owned, Withheld
@@ -18,7 +19,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.inference.candidates import Candidates, fingerprints
 from embedgpu.inference.embedder import Embedder
-from embedgpu.inference.metrics import Metrics, TopCounts
+from embedgpu.inference.metrics import Metrics, TopCounts, from_rank_sums, rank_sums
 from embedgpu.inference.prediction_file import prediction_text
 from embedgpu.inference.probabilities import ranker_of
 from embedgpu.inference.ranking import Ranker, cpu_seconds
@@ -97,73 +98,95 @@ class _Passes(NamedTuple):
         return cls(ranks, listing, filtered)
 
 
-def evaluate(model: ModelData, corpus: Corpus, candidates: Candidates, request: Request = Request()) -> Metrics:  # noqa: B008
-    inputs, answers = one_pair_per_line(corpus, model.settings.train_mode, model.settings.seed)
-    return evaluate_pairs(model, corpus, inputs, answers, candidates, request)[0]
-
-
-def evaluate_pairs(
-    model: ModelData, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
-) -> tuple[Metrics, np.ndarray]:
-    """The metrics and the ranks, for one given pair of each line. An answer does not compete with itself."""
-    settings, k = model.settings, request.k
-    passes = _Passes.of(settings, corpus, inputs, answers, candidates, request)
-    better, tied = np.zeros((2, corpus.lines), np.int64)
-    written = 0  # Examples. The CPU may take over from a failing GPU, and a pipe cannot take them back.
-
-    def batches(ranker: Ranker, listed: int, withheld: Withheld) -> Iterator[Ranking]:
-        """Listings are written as they come, so the ranks are noted in passing."""
-        for part, (ranking, _) in ranker.batches(inputs, ranker.test_listing(listed), answers, withheld):
-            if withheld is passes.ranks:
-                better[part], tied[part] = ranking.better, ranking.tied
-            yield ranking
-
-    @phase("ranking")
-    def rank(backend: Backend, file: IO[bytes] | None) -> dict[str, Any]:
-        nonlocal written
-        ranker = ranker_of(Embedder(backend, model), candidates.bags, candidates.are_labels)
-        top_k = {}
-        if request.top_k_metrics:
-            truth = candidates.items(corpus, None if settings.mode.words_are_input else answers).distinct()
-            top_k = _top_k_metrics(model, ranker, inputs, candidates, truth, passes.top_k, request)
-        if not file or passes.listing is not passes.ranks:
-            deque(batches(ranker, 0, passes.ranks), maxlen=0)
-        if file:
-            listings = batches(ranker, k, passes.listing)
-            texts = prediction_text(model.dictionary, inputs, answers, candidates.bags, listings, None if k < 0 else k)
-            for text in itertools.islice(texts, written, None):
-                file.write(text)
-                written += 1
-        return top_k
-
-    seconds = cpu_seconds(model, corpus.lines, candidates.size, len(corpus.tokens) + len(candidates.bags.tokens))
-    seconds *= 1 + (passes.listing is not passes.ranks) + request.top_k_metrics
+def evaluate(model: ModelData, parts: Iterable[Corpus], candidates: Candidates, request: Request) -> Metrics:
+    """With known examples, the test set must be one part, since its own answers count among them."""
     with atomic.replacing(request.prediction_file) if request.prediction_file else contextlib.nullcontext() as file:
-        top_k = on_best_device(model.settings, seconds, lambda backend: rank(backend, file))
-    ranks = 1 + better + np.random.default_rng(model.settings.seed).binomial(tied, 0.5)
-    return dataclasses.replace(Metrics.of_ranks(ranks), **top_k), ranks
+        trial = Trial(model, candidates, request, file)
+        for corpus in parts:
+            trial.add(
+                corpus, *one_pair_per_line(corpus, model.settings.train_mode, model.settings.seed, trial.examples)
+            )
+    return trial.metrics()
 
 
-def _top_k_metrics(
-    model: ModelData,
-    ranker: Ranker,
-    inputs: Bags,
-    candidates: Candidates,
-    truth: Owned,
-    withheld: Withheld,
-    request: Request,
-) -> dict[str, Any]:
-    """Fields of `Metrics`. Recall also counts the true answers that are not among the candidates."""
-    true_kinds, k = candidates.kinds.lists(inputs.size, truth), request.k
-    if not (k and len(true_kinds.items)):
-        return {"k": k}
-    counts, words = TopCounts(candidates.kinds.of_candidate, true_kinds), model.dictionary.word_count
-    listing = ranker.test_listing(k) if request.threshold == -np.inf else ranker.listing(k, request.threshold)
-    withholds = len(withheld.shared.items) or len(withheld.own.items)
-    for part, (ranking, _) in ranker.batches(
-        inputs, listing, None, withheld._replace(spared=true_kinds) if withholds else None
-    ):
-        counts.add(part, ranking.top_ids)
-    per_label = counts.label_scores(lambda label: model.name_of(words + label)) if candidates.are_labels else {}
-    recall = counts.found / len(truth.owners)
-    return {"k": k, "precision_at_k": counts.precision, "recall_at_k": recall, "per_label": per_label}
+class Trial:
+    """A test that is under way. An answer does not compete with itself."""
+
+    def __init__(self, model: ModelData, candidates: Candidates, request: Request, file: IO[bytes] | None) -> None:
+        self._model, self._candidates, self._request, self._file = model, candidates, request, file
+        self._backends, self._coin = Backends(model.settings, announce=True), np.random.default_rng(model.settings.seed)
+        self._ranker_on: Callable[[Backend], Ranker] = functools.cache(
+            lambda backend: ranker_of(Embedder(backend, model), candidates.bags, candidates.are_labels)
+        )
+        self._cpu_seconds = cpu_seconds(model, 0, 0, len(candidates.bags.tokens))
+        self._sums = rank_sums(np.empty(0))
+        self._top: TopCounts | None = None
+        self.examples = 0
+        self._written = 0  # Examples. The CPU may take over from a failing GPU, and a pipe cannot take them back.
+
+    def add(self, corpus: Corpus, inputs: Bags, answers: Bags) -> np.ndarray:
+        """Take one given pair of each line, and return their ranks."""
+        model, request = self._model, self._request
+        passes = _Passes.of(model.settings, corpus, inputs, answers, self._candidates, request)
+        better, tied = np.zeros((2, corpus.lines), np.int64)
+
+        def batches(ranker: Ranker, listed: int, withheld: Withheld) -> Iterator[Ranking]:
+            """Listings are written as they come, so the ranks are noted in passing."""
+            for part, (ranking, _) in ranker.batches(inputs, ranker.test_listing(listed), answers, withheld):
+                if withheld is passes.ranks:
+                    better[part], tied[part] = ranking.better, ranking.tied
+                yield ranking
+
+        @phase("ranking")
+        def rank(backend: Backend) -> TopCounts | None:
+            ranker = self._ranker_on(backend)
+            top = (
+                self._count_top(ranker, corpus, inputs, answers, passes.top_k)
+                if request.top_k_metrics and request.k
+                else None
+            )
+            if not self._file or passes.listing is not passes.ranks:
+                deque(batches(ranker, 0, passes.ranks), maxlen=0)
+            if self._file:
+                self._write(self._file, inputs, answers, batches(ranker, request.k, passes.listing))
+            return top
+
+        seconds = cpu_seconds(model, corpus.lines, self._candidates.size, len(corpus.tokens))
+        self._cpu_seconds += seconds * (1 + (passes.listing is not passes.ranks) + request.top_k_metrics)
+        top = self._backends.run(None, self._cpu_seconds, rank)
+        ranks = 1 + better + self._coin.binomial(tied, 0.5)
+        self._top, self._sums = top and top.plus(self._top), self._sums + rank_sums(ranks)
+        self.examples += corpus.lines
+        return ranks
+
+    def _write(self, file: IO[bytes], inputs: Bags, answers: Bags, listings: Iterator[Ranking]) -> None:
+        k = None if self._request.k < 0 else self._request.k
+        texts = prediction_text(
+            self._model.dictionary, inputs, answers, self._candidates.bags, listings, k, self.examples
+        )
+        for text in itertools.islice(texts, self._written - self.examples, None):
+            file.write(text)
+            self._written += 1
+
+    def _count_top(self, ranker: Ranker, corpus: Corpus, inputs: Bags, answers: Bags, withheld: Withheld) -> TopCounts:
+        kinds, k, threshold = self._candidates.kinds, self._request.k, self._request.threshold
+        truth = self._candidates.items(
+            corpus, None if self._model.settings.mode.words_are_input else answers
+        ).distinct()
+        true_kinds = kinds.lists(inputs.size, truth)
+        listing = ranker.test_listing(k) if threshold == -np.inf else ranker.listing(k, threshold)
+        excluded = (
+            withheld._replace(spared=true_kinds) if len(withheld.shared.items) or len(withheld.own.items) else None
+        )
+        listings = ((part, found.ranking.top_ids) for part, found in ranker.batches(inputs, listing, None, excluded))
+        return TopCounts.of(kinds.of_candidate, true_kinds, len(truth.owners), listings)
+
+    def metrics(self) -> Metrics:
+        metrics, top, model = from_rank_sums(self._sums, self.examples), self._top, self._model
+        metrics = replace(metrics, k=self._request.k) if self._request.top_k_metrics else metrics
+        if not (top and top.support.any()):
+            return metrics
+        if self._candidates.are_labels:
+            words = model.dictionary.word_count
+            metrics = replace(metrics, per_label=top.label_scores(lambda label: model.name_of(words + label)))
+        return replace(metrics, precision_at_k=top.precision, recall_at_k=top.found / top.answers)

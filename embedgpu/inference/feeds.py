@@ -122,7 +122,7 @@ def _of_vectors(vectors: Any, dim: int) -> Feed:
         raise DataError(f"vectors must have the shape (n, {dim}) or ({dim},), not {np.shape(vectors)}.")
     if (wrong := ~np.isfinite(values).all(axis=1)).any():
         raise DataError(f"Row {wrong.argmax()} of vectors holds NaN or an infinity.")
-    return _in_memory(np.full(len(values), 4 * dim), lambda rows, _: GivenVectors(values[rows].copy()))
+    return _in_memory(GivenVectors(values).lengths, lambda rows, _: GivenVectors(values[rows].copy()))
 
 
 def require_words(model: ModelData) -> None:

@@ -1,7 +1,9 @@
 """The numbers that a test gives."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,39 +42,56 @@ class Metrics:
 
     @classmethod
     def of_ranks(cls, ranks: np.ndarray) -> "Metrics":
-        hit_at_1, hit_at_10, hit_at_20, hit_at_50 = (float(np.mean(ranks <= k)) for k in (1, 10, 20, 50))
-        return cls(
-            hit_at_1, hit_at_10, hit_at_20, hit_at_50, float(ranks.mean()), float(np.mean(1 / ranks)), len(ranks)
-        )
+        return from_rank_sums(rank_sums(ranks), len(ranks))
 
 
-class TopCounts:
-    """Compares the examples' best candidates with their true answers, some examples at a time."""
+def rank_sums(ranks: np.ndarray) -> np.ndarray:
+    """Those of several sets of examples add up."""
+    return np.array([*(np.sum(ranks <= k) for k in (1, 10, 20, 50)), ranks.sum(), np.sum(1 / ranks)])
 
-    def __init__(self, kinds: np.ndarray, truth: Lists) -> None:
+
+def from_rank_sums(sums: np.ndarray, examples: int) -> Metrics:
+    hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr = (sums / examples).tolist()
+    return Metrics(hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr, examples)
+
+
+class TopCounts(NamedTuple):
+    """How the examples' best candidates compare with their true answers. The counts of several sets add up."""
+
+    predicted: np.ndarray  # These three have a number for each candidate.
+    correct: np.ndarray
+    support: np.ndarray
+    found: int  # True answers that were listed. A document that stands twice among the candidates is one.
+    answers: int  # Also those that are not among the candidates.
+
+    @classmethod
+    def of(
+        cls, kinds: np.ndarray, truth: Lists, answers: int, listings: Iterable[tuple[slice, np.ndarray]]
+    ) -> "TopCounts":
         """`kinds` has a number for each candidate, which equal ones share. `truth` lists each example's, once each."""
-        self._kinds, self._truth = kinds, truth
-        self._predicted, self._correct = np.zeros((2, len(kinds)), np.int64)
-        self.found = 0  # True answers that were listed. A document that stands twice among the candidates is one.
+        size, found = len(kinds), 0
+        predicted, correct = np.zeros((2, size), np.int64)
+        for examples, top_ids in listings:
+            starts = truth.starts[examples.start : examples.stop + 1]
+            true = np.repeat(np.arange(len(top_ids)), np.diff(starts)) * size + truth.items[starts[0] : starts[-1]]
+            ids = top_ids[top_ids >= 0]
+            listed = np.nonzero(top_ids >= 0)[0] * size + kinds[ids]
+            hits = np.isin(listed, true)
+            predicted += np.bincount(ids, minlength=size)
+            correct += np.bincount(ids[hits], minlength=size)
+            found += len(np.unique(listed[hits]))
+        return cls(predicted, correct, np.bincount(truth.items, minlength=size)[kinds], found, answers)
 
-    def add(self, examples: slice, top_ids: np.ndarray) -> None:
-        starts, size = self._truth.starts[examples.start : examples.stop + 1], len(self._kinds)
-        true = np.repeat(np.arange(len(top_ids)), np.diff(starts)) * size + self._truth.items[starts[0] : starts[-1]]
-        ids = top_ids[top_ids >= 0]
-        listed = np.nonzero(top_ids >= 0)[0] * size + self._kinds[ids]
-        hits = np.isin(listed, true)
-        self._predicted += np.bincount(ids, minlength=size)
-        self._correct += np.bincount(ids[hits], minlength=size)
-        self.found += len(np.unique(listed[hits]))
+    def plus(self, other: "TopCounts | None") -> "TopCounts":
+        return TopCounts._make(map(operator.add, self, other)) if other else self
 
     @property
     def precision(self) -> float:
-        return float(self._correct.sum() / max(1, self._predicted.sum()))
+        return float(self.correct.sum() / max(1, self.predicted.sum()))
 
     def label_scores(self, name_of: Callable[[int], Label]) -> dict[Label, LabelScores]:
         """For every candidate that is true or predicted somewhere."""
-        support = np.bincount(self._truth.items, minlength=len(self._kinds))[self._kinds]
-        counts = zip(self._predicted.tolist(), self._correct.tolist(), support.tolist(), strict=True)
+        counts = zip(self.predicted.tolist(), self.correct.tolist(), self.support.tolist(), strict=True)
         return {
             name_of(label): LabelScores(right / max(1, given), right / max(1, true), 2 * right / (given + true), true)
             for label, (given, right, true) in enumerate(counts)

@@ -16,14 +16,15 @@ from embedgpu.core.tables import Side
 from embedgpu.core.texts import Reading
 from embedgpu.inference import batches, ranking
 from embedgpu.inference.batches import Batch
-from embedgpu.inference.embedder import Embedder, Embedders, GivenVectors
-from embedgpu.inference.feeds import Feed, Inputs, Labelled, Loader, Page, stretches
+from embedgpu.inference.embedder import Embedder, Embedders
+from embedgpu.inference.feeds import Feed, Inputs, Loader, Page, stretches
 from embedgpu.system.threads import eager_map
 
 T = TypeVar("T", covariant=True)
 R = TypeVar("R")
-SMALLEST_PAGE, LARGEST_PAGE = 1 << 18, 1 << 24
+SMALLEST_PAGE, LARGEST_PAGE = 1 << 18, 1 << 25
 _PAGE_BYTES_OF_ALL_THREADS = 1 << 28
+_THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and pin more memory.
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
 _NUMBERS_PER_QUERY = 32  # Its offsets and spans.
@@ -37,7 +38,7 @@ class Cost(NamedTuple):
 
     seconds_per_byte: float
     seconds_per_query: float
-    numbers_per_byte: int
+    numbers_per_byte: int  # Features that the host lists. There are none if the device reads the text.
     numbers_per_query: int
     table_bytes: int
 
@@ -50,7 +51,7 @@ class Cost(NamedTuple):
             seconds_per_byte=features * (_SECONDS_PER_FEATURE + dim / ranking.PROJECTION_SPEED),
             seconds_per_query=_SECONDS_PER_QUERY + scores * (dim + 8) / ranking.SCORING_SPEED,
             numbers_per_byte=0 if is_raw else ngrams + subwords,
-            numbers_per_query=_NUMBERS_PER_QUERY + dim + numbers,
+            numbers_per_query=_NUMBERS_PER_QUERY + numbers,
             table_bytes=4 * dim * model.tables.rows,
         )
 
@@ -93,12 +94,17 @@ class Pipeline(Generic[T]):
 
     def __init__(
         self, embedders: Embedders, device: str | None, question: Question[T], feed: Feed, threads: int = 0,
-        job_size: int = 0,
+        job_size: int = 0, has_host_work: bool = False,
     ) -> None:  # fmt: skip
-        """`job_size` counts the bytes of all feeds, if there are more: they share the start of a GPU."""
+        """`job_size` counts the bytes of all feeds, if there are more: they share the start of a GPU.
+
+        `has_host_work` says that loading or finishing does more than copy bytes.
+        """
         self._embedders, self._device, self._question, self._feed = embedders, embedders.resolve(device), question, feed
         self._threads, self._size, self._cpu_seconds = threads or embedders.threads, max(feed.size, job_size), 0.0
         self._backend = self._choose(0)
+        if self._backend.lane_speed > 1 and not (has_host_work or question.cost(self._size).numbers_per_byte):
+            self._threads = min(self._threads, _THREADS_THAT_COPY)
 
     def _choose(self, queries_per_byte: float) -> Backend:
         """The estimate only grows, so `auto` moves to a GPU at most once."""
@@ -123,15 +129,11 @@ class Pipeline(Generic[T]):
         for page in pages:
             if not (count := (inputs := page.inputs).size):
                 continue
-            lengths = np.full(count, inputs.values[0].nbytes) if isinstance(inputs, GivenVectors) else inputs.lengths
+            lengths = inputs.lengths
             seen += (size := int(lengths.sum()) + count)
             self._size = max(self._size, seen)
             self._backend = self._choose(count / size)
             cost, queries = self._question.cost(self._size), self._size * count / size
-            if isinstance(inputs, Labelled):
-                cost = cost._replace(
-                    numbers_per_byte=inputs.settings.ngrams + batches.subwords_per_byte(inputs.settings)
-                )
             whole = self._size * cost.seconds_per_byte + queries * cost.seconds_per_query
             seconds = min(max(whole / (4 * self._threads), _SHORTEST_PART), _LONGEST_PART) * self._backend.lane_speed
             least_queries = min(max(queries / self._threads, _FEWEST_QUERIES), _ENOUGH_QUERIES)

@@ -8,9 +8,15 @@ from embedgpu.core.dictionary import BagSpeller, Dictionary
 
 
 def prediction_text(
-    dictionary: Dictionary, inputs: Bags, answers: Bags, candidates: Bags, batches: Iterable[Ranking], k: int | None
+    dictionary: Dictionary,
+    inputs: Bags,
+    answers: Bags,
+    candidates: Bags,
+    batches: Iterable[Ranking],
+    k: int | None,
+    first: int,
 ) -> Iterator[bytes]:
-    """The text of one example at a time."""
+    """The text of one example at a time. They are numbered from `first`."""
     speller = BagSpeller(dictionary)
     spell_candidate = speller.cached(candidates)
     rows = (
@@ -23,5 +29,9 @@ def prediction_text(
         entries = [(score, b"--", spell_candidate(index)) for score, index in top if index >= 0]
         answer = speller.spell(answers, example)
         entries.insert(sum(score >= answer_score for score, _, _ in entries), (answer_score, b"++", answer))
-        head = b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (example, speller.spell(inputs, example), answer)
+        head = b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (
+            first + example,
+            speller.spell(inputs, example),
+            answer,
+        )
         yield head + b"".join(b"(%s) [%g]\t%s\n" % (mark, score, text) for score, mark, text in entries[:k]) + b"\n"

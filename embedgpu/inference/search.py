@@ -124,7 +124,7 @@ class Search:
 
     def __init__(
         self, embedders: Embedders, index: Index, k: int, threshold: float = -np.inf, exclude_input: bool = False,
-        by_vector: bool = False,
+        by_vector: bool = False, has_labels: bool = False,
     ) -> None:  # fmt: skip
         model, candidates = embedders.model, index._candidates
         self._embedders, self._index, self._model, self._candidates = embedders, index, model, candidates
@@ -132,7 +132,7 @@ class Search:
         self._numbers_per_place = NUMBERS_PER_PLACE
         self._threshold, self._exclude_input = threshold, exclude_input
         self._as_words = index._side is Side.LEFT and model.settings.traits.is_classifier
-        self._reading = None if exclude_input or self._as_words else embedders.reading
+        self._reading = None if exclude_input or has_labels or self._as_words else embedders.reading
         self._can_fold = index._classifies and not by_vector and _FOLDING_GAIN * candidates.size <= model.settings.dim
 
     def _folds(self, size: int) -> bool:

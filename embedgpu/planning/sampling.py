@@ -339,15 +339,15 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
 
 
 @compiled
-def _split_lines(corpus: Corpus, mode: int, seed: np.uint64, left: np.ndarray, right: np.ndarray) -> None:
+def _split_lines(corpus: Corpus, mode: int, seed: np.uint64, first: int, left: np.ndarray, right: np.ndarray) -> None:
     for line in range(len(left)):
-        left_spans, right_spans = _pair(corpus, mode, line, draw(seed, line))
+        left_spans, right_spans = _pair(corpus, mode, line, draw(seed, first + line))
         _put(left, line, left_spans)
         _put(right, line, right_spans)
 
 
-def one_pair_per_line(corpus: Corpus, mode: int, seed: int) -> tuple[Bags, Bags]:
-    """The inputs and answers of a test set, in file order."""
+def one_pair_per_line(corpus: Corpus, mode: int, seed: int, first: int = 0) -> tuple[Bags, Bags]:
+    """The inputs and answers of a test set, in file order. `first` counts the examples before these."""
     left, right = (Bags(corpus.tokens, corpus.weights, np.empty((corpus.lines, 4), np.int64)) for _ in range(2))
-    _split_lines(corpus, mode, np.uint64(seed), left.spans, right.spans)
+    _split_lines(corpus, mode, np.uint64(seed), first, left.spans, right.spans)
     return left, right

@@ -98,16 +98,15 @@ class Classifier:
         """Write to `file`, whose name is `output`. `advance` hears of each stretch of input, in bytes."""
         records = self._open(path, output)
         compress = None if isinstance(records, Parquet) else _COMPRESSORS.get(Path(output).suffix.lower())
-        tally = Tally(records)
+        tally, has_host_work = Tally(records), bool(compress) or not isinstance(records, Lines)
+        pipeline = Pipeline(self._embedders, None, self._search, records.feed(), threads, job_size, has_host_work)
 
         def finish(page: Page, found: Found) -> Piece:
             piece = records.finish(page, self._verdicts(found))
             return piece._replace(content=compress(piece.content)) if compress else piece
 
         def contents() -> Iterator[Any]:
-            for piece in Pipeline(self._embedders, None, self._search, records.feed(), threads, job_size).results(
-                finish
-            ):
+            for piece in pipeline.results(finish):
                 tally.add(piece)
                 advance(piece.size)
                 yield piece.content

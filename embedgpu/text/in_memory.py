@@ -54,14 +54,6 @@ class LinesInMemory(Source):
         return 1 + (place if self.rows is None else int(self.rows[place]))
 
 
-@dataclass(frozen=True, eq=False)
-class BlockInMemory(Source):
-    block: Block
-
-    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
-        return iter([self.block] if any(map(len, self.block)) else [])
-
-
 def _label_bytes(label: Any) -> bytes:
     name = label if isinstance(label, bytes) else encoded(str(label))
     if b"\0" in name:

@@ -1,7 +1,7 @@
 """What every kind of examples can do: a file, lines in memory, texts with labels, or a prepared corpus."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from embedgpu.config.settings import Settings
@@ -10,7 +10,15 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.model_data import ModelData
 from embedgpu.system.paths import FilePath
 from embedgpu.text import sentencepiece
-from embedgpu.text.reader import Learner, Scan, new_spelling, read_training_data, require_symbols, scan_examples
+from embedgpu.text.reader import (
+    Learner,
+    Scan,
+    examples_in_parts,
+    new_spelling,
+    read_training_data,
+    require_symbols,
+    scan_examples,
+)
 from embedgpu.text.source import Source
 
 
@@ -47,6 +55,13 @@ class Input(abc.ABC):
         """Tokens that the model does not know vanish."""
         return self.scan(model.settings, model.dictionary.spelling).build(model.dictionary)
 
+    def parts_for(
+        self, model: ModelData, when_read: Callable[[int], object] = int, whole: bool = False
+    ) -> Iterable[Corpus]:
+        """The same examples, in parts unless they must be `whole`. `when_read` gets their number once it is known."""
+        when_read((corpus := self.examples_for(model)).lines)
+        return [corpus]
+
 
 class TextInput(Input):
     """Lines in the format of -fileFormat."""
@@ -67,3 +82,10 @@ class TextInput(Input):
     def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
         """The same result in less memory, since the rare words are dropped before the corpus is made."""
         return read_training_data(self._source, settings)
+
+    def parts_for(
+        self, model: ModelData, when_read: Callable[[int], object] = int, whole: bool = False
+    ) -> Iterable[Corpus]:
+        if whole:
+            return super().parts_for(model, when_read)
+        return examples_in_parts(self._source, model.settings, model.dictionary, when_read)

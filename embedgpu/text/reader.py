@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,13 +17,14 @@ from embedgpu.errors import DataError
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
 from embedgpu.text import diagnose, sentencepiece
-from embedgpu.text.assemble import OVERFLOW, VERDICTS
+from embedgpu.text.assemble import BLANK, OVERFLOW, USABLE, VERDICTS
 from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
 from embedgpu.text.scan import Splitting
-from embedgpu.text.source import Source
+from embedgpu.text.source import Excerpt, Source, in_groups
 from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
 
 log = logging.getLogger("embedgpu.data")
+PART_BYTES = 1 << 25  # Of a test set that is read in parts.
 Learner = Callable[[Strings, np.ndarray, Settings], bytes]  # From words and their counts to a SentencePiece model.
 
 
@@ -58,17 +59,25 @@ def tokenize_source(
     ) if spelling.tokenizer else text, spelling
 
 
-def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = Corpus.empty) -> Corpus:
-    corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread), allocate)
+def _count_verdicts(text: Tokenized, verdicts: np.ndarray) -> np.ndarray:
     counts = np.array([np.count_nonzero(verdicts == verdict) for verdict in range(VERDICTS)])
     if counts[OVERFLOW]:
         line = text.locate(int(np.argmax(verdicts == OVERFLOW)) + 1)
         raise DataError(f"'{text.name}', line {line}: a field's weight times a token's weight is not finite.")
-    message = diagnose.describe_examples(text.name, text.head, text.locate, verdicts, counts, settings)
-    if corpus.lines == 0:
+    return counts
+
+
+def _report(message: str, counts: np.ndarray) -> None:
+    if not counts[USABLE]:
         raise DataError(message)
     if message:
         log.warning(message)
+
+
+def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = Corpus.empty) -> Corpus:
+    corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread), allocate)
+    counts = _count_verdicts(text, verdicts)
+    _report(diagnose.describe_examples(text.name, text.head, text.locate, verdicts, counts, settings), counts)
     return corpus
 
 
@@ -126,6 +135,35 @@ def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn:
 
     symbols = text.seen.strings
     return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), spelling, build)
+
+
+def examples_in_parts(
+    source: Source, settings: Settings, dictionary: Dictionary, when_read: Callable[[int], object]
+) -> Iterator[Corpus]:
+    """In bounded memory. Before the last part, skipped lines are reported, and `when_read` gets the others' number."""
+    threads, spelling, lines, totals = (
+        usable_threads(settings.thread),
+        dictionary.spelling,
+        0,
+        np.zeros(VERDICTS, np.int64),
+    )
+    describe = None
+    for blocks, is_last in in_groups(source.blocks(not spelling.carriage_returns, threads=threads), PART_BYTES):
+        with phase("reading"):
+            locate = functools.partial(lambda before, number: source.line_number(before + number), lines)
+            text, _ = tokenize_source(Excerpt(source.name, source.paths, blocks, locate), settings, spelling)
+        lines += sum(part.lines for part in text.parts.values())
+        with phase("assembling the examples"):
+            plan = Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings)
+            corpus, verdicts = build_corpus(text, plan, threads)
+        if not describe or totals.sum() == totals[USABLE] + totals[BLANK]:  # Samples come from the first bad part.
+            describe = functools.partial(diagnose.describe_examples, source.name, text.head, locate, verdicts)
+        totals += _count_verdicts(text, verdicts)
+        if is_last:
+            _report(describe(totals, settings), totals)
+            when_read(int(totals[USABLE]))
+        if corpus.lines:
+            yield corpus
 
 
 @phase("reading")

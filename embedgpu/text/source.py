@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -197,3 +197,30 @@ class Source:
                 continue
             with open_input(path) as content:
                 yield from whole_lines(_with_lf_ends(utf8_chunks(content, max(size, 4), interactive), cr_ends_line))
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt(Source):
+    """Some blocks of an input."""
+
+    content: list[Block]
+    locate: Callable[[int], int] = int  # From a line's number among these to its number in the input.
+
+    def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
+        return (block for block in self.content if any(map(len, block)))
+
+    def line_number(self, number: int) -> int:
+        return self.locate(number)
+
+
+def in_groups(blocks: Iterable[Block], size: int) -> Iterator[tuple[list[Block], bool]]:
+    """Groups of about so many bytes, each with whether it is the last. There is always one."""
+    group: list[Block] = []
+    filled = 0
+    for block in blocks:
+        if filled >= size:
+            yield group, False
+            group, filled = [], 0
+        group.append(block)
+        filled += sum(map(len, block))
+    yield group, True
