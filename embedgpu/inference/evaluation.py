@@ -1,10 +1,9 @@
 """Testing a model: the rank of each example's answer among the candidates."""
 
 import contextlib
-import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import IO, NamedTuple
 
@@ -115,14 +114,18 @@ class Trial:
     def __init__(self, model: ModelData, candidates: Candidates, request: Request, file: IO[bytes] | None) -> None:
         self._model, self._candidates, self._request, self._file = model, candidates, request, file
         self._backends, self._coin = Backends(model.settings, announce=True), np.random.default_rng(model.settings.seed)
-        self._ranker_on: Callable[[Backend], Ranker] = functools.cache(
-            lambda backend: ranker_of(Embedder(backend, model), candidates.bags, candidates.are_labels)
-        )
+        self._rankers: dict[str, Ranker] = {}
         self._cpu_seconds = cpu_seconds(model, 0, 0, len(candidates.bags.tokens))
         self._sums = rank_sums(np.empty(0))
         self._top: TopCounts | None = None
         self.examples = 0
         self._written = 0  # Examples. The CPU may take over from a failing GPU, and a pipe cannot take them back.
+
+    def _ranker(self, backend: Backend) -> Ranker:
+        if backend.name not in self._rankers:
+            embedder = Embedder(backend, self._model)
+            self._rankers[backend.name] = ranker_of(embedder, self._candidates.bags, self._candidates.are_labels)
+        return self._rankers[backend.name]
 
     def add(self, corpus: Corpus, inputs: Bags, answers: Bags) -> np.ndarray:
         """Take one given pair of each line, and return their ranks."""
@@ -139,7 +142,7 @@ class Trial:
 
         @phase("ranking")
         def rank(backend: Backend) -> TopCounts | None:
-            ranker = self._ranker_on(backend)
+            ranker = self._ranker(backend)
             top = (
                 self._count_top(ranker, corpus, inputs, answers, passes.top_k)
                 if request.top_k_metrics and request.k

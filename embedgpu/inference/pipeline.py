@@ -28,7 +28,7 @@ _THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
 _NUMBERS_PER_QUERY = 32  # Its offsets and spans.
-_BYTES_PER_WORD, _SECONDS_PER_FEATURE, _SECONDS_PER_QUERY = 6, 1e-8, 1e-7
+_BYTES_PER_WORD, _SECONDS_PER_FEATURE, _SECONDS_PER_QUERY = 6, 3e-8, 1e-7
 _UNREMEMBERED = 0.15  # The share of words whose character n-grams a thread has not summed lately.
 _COPYING_SPEED = 8e9  # Bytes a second, to a GPU.
 
