@@ -2,6 +2,7 @@ import functools
 import io
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
     if config.getoption("--emulate"):
         emulator = str(Path(__file__).parent / "emulator")
         sys.path.insert(0, emulator)
