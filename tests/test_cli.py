@@ -214,6 +214,33 @@ def test_a_signal_keeps_the_work_and_the_previous_model(cli, topics, device, num
     assert metrics_of(cli("test -testFile test.txt -model m.interrupted").out)["hit@1"] > 0.9
 
 
+CTRL_C_INSIDE_A_LOCK = """
+import signal, threading, embedgpu
+
+enter = threading.Condition.__enter__
+
+def enter_and_interrupt(condition):
+    enter(condition)
+    if threading.current_thread() is threading.main_thread():
+        threading.Condition.__enter__ = enter
+        signal.raise_signal(signal.SIGINT)
+
+def after_epoch(model, epoch):
+    if epoch.index == 0:
+        threading.Condition.__enter__ = enter_and_interrupt
+
+try:
+    embedgpu.train("train.txt", device="cpu", callback=after_epoch)
+except embedgpu.TrainingInterrupted as interrupt:
+    print(len(interrupt.model.history))
+"""
+
+
+def test_ctrl_c_inside_a_lock_of_the_thread_pool_does_not_hang(topics):
+    result = subprocess.run([sys.executable, "-c", CTRL_C_INSIDE_A_LOCK], capture_output=True, text=True, timeout=120)
+    assert result.stdout == "1\n", result.stderr
+
+
 def test_a_kill_while_saving_leaves_a_whole_model(topics):
     process = start_long_training("-saveEveryEpoch", "1", "-dim", "3000")
     while not (Path("m").exists() and list(Path().glob("m*.partial-*"))):

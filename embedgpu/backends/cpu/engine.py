@@ -16,6 +16,7 @@ from embedgpu.core.tables import Tables
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import LARGEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
+from embedgpu.system.interrupts import uninterrupted
 from embedgpu.system.mapping import is_mapped
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.threads import chunks, usable_threads
@@ -120,6 +121,7 @@ class CpuEngine:
     def close(self) -> None:
         self._pool.shutdown()
 
+    @uninterrupted()
     def _cap_all_rows(self) -> None:
         parts = chunks(self._capped_rows, max(4096, -(-self._capped_rows // self._threads)))
         list(self._pool.map(lambda part: cap_rows(self._weights, part.start, part.stop, self._max_norm), parts))
@@ -132,6 +134,7 @@ class CpuEngine:
             self._updates[key] = Update.stack(self._stacked, staged, self._weights.width, room, rule.serial)
         return self._updates[key]
 
+    @uninterrupted()
     def _on_all_threads(self, work: Callable[[int], R], crew: Crew) -> R:
         workers = []
         try:
