@@ -184,6 +184,15 @@ def test_a_signal_to_one_rank_ends_the_job_and_the_checkpoint_resumes(device, se
 
 
 @needs_mpi
+def test_a_terminated_rank_waits_for_the_leaders_checkpoint():
+    slow_disk = "import time\nreplace = os.replace\nos.replace = lambda *paths: (time.sleep(1), replace(*paths))\n"
+    callback = f"lambda model, epoch: rank == 1 and os.kill(os.getpid(), {int(signal.SIGTERM)})"
+    training = f"embedgpu.train('train.txt', distributed='mpi', checkpoint='c', callback={callback})"
+    ranks(2, script(slow_disk + training), expect=None)
+    assert len(embedgpu.load("c").history) == 1
+
+
+@needs_mpi
 def test_an_interrupt_that_only_one_rank_sees_does_not_hang_the_job():
     program = "def stop(model, epoch):\n    if rank:\n        raise KeyboardInterrupt\n"
     program += "embedgpu.train('train.txt', distributed='mpi', callback=stop)"

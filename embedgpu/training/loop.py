@@ -114,6 +114,7 @@ class EpochLoop:
             self._hooks.checkpoint(at, ending not in (None, Ending.OUT_OF_TIME))
             self._checkpointed = time.perf_counter()
         if interrupted:
+            self._group.any()  # Wait for the leader's checkpoint: once one rank exits, the launcher kills the rest.
             self._group.is_stopping = True
             signals.deliver()
         if ending is Ending.OUT_OF_TIME and at.tile % self._tiles:
