@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import embedgpu
-from benchmarks import ceiling, classify, commands, fasttext, parallel, pytorch, quality, scale, search
+from benchmarks import cards, ceiling, classify, commands, dense, fasttext, parallel, pytorch, quality, scale, search
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
@@ -21,6 +21,10 @@ SUITES = {
     "starspace": quality.starspace_tasks,
     "fasttext": fasttext.quality,
     "fasttext_speed": fasttext.speed,
+    "dense": dense.speed,
+    "dense_fb15k": dense.fb15k,
+    "dense_command": dense.two_thousand_labels,
+    "small_cards": cards.small_cards,
     "sweep": sweep.hogwild,
     "sweep_deterministic": sweep.deterministic,
     "sweep_ranks": sweep.ranks,

@@ -2,17 +2,18 @@
 
 import importlib.util
 import json
+import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import embedgpu
 from benchmarks import zipf
-from benchmarks.harness import Bench, LoopTimer, Row, timed
+from benchmarks.harness import EMBEDGPU, Bench, LoopTimer, Row, Run, timed
 from benchmarks.quality import SEEDS
 from benchmarks.referee import word_similarities
 from embedgpu.config.fasttext import command_specs
@@ -90,6 +91,35 @@ def _peer(bench: Bench, job: Job, data: Path) -> Iterator[Row]:
     model, speed = embedgpu.load(path), bench.threads * float(re.findall(r"words/sec/thread: *(\d+)", run.log)[-1])
     seconds = model._data.dictionary.token_count * model.settings["epoch"] / speed
     yield {"job": job.name, "trainer": "fasttext", "loop_s": seconds, "scores": _scores(job, model, data)}
+
+
+def whole_commands(
+    bench: Bench, objective: str, text: Path, options: Row, devices: Sequence[str], peer: bool = True, cores: int = 0
+) -> Iterator[tuple[Row, Path]]:
+    """A row for each trainer, and its model. Ours is the median of three runs, of which the first may compile.
+
+    With `cores`, the commands can use only so many.
+    """
+    specs, model, threads = command_specs(objective), bench.scratch / "model.bin", cores or bench.threads
+    by_flag = {specs[name].flag: value for name, value in options.items()} | {"thread": threads}
+    flags = [word for flag, value in by_flag.items() for word in (f"-{flag}", value)]
+    on_cores = "taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))
+    row = {"objective": objective, "bytes": text.stat().st_size, "cores": threads}
+
+    def fresh(*command: object) -> Run:
+        for old in bench.scratch.glob("model.*"):
+            old.unlink()
+        os.sync()  # So that no run waits for another's files.
+        return timed(*on_cores, *command)
+
+    for device in devices:
+        command = *EMBEDGPU, objective, "-input", text, "-output", model.with_suffix(""), "-device", device
+        run = sorted(fresh(*command, *flags, "-verbose", 3) for _ in range(3))[1]
+        phases = {name: float(seconds) for name, seconds in re.findall(r"([a-z][a-z ]+): ([\d.]+) s$", run.log, re.M)}
+        yield row | {"trainer": device, "command_s": run.seconds, "loop": run.loop, "phases": phases}, model
+    if peer and importlib.util.find_spec("fasttext"):
+        run = fresh(sys.executable, "-c", _PEER, objective, text, model, json.dumps(by_flag))
+        yield row | {"trainer": "fasttext", "command_s": run.seconds}, model
 
 
 def quality(bench: Bench) -> Iterator[Row]:

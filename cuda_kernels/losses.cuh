@@ -47,9 +47,10 @@ __device__ inline Outcome hinge(float answer, Scores scores, float margin, int l
     return {team_sum(loss) * (1.f / NEGATIVES), violators ? -1.f : 0.f};
 }
 
-__device__ inline Outcome softmax(float answer, Scores scores) {
+__device__ inline Outcome softmax(float answer, Scores scores, float sharpness) {
     float highest = IGNORED, rival_mass = 0;
-    scores.for_each([&](float score) { highest = fmaxf(highest, score); });
+    answer *= sharpness;
+    scores.for_each([&](float& score) { highest = fmaxf(highest, score *= sharpness); });
     highest = team_max(highest);
     const bool has_rivals = highest != IGNORED;
     highest = fmaxf(highest, answer);

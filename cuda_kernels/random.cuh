@@ -8,6 +8,7 @@ using u8 = unsigned char;
 
 constexpr u64 MIX_A = 0xBF58476D1CE4E5B9ull;
 constexpr u64 MIX_B = 0x94D049BB133111EBull;
+constexpr u32 PLACE_STEP = 0x9E3779B9u;
 
 // Output number `counter` of the SplitMix64 stream `key`. It serves as the key of further streams.
 __device__ inline u64 draw(u64 key, i64 counter) {
@@ -37,7 +38,7 @@ __device__ inline i64 shuffled(i64 index, i64 count, u64 key) {
 
 // 32 random bits for a position of a bag.
 __device__ inline u32 feature_bits(u32 key, u32 position) {
-    u32 state = key + position * 0x9E3779B9u;
+    u32 state = key + position * PLACE_STEP;
     state = (state ^ (state >> 16)) * 0x7FEB352Du;
     return (state ^ (state >> 15)) * 0x846CA68Bu;
 }

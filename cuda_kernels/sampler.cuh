@@ -61,6 +61,13 @@ struct Bag {
     u32 dropout_key;
 
     __device__ i64 position(int place) const { return start + place + (place < first_size ? 0 : gap); }
+
+    // One of `count` equal stretches. Dropout keeps the same features in it as in the whole.
+    __device__ Bag portion(int number, int count) const {
+        const int first = i64(size) * number / count, stop = i64(size) * (number + 1) / count;
+        return count == 1 ? *this
+                          : Bag{start + first, first_size - first, gap, stop - first, dropout_key + first * PLACE_STEP};
+    }
 };
 
 __device__ inline Bag spans(i64 start, i64 stop, i64 resume, i64 end) {

@@ -1,28 +1,11 @@
 // Training with shared negatives: hogwild, or in deterministic waves. embedgpu/backends/cpu/schedule.py is the twin.
 //
-// A block owns one tile at a time, and takes tiles until none is left. step.cuh says what its teams and threads own
-// in each phase. A warp is only a group of teams that move in step.
+// A block owns one tile at a time, and takes tiles until none is left. tile.cuh and step.cuh say what its teams and
+// threads own in each phase. A warp is only a group of teams that move in step.
 //
 // The host defines the names in capitals; see embedgpu/backends/gpu/shape.py.
+#include "schedule.cuh"
 #include "step.cuh"
-
-constexpr double LOSS_GRID = 1 << 16;  // Sums of multiples of its inverse are exact, so their order does not matter.
-
-struct Launch {
-    i64 first, stop, first_epoch;
-    u32* counters;
-    double* losses;
-};
-
-// Caps the block's next few rows of sweep_order[first, stop). Each row belongs to one block.
-// The last teams go first, because the first warps are sampling meanwhile.
-__device__ inline void sweep(const Weights& weights, float max_norm, u32 first, u32 stop, u32 turn) {
-    const u32 owned = (stop - first + gridDim.x - 1) / gridDim.x, quota = min(owned, u32(weights.sweep_quota));
-    for_each_by_team(TEAMS - 1 - team_index(), quota, [&](u32 i, bool exists) {
-        const u32 place = first + (turn * quota + i) % owned * gridDim.x + blockIdx.x;
-        cap_row(weights, exists && place < stop ? __ldg(weights.sweep_order + place) : -1, max_norm);
-    });
-}
 
 // From a tile's bags to its coefficients. Returns what `differentiate` does.
 __device__ inline float assess(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
@@ -48,10 +31,7 @@ __device__ inline void hogwild(const Sampler& sampler, const Weights& weights, c
         const i64 epoch = place.epoch;
         const i64 next = leader ? launch.first + gridDim.x + atomicAdd(launch.counters + CLAIMED, 1) : 0;
         sample(sampler, place, tile);
-        if (!FASTTEXT && rule.learns) {
-            sweep(weights, rule.max_norm, 0, weights.hot_rows, turn);
-            sweep(weights, rule.max_norm, weights.hot_rows, weights.rows, turn);
-        }
+        sweep(weights, rule, turn);
         __syncthreads();
         if (leader) place = locate_tile(sampler, number = next);
         const float loss = assess(sampler, weights, rule, tile, rate);
@@ -64,19 +44,6 @@ __device__ inline void hogwild(const Sampler& sampler, const Weights& weights, c
     }
 }
 
-// A wave's tiles are [first, stop). It ends where its epoch or the launch does.
-struct Wave {
-    i64 first, stop;
-    TilePlace place;  // Of this block's tile.
-
-    __device__ void start_at(const Sampler& sampler, i64 number, i64 last_stop) {
-        const i64 tiles = sampler.pair_tiles + sampler.word_tiles, within = number % tiles;
-        first = number;
-        stop = min(last_stop, number - within + min(tiles, (within / gridDim.x + 1) * gridDim.x));
-        place = locate_tile(sampler, number + blockIdx.x);
-    }
-};
-
 __device__ inline void waves(const Sampler& sampler, const Weights& weights, const Rule& rule, const Launch& launch,
                              Tile& tile) {
     __shared__ Wave both[2];  // This wave and the next.
@@ -86,18 +53,18 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
     const auto prepare = [&](const Wave& wave) {
         if (wave.first + blockIdx.x < wave.stop) sample(sampler, wave.place, tile);
     };
-    if (leader) both[0].start_at(sampler, launch.first, launch.stop), tile_loss = 0;
+    if (leader) both[0].start_at(sampler, rule, launch.first, launch.stop), tile_loss = 0;
     __syncthreads();
     prepare(both[0]);
     __syncthreads();
     for (int odd = 0; both[odd].first < launch.stop; odd ^= 1) {
         const i64 number = both[odd].first + blockIdx.x;
         u32* touched = launch.counters + (odd ? TOUCHED_BY_ODD_WAVES : TOUCHED);
-        if (leader) both[!odd].start_at(sampler, both[odd].stop, launch.stop);
+        if (leader) both[!odd].start_at(sampler, rule, both[odd].stop, launch.stop);
         if (number < both[odd].stop) {
             const float rate = rule.start_rate - number * rule.rate_drop;
             const float loss = assess(sampler, weights, rule, tile, rate);
-            if (threadIdx.x % 32 == 0 && loss != 0) atomicAdd(&tile_loss, rint(loss * LOSS_GRID) / LOSS_GRID);
+            if (threadIdx.x % 32 == 0 && loss != 0) atomicAdd(&tile_loss, on_grid(loss));
             __syncthreads();
             if (leader)
                 atomicAdd(launch.losses + (both[odd].place.epoch - launch.first_epoch), tile_loss), tile_loss = 0;
@@ -108,8 +75,7 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
         meeting.wait();
         commit(weights, rule.max_norm, __ldcg(touched));
         if (leader && blockIdx.x == 0) launch.counters[odd ? TOUCHED : TOUCHED_BY_ODD_WAVES] = 0;
-        meeting.arrive();
-        meeting.wait();
+        meeting.meet();
     }
 }
 
@@ -119,17 +85,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     train(Sampler sampler, Weights weights, Rule rule, i64 first, i64 stop, i64 first_epoch, u32* counters,
           double* losses, float* spill) {
     extern __shared__ float4 shared[];
-    Tile& tile = *reinterpret_cast<Tile*>(SPILL ? reinterpret_cast<float4*>(spill) + i64(blockIdx.x) * (TILE_BYTES / 16)
-                                                : shared);
+    Tile& tile = my_tile(shared, spill);
     const Launch launch = {first, stop, first_epoch, counters, losses};
     if constexpr (DETERMINISTIC)
         waves(sampler, weights, rule, launch, tile);
     else
         hogwild(sampler, weights, rule, launch, tile);
-}
-
-// Caps every row of the left-hand table. A team owns a row.
-extern "C" __global__ void __launch_bounds__(THREADS) cap_rows(Weights weights, float max_norm) {
-    const i64 row = i64(blockIdx.x) * TEAMS + team_index();
-    cap_row(weights, row < weights.rows ? row : -1, max_norm);
 }

@@ -32,6 +32,8 @@ struct Meeting {
         }
         __syncthreads();
     }
+
+    __device__ void meet() { arrive(), wait(); }
 };
 
 __device__ inline float as_float(u64 sum) {

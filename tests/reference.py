@@ -28,7 +28,7 @@ class Trainer:
     def _coefficients(self, answer, scores, drawn):
         """The loss, the answer's coefficient and the negatives' coefficients."""
         if self.settings.loss == "softmax":
-            logits = np.array([answer, *scores.values()])
+            logits = np.array([answer, *scores.values()]) / (self.settings.temperature or 1)
             logs = logits - np.logaddexp.reduce(logits)
             return -logs[0], np.exp(logs[0]) - 1, dict(zip(scores, np.exp(logs[1:]), strict=True))
         excesses = {j: self.settings.margin - answer + score for j, score in scores.items()}
@@ -124,4 +124,59 @@ class FastTextTrainer:
                 push = in_turn(push, sum(force for force, _ in own), len(own), rate)
             change[row] += push
         self.table -= rate * change
+        return total
+
+
+class DenseTrainer:
+    """A wave of examples against every output. A bag is a list of (row, weight), numbered through both tables."""
+
+    def __init__(self, tables, settings, outputs):
+        self.settings, self.outputs, self.capped = settings, np.array(outputs), tables.rows * settings.traits.caps_rows
+        self.table = tables.rows_of_both[:, : settings.dim].astype(float)
+        self.states = np.zeros((2, len(self.table)))
+
+    def _turning(self, gradient, unit):
+        return gradient - (gradient @ unit) * unit if self.settings.cosine else gradient
+
+    def _pulls(self, scores, answers):
+        truth = np.equal.outer(self.outputs, answers).sum(axis=1)
+        if self.settings.loss == "ova":
+            losses = np.minimum(np.logaddexp(0, np.where(truth, -scores, scores)), np.log(1e6))
+            return losses.sum(), sigmoid(scores) - (truth > 0)
+        logs = scores - np.logaddexp.reduce(scores)
+        return -truth @ logs, len(answers) * np.exp(logs) - truth
+
+    def _step(self, side, row, gradient, rate):
+        if self.settings.adagrad:
+            self.states[side, row] += gradient @ gradient / self.settings.dim
+            rate /= np.sqrt(self.states[side, row] + 1e-6)
+        self.table[row] -= rate * gradient
+
+    def wave(self, pairs, weights, rate):
+        """Returns the summed loss."""
+        settings, total, moves = self.settings, 0.0, []
+        sharpness = 1 / (settings.temperature or (0.1 if settings.cosine else 1))
+        outputs = np.array([project(self.table, [(row, 1)], settings) for row in self.outputs])
+        pushes, loads = np.zeros_like(outputs), np.zeros(len(outputs))
+        for (left, right), weight in zip(pairs, weights, strict=True):
+            weight *= np.prod([max(0, each) for _, each in right])
+            if left and right and weight:
+                hidden = project(self.table, left, settings)
+                loss, pulls = self._pulls(sharpness * outputs @ hidden, [row for row, _ in right])
+                total += weight * loss
+                pushes += weight * np.outer(pulls, hidden)
+                loads += weight * np.abs(pulls) * (hidden @ hidden)
+                gradient = self._turning(pulls @ outputs, hidden)
+                if settings.objective == "skipgram":
+                    gradient = in_turn(gradient, np.abs(pulls).sum() + len(right), len(right), rate)
+                moves.append((left, gradient, weight / (len(left) if settings.objective == "supervised" else 1)))
+        for left, gradient, share in moves:
+            for row, weight in left:
+                self._step(0, row, gradient, rate * share * weight)
+        for row, unit, push, load in zip(self.outputs, outputs, pushes, loads, strict=True):
+            damping = 1
+            if not settings.adagrad:
+                self.states[1, row] += (rate * sharpness * load - self.states[1, row]) / 4
+                damping = max(1, self.states[1, row] / 2)
+            self._step(1, row, self._turning(push, unit), rate / damping)
         return total

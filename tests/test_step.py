@@ -1,5 +1,6 @@
 """The reference replays StarSpace's recorded steps, and each backend matches the reference."""
 
+import copy
 import dataclasses
 import json
 
@@ -46,7 +47,7 @@ def test_reference_replays_starspace(run):
     np.testing.assert_allclose(trainer.storage, load(STEPS / run["right"]["end"]).tables.values, atol=1e-4)
 
 
-def assert_matches_reference(make_engine, text, job_type=None, **settings):
+def assert_matches_reference(make_engine, text, job_type=None, tolerance=1e-4, **settings):
     model, corpus = read(text, **BASE | settings)
     settings, job = model.settings, plan_job(model, corpus, serial=job_type is None)
     if job_type:
@@ -63,8 +64,8 @@ def assert_matches_reference(make_engine, text, job_type=None, **settings):
     trainer.engine.write_back()
     trainer.close()
     assert np.abs(expected.storage - start).max() > 1e-3
-    np.testing.assert_allclose(actual_losses, losses, rtol=1e-4, atol=1e-4, equal_nan=False)
-    np.testing.assert_allclose(model.tables.values, expected.storage, rtol=0, atol=1e-4, equal_nan=False)
+    np.testing.assert_allclose(actual_losses, losses, rtol=tolerance, atol=1e-4, equal_nan=False)
+    np.testing.assert_allclose(model.tables.values, expected.storage, rtol=0, atol=tolerance, equal_nan=False)
     assert not model.tables.rows_of_both[:, settings.dim :].any()
 
 
@@ -107,6 +108,7 @@ OPTIONS = {
         },
     ),
     "example weights": (EXAMPLE_WEIGHTS, {}),
+    "temperature": (topic_lines(20, 0), {"loss": "softmax", "temperature": 0.2}),
     "all violators, end rate, p": (
         topic_lines(20, 0),
         {"max_neg_samples": 0, "term_lr": 0.02, "similarity": "dot", "p": 1},
@@ -158,8 +160,8 @@ def test_a_wave_of_one_tile_is_the_parallel_step(backend, mode):
 
 
 class Undamped(OneTileAtATime):
-    def crowding(self, stale, tile_size):
-        return np.zeros(len(self.profile.rows))
+    def is_dense(self, fewest_outputs):
+        return False
 
 
 def assert_matches_fasttext_reference(backend, objective, text, way, options):
@@ -217,6 +219,7 @@ def test_parallel_step_with_adagrad(backend, deterministic):
         {"lanes": 1},
         {"lanes": 2, "threads": 64},
         {"lanes": 32, "threads": 512},
+        {"portions": 3},
     ],
     ids=str,
 )
@@ -227,6 +230,30 @@ def test_kernel_paths_that_other_cards_and_jobs_take(change):
         return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
 
     assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, adagrad=False, dim=33)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kib", "brief"), [(64, True), (99, False)])
+def test_a_tile_of_dim_300_fits_a_small_card(kib, brief):
+    """A bfloat16 has two decimal digits."""
+    gpu = open_backend("gpu", 1).gpu
+    card = copy.copy(gpu)
+    card.shared_per_block = min(gpu.shared_per_block, kib << 10)
+
+    def make_engine(job, tables):
+        shape = choose_shape(job, card)
+        assert not shape.spill and shape.brief >= brief
+        return GpuEngine(gpu, job, tables, shape)
+
+    settings = {"loss": "softmax", "adagrad": False, "dim": 300, "neg_search_limit": 37, "lr": 0.005}
+    assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, 2e-3 if brief else 1e-4, **settings)
+
+
+@pytest.mark.parametrize("loss", ["ns", "softmax"])
+def test_long_texts_of_a_classifier(backend, loss):
+    """On a GPU, several teams share each."""
+    options = {"loss": loss, "dim": 20, "epoch": 2, "lr": 0.5, "word_ngrams": 2, "bucket": 300}
+    assert_matches_fasttext_reference(backend, "supervised", topic_lines(30, 0, length=200), "hogwild", options)
 
 
 def test_an_unknown_loss_is_refused(backend, monkeypatch):

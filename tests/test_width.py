@@ -140,3 +140,13 @@ def test_a_thread_that_was_put_aside_lands_its_steps_before_the_rate_has_halved(
     monkeypatch.setattr(engine, "usable_threads", lambda wanted: 2)
     embedgpu.train("train.txt", device="cpu", dim=16, epoch=20, term_lr=1e-9)
     assert 0.49 < min(delays) < 0.6
+
+
+def test_one_tile_that_pushes_every_output_is_damped(monkeypatch):
+    write_texts(12_000, 1 / np.arange(1, 301))
+    monkeypatch.setattr(engine, "_FEWEST_DENSE_OUTPUTS", sys.maxsize)
+    settings = {"loss": "ova", "lr": 1, "epoch": 10, "deterministic": False}
+    ruled = accuracy(embedgpu.supervised, **settings)
+    assert ruled > 0.6
+    monkeypatch.setattr(job, "_BARELY_CROWDED", 0)
+    assert accuracy(embedgpu.supervised, **settings) < ruled - 0.05

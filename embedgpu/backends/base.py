@@ -47,7 +47,8 @@ class Engine(Protocol):
     """A job's tables on a device. The host's are current only after `write_back`."""
 
     tile_size: int
-    most_tiles: int  # In flight, when the rule allows as many. In a deterministic run they are a wave.
+    most_tiles: int  # In flight, when the rule allows as many.
+    in_waves: bool  # The tiles in flight all read the table before any writes it.
     first_slice: int  # Tiles that surely take less than a tenth of a second.
 
     def corpus_room(self, corpus: Corpus) -> int:

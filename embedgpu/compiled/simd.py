@@ -10,11 +10,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from embedgpu.compiled.intrinsics import I32, broadcast, call, operation
 
 LANES = 16
+FITS_A_REGISTER = "+avx512f" in get_host_cpu_features()  # And there are 32 of those.
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FUSABLE = ("contract",)
 _ROUNDER = 1.5 * 2**23
@@ -101,6 +103,11 @@ def at_least(builder: Any, a: Any, b: Any) -> Any:
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded the same way everywhere. The operators fuse only where LLVM sees fit."""
     return call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, c)
+
+
+@operation(vector, vector)
+def magnitude(builder: Any, value: Any) -> Any:
+    return call(builder, f"llvm.fabs.v{LANES}f32", _VECTOR, value)
 
 
 @operation(vector, vector)

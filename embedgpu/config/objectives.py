@@ -53,10 +53,11 @@ class Objective:
         return self.outputs == "words"
 
 
+_FULL_SOFTMAX = Loss(FULL_SOFTMAX, 0.3, scores_every_output=True)
 _STARSPACE = Objective(
     code=STARSPACE,
     tool=Tool.STARSPACE,
-    losses={"hinge": Loss(HINGE, 0.2), "softmax": Loss(SAMPLED_SOFTMAX, 0.5)},
+    losses={"hinge": Loss(HINGE, 0.2), "softmax": Loss(SAMPLED_SOFTMAX, 0.5), "fullSoftmax": _FULL_SOFTMAX},
     outputs=None,
     starts_uniform=False,
     averages_subwords=False,
@@ -72,8 +73,8 @@ _SUPERVISED = Objective(
     tool=Tool.FASTTEXT,
     losses={
         "ns": Loss(NEGATIVE_SAMPLING, 0.5),
-        "softmax": Loss(FULL_SOFTMAX, 1, scores_every_output=True),
-        "ova": Loss(ONE_VS_ALL, 1, scores_every_output=True, takes_every_label=True),
+        "softmax": _FULL_SOFTMAX,
+        "ova": Loss(ONE_VS_ALL, 0.3, scores_every_output=True, takes_every_label=True),
     },
     outputs="labels",
     starts_uniform=True,
@@ -107,6 +108,7 @@ class TrainMode(NamedTuple):
     needs: Needs
     needs_in_words: str
     has_pairs: bool = True  # Otherwise it has only word examples, and no answers to test.
+    answers_with_one_item: bool = True
     has_fixed_input: bool = False  # A line's input does not depend on what is drawn.
     words_are_input: bool = False  # And every item is a true answer to them.
 
@@ -115,7 +117,7 @@ _AMONG_ITEMS = TrainMode(Needs(words=False, items=2), "two known labels")
 TRAIN_MODES = (
     TrainMode(Needs(words=True, items=1), "a known word and a known label", has_fixed_input=True, words_are_input=True),
     _AMONG_ITEMS,
-    _AMONG_ITEMS,
+    _AMONG_ITEMS._replace(answers_with_one_item=False),
     _AMONG_ITEMS,
     _AMONG_ITEMS._replace(has_fixed_input=True),
     TrainMode(Needs(words=True, items=0), "a known word", has_pairs=False),

@@ -13,6 +13,7 @@ from embedgpu.config.specs import (
     POSITIVE,
     PROBABILITY,
     Constraint,
+    Idle,
     OnLoad,
     between,
     check_fields,
@@ -31,6 +32,7 @@ _SEPARATOR = Constraint("one character other than a space", lambda value: re.mat
 _DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
 _FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
 _HINGE = without("-loss hinge", lambda it: it.loss == "hinge")
+_SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss == "fullSoftmax")
 _FIXED, _INHERITED, _RECORDED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.RECORDED
 
 
@@ -108,11 +110,16 @@ class Settings:
     adagrad: bool = setting(True, "adagrad", _TRAINING,
         "Adagrad, or else plain SGD", None, _RECORDED)
     loss: str = setting("hinge", "loss", _TRAINING,
-        "loss over the answer and the negatives", one_of(*OBJECTIVES["starspace"].losses), _RECORDED)
+        "loss over the answer and the negatives; in fullSoftmax, every label is a negative",
+        one_of(*OBJECTIVES["starspace"].losses), _RECORDED)
+    temperature: float = setting(0.0, "temperature", _TRAINING,
+        "a softmax divides the scores by this; 0 means 0.1 for fullSoftmax with cosine, and otherwise 1",
+        Constraint("0, or 0.001 or more", lambda value: value == 0 or value >= 0.001), _RECORDED,
+        idle=without("-loss softmax or fullSoftmax", lambda it: it.loss != "hinge"))
     margin: float = setting(0.05, "margin", _TRAINING,
         "margin of the hinge loss", None, _RECORDED, idle=_HINGE)
     neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
-        "negatives that each example is scored against", POSITIVE, _INHERITED, alias="neg")
+        "negatives that each example is scored against", POSITIVE, _INHERITED, _SAMPLED, alias="neg")
     max_neg_samples: int = setting(10, "maxNegSamples", _TRAINING,
         "most negatives that one hinge update uses; 0 means all", NOT_NEGATIVE, _INHERITED, idle=_HINGE)
     batch_size: int = setting(5, "batchSize", _TRAINING,
@@ -122,7 +129,7 @@ class Settings:
     dropout_lhs: float = setting(0.0, "dropoutLHS", _TRAINING,
         "chance of dropping each feature of the input", PROBABILITY, _RECORDED)
     dropout_rhs: float = setting(0.0, "dropoutRHS", _TRAINING,
-        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _RECORDED)
+        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _RECORDED, _SAMPLED)
     train_word: bool = setting(False, "trainWord", _TRAINING,
         "add context-to-word examples to modes 0 to 4", None, _RECORDED)
     ws: int = setting(5, "ws", _TRAINING,
@@ -181,7 +188,19 @@ class Settings:
     def training_loss(self) -> Loss:
         if self.loss not in self.traits.losses:
             raise SettingsError(f"A {self.objective} model cannot be trained with -loss {self.loss}.")
-        return self.traits.losses[self.loss]
+        loss = self.traits.losses[self.loss]
+        answers_are_labels = self.mode.answers_with_one_item and not (self.label_doc or self.has_word_examples)
+        if loss.scores_every_output and not (self.traits.outputs or answers_are_labels):
+            raise SettingsError(
+                f"-loss {self.loss} needs each answer to be one label, which it is not with -trainMode 2 or 5, "
+                "-trainWord or -fileFormat labelDoc. Use -loss softmax, with a -temperature such as 0.1."
+            )
+        return loss
+
+    @property
+    def sharpness(self) -> float:
+        """What a softmax multiplies the scores by."""
+        return 1 / (self.temperature or (0.1 if self.cosine and self.training_loss.scores_every_output else 1))
 
     @property
     def mode(self) -> TrainMode:

@@ -29,7 +29,9 @@ FEWEST_STALE_UPDATES = 2.0  # However high the rate: the user asked for whole st
 # fastText has no cap on lengths, so there a row measures how far its updates move scores. Those in flight may add up
 # to this, beyond which a step on a parabola ends farther from the minimum than it began.
 SCORE_BUDGET = 2.0
+_BARELY_CROWDED = 1.01
 FEWEST_REMEMBERED = 16  # The writes in a row's running mean, besides twice those in flight.
+REMEMBERED_WAVES = 4.0  # In the running mean of an output, which the dense step writes once a wave.
 SMALLEST_TILE, LARGEST_TILE = 8, 32
 _FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
@@ -53,6 +55,7 @@ class Rule(NamedTuple):
     negatives_per_answer: np.float32  # In negative sampling.
     repeats: np.float32  # See `Job.repeats`.
     margin: np.float32
+    sharpness: np.float32
     max_violators: int
     adagrad: bool
     max_norm: np.float32
@@ -78,11 +81,12 @@ class Rule(NamedTuple):
             negatives_per_answer=np.float32(settings.neg_search_limit),
             repeats=np.float32(job.repeats),
             margin=np.float32(settings.margin),
+            sharpness=np.float32(settings.sharpness),
             max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
             max_norm=np.float32(settings.norm),
             drop_lhs=int(settings.dropout_lhs * 2**32),
-            drop_rhs=int(settings.dropout_rhs * 2**32),
+            drop_rhs=0 if settings.training_loss.scores_every_output else int(settings.dropout_rhs * 2**32),
             start_rate=settings.lr,
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
             learns=True,
@@ -127,6 +131,15 @@ class Job:
         width = safe_width(self.settings, self.census.examples, self.profile.spacing)
         return 1 if self.serial else min(width, self.width_limit or width)
 
+    def is_dense(self, fewest_outputs: float) -> bool:
+        """Whether a wave's examples are scored against every output together, in matrix products.
+
+        With fewer outputs than a device asks for, each tile scores them alone. Only fastText's losses can do that.
+        """
+        has_choice = bool(self.settings.traits.outputs)
+        pays = self.lexicon.outputs >= fewest_outputs and not self.serial
+        return self.settings.training_loss.scores_every_output and (pays or not has_choice)
+
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
         batch, width = min(self.settings.batch_size, self.census.examples), self.safe_width
@@ -158,7 +171,9 @@ class Job:
         settings, profile = self.settings, self.profile
         stale = 0 if self.serial else stale + max(0, tile_size - settings.batch_size)
         if settings.traits.measures_steps:
-            return self.writes(tile_size) * stale
+            # Where every example pushes every output, even one tile's write is the sum of many.
+            is_summed = (profile.noise > 0) & (settings.training_loss.scores_every_output and stale > 0)
+            return np.maximum(self.writes(tile_size) * stale, _BARELY_CROWDED * is_summed)
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
         heat = profile.frequency if settings.adagrad else profile.heat
         return stale * np.minimum(heat / allowed, np.minimum(1, profile.frequency) / FEWEST_STALE_UPDATES)
@@ -167,7 +182,7 @@ class Job:
     def cure_for_scratch(self) -> str:
         """What to tell a user whose tiles do not fit in memory."""
         if self.settings.training_loss.scores_every_output:
-            return "Use -loss ns, or lower -dim."
+            return f"Use -loss {'ns' if self.settings.traits.outputs else 'softmax'}, or lower -dim."
         batch = ", -batchSize" if self.settings.batch_size > 1 else ""
         return f"Lower {self.settings.flag_of('neg_search_limit')}{batch} or -dim."
 

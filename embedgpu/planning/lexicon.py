@@ -33,8 +33,8 @@ class Lexicon(NamedTuple):
         if settings.maxn and settings.has_word_examples:
             starts, rows = model.symbol_lists(np.arange(words))
             lexicon = lexicon._replace(subword_starts=starts, subwords=rows, expanded=words)
-        if not settings.traits.outputs:
-            return lexicon
+        if not settings.traits.outputs:  # A full softmax scores every label.
+            return lexicon._replace(first_output=words, outputs=dictionary.label_count)
         outputs = model.tables.regions.span(settings.traits.outputs)
         counts = np.maximum(1, dictionary.counts[outputs])
         if settings.traits.learns_words:

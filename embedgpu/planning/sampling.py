@@ -61,10 +61,10 @@ class Census(NamedTuple):
 
 def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
-    if not settings.traits.outputs:
-        return min(settings.neg_search_limit, examples)
     if settings.training_loss.scores_every_output:
         return lexicon.outputs
+    if not settings.traits.outputs:
+        return min(settings.neg_search_limit, examples)
     return max(settings.neg_search_limit, settings.traits.fewest_negatives)
 
 

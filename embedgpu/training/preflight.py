@@ -29,6 +29,7 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
     if settings.minn > settings.maxn > 0:
         raise SettingsError(f"-minn {settings.minn} is above -maxn {settings.maxn}, which leaves no character n-gram.")
+    _ = settings.training_loss  # It refuses a loss that does not suit the other settings.
     if settings.save_every_epoch and not settings.model:
         raise SettingsError("-saveEveryEpoch needs -model, the path to save to.")
     if settings.save_every_epoch and settings.model and not Path(settings.model).is_char_device():

@@ -60,7 +60,7 @@ class Trainer:
     def next_stop(self, first: int, wanted: int) -> int:
         """The nearest place, from `wanted` on if possible, where pausing does not change the result."""
         stage = self._stage(first)
-        if self.job.settings.deterministic:
+        if self.engine.in_waves:
             wanted = self._end_of_wave(first, wanted, stage.tiles_at_once)
         return min(wanted, stage.stop)
 

@@ -17,6 +17,7 @@
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 alignas(16) static char dynamic_shared_memory[256 << 10];
@@ -84,6 +85,10 @@ inline long long __float2ll_rn(float value) { return llrintf(value); }
 inline float __ll2float_rn(long long value) { return value; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline unsigned halves(float low, float high) { return std::bit_cast<unsigned>(std::array{_Float16(low), _Float16(high)}); }
+inline float2 floats(unsigned pair) { return {std::bit_cast<std::array<_Float16, 2>>(pair)[0], std::bit_cast<std::array<_Float16, 2>>(pair)[1]}; }
+#define power_of_two exp2f
+#define __log2f log2f
 #define __expf expf
 #define __logf logf
 #define __powf powf

@@ -8,7 +8,7 @@ import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Tree, Vectors
 from embedgpu.backends.cpu import head_start
-from embedgpu.backends.cpu.engine import CpuEngine
+from embedgpu.backends.cpu.engine import engine_for
 from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer
@@ -31,7 +31,7 @@ class CpuBackend:
 
     def engine(self, job: Job, tables: Tables) -> Engine:
         head_start.wait()
-        return CpuEngine(job, tables)
+        return engine_for(job, tables)
 
     def release_memory(self) -> None:
         pass

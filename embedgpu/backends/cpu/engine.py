@@ -3,18 +3,21 @@
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from embedgpu.backends.base import Replica, Staged
+from embedgpu.backends.cpu.dense import train_waves
+from embedgpu.backends.cpu.outputs import Board
 from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Crew, train_tiles
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace
 from embedgpu.backends.cpu.writing import cap_rows
+from embedgpu.compiled.simd import LANES
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
 from embedgpu.distributed.group import Group
-from embedgpu.planning.job import LARGEST_TILE, Job, Rule
+from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.system.interrupts import uninterrupted
 from embedgpu.system.mapping import is_mapped
@@ -27,6 +30,10 @@ _HOT_UPDATES_PER_MERGE = 2  # A row that a thread updates less often is not wort
 _MOST_COPIED_BYTES = 1 << 18
 _THREADS_OF_A_WAVE = 16  # What its tiles are sized for, since the real number must not change the result.
 _MOST_TILES_PER_WAVE = 64
+_FEWEST_DENSE_OUTPUTS = 32
+_SMALLEST_PART = 24  # Outputs. Each part has its own gradient of every example, and those must be added up.
+_LARGEST_DENSE_WAVE = 256  # Examples. A strip of their vectors then stays in the first cache.
+_MOST_SCORES = 1 << 26  # Of a dense wave.
 _FIRST_FEATURES = 4096
 _FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
 _PAGE_CACHE_SHARE = 0.6
@@ -44,21 +51,14 @@ def _hot_rows(job: Job, crowding: np.ndarray, contended: np.ndarray) -> tuple[np
 
 class CpuEngine:
     def __init__(self, job: Job, tables: Tables) -> None:
-        settings, threads = job.settings, usable_threads(job.settings.thread)
-        self._adagrad, self._in_waves = settings.adagrad, settings.deterministic
-        share = job.safe_width // (_THREADS_OF_A_WAVE if self._in_waves else threads)
-        self.tile_size = size = job.tile_size(min(LARGEST_TILE, share))
-        widest = max(1, job.safe_width // size)
-        self._threads = threads = min(threads, widest, _MOST_TILES_PER_WAVE if self._in_waves else threads)
-        interval = self._merge_interval(widest)
-        self.most_tiles = min(widest, _MOST_TILES_PER_WAVE) if self._in_waves else threads * interval
+        settings, self._adagrad = job.settings, job.settings.adagrad
+        self._plan(job, usable_threads(settings.thread))
+        size, threads, interval = self.tile_size, self._threads, self._merge_interval(self.most_tiles)
         self.first_slice = threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
         self._capped_rows, self._max_norm = tables.rows * settings.traits.caps_rows, np.float32(settings.norm)
         rows, width = tables.rows_of_both.shape
         contended = job.writes(size) * (interval * size) >= _HOT_UPDATES_PER_MERGE
-        contended &= np.cumsum(contended) <= (
-            0 if self._in_waves or threads == 1 else _MOST_COPIED_BYTES // (4 * width)
-        )
+        contended &= np.cumsum(contended) <= (0 if self.in_waves or threads == 1 else _MOST_COPIED_BYTES // (4 * width))
         hot, crowding = _hot_rows(job, job.crowding((self.most_tiles - interval) * size, size), contended)
         slots = np.full(rows, -1, np.int16)
         slots[hot] = np.arange(len(hot))
@@ -72,10 +72,8 @@ class CpuEngine:
             width=width,
             rhs_offset=tables.rhs_offset,
         )
-        self._stacked = self.most_tiles if self._in_waves else 1
-        scratch = (
-            max(self._stacked, threads) * 4 * width * (3 * size + job.negatives) + threads * 12 * job.negatives * size
-        )
+        self._stacked = self.most_tiles if self.in_waves else 1
+        scratch = self._scratch_bytes(job, width)
         require_memory(scratch, host_memory_limit(), "The threads' scratch space", "this machine", job.cure_for_scratch)
         self._workspaces: dict[tuple[int, int], Workspace] = {}
         self._updates: dict[tuple[int, int], Update] = {}
@@ -83,9 +81,22 @@ class CpuEngine:
         if job.squares is None:
             self._cap_all_rows()
 
+    def _plan(self, job: Job, threads: int) -> None:
+        """Choose the size of a tile, and how many tiles and threads work at once."""
+        self.in_waves = job.settings.deterministic
+        share = job.safe_width // (_THREADS_OF_A_WAVE if self.in_waves else threads)
+        self.tile_size = job.tile_size(min(LARGEST_TILE, share))
+        widest = max(1, job.safe_width // self.tile_size)
+        self._threads = threads = min(threads, widest, _MOST_TILES_PER_WAVE if self.in_waves else threads)
+        self.most_tiles = min(widest, _MOST_TILES_PER_WAVE) if self.in_waves else threads * self._merge_interval(widest)
+
+    def _scratch_bytes(self, job: Job, width: int) -> int:
+        vectors = max(self._stacked, self._threads) * (3 * self.tile_size + job.negatives)
+        return 4 * width * vectors + self._threads * 12 * job.negatives * self.tile_size
+
     def _merge_interval(self, tiles_at_once: int) -> int:
         """How many tiles a thread trains on its own copies of the hottest rows."""
-        if self._in_waves or self._threads == 1:
+        if self.in_waves or self._threads == 1:
             return 1
         return max(1, min(_EXAMPLES_PER_MERGE // self.tile_size, tiles_at_once // self._threads))
 
@@ -107,7 +118,7 @@ class CpuEngine:
         return arrays
 
     def write_back(self) -> None:
-        if not self._in_waves:  # Rows are capped as they are written. This catches those that lost a race.
+        if not self.in_waves:  # Rows are capped as they are written. This catches those that lost a race.
             self._cap_all_rows()
 
     def squares(self) -> np.ndarray:
@@ -128,7 +139,7 @@ class CpuEngine:
 
     def _update(self, staged: Sampler, rule: Rule, thread: int, features: int = 0) -> Update:
         """A thread's own, or in waves the one that all share. With `features`, a new one that holds so many."""
-        key = 0 if self._in_waves else thread, staged.negatives
+        key = 0 if self.in_waves else thread, staged.negatives
         if features or key not in self._updates:
             room = 2 * features + _FIRST_FEATURES
             self._updates[key] = Update.stack(self._stacked, staged, self._weights.width, room, rule.serial)
@@ -151,15 +162,18 @@ class CpuEngine:
         On a busy machine a thread can be put aside in the middle of a tile. Its long steps must not land after the
         others have finished with short ones.
         """
-        if self._in_waves or self._threads == 1 or rule.rate_drop <= 0:
+        if self.in_waves or self._threads == 1 or rule.rate_drop <= 0:
             return stop
         return min(stop, first + max(rule.tiles_at_once, int(rule.start_rate / rule.rate_drop - first) // 2))
+
+    def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
+        return train_tiles(*arguments)
 
     def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
         epochs = staged.epochs_of(first, stop)
         losses = np.zeros((self._threads, len(epochs) + _CACHE_LINE))
         tiles = rule.tiles_at_once
-        pace = min(self._threads, tiles), tiles * self._in_waves, self._merge_interval(tiles)
+        pace = min(self._threads, tiles), tiles * self.in_waves, self._merge_interval(tiles)
 
         def work(thread: int) -> tuple[int, int]:
             if (key := (thread, staged.negatives)) not in self._workspaces:
@@ -167,8 +181,8 @@ class CpuEngine:
             common, tile, features = (staged, self._weights, rule, self._workspaces[key]), first + thread, 0
             while True:
                 update = self._update(staged, rule, thread, features)
-                tile, features = train_tiles(*common, update, crew, thread, first, tile)
-                if self._in_waves or not features:
+                tile, features = self._train_tiles(*common, update, crew, thread, first, tile)
+                if self.in_waves or not features:
                     return tile, features
 
         needed = 0
@@ -180,3 +194,38 @@ class CpuEngine:
             reached, needed = self._on_all_threads(work, crew)
             first = reached if needed else crew.stop
         return losses[:, : len(epochs)].sum(axis=0)
+
+
+class DenseCpuEngine(CpuEngine):
+    """Trains in waves that are scored against every output together."""
+
+    def __init__(self, job: Job, tables: Tables) -> None:
+        super().__init__(job, tables)
+        examples = self.most_tiles * self.tile_size
+        self._board = Board.empty(examples, job.lexicon.outputs, self._parts, self._weights.width)
+
+    def _plan(self, job: Job, threads: int) -> None:
+        outputs = job.lexicon.outputs
+        examples = min(job.safe_width, _LARGEST_DENSE_WAVE, max(LARGEST_TILE, _MOST_SCORES // outputs))
+        self.in_waves, self.tile_size = True, min(SMALLEST_TILE, examples)
+        self.most_tiles = examples // self.tile_size
+        # The parts decide the order of sums.
+        wanted = _THREADS_OF_A_WAVE if job.settings.deterministic else threads
+        self._parts = max(1, min(wanted, outputs // _SMALLEST_PART))
+        self._threads = min(threads, max(self._parts, self.most_tiles))
+
+    def _scratch_bytes(self, job: Job, width: int) -> int:
+        examples = self.most_tiles * self.tile_size + 2 * LANES
+        return 4 * (job.lexicon.outputs * (width + examples) + (self._parts + 6) * examples * width)
+
+    def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
+        return train_waves(self._board, *arguments[:-1])
+
+    def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        return super().run(staged._replace(negatives=0), rule, first, stop)
+
+
+def engine_for(job: Job, tables: Tables) -> CpuEngine:
+    """Threads meet several times a wave, which pays only if the outputs are most of an example's work."""
+    is_dense = job.is_dense(max(_FEWEST_DENSE_OUTPUTS, job.profile.lhs_size))
+    return (DenseCpuEngine if is_dense else CpuEngine)(job, tables)

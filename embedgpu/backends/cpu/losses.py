@@ -40,10 +40,12 @@ def hinge(
 
 @inlined
 def softmax(
-    answer: np.float32, scores: np.ndarray, count: int, picked: np.ndarray, pulls: np.ndarray
+    answer: np.float32, scores: np.ndarray, count: int, sharpness: np.float32, picked: np.ndarray, pulls: np.ndarray
 ) -> tuple[np.float32, int, np.float32]:
+    answer *= sharpness
     highest, rivals = answer, 0
     for negative in range(count):
+        scores[negative] *= sharpness
         highest = max(highest, scores[negative])
     rival_mass = np.float32(0)
     for negative in range(count):
@@ -64,7 +66,7 @@ def sigmoid(score: np.float32) -> np.float32:
 
 
 @inlined
-def _sigmoids(scores: np.ndarray, count: int) -> None:
+def sigmoids(scores: np.ndarray, count: int) -> None:
     for first in range(0, count, LANES):
         store(scores, first, exp(load(scores, first)))
     for i in range(np.uint64(count)):
@@ -72,13 +74,19 @@ def _sigmoids(scores: np.ndarray, count: int) -> None:
 
 
 @inlined
+def chance_of_right(pull: np.float32) -> np.float32:
+    """A pull is the chance that the model gave to the wrong side."""
+    return max(_ONE - abs(pull), _LEAST_CHANCE)
+
+
+@inlined
 def logistic_loss(pulls: np.ndarray, first: int, stop: int) -> np.float32:
-    """A pull is the chance that the model gave to the wrong side. One logarithm serves many of them."""
+    """One logarithm serves many pulls."""
     loss = 0.0
     for start in range(first, stop, 2 * LANES):
         chance = np.float64(1)
         for i in range(np.uint64(start), np.uint64(min(stop, start + 2 * LANES))):
-            chance *= max(_ONE - abs(pulls[i]), _LEAST_CHANCE)
+            chance *= chance_of_right(pulls[i])
         loss -= np.log(chance)
     return np.float32(loss)
 
@@ -93,7 +101,7 @@ def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32, relief
     usable = 0
     for i in range(count):
         usable += int(scores[i] != IGNORED)
-    _sigmoids(scores, count)
+    sigmoids(scores, count)
     weight = wanted / np.float32(max(1, usable))
     loss = weight * logistic_loss(scores, 0, count)
     for i in range(np.uint64(count)):
@@ -113,7 +121,7 @@ def in_turn(moved: np.float32, steps: int) -> np.float32:
 
 @inlined
 def one_vs_all(scores: np.ndarray, count: int, answers: np.ndarray, first_output: int) -> np.float32:
-    _sigmoids(scores, count)
+    sigmoids(scores, count)
     for row in answers:
         if scores[row - first_output] >= 0:  # A repeated answer counts once.
             scores[row - first_output] -= _ONE

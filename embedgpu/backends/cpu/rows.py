@@ -5,6 +5,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, store_totals, total
+from embedgpu.core.pooling import SMALLEST_NORM
 
 ZERO = np.float32(0)
 
@@ -98,6 +99,17 @@ def add_scaled(
 def inverse_length(square: np.float32) -> np.float32:
     """NaN if the square has overflowed. The true 0 would wipe out the row and hide the divergence."""
     return np.float32(1) / np.sqrt(square) + ZERO * square
+
+
+@inlined
+def unit_factor(square: np.float32) -> np.float32:
+    return inverse_length(max(square, np.float32(SMALLEST_NORM**2)))
+
+
+@inlined
+def keep_turning_part(data: np.ndarray, gradient: int, units: np.ndarray, unit: int, width: int) -> None:
+    """Under cosine, only the part of a gradient that turns a vector counts."""
+    add_scaled(data, gradient, units, unit, -dot_across(data, gradient, units, unit, width), width)
 
 
 @inlined

@@ -36,11 +36,17 @@ class Crew(NamedTuple):
 
 
 @inlined
-def _wait_for_all(crew: Crew) -> None:
+def wait_for_all(crew: Crew) -> None:
     arrivals, spins = (synchronize(crew.counters, ARRIVED, 1) // crew.threads + 1) * crew.threads, 0
     while observe(crew.counters, ARRIVED) < arrivals and not observe(crew.counters, ABANDONED):
         spins += 1
         give_way(spins > _SPINS_BEFORE_GIVING_WAY)
+
+
+@inlined
+def end_of_wave(crew: Crew, first: int, per_epoch: int) -> int:
+    place = first % per_epoch
+    return min(crew.stop, first - place + min(per_epoch, (place // crew.wave + 1) * crew.wave))
 
 
 @compiled
@@ -57,9 +63,7 @@ def train_tiles(
     while first < crew.stop and not observe(crew.counters, ABANDONED):
         end, loss = crew.stop, 0.0
         if crew.wave:
-            place = first % per_epoch
-            end = min(end, first - place + min(per_epoch, (place // crew.wave + 1) * crew.wave))
-            tile = first + thread
+            end, tile = end_of_wave(crew, first, per_epoch), first + thread
         while tile < end and not observe(crew.counters, ABANDONED):
             out = update_at(updates, tile - first if crew.wave else 0)
             draw_tile(sampler, tile, work.draws)
@@ -84,7 +88,7 @@ def train_tiles(
             return tile, features
         if features:
             synchronize(crew.counters, FEATURES_NEEDED, features)
-        _wait_for_all(crew)
+        wait_for_all(crew)
         features = observe(crew.counters, FEATURES_NEEDED)
         if features:
             return first, features
@@ -95,6 +99,6 @@ def train_tiles(
             crew.counters[CLAIMED] = 0
         for slot in range(end - first):
             apply_update(weights, rule, work.copies, update_at(updates, slot), thread, crew.threads)
-        _wait_for_all(crew)
+        wait_for_all(crew)
         first = end
     return crew.stop, 0

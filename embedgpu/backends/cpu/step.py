@@ -8,9 +8,9 @@ from embedgpu.backends.cpu.rows import (
     dot,
     dot_across,
     dot_with_four,
-    inverse_length,
     prefetch_row,
     scale_row,
+    unit_factor,
     weighted_sum,
 )
 from embedgpu.backends.cpu.workspace import LHS, RHS, ROWS_AHEAD, Update, Weights, Workspace
@@ -25,7 +25,6 @@ from embedgpu.config.objectives import (
     STARSPACE,
     SUPERVISED,
 )
-from embedgpu.core.pooling import SMALLEST_NORM
 from embedgpu.planning.job import SMALLEST_PUSH, Rule
 from embedgpu.planning.sampling import Sampler
 
@@ -48,7 +47,7 @@ def project(weights: Weights, rule: Rule, work: Workspace, out: Update) -> None:
             weights.table, out.offsets, out.feature_weights, start, stop, width, out.vectors, bag * width
         )
         if rule.cosine:
-            factor = inverse_length(max(square, np.float32(SMALLEST_NORM**2)))
+            factor = unit_factor(square)
         elif stop - start <= 1:
             factor = _ONE
         else:
@@ -110,6 +109,22 @@ def _fasttext_loss(
     return loss, count
 
 
+@inlined
+def finish_gradient(
+    rule: Rule, rate: np.float32, out: Update, gradient: int, width: int, square: np.float32, error: np.float32,
+    answers: int,
+) -> np.float32:  # fmt: skip
+    """Returns its energy. `error` is the sum of its pulls' sizes."""
+    if rule.objective != STARSPACE:
+        factor = losses.in_turn(rate * square / (error + np.float32(answers)), answers)
+        if rule.objective == SKIPGRAM and factor < 1:
+            scale_row(out.vectors, gradient, width, factor)
+            square *= factor
+        # An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
+        square /= max(_ONE, error / np.float32(2 * answers))
+    return square / np.float32(rule.dim)
+
+
 @helper
 def differentiate(
     sampler: Sampler, weights: Weights, rule: Rule, rate: np.float32, work: Workspace, out: Update
@@ -136,7 +151,9 @@ def differentiate(
                     answer, work.scores, negatives, rule.margin, rule.max_violators, work.picked, work.pulls
                 )
             elif rule.loss == SAMPLED_SOFTMAX:
-                loss, count, answer_pull = losses.softmax(answer, work.scores, negatives, work.picked, work.pulls)
+                loss, count, answer_pull = losses.softmax(
+                    answer, work.scores, negatives, rule.sharpness, work.picked, work.pulls
+                )
             else:
                 raise NotImplementedError("the step lacks this loss")
             # A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
@@ -158,15 +175,8 @@ def differentiate(
         work.picked[count], work.pulls[count], work.answer_pulls[example] = right, answer_pull, answer_pull
         terms, gradient = count + int(not sampler.every_output), bags + example
         square = weighted_sum(out.vectors, work.picked, work.pulls, 0, terms, width, out.vectors, gradient * width)
-        if rule.objective != STARSPACE:
-            answers = _size_of(work, size + example)
-            factor = losses.in_turn(rate * square / (error + np.float32(answers)), answers)
-            if rule.objective == SKIPGRAM and factor < 1:
-                scale_row(out.vectors, gradient * width, width, factor)
-                square *= factor
-            # An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
-            square /= max(_ONE, error / np.float32(2 * answers))
-        work.energies[gradient] = square / np.float32(rule.dim)
+        answers = _size_of(work, size + example)
+        work.energies[gradient] = finish_gradient(rule, rate, out, gradient * width, width, square, error, answers)
     return total_loss
 
 
@@ -180,14 +190,22 @@ def _add_move(
     return move + 1
 
 
+@inlined
+def add_left_move(
+    rule: Rule, work: Workspace, bag: int, direction: int, energy: np.float32, rate: np.float32, out: Update, move: int
+) -> int:
+    """In `supervised`, the features share the gradient."""
+    share = np.float32(_size_of(work, bag)) if rule.objective == SUPERVISED else _ONE
+    return _add_move(work, bag, direction, energy, rate / share, out, move)
+
+
 @helper
 def list_moves(sampler: Sampler, width: int, rule: Rule, rate: np.float32, work: Workspace, out: Update) -> None:
     size, bags, move = sampler.tile_size, len(work.fingerprints), 0
     for example in range(size):
         if work.answer_pulls[example] != 0:
             step, gradient = rate * work.draws.weights[example], bags + example
-            share = np.float32(_size_of(work, example)) if rule.objective == SUPERVISED else _ONE
-            move = _add_move(work, example, gradient * width, work.energies[gradient], step / share, out, move)
+            move = add_left_move(rule, work, example, gradient * width, work.energies[gradient], step, out, move)
             if not sampler.every_output:
                 step *= work.answer_pulls[example]
                 move = _add_move(work, size + example, example * width, work.energies[example], step, out, move)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.backends.base import Replica, Staged
-from embedgpu.backends.gpu.device import Gpu
+from embedgpu.backends.gpu.device import WARP, Gpu
 from embedgpu.backends.gpu.replica import GpuReplica
-from embedgpu.backends.gpu.shape import Shape, choose_shape
+from embedgpu.backends.gpu.shape import Shape, choose_shape, packed_columns
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables, require_room
 from embedgpu.distributed.group import Group
@@ -24,6 +24,8 @@ _HOT_FREQUENCY = 1e-3
 _FEWEST_HOT_ROWS = 1024
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
+_PACK = 32  # See `products.cuh`.
+_QUERIES_PER_WARP = 16
 _COUNTERS = 128  # See `Counter` in `waves.cuh`.
 
 
@@ -40,6 +42,15 @@ class Weights(NamedTuple):
     sums: Any
     marks: Any
     touched: Any
+
+
+class Board(NamedTuple):
+    """See `dense.cu`."""
+
+    inputs: Any
+    outputs: Any
+    partials: Any
+    pushes: Any
 
 
 def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndarray:
@@ -66,12 +77,13 @@ class GpuEngine:
         self._gpu, self._job, self._tables = gpu, job, tables
         self.shape = shape = shape or choose_shape(job, gpu)
         self.tile_size, self._max_norm = shape.tile, job.settings.norm
+        self.in_waves = shape.deterministic or shape.dense
         self._capped_rows = tables.rows * job.settings.traits.caps_rows
         with gpu.active():
             require_room(sum(tables.regions), job.settings, gpu.free_memory(), f"GPU {gpu.index}")
-            self._train = gpu.kernel("train.cu", "train", shape._asdict())
-            self._cap_rows = gpu.kernel("train.cu", "cap_rows", shape._asdict())
-            self._train.reserve_shared_memory(0 if shape.spill else shape.tile_bytes)
+            source = "dense.cu" if shape.dense else "train.cu"
+            self._train, self._cap_rows = (gpu.kernel(source, name, shape._asdict()) for name in ("train", "cap_rows"))
+            self._train.reserve_shared_memory(shape.shared_bytes)
             self.most_tiles = self._count_blocks(job)
             work = (
                 _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self.most_tiles) / job.floats_per_example(shape.tile)
@@ -79,16 +91,18 @@ class GpuEngine:
             self.first_slice = max(self.most_tiles, int(work / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
-            self._spill = self._allocate_spill()
+            self._scratch = [self._allocate_spill(), *([self._allocate_board()] if shape.dense else [])]
             if job.squares is None:
                 self._cap_all_rows()
             gpu.cupy.cuda.Device().synchronize()
 
     def _count_blocks(self, job: Job) -> int:
         resident = self._gpu.multiprocessors * self._train.blocks_per_multiprocessor(self.shape.threads)
-        if self.shape.spill:
+        if self.shape.dense:
+            resident = self._gpu.multiprocessors
+        elif self.shape.spill:
             resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
-        if not self.shape.deterministic:
+        if not self.in_waves:
             return max(1, min(resident, job.safe_width // self.shape.tile))
         # An epoch ends a wave, and a short last wave would take as long as a full one.
         tiles = job.census.tiles(self.shape.tile)
@@ -101,6 +115,19 @@ class GpuEngine:
             size, self._gpu.free_memory(), "Scratch space", f"GPU {self._gpu.index}", self._job.cure_for_scratch
         )
         return self._gpu.empty(size // 4, np.float32)
+
+    def _allocate_board(self) -> Board:
+        gpu, shape, outputs = self._gpu, self.shape, self._job.lexicon.outputs
+        examples, columns = self.most_tiles * shape.tile, packed_columns(self._job.settings)
+        words = [-(-vectors // _PACK) * shape.pack_bytes // 4 for vectors in (examples, outputs)]
+        partials = max(examples, gpu.multiprocessors * shape.threads // WARP * _QUERIES_PER_WARP)
+        size, what = 4 * sum(words) + (4 * partials + 8 * outputs) * columns, f"Scoring {outputs:,} outputs"
+        require_memory(size, gpu.free_memory(), what, f"GPU {gpu.index}", self._job.cure_for_scratch)
+        return Board(
+            *(gpu.zeros(each, np.uint32) for each in words),
+            partials=gpu.empty((partials, columns), np.float32),
+            pushes=gpu.zeros((outputs, columns), np.uint64),
+        )
 
     def _sweep_quota(self) -> int:
         """A narrow run leaves teams idle while a tile is drawn, and each of them can cap a row at no cost."""
@@ -168,7 +195,7 @@ class GpuEngine:
         return GpuReplica(self._gpu, group, *arrays, self._capped_rows, self._max_norm, self.shape.adagrad)
 
     def close(self) -> None:
-        del self._weights, self._spill
+        del self._weights, self._scratch
         with self._gpu.active():
             self._gpu.release_memory()
 
@@ -180,6 +207,7 @@ class GpuEngine:
         epochs = staged.epochs_of(first, stop)
         with self._gpu.active():
             counters, losses = self._gpu.zeros(_COUNTERS, np.uint32), self._gpu.zeros(len(epochs), np.float64)
-            arguments = staged, self._weights, rule, first, stop, epochs.start, counters, losses, self._spill
-            self._train.launch(rule.tiles_at_once, self.shape.threads, *arguments, together=self.shape.deterministic)
+            arguments = staged, self._weights, rule, first, stop, epochs.start, counters, losses, *self._scratch
+            blocks = self._gpu.multiprocessors if self.shape.dense else rule.tiles_at_once
+            self._train.launch(blocks, self.shape.threads, *arguments, together=self.in_waves)
             return losses.get()

@@ -1,6 +1,7 @@
 """The compile-time constants of the training kernel, chosen from the job and the card."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from embedgpu.config.objectives import NEGATIVE_SAMPLING, SKIPGRAM
@@ -12,6 +13,9 @@ _STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the 
 _BAG_BYTES = 24
 _LARGEST_BATCH = 256
 _SMALL_TILE = 16
+_SHORTEST_PORTION = 8  # Features, in a left side of average length.
+_FEWEST_DENSE_OUTPUTS = 32
+_MOST_STAGED_PACKS = 2
 
 
 class Card(Protocol):
@@ -24,18 +28,20 @@ class Card(Protocol):
 
 
 class Shape(NamedTuple):
-    """Each field is a macro of `train.cu`, in capitals."""
+    """Each field is a macro of the kernel, in capitals."""
 
+    dense: bool  # The kernel is `dense.cu`, and not `train.cu`.
     dim: int
     row_stride: int
     tile: int
     negatives: int
+    portions: int  # Into which a left side is cut.
     tile_bytes: int
     spill: bool  # The tile does not fit in shared memory.
     threads: int
     lanes: int  # Of a team.
-    loads_in_flight: int  # float4 loads that a lane starts before it needs the first.
     blocks_per_multiprocessor: int  # What the compiler leaves registers for.
+    capability: int
     vector_atomics: bool
     cosine: bool
     objective: int
@@ -47,6 +53,16 @@ class Shape(NamedTuple):
     dropout: bool
     serial: bool
     deterministic: bool
+    brief: bool = False  # The tile keeps its vectors as bfloat16.
+    loads_in_flight: int = 4  # float4 loads that a lane starts before it needs the first.
+    # For `products.cuh`.
+    pack_bytes: int = 0
+    staged_packs: int = 0  # That go to shared memory at a time. With 0, warps read them from global memory.
+    most_strips: int = 40  # Whose sums a warp keeps in registers.
+
+    @property
+    def shared_bytes(self) -> int:
+        return (0 if self.spill else self.tile_bytes) + 2 * self.staged_packs * self.pack_bytes
 
 
 def _power_of_two_from(value: float) -> int:
@@ -59,51 +75,120 @@ def _most_answers(settings: Settings) -> int:
     )
 
 
-def tile_bytes(settings: Settings, tile: int, negatives: int) -> int:
+def _chunks(settings: Settings) -> int:
+    return -(-settings.dim // 4)
+
+
+def tile_bytes(settings: Settings, tile: int, negatives: int, brief: bool = False, portions: int = 1) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
-    per_bag = 16 * (-(-settings.dim // 4) | 1) + _BAG_BYTES + 8
+    pitch = _chunks(settings) | 1
+    per_bag = (8 if brief else 16) * pitch + _BAG_BYTES + 8
     per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(settings)) * bool(settings.traits.outputs))
-    return -(-((2 * tile + negatives) * per_bag + tile * per_example) // 16) * 16
+    of_portions = tile * portions * (16 * pitch + 4) + 32 if portions > 1 else 0
+    return -(-((2 * tile + negatives) * per_bag + tile * per_example + of_portions) // 16) * 16
 
 
-def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
-    """`tuning` overrides a choice, for experiments."""
-    settings, profile, negatives = job.settings, job.profile, job.negatives
-    room = card.shared_per_block - _STATIC_SHARED_BYTES
-    chunks = -(-settings.dim // 4)
-    # With few examples in flight for each multiprocessor, the time of one tile sets the pace. Such a job gets small
-    # tiles, and many threads for each.
-    share = job.safe_width / card.multiprocessors
+def packed_columns(settings: Settings) -> int:
+    """COLUMNS in `products.cuh`."""
+    return 8 * (_chunks(settings) // 2 + 1)
+
+
+def _portions(job: Job, teams: int, tile: int) -> int:
+    """Teams that would idle share the long left sides."""
+    if job.settings.has_word_examples or job.serial:
+        return 1
+    return max(1, min(teams // tile, int(job.profile.lhs_size / _SHORTEST_PORTION)))
+
+
+def _preferred_tile(job: Job, share: float, beyond_l2: bool) -> int:
+    """With few examples in flight for each multiprocessor, the time of one tile sets the pace, so tiles are small."""
+    settings = job.settings
+    if settings.traits.learns_words:  # About half of its words are sampled away, so a tile is half empty.
+        return job.tile_size(LARGEST_TILE)
     preferred = SMALLEST_TILE if share < SMALLEST_TILE else int(min(LARGEST_TILE, max(_SMALL_TILE, share / 2)))
     # A table far larger than the L2 cache makes blocks wait for memory. With small tiles more of them fit on a
     # multiprocessor, and one can work while another waits.
+    tile = job.tile_size(min(preferred, _SMALL_TILE) if beyond_l2 and job.negatives <= 2 * _SMALL_TILE else preferred)
+    if settings.training_loss.scores_every_output and job.profile.lhs_size >= 4 * _SHORTEST_PORTION:
+        # No draw is shared, so long texts can have a block each, and none waits for a longer one.
+        return min(tile, _power_of_two_from(max(share / 8, job.negatives / job.profile.lhs_size)))
+    return tile
+
+
+def _fitted(job: Job, preferred: int, room: int) -> tuple[int, bool]:
+    """The largest tile that fits in shared memory, and whether its vectors must be brief for that."""
+    sizes = [min(preferred, job.tile_size(size)) for size in (_SMALL_TILE, SMALLEST_TILE)]
+    choices = [(preferred, False), (sizes[0], False), (preferred, True), (sizes[0], True), (sizes[1], True)]
+    for tile, brief in choices[: 2 if job.serial else None]:
+        if tile_bytes(job.settings, tile, job.negatives, brief) <= room:
+            return tile, brief
+    return sizes[0], False
+
+
+def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
+    settings, profile, negatives, chunks = job.settings, job.profile, job.negatives, _chunks(job.settings)
+    share = job.safe_width / card.multiprocessors
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
-    if settings.traits.learns_words:  # About half of its words are sampled away, so a tile is half empty.
-        preferred = LARGEST_TILE
-    elif (beyond_l2 and negatives <= 2 * _SMALL_TILE) or tile_bytes(settings, preferred, negatives) > room:
-        preferred = min(preferred, _SMALL_TILE)
-    tile = tuning.get("tile") or min(job.tile_size(preferred), _LARGEST_BATCH)
-    size = tile_bytes(settings, tile, negatives)
+    tile, brief = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
+    tile, brief = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("brief", brief)
+    size = tile_bytes(settings, tile, negatives, brief)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(
         resident_threads, max(128 if blocks >= 6 and not beyond_l2 else 256, 1024 // _power_of_two_from(blocks))
     )
     # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
-    spare = _power_of_two_from(threads / (2 * tile + negatives))
+    portions = _portions(job, threads // min(32, _power_of_two_from(chunks)), tile)
+    is_cut = settings.traits.is_classifier and tile_bytes(settings, tile, negatives, brief, portions) <= room
+    portions = tuning.get("portions", portions if is_cut else 1)
+    spare = _power_of_two_from(threads / (2 * tile + negatives)) if portions == 1 else 1
     for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
-    lanes = min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare))
+    return {
+        "tile": tile,
+        "negatives": negatives,
+        "portions": portions,
+        "brief": brief,
+        "tile_bytes": tile_bytes(settings, tile, negatives, brief, portions),
+        "threads": threads,
+        "lanes": min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare)),
+        "blocks_per_multiprocessor": max(1, resident_threads // threads),
+    }
+
+
+def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
+    """One block for each multiprocessor, with as many warps as leave each the registers for its sums."""
+    settings, chunks, columns = job.settings, _chunks(job.settings), packed_columns(job.settings)
+    tile = tuning.get("tile") or min(LARGEST_TILE, -(-job.safe_width // card.multiprocessors))
+    threads = tuning.get("threads") or (512 if chunks <= 16 else 384 if chunks <= 32 else 256)
+    lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4)))
+    portions = tuning.get("portions") or _portions(job, threads // lanes, tile)
+    size, pack_bytes = tile_bytes(settings, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
+    left = room - size * (size <= room)
+    return {
+        "tile": tile,
+        "negatives": 0,
+        "portions": portions,
+        "tile_bytes": size,
+        "threads": threads,
+        "lanes": lanes,
+        "blocks_per_multiprocessor": 1,
+        "pack_bytes": pack_bytes,
+        "staged_packs": min(_MOST_STAGED_PACKS, left // (2 * pack_bytes)),
+    }
+
+
+def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
+    """`tuning` overrides a choice, for experiments."""
+    settings, room = job.settings, card.shared_per_block - _STATIC_SHARED_BYTES
+    dense = tuning.get("dense", job.is_dense(_FEWEST_DENSE_OUTPUTS))
+    layout = (_dense if dense else _tiled)(job, card, room, tuning)
     shape = Shape(
+        **layout,
+        dense=dense,
         dim=settings.dim,
         row_stride=row_stride(settings.dim),
-        tile=tile,
-        negatives=negatives,
-        tile_bytes=size,
-        spill=size > room,
-        threads=threads,
-        lanes=lanes,
-        loads_in_flight=4,
-        blocks_per_multiprocessor=max(1, resident_threads // threads),
+        spill=layout["tile_bytes"] > room,
+        capability=card.capability,
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
         cosine=settings.cosine,
         objective=settings.traits.code,

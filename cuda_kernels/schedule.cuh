@@ -1,0 +1,53 @@
+// What the two training kernels, train.cu and dense.cu, share: a launch's range of tiles, its waves, and the caps.
+#pragma once
+#include "tile.cuh"
+
+constexpr double LOSS_GRID = 1 << 16;  // Sums of multiples of its inverse are exact, so their order does not matter.
+
+__device__ inline double on_grid(float loss) { return rint(loss * LOSS_GRID) / LOSS_GRID; }
+
+struct Launch {
+    i64 first, stop, first_epoch;
+    u32* counters;
+    double* losses;
+};
+
+__device__ inline Tile& my_tile(float4* shared, float* spill) {
+    return *reinterpret_cast<Tile*>(SPILL ? reinterpret_cast<float4*>(spill) + i64(blockIdx.x) * (TILE_BYTES / 16)
+                                          : shared);
+}
+
+// Caps the block's next few rows of sweep_order[first, stop). Each row belongs to one block.
+// The last teams go first, because the first warps are sampling meanwhile.
+__device__ inline void sweep(const Weights& weights, float max_norm, u32 first, u32 stop, u32 turn) {
+    const u32 owned = (stop - first + gridDim.x - 1) / gridDim.x, quota = min(owned, u32(weights.sweep_quota));
+    for_each_by_team(TEAMS - 1 - team_index(), quota, [&](u32 i, bool exists) {
+        const u32 place = first + (turn * quota + i) % owned * gridDim.x + blockIdx.x;
+        cap_row(weights, exists && place < stop ? __ldg(weights.sweep_order + place) : -1, max_norm);
+    });
+}
+
+__device__ inline void sweep(const Weights& weights, const Rule& rule, u32 turn) {
+    if (FASTTEXT || !rule.learns) return;
+    sweep(weights, rule.max_norm, 0, weights.hot_rows, turn);
+    sweep(weights, rule.max_norm, weights.hot_rows, weights.rows, turn);
+}
+
+// A wave's tiles are [first, stop). It ends where its epoch or the launch does.
+struct Wave {
+    i64 first, stop;
+    TilePlace place;  // Of this block's tile.
+
+    __device__ void start_at(const Sampler& sampler, const Rule& rule, i64 number, i64 last_stop) {
+        const i64 tiles = sampler.pair_tiles + sampler.word_tiles, within = number % tiles;
+        first = number;
+        stop = min(last_stop, number - within + min(tiles, (within / rule.tiles_at_once + 1) * rule.tiles_at_once));
+        place = locate_tile(sampler, number + blockIdx.x);
+    }
+};
+
+// Caps every row of the left-hand table. A team owns a row.
+extern "C" __global__ void __launch_bounds__(THREADS) cap_rows(Weights weights, float max_norm) {
+    const i64 row = i64(blockIdx.x) * TEAMS + team_index();
+    cap_row(weights, row < weights.rows ? row : -1, max_norm);
+}

@@ -1,0 +1,142 @@
+"""The dense step matches the reference on each backend, and trains as the other features expect."""
+
+import numpy as np
+import pytest
+import reference
+from draws import fasttext_tile_of, tile_of
+from helpers import read, topic_lines
+
+from embedgpu.backends.choice import open_backend
+from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.backends.gpu.shape import choose_shape
+from embedgpu.config.fasttext import settings_for
+from embedgpu.planning.job import Job, plan_job
+from embedgpu.planning.width import Stage
+from embedgpu.training.trainer import Trainer
+
+
+class UndampedInputs(Job):
+    safe_width = 150
+
+    def is_dense(self, fewest_outputs):
+        return True
+
+    def crowding(self, stale, tile_size):
+        return np.zeros(len(self.profile.rows))
+
+
+def examples_of(trainer, model, number):
+    sampler = trainer.sampler._replace(negatives=0)
+    if model.settings.traits.outputs:
+        pairs, _ = fasttext_tile_of(sampler, number, model.tables.rhs_offset)
+        return [tuple([(row, 1) for row in bag] for bag in pair) for pair in pairs], [1] * len(pairs)
+    pairs, _, weights = tile_of(sampler, number, model.settings)
+    return [(left, [(model.tables.rhs_offset + row, each) for row, each in right]) for left, right in pairs], weights
+
+
+def assert_matches_reference(make_engine, text, settings, spread=1.0):
+    """The GPU multiplies halves, which have three decimal digits. A wrong term would show a hundred times as much."""
+    model, corpus = read(text, **settings)
+    settings, rows = model.settings, model.tables.rows_of_both[:, : model.settings.dim]
+    rows[:] = np.random.default_rng(0).normal(0, spread * settings.dim**-0.25, rows.shape)
+    job = UndampedInputs(**vars(plan_job(model, corpus)))
+    outputs = model.tables.rhs_offset + job.lexicon.first_output + np.arange(job.lexicon.outputs)
+    expected = reference.DenseTrainer(model.tables, settings, outputs)
+    start, trainer = expected.table.copy(), Trainer(job, make_engine(job, model.tables))
+    tiles, first, losses = settings.epoch * trainer.tiles, 0, np.zeros((2, settings.epoch))
+    trainer._stage = lambda tile: Stage(trainer.engine.most_tiles, tiles)
+    while first < tiles:
+        stop = trainer.next_stop(first, first + 1)
+        drawn = [examples_of(trainer, model, number) for number in range(first, stop)]
+        rate = settings.lr - (settings.lr - settings.term_lr) * first / tiles
+        pairs, weights = ([each for tile in part for each in tile] for part in zip(*drawn, strict=True))
+        losses[0, first // trainer.tiles] += expected.wave(pairs, weights, rate)
+        first = stop
+    losses[1] = trainer.train(0, tiles)
+    trainer.engine.write_back()
+    trainer.close()
+    tolerance = 3e-3 if isinstance(trainer.engine, GpuEngine) else 1e-4
+    np.testing.assert_allclose(losses[1], losses[0], rtol=tolerance)
+    is_output = np.isin(np.arange(len(rows)), outputs)
+    for part in (is_output, ~is_output) if settings.train_mode in (0, 5) else (is_output,):
+        change = np.linalg.norm((expected.table - start)[part])
+        assert np.linalg.norm((rows - expected.table)[part]) < tolerance * change > 0
+    assert not model.tables.rows_of_both[:, settings.dim :].any()
+
+
+def labelled(count, labels, length=6, each=1):
+    generator = np.random.default_rng(count)
+    return "".join(
+        " ".join([line.rpartition(" ")[0], *(f"__label__{label}" for label in generator.integers(labels, size=each))])
+        + "\n"
+        for line in topic_lines(count, 0, length=length).splitlines()
+    )
+
+
+@pytest.mark.parametrize(("dim", "deterministic"), [(1, False), (10, True), (100, False), (132, True)])
+@pytest.mark.parametrize("loss", ["softmax", "ova"])
+@pytest.mark.parametrize("objective", ["supervised", "skipgram", "cbow"])
+def test_fasttexts_objectives(backend, objective, loss, dim, deterministic):
+    options = {"loss": loss, "dim": dim, "epoch": 2, "lr": 0.1, "min_count": 1, "deterministic": deterministic}
+    if objective == "supervised":
+        text = labelled(70, 150, each=3) + "w1_1 __label__1 __label__1\n"
+    else:
+        text = topic_lines(12, dim, length=9)
+        options |= {"t": 0.01, "ws": 3, "lr": 0.01, "minn": 2, "maxn": 4, "bucket": 300}
+    assert_matches_reference(backend.engine, text, settings_for(objective, options))
+
+
+TRAIN = {"loss": "fullSoftmax", "dim": 20, "epoch": 2, "lr": 0.05, "norm": 1e6, "adagrad": False}
+WEIGHTED = "".join(
+    f"__weight__:{(0, 1, 0.001, 30)[i % 4]} a{i % 7}:0.5 b{i % 5} __label__{i % 37}:{(2, 1, -1)[i % 3]}\n"
+    for i in range(90)
+)
+CASES = {
+    "cosine": (labelled(200, 150), {}),
+    "dot, temperature": (labelled(60, 70), {"similarity": "dot", "temperature": 0.5}),
+    "two tables, dropout": (labelled(60, 70), {"share_emb": False, "dropout_lhs": 0.4}),
+    "labels on both sides": (labelled(60, 70, each=4), {"train_mode": 1, "lr": 0.01}),
+    "labels on both sides, deterministic": (
+        labelled(60, 70, each=4),
+        {"train_mode": 1, "lr": 0.01, "deterministic": True},
+    ),
+    "weights": (WEIGHTED, {"use_weight": True, "lr": 0.005}),
+    "long texts": (labelled(20, 40, length=900), {"dropout_lhs": 0.3, "lr": 0.001, "similarity": "dot"}),
+    "two labels": (labelled(40, 2), {}),
+    "several panels": (labelled(20, 40), {"dim": 700, "epoch": 1}),
+    # No input occurs twice, so the order of its updates cannot matter.
+    "adagrad": ("".join(f"a{i} b{i} __label__{i % 50}\n" for i in range(170)), {"adagrad": True}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_label_as_a_negative(backend, case):
+    text, settings = CASES[case]
+    assert_matches_reference(backend.engine, text, TRAIN | settings)
+
+
+def test_scores_that_lie_far_apart(backend):
+    settings = TRAIN | {"similarity": "dot", "lr": 1e-3, "epoch": 1, "dim": 64}
+    assert_matches_reference(backend.engine, labelled(300, 400), settings, spread=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"capability": 60, "vector_atomics": False},
+        {"capability": 75, "vector_atomics": False},
+        {"staged_packs": 0, "spill": True},
+        {"staged_packs": 1, "threads": 64, "most_strips": 2},
+    ],
+    ids=str,
+)
+def test_kernel_paths_that_other_cards_take(change):
+    gpu = open_backend("gpu", 1).gpu
+    if change.get("capability", 0) > gpu.capability:
+        pytest.skip("needs a newer card")
+
+    def make_engine(job, tables):
+        return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
+
+    assert_matches_reference(make_engine, labelled(200, 300), TRAIN | {"dim": 33, "epoch": 1})
