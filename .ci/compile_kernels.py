@@ -1,4 +1,4 @@
-"""Compile every kernel with NVRTC for the oldest architecture and a new one. It needs no GPU."""
+"""Compile every kernel with NVRTC for each generation of cards that takes other paths. It needs no GPU."""
 
 import itertools
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from cupy.cuda import nvrtc
 
+from embedgpu.backends.gpu.corpus import corpus_constants
 from embedgpu.backends.gpu.device import COMPILE_OPTIONS
 from embedgpu.backends.gpu.reading import text_constants
 from embedgpu.backends.gpu.shape import choose_shape
@@ -22,7 +23,7 @@ from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile
 from embedgpu.planning.sampling import Census
 
-SHARED_MEMORY = {60: 48 << 10, 90: 227 << 10, 120: 99 << 10}
+SHARED_MEMORY = {60: 48 << 10, 75: 64 << 10, 90: 227 << 10, 120: 99 << 10}
 SETTINGS: list[dict[str, Any]] = [
     {},
     {"dim": 1, "loss": "softmax", "similarity": "dot", "adagrad": False, "neg_search_limit": 1},
@@ -31,17 +32,19 @@ SETTINGS: list[dict[str, Any]] = [
     implied_settings("skipgram") | {"loss": "ns", "maxn": 3},
     implied_settings("cbow") | {"loss": "softmax", "deterministic": True},
     implied_settings("supervised") | {"loss": "ova"},
+    {"dim": 300},
+    {"loss": "fullSoftmax", "dim": 400},
 ]
 
 
-def train_constants(capability: int, settings: dict[str, Any], serial: bool) -> dict[str, int]:
+def train_constants(capability: int, settings: dict[str, Any], serial: bool, outputs: int = 700) -> dict[str, int]:
     shared, ones = SHARED_MEMORY[capability], np.ones(1)
     card = SimpleNamespace(
         capability=capability, multiprocessors=56, shared_per_block=shared, shared_per_multiprocessor=shared + 1024,
         l2_bytes=4 << 20, nvrtc_version=nvrtc.getVersion(),
     )  # fmt: skip
-    census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, ones, 20, 1, 1)
-    lexicon = Lexicon.none()._replace(expanded=settings.get("maxn", 0), outputs=700)
+    census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, ones, 40, 1, 1)
+    lexicon = Lexicon.none()._replace(expanded=settings.get("maxn", 0), outputs=outputs)
     job = Job(
         make_settings(settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial, lexicon
     )
@@ -72,7 +75,13 @@ def main() -> int:
     for name, capability in itertools.product(names, SHARED_MEMORY):
         shapes = [train_constants(capability, each, serial=False) for each in SETTINGS]
         shapes.append(train_constants(capability, {}, serial=True))
-        variants = {"train.cu": shapes, "text.cu": reading_constants()}.get(name, [{}])
+        shapes.append(train_constants(capability, implied_settings("supervised"), serial=False, outputs=2))
+        variants = {
+            "train.cu": [shape for shape in shapes if not shape["dense"]],
+            "dense.cu": [shape for shape in shapes if shape["dense"]],
+            "text.cu": reading_constants(),
+            "corpus.cu": [corpus_constants(ends_lines=True)],
+        }.get(name, [{}])
         results += [compiles(name, capability, constants) for constants in variants]
     print(f"NVRTC {nvrtc.getVersion()}: {sum(results)} of {len(results)} kernel builds succeeded")
     return int(not (results and all(results)))

@@ -9,7 +9,20 @@ import tempfile
 from pathlib import Path
 
 import embedgpu
-from benchmarks import cards, ceiling, classify, commands, dense, fasttext, parallel, pytorch, quality, scale, search
+from benchmarks import (
+    cards,
+    ceiling,
+    classify,
+    commands,
+    dense,
+    fasttext,
+    gigabytes,
+    parallel,
+    pytorch,
+    quality,
+    scale,
+    search,
+)
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
@@ -24,6 +37,9 @@ SUITES = {
     "dense": dense.speed,
     "dense_fb15k": dense.fb15k,
     "dense_command": dense.two_thousand_labels,
+    "gigabyte": gigabytes.one,
+    "gigabyte_fasttext": gigabytes.of_fasttext,
+    "ten_gigabytes": gigabytes.ten,
     "small_cards": cards.small_cards,
     "sweep": sweep.hogwild,
     "sweep_deterministic": sweep.deterministic,

@@ -94,9 +94,10 @@ def _peer(bench: Bench, job: Job, data: Path) -> Iterator[Row]:
 
 
 def whole_commands(
-    bench: Bench, objective: str, text: Path, options: Row, devices: Sequence[str], peer: bool = True, cores: int = 0
-) -> Iterator[tuple[Row, Path]]:
-    """A row for each trainer, and its model. Ours is the median of three runs, of which the first may compile.
+    bench: Bench, objective: str, text: Path, options: Row, devices: Sequence[str], peer: bool = True, cores: int = 0,
+    runs: int = 3,
+) -> Iterator[tuple[Row, Path]]:  # fmt: skip
+    """A row for each trainer, and its model. Ours is the median of its runs, of which the first may compile.
 
     With `cores`, the commands can use only so many.
     """
@@ -114,7 +115,7 @@ def whole_commands(
 
     for device in devices:
         command = *EMBEDGPU, objective, "-input", text, "-output", model.with_suffix(""), "-device", device
-        run = sorted(fresh(*command, *flags, "-verbose", 3) for _ in range(3))[1]
+        run = sorted(fresh(*command, *flags, "-verbose", 3) for _ in range(runs))[runs // 2]
         phases = {name: float(seconds) for name, seconds in re.findall(r"([a-z][a-z ]+): ([\d.]+) s$", run.log, re.M)}
         yield row | {"trainer": device, "command_s": run.seconds, "loop": run.loop, "phases": phases}, model
     if peer and importlib.util.find_spec("fasttext"):

@@ -23,7 +23,7 @@ def process_group(distributed: str) -> Iterator[Group]:
 
 def train_and_save(run: Run) -> None:
     """An interrupted run is saved too, and then raises."""
-    suffix, interrupt = "", None
+    suffix, interrupt, run.keeps_model = "", None, False
     try:
         with run:
             run.train()

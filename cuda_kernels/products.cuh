@@ -17,7 +17,7 @@ constexpr int RIDER = 4 * CHUNKS;
 constexpr int STRIPS = RIDER / 8 + 1;  // Of 8 columns.
 constexpr int COLUMNS = 8 * STRIPS;
 constexpr int PANELS = (STRIPS + MOST_STRIPS - 1) / MOST_STRIPS, STRIPS_PER_PANEL = (STRIPS + PANELS - 1) / PANELS;
-constexpr int HELD_STEPS = STEPS <= 8 ? STEPS : 0;  // Short queries stay in registers.
+constexpr int HELD_STEPS = STEPS <= 19 ? STEPS : 0;  // Up to dim 304, the queries stay in registers.
 constexpr float LOG2_E = 1.44269504f;
 // A half ends at 2^16, and loses digits below 2^-14. So a query's weights are scaled to make the largest about 2^6,
 // and are scaled anew only when one passes 2^15.
@@ -90,7 +90,7 @@ struct Queries {
 
 // scores[i] is for keys 8i + 2t and 8i + 2t + 1.
 __device__ inline void score_pack(float4 (&scores)[4], const Queries& queries, const Pack& keys) {
-#pragma unroll 8
+#pragma unroll(HELD_STEPS ? STEPS : 8)
     for (int step = 0; step < STEPS; ++step) {
         const uint4 rows = HELD_STEPS ? queries.held[step] : queries.load(step);
 #pragma unroll

@@ -3,11 +3,9 @@
 // A text is cut into segments of equal size, so that a long one is as parallel as many short ones. A segment owns the
 // tokens and the word n-grams that start in it, and reads on past its end to finish them.
 #include "team.cuh"
-#include "tokens.cuh"
+#include "meaning.cuh"
 
-constexpr int SEGMENT_BYTES = 2048;
 constexpr int LONGEST_NGRAM = 64;
-constexpr u64 NGRAM_MULTIPLIER = 116049371;
 constexpr double SMALLEST_NORM = 1. / (1 << 23);
 constexpr int ROWS_IN_FLIGHT = LANES == 1 || CHUNKS_PER_LANE > 4 ? 1 : 4;
 enum Contents { EMPTY, UNKNOWN, KNOWN, DAMAGED };

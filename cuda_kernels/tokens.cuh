@@ -1,12 +1,13 @@
-// One token of a raw text: its bytes, its row and its character n-grams. Each function is the work of one thread.
-// `Reading` in embedgpu/core/texts.py explains the fields, and the macros of the same names.
+// One token of a raw text: its bytes, its hash and its id. Each function is the work of one thread.
+// The macro SEPARATORS has a bit for each byte up to the space that ends a token.
 #pragma once
 #include "random.cuh"
 
 constexpr u32 FNV_START = 2166136261, FNV_PRIME = 16777619;
 constexpr u64 KEY_MULTIPLIER = 0x9E3779B97F4A7C15ull;
 constexpr int END_TOKEN_SIZE = 4;
-constexpr u32 BUCKETS = BUCKET ? BUCKET : 1;
+constexpr int SEGMENT_BYTES = 2048;
+constexpr u64 NGRAM_MULTIPLIER = 116049371;
 
 struct Lookup {
     const u8* data;
@@ -15,18 +16,11 @@ struct Lookup {
     u64 mask;
 };
 
-struct Reading {
-    Lookup lookup;
-    const u8* marks;
-    int prefix_size;
-    int word_count;
-    int first_bucket;
-    int end_row;
-};
-
 __device__ inline bool separates(u8 byte) { return byte <= ' ' && u64(SEPARATORS) >> byte & 1; }
 
 __device__ inline u32 hashed(u32 state, u8 byte) { return (state ^ u32((signed char)byte)) * FNV_PRIME; }
+
+__device__ inline u64 home_of(u64 key) { return (key ^ key >> 32) * KEY_MULTIPLIER >> 32; }
 
 struct Token {
     const u8* bytes = nullptr;
@@ -68,7 +62,7 @@ struct Token {
     // Its id in the dictionary, or -1.
     __device__ int find(Lookup lookup) const {
         const u64 wanted = key();
-        for (u64 slot = (wanted ^ wanted >> 32) * KEY_MULTIPLIER >> 32;; ++slot) {
+        for (u64 slot = home_of(wanted);; ++slot) {
             const u64* entry = lookup.slots + 2 * (slot & lookup.mask);
             if (!entry[0]) return -1;
             if (entry[0] != wanted) continue;
@@ -78,38 +72,3 @@ struct Token {
         }
     }
 };
-
-struct Meaning {
-    int row = -1;
-    bool is_word = false;  // It takes part in word n-grams.
-    bool has_subwords = false;
-};
-
-__device__ inline Meaning meaning_of(Token token, Reading reading) {
-    int row = token.find(reading.lookup);
-    const int label = row - reading.word_count;
-    bool is_word = true;
-    if (label >= 0 && UNIT_WORDS)  // fastText's table has no rows for labels, so a label's id leads to a bucket.
-        row = label < BUCKET ? reading.first_bucket + label : -1;
-    else if (label >= 0 && (LITERAL || FASTTEXT))
-        row = -1, is_word = LITERAL;
-    else if (!UNIT_WORDS && !LITERAL && !(FASTTEXT && row >= 0))
-        is_word = !token.starts_with(reading.marks + END_TOKEN_SIZE, reading.prefix_size);
-    return {row, is_word, MAXN && is_word && (FASTTEXT ? !token.is_end() : row < reading.word_count)};
-}
-
-// The bucket of the n-gram that starts at byte `first` of <word>, or -1 if there is none.
-__device__ inline int character_ngram(const u8* word, i64 word_size, i64 first, int characters) {
-    const i64 size = word_size + 2;
-    const auto byte = [&](i64 place) -> u8 { return place == 0 ? '<' : place == size - 1 ? '>' : word[place - 1]; };
-    const auto is_inside_character = [&](i64 place) { return place < size && (byte(place) & 0xC0) == 0x80; };
-    if (is_inside_character(first)) return -1;
-    u32 state = FNV_START;
-    i64 place = first;
-    for (int i = 0; i < characters; ++i) {
-        if (place >= size) return -1;
-        do state = hashed(state, byte(place++));
-        while (is_inside_character(place));
-    }
-    return characters == 1 && (first == 0 || place == size) ? -1 : state % BUCKETS;
-}

@@ -55,6 +55,7 @@ def assert_matches_reference(make_engine, text, settings, spread=1.0):
     losses[1] = trainer.train(0, tiles)
     trainer.engine.write_back()
     trainer.close()
+    model.tables.settle()
     tolerance = 3e-3 if isinstance(trainer.engine, GpuEngine) else 1e-4
     np.testing.assert_allclose(losses[1], losses[0], rtol=tolerance)
     is_output = np.isin(np.arange(len(rows)), outputs)

@@ -180,6 +180,7 @@ def assert_matches_fasttext_reference(backend, objective, text, way, options):
     np.testing.assert_allclose(trainer.train(0, tiles), losses, rtol=1e-3)
     trainer.engine.write_back()
     trainer.close()
+    model.tables.settle()
     assert np.abs(expected.table - start).max() > 1e-2
     np.testing.assert_allclose(rows, expected.table, rtol=0, atol=1e-4, equal_nan=False)
 

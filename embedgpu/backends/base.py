@@ -70,7 +70,7 @@ class Engine(Protocol):
         """Work through a range of tiles. Returns the summed loss within each epoch that the range touches."""
 
     def write_back(self) -> None:
-        """Apply the norm cap to every row, and update the host's tables."""
+        """Apply the norm cap to every row, and make the host's tables show them, or fetch them when they are read."""
 
     def squares(self) -> np.ndarray:
         """Adagrad's sums, or fastText's running means, on the host, for `Job.squares`."""

@@ -12,27 +12,36 @@ from typing import TYPE_CHECKING, TypeVar
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.system.paths import FilePath
+from embedgpu.system.threads import usable_threads
+from embedgpu.system.timing import phase
 
 if TYPE_CHECKING:
     from embedgpu.backends.base import Backend
+    from embedgpu.core.corpus import Corpus
+    from embedgpu.core.dictionary import Dictionary
+    from embedgpu.text.source import Source
 
 R = TypeVar("R")
 log = logging.getLogger("embedgpu")
 GPU_START_SECONDS = 0.6  # What using a GPU adds to a command: importing CuPy, a context, and ending it.
 _LIKELY_GPU_WORK = 3e10  # Bytes of text x epochs x dim. In short lines, about GPU_START_SECONDS on 16 cores.
+_GPU_READS_FROM = 1 << 22  # Bytes for each thread. The host is done with fewer as soon.
 
 
 def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def anticipate_gpu(device: str, text: FilePath | None, work_per_byte: float) -> None:
-    """If the work on a text will probably use a GPU, start CUDA now, while Python imports and reads."""
-    likely = device.startswith("gpu")
+def _is_likely_on_gpu(device: str, text: FilePath | None, work_per_byte: float) -> bool:
     if device == "auto" and text:
         with contextlib.suppress(OSError, ValueError):
-            likely = Path(text).stat().st_size * work_per_byte > _LIKELY_GPU_WORK
-    if likely:
+            return Path(text).stat().st_size * work_per_byte > _LIKELY_GPU_WORK
+    return device.startswith("gpu")
+
+
+def anticipate_gpu(device: str, text: FilePath | None, work_per_byte: float) -> None:
+    """If the work on a text will probably use a GPU, start CUDA now, while Python imports and reads."""
+    if _is_likely_on_gpu(device, text, work_per_byte):
         from embedgpu.backends.gpu.driver import start_context_in_background
 
         start_context_in_background(gpu_index(device))
@@ -48,6 +57,25 @@ def open_backend(device: str, threads: int, turn: int = 0) -> Backend:
     from embedgpu.backends.gpu.device import count_gpus
 
     return GpuBackend(turn % count_gpus() if turn and device == "gpu" else gpu_index(device))
+
+
+def read_on_gpu(source: Source | None, settings: Settings) -> tuple[Dictionary, Corpus] | None:
+    """A large text that a GPU will train on. With None the host reads it, to the same result."""
+    if not source or source.size < _GPU_READS_FROM * usable_threads(settings.thread):
+        return None
+    if not _is_likely_on_gpu(
+        settings.device, source.paths[0], settings.traits.cost_per_byte * settings.epoch * settings.dim
+    ):
+        return None
+    from embedgpu.backends.gpu.corpus import Unsuited, read_training_data
+    from embedgpu.backends.gpu.device import open_gpu
+
+    try:
+        with phase("reading"):
+            return read_training_data(open_gpu(gpu_index(settings.device)), source, settings)
+    except (Unsuited, DeviceError, ResourceError) as error:
+        log.debug(f"the host reads the text: {error}")
+        return None
 
 
 def require_device(settings: Settings, turn: int = 0) -> None:

@@ -42,7 +42,7 @@ class Corpus(NamedTuple):
     fastText format, one document each in labelDoc. Free text has the first bag only.
     """
 
-    tokens: np.ndarray  # int32 rows of the table.
+    tokens: np.ndarray  # int32 rows of the table. If a GPU read them they may still be there: see `on_host`.
     weights: np.ndarray  # float32, one per token; empty if all are 1.
     bag_starts: np.ndarray  # int64 offsets into tokens, and the end.
     line_starts: np.ndarray  # int64 offsets into bag_starts, and the end.
@@ -55,6 +55,10 @@ class Corpus(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self)
+
+    def on_host(self) -> "Corpus":
+        """Tokens that a GPU holds can only be counted and sliced. This fetches them all."""
+        return self._replace(tokens=self.tokens[:])
 
     def stretch(self, first: int, stop: int) -> "Corpus":
         """Views of a range of lines. Their offsets still count from the start of this corpus."""

@@ -14,7 +14,6 @@ from embedgpu.core.pooling import pool
 from embedgpu.core.subwords import ngram_rows
 from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.system.threads import chunks, for_each, usable_threads
-from embedgpu.system.timing import phase
 
 _FOLDED_AT_ONCE = 1 << 19  # Floats.
 
@@ -28,7 +27,6 @@ class ModelData:
     is_untrained: bool = False  # It was made with the weights of `Tables.draw`.
 
     @classmethod
-    @phase("drawing initial weights")
     def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
         tables = Tables.zeros(Regions.of(dictionary, settings), settings)
         tables.draw(settings)
@@ -56,6 +54,8 @@ class ModelData:
 
     def sums(self, bags: Bags, length_power: float) -> np.ndarray:
         """Each bag's left-hand rows, summed and divided by their number to a power."""
+        if device := self.tables.on_device:
+            return device.sums(bags, length_power)
         threads = usable_threads(self.settings.thread)
         return pool(self.tables.of_side(Side.LEFT), bags, self.tables.dim, False, length_power, threads)
 

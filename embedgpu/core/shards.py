@@ -80,9 +80,24 @@ class Shard:
         return shard
 
 
-def cut_into_shards(corpus: Corpus, count: int, seed: int, keep: int | None = None) -> list[Shard]:
-    """At most `count` shards, or only the first `keep` of them."""
+def cut_into_shards(corpus: Corpus, count: int, seed: int) -> list[Shard]:
+    """At most `count` shards."""
     edges = stripes_of(corpus, count * STRIPES_PER_SHARD)
     order = np.random.default_rng(seed).permutation(len(edges) - 1)
-    groups = [np.sort(group) for group in np.array_split(order, min(count, len(order)))[:keep]]
+    groups = [np.sort(group) for group in np.array_split(order, min(count, len(order)))]
     return [Shard(corpus, edges[group], edges[group + 1]) for group in groups]
+
+
+def sample_of(corpus: Corpus, share: float, seed: int) -> Corpus:
+    """Random stripes that hold about this share of the tokens."""
+    edges = stripes_of(corpus, int(STRIPES_PER_SHARD / share))
+    chosen = np.random.default_rng(seed).permutation(len(edges) - 1)[:STRIPES_PER_SHARD]
+    stripes = (corpus.stretch(edges[stripe], edges[stripe + 1]) for stripe in np.sort(chosen))
+    return Corpus.joined(
+        [
+            each._replace(
+                bag_starts=each.bag_starts - each.bag_starts[0], line_starts=each.line_starts - each.line_starts[0]
+            )
+            for each in stripes
+        ]
+    )

@@ -2,15 +2,17 @@
 
 import enum
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from embedgpu.config.settings import Settings
 from embedgpu.config.specs import INT32_MAX
+from embedgpu.core.corpus import Bags
 from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.initial import Draw
 from embedgpu.errors import SettingsError
 from embedgpu.system.mapping import release_pages
 from embedgpu.system.memory import host_memory_limit, require_memory
@@ -18,7 +20,7 @@ from embedgpu.system.threads import chunks, for_each, ordered_map, usable_thread
 
 ELEMENT = np.float32
 ROW_ALIGNMENT = 16  # Elements: one cache line, so that two rows never share one.
-_CHUNK = 1 << 18  # Elements that one thread handles at a time.
+_CHUNK = 1 << 20  # Elements that one thread handles at a time.
 RegionName = Literal["words", "labels", "buckets", "outputs"]
 
 
@@ -101,20 +103,39 @@ def empty_storage(sides: int, rows: int, dim: int) -> np.ndarray:
 def _joined(*parts: np.ndarray) -> np.ndarray:
     """Rows that come from a mapped file leave memory as they are copied, so the table is never held twice."""
     storage, filled = empty_storage(1, sum(map(len, parts)), parts[0].shape[1]), 0
-    for piece in (rows[part] for rows in parts for part in chunks(len(rows), 8 * _CHUNK // rows.shape[1])):
+    for piece in (rows[part] for rows in parts for part in chunks(len(rows), 2 * _CHUNK // rows.shape[1])):
         storage[0, filled : filled + len(piece)] = piece
         release_pages(piece)
         filled += len(piece)
     return storage
 
 
-@dataclass(frozen=True, eq=False)
-class Tables:
-    """One table for both sides of a pair, or one for each."""
+class DeviceRows(Protocol):
+    """A trained table that is still on a device."""
 
-    _storage: np.ndarray  # (1 or 2, rows, columns >= dim); the extra columns are 0.
-    dim: int
-    regions: Regions
+    def fill(self, first: int, out: np.ndarray) -> None:
+        """Copy padded rows, from `first` on."""
+
+    def values(self, rows: slice) -> np.ndarray:
+        """Contiguous, and without their padding."""
+
+    def sums(self, bags: Bags, length_power: float) -> np.ndarray: ...
+
+    def are_finite(self) -> bool: ...
+
+
+class Tables:
+    """One table for both sides of a pair, or one for each.
+
+    Their values may be `pending`: not drawn yet, or trained on a device. The host's memory is filled only when it is
+    first needed, so a model that a GPU draws, trains and hands to a file is never held there.
+    """
+
+    def __init__(self, storage: np.ndarray, dim: int, regions: Regions, threads: int = 1) -> None:
+        """`storage` has the shape (1 or 2, rows, columns >= dim), and the extra columns are 0."""
+        self._memory, self.dim, self.regions, self._threads = storage, dim, regions, threads
+        self.sides, self._lock = len(storage), threading.Lock()
+        self.pending: Draw | DeviceRows | None = None
 
     @classmethod
     def zeros(cls, regions: Regions, settings: Settings) -> "Tables":
@@ -122,32 +143,54 @@ class Tables:
             raise SettingsError(f"The dictionary and -bucket come to more than {INT32_MAX:,} rows. Lower -bucket.")
         require_room(sum(regions), settings, host_memory_limit(), "this machine")
         storage = aligned_zeros(1 if settings.share_emb else 2, sum(regions), row_stride(settings.dim))
-        return cls(storage, settings.dim, regions)
+        return cls(storage, settings.dim, regions, usable_threads(settings.thread))
 
     def draw(self, settings: Settings) -> None:
-        """Set the initial weights, which depend on the seed and not on the thread count."""
-        drawn = self.rows_of_both[: len(self._storage) * self.rows, : self.dim]
+        """Set the initial weights. fastText's outputs start as 0."""
+        zeros = self.regions.span("labels") if settings.traits.outputs else slice(0, 0)
+        self.pending = Draw.of(settings, self.sides * self.rows, zeros)
 
-        def fill(part: slice) -> None:
-            generator = np.random.Generator(np.random.SFC64([settings.seed, part.start]))
-            if settings.traits.starts_uniform:
-                values, scale = generator.random(drawn[part].shape, ELEMENT), 2 / self.dim
-                values -= 0.5
-            else:
-                values, scale = generator.standard_normal(drawn[part].shape, ELEMENT), settings.init_rand_sd
-            with np.errstate(over="ignore"):
-                np.multiply(values, scale, out=drawn[part])
+    def settle(self) -> None:
+        """Bring pending values into the host's memory."""
+        with self._lock:
+            if pending := self.pending:
+                rows = self._memory.reshape(self.shape)
+                parts = chunks(len(rows), _CHUNK // rows.shape[1])
+                for_each(lambda part: pending.fill(part.start, rows[part]), parts, self._threads)
+                self.pending = None
 
-        for_each(fill, chunks(len(drawn), _CHUNK // self.dim), usable_threads(settings.thread))
-        if settings.traits.outputs:
-            self.region("labels")[:] = self.region("outputs")[:] = 0
+    @property
+    def _storage(self) -> np.ndarray:
+        if self.pending:
+            self.settle()
+        return self._memory
+
+    @property
+    def on_device(self) -> DeviceRows | None:
+        return None if isinstance(self.pending, Draw) else self.pending
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of `rows_of_both`."""
+        return self.sides * self._memory.shape[1], self._memory.shape[2]
+
+    def stretches(self, name: RegionName, threads: int) -> Iterator[np.ndarray]:
+        """A region's rows in contiguous parts. Threads prepare the next ones while the caller writes this one."""
+        first, device = self.regions.span(name).start, self.on_device
+
+        def stretch(part: slice) -> np.ndarray:
+            if device:
+                return device.values(slice(first + part.start, first + part.stop))
+            return np.ascontiguousarray(self.region(name)[part])
+
+        return ordered_map(stretch, chunks(getattr(self.regions, name), _CHUNK // self.dim), min(threads, 2))
 
     def extended(self, regions: Regions, settings: Settings) -> "Tables":
         """A copy laid out for training. The last rows, or a whole side, that these tables lack are random."""
         tables = Tables.zeros(regions, settings)
-        if tables.values.shape != self.values.shape:
+        if (tables.sides, sum(regions)) != (self.sides, sum(self.regions)):
             tables.draw(settings)
-        tables.values[: len(self._storage), : sum(self.regions)] = self.values
+        tables.values[: self.sides, : sum(self.regions)] = self.values
         return tables
 
     def region(self, name: RegionName) -> np.ndarray:
@@ -155,7 +198,7 @@ class Tables:
         return self.values[0, self.regions.span(name)]
 
     def of_side(self, side: Side) -> Rows:
-        return Rows.of(self._storage[side % len(self._storage)])
+        return Rows.of(self._storage[side % self.sides])
 
     def in_memory(self) -> "Tables":
         """A copy that needs no file."""
@@ -179,7 +222,7 @@ class Tables:
     @property
     def rhs_offset(self) -> int:
         """Where the right-hand rows start in `rows_of_both`."""
-        return self.rows if len(self._storage) > 1 or self.regions.outputs else 0
+        return self.rows if self.sides > 1 or self.regions.outputs else 0
 
     @property
     def lhs(self) -> np.ndarray:
@@ -190,8 +233,10 @@ class Tables:
         return self.rows_of_both[self.rhs_offset :, : self.dim]
 
     def are_finite(self, threads: int) -> bool:
+        if device := self.on_device:
+            return device.are_finite()
         rows = self.rows_of_both
-        parts = chunks(len(rows), 4 * _CHUNK // rows.shape[1])
+        parts = chunks(len(rows), _CHUNK // rows.shape[1])
         return all(ordered_map(lambda part: bool(np.isfinite(rows[part]).all()), parts, threads))
 
 
@@ -204,11 +249,15 @@ class TablesInPlace(Tables):
         self._parts: Mapping[str, np.ndarray] = dict(
             zip(regions._fields, (*self._rows.in_order(), outputs), strict=True)
         )
-        vars(self).update(dim=inputs.shape[1], regions=regions)
+        super().__init__(inputs[None, :0], inputs.shape[1], regions)
 
     @functools.cached_property
     def _storage(self) -> np.ndarray:
         return _joined(*self._parts.values())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(self.regions), self.dim
 
     def region(self, name: RegionName) -> np.ndarray:
         return self._parts[name]

@@ -56,7 +56,7 @@ def write(
 
 def least_size(model: ModelData) -> int:
     """Of the tables, their best copy and Adagrad's two sums for each row."""
-    return 4 * len(model.tables.rows_of_both) * (model.settings.dim * (1 + model.settings.keep_best) + 2)
+    return 4 * model.tables.shape[0] * (model.settings.dim * (1 + model.settings.keep_best) + 2)
 
 
 def _typed(kind: Any, values: dict[str, Any]) -> Any:

@@ -10,11 +10,10 @@ from embedgpu.config.fasttext import as_fasttext_uses, implied_settings
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Regions, TablesInPlace
+from embedgpu.core.tables import RegionName, Regions, Tables, TablesInPlace
 from embedgpu.formats import contents
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.system.threads import chunks
 
 MAGIC = struct.pack("<i", 793712314)
 _VERSION = 12
@@ -37,14 +36,12 @@ _SIZES = struct.Struct("<iiiqq")  # Symbols, words, labels, tokens, and the buck
 _MATRIX = struct.Struct("<?qq")  # Whether it is quantised, rows, columns.
 _NUMBERED = {"loss": (None, "hs", "ns", "softmax", "ova"), "objective": (None, "cbow", "skipgram", "supervised")}
 _USUAL_RATE_UPDATE = 100
-_FLOATS_PER_PART = 1 << 20
 
 
-def _matrix(*parts: np.ndarray) -> Iterator[Any]:
-    yield _MATRIX.pack(False, sum(map(len, parts)), parts[0].shape[1])
-    for rows in parts:
-        for part in chunks(len(rows), _FLOATS_PER_PART // rows.shape[1]):
-            yield np.ascontiguousarray(rows[part]).data.cast("B")
+def _matrix(tables: Tables, threads: int, *names: RegionName) -> Iterator[Any]:
+    yield _MATRIX.pack(False, sum(getattr(tables.regions, name) for name in names), tables.dim)
+    for name in names:
+        yield from (rows.data.cast("B") for rows in tables.stretches(name, threads))
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
@@ -53,8 +50,8 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
     yield MAGIC + _HEADER.pack(_VERSION, *integers, _USUAL_RATE_UPDATE, stored["t"])
     yield _SIZES.pack(len(dictionary), dictionary.word_count, dictionary.label_count, dictionary.token_count, -1)
     yield packed_entries(dictionary)
-    yield from _matrix(model.tables.region("words"), model.tables.region("buckets"))
-    yield from _matrix(model.output_rows()[1])
+    yield from _matrix(model.tables, threads, "words", "buckets")
+    yield from _matrix(model.tables, threads, "outputs" if model.settings.traits.learns_words else "labels")
 
 
 def _read_matrix(cursor: Cursor, needed: int, dim: int) -> np.ndarray:

@@ -141,9 +141,8 @@ def save(model: ModelData, targets: Targets) -> None:
     with phase("saving"):
         if not model.tables.are_finite(threads):
             raise ModelFileError("The model holds NaN or infinity, and was not saved.")
-        atomic.write_files(
-            {path: _WRITERS[_written_as(kind, model.settings)](model, threads) for path, kind in targets.items()}
-        )
+        writers = {path: _WRITERS[_written_as(kind, model.settings)] for path, kind in targets.items()}
+        atomic.write_large_files({path: write(model, threads) for path, write in writers.items()})
 
 
 class Opened(NamedTuple):

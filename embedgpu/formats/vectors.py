@@ -16,12 +16,12 @@ from embedgpu.core.symbols import Strings, SymbolTable, gather_strings, pack_str
 from embedgpu.core.tables import Regions, Tables, empty_storage
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
-from embedgpu.system.threads import chunks
+from embedgpu.system.threads import chunks, ordered_map
 from embedgpu.text.decoding import marked_encoding, utf8_chunks
 from embedgpu.text.diagnose import quote
 
 log = logging.getLogger("embedgpu")
-_COMPOSED_AT_ONCE = 1 << 16
+_COMPOSED_AT_ONCE = 1 << 23  # Numbers.
 _COMPARED_NUMBERS = 100
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
@@ -36,14 +36,13 @@ def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> St
 
 
 def _named_rows(model: ModelData, symbols: Strings, separator: bytes, threads: int) -> Iterator[Any]:
-    if not model.settings.maxn:
-        yield from rows.format_named_rows(model.tables.rows_of_both, model.settings.dim, symbols, separator, threads)
+    dim = model.settings.dim
+    if not (model.settings.maxn or model.tables.on_device):
+        yield from rows.format_named_rows(model.tables.rows_of_both, dim, symbols, separator, threads)
         return
-    for part in chunks(symbols.size, _COMPOSED_AT_ONCE):
-        which = np.arange(part.start, part.stop)
-        yield from rows.format_named_rows(
-            model.symbol_vectors(which), model.settings.dim, symbols.take(which), separator, threads
-        )
+    parts = [np.arange(part.start, part.stop) for part in chunks(symbols.size, _COMPOSED_AT_ONCE // dim)]
+    for which, vectors in zip(parts, ordered_map(model.symbol_vectors, parts, min(threads, 2)), strict=True):
+        yield from rows.format_named_rows(vectors, dim, symbols.take(which), separator, threads)
 
 
 def encode_tsv(model: ModelData, threads: int) -> Iterator[Any]:

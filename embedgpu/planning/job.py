@@ -13,7 +13,7 @@ from embedgpu.config.objectives import NEGATIVE_SAMPLING
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.shards import cut_into_shards
+from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile, sample_profile
@@ -39,7 +39,7 @@ ADAGRAD_EPSILON = 1e-6
 SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
 _CPU_FLOATS_PER_DRAW = 1600  # Finding an example's bags misses the cache, and takes as long as this many.
-_SAMPLE_BYTES = 1 << 25  # Of a large corpus, only so much is profiled.
+_SAMPLE_BYTES = 1 << 24  # Of a large corpus, only so much is profiled.
 _USUAL_THREADS = 4
 _THREAD_SCALING = 0.7  # n threads are n to this power times as fast as one.
 
@@ -211,10 +211,8 @@ def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None,
     for examples in filter(None, (corpus, validation)):
         if settings.has_word_examples and not Census.of([examples], settings).words:
             raise DataError("-trainWord needs words, and the usable lines hold only labels.")
-    sample = corpus
-    if settings.has_word_examples and corpus.nbytes > 2 * _SAMPLE_BYTES:  # Spare indexing all its words.
-        (shard,) = cut_into_shards(corpus, corpus.nbytes // _SAMPLE_BYTES, settings.seed, keep=1)
-        sample = shard.gather(np.empty(shard.nbytes, np.uint8), 1)
+    is_large = corpus.nbytes > 4 * _SAMPLE_BYTES  # A sample spares indexing its words, or fetching them from a GPU.
+    sample = sample_of(corpus, _SAMPLE_BYTES / corpus.nbytes, settings.seed) if is_large else corpus.on_host()
     profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
     census = Census.of([corpus], settings)
     return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon)

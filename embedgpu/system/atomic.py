@@ -1,12 +1,14 @@
 """Writing files so that a failure or a kill leaves the previous content whole."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shutil
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -112,7 +114,8 @@ class _Batch:
         self._paths: dict[Path, FilePath] = {}  # By temporary name.
 
     @contextlib.contextmanager
-    def open(self, path: FilePath) -> Iterator[IO[bytes]]:
+    def open(self, path: FilePath, is_urgent: bool = False) -> Iterator[IO[bytes]]:
+        """An urgent file waits for the disk only if it replaces another, which a power failure must not take away."""
         with _named_failure(path):
             if is_stream(path):
                 with _open_stream(path) as stream:
@@ -125,7 +128,8 @@ class _Batch:
                     shutil.copymode(target, partial)
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if target.exists() or not is_urgent:
+                    os.fsync(file.fileno())
 
     def __enter__(self) -> "_Batch":
         return self
@@ -169,3 +173,21 @@ def write_files(contents: Mapping[FilePath, Iterable[Any]], expendable: bool = F
         for path, parts in contents.items():
             with batch.open(path) as file:
                 file.writelines(parts)
+
+
+def write_large_files(contents: Mapping[FilePath, Iterable[Any]]) -> None:
+    """Like `write_files`, but all at once, each on a thread of its own."""
+    if any(map(is_stream, contents)):  # A thread that waits for a reader could not be stopped.
+        return write_files(contents)
+    is_abandoned = False
+
+    def write(path: FilePath) -> None:
+        with batch.open(path, is_urgent=True) as file:
+            file.writelines(itertools.takewhile(lambda _: not is_abandoned, contents[path]))
+
+    with _Batch() as batch, ThreadPoolExecutor() as pool:
+        try:
+            others = pool.map(write, list(contents)[1:])
+            list(itertools.chain(map(write, list(contents)[:1]), others))
+        finally:
+            is_abandoned = True

@@ -6,7 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from embedgpu.system import cgroups
@@ -74,8 +74,11 @@ def for_each(function: Callable[[A], object], items: Iterable[A], threads: int) 
     deque(ordered_map(function, items, threads), maxlen=0)
 
 
-def interruptibly(work: Callable[[], R]) -> R:
-    """Wait for a long native call in a way that Ctrl-C ends. The call runs on, but does not hold up the exit."""
+def interruptibly(work: Callable[[], R], report: Callable[[int], object]) -> R:
+    """Wait for a long native call in a way that Ctrl-C ends. The call runs on, but does not hold up the exit.
+
+    `report` hears how many seconds have passed, after each.
+    """
     outcome: Future[R] = Future()
 
     def run() -> None:
@@ -85,6 +88,9 @@ def interruptibly(work: Callable[[], R]) -> R:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    seconds = 0
+    while not wait([outcome], timeout=1).done:
+        report(seconds := seconds + 1)
     return outcome.result()
 
 

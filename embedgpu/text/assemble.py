@@ -45,6 +45,10 @@ class Grouping(NamedTuple):
         unhashes = settings.traits.ends_lines and settings.ngrams > 1
         return cls(kind, needs, settings.mode.words_are_input, *sizes, end_row=end_row, unhashes_labels=unhashes)
 
+    @property
+    def has_fields(self) -> bool:
+        return self.kind == LABEL_DOC
+
 
 class Subwords(NamedTuple):
     """The character n-grams of the token with id i in a stream are rows[starts[i]:stops[i]]. All may be empty."""

@@ -19,7 +19,7 @@ from embedgpu.text.reader import (
     require_symbols,
     scan_examples,
 )
-from embedgpu.text.source import Source
+from embedgpu.text.source import Source, is_plain
 
 
 class Input(abc.ABC):
@@ -29,6 +29,10 @@ class Input(abc.ABC):
     paths: tuple[str, ...] = ()  # The files that it reads.
     spelling = Spelling()  # What a dictionary that is made for it remembers.
     has_dictionary = False  # Each of its parts knows the symbols and counts of the whole.
+
+    def plain_files(self, settings: Settings) -> Source | None:
+        """Its files, if their bytes are its text and a token is just its bytes. A GPU can read those."""
+        return None
 
     @abc.abstractmethod
     def part(self, share: Share) -> "Input":
@@ -72,6 +76,11 @@ class TextInput(Input):
     @classmethod
     def at(cls, path: FilePath, settings: Settings) -> "TextInput":
         return cls(Source.examples(path, settings))
+
+    def plain_files(self, settings: Settings) -> Source | None:
+        source, has_plain_tokens = self._source, not (settings.use_weight or settings.normalize_text)
+        is_whole = source.paths and source.share.parts == 1 and settings.tokenizer == "space"
+        return source if has_plain_tokens and is_whole and all(map(is_plain, source.paths)) else None
 
     def part(self, share: Share) -> "TextInput":
         return TextInput(self._source.part(share))

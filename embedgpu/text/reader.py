@@ -59,11 +59,11 @@ def tokenize_source(
     ) if spelling.tokenizer else text, spelling
 
 
-def _count_verdicts(text: Tokenized, verdicts: np.ndarray) -> np.ndarray:
+def _count_verdicts(name: str, locate: Callable[[int], int], verdicts: np.ndarray) -> np.ndarray:
     counts = np.array([np.count_nonzero(verdicts == verdict) for verdict in range(VERDICTS)])
     if counts[OVERFLOW]:
-        line = text.locate(int(np.argmax(verdicts == OVERFLOW)) + 1)
-        raise DataError(f"'{text.name}', line {line}: a field's weight times a token's weight is not finite.")
+        line = locate(int(np.argmax(verdicts == OVERFLOW)) + 1)
+        raise DataError(f"'{name}', line {line}: a field's weight times a token's weight is not finite.")
     return counts
 
 
@@ -74,10 +74,17 @@ def _report(message: str, counts: np.ndarray) -> None:
         log.warning(message)
 
 
+def report_examples(
+    name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, settings: Settings
+) -> None:
+    """Warn of skipped lines, or refuse an input that has no others."""
+    counts = _count_verdicts(name, locate, verdicts)
+    _report(diagnose.describe_examples(name, head, locate, verdicts, counts, settings), counts)
+
+
 def _examples(text: Tokenized, plan: Plan, settings: Settings, allocate: Allocator = Corpus.empty) -> Corpus:
     corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread), allocate)
-    counts = _count_verdicts(text, verdicts)
-    _report(diagnose.describe_examples(text.name, text.head, text.locate, verdicts, counts, settings), counts)
+    report_examples(text.name, text.head, text.locate, verdicts, settings)
     return corpus
 
 
@@ -89,6 +96,16 @@ def require_symbols(dictionary: Dictionary, counts: np.ndarray, name: str) -> No
         )
 
 
+def plan_training_data(seen: Vocabulary, name: str, settings: Settings, spelling: Spelling) -> tuple[Dictionary, Plan]:
+    """A new dictionary, and what becomes of each symbol that was seen."""
+    is_label = seen.strings.start_with(os.fsencode(settings.label))
+    dictionary, kept = Dictionary.from_counts(seen.strings, seen.counts, is_label, settings, spelling)
+    require_symbols(dictionary, seen.counts, name)
+    rows = np.full(seen.size, -1, np.int32)
+    rows[kept] = np.arange(len(kept))
+    return dictionary, Plan.of(seen, rows, dictionary, settings)
+
+
 @phase("reading")
 def read_training_data(
     source: Source,
@@ -98,12 +115,7 @@ def read_training_data(
 ) -> tuple[Dictionary, Corpus]:
     """Build a new dictionary and the examples from one input."""
     text, spelling = tokenize_source(source, settings, new_spelling(settings), keep=keep)
-    is_label = text.seen.strings.start_with(os.fsencode(settings.label))
-    dictionary, kept = Dictionary.from_counts(text.seen.strings, text.seen.counts, is_label, settings, spelling)
-    require_symbols(dictionary, text.seen.counts, source.name)
-    rows = np.full(text.seen.size, -1, np.int32)
-    rows[kept] = np.arange(len(kept))
-    plan = Plan.of(text.seen, rows, dictionary, settings)
+    dictionary, plan = plan_training_data(text.seen, source.name, settings, spelling)
     text.seen = Vocabulary(pack_strings([]), np.empty(0, np.uint64), np.empty(0, np.int64))  # Free its memory.
     return dictionary, _examples(text, plan, settings, functools.partial(allocate, dictionary))
 
@@ -158,7 +170,7 @@ def examples_in_parts(
             corpus, verdicts = build_corpus(text, plan, threads)
         if not describe or totals.sum() == totals[USABLE] + totals[BLANK]:  # Samples come from the first bad part.
             describe = functools.partial(diagnose.describe_examples, source.name, text.head, locate, verdicts)
-        totals += _count_verdicts(text, verdicts)
+        totals += _count_verdicts(text.name, text.locate, verdicts)
         if is_last:
             _report(describe(totals, settings), totals)
             when_read(int(totals[USABLE]))

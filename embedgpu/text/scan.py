@@ -32,7 +32,8 @@ NOT_IN_NGRAMS = 1 << 32  # Stands in for the 32-bit hash of a label.
 NOT_FINITE, NEGATIVE_LINE_WEIGHT = 1, 2
 
 _SLAB_BYTES = 34 << 20
-_WEIGHT_MARKER = padded(b"__weight__")
+WEIGHT_MARKER = b"__weight__"
+_PADDED_MARKER = padded(WEIGHT_MARKER)
 _NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
 _NUL, _TAB, _LF, _VT, _FF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\v\f\r +-_0"
 _TAIL = bytes(2 * PADDING) + END_TOKEN + bytes(PADDING)  # Follows a block's text.
@@ -131,9 +132,9 @@ def _starts_with(text: np.ndarray, start: int, stop: int, prefix: np.ndarray, le
 
 @inlined
 def _has_weight_marker(text: np.ndarray, start: int, stop: int) -> bool:
-    length = len(_WEIGHT_MARKER) - PADDING
+    length = len(_PADDED_MARKER) - PADDING
     for position in range(start, stop - length + 1):
-        if text[position] == _UNDERSCORE and _starts_with(text, position, stop, _WEIGHT_MARKER, length):
+        if text[position] == _UNDERSCORE and _starts_with(text, position, stop, _PADDED_MARKER, length):
             return True
     return False
 

@@ -22,13 +22,15 @@ from embedgpu.text.scan import NOT_IN_NGRAMS, Splitting, Stream, hash_strings
 from embedgpu.text.tokens import Kept, Part, Tokenized, Vocabulary
 
 log = logging.getLogger("embedgpu")
-_MOST_LEARNED_WORDS = 1_000_000  # The most frequent.
+# Learning takes time in step with the characters, the candidates and the rounds. More of any cuts a text no better.
+_LEARNED_CHARACTERS, _CHARACTERS_PER_PIECE = 1_000_000, 50
+_FEWEST_CANDIDATES, _CANDIDATES_PER_PIECE, _MOST_CANDIDATES = 32_000, 8, 1_000_000
+_FEW_ROUNDS = {"shrinking_factor": 0.5, "num_sub_iterations": 1}
 _LONGEST_LEARNED_WORD = 4096
 _LARGEST_VOCAB_SIZE = 10**9
-# SentencePiece chooses among a million strings and the characters, but takes time in step with what it is asked for.
+# SentencePiece chooses among the candidates and the characters, but takes time in step with what it is asked for.
 _MOST_PIECES = 2_500_000
 _LEARNING_THREADS = 16  # Always: the count decides the order of sums, and so the pieces.
-_SLOW_CHARACTERS = 500_000  # Learning from more takes seconds.
 _WORDS_PER_BATCH = 1 << 17
 _NOT_A_LABEL = "\u2060".encode()  # Goes before a piece that happens to start like a label.
 
@@ -66,27 +68,35 @@ def check_vocab_size(settings: Settings) -> None:
         )
 
 
+def _frequent_words(strings: Strings, counts: np.ndarray, characters: int) -> list[str]:
+    """Lines of a word and its count, up to so many characters. Chance breaks ties, since a file may be sorted."""
+    shuffled = np.random.default_rng(0).permutation(len(counts))
+    lines = []
+    for place in shuffled[np.argsort(-counts[shuffled], kind="stable")][:characters].tolist():
+        if word := strings.at(place)[:_LONGEST_LEARNED_WORD].decode(errors="ignore"):
+            lines.append(f"{word}\t{counts[place]}")
+        if (characters := characters - len(word)) <= 0:
+            break
+    return lines
+
+
 @phase("learning the pieces")
 def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     """A unigram model of words with their counts."""
     import sentencepiece
 
-    chosen = np.argsort(-counts, kind="stable")[:_MOST_LEARNED_WORDS]
-    words = (word[:_LONGEST_LEARNED_WORD].decode(errors="ignore") for word in strings.take(chosen).as_list())
-    lines = [f"{word}\t{count}" for word, count in zip(words, counts[chosen].tolist(), strict=True) if word]
-    if not lines:
+    size = min(settings.vocab_size, _MOST_PIECES)
+    if not (lines := _frequent_words(strings, counts, max(_LEARNED_CHARACTERS, _CHARACTERS_PER_PIECE * size))):
         raise DataError("-tokenizer sentencepiece needs words to learn from, and the text has none.")
-    if sum(map(len, lines)) > _SLOW_CHARACTERS:
-        log.info(f"learning pieces from {len(lines):,} distinct words, which can take longer than training")
     model = io.BytesIO()
     train = functools.partial(
         sentencepiece.SentencePieceTrainer.Train,
         sentence_iterator=iter(lines), model_writer=model, input_format="tsv", hard_vocab_limit=False,
-        vocab_size=min(settings.vocab_size, _MOST_PIECES), bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS,
-        minloglevel=2,
+        vocab_size=size, bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS, minloglevel=2, **_FEW_ROUNDS,
+        seed_sentencepiece_size=min(_MOST_CANDIDATES, max(_FEWEST_CANDIDATES, _CANDIDATES_PER_PIECE * size)),
     )  # fmt: skip
     try:
-        interruptibly(train)
+        interruptibly(train, lambda seconds: log.info(f"learning pieces from {len(lines):,} words: {seconds} s so far"))
     except (RuntimeError, ValueError) as error:
         cause = str(error).rpartition("] ")[2].partition(" Increase")[0].strip(" .") or "the text has too few letters"
         raise DataError(f"SentencePiece cannot learn -vocabSize {settings.vocab_size} pieces: {cause}.") from error

@@ -18,7 +18,7 @@ from embedgpu.text import diagnose
 from embedgpu.text.scan import Findings, Scratch, Splitting, Stream, scan, translate
 from embedgpu.text.source import Block, joined
 
-_HEAD_SIZE = 1 << 20
+HEAD_SIZE = 1 << 20
 MOST_SYMBOLS_PER_THREAD = 1_500_000  # A thread then hands its vocabulary in and starts another, to bound memory.
 _JOINED = -1  # The numbering of every block whose vocabulary was handed in.
 
@@ -167,7 +167,7 @@ def tokenize(
         nonlocal head
         (number, block), local = numbered, vocabularies.mine()
         if number == 0:
-            head = joined(block)[:_HEAD_SIZE]
+            head = joined(block)[:HEAD_SIZE]
         known = len(local.table)
         stream, findings = scan(block, splitting, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))

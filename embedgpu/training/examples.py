@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import Any
 
 from embedgpu.backends.base import Backend
@@ -25,6 +26,7 @@ class Examples(contextlib.AbstractContextManager):
 
     def __exit__(self, *exception: Any) -> None:
         self._copies.clear()
+        del self.corpus  # A GPU may hold its tokens.
         for backend in self._backends.values():
             backend.release_memory()
 
@@ -39,10 +41,10 @@ class Examples(contextlib.AbstractContextManager):
     def trainer(self, job: Job, backend: Backend, tables: Tables) -> Trainer:
         engine = backend.engine(job, tables)
         try:
+            self._backends[backend.name] = backend
             if backend.name not in self._copies:
                 if job.nbytes > engine.corpus_room(job.corpus):
-                    return StreamingTrainer(job, engine)
-                self._backends[backend.name] = backend
+                    return StreamingTrainer(replace(job, corpus=job.corpus.on_host()), engine)
                 self._copies[backend.name] = engine.stage(job.negatives_from or job.corpus)
             return Trainer(job, engine, self._copies[backend.name])
         except BaseException:

@@ -101,7 +101,7 @@ class _Fitting:
     def _train_once(self, observer: Observer) -> None:
         settings, checkpoints = self._model.settings, self._checkpoints
         if self._group.is_distributed:
-            self.trainer = MergingTrainer(self.trainer, self._group, len(self._model.tables.rows_of_both))
+            self.trainer = MergingTrainer(self.trainer, self._group, self._model.tables.shape[0])
         tiles = self.trainer.tiles
         if position := checkpoints.position(self._layout, tiles) if checkpoints else Position(tiles=tiles):
             hooks = Hooks(
@@ -114,8 +114,7 @@ class _Fitting:
                 EpochLoop(self.trainer, position, self._model.history, observer, hooks, self._group).run()
             after = self._local.probe()
             warn_if_unlearned(settings, before, after, self._is_untrained)
-        with phase("fetching the tables"):
-            self.write_back()
+        self.write_back()
         if self._best:
             log.info(f"keeping the weights of epoch {self._best.epoch.index}, which had the lowest validation error")
             self._model.tables.rows_of_both[:, : settings.dim] = self._best.rows

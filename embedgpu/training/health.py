@@ -39,16 +39,16 @@ class Beginning:
     """The weights from which a run starts. Random ones can be drawn again, and others are copied if there is room."""
 
     def __init__(self, model: ModelData) -> None:
-        values, room = model.tables.values, host_memory_limit()
-        wants_copy = not model.is_untrained and (room is None or 2 * values.nbytes < room)
-        self._model, self._copy = model, values.copy() if wants_copy else None
+        room = host_memory_limit()
+        wants_copy = not model.is_untrained and (room is None or 2 * model.tables.values.nbytes < room)
+        self._model, self._copy = model, model.tables.values.copy() if wants_copy else None
         self.is_known = model.is_untrained or wants_copy
 
     def restore(self) -> None:
         model = self._model
-        model.tables.rows_of_both[:] = 0  # A NaN may have reached the padding.
         if self._copy is None:
             model.tables.draw(model.settings)
         else:
+            model.tables.rows_of_both[:] = 0  # A NaN may have reached the padding.
             model.tables.values[:] = self._copy
         model.history.clear()

@@ -18,11 +18,12 @@ from embedgpu.config.settings import Settings, make_settings
 from embedgpu.core.history import Coverage
 from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
-from embedgpu.errors import SettingsError
+from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.formats import files
 from embedgpu.formats.files import Targets
 from embedgpu.formats.prepared import Prepared, is_prepared
 from embedgpu.system.threads import available_cores
+from embedgpu.system.timing import phase
 from embedgpu.text.in_memory import as_input
 from embedgpu.text.inputs import Input
 from embedgpu.training.examples import Examples
@@ -50,6 +51,7 @@ class Run(contextlib.AbstractContextManager):
     model: ModelData  # These come from `read`.
     examples: Examples
     coverage: Coverage | None
+    keeps_model = True  # Otherwise it is only saved, and goes from a GPU straight to its files.
 
     def __init__(
         self, data: Given, keywords: Mapping[str, Any], observer: Observer, group: Group | None = None,
@@ -116,7 +118,14 @@ class Run(contextlib.AbstractContextManager):
 
     def fit(self, model: ModelData, review: Review | None = None) -> None:
         check_room_to_save(model, self.targets(""), self._group)
-        fit(model, self.examples, self._observer, functools.partial(self.save, model), review)
+        try:
+            fit(model, self.examples, self._observer, functools.partial(self.save, model), review)
+        except TrainingInterrupted:
+            model.tables.settle()
+            raise
+        if self.keeps_model:
+            with phase("fetching the tables"):
+                model.tables.settle()
 
     def save(self, model: ModelData, suffix: str = "") -> None:
         if self._group.leads and (targets := self.targets(suffix)):

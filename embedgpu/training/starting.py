@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embedgpu.backends.choice import read_on_gpu
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
@@ -27,7 +28,7 @@ class Start(NamedTuple):
 def from_scratch(data: Input, settings: Settings) -> Start:
     if settings.grow_dictionary:
         log.warning("-growDictionary has no effect without -initModel")
-    dictionary, corpus = data.read(settings)
+    dictionary, corpus = read_on_gpu(data.plain_files(settings), settings) or data.read(settings)
     return Start(ModelData.untrained(settings, dictionary), corpus)
 
 

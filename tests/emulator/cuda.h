@@ -65,6 +65,8 @@ template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T atomicExch(T* address, std::type_identity_t<T> value) { return std::exchange(*address, value); }
 template <class T> T atomicAdd(T* address, std::type_identity_t<T> value) { return atomicExch(address, *address + value); }
+template <class T> T atomicMax(T* address, T value) { return atomicExch(address, std::max(*address, value)); }
+template <class T> T atomicCAS(T* address, T old, T value) { return atomicExch(address, *address == old ? value : *address); }
 
 inline void atomicAdd(float4* address, float4 value) {
     *address = {address->x + value.x, address->y + value.y, address->z + value.z, address->w + value.w};

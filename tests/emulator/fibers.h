@@ -11,10 +11,10 @@
 #include <utility>
 #include <vector>
 
-struct Extent {
+struct Grid {
     unsigned x, y;
 };
-static Extent threadIdx, blockIdx, blockDim, gridDim;
+static Grid threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -103,7 +103,7 @@ void call(void (*function)(Parameters...), void** arguments, std::index_sequence
 
 // `arguments` holds the address of each argument, as for cuLaunchKernel.
 template <class... Parameters>
-bool launch(void (*function)(Parameters...), Extent grid, unsigned threads, void** arguments) {
+bool launch(void (*function)(Parameters...), Grid grid, unsigned threads, void** arguments) {
     kernel = [=] { call(function, arguments, std::index_sequence_for<Parameters...>()); };
     gridDim = grid;
     blockDim = {threads, 1};

@@ -115,7 +115,7 @@ class CpuEngine:
         return np.empty(size, np.uint8)
 
     def stage(self, arrays: Staged) -> Staged:
-        return arrays
+        return arrays.on_host() if isinstance(arrays, Corpus) else arrays
 
     def write_back(self) -> None:
         if not self.in_waves:  # Rows are capped as they are written. This catches those that lost a race.

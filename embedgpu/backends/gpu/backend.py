@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Tree, Vectors
-from embedgpu.backends.gpu.device import THREADS, WARP, blocks_for, open_gpu
+from embedgpu.backends.gpu.device import open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
+from embedgpu.backends.gpu.rows import pool
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
@@ -20,7 +20,6 @@ from embedgpu.planning.job import Job
 from embedgpu.system.memory import require_memory
 
 _SUMMED_WORDS = 1 << 15  # The most frequent, whose character n-grams are summed in advance.
-_CHECKED_FROM = 1 << 27  # Bytes. Asking how much memory is free takes longer than a small batch.
 
 
 class GpuBackend:
@@ -48,38 +47,25 @@ class GpuBackend:
             yield
             self.gpu.finish()
 
-    def _require(self, size: int, what: str) -> None:
-        require_memory(size, self.gpu.free_memory(), what, self.name, "Use -device cpu.")
-
     def place(self, rows: Rows) -> DeviceTable:
         with self._for_every_lane():
-            self._require(rows.table.nbytes + rows.apart.nbytes, "The model's table")
+            size = rows.table.nbytes + rows.apart.nbytes
+            require_memory(size, self.gpu.free_memory(), "The model's table", self.name, "Use -device cpu.")
             table, filled = self.gpu.empty((len(rows.table) + len(rows.apart), rows.table.shape[1]), np.float32), 0
             for part in filter(len, rows.in_order()):
                 table[filled : filled + len(part)].set(part)
                 filled += len(part)
             return DeviceTable(table)
 
-    def _pool(self, table: Any, bags: Bags, dim: int, cosine: bool, length_power: float, width: int) -> Any:
-        gpu = self.gpu
-        if (size := 4 * bags.size * width) > _CHECKED_FROM:
-            self._require(size, f"Embedding {bags.size:,} bags")
-        out = gpu.zeros((bags.size, width), np.float32)
-        gpu.kernel("rank.cu", "project").launch(
-            blocks_for(bags.size * WARP), THREADS, table, table.shape[1], gpu.upload_fields(bags.trimmed()), dim,
-            cosine, length_power, out, width,
-        )  # fmt: skip
-        return out
-
     def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
         dim, width = settings.dim, row_stride(settings.dim) if padded else settings.dim
         with self.gpu.active():
-            return Vectors(self._pool(table.rows, bags, dim, settings.cosine, settings.p, width), dim)
+            return Vectors(pool(self.gpu, table.rows, bags, dim, settings.cosine, settings.p, width), dim)
 
     def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> GpuReader:
         words = model.symbol_bags(np.arange(min(_SUMMED_WORDS, reading.word_count) if reading.maxn else 0))
         with self._for_every_lane():
-            summed = self._pool(table.rows, words, model.settings.dim, False, 0, table.rows.shape[1])
+            summed = pool(self.gpu, table.rows, words, model.settings.dim, False, 0, table.rows.shape[1])
             sizes = self.gpu.upload((words.spans[:, 1] - words.spans[:, 0]).astype(np.int32))
             return GpuReader(self.gpu, SummedRows(table.rows, summed, sizes, words.size), reading, model.settings.dim)
 

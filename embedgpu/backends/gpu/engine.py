@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.backends.base import Replica, Staged
+from embedgpu.backends.gpu.corpus import TokensOnGpu
 from embedgpu.backends.gpu.device import WARP, Gpu
 from embedgpu.backends.gpu.replica import GpuReplica
+from embedgpu.backends.gpu.rows import GpuRows, on_gpu
 from embedgpu.backends.gpu.shape import Shape, choose_shape, packed_columns
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables, require_room
@@ -58,8 +60,7 @@ def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndar
     crowding, stands_for = job.crowding(stale, tile_size), stale * job.profile.frequency / MOST_WRITES_IN_FLIGHT
     if not job.settings.traits.measures_steps:  # A write that stands for several is still no longer than a whole step.
         stands_for = np.minimum(stands_for, crowding)
-    states = np.empty((len(tables.rows_of_both), 4), np.float32)
-    states[:] = 0, 1, 0, 0
+    states = np.zeros((tables.shape[0], 4), np.float32)
     if job.squares is not None:
         states[:, 2:] = job.squares
     states[job.profile.rows, :2] = np.stack([crowding * (crowding > 1), np.maximum(1, stands_for)], axis=1)
@@ -137,17 +138,17 @@ class GpuEngine:
 
     def _upload_weights(self, job: Job) -> Weights:
         gpu, tables, profile = self._gpu, self._tables, job.profile
-        rows = len(tables.rows_of_both)
+        rows, width = tables.shape
         hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)]
         hot = hot[: max(_FEWEST_HOT_ROWS, self.most_tiles * self.tile_size)]
         is_swept = self._capped_rows > 0 and not self.shape.deterministic  # A wave caps rows as it commits them.
         summed = rows if self.shape.deterministic else 0  # The rows that need integer sums.
         sums_per_row = -(-tables.dim // 4) * 4 + 4  # As SUMS_PER_ROW in `table.cuh`.
-        size = 8 * summed * (sums_per_row + 1) + tables.rows_of_both.nbytes
+        size = 8 * summed * (sums_per_row + 1) + 4 * rows * width
         remedy = "Lower -dim, or use -device cpu."
         require_memory(size, gpu.free_memory(), "A deterministic run on this table", f"GPU {gpu.index}", remedy)
         return Weights(
-            table=gpu.upload(tables.rows_of_both),
+            table=on_gpu(gpu, tables),
             row_states=gpu.upload(_row_states(job, (self.most_tiles - 1) * self.tile_size, self.tile_size, tables)),
             sweep_order=gpu.upload(_sweep_order(hot, tables.rows) if is_swept else np.empty(0, np.int32)),
             sums=gpu.zeros((summed, sums_per_row), np.uint64),
@@ -161,7 +162,8 @@ class GpuEngine:
 
     def corpus_room(self, corpus: Corpus) -> int:
         with self._gpu.active():
-            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory())
+            is_there = isinstance(corpus.tokens, TokensOnGpu)
+            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory()) + is_there * corpus.tokens.nbytes
 
     def epoch_seconds(self, job: Job) -> float:
         work = job.census.examples * job.floats_per_example(self.tile_size)
@@ -175,6 +177,8 @@ class GpuEngine:
             return self._gpu.pinned_bytes(size)
 
     def stage(self, arrays: Staged) -> Staged:
+        if isinstance(arrays, Corpus) and isinstance(arrays.tokens, TokensOnGpu):
+            arrays = arrays._replace(tokens=arrays.tokens.array)
         with self._gpu.active(), self._copies:
             staged = self._gpu.upload_fields(arrays)
             self._copies.synchronize()
@@ -184,7 +188,8 @@ class GpuEngine:
         with self._gpu.active():
             if not self.shape.deterministic:  # A wave caps every row that it writes.
                 self._cap_all_rows()
-            self._weights.table.get(out=self._tables.rows_of_both)
+            self._gpu.finish()
+        self._tables.pending = GpuRows(self._gpu, self._weights.table, self._tables.dim)
 
     def squares(self) -> np.ndarray:
         with self._gpu.active():

@@ -15,7 +15,8 @@ _LARGEST_BATCH = 256
 _SMALL_TILE = 16
 _SHORTEST_PORTION = 8  # Features, in a left side of average length.
 _FEWEST_DENSE_OUTPUTS = 32
-_MOST_STAGED_PACKS = 2
+_MOST_STAGED_PACKS = 4
+_DENSE_THREADS = 256  # Each may then have 255 registers.
 
 
 class Card(Protocol):
@@ -111,18 +112,17 @@ def _preferred_tile(job: Job, share: float, beyond_l2: bool) -> int:
     tile = job.tile_size(min(preferred, _SMALL_TILE) if beyond_l2 and job.negatives <= 2 * _SMALL_TILE else preferred)
     if settings.training_loss.scores_every_output and job.profile.lhs_size >= 4 * _SHORTEST_PORTION:
         # No draw is shared, so long texts can have a block each, and none waits for a longer one.
-        return min(tile, _power_of_two_from(max(share / 8, job.negatives / job.profile.lhs_size)))
+        return min(tile, _power_of_two_from(max(share / 4, job.negatives / job.profile.lhs_size)))
     return tile
 
 
 def _fitted(job: Job, preferred: int, room: int) -> tuple[int, bool]:
     """The largest tile that fits in shared memory, and whether its vectors must be brief for that."""
-    sizes = [min(preferred, job.tile_size(size)) for size in (_SMALL_TILE, SMALLEST_TILE)]
-    choices = [(preferred, False), (sizes[0], False), (preferred, True), (sizes[0], True), (sizes[1], True)]
-    for tile, brief in choices[: 2 if job.serial else None]:
+    sizes = [min(preferred, job.tile_size(size)) for size in (LARGEST_TILE, _SMALL_TILE, SMALLEST_TILE)]
+    for tile, brief in [(preferred, False), *((size, True) for size in sizes if not job.serial)]:
         if tile_bytes(job.settings, tile, job.negatives, brief) <= room:
             return tile, brief
-    return sizes[0], False
+    return sizes[1], False
 
 
 def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,11 +156,12 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
 
 
 def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
-    """One block for each multiprocessor, with as many warps as leave each the registers for its sums."""
+    """One block for each multiprocessor."""
     settings, chunks, columns = job.settings, _chunks(job.settings), packed_columns(job.settings)
     tile = tuning.get("tile") or min(LARGEST_TILE, -(-job.safe_width // card.multiprocessors))
-    threads = tuning.get("threads") or (512 if chunks <= 16 else 384 if chunks <= 32 else 256)
-    lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4)))
+    threads = tuning.get("threads") or _DENSE_THREADS
+    spare = min(_power_of_two_from(chunks), _power_of_two_from(threads / tile / 2))
+    lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4), spare))
     portions = tuning.get("portions") or _portions(job, threads // lanes, tile)
     size, pack_bytes = tile_bytes(settings, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
     left = room - size * (size <= room)
@@ -180,7 +181,7 @@ def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
 def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     """`tuning` overrides a choice, for experiments."""
     settings, room = job.settings, card.shared_per_block - _STATIC_SHARED_BYTES
-    dense = tuning.get("dense", job.is_dense(_FEWEST_DENSE_OUTPUTS))
+    dense = tuning.get("dense", job.is_dense(max(_FEWEST_DENSE_OUTPUTS, job.profile.lhs_size / 3)))
     layout = (_dense if dense else _tiled)(job, card, room, tuning)
     shape = Shape(
         **layout,

@@ -1,0 +1,170 @@
+"""Reading a training text on a GPU. The host only moves the bytes there, and makes the dictionary."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.backends.gpu.device import THREADS, Gpu, blocks_for
+from embedgpu.backends.gpu.reading import SEGMENT_BYTES
+from embedgpu.config.settings import Settings
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.dictionary import Dictionary, Spelling
+from embedgpu.core.lists import offsets_of
+from embedgpu.core.symbols import END_TOKEN, PADDING, Strings, padded
+from embedgpu.core.tables import Regions, training_bytes
+from embedgpu.system.threads import chunks, for_each, usable_threads
+from embedgpu.text.assemble import Grouping
+from embedgpu.text.build import Plan
+from embedgpu.text.reader import plan_training_data, report_examples
+from embedgpu.text.scan import WEIGHT_MARKER
+from embedgpu.text.source import Block, Source, copy_block, joined
+from embedgpu.text.tokens import HEAD_SIZE, Vocabulary
+
+SYMBOLS, UNSUITED = range(2)  # The places in `Text.notes`.
+_PAGE_BYTES = 7 << 20  # With the rest of its last line, it fits a buffer of 8 MiB.
+_UPLOADING_THREADS = 6
+_SEGMENTS_PER_LAUNCH = 1 << 18  # A launch must be too short for a desktop's watchdog.
+_BYTES_PER_FIRST_SLOT, _FEWEST_SLOTS, _SLOT_GROWTH = 256, 1 << 16, 8
+_SLOT_WORDS = 4
+
+
+class Unsuited(Exception):
+    """The host must read this text."""
+
+
+# These three are the structs of `corpus.cu`.
+class _Text(NamedTuple):
+    bytes: Any
+    size: int
+    ends_lines: bool
+    slots: Any
+    mask: int
+    listed: Any
+    notes: Any
+
+
+class _Plan(NamedTuple):
+    rows: Any
+    subword_starts: Any
+    subwords: Any
+    prefix: Any
+    prefix_size: int
+    grouping: Grouping
+
+
+class _Arrays(NamedTuple):
+    tokens: Any
+    bag_starts: Any
+    line_starts: Any
+    verdicts: Any
+
+
+class TokensOnGpu:
+    """Stands for a corpus's tokens. The host gets those that it asks for, by a slice."""
+
+    def __init__(self, gpu: Gpu, array: Any) -> None:
+        self.gpu, self.array, self.nbytes = gpu, array, array.nbytes
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        with self.gpu.active():
+            return self.array[part].get()
+
+
+def corpus_constants(ends_lines: bool) -> dict[str, int]:
+    return {"separators": sum(1 << byte for byte in b"\0\t\n\r " + b"\v\f" * ends_lines)}
+
+
+def _upload(gpu: Gpu, blocks: list[Block], threads: int) -> Any:
+    """The text, and then fastText's word for the end of a line."""
+    blocks = [*blocks, [END_TOKEN + bytes(PADDING)]]
+    starts = offsets_of(np.array([sum(map(len, block)) for block in blocks])).tolist()
+    text = gpu.empty(starts[-1], np.uint8)
+
+    def send(number: int) -> None:
+        copy_block(blocks[number], (page := gpu.buffers.take(starts[number + 1] - starts[number])).data)
+        with gpu.own_stream():
+            text[starts[number] : starts[number + 1]].set(page)
+            gpu.finish()
+
+    for_each(send, range(len(blocks)), min(threads, _UPLOADING_THREADS))
+    return text
+
+
+class _Reader:
+    def __init__(self, gpu: Gpu, text: Any, settings: Settings) -> None:
+        self._gpu, self._constants = gpu, corpus_constants(settings.traits.ends_lines)
+        size = len(text) - len(END_TOKEN) - PADDING
+        self._segments, self._symbols = blocks_for(size, SEGMENT_BYTES), 0
+        slots = max(_FEWEST_SLOTS, 1 << (size // _BYTES_PER_FIRST_SLOT).bit_length())
+        while True:
+            table = gpu.zeros((slots, _SLOT_WORDS), np.uint64), slots - 1, gpu.empty(slots // 2, np.int64)
+            self._text = _Text(text, size, settings.traits.ends_lines, *table, gpu.zeros(2, np.uint64))
+            self._on_segments("count_symbols")
+            if self._symbols < slots // 2:
+                return
+            slots *= _SLOT_GROWTH
+
+    def _launch(self, name: str, threads: int, *arguments: Any) -> None:
+        self._gpu.kernel("corpus.cu", name, self._constants).launch(
+            blocks_for(threads), THREADS, self._text, *arguments
+        )
+
+    def _on_segments(self, name: str, *arguments: Any) -> None:
+        for part in chunks(self._segments, _SEGMENTS_PER_LAUNCH):
+            self._launch(name, part.stop - part.start, part.start, *arguments)
+        self._symbols, is_unsuited = self._text.notes.get().tolist()
+        if is_unsuited:
+            raise Unsuited("it has a very long line, or spells out the word for a line's end")
+
+    def vocabulary(self) -> Vocabulary:
+        """In the order of first occurrence."""
+        gpu, count = self._gpu, self._symbols
+        self._launch("describe_symbols", count, count, described := gpu.empty((3, count), np.int64))
+        places, sizes, counts = described.get()
+        order = np.argsort(places)
+        starts = offsets_of(sizes[order])
+        spelled = gpu.zeros(int(starts[-1]) + PADDING, np.uint8)
+        self._launch("number_symbols", count, count, gpu.upload(order), gpu.upload(starts), spelled)
+        strings = Strings(spelled.get(), starts)
+        return Vocabulary(strings, strings.keyed().keys, counts[order])
+
+    def corpus(self, plan: Plan, prefix: bytes) -> _Arrays:
+        gpu, (starts, subwords) = self._gpu, plan.subwords
+        arrays = plan.rows, starts if len(subwords) else starts[:0], subwords, padded(prefix)
+        staged = gpu.upload_fields(_Plan(*arrays, len(prefix), plan.grouping))
+        extents = gpu.zeros((self._segments + 1, len(_Arrays._fields)), np.int64)
+        self._on_segments("assemble", staged, extents, True, self._arrays(0, 0, 0, 0))
+        extents.set(summed := extents.get().cumsum(axis=0))
+        self._on_segments("assemble", staged, extents, False, out := self._arrays(*summed[-1].tolist()))
+        return out
+
+    def _arrays(self, tokens: int, bags: int, lines: int, verdicts: int) -> _Arrays:
+        gpu = self._gpu
+        offsets = gpu.zeros(bags + 1, np.int64), gpu.zeros(lines + 1, np.int64)
+        return _Arrays(gpu.empty(tokens, np.int32), *offsets, gpu.empty(verdicts, np.uint8))
+
+
+def read_training_data(gpu: Gpu, source: Source, settings: Settings) -> tuple[Dictionary, Corpus]:
+    """What the function of this name in `text/reader.py` gives, for plain files and plain tokens."""
+    blocks = list(source.blocks_of(_PAGE_BYTES))
+    with gpu.active():
+        reader = _Reader(gpu, _upload(gpu, blocks, usable_threads(settings.thread)), settings)
+        seen = reader.vocabulary()
+        if not settings.traits.ends_lines and WEIGHT_MARKER in seen.strings.data.tobytes():
+            raise Unsuited("it has weights")
+        dictionary, plan = plan_training_data(seen, source.name, settings, Spelling())
+        out = reader.corpus(plan, os.fsencode(settings.label))
+        del reader
+        gpu.release_memory()
+        report_examples(source.name, joined(blocks[0])[:HEAD_SIZE], source.line_number, out.verdicts.get(), settings)
+        # A corpus that leaves training too little room is streamed from the host.
+        stays = (
+            gpu.free_memory() > 4 * training_bytes(sum(Regions.of(dictionary, settings)), settings) + out.tokens.nbytes
+        )
+        tokens: Any = TokensOnGpu(gpu, out.tokens) if stays else out.tokens.get()
+        unweighted = np.empty(0, np.float32)
+        return dictionary, Corpus(tokens, unweighted, out.bag_starts.get(), out.line_starts.get(), unweighted)
