@@ -1,11 +1,15 @@
 """The dense step matches the reference on each backend, and trains as the other features expect."""
 
+import tracemalloc
+from pathlib import Path
+
 import numpy as np
 import pytest
 import reference
 from draws import fasttext_tile_of, tile_of
 from helpers import read, topic_lines
 
+import embedgpu
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import choose_shape
@@ -141,3 +145,48 @@ def test_kernel_paths_that_other_cards_take(change):
         return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
 
     assert_matches_reference(make_engine, labelled(200, 300), TRAIN | {"dim": 33, "epoch": 1})
+
+
+def test_every_label_as_a_negative_learns_more_than_a_few_do(device):
+    Path("train.txt").write_text(topic_lines(600, 0, labels=8))
+    sampled, full = (
+        embedgpu.train("train.txt", device=device, dim=16, **keywords).evaluate("train.txt", k=1).precision_at_k
+        for keywords in ({"loss": "softmax", "neg_search_limit": 1}, {"loss": "fullSoftmax"})
+    )
+    assert full > max(0.85, sampled)
+
+
+def test_rows_stay_capped_and_the_settings_are_stored(device):
+    keywords = {"loss": "fullSoftmax", "temperature": 0.2, "norm": 0.5, "lr": 0.5, "train_mode": 1, "dim": 8}
+    embedgpu.train(topic_lines(300, 0, labels=3).splitlines(), model="m", device=device, **keywords)
+    model = embedgpu.load("m")
+    assert np.linalg.norm(model.lhs_table, axis=1).max() == pytest.approx(0.5, abs=1e-4)
+    assert keywords.items() <= model.settings.items()
+
+
+@pytest.mark.parametrize("flags", ["-trainMode 2", "-trainMode 5", "-trainWord 1", "-fileFormat labelDoc"])
+def test_answers_that_are_not_one_label_are_refused_before_reading(cli, topics, flags):
+    result = cli(f"train -trainFile train.txt -model m -loss fullSoftmax {flags}", expect=1)
+    assert "needs each answer to be one label" in result.err and b"Read " not in result.out
+
+
+@pytest.mark.parametrize(
+    "flags", ["-temperature 0.5", "-negSearchLimit 9 -loss fullSoftmax", "-dropoutRHS 0.5 -loss fullSoftmax"]
+)
+def test_a_flag_that_the_loss_does_not_use_is_named(cli, topics, flags):
+    assert f"{flags.split()[0]} has no effect" in cli(f"train -trainFile train.txt -model m {flags}").err
+
+
+def test_an_overflow_is_reported(device):
+    with pytest.raises(embedgpu.DivergenceError):
+        embedgpu.supervised(labelled(500, 100).splitlines(), lr=1e30, device=device)
+
+
+def test_scores_take_bounded_memory_with_a_million_labels(backend):
+    """A smaller wave makes up for more labels on the CPU, and the GPU keeps no scores."""
+    model, corpus = read("".join(f"w{i % 9} __label__{i}\n" for i in range(10**6)), **TRAIN | {"dim": 4})
+    tracemalloc.start()
+    backend.engine(plan_job(model, corpus), model.tables).close()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 500e6

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -122,15 +123,39 @@ def test_a_model_that_cannot_take_its_place_is_kept_and_named(cli, model, monkey
         np.testing.assert_array_equal(table(new), table("expected"))
 
 
-def test_a_failure_in_a_later_file_replaces_none():
+@pytest.mark.parametrize("write", [atomic.write_files, atomic.write_large_files])
+def test_a_failure_in_a_later_file_replaces_none(write):
     def failing():
         yield b"half"
         raise OSError(28, "No space left on device")
 
     Path("a").write_text("previous")
     with pytest.raises(embedgpu.OutputError, match="Cannot write 'b': No space"):
-        atomic.write_files({"a": [b"new"], "b": failing()})
+        write({"a": [b"new"], "b": failing()})
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"a": "previous"}
+
+
+@pytest.mark.parametrize("failing", ["a", "b"])
+def test_large_files_are_written_at_once_and_given_up_together(failing):
+    both_started = threading.Barrier(2, timeout=60)
+
+    def parts(name):
+        both_started.wait()
+        while name != failing:
+            yield b""
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        atomic.write_large_files({name: parts(name) for name in "ab"})
+    assert not list(Path().iterdir())
+
+
+def test_a_model_reaches_the_disk_before_it_replaces_another(monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_size))
+    Path("a").write_text("previous")
+    atomic.write_large_files({"a": [b"new"], "b": [b"first of its name"]})
+    assert synced == [3]
 
 
 def test_a_gpu_that_fails_halfway_leaves_no_example_twice_in_a_stream(cli, model, monkeypatch):

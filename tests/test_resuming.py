@@ -24,6 +24,8 @@ TRAIN = "train -trainFile train.txt -model m.bin -dim 20 -lr 0.05"
 RUNS = {
     "hinge": f"{TRAIN} -epoch 6 -validationFile test.txt -keepBest 1",
     "softmax": f"{TRAIN} -epoch 6 -loss softmax -similarity dot -adagrad 0 -shareEmb 0 -dropoutLHS 0.2 -trainWord 1",
+    "every label": f"{TRAIN} -epoch 6 -loss fullSoftmax -validationFile test.txt",
+    "every word": "cbow -input train.txt -output m -dim 20 -epoch 12 -maxn 0 -t 0.01 -loss softmax",
     "pieces": f"{TRAIN} -epoch 6 -tokenizer sentencepiece -vocabSize 60",
     "supervised": "supervised -input train.txt -output m -dim 20 -lr 0.5 -epoch 60 -loss ova -wordNgrams 2 -bucket 999",
     "skipgram": "skipgram -input train.txt -output m -dim 20 -epoch 12 -bucket 999 -t 0.01",

@@ -6,6 +6,7 @@ import pickle
 import random
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -164,6 +165,24 @@ def test_ctrl_c_does_not_wait_for_the_pieces_to_be_learned(monkeypatch):
         embedgpu.train(["some words", "other words"], labels=["a", "b"], tokenizer="sentencepiece")
     assert not finished.is_set()
     released.set()
+
+
+def test_pieces_are_learned_from_a_bounded_fair_sample_and_progress_shows(monkeypatch, caplog):
+    train, given = sentencepiece.SentencePieceTrainer.Train, []
+
+    def slowly(sentence_iterator, **options):
+        given.extend(line.split("\t")[0] for line in sentence_iterator)
+        time.sleep(1.2)
+        train(sentence_iterator=(f"{word}\t1" for word in given), **options)
+
+    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "Train", slowly)
+    monkeypatch.setattr("embedgpu.text.sentencepiece._LEARNED_CHARACTERS", 2000)
+    texts = [f"{half}{number:04} often" for half in "ab" for number in range(2000)]
+    with caplog.at_level("INFO", "embedgpu"):
+        embedgpu.train(texts, labels=[text[0] for text in texts], tokenizer="sentencepiece", vocab_size=30, epoch=0)
+    assert len(given) == 400 and given[0] == "often"
+    assert 150 < sum(word.startswith("a") for word in given) < 250
+    assert "learning pieces from 400 words: 1 s so far" in caplog.messages
 
 
 def test_a_model_of_format_version_1_opens():

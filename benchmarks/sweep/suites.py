@@ -20,7 +20,7 @@ TOLERANCE = 0.02
 Trainer = Callable[[Setting, int, Path, Path, Row], Path]
 
 
-def _train_here(setting: Setting, seed: int, text: Path, folder: Path, keywords: Row) -> Path:
+def train_here(setting: Setting, seed: int, text: Path, folder: Path, keywords: Row) -> Path:
     logging.getLogger("embedgpu").setLevel(logging.ERROR)
     model = folder / "model.safetensors"
     with suppress(embedgpu.DivergenceError):
@@ -35,14 +35,14 @@ def _train_on_ranks(setting: Setting, seed: int, text: Path, folder: Path, keywo
     return folder / "model.bin"
 
 
-def _score(data: Path, train: Trainer, setting: Setting, seed: int, keywords: Row) -> float:
+def score_once(data: Path, train: Trainer, setting: Setting, seed: int, keywords: Row) -> float:
     with TemporaryDirectory() as folder:
         model = train(setting, seed, data / setting.data / "train.txt", Path(folder), keywords)
         return round(setting.score(data, model), 4)
 
 
 def sweep_with(
-    bench: Bench, settings: Sequence[Setting], train: Trainer = _train_here, seeds: Sequence[int] = SEEDS, **way: Any
+    bench: Bench, settings: Sequence[Setting], train: Trainer = train_here, seeds: Sequence[int] = SEEDS, **way: Any
 ) -> Iterator[Row]:
     """A row for each setting, and one for them all.
 
@@ -50,7 +50,7 @@ def sweep_with(
     """
     derive(bench.data)
     calls = [(bench.data, train, setting, seed, way) for setting in settings for seed in seeds]
-    scores, gaps = in_processes(_score, calls, max(1, bench.threads // way.get("thread", bench.threads))), []
+    scores, gaps = in_processes(score_once, calls, max(1, bench.threads // way.get("thread", bench.threads))), []
     for setting in settings:
         own = list(islice(scores, len(seeds)))
         gaps.append(gap := round(mean(own) - setting.peer, 4))

@@ -8,7 +8,7 @@ import shutil
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import IO, Any
 
@@ -187,7 +187,7 @@ def write_large_files(contents: Mapping[FilePath, Iterable[Any]]) -> None:
 
     with _Batch() as batch, ThreadPoolExecutor() as pool:
         try:
-            others = pool.map(write, list(contents)[1:])
-            list(itertools.chain(map(write, list(contents)[:1]), others))
+            for writer in as_completed([pool.submit(write, path) for path in contents]):
+                writer.result()
         finally:
             is_abandoned = True
