@@ -167,25 +167,24 @@ __device__ inline void add_pack(Sums& sums, const Queries& queries, const Pack& 
     }
 }
 
-// Calls visit(pack, its number) for packs [first, stop). With STAGED_PACKS, the block copies so many to one half of
-// `stages`, which is shared memory, while it reads those in the other half.
+// Calls visit(pack, its number) for packs [first, stop). The block copies them to `stages`, which is shared memory,
+// STAGED_PACKS at a time. With two STAGES it fills one while it reads the other, and with none it reads global memory.
 template <class Visit>
 __device__ inline void for_each_pack(const Pack* packs, int first, int stop, Pack* stages, Visit visit) {
-    constexpr int BATCH = STAGED_PACKS ? STAGED_PACKS : 1;
-    const auto stage = [&](int start, int half) {
-        const int size = STAGED_PACKS ? min(BATCH, stop - start) * (PACK_BYTES / 16) : 0;
-        for (int i = threadIdx.x; i < size; i += THREADS)
-            start_copy(reinterpret_cast<uint4*>(stages + half * BATCH) + i,
-                       reinterpret_cast<const uint4*>(packs + start) + i);
+    const auto fill = [&](int stage, int start) {
+        uint4* target = reinterpret_cast<uint4*>(stages + stage * STAGED_PACKS);
+        for (int i = threadIdx.x; i < min(STAGED_PACKS, stop - start) * (PACK_BYTES / 16); i += THREADS)
+            start_copy(target + i, reinterpret_cast<const uint4*>(packs + start) + i);
     };
-    stage(first, 0);
-    for (int start = first, half = 0; start < stop; start += BATCH, half ^= 1) {
+    if (STAGES == 2) fill(0, first);
+    for (int start = first, stage = 0; start < stop; start += STAGED_PACKS, stage ^= STAGES == 2) {
+        if (STAGES == 1) __syncthreads(), fill(0, start);
         finish_copies();
         __syncthreads();
-        stage(start + BATCH, !half);
-        const Pack* batch = STAGED_PACKS ? stages + half * BATCH : packs + start;
+        if (STAGES == 2) fill(!stage, start + STAGED_PACKS);
+        const Pack* batch = STAGES ? stages + stage * STAGED_PACKS : packs + start;
 #pragma unroll 1
-        for (int i = 0; i < min(BATCH, stop - start); ++i) visit(batch[i], start + i);
+        for (int i = 0; i < min(STAGED_PACKS, stop - start); ++i) visit(batch[i], start + i);
     }
     __syncthreads();
 }

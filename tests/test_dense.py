@@ -131,7 +131,8 @@ def test_scores_that_lie_far_apart(backend):
     [
         {"capability": 60, "vector_atomics": False},
         {"capability": 75, "vector_atomics": False},
-        {"staged_packs": 0, "spill": True},
+        {"stages": 0, "spill": True},
+        {"stages": 1},
         {"staged_packs": 1, "threads": 64, "most_strips": 2},
     ],
     ids=str,

@@ -111,7 +111,7 @@ class GpuEngine:
         return math.ceil(tiles / waves)
 
     def _allocate_spill(self) -> Any:
-        size = self.most_tiles * self.shape.tile_bytes if self.shape.spill else 0
+        size = self.most_tiles * self.shape.tile_bytes if self.shape.spill else 0  # A block without a tile uses none.
         require_memory(
             size, self._gpu.free_memory(), "Scratch space", f"GPU {self._gpu.index}", self._job.cure_for_scratch
         )

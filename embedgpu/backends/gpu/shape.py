@@ -58,12 +58,13 @@ class Shape(NamedTuple):
     loads_in_flight: int = 4  # float4 loads that a lane starts before it needs the first.
     # For `products.cuh`.
     pack_bytes: int = 0
-    staged_packs: int = 0  # That go to shared memory at a time. With 0, warps read them from global memory.
+    stages: int = 0  # Places in shared memory for the keys,
+    staged_packs: int = 1  # each for so many packs.
     most_strips: int = 40  # Whose sums a warp keeps in registers.
 
     @property
     def shared_bytes(self) -> int:
-        return (0 if self.spill else self.tile_bytes) + 2 * self.staged_packs * self.pack_bytes
+        return (0 if self.spill else self.tile_bytes) + self.stages * self.staged_packs * self.pack_bytes
 
 
 def _power_of_two_from(value: float) -> int:
@@ -148,6 +149,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "negatives": negatives,
         "portions": portions,
         "brief": brief,
+        "spill": size > room,
         "tile_bytes": tile_bytes(settings, tile, negatives, brief, portions),
         "threads": threads,
         "lanes": min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare)),
@@ -164,7 +166,9 @@ def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4), spare))
     portions = tuning.get("portions") or _portions(job, threads // lanes, tile)
     size, pack_bytes = tile_bytes(settings, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
-    left = room - size * (size <= room)
+    # The products need shared memory more than the tile does.
+    stages = min(2, room // pack_bytes)
+    spill = size + stages * pack_bytes > room
     return {
         "tile": tile,
         "negatives": 0,
@@ -174,7 +178,9 @@ def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "lanes": lanes,
         "blocks_per_multiprocessor": 1,
         "pack_bytes": pack_bytes,
-        "staged_packs": min(_MOST_STAGED_PACKS, left // (2 * pack_bytes)),
+        "spill": spill,
+        "stages": stages,
+        "staged_packs": min(_MOST_STAGED_PACKS, (room - size * (not spill)) // (2 * pack_bytes)) or 1,
     }
 
 
@@ -188,7 +194,6 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
         dense=dense,
         dim=settings.dim,
         row_stride=row_stride(settings.dim),
-        spill=layout["tile_bytes"] > room,
         capability=card.capability,
         vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
         cosine=settings.cosine,
