@@ -115,7 +115,8 @@ def test_hundreds_of_negatives_among_many_labels(device):
 
 def test_a_rare_class_is_found_as_often_as_by_one_example_at_a_time(monkeypatch, device):
     write_texts(30_000, [99, 1], on_topic=0.15, words=200, test_shares=[0, 1])
-    wide = accuracy(embedgpu.supervised, lr=1, epoch=25, device=device)
+    # On a GPU, one deterministic run lands anywhere between 0.24 and 0.38.
+    wide = np.median([accuracy(embedgpu.supervised, lr=1, epoch=25, device=device, seed=seed) for seed in range(7)])
     set_width(monkeypatch, 1)
     narrow = accuracy(embedgpu.supervised, lr=1, epoch=25)
     assert wide > narrow - 0.03 > 0.2
