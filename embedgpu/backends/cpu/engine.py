@@ -30,7 +30,7 @@ _HOT_UPDATES_PER_MERGE = 2  # A row that a thread updates less often is not wort
 _MOST_COPIED_BYTES = 1 << 18
 _THREADS_OF_A_WAVE = 16  # What its tiles are sized for, since the real number must not change the result.
 _MOST_TILES_PER_WAVE = 64
-_FEWEST_DENSE_OUTPUTS = 32
+_DENSE_OUTPUTS_PER_THREAD = 40
 _SMALLEST_PART = 24  # Outputs. Each part has its own gradient of every example, and those must be added up.
 _LARGEST_DENSE_WAVE = 256  # Examples. A strip of their vectors then stays in the first cache.
 _MOST_SCORES = 1 << 26  # Of a dense wave.
@@ -226,6 +226,7 @@ class DenseCpuEngine(CpuEngine):
 
 
 def engine_for(job: Job, tables: Tables) -> CpuEngine:
-    """Threads meet several times a wave, which pays only if the outputs are most of an example's work."""
-    is_dense = job.is_dense(max(_FEWEST_DENSE_OUTPUTS, job.profile.lhs_size))
+    """Threads meet several times a wave, which pays only if the outputs are most of the work, and give each enough."""
+    threads = 1 if job.settings.deterministic else usable_threads(job.settings.thread)  # Waves meet in any case.
+    is_dense = job.is_dense(max(_DENSE_OUTPUTS_PER_THREAD * threads, job.profile.lhs_size))
     return (DenseCpuEngine if is_dense else CpuEngine)(job, tables)
