@@ -9,7 +9,7 @@
 #include "schedule.cuh"
 
 static_assert(EVERY_OUTPUT && NEGATIVES == 0, "the dense step lacks this loss");
-constexpr float REMEMBERED_WAVES = 4;
+constexpr float REMEMBERED_WAVES = 4;  // In the running mean of how far a wave moves an output's scores.
 
 // Where the phases leave their results for one another.
 struct Board {

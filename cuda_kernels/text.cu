@@ -75,7 +75,8 @@ struct Bag {
             word.add_tokens(token, is_mine ? meaning : Meaning{}, reading, rows);
             const float square = word.sum.dot(word.sum);
             if (square == 0) continue;
-            for_my_chunks([&](int slot, int) { add_scaled(sum.chunks[slot], 1 / sqrtf(square), word.sum.chunks[slot]); });
+            for_my_chunks(
+                [&](int slot, int) { add_scaled(sum.chunks[slot], 1 / sqrtf(square), word.sum.chunks[slot]); });
             features += is_mine, is_known |= word.is_known;
         }
     }
@@ -96,7 +97,8 @@ __device__ inline i64 text_of(i64 segment, Texts texts) {
 
 // A warp owns a segment. A thread owns one of 32 bytes while the warp looks for tokens, and then one of 32 tokens.
 // A block is only a group of warps.
-extern "C" __global__ void __launch_bounds__(THREADS) sum_segments(Texts texts, Reading reading, Rows rows, Partials out) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sum_segments(Texts texts, Reading reading, Rows rows, Partials out) {
     constexpr int QUEUE = 64, RING = 2 * LONGEST_NGRAM;
     __shared__ i64 queues[THREADS / 32][QUEUE];  // Rings of where tokens start,
     __shared__ int rings[THREADS / 32][RING];    // and of words' hashes.
@@ -131,7 +133,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_segments(Texts texts, 
         const i64 at = exists ? queue[(taken + warp_lane()) % QUEUE] : stop;
         taken += min(found - taken, 32u);
         const bool is_added = ENDS_LINES && at == stop;
-        const Token token = Token::at(is_added ? reading.marks : texts.data + at, is_added ? END_TOKEN_SIZE : stop - at);
+        const Token token =
+            Token::at(is_added ? reading.marks : texts.data + at, is_added ? END_TOKEN_SIZE : stop - at);
         if (ENDS_LINES && !LITERAL) {  // A text that spells that word out ends there.
             const u32 ends = __ballot_sync(WHOLE_WARP, exists && token.is_end());
             has_ended = ends, exists &= !lanes_before_me(ends);

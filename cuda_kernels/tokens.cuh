@@ -38,7 +38,9 @@ struct Token {
         return token;
     }
 
-    __device__ bool is_end() const { return size == END_TOKEN_SIZE && head == ('<' | '/' << 8 | 's' << 16 | '>' << 24); }
+    __device__ bool is_end() const {
+        return size == END_TOKEN_SIZE && head == ('<' | '/' << 8 | 's' << 16 | '>' << 24);
+    }
 
     __device__ bool starts_with(const u8* other, i64 count) const {
         bool same = count <= size;

@@ -25,7 +25,6 @@ log = logging.getLogger("embedgpu")
 # Learning takes time in step with the characters, the candidates and the rounds. More of any cuts a text no better.
 _LEARNED_CHARACTERS, _CHARACTERS_PER_PIECE = 1_000_000, 50
 _FEWEST_CANDIDATES, _CANDIDATES_PER_PIECE, _MOST_CANDIDATES = 32_000, 8, 1_000_000
-_FEW_ROUNDS = {"shrinking_factor": 0.5, "num_sub_iterations": 1}
 _LONGEST_LEARNED_WORD = 4096
 _LARGEST_VOCAB_SIZE = 10**9
 # SentencePiece chooses among the candidates and the characters, but takes time in step with what it is asked for.
@@ -92,7 +91,8 @@ def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     train = functools.partial(
         sentencepiece.SentencePieceTrainer.Train,
         sentence_iterator=iter(lines), model_writer=model, input_format="tsv", hard_vocab_limit=False,
-        vocab_size=size, bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS, minloglevel=2, **_FEW_ROUNDS,
+        vocab_size=size, bos_id=-1, eos_id=-1, num_threads=_LEARNING_THREADS, minloglevel=2,
+        shrinking_factor=0.5, num_sub_iterations=1,
         seed_sentencepiece_size=min(_MOST_CANDIDATES, max(_FEWEST_CANDIDATES, _CANDIDATES_PER_PIECE * size)),
     )  # fmt: skip
     try:

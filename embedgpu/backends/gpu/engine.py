@@ -125,7 +125,8 @@ class GpuEngine:
         size, what = 4 * sum(words) + (4 * partials + 8 * outputs) * columns, f"Scoring {outputs:,} outputs"
         require_memory(size, gpu.free_memory(), what, f"GPU {gpu.index}", self._job.cure_for_scratch)
         return Board(
-            *(gpu.zeros(each, np.uint32) for each in words),
+            inputs=gpu.zeros(words[0], np.uint32),
+            outputs=gpu.zeros(words[1], np.uint32),
             partials=gpu.empty((partials, columns), np.float32),
             pushes=gpu.zeros((outputs, columns), np.uint64),
         )
