@@ -21,9 +21,9 @@ from embedgpu.errors import DataError, OutputError, SettingsError
 from embedgpu.inference.embedder import Embedders
 from embedgpu.records.base import Fields
 from embedgpu.records.classifier import Classifier
-from embedgpu.records.parquet import holds_parquet
 from embedgpu.system import atomic
 from embedgpu.system.threads import available_cores
+from embedgpu.text.parquet import holds_parquet
 from embedgpu.text.source import Source, is_plain
 from embedgpu.training.bar import can_show_bar
 

@@ -81,6 +81,10 @@ class ConvertFlags:
     labels: str = _own("labels", "the columns that hold labels")
     label_sep: str = _own("labelSep", "what separates several labels in one cell [none]")
     weight: str = _own("weight", "the column that holds each example's weight")
+    group_by: str = _own("groupBy", "the column of users: each gets one line, with the -labels of all their rows")
+    order_by: str = _own("orderBy", "with groupBy, the column of times or numbers that orders a user's labels")
+    triples: str = _own("triples", "a graph's columns of heads, relations and tails: each row is asked both ways")
+    header: bool = setting(True, "header", OWN, "with 0, the table has none, and its columns are 1, 2, ...")
     separator: str = _own("separator", "the table's field separator, or tab [detected]")
     encoding: str = _own("encoding", "the table's encoding [detected]")
     output: str = _own("output", "the file to write [standard output]")
@@ -144,8 +148,8 @@ COMMANDS = {
         uses=READING_SETTINGS | _REPORTING | {"train_file", "compress_file", "num_gz_file", "thread"}),
     "dataset": Command("data", "NAME [-output DIR] [-archive FILE]",
         "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"}),
-    "convert": Command("data", "TABLE -text COLUMNS [flags]", "turn a CSV, TSV or JSON Lines table into training lines",
-        range(1, 2), required=("text",), own=ConvertFlags, uses={"debug"}),
+    "convert": Command("data", "TABLE -text COLUMNS [flags]", "turn a CSV, JSON Lines or Parquet table into lines",
+        range(1, 2), own=ConvertFlags, uses={"debug"}),
     "shims": Command("shims", "DIR", "write executables named like StarSpace's into a folder",
         range(1, 2), uses={"debug"}),
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings",

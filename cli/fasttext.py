@@ -8,8 +8,9 @@ from embedgpu.cli.training import process_group, train_and_save
 from embedgpu.config.fasttext import FastTextFlags
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import remark
+from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
-from embedgpu.training.observer import Observer
+from embedgpu.training.observer import Ending, Observer, Progress
 from embedgpu.training.run import Given, Run
 
 log = logging.getLogger("embedgpu")
@@ -25,7 +26,14 @@ class _Sizes(Observer):
 
 
 class _Progress(_Sizes, ConsoleObserver):
-    pass
+    def epoch_ended(self, epoch: Epoch) -> None:
+        if epoch.validation_error is not None:
+            log.info(f"epoch {epoch.index} has a validation loss of {epoch.validation_error:.6g}")
+
+    def ended(self, ending: Ending, progress: Progress) -> None:
+        super().ended(ending, progress)
+        if ending is Ending.OUT_OF_PATIENCE:
+            log.info("stopped early, since the validation loss no longer falls; see -validationPatience")
 
 
 def _run(objective: str, arguments: Arguments[FastTextFlags]) -> None:

@@ -169,9 +169,12 @@ def flag_tables() -> str:
         "| Flag | `supervised` | `skipgram`, `cbow` | Meaning |",
         "|---|---|---|---|",
     ]
-    for specs in zip(command_specs("supervised").values(), command_specs("skipgram").values(), strict=True):
-        defaults = " | ".join(f"`{show(spec.default)}`" if show(spec.default) else "" for spec in specs)
-        lines.append(f"| `-{specs[0].flag}` | {defaults} | {describe(specs[0]).replace('<', '&lt;')} |")
+    for name, spec in command_specs("supervised").items():
+        specs = spec, command_specs("skipgram").get(name)
+        defaults = (
+            "not taken" if not each else f"`{show(each.default)}`" if show(each.default) else "" for each in specs
+        )
+        lines.append(f"| `-{spec.flag}` | {' | '.join(defaults)} | {describe(spec).replace('<', '&lt;')} |")
     return "\n".join(lines) + "\n"
 
 

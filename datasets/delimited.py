@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from embedgpu.datasets.columns import Row, locate, missing_column, positions_of
 from embedgpu.datasets.lines import Line, fault
+from embedgpu.errors import DataError
 
 log = logging.getLogger("embedgpu")
 # Tab wins a tie, so that a table of one column may hold bare commas.
@@ -46,10 +47,25 @@ def _find_header(name: str, head: list[Line], separators: str, wanted: Sequence[
         key=lambda each: (len(each.missing), -min(each.named_columns, 2), each.line, -each.named_columns),
     )
     if header.missing:
-        raise missing_column(name, header.missing[0], header.names, f"line {header.line} has")
+        error = missing_column(name, header.missing[0], header.names, f"line {header.line} has")
+        raise DataError(f"{error} If it has no header, give -header 0.") if header.missing[0].isdigit() else error
     if any(line.text.strip() and not _EXCEL_HINT.fullmatch(line.text) for line in head[: header.line - 1]):
         log.info(f"the header is on line {header.line}; the lines above it are skipped")
     return header
+
+
+def _numbered_header(name: str, head: list[Line], separators: str, wanted: Sequence[str]) -> _Header:
+    """For a table without one. The separator is the first that cuts most rows into as many cells as the first row."""
+    texts = [line.text for line in head if line.text.strip()]
+
+    def widths(separator: str) -> list[int]:
+        return list(map(len, csv.reader(texts, delimiter=separator, skipinitialspace=True)))
+
+    separator = max(separators, key=lambda each: (found := widths(each)).count(found[0]) * (found[0] > 1))
+    names = [str(number + 1) for number in range(widths(separator)[0])]
+    for column in (column for column in wanted if column not in names):
+        raise missing_column(name, column, names, "with -header 0, its columns are")
+    return _Header(0, 0, separator, names, [])
 
 
 def _records(name: str, lines: Iterator[Line], separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
@@ -86,31 +102,35 @@ def _records(name: str, lines: Iterator[Line], separator: str, width: int) -> It
         taken.clear()
 
 
-def delimited_rows(name: str, lines: Iterable[Line], wanted: Sequence[str], separator: str | None) -> Iterator[Row]:
+def delimited_rows(
+    name: str, lines: Iterable[Line], wanted: Sequence[str], separator: str | None, has_header: bool
+) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
     lines = iter(lines)
     head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     hint = _EXCEL_HINT.fullmatch(head[0].text)
-    header = _find_header(name, head, separator or (hint[1] if hint else _SEPARATORS), wanted)
+    separators = separator or (hint[1] if hint else _SEPARATORS)
+    header = (_find_header if has_header else _numbered_header)(name, head, separators, wanted)
+    model = "the header" if has_header else "the first row"
     located, width = locate(name, header.line, wanted, header.names), len(header.names)
-    body = itertools.chain(head[header.last_line :], lines)
+    body = itertools.chain(head[header.last_line or bool(hint) :], lines)
     first_width, short_rows, first_short_line = 0, 0, 0
     for line, cells in _records(name, body, header.separator, width):
         if not "".join(cells).strip():
             continue
-        if width > 1 and cells == header.names:
+        if has_header and width > 1 and cells == header.names:
             log.info(f"line {line:,} repeats the header and is skipped")
             continue
         first_width = first_width or len(cells)
         # Some programs end every row with a separator. In a single row, it shows that the cells have shifted.
         if len(cells) > width and (len(cells) != first_width or "".join(cells[width:]).strip()):
             advice = f"Put quotes around a cell that holds {header.separator!r}."
-            raise fault(name, line, f"has {len(cells)} cells, but the header has {width}. {advice}")
+            raise fault(name, line, f"has {len(cells)} cells, but {model} has {width}. {advice}")
         if len(cells) < width:
             short_rows, first_short_line = short_rows + 1, first_short_line or line
         yield Row(line, {column: cells[at : at + 1] for column, at in located.items()})
     if short_rows:
         log.warning(
-            f"rows with fewer cells than the header: {short_rows:,}, the first on line {first_short_line:,}; "
+            f"rows with fewer cells than {model}: {short_rows:,}, the first on line {first_short_line:,}; "
             "their last cells count as empty"
         )

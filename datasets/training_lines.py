@@ -54,7 +54,7 @@ class LineMaker:
     """Makes one table's lines, and counts what it had to skip or change."""
 
     def __init__(self, table: str, form: LineFormat) -> None:
-        self._table, self._form = table, form
+        self._table, self._form, self.columns = table, form, form.columns
         self._escape = "/" if form.label_prefix.startswith("\\") else "\\"
         self._spellings: dict[str, str] = {}  # Each label token's first spelling in the table.
         self._collisions: set[str] = set()
@@ -76,6 +76,10 @@ class LineMaker:
             return " ".join(map(self._as_text, text.split()))
         return text
 
+    @staticmethod
+    def _spelling(value: str) -> str:
+        return " ".join(_words(value))
+
     def _label(self, spelling: str) -> str:
         token = _without_marker(self._form.label_prefix + spelling.replace(" ", "_"))
         first = self._spellings.setdefault(token, spelling)
@@ -89,10 +93,10 @@ class LineMaker:
         values = [value for column in self._form.labels for value in row.cells[column]]
         if separator := self._form.label_separator:
             values = [part for value in values for part in value.split(separator)]
-        spellings = (" ".join(_words(value)) for value in values)
+        spellings = map(self._spelling, values)
         return list(dict.fromkeys(self._label(spelling) for spelling in spellings if spelling))
 
-    def _weight(self, row: Row, column: str) -> str:
+    def _weight(self, row: Row, column: str) -> float:
         text = " ".join(row.cells[column]).strip()
         may_be_thousands = _THOUSANDS_OR_DECIMAL.fullmatch(text)
         if may_be_thousands and "," in text:
@@ -106,7 +110,7 @@ class LineMaker:
             if len(self._doubtful_marks) > 1:
                 problem = "so the column has both decimal commas and points that may group thousands. Keep one kind."
                 raise fault(self._table, row.line, f"has the weight {text!r}, {problem}")
-        return f"{_WEIGHT_MARKER}:{abs(weight):.9g}"
+        return abs(weight)
 
     def _line(self, row: Row) -> str | None:
         form = self._form
@@ -120,21 +124,24 @@ class LineMaker:
             self._skipped["with no label"] += 1
             return None
         if not form.label_doc:
-            weight = [] if form.weight is None else [self._weight(row, form.weight)]
+            weight = [] if form.weight is None else [f"{_WEIGHT_MARKER}:{self._weight(row, form.weight):.9g}"]
             return " ".join([*weight, *labels, *documents])
         if len(form.text) > 1 and len(documents) + len(labels) == 1:
             self._skipped["with no second document"] += 1
             return None
         return "\t".join([*documents, *labels])
 
+    def _texts(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
+        """The lines, each with its place in the table."""
+        return ((row.line, line) for row in rows if (line := self._line(row)) is not None)
+
     def lines(self, rows: Iterable[Row]) -> Iterator[bytes]:
-        for row in rows:
-            if (line := self._line(row)) is not None:
-                self._written += 1
-                try:
-                    yield f"{line}\n".encode()
-                except UnicodeEncodeError:
-                    raise fault(self._table, row.line, "holds half of a Unicode surrogate pair.") from None
+        for number, line in self._texts(rows):
+            self._written += 1
+            try:
+                yield f"{line}\n".encode()
+            except UnicodeEncodeError:
+                raise fault(self._table, number, "holds half of a Unicode surrogate pair.") from None
         if not self._written:
             raise DataError(f"'{self._table}' has no usable rows{self._skips()}.")
 

@@ -57,6 +57,9 @@ class _WordArguments(_FastTextArguments, Options):
 class _SupervisedArguments(_FastTextArguments, SupervisedOptions):
     labels: Any = None
     sample_weight: Any = None
+    validation_data: FilePath | Iterable[str] | None = None
+    validation_labels: Any = None
+    init_model: FilePath | Model | None = None  # type: ignore[assignment]
 
 
 def _with_signature_of(arguments: Callable[P, Any]) -> Callable[[Callable[..., Model]], Callable[P, Model]]:
@@ -84,6 +87,15 @@ def _group(keywords: Mapping[str, Any]) -> AbstractContextManager[Group]:
     return joined(SPECS["distributed"].check(keywords.get("distributed", "")))
 
 
+def _take_model(keywords: dict[str, Any]) -> ModelData | None:
+    """An `init_model` that is no path."""
+    return keywords.pop("init_model")._data if isinstance(keywords.get("init_model"), Model) else None
+
+
+def _validation(data: Any, labels: Any) -> Given | None:
+    return None if data is None and labels is None else Given(data, labels)
+
+
 def _trained(run: Run, callback: Any, start: ModelData | None = None) -> Model:
     def review(epoch: Epoch) -> bool:
         return bool(callback(Model(run.model.snapshot(), run.coverage), epoch))
@@ -109,9 +121,7 @@ def train(
     each epoch, and stops training by returning True. Ctrl-C raises `TrainingInterrupted`, which has the model.
     """
     _refuse_unknown(given, _TrainArguments)
-    start = given.pop("init_model")._data if isinstance(given.get("init_model"), Model) else None
-    validates = validation_data is not None or validation_labels is not None
-    validation = Given(validation_data, validation_labels) if validates else None
+    start, validation = _take_model(given), _validation(validation_data, validation_labels)
     with _group(given) as group:
         run = Run(Given(data, labels, sample_weight), given, _observer(progress), group, validation)
         return _trained(run, callback, start)
@@ -119,10 +129,12 @@ def train(
 
 def _train_fasttext(
     objective: str, data: Any, labels: Any = None, sample_weight: Any = None, callback: Any = None,
-    progress: bool | None = None, **options: Any,
+    progress: bool | None = None, validation_data: Any = None, validation_labels: Any = None, **options: Any,
 ) -> Model:  # fmt: skip
+    start, validation = _take_model(options), _validation(validation_data, validation_labels)
     with _group(options) as group:
-        run = Run.of_fasttext(objective, Given(data, labels, sample_weight), options, _observer(progress), group)
+        given = Given(data, labels, sample_weight)
+        run = Run.of_fasttext(objective, given, options, _observer(progress), group, validation, start)
         return _trained(run, callback)
 
 
@@ -130,7 +142,8 @@ def _train_fasttext(
 def supervised(data: Any = None, **keywords: Any) -> Model:
     """Train fastText's classifier on a path, on lines, or on texts with `labels`. Its scores are probabilities.
 
-    The keywords are the flags of `embedgpu supervised` in snake_case, and `callback` and `progress` as in `train`.
+    The keywords are the flags of `embedgpu supervised` in snake_case. `callback`, `progress`, `init_model` and
+    the validation data are as in `train`.
     """
     _refuse_unknown(keywords, _SupervisedArguments)
     return _train_fasttext("supervised", data, **keywords)

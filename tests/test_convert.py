@@ -8,9 +8,11 @@ import lzma
 from pathlib import Path
 
 import plain_reader
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from embedgpu.config.settings import Settings
 from embedgpu.datasets.columns import Row
@@ -184,3 +186,62 @@ def test_files(cli):
     assert result.out == b"" and "convert does not use -dim" in result.err
     assert "also an input" in cli(f"convert table.csv {FLAGS} -output table.csv", expect=1).err
     assert "'absent.csv' cannot be read" in cli(f"convert absent.csv {FLAGS} -output out.txt", expect=1).err
+
+
+@pytest.mark.parametrize("separator", ",\t;|")
+def test_a_table_without_a_header(convert, separator):
+    assert convert(table_of(ROWS[1:], separator), "-header 0 -text 2 -labels 3").out == LINES
+    assert "its columns are '1', '2', '3'" in convert(table_of(ROWS[1:], separator), "-header 0 -text 4", 1).err
+    assert "give -header 0" in convert("a,b\nc,d\n", "-text 2", 1).err
+
+
+def test_parquet(cli):
+    columns = {
+        "Text": ["late\tgoal", "soft eggs", None],
+        "tags": [["sport"], ["a b", None], []],
+        "id": [7.0, 0.5, None],
+    }
+    parquet.write_table(pyarrow.table(columns | {"meta": [{"a": 1}] * 3}), "t.parquet")
+    out = cli("convert t.parquet -text text -labels tags,id").out
+    assert out == b"__label__sport __label__7 late goal\n__label__a_b __label__0.5 soft eggs\n"
+    assert "nested values in 'meta'" in cli("convert t.parquet -text meta", expect=1).err
+    assert "has no column 'body'" in cli("convert t.parquet -text body", expect=1).err
+    Path("cut.parquet").write_bytes(Path("t.parquet").read_bytes()[:-20])
+    assert "cut.parquet" in cli("convert cut.parquet -text text", expect=1).err
+
+
+PLAYS = (
+    "user,item,plays,day\nann,x:1,2,2024-03-01\nbo,y,1,2024-01-01\nann,z z,1,2024-02-01\n,y,1,0\nann,x:1,3,2023-01-01\n"
+)
+
+
+def test_interactions_are_grouped_by_user(convert):
+    result = convert(PLAYS, "-groupBy user -labels item")
+    assert result.out == "__label__z_z __label__x:1\n__label__y\n" and "1 with no user" in result.err
+    in_order = convert(
+        PLAYS.replace("2024-02-01", "2025-02-01T10:00+02:00"), "-groupBy user -labels item -orderBy day -weight plays"
+    )
+    assert in_order.out == "__label__x%3A1:5 __label__z_z:1\n__label__y:1\n"
+    assert "Line 2 of '-' has 'x:1' in 'item'" in convert(PLAYS, "-groupBy user -labels plays -orderBy item", 1).err
+
+
+def test_triples_are_asked_in_both_directions(convert):
+    result = convert("New York\tlies in\t__label__US\na\t\tb\n", "-header 0 -triples 1,2,3")
+    assert result.out == "New_York lies_in __label____label__US\n\\__label__US reverselies_in __label__New_York\n"
+    assert "1 with an empty cell" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-labels item", "-text must be given"),
+        ("-text user -groupBy user", "cannot go together"),
+        ("-groupBy user", "needs -labels"),
+        ("-text user -orderBy day", "needs -groupBy"),
+        ("-triples user,item", "needs three columns"),
+        ("-triples user,item -labels day", "needs three columns"),
+        ("-triples user,item,day -weight plays", "needs three columns"),
+    ],
+)
+def test_flags_that_do_not_go_together(convert, flags, cause):
+    assert cause in convert(PLAYS, flags, 1).err

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 from surface import surface
 
 import embedgpu
@@ -65,3 +66,11 @@ def test_new_pickles_name_only_paths_that_will_stay(objects):
     texts = {argument for _, argument, _ in pickletools.genops(pickle.dumps(objects)) if isinstance(argument, str)}
     modules = {text for text in texts if text.startswith("embedgpu")}
     assert modules == {"embedgpu", "embedgpu.errors", "embedgpu.model", "embedgpu.sklearn"}
+
+
+def test_a_released_estimator_can_be_cloned_and_fitted_again(objects):
+    assert not hasattr(objects["classifier"], "predict_proba")
+    for name in ("classifier", "transformer"):
+        assert clone(objects[name]).get_params() == objects[name].get_params()
+        objects[name].fit(["a b", "c d"] * 5, [0, 1] * 5)
+    assert objects["classifier"].predict_proba(["a"]).shape == (1, 2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from embedgpu.config.objectives import OBJECTIVES
-from embedgpu.config.settings import SPECS
+from embedgpu.config.settings import SPECS, FastTextSettings, Settings
 from embedgpu.config.specs import (
     FLOAT32_MAX,
     NOT_NEGATIVE,
@@ -114,6 +114,11 @@ class SupervisedOptions(Options):
     lr: float = like(specs_of(Options)["lr"], default=0.1)
     ws: int = like(specs_of(Options)["ws"], idle=Idle("in supervised", bool))
     loss: str = like(specs_of(Options)["loss"], default="softmax")
+    init_model: FilePath | None = like(SPECS["init_model"], group=_OURS, help="carry on training this classifier")
+    grow_dictionary: bool = _as_in_train("grow_dictionary", help="with initModel, add the data's new words and labels")
+    validation_file: FilePath | None = _as_in_train("validation_file")
+    validation_patience: int = _as_in_train("validation_patience")
+    keep_best: bool = _as_in_train("keep_best")
 
 
 @dataclass(frozen=True)
@@ -189,14 +194,22 @@ def _warn_of_odd(objective: str, options: Options) -> None:
         log.warning(consequence)
 
 
-def settings_for(objective: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Options as keywords of `FastTextSettings`."""
-    options = OPTIONS[objective](**given)
-    warn_of_idle(options)
+def settings_for(objective: str, given: Mapping[str, Any], continued: Settings | None = None) -> dict[str, Any]:
+    """Options as keywords of `FastTextSettings`. A continued model's own are the defaults, as they are in `train`."""
+    specs = specs_of(FastTextSettings)
+    inherited = (
+        as_options({name: value for name, value in continued.stored().items() if specs[name].is_kept})
+        if continued
+        else {}
+    )
+    options = OPTIONS[objective](**inherited | dict(given))
+    warn_of_idle(options, inherited.keys() - given.keys())
     _warn_of_odd(objective, options)
-    values = {_SETTING_OF.get(name, name): value for name, value in dataclasses.asdict(options).items()}
-    for name in ("output", "save_output", "lr_update_rate"):
-        del values[name]
+    values = {
+        _SETTING_OF.get(name, name): value
+        for name, value in dataclasses.asdict(options).items()
+        if name not in ("output", "save_output", "lr_update_rate", "init_model")
+    }
     values |= {"loss": options.loss.replace("one-vs-all", "ova"), "thread": max(1, options.thread)}
     values["seed"] %= 2**64
     if not OBJECTIVES[objective].learns_words:

@@ -72,8 +72,8 @@ class Settings:
     maxn: int = setting(0, "maxn", _TEXT,
         "longest character n-gram; 0 means none", NOT_NEGATIVE, _FIXED)
     tokenizer: str = setting("space", "tokenizer", _TEXT,
-        "sentencepiece cuts words into pieces, learned from the training text", one_of("space", "sentencepiece"),
-        _FIXED)
+        "words folds case and splits off punctuation; sentencepiece cuts words into pieces, learned from the text",
+        one_of("space", "words", "sentencepiece"), _FIXED)
     vocab_size: int = setting(8000, "vocabSize", _TEXT,
         "most pieces that sentencepiece learns", POSITIVE, _RECORDED,
         idle=without("learning a -tokenizer", lambda it: it.tokenizer == "sentencepiece" and not it.spm_model))
@@ -173,6 +173,8 @@ class Settings:
         check_fields(self)
         if self.bucket == 0 and (self.ngrams > 1 or self.maxn):
             raise SettingsError(f"{self.flag_of('maxn' if self.maxn else 'ngrams')} needs a -bucket above 0")
+        if self.spm_model and self.tokenizer == "words":
+            raise SettingsError("-spmModel cannot go with -tokenizer words.")
         if self.spm_model:
             object.__setattr__(self, "tokenizer", "sentencepiece")
 

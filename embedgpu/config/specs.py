@@ -7,7 +7,7 @@ import logging
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import field, fields
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -155,10 +155,15 @@ def check_fields(instance: Any) -> None:
         object.__setattr__(instance, name, spec.check(getattr(instance, name)))
 
 
-def warn_of_idle(instance: Any) -> None:
-    """Of each setting that was changed from its default, and that the others make idle."""
+def warn_of_idle(instance: Any, inherited: Container[str] = ()) -> None:
+    """Of each setting that the user changed from its default, and that the others make idle."""
     for name, spec in specs_of(type(instance)).items():
-        if spec.idle and getattr(instance, name) != spec.default and spec.idle.holds(instance):
+        if (
+            spec.idle
+            and name not in inherited
+            and getattr(instance, name) != spec.default
+            and spec.idle.holds(instance)
+        ):
             log.warning(f"-{spec.flag} has no effect {spec.idle.when}")
 
 

@@ -19,7 +19,7 @@ class Spelling:
     carriage_returns: bool = False  # CR is an ordinary byte.
     literal: bool = False  # Labels came apart from the text, in which nothing was markup.
     integer_labels: bool = False
-    tokenizer: bytes = field(default=b"", repr=False)  # The SentencePiece model that cuts its words.
+    tokenizer: bytes = field(default=b"", repr=False)  # What cuts its words: a SentencePiece model, or `WORDS`.
 
 
 @dataclass(frozen=True, eq=False)

@@ -233,7 +233,7 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
         tables = tables.extended(Regions.of(contents.dictionary, settings), settings)
     dictionary = contents.dictionary
     if settings.tokenizer != "space" and not dictionary.spelling.tokenizer:
-        if not settings.spm_model:
+        if settings.tokenizer == "sentencepiece" and not settings.spm_model:
             raise SettingsError(f"'{path}' holds no tokenizer. Give -spmModel, or the whole model.")
         dictionary = dictionary.with_spelling(new_spelling(settings, dictionary.spelling))
     return Opened(ModelData(settings, dictionary, tables, contents.history), kind, contents.stored)

@@ -19,6 +19,7 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import PADDING, Strings
 from embedgpu.formats.contents import Damaged
 from embedgpu.text.sentencepiece import processor_of
+from embedgpu.text.words import WORDS
 
 _LENGTH = struct.Struct("<Q")
 _DTYPE_NAMES = {np.dtype("<i8"): "I64", np.dtype("<i4"): "I32", np.dtype("<f4"): "F32", np.dtype("u1"): "U8"}
@@ -103,6 +104,8 @@ class Framed:
             with as_damage("its tokenizer"):
                 spelling = replace(spelling, tokenizer=self.tensor("tokenizer", np.uint8).tobytes())
                 processor_of(spelling.tokenizer)
+        elif settings.tokenizer == "words":
+            spelling = replace(spelling, tokenizer=WORDS)
         sizes, counts, starts = (self.tensor(name, np.int64) for name in ("sizes", "counts", "symbol_starts"))
         symbols = Strings(self.tensor("symbol_bytes", np.uint8), starts)
         if not symbols.data[:-PADDING].all():  # The symbols come after the tables, and never hold a NUL.

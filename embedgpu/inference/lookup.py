@@ -34,7 +34,7 @@ def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
     """The row of the word, or else of the label, that is spelled exactly so, or -1."""
     dictionary, strings = model.dictionary, pack_strings(names)
     rows = dictionary.find(strings.keyed())
-    if dictionary.spelling.tokenizer:  # The word "ring" is to be cut, even if "ring" is also the end of "during".
+    if model.settings.tokenizer == "sentencepiece":  # "ring" is to be cut, even if it is also the end of "during".
         rows[(rows < dictionary.word_count) & ~strings.start_with(_WORD_START)] = -1
     if dictionary.spelling.literal and dictionary.label_count:
         unknown, prefix = np.flatnonzero(rows < 0), os.fsencode(model.settings.label)

@@ -21,8 +21,9 @@ from embedgpu.inference.search import Index, Search
 from embedgpu.records.base import Fields, Piece, Records, Tally, Verdicts
 from embedgpu.records.json_lines import JsonLines
 from embedgpu.records.lines import Lines
-from embedgpu.records.parquet import Parquet, holds_parquet
+from embedgpu.records.parquet import Parquet
 from embedgpu.text import arrow
+from embedgpu.text.parquet import holds_parquet
 
 # Each part is compressed on its own thread. All these formats read parts that follow one another as one.
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {

@@ -1,6 +1,5 @@
 """Parquet, read a batch and written a row group at a time."""
 
-import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,18 +13,11 @@ from embedgpu.formats.results import Names
 from embedgpu.inference.feeds import Feed, Loader, Page
 from embedgpu.records.base import Fields, Piece, Records, Verdicts
 from embedgpu.text import arrow
-from embedgpu.text.decoding import named_failure
+from embedgpu.text.parquet import named_damage
 
 ROW_GROUP_BYTES = 1 << 26
 _READ_AT_ONCE = 1 << 20
 _MOST_ROWS = 1 << 16  # In a batch. The file's sizes understate a column of repeated texts.
-
-
-def holds_parquet(path: str) -> bool:
-    if not Path(path).is_file():
-        return False
-    with named_failure(path), Path(path).open("rb") as file:
-        return file.read(5) in (b"PAR1\x15", b"PAR1\x19")
 
 
 class Parquet(Records):
@@ -35,7 +27,7 @@ class Parquet(Records):
         super().__init__(path)
         self._fields, self._arrow = fields, arrow.library("Reading Parquet")
         self._parquet = arrow.library("Reading Parquet", "pyarrow.parquet")
-        with self._named_failure():
+        with named_damage(self.path):
             self._file = self._parquet.ParquetFile(path, buffer_size=_READ_AT_ONCE, pre_buffer=False)
             schema, self._metadata = self._file.schema_arrow, self._file.metadata
         if schema.names.count(fields.text) != 1:
@@ -51,20 +43,12 @@ class Parquet(Records):
         self._groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
         self._stored_per_row = Path(path).stat().st_size / max(1, self._metadata.num_rows)
 
-    @contextlib.contextmanager
-    def _named_failure(self) -> Iterator[None]:
-        with named_failure(self.path):
-            try:
-                yield
-            except self._arrow.ArrowInvalid as error:
-                raise OSError(str(error).rstrip(".")) from error
-
     def feed(self) -> Feed:
         size = sum(group.total_byte_size for group in self._groups)
 
         def loaders(page_size: int) -> Iterator[Loader]:
             rows = min(_MOST_ROWS, 1 + page_size * self._metadata.num_rows // max(1, size))
-            with self._named_failure():
+            with named_damage(self.path):
                 for batch in self._file.iter_batches(rows):
                     yield functools.partial(self._load, batch)
 

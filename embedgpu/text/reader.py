@@ -22,6 +22,7 @@ from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
 from embedgpu.text.scan import Splitting
 from embedgpu.text.source import Excerpt, Source, in_groups
 from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
+from embedgpu.text.words import WORDS
 
 log = logging.getLogger("embedgpu.data")
 PART_BYTES = 1 << 25  # Of a test set that is read in parts.
@@ -29,11 +30,9 @@ Learner = Callable[[Strings, np.ndarray, Settings], bytes]  # From words and the
 
 
 def new_spelling(settings: Settings, spelling: Spelling = Spelling()) -> Spelling:  # noqa: B008
-    return (
-        replace(spelling, tokenizer=sentencepiece.read_tokenizer(settings.spm_model))
-        if settings.spm_model
-        else spelling
-    )
+    if settings.spm_model:
+        return replace(spelling, tokenizer=sentencepiece.read_tokenizer(settings.spm_model))
+    return replace(spelling, tokenizer=WORDS) if settings.tokenizer == "words" else spelling
 
 
 def tokenize_source(

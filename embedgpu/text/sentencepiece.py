@@ -20,6 +20,7 @@ from embedgpu.system.threads import chunks, interruptibly, usable_threads
 from embedgpu.system.timing import phase
 from embedgpu.text.scan import NOT_IN_NGRAMS, Splitting, Stream, hash_strings
 from embedgpu.text.tokens import Kept, Part, Tokenized, Vocabulary
+from embedgpu.text.words import WORDS, split_words
 
 log = logging.getLogger("embedgpu")
 # Learning takes time in step with the characters, the candidates and the rounds. More of any cuts a text no better.
@@ -103,14 +104,17 @@ def learn(strings: Strings, counts: np.ndarray, settings: Settings) -> bytes:
     return model.getvalue()
 
 
-def _encode(words: Strings, processor: Any, threads: int) -> Lists:
+def _encode(words: Strings, processor: Any, threads: int) -> tuple[Lists, list[bytes]]:
+    """Each word's pieces, as places in a list of their names."""
     lengths, items = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
     for part in chunks(words.size, _WORDS_PER_BATCH):
         batch = [word.decode(errors="replace") for word in words.take(np.arange(part.start, part.stop)).as_list()]
         encoded = processor.Encode(batch, num_threads=threads if len(batch) > 1000 else 1)
         lengths.append(np.fromiter(map(len, encoded), np.int64))
         items.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
-    return Lists(offsets_of(np.concatenate(lengths)), np.concatenate(items))
+    used, places = np.unique(np.concatenate(items), return_inverse=True)
+    names = [processor.IdToPiece(piece).encode() for piece in used.tolist()]
+    return Lists(offsets_of(np.concatenate(lengths)), places.astype(np.int32)), names
 
 
 class _CutWhenRead:
@@ -132,17 +136,16 @@ class _CutWhenRead:
 
 def cut_into_pieces(text: Tokenized, tokenizer: bytes, splitting: Splitting, settings: Settings) -> Tokenized:
     """The same text, as if it had been written in pieces."""
-    processor, seen, prefix = processor_of(tokenizer), text.seen, os.fsencode(settings.label)
+    seen, prefix, threads = text.seen, os.fsencode(settings.label), usable_threads(settings.thread)
     is_word = are_words(seen.strings, splitting)
-    encoded = _encode(seen.strings.take(np.flatnonzero(is_word)), processor, usable_threads(settings.thread))
-    used, which = np.unique(encoded.items, return_inverse=True)
-    names = (processor.IdToPiece(piece).encode() for piece in used.tolist())
+    words = seen.strings.take(np.flatnonzero(is_word))
+    encoded, names = split_words(words) if tokenizer == WORDS else _encode(words, processor_of(tokenizer), threads)
     spelled = pack_strings(_NOT_A_LABEL * name.startswith(prefix) + name for name in names)
     symbols = spelled.followed_by(seen.strings.take(np.flatnonzero(~is_word)))
     lengths = np.zeros(seen.size, np.int64)
     lengths[is_word] = np.diff(encoded.starts)
-    whole = np.where(is_word, -1, len(used) + np.cumsum(~is_word) - 1)
-    pieces = Lists(offsets_of(lengths), which.astype(np.int32)).led_by(whole)
+    whole = np.where(is_word, -1, len(names) + np.cumsum(~is_word) - 1)
+    pieces = Lists(offsets_of(lengths), encoded.items).led_by(whole)
     table = SymbolTable()
     counts = np.bincount(pieces.items, np.repeat(seen.counts, np.diff(pieces.starts)), symbols.size).astype(np.int64)
     pieces = pieces._replace(items=table.add(symbols.keyed(), counts)[pieces.items])

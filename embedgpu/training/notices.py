@@ -13,11 +13,11 @@ log = logging.getLogger("embedgpu")
 
 
 def explain_settings(settings: Settings, corpus: Corpus, validates: bool) -> None:
+    if not validates and settings.validation_patience != SPECS["validation_patience"].default:
+        log.warning("-validationPatience has no effect without -validationFile")
     if settings.traits.tool is not Tool.STARSPACE:  # The other's options were checked as they were given.
         return
     warn_of_idle(settings)
-    if not validates and settings.validation_patience != SPECS["validation_patience"].default:
-        log.warning("-validationPatience has no effect without -validationFile")
     if settings.normalize_text and re.fullmatch(rb"[^A-Za-z\x80-\xff]*", os.fsencode(settings.label)):
         log.warning(f"-normalizeText rewrites labels too: {settings.label}12 and {settings.label}34 become one")
     elif settings.normalize_text and not settings.label_doc:

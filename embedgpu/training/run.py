@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from embedgpu.backends.cpu import head_start
 from embedgpu.config.fasttext import settings_for
 from embedgpu.config.objectives import Tool
-from embedgpu.config.settings import Settings, make_settings
+from embedgpu.config.settings import SPECS, Settings, make_settings
 from embedgpu.core.history import Coverage
 from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
@@ -45,6 +45,19 @@ class Given(NamedTuple):
         return as_input(self.data, self.labels, self.sample_weight, settings)
 
 
+def _detached(loaded: ModelData) -> ModelData:
+    """With its own dictionary, a model that is trained further needs nothing of the file."""
+    return replace(loaded, dictionary=copy.deepcopy(loaded.dictionary))
+
+
+def _require_same_tool(old: ModelData, settings: Settings) -> None:
+    if old.settings.traits.tool is not settings.traits.tool:
+        raise SettingsError(
+            "StarSpace's training cannot continue a fastText model. Start from its word vectors: give -initModel "
+            "its .vec file, which `embedgpu export` writes."
+        )
+
+
 class Run(contextlib.AbstractContextManager):
     """In a group, every process makes the same calls. Each reads its part, and the leader reports and saves."""
 
@@ -73,13 +86,26 @@ class Run(contextlib.AbstractContextManager):
         self._validation = validation.opened(settings) if validation else None
         self.targets = targets or functools.partial(files.with_tsv, settings.model)
         self._cleanup = contextlib.ExitStack()
+        self._continued: ModelData | None = None
 
     @classmethod
     def of_fasttext(
-        cls, objective: str, data: Given, options: Mapping[str, Any], observer: Observer, group: Group
-    ) -> Self:
+        cls, objective: str, data: Given, options: Mapping[str, Any], observer: Observer, group: Group,
+        validation: Given | None = None, start: ModelData | None = None,
+    ) -> Self:  # fmt: skip
+        """`start` is a classifier in memory to continue, in the place of -initModel."""
         targets = functools.partial(files.with_vec, options.get("output"), options.get("save_output", False))
-        return cls(data, settings_for(objective, options), observer, group, targets=targets)
+        if path := SPECS["init_model"].check(options.get("init_model")):
+            start = _detached(files.load(path, {}).model)
+        if start and not start.settings.traits.is_classifier:
+            raise SettingsError("-initModel must be a model of `supervised`. Give word vectors as -pretrainedVectors.")
+        if start and options.get("pretrained_vectors"):
+            raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
+        run = cls(
+            data, settings_for(objective, options, start and start.settings), observer, group, validation, targets
+        )
+        run._continued = start
+        return run
 
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.close()
@@ -90,7 +116,7 @@ class Run(contextlib.AbstractContextManager):
     def read(self, start: ModelData | None = None) -> None:
         """`start` is a model in memory to continue, in the place of -initModel."""
         with head_start.while_reading(self.settings):
-            self.model, corpus, self.coverage = self._start(start)
+            self.model, corpus, self.coverage = self._start(start or self._continued)
         settings = self.model.settings
         if settings.traits.learns_words and self.model.dictionary.word_count < 2:
             raise SettingsError(f"Fewer than two words occur {settings.min_count} times. Try a smaller -minCount.")
@@ -104,6 +130,7 @@ class Run(contextlib.AbstractContextManager):
     def _start(self, old: ModelData | None) -> Start:
         settings, data = self.settings, own_part(self._data, self._group)
         if old:
+            _require_same_tool(old, settings)
             return from_model(data, old.with_settings(files.merged_settings(old.settings.stored(), self.keywords)))
         if not settings.init_model:
             self._observer.reading(self._data.name)
@@ -113,8 +140,8 @@ class Run(contextlib.AbstractContextManager):
             return from_vectors(data, settings, vectors.model)
         opened = files.load(settings.init_model, self.keywords)
         self._observer.loaded(settings.init_model, opened)
-        # With its own dictionary, the new model needs nothing of the file.
-        return from_model(data, replace(opened.model, dictionary=copy.deepcopy(opened.model.dictionary)))
+        _require_same_tool(opened.model, settings)
+        return from_model(data, _detached(opened.model))
 
     def fit(self, model: ModelData, review: Review | None = None) -> None:
         check_room_to_save(model, self.targets(""), self._group)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.backends.choice import read_on_gpu
-from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.history import Coverage
@@ -38,6 +37,8 @@ def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
         raise SettingsError(
             f"The pretrained vectors have {vectors.settings.dim} numbers each. Give -dim {vectors.settings.dim}."
         )
+    if settings.grow_dictionary:
+        log.warning("-growDictionary has no effect without -initModel")
     scan, dictionary = data.scan_anew(settings)
     theirs = vectors.tables.regions.ids("words")
     words = vectors.dictionary.symbols.take(theirs)
@@ -54,11 +55,6 @@ def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
 def from_model(data: Input, old: ModelData) -> Start:
     """A copy of a model, to train further."""
     settings, dictionary = old.settings, old.dictionary
-    if settings.traits.tool is not Tool.STARSPACE:
-        raise SettingsError(
-            "StarSpace's training cannot continue a fastText model. Start from its word vectors: give -initModel "
-            "its .vec file, which `embedgpu export` writes."
-        )
     if data.spelling.literal and settings.grow_dictionary and not dictionary.label_count:  # Its first labels.
         dictionary = dictionary.with_spelling(replace(data.spelling, tokenizer=dictionary.spelling.tokenizer))
     scan = data.scan(settings, dictionary.spelling)

@@ -1,0 +1,49 @@
+"""`-tokenizer words`: folding case, and splitting off punctuation, in any script."""
+
+import itertools
+import unicodedata
+
+import numpy as np
+
+from embedgpu.core.lists import Lists, offsets_of
+from embedgpu.core.symbols import Strings
+
+WORDS = b"words"  # In `Spelling.tokenizer`, where this rule needs no model.
+_JOINERS = "\u200c\u200d"  # They decide how Persian and Indic words are spelled.
+_EMOJI_STYLES = "\ufe0e\ufe0f"
+_ZERO_WIDTH_SPACE = "\u200b"  # It separates words in Thai, Khmer and Burmese.
+
+
+class _Spacing(dict[int, str]):
+    """What each character becomes, worked out when it is first met."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if category[0] in "PS":
+            self[code] = f" {character} "
+        elif category == "Cc" or character == _ZERO_WIDTH_SPACE:
+            self[code] = " "
+        else:
+            is_invisible = character in _EMOJI_STYLES or (category == "Cf" and character not in _JOINERS)
+            self[code] = "" if is_invisible else character
+        return self[code]
+
+
+_SPACING = _Spacing()
+
+
+def _split(token: bytes) -> list[str]:
+    folded = unicodedata.normalize("NFKC", token.decode(errors="surrogateescape")).casefold()
+    pieces = unicodedata.normalize("NFKC", folded.translate(_SPACING)).split()
+    return list(filter(None, (piece.strip(_JOINERS) for piece in pieces)))
+
+
+def split_words(tokens: Strings) -> tuple[Lists, list[bytes]]:
+    """Each token's pieces, as places in a list of their names."""
+    split, places = list(map(_split, tokens.as_list())), dict[str, int]()
+    items = np.fromiter(
+        (places.setdefault(piece, len(places)) for piece in itertools.chain.from_iterable(split)), np.int32
+    )
+    lists = Lists(offsets_of(np.fromiter(map(len, split), np.int64)), items)
+    return lists, [piece.encode(errors="surrogateescape") for piece in places]
