@@ -155,7 +155,10 @@ class _Classifier(ClassifierMixin, _Estimator):
         return self
 
     def _calibrate(self, texts: np.ndarray, truth: Any, weights: np.ndarray) -> None:
-        """A model is too sure of its own training texts. So a second one is trained without some, and scores those."""
+        """A model is too sure of its own training texts. So probabilities come from a second one that lacks some.
+
+        Its factors would not suit the first, whose scores lie a little differently.
+        """
         order, model = np.random.default_rng(self.model_.settings["seed"]).permutation(len(texts)), self.model_
         most = max(_FEWEST_HELD_OUT, min(_MOST_HELD_OUT, _MOST_HELD_OUT_SCORES // len(self.classes_)))
         held, rest = np.split(order, [min(len(texts) // 5, most)])
@@ -163,6 +166,7 @@ class _Classifier(ClassifierMixin, _Estimator):
             model = self._trained(list(texts[rest]), truth[rest], weights[rest])
         else:
             held = order
+        self._calibrated_model = model
         scores, known = self._scores_by(model, list(texts[held]))
         held, priors = held[known], weights @ truth / weights.sum()
         self._calibration = Calibration.fitted(
@@ -180,7 +184,7 @@ class _Classifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         assert self._calibration
-        scores, known = self._scores_by(self.model_, _texts(X))
+        scores, known = self._scores_by(self._calibrated_model, _texts(X))
         return np.where(known[:, None], self._calibration.probabilities(scores), self._calibration.priors)
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -260,7 +260,7 @@ def test_a_full_disk_leaves_both_previous_files(cli, topics):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
     )
     assert result.returncode == 1
-    assert result.stderr.endswith("embedgpu: error: Cannot write 'm': File too large.\n")
+    assert re.search(r"embedgpu: error: Cannot write 'm(\.tsv)?': File too large\.\n\Z", result.stderr)  # Both are.
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

@@ -102,7 +102,12 @@ class Run(contextlib.AbstractContextManager):
         if start and options.get("pretrained_vectors"):
             raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
         run = cls(
-            data, settings_for(objective, options, start and start.settings), observer, group, validation, targets
+            data,
+            settings_for(objective, options, start.settings if start else None),
+            observer,
+            group,
+            validation,
+            targets,
         )
         run._continued = start
         return run
