@@ -104,7 +104,7 @@ def speed(bench: Bench) -> Iterator[Row]:
 
 
 def fb15k(bench: Bench) -> Iterator[Row]:
-    """All its 14,951 labels, with fastText's defaults. fastText itself needs hours on two cores, and is left out."""
+    """All its 14,951 labels, with fastText's defaults. fastText itself needs far too long, and is left out."""
     folder = bench.data / "fb15k"
     for device in bench.devices:
         for row, path in whole_commands(bench, "supervised", folder / "train.txt", {}, [device], peer=False):

@@ -23,8 +23,8 @@ from embedgpu.text.tokens import Kept, Part, Tokenized, Vocabulary
 from embedgpu.text.words import WORDS, split_words
 
 log = logging.getLogger("embedgpu")
-# Learning takes time in step with the characters, the candidates and the rounds. More of any cuts a text no better.
-_LEARNED_CHARACTERS, _CHARACTERS_PER_PIECE = 1_000_000, 50
+# Learning takes time in step with the characters, the candidates and the rounds. Raising them gains very little.
+_LEARNED_CHARACTERS, _CHARACTERS_PER_PIECE = 600_000, 50
 _FEWEST_CANDIDATES, _CANDIDATES_PER_PIECE, _MOST_CANDIDATES = 32_000, 8, 1_000_000
 _LONGEST_LEARNED_WORD = 4096
 _LARGEST_VOCAB_SIZE = 10**9
