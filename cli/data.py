@@ -56,12 +56,12 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
         label_prefix=own.label,
         label_doc=own.file_format == "labelDoc",
     )
+    has_three_columns = len(form.text) == len(form.columns) == 3
     refusals = {
         "-orderBy needs -groupBy.": own.order_by and not own.group_by,
         "-groupBy needs -labels, the column of items.": own.group_by and not own.labels,
         "-fileFormat labelDoc needs -text.": form.label_doc and not own.text,
-        "-triples needs three columns, and no -labels or -weight.": own.triples
-        and len(form.columns) != 3 * (len(form.text) == 3),
+        "-triples needs three columns, and no -labels or -weight.": own.triples and not has_three_columns,
     }
     for refusal in filter(refusals.get, refusals):
         raise SettingsError(refusal)

@@ -12,6 +12,12 @@ from embedgpu.datasets.training_lines import LineFormat, LineMaker
 REVERSE = "reverse"  # Goes before a relation that is asked from its tail.
 
 
+def _timestamp(text: str) -> float:
+    """Without a zone, a time counts as UTC."""
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 class HistoryMaker(LineMaker):
     """A line for each user, with the user's items as labels. It holds every interaction in memory."""
 
@@ -22,10 +28,7 @@ class HistoryMaker(LineMaker):
 
     def _moment(self, row: Row, column: str) -> float:
         text = " ".join(row.cells[column]).strip()
-        for parse in (
-            float,
-            lambda text: (at := datetime.fromisoformat(text)).replace(tzinfo=at.tzinfo or UTC).timestamp(),
-        ):
+        for parse in (float, _timestamp):
             try:
                 if math.isfinite(moment := parse(text)):
                     return moment
@@ -44,10 +47,8 @@ class HistoryMaker(LineMaker):
             if not (user and items):
                 self._skipped["with no user" if items else "with no label"] += 1
                 continue
-            moment, amount = (
-                self._moment(row, self._time) if self._time else 0,
-                self._weight(row, weight) if weight else 1,
-            )
+            moment = self._moment(row, self._time) if self._time else 0
+            amount = self._weight(row, weight) if weight else 1
             histories[user] += [(moment, item, amount) for item in items]
             first_lines.setdefault(user, row.line)
         for user, history in histories.items():
@@ -55,12 +56,8 @@ class HistoryMaker(LineMaker):
             for _, item, amount in sorted(history, key=lambda each: each[0]):
                 totals[item] = totals.pop(item, 0) + amount  # A repeated item stands where it came last.
             # The reader takes a weight from the first colon on.
-            yield (
-                first_lines[user],
-                " ".join(
-                    f"{item.replace(':', '%3A')}:{total:.9g}" if weight else item for item, total in totals.items()
-                ),
-            )
+            labels = (f"{item.replace(':', '%3A')}:{total:.9g}" if weight else item for item, total in totals.items())
+            yield first_lines[user], " ".join(labels)
 
 
 class TripleMaker(LineMaker):

@@ -96,13 +96,13 @@ def _validation(data: Any, labels: Any) -> Given | None:
     return None if data is None and labels is None else Given(data, labels)
 
 
-def _trained(run: Run, callback: Any, start: ModelData | None = None) -> Model:
+def _trained(run: Run, callback: Any) -> Model:
     def review(epoch: Epoch) -> bool:
         return bool(callback(Model(run.model.snapshot(), run.coverage), epoch))
 
     try:
         with run:
-            run.train(start, review if callback else None)
+            run.train(review if callback else None)
     except TrainingInterrupted as interrupt:
         interrupt.model = Model(run.model, run.coverage)
         raise
@@ -123,8 +123,8 @@ def train(
     _refuse_unknown(given, _TrainArguments)
     start, validation = _take_model(given), _validation(validation_data, validation_labels)
     with _group(given) as group:
-        run = Run(Given(data, labels, sample_weight), given, _observer(progress), group, validation)
-        return _trained(run, callback, start)
+        run = Run(Given(data, labels, sample_weight), given, _observer(progress), group, validation, start=start)
+        return _trained(run, callback)
 
 
 def _train_fasttext(

@@ -69,8 +69,13 @@ class Run(contextlib.AbstractContextManager):
     def __init__(
         self, data: Given, keywords: Mapping[str, Any], observer: Observer, group: Group | None = None,
         validation: Given | None = None, targets: Callable[[str], Targets] | None = None,
+        start: ModelData | None = None,
     ) -> None:  # fmt: skip
-        """`keywords` are the explicit settings. `targets` names the files to save, given the suffix of a stage."""
+        """`keywords` are the explicit settings. `targets` names the files to save, given the suffix of a stage.
+
+        `start` is a model in memory to continue, in the place of -initModel.
+        """
+        self._continued = start
         self._group = group = group or Group()
         self._observer = observer if group.leads else Observer()
         holds_corpus = data.labels is None and data.sample_weight is None and is_prepared(data.data)
@@ -86,14 +91,12 @@ class Run(contextlib.AbstractContextManager):
         self._validation = validation.opened(settings) if validation else None
         self.targets = targets or functools.partial(files.with_tsv, settings.model)
         self._cleanup = contextlib.ExitStack()
-        self._continued: ModelData | None = None
 
     @classmethod
     def of_fasttext(
         cls, objective: str, data: Given, options: Mapping[str, Any], observer: Observer, group: Group,
         validation: Given | None = None, start: ModelData | None = None,
     ) -> Self:  # fmt: skip
-        """`start` is a classifier in memory to continue, in the place of -initModel."""
         targets = functools.partial(files.with_vec, options.get("output"), options.get("save_output", False))
         if path := SPECS["init_model"].check(options.get("init_model")):
             start = _detached(files.load(path, {}).model)
@@ -101,16 +104,8 @@ class Run(contextlib.AbstractContextManager):
             raise SettingsError("-initModel must be a model of `supervised`. Give word vectors as -pretrainedVectors.")
         if start and options.get("pretrained_vectors"):
             raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
-        run = cls(
-            data,
-            settings_for(objective, options, start.settings if start else None),
-            observer,
-            group,
-            validation,
-            targets,
-        )
-        run._continued = start
-        return run
+        keywords = settings_for(objective, options, start.settings if start else None)
+        return cls(data, keywords, observer, group, validation, targets, start)
 
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.close()
@@ -118,10 +113,9 @@ class Run(contextlib.AbstractContextManager):
     def check(self) -> None:
         check_training_run(self.settings, self.targets(""), self._group, self._data, self._validation)
 
-    def read(self, start: ModelData | None = None) -> None:
-        """`start` is a model in memory to continue, in the place of -initModel."""
+    def read(self) -> None:
         with head_start.while_reading(self.settings):
-            self.model, corpus, self.coverage = self._start(start or self._continued)
+            self.model, corpus, self.coverage = self._start()
         settings = self.model.settings
         if settings.traits.learns_words and self.model.dictionary.word_count < 2:
             raise SettingsError(f"Fewer than two words occur {settings.min_count} times. Try a smaller -minCount.")
@@ -132,9 +126,9 @@ class Run(contextlib.AbstractContextManager):
             self._observer.read_validation(self._validation.name, validation.lines)
         self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group))
 
-    def _start(self, old: ModelData | None) -> Start:
+    def _start(self) -> Start:
         settings, data = self.settings, own_part(self._data, self._group)
-        if old:
+        if old := self._continued:
             _require_same_tool(old, settings)
             return from_model(data, old.with_settings(files.merged_settings(old.settings.stored(), self.keywords)))
         if not settings.init_model:
@@ -164,8 +158,8 @@ class Run(contextlib.AbstractContextManager):
             files.save(model, targets)
             self._observer.saved(targets)
 
-    def train(self, start: ModelData | None = None, review: Review | None = None) -> None:
+    def train(self, review: Review | None = None) -> None:
         """All stages but the last. Interfaces differ in what they save after Ctrl-C."""
         self.check()
-        self.read(start)
+        self.read()
         self.fit(self.model, review)

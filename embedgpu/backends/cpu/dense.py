@@ -9,14 +9,14 @@ import numpy as np
 from embedgpu.backends.cpu.features import list_features
 from embedgpu.backends.cpu.outputs import Board, Part, move_outputs, score, take_pulls
 from embedgpu.backends.cpu.rows import dot, keep_turning_part
-from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Crew, end_of_wave, wait_for_all
+from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Crew, end_of_wave, on_grid, wait_for_all
 from embedgpu.backends.cpu.step import add_left_move, finish_gradient, project
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
 from embedgpu.backends.cpu.writing import apply_update
 from embedgpu.compiled.intrinsics import observe, synchronize
 from embedgpu.compiled.jit import compiled, helper
 from embedgpu.compiled.simd import LANES, load, splat, store
-from embedgpu.planning.job import LOSS_GRID, Rule
+from embedgpu.planning.job import Rule
 from embedgpu.planning.sampling import Sampler, draw_tile
 
 
@@ -64,13 +64,11 @@ def _collect_gradients(
             loss, error = loss + board.losses[part, number], error + board.errors[part, number]
         if rule.cosine:
             keep_turning_part(out.vectors, gradient, out.vectors, example * width, width)
-        square, answers = (
-            dot(out.vectors, gradient, gradient, width),
-            board.answers[number, 2] - board.answers[number, 1],
-        )
+        square = dot(out.vectors, gradient, gradient, width)
+        answers = board.answers[number, 2] - board.answers[number, 1]
         out.forces[example, 1] = finish_gradient(rule, rate, out, gradient, width, square, error, answers)
         total_loss += board.weights[number] * loss + np.float32(0) * board.energies[number]  # A NaN must show.
-    return np.floor(total_loss * LOSS_GRID + 0.5) / LOSS_GRID
+    return on_grid(total_loss)
 
 
 @compiled
@@ -80,11 +78,8 @@ def train_waves(
 ) -> tuple[int, int]:  # fmt: skip
     """As `train_tiles` does in waves. The sampler draws no negatives."""
     per_epoch, size, width = sampler.pair_tiles + sampler.word_tiles, sampler.tile_size, weights.width
-    outputs, parts, first_row = (
-        sampler.lexicon.outputs,
-        len(board.losses),
-        weights.rhs_offset + sampler.lexicon.first_output,
-    )
+    outputs, parts = sampler.lexicon.outputs, len(board.losses)
+    first_row = weights.rhs_offset + sampler.lexicon.first_output
     while first < crew.stop:
         tiles, rate = end_of_wave(crew, first, per_epoch) - first, np.float32(rule.start_rate - first * rule.rate_drop)
         for tile in range(thread, tiles, crew.threads):

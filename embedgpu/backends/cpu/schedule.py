@@ -44,6 +44,11 @@ def wait_for_all(crew: Crew) -> None:
 
 
 @inlined
+def on_grid(loss: float) -> float:
+    return np.floor(loss * LOSS_GRID + 0.5) / LOSS_GRID
+
+
+@inlined
 def end_of_wave(crew: Crew, first: int, per_epoch: int) -> int:
     place = first % per_epoch
     return min(crew.stop, first - place + min(per_epoch, (place // crew.wave + 1) * crew.wave))
@@ -72,7 +77,7 @@ def train_tiles(
                 break
             rate = np.float32(rule.start_rate - tile * rule.rate_drop)
             project(weights, rule, work, out)
-            tile_loss = np.floor(differentiate(sampler, weights, rule, rate, work, out) * LOSS_GRID + 0.5) / LOSS_GRID
+            tile_loss = on_grid(differentiate(sampler, weights, rule, rate, work, out))
             list_moves(sampler, weights.width, rule, rate, work, out)
             if crew.wave:
                 loss += tile_loss

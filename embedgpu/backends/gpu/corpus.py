@@ -21,7 +21,6 @@ from embedgpu.text.scan import WEIGHT_MARKER
 from embedgpu.text.source import Block, Source, copy_block, joined
 from embedgpu.text.tokens import HEAD_SIZE, Vocabulary
 
-SYMBOLS, UNSUITED = range(2)  # The places in `Text.notes`.
 _PAGE_BYTES = 7 << 20  # With the rest of its last line, it fits a buffer of 8 MiB.
 _UPLOADING_THREADS = 6
 _SEGMENTS_PER_LAUNCH = 1 << 18  # A launch must be too short for a desktop's watchdog.
