@@ -162,8 +162,10 @@ def test_one_ranks_bad_line_ends_the_job_with_its_place_in_the_file():
 
 @needs_mpi
 def test_a_rank_that_fails_does_not_wait_for_a_busy_one():
-    callback = "lambda model, epoch: 1 / 0 if rank else __import__('time').sleep(1000)"
+    """Its child keeps its pipes open, so the launcher does not see it exit, and has to be told to end the job."""
+    callback = "lambda model, epoch: 1 / 0 if rank else __import__('time').sleep(300)"
     program = "import embedgpu.distributed.mpi as mpi; mpi.PATIENCE_SECONDS = 0.5\n"
+    program += "rank and __import__('subprocess').Popen(['sleep', '300'], close_fds=False)\n"
     program += f"embedgpu.train('train.txt', distributed='mpi', callback={callback})"
     assert re.search("Rank 1 on .* failed: ZeroDivisionError", ranks(2, script(program), expect=None).stderr)
 

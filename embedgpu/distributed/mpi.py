@@ -30,6 +30,11 @@ def _cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
 
 
+def _end_job(code: int) -> None:
+    """Only the world's abort reaches the launcher. On any other communicator, MPICH may leave busy ranks running."""
+    MPI.COMM_WORLD.Abort(code)
+
+
 class MpiGroup(Group):
     is_distributed = True
 
@@ -66,7 +71,7 @@ class MpiGroup(Group):
         except BaseException:
             print(f"embedgpu: error: {cause}", file=sys.stderr, flush=True)
             time.sleep(0.2)  # The launcher drops what it has not passed on yet.
-            self._comm.Abort(1)
+            _end_job(1)
 
     def _answer(self, flags: list[bool], patience: float = math.inf) -> list[bool]:
         votes = np.zeros(1 + _MOST_FLAGS, np.uint8)
@@ -79,7 +84,7 @@ class MpiGroup(Group):
                 if waited > _SPIN_SECONDS:
                     time.sleep(min(waited / 20, 0.01))
         except KeyboardInterrupt:  # This roll call cannot be taken back.
-            self._comm.Abort(130)
+            _end_job(130)
         return votes[: len(flags)].astype(bool).tolist()
 
     def _roll_call(self, *flags: bool) -> list[bool]:
