@@ -33,6 +33,7 @@ SETTINGS: list[dict[str, Any]] = [
     implied_settings("cbow") | {"loss": "softmax", "deterministic": True},
     implied_settings("supervised") | {"loss": "ova"},
     {"dim": 300},
+    {"loss": "softmax", "popularity": True, "every_item": True, "neg_search_limit": 256, "dim": 256},
     {"loss": "fullSoftmax", "dim": 400},
 ]
 

@@ -83,6 +83,7 @@ class ConvertFlags:
     weight: str = _own("weight", "the column that holds each example's weight")
     group_by: str = _own("groupBy", "the column of users: each gets one line, with the -labels of all their rows")
     order_by: str = _own("orderBy", "with groupBy, the column of times or numbers that orders a user's labels")
+    users_of: str = _own("usersOf", "with groupBy, write the lines for this table's users, as test -heldOut needs them")
     triples: str = _own("triples", "a graph's columns of heads, relations and tails: each row is asked both ways")
     header: bool = setting(True, "header", OWN, "with 0, the table has none, and its columns are 1, 2, ...")
     separator: str = _own("separator", "the table's field separator, or tab [detected]")
@@ -92,6 +93,19 @@ class ConvertFlags:
     label: str = like(SPECS["label"], group=OWN, help="the prefix to give labels", constraint=Constraint(
         "a prefix without spaces", lambda value: value and SPECS["label"].accepts(value)
     ))  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TuneFlags:
+    seconds: float = setting(0.0, "seconds", OWN, "the time for it all; 0 means 60, or with trials any", NOT_NEGATIVE)
+    trials: int = setting(0, "trials", OWN, "how many models to try; 0 leaves that to the time", NOT_NEGATIVE)
+    metric: str = _own("metric", "mrr, hit@K, precision@K, recall@K or ndcg@K [one that suits the data]")
+    trials_file: str = _own("trialsFile", "write each trial's settings and score here, as JSON")
+
+
+@dataclass(frozen=True)
+class SupervisedTuneFlags(TuneFlags, FastTextFlags):
+    filter_by: str = like(SPECS["filter_by"], group=OWN)
 
 
 class Command(NamedTuple):
@@ -117,12 +131,18 @@ def _fasttext(objective: str, summary: str) -> Command:
 # fmt: off
 COMMANDS = {
     "train": Command("starspace", "-trainFile FILE -model MODEL [flags]", "train a model",
-        required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file"}),
+        required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc"}),
     "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
         "rank a test set's answers", range(5), required=("testFile", "model")),
     "supervised": _fasttext("supervised", "train fastText's classifier"),
     "skipgram": _fasttext("skipgram", "train fastText's word vectors, predicting neighbours from a word"),
     "cbow": _fasttext("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
+    "tune": Command("tune", "-trainFile FILE -model MODEL [-seconds 60] [flags of train, which then stay fixed]",
+        "find good settings, and train with them; `tune supervised` does so for fastText's classifier",
+        required=("trainFile", "model"), own=TuneFlags,
+        uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc", "filter_by"}),
+    "tune supervised": _fasttext("supervised", "find good settings for supervised, and train with them")._replace(
+        module="tune", own=SupervisedTuneFlags),
     "predict": Command("inference", "MODEL [FILE] [-K 5] [-threshold P] [-basedoc FILE] [-excludeInput 1]",
         "give each line its best labels or documents",
         range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}),

@@ -59,6 +59,7 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
     has_three_columns = len(form.text) == len(form.columns) == 3
     refusals = {
         "-orderBy needs -groupBy.": own.order_by and not own.group_by,
+        "-usersOf needs -groupBy.": own.users_of and not own.group_by,
         "-groupBy needs -labels, the column of items.": own.group_by and not own.labels,
         "-fileFormat labelDoc needs -text.": form.label_doc and not own.text,
         "-triples needs three columns, and no -labels or -weight.": own.triples and not has_three_columns,
@@ -75,10 +76,11 @@ def run_convert(arguments: Arguments[ConvertFlags]) -> None:
     maker = _line_maker(table, own)
     output = own.output or "-"
     if output != "-":
-        atomic.check_output(output, ["/dev/stdin" if table == "-" else table])
-    lines = maker.lines(
-        read_rows(table, maker.columns, separator_named(own.separator) or None, own.encoding or None, own.header)
-    )
+        atomic.check_output(output, ["/dev/stdin" if table == "-" else table, own.users_of or None])
+    layout = maker.columns, separator_named(own.separator) or None, own.encoding or None, own.header
+    if own.users_of and isinstance(maker, HistoryMaker):
+        maker.follow(read_rows(own.users_of, *layout))
+    lines = maker.lines(read_rows(table, *layout))
     if output != "-":
         atomic.write_files({output: lines})
     else:

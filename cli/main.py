@@ -14,7 +14,7 @@ from embedgpu.backends.choice import anticipate_gpu
 from embedgpu.cli import flags
 from embedgpu.cli.commands import COMMANDS, OWN
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
-from embedgpu.config.fasttext import OPTIONS, Options, command_specs, refuse_left_out
+from embedgpu.config.fasttext import OPTIONS, Options, refuse_left_out
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import specs_of, suggestion
@@ -35,7 +35,7 @@ _QUERY_COST_PER_BYTE = 30  # The model is not known yet. With most, a gigabyte i
 
 
 def overview() -> str:
-    listing = "\n".join(f"  {name:15}{command.summary}" for name, command in COMMANDS.items())
+    listing = "\n".join(f"  {name:15}{command.summary}" for name, command in COMMANDS.items() if " " not in name)
     return f"usage: embedgpu COMMAND [arguments]\n\nCommands:\n{listing}\n\n`embedgpu COMMAND -h` lists the flags."
 
 
@@ -43,7 +43,9 @@ def usage(name: str) -> str:
     command = COMMANDS[name]
     text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary[0].upper()}{command.summary[1:]}."
     if command.objective:
-        return f"{text} Defaults are in brackets.\n{flags.flag_help(command_specs(name).values(), FASTTEXT_GROUPS)}"
+        specs = command.specs | specs_of(command.own)
+        groups = [group for group in (OWN, *FASTTEXT_GROUPS) if any(spec.group == group for spec in specs.values())]
+        return f"{text} Defaults are in brackets.\n{flags.flag_help(specs.values(), groups)}"
     if own := specs_of(command.own):
         text += "\n" + flags.flag_help(own.values(), [OWN])
     if name in ("train", "test", "prepare"):
@@ -66,7 +68,9 @@ def _parse(name: str, words: Sequence[str]) -> flags.Arguments:
 
 def _writes_file_to_stdout(name: str, arguments: flags.Arguments) -> bool:
     """As with `-predictionFile /dev/stdout`. Status lines must then stay out of it."""
-    named = {"train": ["model"], "test": ["prediction_file", "json"]}.get(name, ["output"])
+    named = {"train": ["model"], "tune": ["model", "trials_file"], "test": ["prediction_file", "json"]}.get(
+        name, ["output"]
+    )
     paths = [(arguments.given | vars(arguments.own)).get(each) for each in named]
     paths += arguments.positional[1:] if name == "export" else []
     return any(path and atomic.leads_to(atomic.STDOUT, path) for path in paths)
@@ -85,7 +89,7 @@ def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
         streams.show_log(chosen.verbose, chosen.debug)
     if command.uses is not None:
         flags.warn_of_unused(arguments.given, command.uses, name)
-    if (command.objective or name in ("train", "test")) and not chosen.distributed:
+    if (command.objective or name in ("train", "test", "tune")) and not chosen.distributed:
         cost = OBJECTIVES[command.objective or "starspace"].cost_per_byte
         anticipate_gpu(chosen.device, text, cost * chosen.epoch * chosen.dim)
     elif name in ("predict", "classify", "embed") and not chosen.distributed:
@@ -99,7 +103,9 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         debug = (arguments.given | vars(arguments.own)).get("debug", False)
         _set_up(name, arguments)
         with streams.status_on_stderr(_writes_file_to_stdout(name, arguments)):
-            getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name}")(arguments)
+            getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name.replace(' ', '_')}")(
+                arguments
+            )
         return 0
     except flags.HelpWanted:
         streams.say(usage(name))
@@ -128,11 +134,11 @@ def _why_unknown(name: str) -> str:
 
 
 def main(words: Sequence[str]) -> int:
-    name = words[0] if words else ""
+    name = both if (both := " ".join(words[:2])) in COMMANDS else words[0] if words else ""
     if name in COMMANDS:
         try:
             with signals.as_interrupts():
-                return _dispatch(name, words[1:])
+                return _dispatch(name, words[len(name.split()) :])
         except KeyboardInterrupt as interrupt:
             return 128 + signals.cause_of(interrupt)
     if name in ("-version", "--version"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import QUERYING
@@ -11,10 +12,11 @@ from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.console import transcript
 from embedgpu.console.streams import emit, say, status_on_stderr
+from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
-from embedgpu.inference import evaluation
+from embedgpu.inference import evaluation, holdout
 from embedgpu.inference.candidates import Candidates
 from embedgpu.inference.metrics import Metrics
 from embedgpu.system import atomic
@@ -29,7 +31,9 @@ _TEST_FLAGS |= {"test_file", "model", "compress_file", "num_gz_file", "seed"}
 def run_train(arguments: Arguments) -> None:
     flags = Flags(**arguments.given)
     with process_group(flags.distributed) as group:
-        run = Run(Given(flags.train_file), arguments.settings, transcript.Transcript(flags), group)
+        run = Run(
+            Given(flags.train_file), arguments.settings, transcript.Transcript(flags), group, basedoc=flags.basedoc
+        )
         transcript.arguments(run.settings)
         train_and_save(run)
 
@@ -41,6 +45,8 @@ def run_test(arguments: Arguments) -> None:
             metrics = _test_fasttext(arguments, flags)
         else:
             metrics = _test(arguments, flags)
+        if flags.held_out and metrics.ndcg_at_k is not None:
+            say(f"Recall@{metrics.k}: {metrics.mean_recall_at_k:g} NDCG@{metrics.k}: {metrics.ndcg_at_k:g}")
         if flags.all_metrics:
             transcript.more_metrics(metrics)
     if flags.json:
@@ -56,7 +62,7 @@ def _test_sources(flags: Flags) -> tuple[TextInput, list[TextInput]]:
     assert flags.test_file
     source = TextInput.at(flags.test_file, flags)
     known = [TextInput(Source.single(path)) for path in flags.filter_by.split(",") if path]
-    inputs = [flags.model, flags.basedoc, *(path for each in (source, *known) for path in each.paths)]
+    inputs = [flags.model, flags.basedoc, flags.held_out, *(path for each in (source, *known) for path in each.paths)]
     for path in filter(None, (flags.prediction_file, None if flags.json == "-" else flags.json)):
         atomic.check_output(path, inputs)
     require_device(flags)
@@ -74,7 +80,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
     assert flags.model
     transcript.arguments(flags)
     warn_of_unused(arguments.given, _TEST_FLAGS, "test")
-    (source, known), top_k = _test_sources(flags), bool(flags.all_metrics or flags.json)
+    (source, known), top_k = _test_sources(flags), bool(flags.all_metrics or flags.json or flags.held_out)
     model, kind, _ = transcript.load_model(flags.model, arguments.settings, flags.verbose)
     if model.settings.traits.tool is Tool.FASTTEXT:  # It came through a pipe, or compressed.
         return _test_fasttext(arguments, flags, model)
@@ -84,7 +90,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
     if not top_k:
         warn_of_unused({"threshold": flags.threshold}, set(), "without -allMetrics or -json, test")
     model = model.for_testing()
-    evaluation.require_testable(model.settings, bool(known))
+    evaluation.require_testable(model.settings, bool(known), bool(flags.held_out))
     candidates = Candidates.of(model, flags.basedoc)
 
     def when_read(examples: int) -> None:
@@ -94,7 +100,13 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
             transcript.loaded_arguments(model.settings)
         transcript.candidates(candidates, flags.basedoc)
 
-    parts = source.parts_for(model, when_read, whole=bool(known))
+    parts: Iterable[Corpus] | holdout.Holdout
+    if flags.held_out:
+        later = None if flags.held_out == holdout.LAST else TextInput(Source.single(flags.held_out))
+        parts = holdout.read(model, source, later)
+        when_read(parts.corpus.lines)
+    else:
+        parts = source.parts_for(model, when_read, whole=bool(known))
     metrics = evaluation.evaluate(model, parts, candidates, _request(model, flags, known, flags.k, top_k))
     transcript.metrics(metrics)
     return metrics
@@ -103,7 +115,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
 def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None = None) -> Metrics:
     """It prints what fastText's `test` does."""
     assert flags.model
-    warn_of_unused(arguments.given, _TEST_FLAGS - {"basedoc", "exclude_lhs", "exclude_input"}, "this test")
+    warn_of_unused(arguments.given, _TEST_FLAGS - {"basedoc", "exclude_lhs", "exclude_input", "held_out"}, "this test")
     (source, known), k = _test_sources(flags), arguments.given.get("k", 1)
     if k == 0:
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")

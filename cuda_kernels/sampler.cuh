@@ -19,6 +19,7 @@ struct Lexicon {
     int expanded;
     const u32* discards;
     const i64* noise;
+    const float* corrections;  // Null without -popularity.
     int first_output;
     int outputs;
 };
@@ -34,6 +35,8 @@ struct Sampler {
     int objective;
     bool every_output;
     bool every_label;
+    bool every_item;
+    bool draws_outputs;
     bool label_doc;
     int window;
     float word_weight;
@@ -76,6 +79,8 @@ __device__ inline Bag spans(i64 start, i64 stop, i64 resume, i64 end) {
 
 __device__ inline Bag span(i64 start, i64 stop) { return spans(start, stop, stop, stop); }
 
+__device__ inline Bag row_bag(i64 row) { return span(-1 - row, -row); }
+
 struct Example {
     Bag left, right;
     float weight;
@@ -98,10 +103,21 @@ __device__ inline TilePlace locate_tile(const Sampler& sampler, i64 number) {
     return {epoch, of_words ? place - pairs_before : pairs_before, of_words, draw(draw(sampler.seed, epoch), of_words)};
 }
 
-__device__ inline Example item_pair(const Corpus& corpus, int mode, i64 line, u64 key) {
+// Each line has one bag that is no item, so line_starts[line] - line items come before it.
+__device__ inline i64 line_of_item(const Corpus& corpus, i64 item) {
+    i64 line = 0;
+    for (i64 end = corpus.lines; end - line > 1;) {
+        const i64 middle = (line + end) >> 1;
+        (corpus.line_starts[middle] - middle <= item ? line : end) = middle;
+    }
+    return line;
+}
+
+// `number` is that in the corpus of the item to pick, or -1 to draw one.
+__device__ inline Example item_pair(const Corpus& corpus, int mode, i64 line, u64 key, i64 number) {
     const i64* starts = corpus.bag_starts;
     const i64 words = corpus.line_starts[line], end = corpus.line_starts[line + 1], first = words + 1;
-    const i64 picked = mode == 4 ? first + 1 : first + below(draw(key, 0), end - first);
+    const i64 picked = number >= 0 ? number + line + 1 : mode == 4 ? first + 1 : first + below(draw(key, 0), end - first);
     const Bag item = span(starts[picked], starts[picked + 1]);
     if (mode == 0) return {span(starts[words], starts[first]), item};
     if (mode == 1) return {spans(starts[words], starts[picked], starts[picked + 1], starts[end]), item};
@@ -162,8 +178,7 @@ __device__ inline Bag draw_output(const Sampler& sampler, int j, u64 key) {
             (__ldg(lexicon.noise + middle) <= number ? output : end) = middle;
         }
     }
-    const i64 row = lexicon.first_output + output;
-    Bag bag = span(-1 - row, -row);
+    Bag bag = row_bag(lexicon.first_output + output);
     bag.dropout_key = u32(key);
     return bag;
 }
@@ -184,12 +199,19 @@ __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& 
                                         : word_pair(sampler, line, slot, draw(tile.key, ROTATION));
     } else {
         const Corpus& corpus = sampler.corpus;
-        example = item_pair(corpus, sampler.mode, line, key);
+        const i64 item = OBJECTIVE == STARSPACE && sampler.every_item ? line : -1;
+        if (item >= 0) line = line_of_item(corpus, item);
+        example = item_pair(corpus, sampler.mode, line, key, item);
         if (OBJECTIVE == SUPERVISED && sampler.every_label)
             example.right =
                 span(example.left.start + example.left.size, corpus.bag_starts[corpus.line_starts[line + 1]]);
     }
     example.weight = tile.of_words ? sampler.word_weight : 1.f;
+    if (OBJECTIVE == STARSPACE && sampler.lexicon.corrections) {
+        // The answer is a row like its rivals, and weighs the example.
+        if (sampler.corpus.weights) example.weight *= fmaxf(0, sampler.corpus.weights[example.right.start]);
+        example.right = row_bag(sampler.corpus.tokens[example.right.start]);
+    }
     if (sampler.corpus.line_weights) example.weight *= sampler.corpus.line_weights[line];
     example.left.dropout_key = u32(key);
     example.right.dropout_key = u32(OBJECTIVE >= SKIPGRAM ? key : key >> 32);
@@ -198,7 +220,7 @@ __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& 
 
 __device__ inline Bag draw_negative(const Sampler& sampler, const TilePlace& tile, int j) {
     const u64 key = draw(draw(tile.key, NEGATIVE_DRAWS), tile.place * sampler.negatives + j);
-    if (OBJECTIVE != STARSPACE) return draw_output(sampler, j, key);
+    if (OBJECTIVE != STARSPACE || sampler.draws_outputs) return draw_output(sampler, j, key);
     const i64* starts = sampler.corpus.bag_starts;
     const i64 line = below(key, sampler.corpus.lines);
     const i64 words = sampler.corpus.line_starts[line], end = sampler.corpus.line_starts[line + 1];

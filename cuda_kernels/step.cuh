@@ -99,10 +99,17 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     return {loss + 0 * (square + left_square), float(usable)};
 }
 #else
-__device__ inline Outcome take_loss(const Sampler&, const Weights&, const Rule& rule, Tile& tile, float, int example,
-                                    bool, bool usable) {
-    const float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
+__device__ inline Outcome take_loss(const Sampler& sampler, const Weights&, const Rule& rule, Tile& tile, float,
+                                    int example, bool, bool usable) {
+    float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
     const Scores scores = {tile.pulls[example], usable};
+    if (CORRECTED && usable) {
+        const auto correction = [&](int bag) {
+            return __ldg(sampler.lexicon.corrections + (-1 - tile.bags[bag].start - sampler.lexicon.first_output));
+        };
+        answer -= correction(TILE + example);
+        scores.for_each([&](float& score) { score -= correction(FIRST_NEGATIVE + int(&score - scores.values)); });
+    }
     const Outcome outcome = LOSS == SAMPLED_SOFTMAX ? softmax(answer, scores, rule.sharpness)
                                                     : hinge(answer, scores, rule.margin, rule.max_violators);
     return {outcome.loss + 0 * answer, outcome.answer_pull};  // A NaN violates no margin, but must show.

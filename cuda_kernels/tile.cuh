@@ -89,7 +89,7 @@ __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, 
     const auto feature = [&](int place) {
         if (place >= bag.size || (DROPOUT && feature_bits(bag.dropout_key, place) < drop_below)) return Entry{};
         const i64 position = bag.position(place);
-        if (FASTTEXT && position < 0) return Entry{int(-1 - position), 1.f};
+        if ((FASTTEXT || CORRECTED) && position < 0) return Entry{int(-1 - position), 1.f};
         const int row = __ldg(corpus.tokens + position);
         if (WINDOWS && !is_sampled(lexicon, row, bag.dropout_key, position)) return Entry{};
         return Entry{row, WEIGHTED && corpus.weights ? __ldg(corpus.weights + position) : 1.f};

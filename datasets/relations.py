@@ -24,7 +24,15 @@ class HistoryMaker(LineMaker):
     def __init__(self, table: str, form: LineFormat, user: str, time: str | None) -> None:
         super().__init__(table, form)
         self._user, self._time = user, time
+        self._chosen_users: list[str] | None = None
         self.columns = (*form.columns, user, *filter(None, [time]))
+
+    def _interaction(self, row: Row) -> tuple[str, list[str]]:
+        return " ".join(row.cells[self._user]).strip(), self._labels(row)
+
+    def follow(self, rows: Iterable[Row]) -> None:
+        """Give each user of another table a line, even an empty one, in the place that it has among that table's."""
+        self._chosen_users = list(dict.fromkeys(user for user, items in map(self._interaction, rows) if user and items))
 
     def _moment(self, row: Row, column: str) -> float:
         text = " ".join(row.cells[column]).strip()
@@ -43,7 +51,7 @@ class HistoryMaker(LineMaker):
         histories: defaultdict[str, list[tuple[float, str, float]]] = defaultdict(list)
         weight = self._form.weight
         for row in rows:
-            user, items = " ".join(row.cells[self._user]).strip(), self._labels(row)
+            user, items = self._interaction(row)
             if not (user and items):
                 self._skipped["with no user" if items else "with no label"] += 1
                 continue
@@ -51,13 +59,16 @@ class HistoryMaker(LineMaker):
             amount = self._weight(row, weight) if weight else 1
             histories[user] += [(moment, item, amount) for item in items]
             first_lines.setdefault(user, row.line)
-        for user, history in histories.items():
+        for user in list(histories) if self._chosen_users is None else self._chosen_users:
             totals: dict[str, float] = {}
+            history = histories.pop(user, [])
             for _, item, amount in sorted(history, key=lambda each: each[0]):
                 totals[item] = totals.pop(item, 0) + amount  # A repeated item stands where it came last.
             # The reader takes a weight from the first colon on.
             labels = (f"{item.replace(':', '%3A')}:{total:.9g}" if weight else item for item, total in totals.items())
-            yield first_lines[user], " ".join(labels)
+            yield first_lines.get(user, 0), " ".join(labels)
+        if histories:
+            self._skipped["of users that -usersOf lacks"] += sum(map(len, histories.values()))
 
 
 class TripleMaker(LineMaker):

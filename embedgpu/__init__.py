@@ -1,6 +1,7 @@
 """StarSpace and fastText embeddings, trained on the GPU or the CPU.
 
-The names in `__all__` are the public API. Submodules are internal, except `embedgpu.sklearn` and `embedgpu.starwrap`.
+The names in `__all__` are the public API. Submodules are internal, except `embedgpu.recommend`,
+`embedgpu.sklearn` and `embedgpu.starwrap`.
 """
 
 import importlib
@@ -21,8 +22,8 @@ from embedgpu.errors import (
 )
 
 if TYPE_CHECKING:
-    from embedgpu.api import cbow, load, skipgram, supervised, train
-    from embedgpu.core.history import Coverage, Epoch
+    from embedgpu.api import cbow, load, skipgram, supervised, train, tune
+    from embedgpu.core.history import Coverage, Epoch, Trial, Tuning
     from embedgpu.inference.metrics import LabelScores, Metrics
     from embedgpu.inference.search import Index, Predictions
     from embedgpu.model import Model
@@ -46,11 +47,14 @@ __all__ = [
     "ResourceError",
     "SettingsError",
     "TrainingInterrupted",
+    "Trial",
+    "Tuning",
     "cbow",
     "load",
     "skipgram",
     "supervised",
     "train",
+    "tune",
 ]
 
 # In a checkout, cli/, cuda_kernels/ and datasets/ lie beside this package instead of inside it.
@@ -58,9 +62,8 @@ if not (Path(__file__).parent / "cuda_kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 _LAZY_MODULES = {
-    **dict.fromkeys(("cbow", "load", "skipgram", "supervised", "train"), "api"),
-    "Coverage": "core.history",
-    "Epoch": "core.history",
+    **dict.fromkeys(("cbow", "load", "skipgram", "supervised", "train", "tune"), "api"),
+    **dict.fromkeys(("Coverage", "Epoch", "Trial", "Tuning"), "core.history"),
     "LabelScores": "inference.metrics",
     "Metrics": "inference.metrics",
     "Model": "model",

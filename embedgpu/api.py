@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import numbers
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, fields, replace
@@ -35,6 +37,7 @@ class _TrainArguments(Settings):
     sample_weight: Any = None
     validation_data: FilePath | Iterable[str] | None = None
     validation_labels: Any = None
+    basedoc: FilePath | Iterable[str] | None = None
     init_model: FilePath | Model | None = None  # type: ignore[assignment]
     callback: Callable[[Model, Epoch], bool | None] | None = None
     progress: bool | None = None
@@ -113,7 +116,8 @@ def _trained(run: Run, callback: Any) -> Model:
 @_with_signature_of(_TrainArguments)
 def train(
     data: Any = None, *, labels: Any = None, sample_weight: Any = None, validation_data: Any = None,
-    validation_labels: Any = None, callback: Any = None, progress: bool | None = None, **given: Any,
+    validation_labels: Any = None, basedoc: Any = None, callback: Any = None, progress: bool | None = None,
+    **given: Any,
 ) -> Model:  # fmt: skip
     """Train a model on a path, on lines, or on texts with `labels`.
 
@@ -123,7 +127,8 @@ def train(
     _refuse_unknown(given, _TrainArguments)
     start, validation = _take_model(given), _validation(validation_data, validation_labels)
     with _group(given) as group:
-        run = Run(Given(data, labels, sample_weight), given, _observer(progress), group, validation, start=start)
+        examples = Given(data, labels, sample_weight)
+        run = Run(examples, given, _observer(progress), group, validation, start=start, basedoc=basedoc)
         return _trained(run, callback)
 
 
@@ -161,6 +166,46 @@ def cbow(data: Any = None, **keywords: Any) -> Model:
     """Train fastText's word vectors on a path or on lines, predicting each word from its neighbours."""
     _refuse_unknown(keywords, _WordArguments)
     return _train_fasttext("cbow", data, **keywords)
+
+
+def tune(
+    data: Any = None, labels: Any = None, validation_data: Any = None, metric: str | None = None, filter_by: Any = (),
+    seconds: float | None = None, *, trials: int | None = None, objective: str = "starspace",
+    validation_labels: Any = None, sample_weight: Any = None, basedoc: Any = None, progress: bool | None = None,
+    **fixed: Any,
+) -> Model:  # fmt: skip
+    """The best model that `train`, or with `objective="supervised"` that function, can make within `seconds`.
+
+    They are 60, unless a number of `trials` is given. Any other keyword is one of that function's, and stays as it is
+    given. The model's `tuning` has the trials, and the command that trains it. Ctrl-C raises `TrainingInterrupted`,
+    which has the best model so far.
+    """
+    from embedgpu.tuning.search import Search
+    from embedgpu.tuning.task import Task
+
+    if objective not in ("starspace", "supervised"):
+        raise SettingsError(f"objective must be 'starspace' or 'supervised', not {objective!r}")
+    _refuse_unknown(fixed, _TrainArguments if objective == "starspace" else _SupervisedArguments)
+    if "callback" in fixed:
+        raise SettingsError("tune takes no callback. The model's `tuning` has every trial.")
+    if not (seconds is None or (isinstance(seconds, numbers.Real) and seconds > 0)):
+        raise SettingsError(f"seconds must be a number above 0, not {seconds!r}")
+    if not (trials is None or (isinstance(trials, numbers.Integral) and trials > 0)):
+        raise SettingsError(f"trials must be a whole number above 0, not {trials!r}")
+    if data is None and objective == "starspace":  # Labels alone are histories.
+        fixed.setdefault("train_mode", 1)
+    start, validation = _take_model(fixed), _validation(validation_data, validation_labels)
+    task = Task(objective, Given(data, labels, sample_weight), validation, fixed, filter_by, basedoc, start)
+    search = Search(task, metric, seconds, trials, shows_bar := can_show_bar() if progress is None else progress)
+    try:
+        search.find()
+    except TrainingInterrupted as interrupt:
+        interrupt.model = Model(search.model, search.run.coverage, search.tuning)
+        raise
+    if shows_bar:
+        print(search.tuning.command, file=sys.stderr)
+    search.run.save(search.model)
+    return Model(search.model, search.run.coverage, search.tuning)
 
 
 def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:

@@ -13,13 +13,13 @@ from embedgpu.config.fasttext import as_options
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, make_settings
 from embedgpu.config.specs import INT32_MAX
-from embedgpu.core.history import Coverage, Epoch
+from embedgpu.core.history import Coverage, Epoch, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Side
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files, tensors
 from embedgpu.formats.index import holds_index
-from embedgpu.inference import evaluation, feeds, lookup
+from embedgpu.inference import evaluation, feeds, holdout, lookup
 from embedgpu.inference.candidates import Candidates, listed
 from embedgpu.inference.embedder import Embedders
 from embedgpu.inference.metrics import Label, Metrics
@@ -55,12 +55,14 @@ class Model:
     A model never changes, so any number of threads may query it. `device` defaults to the one it was made with.
     """
 
-    def __init__(self, data: ModelData, coverage: Coverage | None = None) -> None:
+    def __init__(self, data: ModelData, coverage: Coverage | None = None, tuning: Tuning | None = None) -> None:
         self._data, self._embedders = data, Embedders(data)
         self._indexes: dict[str, Index] = {}
         self._shortcuts: dict[Side, list[Shortcut]] = {side: [] for side in Side}  # The idle ones.
         self.coverage = coverage
         """After continued training: how much of the data the starting model knew."""
+        self.tuning = tuning
+        """From `tune`: the trials, and the settings that won."""
 
     def __repr__(self) -> str:
         dictionary = self._data.dictionary
@@ -68,12 +70,15 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """The safetensors file, which says nothing of a device."""
-        return {"file": b"".join(tensors.encode(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
+        state = {"file": b"".join(tensors.encode(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
+        return state | ({"tuning": self.tuning} if self.tuning else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored, dictionary, tables, history = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))
         coverage = state["coverage"] and Coverage(**state["coverage"])
-        Model.__init__(self, ModelData(make_settings(stored), dictionary, tables, history), coverage)
+        Model.__init__(
+            self, ModelData(make_settings(stored), dictionary, tables, history), coverage, state.get("tuning")
+        )
 
     @property
     def dim(self) -> int:
@@ -251,28 +256,34 @@ class Model:
         seed: int = 0,
         device: str | None = None,
         threshold: float | None = None,
+        held_out: Any = None,
     ) -> Metrics:
         """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
         `filter_by` lists data sets of true examples: their answers to the same input do not compete. Precision
-        and recall count only the candidates that reach `threshold`.
+        and recall count only the candidates that reach `threshold`. With `held_out`, each example is a history, and the
+        answers are its "last" item, or those in the same row of `held_out`, which has the form of `labels` or `data`.
         """
         settings = dataclasses.replace(
             self._data.settings, seed=seed, device=self._embedders.resolve(device), train_word=False
         )
         model = self._data.with_settings(settings)
         known = [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by)
-        evaluation.require_testable(settings, bool(known))
+        evaluation.require_testable(settings, bool(known), held_out is not None)
         examples = as_input(data, labels, None, settings, model.dictionary.label_count)
         sources = [examples, *(as_input(each, None, None, settings) for each in known)]
+        if held_out is not None and not (isinstance(held_out, str) and held_out == holdout.LAST):
+            is_text = labels is None or isinstance(held_out, str | os.PathLike)
+            lines, items = (held_out, None) if is_text else (None, held_out)
+            sources.append(as_input(lines, items, None, settings, model.dictionary.label_count))
         if prediction_file:
             named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
             atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
         if basedoc is not None and settings.traits.outputs:
             raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
-        parts = examples.parts_for(model, whole=bool(known))
-        others = [source.examples_for(model) for source in sources[1:]]
+        parts = examples.parts_for(model, whole=bool(known)) if held_out is None else holdout.read(model, *sources)
+        others = [source.examples_for(model) for source in sources[1:] if known]
         request = evaluation.Request(
             _count(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)
         )

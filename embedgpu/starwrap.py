@@ -122,7 +122,7 @@ class starSpace:
         corpus = self._examples(self._required("trainFile"))
         validation = self._examples(settings.validation_file) if settings.validation_file else None
         if settings.save_every_epoch:
-            check_training_run(settings, files.with_tsv(settings.model), Group())
+            check_training_run(settings, files.with_tsv(settings.model), Group(), [])
 
         def save(suffix: str) -> None:
             files.save(model, targets := files.with_tsv(self._required("model"), suffix))

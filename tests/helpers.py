@@ -62,6 +62,8 @@ def symbols(model):
 
 def bag(corpus, spans):
     """The (row, weight) pairs of two spans."""
+    if spans[0] < 0:
+        return [(-1 - int(spans[0]), 1.0)]
     positions = [*range(spans[0], spans[1]), *range(spans[2], spans[3])]
     return [(int(corpus.tokens[i]), float(corpus.weights[i]) if len(corpus.weights) else 1.0) for i in positions]
 

@@ -11,8 +11,9 @@ def project(table, bag, settings):
 
 
 class Trainer:
-    def __init__(self, tables, settings, merge_pushes=False):
-        self.settings, self.merge_pushes = settings, merge_pushes
+    def __init__(self, tables, settings, merge_pushes=False, counts=None):
+        """`counts` are the dictionary's, for -popularity."""
+        self.settings, self.merge_pushes, self.counts = settings, merge_pushes, counts
         self.storage = tables.values.astype(float)
         self.tables = self.storage[0], self.storage[-1]
         self.squares = np.zeros((2, tables.rows))
@@ -24,6 +25,10 @@ class Trainer:
                 self.squares[side, row] += energy / self.settings.dim
                 step /= np.sqrt(self.squares[side, row] + 1e-6)
             self.tables[side][row] -= step * direction
+
+    def _correction(self, bag):
+        """Labels are drawn in proportion to the roots of their counts."""
+        return np.log(self.counts[bag[0][0]]) / 2 * self.settings.temperature if self.settings.popularity else 0
 
     def _coefficients(self, answer, scores, drawn):
         """The loss, the answer's coefficient and the negatives' coefficients."""
@@ -44,7 +49,8 @@ class Trainer:
                 continue
             u, v = project(self.tables[0], left, self.settings), project(self.tables[1], right, self.settings)
             scores = {j: u @ z for j, z in enumerate(rivals) if negatives[j] and negatives[j] != right}
-            loss, answer_pull, pulls = self._coefficients(u @ v, scores, len(negatives))
+            scores = {j: score - self._correction(negatives[j]) for j, score in scores.items()}
+            loss, answer_pull, pulls = self._coefficients(u @ v - self._correction(right), scores, len(negatives))
             if pulls:
                 total += weight * loss
                 gradient = answer_pull * v + sum(pull * rivals[j] for j, pull in pulls.items())

@@ -7,13 +7,14 @@ from helpers import bag, lines_of, read, symbols, topic_lines
 
 from embedgpu.config.fasttext import settings_for
 from embedgpu.planning.job import plan_job
+from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.sampling import Sampler
 
 
 def epoch_of(text, epoch=0, tile=7, **settings):
     """An epoch's pairs and negatives, as strings."""
     model, corpus = read(text, **settings)
-    sampler, names = Sampler.of(corpus, model.settings, tile), symbols(model)
+    sampler, names = Sampler.of(corpus, model.settings, tile, Lexicon.of(model)), symbols(model)
 
     def spell(features):
         return "".join(names[row].decode() for row, _ in features).replace("#", "")
@@ -52,6 +53,20 @@ def test_an_epoch_visits_each_line_once_in_a_new_order(lines):
     assert first != second or lines < 3
 
 
+@pytest.mark.parametrize(
+    ("mode", "pairs"),
+    [(0, "v-A v-B w-C w-D w-E"), (1, "vB-A vA-B wDE-C wCE-D wCD-E"), (2, "vA-B vB-A wC-DE wD-CE wE-CD")],
+)
+def test_an_epoch_can_visit_every_item_once(mode, pairs):
+    drawn, _ = epoch_of("v #A #B\nw #C #D #E\n" * 9, train_mode=mode, label="#", every_item=True)
+    assert Counter(map("-".join, drawn)) == dict.fromkeys(pairs.split(), 9)
+
+
+def test_popularity_draws_labels_by_the_roots_of_their_counts():
+    _, negatives = epoch_of("w #A\n" * 900 + "w #B\n" * 100, label="#", loss="softmax", popularity=True)
+    assert negatives.count("A") / negatives.count("B") == pytest.approx(3, rel=0.1)
+
+
 def test_shuffling_leaves_no_trace_of_file_order():
     order = [int(left[1:]) for left, _ in epoch_of("".join(f"w{i} #a\n" for i in range(5000)), label="#")[0]]
     assert abs(np.corrcoef(order, range(5000))[0, 1]) < 0.05
@@ -86,13 +101,21 @@ def test_dropout_keeps_its_share():
     assert [*sizes, np.mean(list(map(len, negatives)))] == pytest.approx([40, 15, 15], abs=0.7)
 
 
+WAYS_TO_DRAW = [
+    {"train_mode": mode, "file_format": file_format, "train_word": True, "every_item": every_item}
+    for mode in range(6)
+    for file_format in ("fastText", "labelDoc")
+    for every_item in ([False, True] if mode < 4 else [False])
+] + [{"train_mode": mode, "loss": "softmax", "popularity": True} for mode in (0, 1, 3, 4)]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("file_format", ["fastText", "labelDoc"])
-@pytest.mark.parametrize("mode", range(6))
-def test_both_backends_draw_alike(mode, file_format):
-    text = topic_lines(45, seed=mode, labels=3, documents=4 * (file_format == "labelDoc"))
-    model, corpus = read(text, train_mode=mode, file_format=file_format, train_word=True, seed=2**63 + 5)
-    sampler = Sampler.of(corpus, model.settings, 13)
+@pytest.mark.parametrize("way", WAYS_TO_DRAW, ids=lambda way: "-".join(map(str, way.values())))
+def test_both_backends_draw_alike(way):
+    documents = 4 * (way.get("file_format") == "labelDoc")
+    text = "".join(topic_lines(15, way["train_mode"], labels=count, documents=documents) for count in (2, 5, 3))
+    model, corpus = read(text, **way, seed=2**63 + 5)
+    sampler = Sampler.of(corpus, model.settings, 13, Lexicon.of(model))
     assert lines_of(corpus)
     for number in [*range(2 * sampler.tiles), 2**33]:
         on_cpu, on_gpu = cpu_draws(sampler, number), gpu_draws(sampler, number)

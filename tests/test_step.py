@@ -52,7 +52,7 @@ def assert_matches_reference(make_engine, text, job_type=None, tolerance=1e-4, *
     settings, job = model.settings, plan_job(model, corpus, serial=job_type is None)
     if job_type:
         job = job_type(**{field.name: getattr(job, field.name) for field in dataclasses.fields(job)})
-    expected = reference.Trainer(model.tables, settings, merge_pushes=job_type is not None)
+    expected = reference.Trainer(model.tables, settings, job_type is not None, model.dictionary.counts)
     start = expected.storage.copy()
     trainer = Trainer(job, make_engine(job, model.tables))
     tiles, losses = settings.epoch * trainer.sampler.tiles, np.zeros(settings.epoch)
@@ -87,7 +87,13 @@ def test_serial_step_in_every_mode(backend, mode, file_format):
 
 
 EXAMPLE_WEIGHTS = "".join(f"__weight__:{i % 3} {line}\n" for i, line in enumerate(topic_lines(20, 0).splitlines()))
+POPULARITY = {"loss": "softmax", "popularity": True, "temperature": 0.3, "train_mode": 1}
 OPTIONS = {
+    "popularity": (topic_lines(30, 0, labels=3), POPULARITY | {"share_emb": False, "every_item": True}),
+    "popularity with weights": (
+        topic_lines(30, 0, labels=3, weighted=True).replace("_1\n", "_1:2.5\n"),
+        POPULARITY | {"use_weight": True, "neg_search_limit": 40},
+    ),
     "separate tables and n-grams": (topic_lines(20, 0), {"share_emb": False, "ngrams": 3, "bucket": 50}),
     "dropout": (
         topic_lines(20, 0, documents=3),
@@ -151,6 +157,12 @@ def test_parallel_step(backend, loss, dim, length):
     """Within a tile a GPU updates in any order, which SGD does not notice."""
     settings = {"loss": loss, "dim": dim, "adagrad": False, "neg_search_limit": 37, "lr": 0.02}
     assert_matches_reference(backend.engine, topic_lines(70, 0, length=length), OneTileAtATime, **settings)
+
+
+@pytest.mark.parametrize("dim", [10, 256])
+def test_parallel_step_with_popularity(backend, dim):
+    settings = POPULARITY | {"dim": dim, "adagrad": False, "neg_search_limit": 70, "lr": 0.02, "share_emb": False}
+    assert_matches_reference(backend.engine, topic_lines(70, 0, labels=3), OneTileAtATime, **settings)
 
 
 @pytest.mark.parametrize("mode", [0, 5])

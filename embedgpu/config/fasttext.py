@@ -140,6 +140,10 @@ _SETTING_OF = {
 }
 
 
+def setting_of(option: str) -> str:
+    return _SETTING_OF.get(option, option)
+
+
 def command_specs(objective: str) -> dict[str, Spec]:
     """All the flags of one of the commands."""
     return specs_of(OPTIONS[objective]) | specs_of(FastTextFlags)
@@ -149,8 +153,7 @@ def refuse_left_out(name: str) -> None:
     """Name the nearest choice for a command, flag or keyword of fastText's that embedgpu does not have."""
     if name.startswith("autotune"):
         raise SettingsError(
-            "Autotune is left out. A run takes moments, so try values of -lr, -epoch and -wordNgrams in a loop, "
-            "and compare them with `embedgpu test`."
+            "fastText's autotune flags are left out. Use `embedgpu tune supervised`, or in Python `embedgpu.tune`."
         )
     if name in ("quantize", "qnorm", "qout", "retrain", "cutoff", "dsub"):
         raise SettingsError(
@@ -206,7 +209,7 @@ def settings_for(objective: str, given: Mapping[str, Any], continued: Settings |
     warn_of_idle(options, inherited.keys() - given.keys())
     _warn_of_odd(objective, options)
     values = {
-        _SETTING_OF.get(name, name): value
+        setting_of(name): value
         for name, value in dataclasses.asdict(options).items()
         if name not in ("output", "save_output", "lr_update_rate", "init_model")
     }
@@ -221,6 +224,4 @@ def settings_for(objective: str, given: Mapping[str, Any], continued: Settings |
 
 def as_options(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a model's settings that are options, under the options' names."""
-    return {
-        name: stored[_SETTING_OF.get(name, name)] for name in specs_of(Options) if _SETTING_OF.get(name, name) in stored
-    }
+    return {name: stored[setting_of(name)] for name in specs_of(Options) if setting_of(name) in stored}

@@ -108,6 +108,7 @@ class TrainMode(NamedTuple):
     needs: Needs
     needs_in_words: str
     has_pairs: bool = True  # Otherwise it has only word examples, and no answers to test.
+    picks_an_item: bool = True  # At random, as the answer or as the input.
     answers_with_one_item: bool = True
     has_fixed_input: bool = False  # A line's input does not depend on what is drawn.
     words_are_input: bool = False  # And every item is a true answer to them.
@@ -119,6 +120,6 @@ TRAIN_MODES = (
     _AMONG_ITEMS,
     _AMONG_ITEMS._replace(answers_with_one_item=False),
     _AMONG_ITEMS,
-    _AMONG_ITEMS._replace(has_fixed_input=True),
-    TrainMode(Needs(words=True, items=0), "a known word", has_pairs=False),
+    _AMONG_ITEMS._replace(picks_an_item=False, has_fixed_input=True),
+    TrainMode(Needs(words=True, items=0), "a known word", has_pairs=False, picks_an_item=False),
 )

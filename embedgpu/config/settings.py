@@ -100,9 +100,14 @@ class Settings:
         idle=without("-similarity dot", lambda it: not it.cosine))
     init_rand_sd: float = setting(0.001, "initRandSd", _MODEL,
         "standard deviation of the initial weights", POSITIVE, _RECORDED)
+    idf: bool = setting(False, "idf", _MODEL,
+        "rare features start longer and learn faster, and the words of -basedoc get rows too", None, _RECORDED)
 
     epoch: int = setting(5, "epoch", _TRAINING,
         "passes over the data; 0 saves the initial weights", NOT_NEGATIVE, _INHERITED)
+    every_item: bool = setting(False, "everyItem", _TRAINING,
+        "an epoch picks every item of a line in turn, instead of one at random", None, _RECORDED,
+        idle=Idle("in -trainMode 4 and 5", lambda it: not it.mode.picks_an_item))
     lr: float = setting(0.01, "lr", _TRAINING,
         "learning rate at the start", POSITIVE, _RECORDED)
     term_lr: float = setting(1e-9, "termLr", _TRAINING,
@@ -113,9 +118,12 @@ class Settings:
         "loss over the answer and the negatives; in fullSoftmax, every label is a negative",
         one_of(*OBJECTIVES["starspace"].losses), _RECORDED)
     temperature: float = setting(0.0, "temperature", _TRAINING,
-        "a softmax divides the scores by this; 0 means 0.1 for fullSoftmax with cosine, and otherwise 1",
+        "a softmax divides the scores by this; 0 means 0.1 for cosine with fullSoftmax or popularity, and otherwise 1",
         Constraint("0, or 0.001 or more", lambda value: value == 0 or value >= 0.001), _RECORDED,
         idle=without("-loss softmax or fullSoftmax", lambda it: it.loss != "hinge"))
+    popularity: bool = setting(False, "popularity", _TRAINING,
+        "correct the softmax for how often each negative is drawn, so that popular labels rank higher", None, _RECORDED,
+        idle=without("-loss softmax", lambda it: it.loss == "softmax"))
     margin: float = setting(0.05, "margin", _TRAINING,
         "margin of the hinge loss", None, _RECORDED, idle=_HINGE)
     neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
@@ -129,7 +137,8 @@ class Settings:
     dropout_lhs: float = setting(0.0, "dropoutLHS", _TRAINING,
         "chance of dropping each feature of the input", PROBABILITY, _RECORDED)
     dropout_rhs: float = setting(0.0, "dropoutRHS", _TRAINING,
-        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _RECORDED, _SAMPLED)
+        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _RECORDED,
+        Idle("with -loss fullSoftmax or -popularity 1", lambda it: it.ranks_among_labels))
     train_word: bool = setting(False, "trainWord", _TRAINING,
         "add context-to-word examples to modes 0 to 4", None, _RECORDED)
     ws: int = setting(5, "ws", _TRAINING,
@@ -191,18 +200,35 @@ class Settings:
         if self.loss not in self.traits.losses:
             raise SettingsError(f"A {self.objective} model cannot be trained with -loss {self.loss}.")
         loss = self.traits.losses[self.loss]
-        answers_are_labels = self.mode.answers_with_one_item and not (self.label_doc or self.has_word_examples)
-        if loss.scores_every_output and not (self.traits.outputs or answers_are_labels):
+        if self.ranks_among_labels and not self.answers_are_labels:
             raise SettingsError(
-                f"-loss {self.loss} needs each answer to be one label, which it is not with -trainMode 2 or 5, "
-                "-trainWord or -fileFormat labelDoc. Use -loss softmax, with a -temperature such as 0.1."
+                f"{'-popularity' if self.corrects_for_draws else '-loss fullSoftmax'} needs each answer to be one "
+                "label, which it is not with -trainMode 2 or 5, -trainWord or -fileFormat labelDoc. Use -loss softmax "
+                "alone, with a -temperature such as 0.1."
             )
         return loss
 
     @property
+    def answers_are_labels(self) -> bool:
+        return self.mode.answers_with_one_item and not (self.label_doc or self.has_word_examples)
+
+    @property
+    def ranks_among_labels(self) -> bool:
+        """Whether `train` takes a softmax over every label, or estimates one."""
+        return self.loss == "fullSoftmax" or self.corrects_for_draws
+
+    @property
+    def corrects_for_draws(self) -> bool:
+        return self.popularity and self.loss == "softmax"
+
+    @property
+    def visits_every_item(self) -> bool:
+        return self.every_item and self.mode.picks_an_item
+
+    @property
     def sharpness(self) -> float:
         """What a softmax multiplies the scores by."""
-        return 1 / (self.temperature or (0.1 if self.cosine and self.training_loss.scores_every_output else 1))
+        return 1 / (self.temperature or (0.1 if self.cosine and self.ranks_among_labels else 1))
 
     @property
     def mode(self) -> TrainMode:
@@ -283,6 +309,9 @@ class Flags(Settings):
         "the input's own labels or documents do not compete at all, as a recommender needs")
     filter_by: str = setting("", "filterBy", _TEST,
         "files of true examples, separated by commas; their answers to the same input do not compete")
+    held_out: FilePath | None = setting(None, "heldOut", _TEST,
+        "each test line is a history, whose answers are the items in the same line of this file; last means its own "
+        "last item")
     all_metrics: bool = setting(False, "allMetrics", _TEST,
         "also print MRR, precision and recall at K, and each label's scores")
     json: FilePath | None = setting(None, "json", _TEST,

@@ -90,6 +90,9 @@ class Spec(NamedTuple):
         """Whether a loaded model's value counts."""
         return self.on_load in (OnLoad.FIXED, OnLoad.INHERITED)
 
+    def is_idle(self, settings: Any) -> bool:
+        return bool(self.idle and self.idle.holds(settings))
+
     def accepts(self, value: Any) -> bool:
         return not self.constraint or bool(self.constraint.accepts(value))
 
@@ -158,12 +161,7 @@ def check_fields(instance: Any) -> None:
 def warn_of_idle(instance: Any, inherited: Container[str] = ()) -> None:
     """Of each setting that the user changed from its default, and that the others make idle."""
     for name, spec in specs_of(type(instance)).items():
-        if (
-            spec.idle
-            and name not in inherited
-            and getattr(instance, name) != spec.default
-            and spec.idle.holds(instance)
-        ):
+        if spec.idle and name not in inherited and getattr(instance, name) != spec.default and spec.is_idle(instance):
             log.warning(f"-{spec.flag} has no effect {spec.idle.when}")
 
 

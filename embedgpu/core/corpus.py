@@ -53,6 +53,21 @@ class Corpus(NamedTuple):
         return len(self.line_starts) - 1
 
     @property
+    def items(self) -> int:
+        return len(self.bag_starts) - 1 - self.lines
+
+    @property
+    def are_items(self) -> np.ndarray:
+        """For each bag."""
+        are_items = np.ones(len(self.bag_starts) - 1, bool)
+        are_items[self.line_starts[:-1]] = False
+        return are_items
+
+    @property
+    def lines_of_bags(self) -> np.ndarray:
+        return np.repeat(np.arange(self.lines), np.diff(self.line_starts))
+
+    @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self)
 

@@ -1,7 +1,8 @@
 """The record of a training run."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,25 @@ class Coverage:
     added_symbols: int  # that were added to it,
     ignored_symbols: int  # and that were left out.
     known_token_share: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One model that `tune` trained and scored."""
+
+    __module__ = "embedgpu"  # Pickles name the public path.
+    keywords: dict[str, Any]
+    score: float | None  # None if it diverged or ran out of memory.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How `tune` found a model."""
+
+    __module__ = "embedgpu"  # Pickles name the public path.
+    metric: str
+    score: float | None  # Of the best trial. None if there was time only for one run on all the data.
+    keywords: dict[str, Any]  # With these, `train` or `supervised` makes the model.
+    command: str
+    trials: tuple[Trial, ...] = field(repr=False)

@@ -11,6 +11,7 @@ from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
 from embedgpu.core.lists import Lists
 from embedgpu.core.pooling import pool
+from embedgpu.core.rarity import Rarity
 from embedgpu.core.subwords import ngram_rows
 from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.system.threads import chunks, for_each, usable_threads
@@ -25,12 +26,15 @@ class ModelData:
     tables: Tables
     history: list[Epoch] = field(default_factory=list)  # Of the latest training run.
     is_untrained: bool = False  # It was made with the weights of `Tables.draw`.
+    rarity: Rarity | None = None  # Of a model that starts with -idf. No file keeps it.
 
     @classmethod
-    def untrained(cls, settings: Settings, dictionary: Dictionary) -> "ModelData":
+    def untrained(cls, settings: Settings, dictionary: Dictionary, rarity: Rarity | None = None) -> "ModelData":
         tables = Tables.zeros(Regions.of(dictionary, settings), settings)
         tables.draw(settings)
-        return cls(settings, dictionary, tables, is_untrained=True)
+        if rarity:
+            rarity.scale(tables, settings)
+        return cls(settings, dictionary, tables, is_untrained=not rarity, rarity=rarity)
 
     @property
     def has_subwords(self) -> bool:

@@ -29,7 +29,7 @@ from embedgpu.system.threads import usable_threads
 from embedgpu.text.assemble import BLANK
 from embedgpu.text.cells import column, spelled
 from embedgpu.text.decoding import named_failure
-from embedgpu.text.in_memory import LinesInMemory, one_line
+from embedgpu.text.in_memory import LinesInMemory, as_source, one_line
 from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source
 
@@ -163,10 +163,8 @@ class Candidates:
         apart = model.dictionary.spelling.literal and model.dictionary.label_count and not model.settings.traits.outputs
         if basedoc is not None and apart:
             return cls.from_list(listed(basedoc, model), model)
-        if isinstance(basedoc, str | os.PathLike):
-            return cls.from_source(Source.single(basedoc), model)
         if basedoc is not None:
-            return cls.from_source(LinesInMemory("basedoc", (), column(basedoc, "basedoc")), model)
+            return cls.from_source(as_source(basedoc, "basedoc"), model)
         if model.settings.label_doc:
             raise SettingsError(
                 "A labelDoc model has no labels to rank. Give the candidates, one per line, with -basedoc."
@@ -196,10 +194,8 @@ class Candidates:
 
     def items(self, corpus: Corpus, within: Bags | None = None) -> Owned:
         """The keys of each line's labels or documents, or of those that are part of one side of its pair."""
-        lines = np.repeat(np.arange(corpus.lines), np.diff(corpus.line_starts))
-        chosen = np.ones(len(lines), bool)
+        lines, chosen = corpus.lines_of_bags, corpus.are_items
         if within:
             starts, (a, b, c, d) = corpus.bag_starts[:-1], within.spans[lines].T
-            chosen = ((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d))
-        chosen[corpus.line_starts[:-1]] = False
+            chosen &= ((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d))
         return Owned(lines[chosen], self.keys(Bags.of_corpus(corpus).take(chosen)))

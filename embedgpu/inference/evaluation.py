@@ -18,6 +18,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.inference.candidates import Candidates, fingerprints
 from embedgpu.inference.embedder import Embedder
+from embedgpu.inference.holdout import Holdout
 from embedgpu.inference.metrics import Metrics, TopCounts, from_rank_sums, rank_sums
 from embedgpu.inference.prediction_file import prediction_text
 from embedgpu.inference.probabilities import ranker_of
@@ -40,11 +41,13 @@ class Request(NamedTuple):
     threshold: float = -np.inf  # For those.
 
 
-def require_testable(settings: Settings, filtered: bool = False) -> None:
+def require_testable(settings: Settings, filtered: bool = False, holds_out: bool = False) -> None:
     if settings.traits.learns_words:
         raise SettingsError(f"A {settings.objective} model has no labels to test. Only supervised models have.")
     if not settings.mode.has_pairs:
         raise SettingsError("Test is undefined in trainMode 5, which has no answers. Give another -trainMode.")
+    if holds_out and (filtered or settings.mode.words_are_input):
+        raise SettingsError("-heldOut needs a model whose inputs are items, as in trainMode 1, and no -filterBy.")
     if filtered and not settings.mode.has_fixed_input:
         raise SettingsError(
             "Filtering by known answers needs a fixed input, as in trainMode 0 or 4. Try -excludeInput 1."
@@ -97,9 +100,13 @@ class _Passes(NamedTuple):
         return cls(ranks, listing, filtered)
 
 
-def evaluate(model: ModelData, parts: Iterable[Corpus], candidates: Candidates, request: Request) -> Metrics:
+def evaluate(model: ModelData, parts: Iterable[Corpus] | Holdout, candidates: Candidates, request: Request) -> Metrics:
     """With known examples, the test set must be one part, since its own answers count among them."""
     with atomic.replacing(request.prediction_file) if request.prediction_file else contextlib.nullcontext() as file:
+        if isinstance(parts, Holdout):
+            trial = Trial(model, candidates, request._replace(exclude_input=True, top_k_metrics=True), file)
+            trial.add(parts.corpus, parts.inputs, parts.answers, parts)
+            return trial.metrics()
         trial = Trial(model, candidates, request, file)
         for corpus in parts:
             trial.add(
@@ -127,7 +134,7 @@ class Trial:
             self._rankers[backend.name] = ranker_of(embedder, self._candidates.bags, self._candidates.are_labels)
         return self._rankers[backend.name]
 
-    def add(self, corpus: Corpus, inputs: Bags, answers: Bags) -> np.ndarray:
+    def add(self, corpus: Corpus, inputs: Bags, answers: Bags, holdout: Holdout | None = None) -> np.ndarray:
         """Take one given pair of each line, and return their ranks."""
         model, request = self._model, self._request
         passes = _Passes.of(model.settings, corpus, inputs, answers, self._candidates, request)
@@ -144,7 +151,7 @@ class Trial:
         def rank(backend: Backend) -> TopCounts | None:
             ranker = self._ranker(backend)
             top = (
-                self._count_top(ranker, corpus, inputs, answers, passes.top_k)
+                self._count_top(ranker, corpus, inputs, answers, passes.top_k, holdout)
                 if request.top_k_metrics and request.k
                 else None
             )
@@ -171,18 +178,20 @@ class Trial:
             file.write(text)
             self._written += 1
 
-    def _count_top(self, ranker: Ranker, corpus: Corpus, inputs: Bags, answers: Bags, withheld: Withheld) -> TopCounts:
+    def _count_top(
+        self, ranker: Ranker, corpus: Corpus, inputs: Bags, answers: Bags, withheld: Withheld, holdout: Holdout | None
+    ) -> TopCounts:
         kinds, k, threshold = self._candidates.kinds, self._request.k, self._request.threshold
-        truth = self._candidates.items(
-            corpus, None if self._model.settings.mode.words_are_input else answers
-        ).distinct()
+        truths = holdout.truths if holdout else None if self._model.settings.mode.words_are_input else answers
+        truth = self._candidates.items(corpus, truths).distinct()
         true_kinds = kinds.lists(inputs.size, truth)
+        sizes = np.append(holdout.sizes, holdout.lost) if holdout else np.bincount(truth.owners, minlength=inputs.size)
         listing = ranker.test_listing(k) if threshold == -np.inf else ranker.listing(k, threshold)
-        excluded = (
-            withheld._replace(spared=true_kinds) if len(withheld.shared.items) or len(withheld.own.items) else None
-        )
+        if not holdout:  # A recommender cannot know that an item of the history will come again.
+            withheld = withheld._replace(spared=true_kinds)
+        excluded = withheld if len(withheld.shared.items) or len(withheld.own.items) else None
         listings = ((part, found.ranking.top_ids) for part, found in ranker.batches(inputs, listing, None, excluded))
-        return TopCounts.of(kinds.of_candidate, true_kinds, len(truth.owners), listings)
+        return TopCounts.of(kinds.of_candidate, true_kinds, sizes, listings, k if k > 0 else self._candidates.size)
 
     def metrics(self) -> Metrics:
         metrics, top, model = from_rank_sums(self._sums, self.examples), self._top, self._model
@@ -192,4 +201,6 @@ class Trial:
         if self._candidates.are_labels:
             words = model.dictionary.word_count
             metrics = replace(metrics, per_label=top.label_scores(lambda label: model.name_of(words + label)))
-        return replace(metrics, precision_at_k=top.precision, recall_at_k=top.found / top.answers)
+        mean_recall, ndcg = (top.sums / top.examples).tolist()
+        metrics = replace(metrics, precision_at_k=top.precision, recall_at_k=top.found / top.answers)
+        return replace(metrics, mean_recall_at_k=mean_recall, ndcg_at_k=ndcg)

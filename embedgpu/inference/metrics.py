@@ -39,6 +39,9 @@ class Metrics:
     precision_at_k: float | None = None  # None if no true answer is among the candidates.
     recall_at_k: float | None = None
     per_label: dict[Label, LabelScores] = field(default_factory=dict, repr=False)
+    # Means over the examples. Metrics that an earlier release pickled lack them, and still equal a new test's.
+    mean_recall_at_k: float | None = field(default=None, compare=False)
+    ndcg_at_k: float | None = field(default=None, compare=False)
 
     @classmethod
     def of_ranks(cls, ranks: np.ndarray) -> "Metrics":
@@ -55,6 +58,13 @@ def from_rank_sums(sums: np.ndarray, examples: int) -> Metrics:
     return Metrics(hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr, examples)
 
 
+def recalls_and_gains(hits: np.ndarray, answers: np.ndarray, k: int) -> np.ndarray:
+    """The sums of the examples' recalls and NDCGs. `hits` marks the true answers in their listings of at most k."""
+    discounts = 1 / np.log2(np.arange(2, 2 + max(hits.shape[1], min(k, answers.max(initial=0)))))
+    ideals = np.cumsum(discounts)[answers.clip(1, k) - 1]
+    return np.array([np.sum(hits.sum(axis=1) / answers.clip(1)), np.sum(hits @ discounts[: hits.shape[1]] / ideals)])
+
+
 class TopCounts(NamedTuple):
     """How the examples' best candidates compare with their true answers. The counts of several sets add up."""
 
@@ -63,13 +73,18 @@ class TopCounts(NamedTuple):
     support: np.ndarray
     found: int  # True answers that were listed. A document that stands twice among the candidates is one.
     answers: int  # Also those that are not among the candidates.
+    examples: int
+    sums: np.ndarray  # See `recalls_and_gains`.
 
     @classmethod
     def of(
-        cls, kinds: np.ndarray, truth: Lists, answers: int, listings: Iterable[tuple[slice, np.ndarray]]
+        cls, kinds: np.ndarray, truth: Lists, answers: np.ndarray, listings: Iterable[tuple[slice, np.ndarray]], k: int
     ) -> "TopCounts":
-        """`kinds` has a number for each candidate, which equal ones share. `truth` lists each example's, once each."""
-        size, found = len(kinds), 0
+        """`kinds` has a number for each candidate, which equal ones share. `truth` lists each example's, once each.
+
+        `answers` counts each example's true answers. More examples may follow in it, which got no listing.
+        """
+        size, found, sums = len(kinds), 0, np.zeros(2)
         predicted, correct = np.zeros((2, size), np.int64)
         for examples, top_ids in listings:
             starts = truth.starts[examples.start : examples.stop + 1]
@@ -79,8 +94,12 @@ class TopCounts(NamedTuple):
             hits = np.isin(listed, true)
             predicted += np.bincount(ids, minlength=size)
             correct += np.bincount(ids[hits], minlength=size)
-            found += len(np.unique(listed[hits]))
-        return cls(predicted, correct, np.bincount(truth.items, minlength=size)[kinds], found, answers)
+            first_hits = np.zeros(top_ids.shape, bool)
+            first_hits.flat[np.flatnonzero(top_ids >= 0)[hits][np.unique(listed[hits], return_index=True)[1]]] = True
+            found += int(first_hits.sum())
+            sums += recalls_and_gains(first_hits, answers[examples], k)
+        support = np.bincount(truth.items, minlength=size)[kinds]
+        return cls(predicted, correct, support, found, int(answers.sum()), len(answers), sums)
 
     def plus(self, other: "TopCounts | None") -> "TopCounts":
         return TopCounts._make(map(operator.add, self, other)) if other else self

@@ -13,6 +13,7 @@ from embedgpu.config.objectives import NEGATIVE_SAMPLING
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.rarity import Rarity
 from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
 from embedgpu.planning.lexicon import Lexicon
@@ -86,7 +87,7 @@ class Rule(NamedTuple):
             adagrad=settings.adagrad,
             max_norm=np.float32(settings.norm),
             drop_lhs=int(settings.dropout_lhs * 2**32),
-            drop_rhs=0 if settings.training_loss.scores_every_output else int(settings.dropout_rhs * 2**32),
+            drop_rhs=0 if settings.ranks_among_labels else int(settings.dropout_rhs * 2**32),
             start_rate=settings.lr,
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
             learns=True,
@@ -108,11 +109,21 @@ class Job:
     serial: bool = False  # One batch at a time, in StarSpace's order of updates: for comparing number by number.
     lexicon: Lexicon = field(default_factory=Lexicon.none)
     squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
+    rarity: Rarity | None = None
     negatives_from: Corpus | None = None  # The corpus, followed by lines that serve only as negatives.
     width_limit: int | None = None  # In examples, after a wider run has diverged.
 
     def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
         return Sampler.of(corpus, self.settings, tile_size, self.lexicon)
+
+    def first_squares(self, rows: int) -> np.ndarray:
+        """Adagrad's sums at the start, float32 (rows of both tables, 2)."""
+        if self.squares is not None:
+            return self.squares
+        squares = np.zeros((rows, 2), np.float32)
+        if self.rarity and self.settings.adagrad:
+            squares[:] = np.resize(self.rarity.squares, rows)[:, None]
+        return squares
 
     @property
     def negatives(self) -> int:
@@ -215,4 +226,4 @@ def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None,
     sample = sample_of(corpus, _SAMPLE_BYTES / corpus.nbytes, settings.seed) if is_large else corpus.on_host()
     profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
     census = Census.of([corpus], settings)
-    return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon)
+    return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon, rarity=model.rarity)

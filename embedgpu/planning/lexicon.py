@@ -17,14 +17,17 @@ class Lexicon(NamedTuple):
     subwords: np.ndarray
     expanded: int
     discards: np.ndarray  # uint32: each word's chance of being left out of a window, times 2^32. Empty if none is.
-    # fastText's outputs are the labels, or the words. Output i is drawn if a number falls in noise[i:i + 2].
+    # The outputs are the labels, or fastText's words. Output i is drawn if a number falls in noise[i:i + 2].
     noise: np.ndarray
+    # float32, or empty without -popularity. A label that is drawn twice as often must count half as much in a softmax,
+    # so the logarithm of its share is taken off its score.
+    corrections: np.ndarray
     first_output: int
     outputs: int
 
     @classmethod
     def none(cls) -> "Lexicon":
-        return cls(*Lists.none(), 0, np.empty(0, np.uint32), np.empty(0, np.int64), 0, 0)
+        return cls(*Lists.none(), 0, np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.float32), 0, 0)
 
     @classmethod
     def of(cls, model: ModelData) -> "Lexicon":
@@ -33,14 +36,18 @@ class Lexicon(NamedTuple):
         if settings.maxn and settings.has_word_examples:
             starts, rows = model.symbol_lists(np.arange(words))
             lexicon = lexicon._replace(subword_starts=starts, subwords=rows, expanded=words)
-        if not settings.traits.outputs:  # A full softmax scores every label.
-            return lexicon._replace(first_output=words, outputs=dictionary.label_count)
-        outputs = model.tables.regions.span(settings.traits.outputs)
+        outputs = model.tables.regions.span(settings.traits.outputs or "labels")
         counts = np.maximum(1, dictionary.counts[outputs])
+        lexicon = lexicon._replace(first_output=outputs.start, outputs=len(counts))
+        if not (settings.traits.outputs or settings.corrects_for_draws):
+            return lexicon
         if settings.traits.learns_words:
             assert isinstance(settings, FastTextSettings)
             ratios = settings.t * dictionary.token_count / counts
             chances = 1 - np.minimum(1, np.sqrt(ratios) + ratios)
             lexicon = lexicon._replace(discards=(chances * (2**32 - 1)).astype(np.uint32))
-        noise = offsets_of((np.sqrt(counts) * _NOISE_PRECISION).astype(np.int64))
-        return lexicon._replace(noise=noise, first_output=outputs.start, outputs=len(counts))
+        shares = (np.sqrt(counts) * _NOISE_PRECISION).astype(np.int64)
+        if settings.corrects_for_draws:
+            corrections = np.log(shares / _NOISE_PRECISION) / settings.sharpness
+            lexicon = lexicon._replace(corrections=corrections.astype(np.float32))
+        return lexicon._replace(noise=offsets_of(shares))

@@ -62,7 +62,7 @@ def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int
     rows = np.where(positions < 0, -1 - positions, corpus.tokens[np.maximum(0, positions)])
     shares, forces = np.full(len(rows), total / max(1, len(rows))), np.ones(len(rows))
     if len(corpus.weights):
-        weights = np.abs(corpus.weights[positions], dtype=np.float64)
+        weights = np.where(positions < 0, 1, np.abs(corpus.weights[np.maximum(0, positions)], dtype=np.float64))
         # Under dot, a large weight lengthens both the step and the vector that the other side steps along.
         forces = weights if settings.cosine else weights * np.maximum(1, weights)
     if sampler.objective == SUPERVISED and role == 0:  # Its gradient is shared out among the features.
@@ -95,7 +95,7 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
         shares.append(features.shares * (1 - dropout) / (_TILES * _TILE if role == 2 else examples))
         heats.append(shares[-1] * features.forces)
         sizes.append(float(shares[-1].sum()))
-    outputs, chances = _noise(sampler)
+    outputs, chances = _noise(sampler) if settings.traits.outputs else (np.empty(0, int), np.empty(0))
     if settings.traits.outputs:  # Its negatives are known exactly. Their pushes balance the pulls on the answers.
         rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
         shares[1] *= not sampler.every_output  # An answer is then one of the negatives.

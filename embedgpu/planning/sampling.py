@@ -2,7 +2,7 @@
 
 `cuda_kernels/sampler.cuh` is its twin and makes the same draws. Training is a numbered sequence of tiles.
 A tile has `tile_size` pairs that share `negatives` negatives, and its number and the seed decide all of them.
-A negative position p stands for row -1 - p itself: fastText draws its negatives from the table, not from the text.
+A negative position p stands for row -1 - p itself: fastText and -popularity draw negatives from the table.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.random import below, draw, feature_bits, shuffled
-from embedgpu.config.objectives import SKIPGRAM, STARSPACE
+from embedgpu.config.objectives import SKIPGRAM
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.lists import offsets_of
@@ -31,6 +31,10 @@ def _tile_counts(pairs: int, words: int, tile_size: int) -> tuple[int, int]:
     return -(-pairs // tile_size), -(-words // tile_size)
 
 
+def _count_pairs(corpus: Corpus, settings: Settings) -> int:
+    return corpus.items if settings.visits_every_item else corpus.lines * settings.mode.has_pairs
+
+
 class Census(NamedTuple):
     """What one epoch holds."""
 
@@ -42,7 +46,7 @@ class Census(NamedTuple):
     def of(cls, corpora: Iterable[Corpus], settings: Settings) -> "Census":
         pairs = words = word_batches = 0
         for corpus in corpora:
-            pairs += corpus.lines * settings.mode.has_pairs
+            pairs += _count_pairs(corpus, settings)
             for part in chunks(corpus.lines if settings.has_word_examples else 0, 1 << 20):
                 counts = words_per_line(
                     corpus.line_starts[part.start : part.stop + 1] - corpus.line_starts[0], corpus.bag_starts, settings
@@ -81,6 +85,8 @@ class Sampler(NamedTuple):
     objective: int
     every_output: bool  # The negatives are all the outputs, in order.
     every_label: bool  # All of a line's labels are answers.
+    every_item: bool  # A pair's number names an item, instead of a line.
+    draws_outputs: bool  # The negatives are rows from the lexicon, instead of items of the corpus.
     label_doc: bool
     window: int
     word_weight: np.float32
@@ -95,7 +101,7 @@ class Sampler(NamedTuple):
         lexicon = lexicon or Lexicon.none()
         word_starts = offsets_of(words_per_line(corpus.line_starts, corpus.bag_starts, settings))
         entries_before = -(-word_starts // INDEX_STEP)
-        pairs, words = corpus.lines * settings.mode.has_pairs, int(word_starts[-1])
+        pairs, words = _count_pairs(corpus, settings), int(word_starts[-1])
         return cls(
             corpus=corpus,
             lexicon=lexicon,
@@ -107,6 +113,8 @@ class Sampler(NamedTuple):
             objective=settings.traits.code,
             every_output=settings.training_loss.scores_every_output,
             every_label=settings.training_loss.takes_every_label,
+            every_item=settings.visits_every_item,
+            draws_outputs=bool(settings.traits.outputs) or settings.corrects_for_draws,
             label_doc=settings.label_doc,
             window=settings.ws,
             word_weight=np.float32(settings.word_weight if pairs else 1),
@@ -168,17 +176,28 @@ class Draws(NamedTuple):
 
 
 @inlined
-def _pair(corpus: Corpus, mode: int, line: int, key: np.uint64) -> tuple[Spans, Spans]:
+def _line_of_item(corpus: Corpus, item: int) -> int:
+    """Each line has one bag that is no item, so `line_starts[line] - line` items come before it."""
+    line, end = 0, len(corpus.line_starts) - 1
+    while end - line > 1:
+        middle = (line + end) >> 1
+        line, end = (middle, end) if corpus.line_starts[middle] - middle <= item else (line, middle)
+    return line
+
+
+@inlined
+def _pair(corpus: Corpus, mode: int, line: int, key: np.uint64, item: int) -> tuple[Spans, Spans]:
+    """`item` is the number in the corpus of the one to pick, or -1 to draw one."""
     starts, words, end = corpus.bag_starts, corpus.line_starts[line], corpus.line_starts[line + 1]
     first = words + 1
-    picked = first + 1 if mode == 4 else first + below(draw(key, 0), end - first)
-    item = (starts[picked], starts[picked + 1], 0, 0)
+    picked = item + line + 1 if item >= 0 else first + (1 if mode == 4 else below(draw(key, 0), end - first))
+    answer = (starts[picked], starts[picked + 1], 0, 0)
     if mode == 0:
-        return (starts[words], starts[first], 0, 0), item
+        return (starts[words], starts[first], 0, 0), answer
     if mode == 1:
-        return (starts[words], starts[picked], starts[picked + 1], starts[end]), item
+        return (starts[words], starts[picked], starts[picked + 1], starts[end]), answer
     if mode == 4:
-        return (starts[words], starts[picked], 0, 0), item
+        return (starts[words], starts[picked], 0, 0), answer
     words_and_item = (starts[words], starts[first], starts[picked], starts[picked + 1])
     if mode == 2:
         return words_and_item, (starts[first], starts[picked], starts[picked + 1], starts[end])
@@ -249,6 +268,11 @@ def _window(sampler: Sampler, line: int, slot: int, key: np.uint64) -> tuple[Spa
 
 
 @inlined
+def _row(row: int) -> Spans:
+    return -1 - row, -row, 0, 0
+
+
+@inlined
 def _output(sampler: Sampler, negative: int, key: np.uint64) -> Spans:
     noise, output = sampler.lexicon.noise, negative
     if not sampler.every_output:
@@ -256,8 +280,7 @@ def _output(sampler: Sampler, negative: int, key: np.uint64) -> Spans:
         while end - output > 1:
             middle = (output + end) >> 1
             output, end = (middle, end) if noise[middle] <= number else (output, middle)
-    row = sampler.lexicon.first_output + output
-    return -1 - row, -row, 0, 0
+    return _row(sampler.lexicon.first_output + output)
 
 
 @inlined
@@ -291,10 +314,12 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
             while sampler.word_starts[line + 1] <= word:
                 line += 1
             draws.lines[i], draws.lines[size + i] = line, word - sampler.word_starts[line]
+        elif sampler.every_item and draws.lines[i] >= 0:
+            draws.lines[i], draws.lines[size + i] = _line_of_item(corpus, draws.lines[i]), draws.lines[i]
         prefetch(corpus.line_starts, draws.lines[i])
     for bag in range(2 * size, len(draws.lines)):
         draws.keys[bag] = draw(negatives, place * sampler.negatives + bag - 2 * size)
-        draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1) if sampler.objective == STARSPACE else -1
+        draws.lines[bag] = -1 if sampler.draws_outputs else below(draws.keys[bag], len(corpus.line_starts) - 1)
         prefetch(corpus.line_starts, draws.lines[bag])
     for bag in range(len(draws.lines)):
         if not size <= bag < 2 * size and draws.lines[bag] >= 0:
@@ -313,9 +338,14 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
             elif of_words:
                 left, right = _word_pair(sampler, line, draws.lines[size + i], draw(key, _ROTATION))
             else:
-                left, right = _pair(corpus, sampler.mode, line, draws.keys[i])
+                item = draws.lines[size + i] if sampler.every_item else -1
+                left, right = _pair(corpus, sampler.mode, line, draws.keys[i], item)
                 if sampler.every_label:
                     right = (left[1], corpus.bag_starts[corpus.line_starts[line + 1]], 0, 0)
+                if len(sampler.lexicon.corrections):  # The answer is a row like its rivals, and weighs the example.
+                    if len(corpus.weights):
+                        draws.weights[i] *= max(np.float32(0), corpus.weights[right[0]])
+                    right = _row(int(np.int64(corpus.tokens[right[0]])))
             if len(corpus.line_weights):
                 draws.weights[i] *= corpus.line_weights[line]
         _put(draws.spans, i, left)
@@ -324,13 +354,13 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
         draws.dropout_keys[size + i] = draws.keys[i] >> np.uint64(0 if sampler.objective >= SKIPGRAM else 32)
     for bag in range(2 * size, len(draws.lines)):
         line, key = draws.lines[bag], draws.keys[bag]
-        if sampler.objective != STARSPACE:
+        if sampler.draws_outputs:
             spans = _output(sampler, bag - 2 * size, key)
         else:
             spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
         _put(draws.spans, bag, spans)
         draws.dropout_keys[bag] = np.uint32(key)
-    for bag in range(len(draws.spans) if sampler.objective == STARSPACE else 2 * size):
+    for bag in range(2 * size if sampler.draws_outputs else len(draws.spans)):
         for span in (0, 2):
             start, stop = draws.spans[bag, span], draws.spans[bag, span + 1]
             for position in range(start, min(stop, start + _PREFETCHED_TOKENS), 16):
@@ -341,7 +371,7 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
 @compiled
 def _split_lines(corpus: Corpus, mode: int, seed: np.uint64, first: int, left: np.ndarray, right: np.ndarray) -> None:
     for line in range(len(left)):
-        left_spans, right_spans = _pair(corpus, mode, line, draw(seed, first + line))
+        left_spans, right_spans = _pair(corpus, mode, line, draw(seed, first + line), -1)
         _put(left, line, left_spans)
         _put(right, line, right_spans)
 

@@ -139,6 +139,9 @@ class LabelledTexts(Input):
         all_counts = np.append(text.seen.counts, np.array(list(counts.values()), np.int64))
         return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, spelling, build)
 
+    def scan_every_line(self, settings: Settings, spelling: Spelling) -> reader.Scan:
+        return self.scan(settings, spelling, queries=True)
+
     def _texts_and_documents(self) -> LinesInMemory:
         """A line for each text, followed by a line for each of its documents."""
         lines = [each for text, row in zip(self.texts, self.items.rows, strict=True) for each in (text, *row)]
@@ -166,6 +169,13 @@ def _weights(values: Any) -> np.ndarray:
             f"The sample weight of row {wrong.argmax()} is {weights[wrong][0]}; it must be finite and 0 or more."
         )
     return weights
+
+
+def as_source(lines: Any, name: str) -> Source:
+    """A path, or lines."""
+    return (
+        Source.single(lines) if isinstance(lines, str | os.PathLike) else LinesInMemory(name, (), column(lines, name))
+    )
 
 
 def as_input(data: Any, labels: Any, sample_weight: Any, settings: Settings, known_labels: int = 0) -> Input:

@@ -17,6 +17,7 @@ from embedgpu.text.reader import (
     new_spelling,
     read_training_data,
     require_symbols,
+    scan_every_line,
     scan_examples,
 )
 from embedgpu.text.source import Source, is_plain
@@ -40,6 +41,10 @@ class Input(abc.ABC):
 
     @abc.abstractmethod
     def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan: ...
+
+    def scan_every_line(self, settings: Settings, spelling: Spelling) -> Scan:
+        """Also the lines that are no examples, so that each keeps its number."""
+        raise NotImplementedError
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Explicit settings, together with any that the input has of its own."""
@@ -87,6 +92,9 @@ class TextInput(Input):
 
     def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
         return scan_examples(self._source, settings, spelling, learn)
+
+    def scan_every_line(self, settings: Settings, spelling: Spelling) -> Scan:
+        return scan_every_line(self._source, settings, spelling)
 
     def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
         """The same result in less memory, since the rare words are dropped before the corpus is made."""

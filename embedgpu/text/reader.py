@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embedgpu.config.objectives import Needs
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus, Extent
 from embedgpu.core.dictionary import Dictionary, Spelling
@@ -143,6 +144,20 @@ def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn:
     @phase("assembling the examples")
     def build(dictionary: Dictionary) -> Corpus:
         return _examples(text, Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings), settings)
+
+    symbols = text.seen.strings
+    return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), spelling, build)
+
+
+@phase("reading")
+def scan_every_line(source: Source, settings: Settings, spelling: Spelling, free_text: bool = False) -> Scan:
+    """No line is skipped. In `free_text`, each is one bag."""
+    text, _ = tokenize_source(source, settings, spelling, free_text, queries=free_text)
+
+    def build(dictionary: Dictionary) -> Corpus:
+        plan = Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings, free_text, queries=True)
+        plan = plan._replace(grouping=plan.grouping._replace(needs=Needs(words=False, items=0)))
+        return build_corpus(text, plan, usable_threads(settings.thread)).corpus
 
     symbols = text.seen.strings
     return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), spelling, build)

@@ -17,14 +17,12 @@ from embedgpu.formats.files import Targets
 from embedgpu.system import atomic
 from embedgpu.system.memory import host_memory_limit
 from embedgpu.system.paths import FilePath
-from embedgpu.text.inputs import Input
 from embedgpu.training.resuming import check_checkpoint
 
 log = logging.getLogger("embedgpu")
 
 
-def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, *sources: Input | None) -> None:
-    inputs = [path for source in sources if source for path in source.paths]
+def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, inputs: list[str]) -> None:
     if inputs.count("-") > 1:
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
     if settings.minn > settings.maxn > 0:

@@ -7,7 +7,8 @@ the same dictionary, and the corpus stays on the device between them.
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -22,16 +23,19 @@ from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.formats import files
 from embedgpu.formats.files import Targets
 from embedgpu.formats.prepared import Prepared, is_prepared
+from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import available_cores
 from embedgpu.system.timing import phase
-from embedgpu.text.in_memory import as_input
+from embedgpu.text.in_memory import as_input, as_source
 from embedgpu.text.inputs import Input
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import Review, fit
 from embedgpu.training.observer import Observer
 from embedgpu.training.preflight import check_room_to_save, check_training_run
-from embedgpu.training.starting import Start, from_model, from_scratch, from_vectors
+from embedgpu.training.starting import Start, from_model, from_rarity, from_scratch, from_vectors
 from embedgpu.training.vocabulary import own_part
+
+log = logging.getLogger("embedgpu")
 
 
 class Given(NamedTuple):
@@ -69,17 +73,18 @@ class Run(contextlib.AbstractContextManager):
     def __init__(
         self, data: Given, keywords: Mapping[str, Any], observer: Observer, group: Group | None = None,
         validation: Given | None = None, targets: Callable[[str], Targets] | None = None,
-        start: ModelData | None = None,
+        start: ModelData | None = None, basedoc: FilePath | Iterable[str] | None = None,
     ) -> None:  # fmt: skip
         """`keywords` are the explicit settings. `targets` names the files to save, given the suffix of a stage.
 
-        `start` is a model in memory to continue, in the place of -initModel.
+        `start` is a model in memory to continue, in the place of -initModel. `basedoc` serves -idf.
         """
         self._continued = start
+        self._documents = None if basedoc is None else as_source(basedoc, "basedoc")
         self._group = group = group or Group()
         self._observer = observer if group.leads else Observer()
-        holds_corpus = data.labels is None and data.sample_weight is None and is_prepared(data.data)
-        self._data = Prepared(data.data) if holds_corpus else data.opened(make_settings(keywords))
+        self.is_prepared = data.labels is None and data.sample_weight is None and is_prepared(data.data)
+        self._data = Prepared(data.data) if self.is_prepared else data.opened(make_settings(keywords))
         self.keywords = self._data.complete(keywords)
         if group.neighbours > 1:
             cores = max(1, available_cores() // group.neighbours)
@@ -110,8 +115,10 @@ class Run(contextlib.AbstractContextManager):
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.close()
 
-    def check(self) -> None:
-        check_training_run(self.settings, self.targets(""), self._group, self._data, self._validation)
+    def check(self, other_inputs: Iterable[str] = ()) -> None:
+        """No output may take the place of an input."""
+        paths = [path for each in (self._data, self._validation, self._documents) if each for path in each.paths]
+        check_training_run(self.settings, self.targets(""), self._group, [*paths, *other_inputs])
 
     def read(self) -> None:
         with head_start.while_reading(self.settings):
@@ -128,11 +135,20 @@ class Run(contextlib.AbstractContextManager):
 
     def _start(self) -> Start:
         settings, data = self.settings, own_part(self._data, self._group)
+        continues = self._continued or (settings.init_model and settings.traits.tool is Tool.STARSPACE)
+        if settings.grow_dictionary and not continues:
+            log.warning("-growDictionary has no effect without -initModel")
+        if settings.idf and continues:
+            log.warning("-idf has no effect with -initModel")
+        if self._documents and (continues or not settings.idf):
+            log.warning("training uses -basedoc only for a new model with -idf 1")
         if old := self._continued:
             _require_same_tool(old, settings)
             return from_model(data, old.with_settings(files.merged_settings(old.settings.stored(), self.keywords)))
         if not settings.init_model:
             self._observer.reading(self._data.name)
+            if settings.idf:
+                return from_rarity(data, settings, self._documents, self._group)
             return from_scratch(data, settings)
         if settings.traits.tool is Tool.FASTTEXT:
             vectors = files.load(settings.init_model, {"label": settings.label, "thread": settings.thread})

@@ -9,11 +9,17 @@ import numpy as np
 from embedgpu.backends.choice import read_on_gpu
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
+from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Coverage
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.rarity import Rarity, count_texts
+from embedgpu.core.symbols import Strings
+from embedgpu.core.tables import Regions
+from embedgpu.distributed.group import Group
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.text.inputs import Input
-from embedgpu.text.reader import Scan
+from embedgpu.text.reader import Scan, scan_every_line
+from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu")
 
@@ -25,10 +31,33 @@ class Start(NamedTuple):
 
 
 def from_scratch(data: Input, settings: Settings) -> Start:
-    if settings.grow_dictionary:
-        log.warning("-growDictionary has no effect without -initModel")
     dictionary, corpus = read_on_gpu(data.plain_files(settings), settings) or data.read(settings)
     return Start(ModelData.untrained(settings, dictionary), corpus)
+
+
+def _with_words(dictionary: Dictionary, words: Strings, settings: Settings) -> Dictionary:
+    new = np.flatnonzero(dictionary.find(words.keyed()) < 0)
+    ones, keep_all = np.ones(len(new), np.int64), replace(settings, min_count=0)
+    return dictionary.grown(words.take(new), ones, np.zeros(len(new), bool), keep_all)[0]
+
+
+def from_rarity(data: Input, settings: Settings, documents: Source | None, group: Group) -> Start:
+    """A new model for `-idf`. It also has the words of the `documents` that it will rank, however rare they are."""
+    if settings.maxn and settings.has_word_examples:
+        raise SettingsError("-idf cannot go with both -maxn and word examples.")
+    if documents and data.has_dictionary:
+        raise SettingsError(f"'{data.name}' is a prepared corpus, so -basedoc cannot add words. Give the text itself.")
+    if documents:
+        scan, dictionary = data.scan_anew(settings)
+        theirs = scan_every_line(documents, settings, dictionary.spelling, free_text=True)
+        dictionary = _with_words(dictionary, theirs.symbols.take(np.flatnonzero(~theirs.is_label)), settings)
+        corpus = scan.build(dictionary)
+    else:
+        dictionary, corpus = data.read(settings)
+    regions = Regions.of(dictionary, settings)
+    counts = count_texts([corpus, theirs.build(dictionary)] if documents and group.leads else [corpus], regions)
+    group.add_up(counts)
+    return Start(ModelData.untrained(settings, dictionary, Rarity.of(counts, regions)), corpus)
 
 
 def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
@@ -37,14 +66,10 @@ def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
         raise SettingsError(
             f"The pretrained vectors have {vectors.settings.dim} numbers each. Give -dim {vectors.settings.dim}."
         )
-    if settings.grow_dictionary:
-        log.warning("-growDictionary has no effect without -initModel")
     scan, dictionary = data.scan_anew(settings)
     theirs = vectors.tables.regions.ids("words")
     words = vectors.dictionary.symbols.take(theirs)
-    new = np.flatnonzero(dictionary.find(words.keyed()) < 0)
-    ones, keep_all = np.ones(len(new), np.int64), replace(settings, min_count=0)
-    dictionary, _ = dictionary.grown(words.take(new), ones, np.zeros(len(new), bool), keep_all)
+    dictionary = _with_words(dictionary, words, settings)
     model, rows = ModelData.untrained(settings, dictionary), dictionary.find(words.keyed())
     are_words = rows < dictionary.word_count
     model.tables.region("words")[rows[are_words]] = vectors.symbol_vectors(theirs[are_words])

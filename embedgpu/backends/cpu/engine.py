@@ -64,7 +64,7 @@ class CpuEngine:
         slots[hot] = np.arange(len(hot))
         self._weights = Weights(
             table=tables.rows_of_both.reshape(-1),
-            squares=np.zeros((rows, 2), np.float32) if job.squares is None else job.squares,
+            squares=job.first_squares(rows),
             slots=slots,
             crowding=crowding,
             copied_rows=hot[: np.count_nonzero(contended)],

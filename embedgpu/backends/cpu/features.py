@@ -44,7 +44,7 @@ def _list_words(
             continue
         if drop_below and feature_bits(key, place + position - start) < drop_below:
             continue
-        weight = corpus.weights[position] if len(corpus.weights) else np.float32(1)
+        weight = corpus.weights[position] if len(corpus.weights) and position >= 0 else np.float32(1)
         first, end = (lexicon.subword_starts[word], lexicon.subword_starts[word + 1]) if word < expanded else (0, 1)
         for subword in range(first, end):
             out.rows[min(count, last)] = lexicon.subwords[subword] if word < expanded else word

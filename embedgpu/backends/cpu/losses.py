@@ -47,11 +47,12 @@ def softmax(
     for negative in range(count):
         scores[negative] *= sharpness
         highest = max(highest, scores[negative])
+    for first in range(0, count, LANES):
+        store(pulls, first, exp(load(scores, first) + splat(-highest)))
     rival_mass = np.float32(0)
     for negative in range(count):
         if scores[negative] != IGNORED:
-            picked[rivals] = negative
-            pulls[rivals] = np.exp(scores[negative] - highest)
+            picked[rivals], pulls[rivals] = negative, pulls[negative]
             rival_mass += pulls[rivals]
             rivals += 1
     mass = rival_mass + np.exp(answer - highest)

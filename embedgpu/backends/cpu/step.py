@@ -135,6 +135,10 @@ def differentiate(
     for negative in range(negatives):
         work.push_counts[negative] = work.push_sums[negative] = work.push_energies[negative] = 0
         any_empty |= _size_of(work, 2 * size + negative) == 0
+    corrections, first_output = sampler.lexicon.corrections, weights.rhs_offset + sampler.lexicon.first_output
+    for bag in range(size, bags if len(corrections) else 0):
+        if _size_of(work, bag):
+            work.corrections[bag - size] = corrections[out.rows[work.bag_starts[bag]] - first_output]
     for example in range(size):
         work.answer_pulls[example] = 0
         weight, left, right = work.draws.weights[example], example * width, (size + example) * width
@@ -151,6 +155,10 @@ def differentiate(
                     answer, work.scores, negatives, rule.margin, rule.max_violators, work.picked, work.pulls
                 )
             elif rule.loss == SAMPLED_SOFTMAX:
+                if len(corrections):
+                    answer -= work.corrections[example]
+                    for negative in range(np.uint64(negatives)):
+                        work.scores[negative] -= work.corrections[np.uint64(size) + negative]
                 loss, count, answer_pull = losses.softmax(
                     answer, work.scores, negatives, rule.sharpness, work.picked, work.pulls
                 )

@@ -81,6 +81,7 @@ class Workspace(NamedTuple):
     bag_starts: np.ndarray
     fingerprints: np.ndarray  # Equal for equal bags.
     energies: np.ndarray  # Each vector's squared length divided by dim.
+    corrections: np.ndarray  # For the answers and the negatives: see `Lexicon`.
     # One example at a time.
     scores: np.ndarray
     picked: np.ndarray
@@ -102,9 +103,10 @@ class Workspace(NamedTuple):
             bag_starts=np.zeros(sampler.bags + 1, np.int64),
             fingerprints=np.zeros(sampler.bags, np.uint32),
             energies=np.zeros(sampler.bags + size, np.float32),
+            corrections=np.zeros(size + negatives, np.float32),
             scores=np.full(negatives + 2 * LANES, IGNORED),
             picked=np.zeros(negatives + 1, np.int64),
-            pulls=np.zeros(negatives + 1, np.float32),
+            pulls=np.zeros(negatives + LANES, np.float32),
             answer_pulls=np.zeros(size, np.float32),
             push_counts=np.zeros(negatives, np.int64),
             pushers=np.zeros(negatives * (size + 1), np.int64),

@@ -61,8 +61,8 @@ def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndar
     if not job.settings.traits.measures_steps:  # A write that stands for several is still no longer than a whole step.
         stands_for = np.minimum(stands_for, crowding)
     states = np.zeros((tables.shape[0], 4), np.float32)
-    if job.squares is not None:
-        states[:, 2:] = job.squares
+    if job.squares is not None or job.rarity:
+        states[:, 2:] = job.first_squares(len(states))
     states[job.profile.rows, :2] = np.stack([crowding * (crowding > 1), np.maximum(1, stands_for)], axis=1)
     return states
 

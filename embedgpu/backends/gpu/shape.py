@@ -48,6 +48,7 @@ class Shape(NamedTuple):
     objective: int
     loss: int
     answers: int  # The most that an example has, in negative sampling.
+    corrected: bool  # For -popularity.
     subwords: bool
     adagrad: bool
     weighted: bool
@@ -200,6 +201,7 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
         objective=settings.traits.code,
         loss=settings.training_loss.code,
         answers=_most_answers(settings),
+        corrected=settings.corrects_for_draws,
         subwords=job.lexicon.expanded > 0,
         adagrad=settings.adagrad,
         weighted=any(len(corpus.weights) > 0 for corpus in (job.corpus, job.validation) if corpus),

@@ -1,0 +1,58 @@
+"""`embedgpu tune`, for `train` and for `supervised`."""
+
+import dataclasses
+import json
+import logging
+
+from embedgpu.cli.commands import SupervisedTuneFlags, TuneFlags
+from embedgpu.cli.flags import Arguments
+from embedgpu.config.settings import Flags
+from embedgpu.console.streams import say
+from embedgpu.errors import TrainingInterrupted
+from embedgpu.system import atomic, signals
+from embedgpu.training.bar import can_show_bar
+from embedgpu.training.run import Given
+from embedgpu.tuning.search import Search
+from embedgpu.tuning.task import Task
+
+log = logging.getLogger("embedgpu")
+
+
+def _tune(task: Task, own: TuneFlags) -> None:
+    """After Ctrl-C, the best model so far is saved as `train` saves an interrupted one."""
+    if own.trials_file:
+        atomic.check_output(own.trials_file, task.paths)
+    search = Search(task, own.metric or None, own.seconds or None, own.trials or None, can_show_bar())
+    suffix, interrupt = "", None
+    try:
+        search.find()
+    except TrainingInterrupted as caught:
+        suffix, interrupt = ".interrupted", caught
+    tuning = search.tuning
+    with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
+        if tuning.score is not None:
+            say(f"Best {tuning.metric} on held-out data, of {len(tuning.trials)} trials: {tuning.score:.4g}")
+        say("To train this model again:", f"  {tuning.command}")
+        search.run.save(search.model, suffix)
+        if own.trials_file:
+            atomic.write_files({own.trials_file: [json.dumps(dataclasses.asdict(tuning), indent=1).encode(), b"\n"]})
+    if interrupt:
+        log.warning(f"interrupted; the best model so far is in {' and '.join(map(str, search.run.targets(suffix)))}")
+        raise interrupt
+
+
+def _paths(text: str) -> list[str]:
+    return list(filter(None, text.split(",")))
+
+
+def run_tune(arguments: Arguments[TuneFlags]) -> None:
+    flags = Flags(**arguments.given)
+    data, known = Given(flags.train_file), _paths(flags.filter_by)
+    _tune(Task("starspace", data, None, arguments.settings, known, flags.basedoc), arguments.own)
+
+
+def run_tune_supervised(arguments: Arguments[SupervisedTuneFlags]) -> None:
+    own = arguments.own
+    for warning in arguments.warnings:
+        log.warning(warning)
+    _tune(Task("supervised", Given(own.input), None, arguments.given, _paths(own.filter_by)), own)

@@ -1,0 +1,105 @@
+"""What a fitted recommender consists of, and how it is trained."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from embedgpu.api import train
+from embedgpu.config.settings import SPECS, Settings
+from embedgpu.core.lists import offsets_of
+from embedgpu.errors import DataError
+from embedgpu.planning.recommending import settings_for_histories
+from embedgpu.recommend.features import FeatureMap, Features
+from embedgpu.recommend.ids import Ids
+from embedgpu.recommend.interactions import Interactions
+
+RUNNING = "device", "thread"
+LONGEST_HISTORY = 256  # Each item is predicted from all the others, so longer ones are cut, to keep the work linear.
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)
+
+
+def _strengths(matrix: Any, usual_weight: float) -> Any:
+    """A thousand plays do not say a thousand times as much as one. A negative weight says nothing of taste."""
+    strengths = np.log1p(matrix.data.clip(0) / np.float64(usual_weight)) / np.log(2)
+    return sparse.csr_array((strengths.astype(np.float32), matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _training_lines(strengths: Any, moments: np.ndarray | None, seed: int) -> Any:
+    """The histories with two items or more, in stretches of time, or without times in random parts."""
+    entries = strengths.tocoo()
+    order = np.random.default_rng(seed).random(entries.nnz) if moments is None else moments
+    order = np.lexsort((order, entries.row))
+    sizes = np.bincount(entries.row[entries.data > 0], minlength=entries.shape[0])
+    order = order[((entries.data > 0) & (sizes[entries.row] > 1))[order]]
+    if not len(order):
+        raise DataError("No user has two items, so there is nothing to learn from.")
+    users, sizes = entries.row[order], np.where(sizes > 1, sizes, 0)
+    parts, places = -(-sizes // LONGEST_HISTORY), np.arange(len(order)) - offsets_of(sizes)[users]
+    lines = offsets_of(parts)[users] + places * parts[users] // sizes[users]
+    return sparse.csr_array((entries.data[order], (lines, entries.col[order])), (parts.sum(), entries.shape[1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    users: Ids
+    items: Ids
+    histories: Any  # The matrix that it was fitted on.
+    usual_weight: float
+    inputs: np.ndarray  # For each item, what it adds to a user's vector.
+    outputs: np.ndarray  # For each item, the unit vector that users are compared with, or 0 if nothing is known of it.
+    keywords: dict[str, Any]  # Of `train`.
+    feature_map: FeatureMap | None = None
+
+    @classmethod
+    def trained(cls, data: Interactions, fixed: Mapping[str, Any], **watching: Any) -> "Factors":
+        positive = data.matrix.data[data.matrix.data > 0]
+        usual = float(np.median(positive)) if len(positive) else 1.0
+        lines = _training_lines(_strengths(data.matrix, usual), data.moments, fixed.get("seed", 0))
+        keywords = settings_for_histories(np.bincount(lines.indices))
+        whole = Settings(**keywords | dict(fixed), train_mode=1)
+        keywords = {name: value for name, value in keywords.items() if not SPECS[name].is_idle(whole)} | dict(fixed)
+        model = train(labels=lines, train_mode=1, **keywords, **watching)
+        inputs, outputs = np.zeros((2, len(data.items), model.dim), np.float32)
+        numbers = np.array(model.labels, np.int64)
+        inputs[numbers], outputs[numbers] = model.lhs_table, unit(model.rhs_table)
+        keywords = {name: value for name, value in keywords.items() if name not in RUNNING}
+        return cls(data.users, data.items, data.matrix, usual, inputs, outputs, keywords)
+
+    def of_histories(self, matrix: Any) -> np.ndarray:
+        """A unit vector for each row, or 0 if none of its items is known."""
+        return unit(_strengths(matrix, self.usual_weight) @ self.inputs)
+
+    @functools.cached_property
+    def of_users(self) -> np.ndarray:
+        return self.of_histories(self.histories)
+
+    @functools.cached_property
+    def of_anyone(self) -> np.ndarray:
+        """The average user, to whom popular items appeal."""
+        return unit(self.of_users.sum(axis=0, keepdims=True))[0]
+
+    def with_feature_map(self, features: Features, **running: Any) -> "Factors":
+        numbers = self.items.find(features.items)
+        vectors = np.hstack([self.inputs[numbers], self.outputs[numbers]]) * (numbers >= 0)[:, None]
+        return replace(self, feature_map=FeatureMap.fitted(features, vectors, **running))
+
+    def with_items(self, features: Features) -> "Factors":
+        """Items that have no vectors yet get them from their features."""
+        if not self.feature_map:
+            raise DataError("New items need a model that was fitted with item_features.")
+        items = self.items.grown(features.items)
+        inputs, outputs = (np.pad(each, ((0, len(items) - len(each)), (0, 0))) for each in (self.inputs, self.outputs))
+        numbers = items.find(features.items)
+        are_new = ~outputs[numbers].any(axis=1)
+        as_inputs, as_outputs = np.hsplit(self.feature_map.vectors_for(features)[are_new], 2)
+        inputs[numbers[are_new]], outputs[numbers[are_new]] = as_inputs, unit(as_outputs)
+        histories = self.histories.copy()
+        histories.resize(len(self.users), len(items))
+        return replace(self, items=items, histories=histories, inputs=inputs, outputs=outputs)

@@ -1,0 +1,83 @@
+"""Vectors for items that nobody has yet, from their features."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from embedgpu.api import train
+from embedgpu.errors import DataError
+from embedgpu.model import Model
+from embedgpu.recommend.ids import as_column
+from embedgpu.recommend.interactions import as_matrix
+from embedgpu.text.cells import encoded, is_missing, spelled
+
+_DIM = 1024
+_RIDGE = 1.0  # Against vectors of length 1.
+
+
+def _text(features: Any) -> bytes:
+    if isinstance(features, str | bytes) or is_missing(features):
+        return encoded(features)
+    return b" ".join(map(spelled, features if hasattr(features, "__iter__") else [features]))
+
+
+class Features(NamedTuple):
+    """Each item's features as a text."""
+
+    items: np.ndarray
+    texts: list[bytes]
+    are_columns: bool  # Of a matrix, with their values as weights.
+
+    @classmethod
+    def of(cls, given: Any) -> "Features":
+        if sparse.issparse(given):
+            rows = as_matrix(given).tolil()
+            texts = [
+                b" ".join(b"%d:%g" % pair for pair in zip(*row, strict=True))
+                for row in zip(rows.rows, rows.data, strict=True)
+            ]
+            return cls(np.arange(len(texts)), texts, True)
+        if hasattr(given, "columns") or not (isinstance(given, Mapping) or hasattr(given, "items")):
+            raise DataError(
+                "Features must map each item to a text or to tags, or be a sparse matrix with a row an item."
+            )
+        pairs = list(given.items())
+        return cls(as_column(item for item, _ in pairs), [_text(features) for _, features in pairs], False)
+
+
+class FeatureMap(NamedTuple):
+    """A ridge regression from what features say of an item to the vectors that interactions gave it."""
+
+    reader: Model  # It is untrained, and turns features into vectors by their rarity.
+    weights: np.ndarray  # Its last row is the intercept.
+
+    @classmethod
+    def fitted(cls, features: Features, vectors: np.ndarray, **running: Any) -> "FeatureMap":
+        """`vectors` has a row for each text, which is 0 if the item has no interactions."""
+        reading = {"use_weight": True} if features.are_columns else {"tokenizer": "words"}
+        reader = train(
+            features.texts,
+            labels=[None] * len(vectors),
+            train_mode=5,
+            idf=True,
+            epoch=0,
+            dim=_DIM,
+            **reading,
+            **running,
+        )
+        inputs = reader.embed(features.texts)
+        if not (usable := inputs.any(axis=1) & vectors.any(axis=1)).any():
+            raise DataError("No item has both features and interactions. Do the two name items in the same way?")
+        inputs, vectors = inputs[usable], vectors[usable]
+        inputs -= (centre := inputs.mean(axis=0))
+        weights = np.linalg.solve(inputs.T @ inputs + _RIDGE * np.eye(_DIM), inputs.T @ vectors)
+        return cls(reader, np.vstack([weights, vectors.mean(axis=0) - centre @ weights]).astype(np.float32))
+
+    def vectors_for(self, features: Features) -> np.ndarray:
+        """0 for an item none of whose features are known."""
+        if features.are_columns != self.reader.settings["use_weight"]:
+            raise DataError("Give these features in the form that those of `fit` had: a matrix, or texts and tags.")
+        inputs = self.reader.embed(features.texts)
+        return (inputs @ self.weights[:-1] + self.weights[-1]) * inputs.any(axis=1, keepdims=True)

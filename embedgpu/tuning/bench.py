@@ -1,0 +1,112 @@
+"""The data of a search, read once and split in two. Any number of models are trained and scored on it."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.rarity import Rarity, count_texts
+from embedgpu.errors import DataError, SettingsError
+from embedgpu.inference import evaluation
+from embedgpu.inference.candidates import Candidates, fingerprints
+from embedgpu.inference.holdout import Holdout
+from embedgpu.text.joining import only_lines
+from embedgpu.training.examples import Examples
+from embedgpu.training.fit import fit
+from embedgpu.training.observer import Observer
+from embedgpu.training.run import Run
+from embedgpu.tuning.starts import Kind
+from embedgpu.tuning.task import Metric, Task
+
+_HELD_OUT_SHARE = 0.2  # Of the lines, and of the items in a held-out history.
+_MOST_SCORED = 10_000  # Lines.
+_MOST_DOCUMENTS = 10_000  # From each part of the data, as candidates.
+
+
+def _some_lines(groups: np.ndarray, most: float, seed: int) -> np.ndarray:
+    """Whole groups of lines, in random order, for as long as they fit. The first always does."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    return np.isin(groups, order[: max(1, int(np.searchsorted(np.cumsum(sizes[order]), most, "right")))])
+
+
+def _distinct_documents(corpora: list[Corpus]) -> Candidates:
+    parts = [only_lines(each, _some_lines(np.arange(each.lines), _MOST_DOCUMENTS, 0)) for each in corpora]
+    corpus = Corpus.joined(parts)
+    items = Bags.of_corpus(corpus).take(np.flatnonzero(corpus.are_items))
+    first = np.sort(np.unique(fingerprints(items), return_index=True)[1])[: len(parts) * _MOST_DOCUMENTS]
+    return Candidates(items.take(first), False, np.arange(len(first)))
+
+
+class Bench(contextlib.AbstractContextManager):
+    def __init__(self, task: Task, run: Run) -> None:
+        started = time.perf_counter()
+        run.read()
+        self.model, self.corpus, self._task = run.model, run.examples.corpus.on_host(), task
+        self.reading_seconds = time.perf_counter() - started
+        run.__exit__()
+        if task.validation:
+            self._held_out = task.validation.opened(run.settings).examples_for(self.model.for_testing())
+            self._examples = Examples(self.corpus)
+        else:
+            is_held = self._lines_to_hold_out()
+            self._held_out = only_lines(self.corpus, is_held)
+            self._examples = Examples(only_lines(self.corpus, ~is_held))
+        self.training_share = self._examples.corpus.lines / self.corpus.lines
+
+    def __exit__(self, *exception: Any) -> None:
+        self._examples.__exit__()
+
+    def _lines_to_hold_out(self) -> np.ndarray:
+        """A search must find documents that it was not trained on, so all the queries for one go together."""
+        corpus, settings = self.corpus, self.model.settings
+        if settings.maxn and settings.has_word_examples:
+            raise SettingsError("With both -maxn and -trainWord, tune needs validation data.")
+        groups = np.arange(corpus.lines)
+        if settings.label_doc and settings.mode.words_are_input:
+            groups = fingerprints(Bags.of_corpus(corpus).take(corpus.line_starts[:-1] + 1))
+        is_held = _some_lines(groups, min(_MOST_SCORED, _HELD_OUT_SHARE * corpus.lines), settings.seed)
+        if is_held.all():
+            raise DataError("There are too few different examples to hold some out. Give validation data.")
+        return is_held
+
+    @functools.cached_property
+    def _rarity(self) -> Rarity:
+        regions = self.model.tables.regions
+        return self.model.rarity or Rarity.of(count_texts([self.corpus], regions), regions)
+
+    def trained(self, changes: Mapping[str, Any], observer: Observer) -> ModelData:
+        """`changes` are to settings that play no part in reading."""
+        start, settings = self.model, replace(self.model.settings, **changes)
+        if start.is_untrained or start.rarity:
+            model = ModelData.untrained(settings, start.dictionary, self._rarity if settings.idf else None)
+        else:
+            model = start.with_settings(settings).for_training()
+        fit(model, self._examples, observer, save=lambda suffix: None)
+        model.tables.settle()
+        return model
+
+    @functools.cached_property
+    def _candidates(self) -> Candidates:
+        if self.model.settings.label_doc and self._task.basedoc is None:
+            return _distinct_documents([self._held_out, self._examples.corpus])
+        return Candidates.of(self.model.for_testing(), self._task.basedoc)
+
+    @functools.cached_property
+    def _known(self) -> list[Corpus]:
+        return [each.opened(self.model.settings).examples_for(self.model.for_testing()) for each in self._task.known]
+
+    def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
+        """In a graph, no true answer competes with another."""
+        held, seed = self._held_out, model.settings.seed
+        scored = only_lines(held, _some_lines(np.arange(held.lines), _MOST_SCORED, seed))
+        known = [*self._known, *((held, self._examples.corpus) if kind is Kind.GRAPH else ())]
+        request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k > 0)
+        parts = Holdout.drawn(scored, _HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
+        return metric.of(evaluation.evaluate(model.for_testing(), parts, self._candidates, request))

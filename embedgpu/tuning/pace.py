@@ -1,0 +1,69 @@
+"""Keeping a search within its time, and showing how far it is."""
+
+import math
+import time
+from typing import Any
+
+from embedgpu.training.observer import Observer, Progress
+
+_MEASURED_SHARE = 0.05  # Of a trial's time passes before its speed is measured, and as much again until it is judged.
+_LEEWAY = 1.2
+
+
+class TooSlow(Exception):
+    def __init__(self, seconds_per_epoch: float) -> None:
+        self.seconds_per_epoch = seconds_per_epoch
+
+
+class Clock:
+    """A search has seconds or a number of trials, or both."""
+
+    def __init__(self, seconds: float, trials: int, shows_bar: bool) -> None:
+        self.seconds, self._trials, self._started = seconds, trials, time.perf_counter()
+        self.finished_trials, self._bar = 0, None
+        if shows_bar:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(
+                total=100, desc="tuning", bar_format="{l_bar}{bar}| {elapsed}{postfix}", dynamic_ncols=True
+            )
+
+    @property
+    def left(self) -> float:
+        return self.seconds - (time.perf_counter() - self._started)
+
+    @property
+    def has_trials_left(self) -> bool:
+        return self.finished_trials < self._trials
+
+    def show(self, news: str = "") -> None:
+        if self._bar is not None:
+            shares = (time.perf_counter() - self._started) / self.seconds, self.finished_trials / self._trials
+            self._bar.set_postfix_str(news or self._bar.postfix or "", refresh=False)
+            self._bar.update(min(100, 100 * max(shares)) - self._bar.n)
+
+    def close(self, *exception: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Governor(Observer):
+    """Ends a run as soon as its speed shows that it would take more than its time.
+
+    Measuring serves every device and loss alike, which no estimate would.
+    """
+
+    def __init__(self, clock: Clock, epochs: int = 1, seconds: float = math.inf) -> None:
+        self._clock, self._epochs, self._seconds = clock, epochs, seconds
+        self._mark: Progress | None = None
+
+    def advanced(self, progress: Progress) -> None:
+        self._clock.show()
+        mark, window = self._mark, _MEASURED_SHARE * self._seconds
+        if not mark:
+            self._mark = progress if progress.seconds >= window else None
+        elif progress.seconds - mark.seconds >= window and progress.done > mark.done:
+            pace = (progress.seconds - mark.seconds) / (progress.done - mark.done)
+            rest = pace * (progress.total - progress.done)
+            if progress.seconds + rest > _LEEWAY * self._seconds and rest > self._seconds:
+                raise TooSlow(pace * progress.total / self._epochs)

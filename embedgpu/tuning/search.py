@@ -1,0 +1,227 @@
+"""The search: every start, then Optuna around the best of them, then the winner on all the data."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from embedgpu.backends.choice import Backends
+from embedgpu.config.fasttext import SupervisedOptions, setting_of
+from embedgpu.config.settings import READING_SETTINGS, SPECS
+from embedgpu.config.specs import OnLoad
+from embedgpu.core.history import Trial, Tuning
+from embedgpu.core.model_data import ModelData
+from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
+from embedgpu.inference.evaluation import require_testable
+from embedgpu.training.observer import Observer
+from embedgpu.tuning.bench import Bench
+from embedgpu.tuning.pace import Clock, Governor, TooSlow
+from embedgpu.tuning.starts import Keywords, kind_of, knobs_of, starts_for, turned
+from embedgpu.tuning.task import Metric, Task
+
+try:
+    import optuna
+except ModuleNotFoundError as error:
+    raise SettingsError("tune needs Optuna: install embedgpu with the extra `tune`.") from error
+
+log = logging.getLogger("embedgpu")
+SECONDS = 60  # Without a stated time or number of trials.
+MOST_TRIALS = 100  # Without a stated number. More would only fit the noise of the validation data.
+_LONGEST_TRIAL = 1 / 6  # Of the whole time.
+_LEAST_EPOCH_SHARE = (
+    1 / 3
+)  # With fewer of the first start's epochs in a trial, one long run is worth more than a search.
+_SPARE = 1.15  # Times a measured time is set aside.
+_READING = READING_SETTINGS | {"word_ngrams"}
+
+
+class _Best(NamedTuple):
+    trial: Trial
+    chosen: Keywords
+    model: ModelData
+    refit_seconds: float
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The first reading has said all there is to say about the data, and a trial's faults show in its score."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    with contextlib.ExitStack() as restore:
+        for logger in map(logging.getLogger, ("embedgpu", "embedgpu.data", "optuna.storages._in_memory")):
+            logger.addFilter(is_error)
+            restore.callback(logger.removeFilter, is_error)
+        yield
+
+
+class Search:
+    model: ModelData  # These two come from `find`, also after Ctrl-C.
+    tuning: Tuning
+
+    def __init__(
+        self, task: Task, metric: str | None, seconds: float | None, trials: int | None, shows_bar: bool
+    ) -> None:
+        self._task, self._asked_metric = task, None if metric is None else Metric.named(metric)
+        self.run = task.run({}, Observer())  # It checks and saves.
+        self.run.check(task.paths)
+        self._clock = Clock(seconds or (math.inf if trials else SECONDS), trials or MOST_TRIALS, shows_bar)
+        self._benches: dict[tuple[Any, ...], Bench] = {}
+        self._trials: list[Trial] = []
+        self._best: _Best | None = None
+
+    def find(self) -> None:
+        with contextlib.ExitStack() as self._cleanup:
+            self._cleanup.callback(self._clock.close)
+            starts = self._starts()
+            try:
+                with _quietly():
+                    chosen = self._search(starts)
+                    self._conclude(chosen, self._refitted(chosen))
+            except KeyboardInterrupt as interrupt:
+                if not self._best:
+                    raise KeyboardInterrupt from interrupt
+                self._conclude(self._best.chosen, self._best.model)
+                raise TrainingInterrupted from interrupt
+        if not self._trials:
+            log.warning("the time sufficed only for one run on this much data, so no settings were compared")
+
+    def _starts(self) -> list[Keywords]:
+        """Read the data as it stands, and see what kind it is."""
+        self._benches[()] = bench = self._cleanup.enter_context(Bench(self._task, self.run))
+        settings = bench.model.settings
+        require_testable(settings, bool(self._task.known))
+        self._kind = kind_of(settings, bench.corpus)
+        self._metric = self._asked_metric or Metric.named(self._kind.value)
+        on_gpu = Backends(settings).run(None, math.inf, lambda backend: backend.device != "cpu")
+        starts = [self._allowed(start) for start in starts_for(self._kind, bench.model, bench.corpus, on_gpu)]
+        return [start for place, start in enumerate(starts) if start not in starts[:place]]
+
+    def _allowed(self, start: Keywords) -> Keywords:
+        """Without what the user, a prepared corpus or a starting model has decided, and what that leaves idle."""
+        task, decided = self._task, set(self._task.fixed)
+        if task.continues:
+            decided |= _READING | {"idf", "init_rand_sd"}
+            decided |= {name for name, spec in SPECS.items() if spec.on_load is OnLoad.FIXED}
+            decided |= {"loss"} if task.objective != "starspace" else set()
+        decided |= _READING if self.run.is_prepared else set()
+        decided |= {"dim", "tokenizer"} if task.fixed.get("pretrained_vectors") else set()
+        decided |= {"minn", "maxn", "tokenizer"} if decided & {"minn", "maxn", "spm_model"} else set()
+        decided |= {"ngrams", "word_ngrams", "minn", "maxn"} if task.fixed.get("bucket") == 0 else set()
+        start = {name: value for name, value in start.items() if name not in decided}
+        if task.objective == "starspace":
+            whole: Any = dataclasses.replace(self.run.model.settings, **start)
+        else:
+            whole = SupervisedOptions(**start | task.fixed)
+        return {name: value for name, value in start.items() if not task.specs[name].is_idle(whole)}
+
+    def _search(self, starts: list[Keywords]) -> Keywords:
+        try:
+            self._try(starts[0], least_share=_LEAST_EPOCH_SHARE)
+        except TooSlow as slow:
+            return self._one_long_run(starts[0], slow.seconds_per_epoch)
+        for start in starts[1:]:
+            if self._goes_on:
+                with contextlib.suppress(TooSlow):
+                    self._try(start)
+        if not self._best:
+            raise DivergenceError("Every trial diverged or ran out of memory. Fix fewer settings, or other ones.")
+        self._refine(self._best)
+        return self._best.chosen
+
+    def _refine(self, start: _Best) -> None:
+        turn = optuna.distributions.FloatDistribution(-1, 1)
+        knobs = dict.fromkeys(knobs_of(start.chosen), turn)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=self.run.settings.seed % 2**32)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        unturned = dict.fromkeys(knobs, 0.0)
+        study.add_trial(optuna.trial.create_trial(params=unturned, distributions=knobs, value=start.trial.score))
+        misses = 0
+        while knobs and self._goes_on and misses < MOST_TRIALS:
+            asked = study.ask(knobs)
+            try:
+                score = self._try(turned(start.chosen, asked.params))
+            except TooSlow:
+                score, misses = None, misses + 1
+            study.tell(asked, score or 0)
+
+    @property
+    def _goes_on(self) -> bool:
+        best = self._best
+        has_time = self._trial_seconds > (best.trial.seconds / 2 if best else 0)
+        return self._clock.has_trials_left and has_time and not (best and best.trial.score == 1)
+
+    @property
+    def _trial_seconds(self) -> float:
+        """Whichever wins, this trial or the best so far, there must be time to refit it."""
+        left, share = self._clock.left, self._benches[()].training_share
+        if not self._task.validation:
+            left = min(left - (self._best.refit_seconds if self._best else 0), left / (1 + _SPARE / share))
+        return min(_LONGEST_TRIAL * self._clock.seconds, left / _SPARE**2)
+
+    def _bench(self, chosen: Keywords) -> tuple[Bench, Keywords]:
+        """That for the settings which decide how text is read, and the other settings."""
+        names = _READING | ({"idf"} if self._task.basedoc is not None else set())
+        reading = {name: value for name, value in chosen.items() if name in names}
+        if (key := tuple(sorted(reading.items()))) not in self._benches:
+            self._benches[key] = self._cleanup.enter_context(Bench(self._task, self._task.run(reading, Observer())))
+        return self._benches[key], {setting_of(name): value for name, value in chosen.items() if name not in names}
+
+    def _try(self, chosen: Keywords, least_share: float = 0) -> float | None:
+        """Train and score a model, with fewer epochs if the time asks for that."""
+        (bench, changes), started = self._bench(chosen), time.perf_counter()
+        epochs, seconds = changes.get("epoch", bench.model.settings.epoch), self._trial_seconds
+        try:
+            try:
+                model = bench.trained(changes, Governor(self._clock, epochs, seconds))
+            except TooSlow as slow:
+                fewer = int(self._trial_seconds / slow.seconds_per_epoch)
+                if "epoch" not in chosen or fewer < max(1, least_share * epochs):
+                    raise
+                chosen, started = chosen | {"epoch": min(fewer, epochs)}, time.perf_counter()
+                model = bench.trained(changes | {"epoch": chosen["epoch"]}, Governor(self._clock))
+        except (DivergenceError, ResourceError):
+            self._note(Trial(chosen | self._task.fixed, None, time.perf_counter() - started))
+            return None
+        refit_seconds = _SPARE * (bench.reading_seconds + (time.perf_counter() - started) / bench.training_share)
+        score = bench.score(model, self._kind, self._metric)
+        trial = Trial(chosen | self._task.fixed, score, time.perf_counter() - started)
+        if not self._best or score > (self._best.trial.score or 0):
+            self._best = _Best(trial, chosen, model, refit_seconds)
+        self._note(trial)
+        return score
+
+    def _note(self, trial: Trial) -> None:
+        self._trials.append(trial)
+        self._clock.finished_trials += 1
+        if self._best:
+            self._clock.show(f"trial {len(self._trials)}, best {self._metric.name} {self._best.trial.score:.4f}")
+
+    def _one_long_run(self, start: Keywords, seconds_per_epoch: float) -> Keywords:
+        bench = self._bench(start)[0]
+        seconds = self._clock.left / _SPARE - bench.reading_seconds
+        fitting = int(seconds * bench.training_share / seconds_per_epoch)
+        chosen = start | ({"epoch": max(1, min(start["epoch"], fitting))} if "epoch" in start else {})
+        is_cut_short = fitting < (chosen | self._task.fixed).get("epoch", 1)
+        return chosen | ({"max_train_time": max(1, int(seconds))} if is_cut_short else {})
+
+    def _refitted(self, chosen: Keywords) -> ModelData:
+        """Validation data that the user gave stays out of the model, so the best trial's needs no refit."""
+        if self._best and self._task.validation:
+            return self._best.model
+        with self._task.run(chosen, Governor(self._clock)) as run:
+            run.train()
+        return run.model
+
+    def _conclude(self, chosen: Keywords, model: ModelData) -> None:
+        specs, fixed = self._task.specs, self._task.fixed
+        is_plain = not self._task.continues  # Otherwise a default may differ from the starting model's value.
+        keywords = {name: value for name, value in chosen.items() if not (is_plain and value == specs[name].default)}
+        keywords |= {name: specs[name].check(value) for name, value in fixed.items() if value is not None}
+        score = self._best.trial.score if self._best else None
+        self.model = model
+        self.tuning = Tuning(self._metric.name, score, keywords, self._task.command(keywords), tuple(self._trials))
