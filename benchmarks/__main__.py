@@ -20,8 +20,9 @@ from benchmarks import (
     parallel,
     pytorch,
     quality,
+    recommending,
     scale,
-    search,
+    tuning,
 )
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.sweep import suites as sweep
@@ -57,7 +58,11 @@ SUITES = {
     "ranking": scale.ranking,
     "growth": scale.growth,
     "streaming": scale.streaming,
-    "search": search.better_settings,
+    "recommend": recommending.ours,
+    "recommend_baselines": recommending.baselines,
+    "tune": tuning.ours,
+    "tune_baselines": tuning.baselines,
+    "autotune": tuning.autotune,
     "classify": classify.bulk,
     "classify_core": classify.one_core,
     "classify_records": classify.records,
@@ -88,6 +93,7 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=[name for name in SUITES if name != "huge"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--devices", nargs="+", choices=("cpu", "gpu"), help="by default, those that work")
+    parser.add_argument("--sets", nargs="+", default=[], help="the data sets for the suites of tune and Recommender")
     options = parser.parse_args()
     for name in options.tasks if {"tasks", "starspace"} & set(options.suites) else ():
         if not (path := TASKS[name].train_file(options.data)).is_file():
@@ -102,7 +108,8 @@ def main() -> int:
     for suite in options.suites:
         with tempfile.TemporaryDirectory() as scratch:
             tasks, binary = [TASKS[name] for name in options.tasks], options.starspace and options.starspace.resolve()
-            for row in SUITES[suite](Bench(options.data, Path(scratch), tasks, devices, binary, available_cores())):
+            bench = Bench(options.data, Path(scratch), tasks, devices, binary, available_cores(), options.sets)
+            for row in SUITES[suite](bench):
                 print(json.dumps({"suite": suite, **row}), flush=True)
                 failed |= not row.get("holds", True)
     return int(failed)

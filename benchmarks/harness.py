@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,10 @@ class Bench:
     devices: list[str]
     starspace: Path | None
     threads: int
+    sets: Sequence[str] = ()
+
+    def chosen(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.sets or not self.sets]
 
 
 class Run(NamedTuple):

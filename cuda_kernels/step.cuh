@@ -99,17 +99,27 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     return {loss + 0 * (square + left_square), float(usable)};
 }
 #else
+// For -popularity. Corrects the negatives' scores, and returns the change to the answer's. A negative that is the
+// answer is ignored, so the answer counts once more for each: without that, the commonest labels would gain without end.
+__device__ inline float correct_for_draws(const Lexicon& lexicon, const Tile& tile, Scores scores, int example,
+                                          float sharpness) {
+    const auto correction = [&](int bag) {
+        return __ldg(lexicon.corrections + (-1 - tile.bags[bag].start - lexicon.first_output));
+    };
+    int twins = 0;
+    scores.for_each([&](float& score) {
+        twins += score == IGNORED;
+        score -= correction(FIRST_NEGATIVE + int(&score - scores.values));
+    });
+    twins = team_sum(twins);
+    return scores.exist ? __logf(1 + twins) / sharpness - correction(TILE + example) : 0;
+}
+
 __device__ inline Outcome take_loss(const Sampler& sampler, const Weights&, const Rule& rule, Tile& tile, float,
                                     int example, bool, bool usable) {
     float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
     const Scores scores = {tile.pulls[example], usable};
-    if (CORRECTED && usable) {
-        const auto correction = [&](int bag) {
-            return __ldg(sampler.lexicon.corrections + (-1 - tile.bags[bag].start - sampler.lexicon.first_output));
-        };
-        answer -= correction(TILE + example);
-        scores.for_each([&](float& score) { score -= correction(FIRST_NEGATIVE + int(&score - scores.values)); });
-    }
+    if (CORRECTED) answer += correct_for_draws(sampler.lexicon, tile, scores, example, rule.sharpness);
     const Outcome outcome = LOSS == SAMPLED_SOFTMAX ? softmax(answer, scores, rule.sharpness)
                                                     : hinge(answer, scores, rule.margin, rule.max_violators);
     return {outcome.loss + 0 * answer, outcome.answer_pull};  // A NaN violates no margin, but must show.

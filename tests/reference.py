@@ -26,9 +26,11 @@ class Trainer:
                 step /= np.sqrt(self.squares[side, row] + 1e-6)
             self.tables[side][row] -= step * direction
 
-    def _correction(self, bag):
+    def _correction(self, bag, copies=1):
         """Labels are drawn in proportion to the roots of their counts."""
-        return np.log(self.counts[bag[0][0]]) / 2 * self.settings.temperature if self.settings.popularity else 0
+        if not self.settings.popularity:
+            return 0
+        return np.log(np.sqrt(self.counts[bag[0][0]]) / copies) * self.settings.temperature
 
     def _coefficients(self, answer, scores, drawn):
         """The loss, the answer's coefficient and the negatives' coefficients."""
@@ -50,7 +52,8 @@ class Trainer:
             u, v = project(self.tables[0], left, self.settings), project(self.tables[1], right, self.settings)
             scores = {j: u @ z for j, z in enumerate(rivals) if negatives[j] and negatives[j] != right}
             scores = {j: score - self._correction(negatives[j]) for j, score in scores.items()}
-            loss, answer_pull, pulls = self._coefficients(u @ v - self._correction(right), scores, len(negatives))
+            answer = u @ v - self._correction(right, 1 + negatives.count(right))
+            loss, answer_pull, pulls = self._coefficients(answer, scores, len(negatives))
             if pulls:
                 total += weight * loss
                 gradient = answer_pull * v + sum(pull * rivals[j] for j, pull in pulls.items())

@@ -174,7 +174,7 @@ class Recommender:
         else:
             owners = _rows_for(item_users, len(names), is_one, factors.users, "item_users")
             queries = unit((owners > 0) @ factors.of_users)
-        return self._best("item", queries, is_one, N, filter_items, items)
+        return self._best("item", queries, is_one, N, filter_items, items, selves=factors.items.find(names))
 
     def similar_users(self, userid: Any, N: int = 10, filter_users: Any = None, users: Any = None) -> Found:
         """The nearest users, starting with the user."""
@@ -200,9 +200,11 @@ class Recommender:
                 self._catalogues[kind] = Catalogue(vectors, Settings(**self._running))
             catalogue = self._catalogues[kind]
         count = min(count, len(ids) if among is None else len(catalogue.numbers))
-        numbers, scores = catalogue.best(queries, count, ids.find(as_column(() if banned is None else banned)), owned)
+        banned = ids.find(as_column(() if banned is None else banned))
+        numbers, scores = catalogue.best(queries, count, banned, owned)
         if selves is not None:
-            _put_first(selves, numbers)
+            may_stand = np.isin(selves, catalogue.numbers) & ~np.isin(selves, banned)
+            _put_first(np.where(may_stand, selves, -1), numbers, scores)
         for row in np.flatnonzero((numbers < 0).any(axis=1)) if among is not None else ():
             # A list to rank comes back whole, with what was filtered at its end.
             gaps = numbers[row] < 0
@@ -243,11 +245,11 @@ class Recommender:
         return model
 
 
-def _put_first(selves: np.ndarray, numbers: np.ndarray) -> None:
-    """Users with the same items tie, and each is still its own nearest."""
-    rows, places = np.nonzero(numbers == selves[:, None])
-    numbers[rows, places] = numbers[rows, places * 0]
-    numbers[rows, places * 0] = selves[rows]
+def _put_first(selves: np.ndarray, numbers: np.ndarray, scores: np.ndarray) -> None:
+    """Those with the same interactions tie, and each is still its own nearest. A self of -1 stays out."""
+    for row in np.flatnonzero((selves >= 0) & (numbers[:, :1] != selves[:, None]).any(axis=1)):
+        others = np.flatnonzero(numbers[row] != selves[row])[: numbers.shape[1] - 1]
+        numbers[row], scores[row] = [selves[row], *numbers[row, others]], [1, *scores[row, others]]
 
 
 def _with_ending(path: Any) -> str:

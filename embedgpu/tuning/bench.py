@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from embedgpu.compiled.jit import working_time
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
@@ -46,10 +46,10 @@ def _distinct_documents(corpora: list[Corpus]) -> Candidates:
 
 class Bench(contextlib.AbstractContextManager):
     def __init__(self, task: Task, run: Run) -> None:
-        started = time.perf_counter()
+        started = working_time()
         run.read()
         self.model, self.corpus, self._task = run.model, run.examples.corpus.on_host(), task
-        self.reading_seconds = time.perf_counter() - started
+        self.reading_seconds = working_time() - started
         run.__exit__()
         if task.validation:
             self._held_out = task.validation.opened(run.settings).examples_for(self.model.for_testing())

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import logging
 import math
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from embedgpu.backends.choice import Backends
+from embedgpu.compiled.jit import working_time
 from embedgpu.config.fasttext import SupervisedOptions, setting_of
 from embedgpu.config.settings import READING_SETTINGS, SPECS
-from embedgpu.config.specs import OnLoad
+from embedgpu.config.specs import OnLoad, warn_of_idle
 from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
@@ -67,7 +67,8 @@ class Search:
         self, task: Task, metric: str | None, seconds: float | None, trials: int | None, shows_bar: bool
     ) -> None:
         self._task, self._asked_metric = task, None if metric is None else Metric.named(metric)
-        self.run = task.run({}, Observer())  # It checks and saves.
+        with _quietly():
+            self.run = task.run({}, Observer())  # It checks and saves.
         self.run.check(task.paths)
         self._clock = Clock(seconds or (math.inf if trials else SECONDS), trials or MOST_TRIALS, shows_bar)
         self._benches: dict[tuple[Any, ...], Bench] = {}
@@ -87,6 +88,7 @@ class Search:
                     raise KeyboardInterrupt from interrupt
                 self._conclude(self._best.chosen, self._best.model)
                 raise TrainingInterrupted from interrupt
+        warn_of_idle(self._whole(chosen), inherited=self._task.specs.keys() - self._task.fixed.keys())
         if not self._trials:
             log.warning("the time sufficed only for one run on this much data, so no settings were compared")
 
@@ -113,11 +115,13 @@ class Search:
         decided |= {"minn", "maxn", "tokenizer"} if decided & {"minn", "maxn", "spm_model"} else set()
         decided |= {"ngrams", "word_ngrams", "minn", "maxn"} if task.fixed.get("bucket") == 0 else set()
         start = {name: value for name, value in start.items() if name not in decided}
-        if task.objective == "starspace":
-            whole: Any = dataclasses.replace(self.run.model.settings, **start)
-        else:
-            whole = SupervisedOptions(**start | task.fixed)
+        whole = self._whole(start)
         return {name: value for name, value in start.items() if not task.specs[name].is_idle(whole)}
+
+    def _whole(self, chosen: Keywords) -> Any:
+        if self._task.objective == "starspace":
+            return dataclasses.replace(self.run.model.settings, **chosen)
+        return SupervisedOptions(**chosen | self._task.fixed)
 
     def _search(self, starts: list[Keywords]) -> Keywords:
         try:
@@ -173,7 +177,7 @@ class Search:
 
     def _try(self, chosen: Keywords, least_share: float = 0) -> float | None:
         """Train and score a model, with fewer epochs if the time asks for that."""
-        (bench, changes), started = self._bench(chosen), time.perf_counter()
+        (bench, changes), started = self._bench(chosen), working_time()
         epochs, seconds = changes.get("epoch", bench.model.settings.epoch), self._trial_seconds
         try:
             try:
@@ -182,14 +186,14 @@ class Search:
                 fewer = int(self._trial_seconds / slow.seconds_per_epoch)
                 if "epoch" not in chosen or fewer < max(1, least_share * epochs):
                     raise
-                chosen, started = chosen | {"epoch": min(fewer, epochs)}, time.perf_counter()
+                chosen, started = chosen | {"epoch": min(fewer, epochs)}, working_time()
                 model = bench.trained(changes | {"epoch": chosen["epoch"]}, Governor(self._clock))
         except (DivergenceError, ResourceError):
-            self._note(Trial(chosen | self._task.fixed, None, time.perf_counter() - started))
+            self._note(Trial(chosen | self._task.fixed, None, working_time() - started))
             return None
-        refit_seconds = _SPARE * (bench.reading_seconds + (time.perf_counter() - started) / bench.training_share)
+        refit_seconds = _SPARE * (bench.reading_seconds + (working_time() - started) / bench.training_share)
         score = bench.score(model, self._kind, self._metric)
-        trial = Trial(chosen | self._task.fixed, score, time.perf_counter() - started)
+        trial = Trial(chosen | self._task.fixed, score, working_time() - started)
         if not self._best or score > (self._best.trial.score or 0):
             self._best = _Best(trial, chosen, model, refit_seconds)
         self._note(trial)

@@ -71,11 +71,12 @@ class _Data(NamedTuple):
 
 
 def _for_texts(data: _Data) -> list[Keywords]:
-    """Heavy dropout suits one label a text, and rarity suits several."""
+    """Heavy dropout suits one label a text, and rarity suits several. More labels need a lower temperature."""
     features = data.spelling | ({"ngrams": 2} if data.spelling else {})
-    dropping = data.softmax | {"dim": data.dim, "lr": 0.01, "epoch": 20, "dropout_lhs": 0.8 if features else 0.3}
-    by_rarity = data.softmax | {"idf": True, "init_rand_sd": 1e-6, "dim": min(256, 2 * data.dim), "lr": 0.003}
-    by_rarity |= {"epoch": 6, "dropout_lhs": 0.4, "temperature": 0.15, "every_item": data.is_multilabel}
+    dropping = data.softmax | {"dim": data.dim, "lr": 0.015, "epoch": 25, "dropout_lhs": 0.85 if features else 0.3}
+    dropping["temperature"] = round(0.4 / math.log(np.clip(data.model.dictionary.label_count, 3, 200)), 2)
+    by_rarity = data.softmax | {"idf": True, "init_rand_sd": 1e-6, "dim": min(256, 2 * data.dim), "lr": 0.002}
+    by_rarity |= {"epoch": 6, "dropout_lhs": 0.4, "temperature": 0.18, "every_item": data.is_multilabel}
     first, second = (by_rarity, dropping) if data.is_multilabel else (dropping, by_rarity)
     return [first | features, second | features, first | {"dropout_lhs": 0.3}]
 

@@ -77,6 +77,20 @@ def _score(sampler: Sampler, width: int, example: int, any_empty: bool, work: Wo
 
 
 @inlined
+def _correct_for_draws(sampler: Sampler, work: Workspace, example: int, sharpness: np.float32) -> np.float32:
+    """For -popularity. Corrects the negatives' scores, and returns the change to the answer's.
+
+    A negative that is the answer is ignored, so the answer counts once more for each: without that, the commonest
+    labels would gain without end.
+    """
+    twins = 0
+    for negative in range(np.uint64(sampler.negatives)):
+        twins += int(work.scores[negative] == IGNORED)
+        work.scores[negative] -= work.corrections[np.uint64(sampler.tile_size) + negative]
+    return np.log(np.float32(1 + twins)) / sharpness - work.corrections[example]
+
+
+@inlined
 def _fasttext_loss(
     sampler: Sampler, weights: Weights, rule: Rule, rate: np.float32, example: int, work: Workspace, out: Update
 ) -> tuple[np.float32, int]:
@@ -156,9 +170,7 @@ def differentiate(
                 )
             elif rule.loss == SAMPLED_SOFTMAX:
                 if len(corrections):
-                    answer -= work.corrections[example]
-                    for negative in range(np.uint64(negatives)):
-                        work.scores[negative] -= work.corrections[np.uint64(size) + negative]
+                    answer += _correct_for_draws(sampler, work, example, rule.sharpness)
                 loss, count, answer_pull = losses.softmax(
                     answer, work.scores, negatives, rule.sharpness, work.picked, work.pulls
                 )

@@ -1,0 +1,184 @@
+"""`embedgpu.tune` and its commands. A number of trials stands in for the time, except where the clock is a fake."""
+
+import itertools
+import json
+import pickle
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import topic_lines
+
+import embedgpu
+from embedgpu.training.observer import Progress
+from embedgpu.tuning import bench, pace
+
+pytestmark = pytest.mark.usefixtures("topics")
+SMALL = {"dim": 16, "bucket": 2000}
+
+
+@pytest.mark.parametrize("objective", ["starspace", "supervised"])
+def test_it_keeps_what_is_fixed_and_refits_the_best_trial_on_everything(device, objective, caplog):
+    Path("train.txt").write_text(topic_lines(600, 0) + "".join(f"once{i} __label__{i % 12}\n" for i in range(30)))
+    model = embedgpu.tune("train.txt", objective=objective, trials=6, device=device, **SMALL)
+    tuning = model.tuning
+    assert (len(tuning.trials), tuning.metric, model.objective) == (6, "precision@1", objective)
+    assert all(trial.keywords.items() >= SMALL.items() for trial in tuning.trials)
+    best = max(tuning.trials, key=lambda trial: trial.score)
+    assert tuning.score == best.score and best.keywords.items() >= tuning.keywords.items()
+    assert np.abs(model.word_vectors([f"once{i}" for i in range(30)])).sum(axis=1).all()
+    assert model.evaluate("test.txt", k=1).precision_at_k > 0.9
+    assert pickle.loads(pickle.dumps(model)).tuning == tuning
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [("tune -trainFile train.txt -model m", "m"), ("tune supervised -input train.txt -output m", "m.bin")],
+)
+def test_a_search_repeats_and_its_command_trains_the_same_model(cli, device, command, output):
+    command += f" -trials 6 -deterministic 1 -seed 3 -dim 8 -bucket 500 -device {device} -trialsFile trials.json"
+    runs = []
+    for _ in range(2):
+        out = cli(command).out.decode()
+        trials = [
+            (trial["keywords"], trial["score"]) for trial in json.loads(Path("trials.json").read_text())["trials"]
+        ]
+        runs.append((trials, embedgpu.load(output).lhs_table.tobytes()))
+    assert runs[0] == runs[1] and len({str(keywords) for keywords, _ in trials}) == 6
+    Path(output).unlink()
+    again = cli(*shlex.split(out.partition("To train this model again:\n")[2].splitlines()[0])[1:])
+    assert embedgpu.load(output).lhs_table.tobytes() == runs[0][1]
+    assert "no effect" not in again.err
+
+
+def test_texts_in_memory_give_a_call_that_trains_the_same_model():
+    data, labels = zip(*(line.split(" __label__") for line in topic_lines(300, 0).splitlines()), strict=True)
+    model = embedgpu.tune(iter(data), labels, trials=2, deterministic=True, device="cpu", **SMALL)
+    again = eval(model.tuning.command, {"embedgpu": embedgpu, "data": data, "labels": labels})
+    np.testing.assert_array_equal(again.lhs_table, model.lhs_table)
+
+
+def test_validation_data_is_scored_and_stays_out_of_the_model():
+    model = embedgpu.tune("train.txt", validation_data="test.txt", metric="mrr", trials=3, **SMALL)
+    assert model.tuning.score == pytest.approx(model.evaluate("test.txt").mrr)
+
+
+GRAPH = [
+    f"e{i} plus{step} __label__e{(i // 10 + step) % 8 * 10 + j}" for i in range(80) for step in (1, 2) for j in (0, 1)
+]
+KINDS = {
+    "histories": (topic_lines(300, 0, labels=3), {"train_mode": 1}, "ndcg@20", "popularity"),
+    "sets of items": (topic_lines(300, 0, labels=3), {"train_mode": 2}, "ndcg@20", "every_item"),
+    "item to item": (topic_lines(300, 0, labels=3), {"train_mode": 3}, "ndcg@20", "popularity"),
+    "pairs": (topic_lines(300, 0, labels=2), {"train_mode": 4}, "mrr", "loss"),
+    "graph": ("\n".join(GRAPH), {}, "mrr", "loss"),
+    "search": (topic_lines(100, 0, documents=2), {"file_format": "labelDoc"}, "hit@10", "idf"),
+    "articles": (topic_lines(100, 0, documents=3), {"file_format": "labelDoc", "train_mode": 2}, "hit@10", "idf"),
+    "several labels": (topic_lines(300, 0, labels=2), {}, "precision@1", "idf"),
+    "weights": (topic_lines(300, 0, weighted=True), {"use_weight": True, "loss": "hinge"}, "precision@1", "margin"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_data_has_its_metric_and_its_start(kind, caplog):
+    text, keywords, metric, setting = KINDS[kind]
+    tuning = embedgpu.tune(text.splitlines(), trials=5, dim=16, **keywords).tuning
+    assert tuning.metric == metric and tuning.trials[0].keywords[setting] and tuning.score > 0.05
+    caplog.clear()
+    embedgpu.train(text.splitlines(), **tuning.keywords)
+    assert "no effect" not in caplog.text
+
+
+def test_a_fixed_setting_that_the_winner_leaves_idle_is_named(caplog):
+    embedgpu.tune("train.txt", trials=1, margin=0.3, temperature=0.2, **SMALL)
+    assert [message for message in caplog.messages if "no effect" in message] == [
+        "-margin has no effect without -loss hinge"
+    ]
+
+
+def test_trials_share_their_reading(monkeypatch):
+    readings, read = [], bench.Run.read
+    monkeypatch.setattr(bench.Run, "read", lambda run: readings.append(read(run)))
+    embedgpu.tune("train.txt", metric="ndcg@3", trials=8, **SMALL)
+    assert len(readings) == 3  # As it stands, with the start's tokenizer, and for the refit.
+
+
+def test_a_prepared_corpus_and_a_starting_model_keep_their_dictionary(cli):
+    cli("prepare -trainFile train.txt -output corpus")
+    first = embedgpu.tune("corpus", trials=2, dim=16)
+    second = embedgpu.tune("train.txt", init_model=first, trials=2)
+    assert first.words == second.words == embedgpu.train("train.txt", epoch=0).words
+
+
+@pytest.fixture
+def interrupt_in_third_trial(monkeypatch):
+    calls, fit = itertools.count(1), bench.fit
+
+    def fit_or_stop(*arguments, **keywords):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        fit(*arguments, **keywords)
+
+    monkeypatch.setattr(bench, "fit", fit_or_stop)
+
+
+@pytest.mark.usefixtures("interrupt_in_third_trial")
+def test_ctrl_c_keeps_the_best_so_far():
+    with pytest.raises(embedgpu.TrainingInterrupted) as caught:
+        embedgpu.tune("train.txt", metric="precision@2", trials=9, **SMALL)
+    assert len(caught.value.model.tuning.trials) == 2
+    assert caught.value.model.evaluate("test.txt").hit_at_1 > 0.8
+
+
+@pytest.mark.usefixtures("interrupt_in_third_trial")
+def test_ctrl_c_saves_the_best_so_far_beside_the_model(cli):
+    result = cli("tune -trainFile train.txt -model m -trials 9 -metric precision@2 -dim 8 -bucket 99", expect=130)
+    assert b"To train this model again" in result.out and not Path("m").exists()
+    assert embedgpu.load("m.interrupted").evaluate("test.txt").hit_at_1 > 0.8
+
+
+def test_the_bar_shows_the_best_score_and_then_the_command(capsys):
+    tuning = embedgpu.tune("train.txt", trials=2, progress=True, **SMALL).tuning
+    assert f"best precision@1 {tuning.score:.4f}" in (shown := capsys.readouterr().err)
+    assert shown.endswith(f"{tuning.command}\n")
+
+
+@pytest.mark.parametrize(("seconds_for_all", "is_ended"), [(9, False), (40, True)])
+def test_a_trial_ends_as_soon_as_its_speed_shows_that_it_would_take_too_long(seconds_for_all, is_ended):
+    governor, ended = pace.Governor(pace.Clock(60, 100, False), epochs=4, seconds=10), None
+    try:
+        for done in range(1, 1001):
+            governor.advanced(Progress(done, 0, 1000, 0, 0, 0, 0, seconds_for_all * done / 1000))
+    except pace.TooSlow as slow:
+        ended = slow.seconds_per_epoch, done < 50
+    assert ended == ((pytest.approx(10), True) if is_ended else None)
+
+
+def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog):
+    def too_slow(*arguments):
+        raise pace.TooSlow(seconds_per_epoch=1000)
+
+    monkeypatch.setattr(bench.Bench, "trained", too_slow)
+    tuning = embedgpu.tune("train.txt", seconds=4000, **SMALL).tuning
+    assert (tuning.trials, tuning.score, tuning.keywords["epoch"]) == ((), None, 2)
+    assert "no settings were compared" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"metric": "accuracy"}, "metric must be"),
+        ({"seconds": 0}, "seconds must be"),
+        ({"trials": 1.5}, "trials must be"),
+        ({"objective": "cbow"}, "objective must be"),
+        ({"epochs": 3}, "Did you mean epoch"),
+        ({"checkpoint": "state"}, "tune does not take -checkpoint"),
+        ({"train_mode": 5}, "no answers"),
+        ({"model": "train.txt"}, "input"),
+    ],
+)
+def test_mistakes_are_named(keywords, message):
+    with pytest.raises(embedgpu.EmbedGPUError, match=message):
+        embedgpu.tune("train.txt", **keywords)
