@@ -43,11 +43,11 @@ def _cache(folder: Path) -> str:
 
 
 def _compile_rarer_paths(data: Path) -> None:
-    """Those of prepared corpora, shards, SentencePiece, word2vec, merges and the dense step.
+    """Those of prepared corpora, shards, SentencePiece, word2vec, merges, -idf and the dense step.
 
     An image's cache then lacks nothing.
     """
-    embedgpu.train(data, loss="fullSoftmax", device="cpu")
+    embedgpu.train(data, loss="fullSoftmax", idf=True, device="cpu")
     data.with_suffix(".bin").write_bytes(b"1 1\nword " + np.float32(1).tobytes())
     embedgpu.load(data.with_suffix(".bin"))
     settings, prepared = Settings(), data.with_suffix(".corpus")

@@ -147,7 +147,7 @@ def test_the_command_takes_fasttexts_flags_and_writes_its_files(cli, topics, dev
     ("words", "advice"),
     [
         ("supervised -loss hs", "left out. Use -loss ns"),
-        ("supervised -autotune-validation test.txt", "Autotune is left out"),
+        ("supervised -autotune-validation test.txt", "embedgpu tune supervised"),
         ("supervised -qnorm", "Quantising is left out"),
         ("quantize", "fasttext quantize"),
         ("print-word-vectors", "embedgpu embed MODEL FILE -side word"),

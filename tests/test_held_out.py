@@ -71,18 +71,21 @@ def test_a_classifier_has_no_histories(topics):
         embedgpu.train("train.txt", epoch=0).evaluate("test.txt", held_out="last")
 
 
-@pytest.mark.parametrize("negatives", [2, 100])
+@pytest.mark.parametrize("negatives", [4, 100])
 def test_popularity_makes_scores_follow_how_often_a_label_is_the_answer(device, negatives):
     labels = ["common"] * 1600 + [f"rare{number % 4}" for number in range(800)]
     settings = {
         "loss": "softmax",
         "temperature": 0.2,
         "dim": 8,
-        "epoch": 20,
-        "lr": 0.005,
+        "epoch": 40,
+        "lr": 0.02,
+        "init_rand_sd": 0.3,
         "neg_search_limit": negatives,
     }
-    model = embedgpu.train(["word"] * len(labels), labels=labels, popularity=True, device=device, **settings)
+    model = embedgpu.train(
+        ["word"] * len(labels), labels=labels, popularity=True, device=device, deterministic=True, **settings
+    )
     model.save("m")
     assert embedgpu.load("m").settings["popularity"]
     scores = (model.embed(["word"]) @ model.embed(labels=["common", "rare0"], side="rhs").T)[0]

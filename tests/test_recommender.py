@@ -104,9 +104,14 @@ def test_a_matrix_is_served_as_implicit_serves_it():
     assert model.recommend(5, matrix[5], N=3, filter_items=items[:1])[0].tolist() == items[1:].tolist()
     liked = matrix[5].indices[0]
     assert model.recommend(5, matrix[5], items=[liked, 0, items[0]])[0].tolist() == [items[0], 0, liked]
-    for similar, number, kinds in ((model.similar_items, 20, lambda ids: ids // PER_GENRE), (model.similar_users, 9, lambda ids: ids % GENRES)):  # fmt: skip
-        found, _ = similar(number, N=5)
-        assert (found[0], set(kinds(found))) == (number, {1})
+    items, users = model.similar_items(20, N=5)[0], model.similar_users(9, N=5)[0]
+    assert (items[0], users[0], set(items // PER_GENRE), set(users % GENRES)) == (20, 9, {1}, {1})
+
+
+def test_items_that_all_the_same_users_have_are_alike():
+    halves = np.add.outer(np.arange(100), np.arange(100)) % 2 == np.eye(100)
+    items, scores = fitted(sparse.csr_array(halves), dim=128).similar_items(np.arange(100), N=50)
+    assert (items % 2 == np.arange(100)[:, None] % 2).all() and np.median(scores) > 0.95
 
 
 def test_a_new_user_is_served_from_a_history_or_else_with_what_is_popular(model):
@@ -115,7 +120,9 @@ def test_a_new_user_is_served_from_a_history_or_else_with_what_is_popular(model)
     assert genres(items) == {2} and not set(items) & set(history)
     assert genres(model.recommend("user 0", history, N=5, recalculate_user=True)[0]) == {2}
     assert genres(model.recommend("someone", {"song:2/0": 1, "song:3/0": 500}, N=3)[0]) == {3}
-    assert all(int(item[7:]) < 6 for item in model.recommend("someone", N=4)[0])
+    items, shares = model.recommend("someone", N=4)
+    counts = plays().item.value_counts()
+    assert counts[items].tolist() == counts[:4].tolist() == pytest.approx(shares * USERS)
 
 
 @pytest.mark.parametrize("form", [str, str.split])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_EXAMPLES = 8_000_000  # A run draws about so many, within the bounds on its epochs.
+_EXAMPLES_IN_A_RUN = 8_000_000  # Within the bounds on its epochs.
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
 _FEWEST_NEGATIVES, _MOST_NEGATIVES = 64, 256
 _ITEMS_PER_NEGATIVE = 64
@@ -31,5 +31,5 @@ def settings_for_histories(counts: np.ndarray) -> dict[str, Any]:
         "batch_size": 32,
         "lr": 0.05,
         "temperature": round(1 / (_SHARPNESS_PER_NAT * entropy), 3),
-        "epoch": int(np.clip(_EXAMPLES // counts.sum(), _FEWEST_EPOCHS, _MOST_EPOCHS)),
+        "epoch": int(np.clip(_EXAMPLES_IN_A_RUN // counts.sum(), _FEWEST_EPOCHS, _MOST_EPOCHS)),
     }

@@ -81,9 +81,26 @@ class Factors:
         return self.of_histories(self.histories)
 
     @functools.cached_property
-    def of_anyone(self) -> np.ndarray:
-        """The average user, to whom popular items appeal."""
-        return unit(self.of_users.sum(axis=0, keepdims=True))[0]
+    def _tastes(self) -> np.ndarray:
+        """A root of the users' covariance."""
+        spreads, directions = np.linalg.eigh(np.atleast_2d(np.cov(self.of_users, rowvar=False, bias=True)))
+        return (directions * np.sqrt(spreads.clip(1e-9))).astype(np.float32)
+
+    def profiles_of(self, vectors: np.ndarray) -> np.ndarray:
+        """Unit vectors whose products say how two items' scores correlate among the users.
+
+        The items' own vectors would not do: they also differ in directions that no user's vector has.
+        """
+        return unit(vectors @ self._tastes)
+
+    @functools.cached_property
+    def profiles(self) -> np.ndarray:
+        return self.profiles_of(self.outputs)
+
+    @functools.cached_property
+    def popularity(self) -> np.ndarray:
+        """For each item, the share of the users who have it, as a vector of one number."""
+        return np.asarray((self.histories > 0).mean(axis=0), np.float32).reshape(-1, 1)
 
     def with_feature_map(self, features: Features, **running: Any) -> "Factors":
         numbers = self.items.find(features.items)

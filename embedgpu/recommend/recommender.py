@@ -14,7 +14,7 @@ from embedgpu.errors import DataError, SettingsError
 from embedgpu.inference.metrics import recalls_and_gains
 from embedgpu.recommend import storage
 from embedgpu.recommend.catalogue import NO_SCORE, Catalogue
-from embedgpu.recommend.factors import RUNNING, Factors, unit
+from embedgpu.recommend.factors import RUNNING, Factors
 from embedgpu.recommend.features import Features
 from embedgpu.recommend.ids import Ids, as_column
 from embedgpu.recommend.interactions import ROLES, Interactions, as_matrix, matrix_of
@@ -156,49 +156,55 @@ class Recommender:
         queries = factors.of_users[numbers]
         anew = np.flatnonzero((numbers < 0) | recalculate_user | ~queries.any(axis=1))
         queries[anew] = factors.of_histories(histories[anew])
-        queries[~queries.any(axis=1)] = factors.of_anyone
-        owned = histories if filter_already_liked_items else None
-        return self._best("item", queries, is_one, N, filter_items, items, owned)
+        owned = histories if filter_already_liked_items else sparse.csr_array(histories.shape)
+        found, scores = self._best("outputs", queries, N, filter_items, items, owned)
+        if len(cold := np.flatnonzero(~queries.any(axis=1))):
+            ones = np.ones((len(cold), 1), np.float32)
+            found[cold], scores[cold] = self._best("popularity", ones, N, filter_items, items, owned[cold])
+        return _named(factors.items, is_one, found, scores)
 
     def similar_items(
         self, itemid: Any, N: int = 10, recalculate_item: bool = False, item_users: Any = None,
         filter_items: Any = None, items: Any = None,
     ) -> Found:  # fmt: skip
-        """The nearest items, starting with the item itself. With `recalculate_item`, it is the mean of its users."""
+        """The items that suit the same users, starting with the item. `recalculate_item` takes it from its users."""
         factors = self._fitted
         names, is_one = _listed(itemid, factors.items)
         if not recalculate_item:
-            queries = factors.outputs[factors.items.numbers_of(names, "item")]
+            queries = factors.profiles[factors.items.numbers_of(names, "item")]
         elif item_users is None:
             raise DataError("recalculate_item needs item_users.")
         else:
             owners = _rows_for(item_users, len(names), is_one, factors.users, "item_users")
-            queries = unit((owners > 0) @ factors.of_users)
-        return self._best("item", queries, is_one, N, filter_items, items, selves=factors.items.find(names))
+            queries = factors.profiles_of((owners > 0) @ factors.of_users)
+        found = self._best("profiles", queries, N, filter_items, items, selves=factors.items.find(names))
+        return _named(factors.items, is_one, *found)
 
     def similar_users(self, userid: Any, N: int = 10, filter_users: Any = None, users: Any = None) -> Found:
         """The nearest users, starting with the user."""
         factors = self._fitted
         names, is_one = _listed(userid, factors.users)
         numbers = factors.users.numbers_of(names, "user")
-        return self._best("user", factors.of_users[numbers], is_one, N, filter_users, users, selves=numbers)
+        found = self._best("of_users", factors.of_users[numbers], N, filter_users, users, selves=numbers)
+        return _named(factors.users, is_one, *found)
 
     def _best(
-        self, kind: str, queries: np.ndarray, is_one: bool, count: int, banned: Any, among: Any, owned: Any = None,
+        self, name: str, queries: np.ndarray, count: int, banned: Any, among: Any, owned: Any = None,
         selves: np.ndarray | None = None,
     ) -> Found:  # fmt: skip
-        factors = self._fitted
-        ids, vectors = (factors.items, factors.outputs) if kind == "item" else (factors.users, factors.of_users)
+        """Numbers and scores, among the vectors that have this name in `Factors`."""
+        factors, settings = self._fitted, Settings(**self._running)
+        ids, kind = (factors.users, "user") if name == "of_users" else (factors.items, "item")
         if not (isinstance(count, int | np.integer) and count >= 0):
             raise SettingsError(f"N must be a whole number, 0 or more, not {count!r}")
         if among is not None and banned is not None:
             raise SettingsError(f"Give {kind}s or filter_{kind}s, not both.")
         if among is not None:
-            catalogue = Catalogue(vectors, Settings(**self._running), ids.numbers_of(among, kind))
+            catalogue = Catalogue(getattr(factors, name), settings, ids.numbers_of(among, kind))
         else:
-            if kind not in self._catalogues:
-                self._catalogues[kind] = Catalogue(vectors, Settings(**self._running))
-            catalogue = self._catalogues[kind]
+            if name not in self._catalogues:
+                self._catalogues[name] = Catalogue(getattr(factors, name), settings)
+            catalogue = self._catalogues[name]
         count = min(count, len(ids) if among is None else len(catalogue.numbers))
         banned = ids.find(as_column(() if banned is None else banned))
         numbers, scores = catalogue.best(queries, count, banned, owned)
@@ -209,9 +215,7 @@ class Recommender:
             # A list to rank comes back whole, with what was filtered at its end.
             gaps = numbers[row] < 0
             numbers[row, gaps] = np.setdiff1d(catalogue.numbers, numbers[row])[: gaps.sum()]
-        if is_one:
-            return ids.names_of(numbers[numbers >= 0]), scores[numbers >= 0]
-        return ids.names_of(numbers), scores
+        return numbers, scores
 
     def evaluate(self, held_out: Any, k: int = 20, **names: Any) -> dict[str, float]:
         """The means of recall and NDCG at k over the users of `held_out`, which has a form that `fit` takes.
@@ -243,6 +247,11 @@ class Recommender:
         model = cls(**fixed, device=device, thread=thread)
         model._factors = factors
         return model
+
+
+def _named(ids: Ids, is_one: bool, numbers: np.ndarray, scores: np.ndarray) -> Found:
+    """One row has no gaps."""
+    return (ids.names_of(numbers[numbers >= 0]), scores[numbers >= 0]) if is_one else (ids.names_of(numbers), scores)
 
 
 def _put_first(selves: np.ndarray, numbers: np.ndarray, scores: np.ndarray) -> None:
