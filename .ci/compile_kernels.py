@@ -32,6 +32,8 @@ SETTINGS: list[dict[str, Any]] = [
     implied_settings("skipgram") | {"loss": "ns", "maxn": 3},
     implied_settings("cbow") | {"loss": "softmax", "deterministic": True},
     implied_settings("supervised") | {"loss": "ova"},
+    implied_settings("supervised") | {"loss": "hs"},
+    implied_settings("skipgram") | {"loss": "hs", "maxn": 6},
     {"dim": 300},
     {"loss": "softmax", "popularity": True, "every_item": True, "neg_search_limit": 256, "dim": 256},
     {"loss": "fullSoftmax", "dim": 400},
@@ -57,6 +59,7 @@ def reading_constants() -> list[dict[str, int]]:
     subwords = {"maxn": 5, "bucket": 2_000_000, "fasttext": True}
     shapes = [({"empty_tokens": True}, 100, 112), (subwords | {"unit_words": True}, 2050, 2050)]
     shapes.append((subwords | {"ends_lines": True, "ngrams": 3}, 2, 2))
+    shapes.append((subwords | {"ends_lines": True, "ngrams": 2, "pruned": True}, 16, 16))
     return [text_constants(SimpleNamespace(**plain | changes), dim, pitch) for changes, dim, pitch in shapes]
 
 
@@ -81,6 +84,7 @@ def main() -> int:
             "train.cu": [shape for shape in shapes if not shape["dense"]],
             "dense.cu": [shape for shape in shapes if shape["dense"]],
             "text.cu": reading_constants(),
+            "centroids.cu": [{"dim": 100, "run": 2}, {"dim": 301, "run": 100}],
             "corpus.cu": [corpus_constants(ends_lines=True)],
         }.get(name, [{}])
         results += [compiles(name, capability, constants) for constants in variants]

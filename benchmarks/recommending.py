@@ -16,8 +16,8 @@ _SETS = "gowalla", "amazon_cds", "lastfm", "gowalla_dense"
 _K = 20
 _CORE = 25  # In the dense part, each user and each item has so many interactions.
 _HELD_OUT = 0.2
-_ALS_GRID = {"factors": (32, 64, 128), "regularization": (10, 30, 100), "alpha": (3, 10, 30)}
-_MOST_SEARCHED = 400_000  # Interactions. With more, ALS is tried only along the diagonal of its grid.
+_ALS_GRID = {"factors": (128, 256), "regularization": (30, 100, 300), "alpha": (10, 30, 100)}
+_MOST_SEARCHED = 400_000  # Interactions. With more, ALS is not tried with the lowest values.
 
 
 def _matrix(pairs: np.ndarray, shape: Any) -> Any:
@@ -86,8 +86,7 @@ def baselines(bench: Bench) -> Iterator[Row]:
     for name in bench.chosen(_SETS):
         training, test = _data(bench.data, name)
         yield {"data": name, "model": "popularity"} | _trial(_Popularity(), training, test)
-        values = list(_ALS_GRID.values())
-        choices = itertools.product(*values) if training.nnz <= _MOST_SEARCHED else zip(*values, strict=True)
+        choices = itertools.product(*(values[training.nnz > _MOST_SEARCHED :] for values in _ALS_GRID.values()))
         grid, validation = [dict(zip(_ALS_GRID, choice, strict=True)) for choice in choices], _split(training, seed=2)
         with threadpool_limits(1, "blas"):
             gains = [_trial(AlternatingLeastSquares(**each, random_state=0), *validation)["ndcg@20"] for each in grid]

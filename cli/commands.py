@@ -5,8 +5,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from embedgpu.config.fasttext import OPTIONS, FastTextFlags
-from embedgpu.config.settings import READING_SETTINGS, SETTING_NAMES, SPECS
+from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, FastTextFlags, QuantizeOptions
+from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS
 from embedgpu.config.specs import NOT_NEGATIVE, Constraint, Spec, like, one_of, setting, specs_of
 from embedgpu.system.paths import FilePath
 
@@ -52,9 +52,8 @@ class EmbedFlags:
 @dataclass(frozen=True)
 class ExportFlags:
     format: str = _own(
-        "format", "starspace, fasttext, safetensors, tsv, vec, or projector for a folder", "auto",
-        ("starspace", "fasttext", "safetensors", "tsv", "vec", "projector", "auto"),
-    )  # fmt: skip
+        "format", f"{', '.join(FORMAT_NAMES[1:])}, or projector for a folder", "auto", (*FORMAT_NAMES, "projector")
+    )
 
 
 @dataclass(frozen=True)
@@ -106,6 +105,19 @@ class TuneFlags:
 @dataclass(frozen=True)
 class SupervisedTuneFlags(TuneFlags, FastTextFlags):
     filter_by: str = like(SPECS["filter_by"], group=OWN)
+    model_size: str = _own("modelSize", "quantise to a .ftz of at most this size, such as 2M")
+
+
+@dataclass(frozen=True)
+class QuantizeFlags(FastTextFlags, QuantizeOptions):
+    output: FilePath | None = like(
+        specs_of(OPTIONS["supervised"])["output"], help="read <output>.bin, write <output>.ftz"
+    )
+
+
+@dataclass(frozen=True)
+class ShimsFlags:
+    tool: str = _own("for", "starspace or fasttext", "starspace", ("starspace", "fasttext"))
 
 
 class Command(NamedTuple):
@@ -128,13 +140,20 @@ def _fasttext(objective: str, summary: str) -> Command:
     return Command("fasttext", arguments, summary, required=required, own=FastTextFlags, objective=objective)
 
 
+def _query(arguments: str, summary: str, positional: range) -> Command:
+    return Command("fasttext_queries", f"MODEL {arguments}".strip(), summary, positional, uses=QUERYING)
+
+
 # fmt: off
 COMMANDS = {
     "train": Command("starspace", "-trainFile FILE -model MODEL [flags]", "train a model",
         required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc"}),
     "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
         "rank a test set's answers", range(5), required=("testFile", "model")),
-    "supervised": _fasttext("supervised", "train fastText's classifier"),
+    "supervised": _fasttext("supervised", "train fastText's classifier")._replace(own=AutotuneFlags),
+    "quantize": Command("fasttext", "-output NAME [-input FILE -cutoff ROWS -retrain] [flags]",
+        "shrink a classifier from NAME.bin to NAME.ftz",
+        required=("output",), own=QuantizeFlags, objective="supervised"),
     "skipgram": _fasttext("skipgram", "train fastText's word vectors, predicting neighbours from a word"),
     "cbow": _fasttext("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
     "tune": Command("tune", "-trainFile FILE -model MODEL [-seconds 60] [flags of train, which then stay fixed]",
@@ -170,11 +189,22 @@ COMMANDS = {
         "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"}),
     "convert": Command("data", "TABLE -text COLUMNS [flags]", "turn a CSV, JSON Lines or Parquet table into lines",
         range(1, 2), own=ConvertFlags, uses={"debug"}),
-    "shims": Command("shims", "DIR", "write executables named like StarSpace's into a folder",
-        range(1, 2), uses={"debug"}),
+    "shims": Command("shims", "DIR [-for fasttext]", "write programs and a module named like StarSpace's or fastText's",
+        range(1, 2), own=ShimsFlags, uses={"debug"}),
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings",
         range(2), uses=SETTING_NAMES - {"model", "init_model", "validation_file"} | _REPORTING),
     "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches",
         uses=_REPORTING | {"device"}),
+    "fasttext test": _query("FILE [K [THRESHOLD]]", "give a classifier's precision and recall", range(2, 5)),
+    "fasttext test-label": _query("FILE [K [THRESHOLD]]", "give those for each label too", range(2, 5)),
+    "fasttext predict": _query("FILE [K [THRESHOLD]]", "print each line's likeliest labels", range(2, 5)),
+    "fasttext predict-prob": _query("FILE [K [THRESHOLD]]", "print them with their probabilities", range(2, 5)),
+    "fasttext print-word-vectors": _query("", "print a vector for each word of standard input", range(1, 2)),
+    "fasttext print-sentence-vectors": _query("", "print a vector for each line of standard input", range(1, 2)),
+    "fasttext print-ngrams": _query("WORD", "print the vectors of a word's character n-grams", range(2, 3)),
+    "fasttext nn": _query("[K]", "print the neighbours of each word of standard input", range(1, 3)),
+    "fasttext analogies": _query("[K]", "print the words nearest to A - B + C, for each three", range(1, 3)),
+    "fasttext dump": _query("args|dict|input|output", "print a part of the model", range(2, 3)),
 }
+COMMANDS |= {f"fasttext {name}": COMMANDS[name] for name in ("supervised", "quantize", "skipgram", "cbow")}
 # fmt: on

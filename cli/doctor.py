@@ -4,7 +4,6 @@ import importlib.metadata
 import platform
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +46,7 @@ def _compile_rarer_paths(data: Path) -> None:
 
     An image's cache then lacks nothing.
     """
-    embedgpu.train(data, loss="fullSoftmax", idf=True, device="cpu")
+    embedgpu.train(data, loss="fullSoftmax", idf=True, log_counts=True, device="cpu")
     data.with_suffix(".bin").write_bytes(b"1 1\nword " + np.float32(1).tobytes())
     embedgpu.load(data.with_suffix(".bin"))
     settings, prepared = Settings(), data.with_suffix(".corpus")
@@ -64,11 +63,11 @@ def _compile_rarer_paths(data: Path) -> None:
 
 
 def _compile_queries(data: Path, where: str) -> None:
-    """Each way of reading, scoring and writing."""
-    classifier = embedgpu.supervised(data, dim=4, epoch=0, device=where)._data
-    tree = embedgpu.Model(classifier.with_settings(replace(classifier.settings, loss="hs")))
+    """Each way of reading, scoring and writing, and quantising."""
+    classifier = embedgpu.supervised(data, dim=4, epoch=0, device=where)
+    tree = embedgpu.quantize(embedgpu.supervised(data, dim=4, loss="hs", word_ngrams=2, bucket=300, device=where))
     found, lines = tree.predict(["a", "b"], 1), Texts.of_lines(np.zeros(TEXT_PADDING, np.uint8))
-    embedgpu.Model(classifier).predict(["a", "b"], exclude_input=True)
+    classifier.predict(["a", "b"], exclude_input=True)
     names, ids, scores = results.Names.of([], found.indices[:0, 0]), np.empty((0, 1), np.int32), found.scores[:0]
     for as_json in (False, True):
         results.listings(lines, names, ids, scores, found.known[:0], as_json)

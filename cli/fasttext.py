@@ -1,16 +1,22 @@
-"""`embedgpu supervised`, `skipgram` and `cbow`. As in fastText, they report on standard error only."""
+"""`embedgpu supervised`, `skipgram`, `cbow` and `quantize`. As in fastText, they report on standard error only."""
 
 import functools
 import logging
+from typing import Any
 
+from embedgpu.cli.commands import QuantizeFlags
 from embedgpu.cli.flags import Arguments
 from embedgpu.cli.training import process_group, train_and_save
-from embedgpu.config.fasttext import FastTextFlags
+from embedgpu.config.fasttext import AutotuneFlags, QuantizeOptions, command_specs
+from embedgpu.config.specs import specs_of, warn_of_idle
 from embedgpu.console.progress import ConsoleObserver
-from embedgpu.console.streams import remark
+from embedgpu.console.streams import remark, status_on_stderr
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
+from embedgpu.formats import files
+from embedgpu.system import atomic
 from embedgpu.training.observer import Ending, Observer, Progress
+from embedgpu.training.quantizing import quantized_on
 from embedgpu.training.run import Given, Run
 
 log = logging.getLogger("embedgpu")
@@ -36,13 +42,49 @@ class _Progress(_Sizes, ConsoleObserver):
             log.info("stopped early, since the validation loss no longer falls; see -validationPatience")
 
 
-def _run(objective: str, arguments: Arguments[FastTextFlags]) -> None:
+def _observer(arguments: Arguments[Any]) -> Observer:
     verbose = arguments.own.verbose
-    observer = _Progress(epoch_lines=False) if verbose > 1 else _Sizes() if verbose > 0 else Observer()
+    return _Progress(epoch_lines=False) if verbose > 1 else _Sizes() if verbose > 0 else Observer()
+
+
+def _warn(arguments: Arguments[Any]) -> None:
+    for warning in arguments.warnings:
+        log.warning(warning)
+
+
+def _run(objective: str, arguments: Arguments[Any]) -> None:
     with process_group(arguments.given.get("distributed", "")) as group:
-        for warning in arguments.warnings:
-            log.warning(warning)
-        train_and_save(Run.of_fasttext(objective, Given(arguments.own.input), arguments.given, observer, group))
+        _warn(arguments)
+        data = Given(arguments.own.input)
+        train_and_save(Run.of_fasttext(objective, data, arguments.given, _observer(arguments), group))
 
 
-run_supervised, run_skipgram, run_cbow = (functools.partial(_run, name) for name in ("supervised", "skipgram", "cbow"))
+run_skipgram, run_cbow = (functools.partial(_run, name) for name in ("skipgram", "cbow"))
+
+
+def run_supervised(arguments: Arguments[AutotuneFlags]) -> None:
+    warn_of_idle(own := arguments.own)
+    if not own.autotune_validation:
+        return _run("supervised", arguments)
+    from embedgpu.cli.tune import autotune
+
+    _warn(arguments)
+    with status_on_stderr(True):
+        autotune(own, arguments.given)
+
+
+def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
+    """Scripts pass it the flags of training too."""
+    own, given, specs = arguments.own, arguments.given, command_specs("supervised")
+    _warn(arguments)
+    if unused := [
+        f"-{specs[name].flag}" for name, value in given.items() if name != "label" and value != specs[name].default
+    ]:
+        log.warning(f"quantize does not use {', '.join(unused)}")
+    source, target = f"{own.output}.bin", f"{own.output}.ftz"
+    atomic.check_output(target, [source, own.input])
+    options = QuantizeOptions(**{name: getattr(own, name) for name in specs_of(QuantizeOptions)})
+    reading = {"thread": own.thread} | ({"label": given["label"]} if "label" in given else {})
+    model = quantized_on(Given(own.input), files.load_as_stored(source, reading).model, options, _observer(arguments))
+    files.warn_of_omissions(targets := {target: files.Format.FASTTEXT}, model.settings)
+    files.save(model, targets)

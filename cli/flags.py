@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from embedgpu.cli.commands import COMMANDS, Command
-from embedgpu.config.fasttext import command_specs, refuse_left_out
+from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, command_specs, refuse_misplaced
 from embedgpu.config.settings import GROUPS, SPECS, only_settings
 from embedgpu.config.specs import EXPECTED_KIND, Spec, show, specs_of, suggestion
 from embedgpu.errors import SettingsError
@@ -67,7 +67,7 @@ def _leading_number(spec: Spec, text: str) -> str:
 
 
 def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Arguments[Any]:
-    """Every flag but fastText's -saveOutput takes one value, and the last repeat wins."""
+    """Every flag but fastText's `SWITCHES` takes one value, and the last repeat wins."""
     own_specs = {spec.flag: spec for spec in specs_of(command.own).values()}
     by_flag = {spec.flag: spec for spec in command.specs.values()} | own_specs
     positional, texts = _split(words, by_flag, command)
@@ -97,11 +97,11 @@ def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) 
         flag = word.removeprefix("-").removeprefix("-")
         if flag not in by_flag:
             name, equals, value = flag.partition("=")
-            refuse_left_out(name)
+            refuse_misplaced(name)
             if equals and name in by_flag:
                 raise UsageError(f"Unknown argument: {word}. Write -{name} {value}, with a space.")
             raise UsageError(f"Unknown argument: {word}.{suggestion(name, by_flag, '-')}")
-        text = "1" if flag == "saveOutput" else next(remaining, None)
+        text = "1" if flag in SWITCHES else next(remaining, None)
         takes_anything = command.objective and flag == "label"
         if text is None or (text.startswith("-") and text.lstrip("-") in by_flag and not takes_anything):
             raise UsageError(f"{word} needs a value{', such as 1' * (by_flag[flag].kind == 'boolean')}.")
@@ -175,6 +175,8 @@ def flag_tables() -> str:
             "not taken" if not each else f"`{show(each.default)}`" if show(each.default) else "" for each in specs
         )
         lines.append(f"| `-{spec.flag}` | {' | '.join(defaults)} | {describe(spec).replace('<', '&lt;')} |")
+    lines += ["\n## quantize\n", "| Flag | Default | Meaning |", "|---|---|---|"]
+    lines += [f"| `-{it.flag}` | `{show(it.default)}` | {describe(it)} |" for it in specs_of(QuantizeOptions).values()]
     return "\n".join(lines) + "\n"
 
 

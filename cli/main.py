@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ from typing import Any, NoReturn
 import embedgpu
 from embedgpu.backends.choice import anticipate_gpu
 from embedgpu.cli import flags
-from embedgpu.cli.commands import COMMANDS, OWN
+from embedgpu.cli.commands import COMMANDS, OWN, QuantizeFlags
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
-from embedgpu.config.fasttext import OPTIONS, Options, refuse_left_out
+from embedgpu.config.fasttext import OPTIONS, Options
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import specs_of, suggestion
@@ -22,28 +23,25 @@ from embedgpu.console import streams
 from embedgpu.errors import EmbedGPUError
 from embedgpu.system import atomic, signals
 
-_FASTTEXT_QUERIES = {
-    "predict-prob": "predict MODEL FILE -K K",
-    "test-label": "test MODEL FILE -allMetrics 1",
-    "print-word-vectors": "embed MODEL FILE -side word -output FILE.npy",
-    "print-sentence-vectors": "embed MODEL FILE -output FILE.npy",
-    "nn": "query_nn MODEL K",
-    "dump": "info MODEL",
-}
 _BROKEN_PIPE_EXIT = 141
 _QUERY_COST_PER_BYTE = 30  # The model is not known yet. With most, a gigabyte is worth a GPU.
 
 
-def overview() -> str:
-    listing = "\n".join(f"  {name:15}{command.summary}" for name, command in COMMANDS.items() if " " not in name)
-    return f"usage: embedgpu COMMAND [arguments]\n\nCommands:\n{listing}\n\n`embedgpu COMMAND -h` lists the flags."
+def overview(group: str = "") -> str:
+    """A `group` is the first word of some commands, with its space."""
+    summaries = {name.removeprefix(group): each.summary for name, each in COMMANDS.items() if name.startswith(group)}
+    summaries = {name: summary for name, summary in summaries.items() if " " not in name}
+    summaries |= {} if group else {"fasttext": "all of fastText's commands, with its arguments and output"}
+    listing = "\n".join(f"  {name:{2 + max(map(len, summaries))}}{summary}" for name, summary in summaries.items())
+    ending = f"`embedgpu {group}COMMAND -h` lists the flags."
+    return f"usage: embedgpu {group}COMMAND [arguments]\n\nCommands:\n{listing}\n\n{ending}"
 
 
 def usage(name: str) -> str:
     command = COMMANDS[name]
     text = f"usage: embedgpu {name} {command.arguments}\n\n{command.summary[0].upper()}{command.summary[1:]}."
     if command.objective:
-        specs = command.specs | specs_of(command.own)
+        specs = ({} if command.own is QuantizeFlags else command.specs) | specs_of(command.own)
         groups = [group for group in (OWN, *FASTTEXT_GROUPS) if any(spec.group == group for spec in specs.values())]
         return f"{text} Defaults are in brackets.\n{flags.flag_help(specs.values(), groups)}"
     if own := specs_of(command.own):
@@ -89,7 +87,9 @@ def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
         streams.show_log(chosen.verbose, chosen.debug)
     if command.uses is not None:
         flags.warn_of_unused(arguments.given, command.uses, name)
-    if (command.objective or name in ("train", "test", "tune")) and not chosen.distributed:
+    if command.own is QuantizeFlags:
+        anticipate_gpu(own.device, f"{own.output}.bin", _QUERY_COST_PER_BYTE)
+    elif (command.objective or name in ("train", "test", "tune")) and not chosen.distributed:
         cost = OBJECTIVES[command.objective or "starspace"].cost_per_byte
         anticipate_gpu(chosen.device, text, cost * chosen.epoch * chosen.dim)
     elif name in ("predict", "classify", "embed") and not chosen.distributed:
@@ -103,9 +103,8 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         debug = (arguments.given | vars(arguments.own)).get("debug", False)
         _set_up(name, arguments)
         with streams.status_on_stderr(_writes_file_to_stdout(name, arguments)):
-            getattr(importlib.import_module(f"embedgpu.cli.{command.module}"), f"run_{name.replace(' ', '_')}")(
-                arguments
-            )
+            module = importlib.import_module(f"embedgpu.cli.{command.module}")
+            getattr(module, "run_" + re.sub("[ -]", "_", name.removeprefix("fasttext ")))(arguments)
         return 0
     except flags.HelpWanted:
         streams.say(usage(name))
@@ -123,14 +122,11 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         return 1
 
 
-def _why_unknown(name: str) -> str:
-    try:
-        refuse_left_out(name)
-    except EmbedGPUError as error:
-        return str(error)
-    if name in _FASTTEXT_QUERIES:
-        return f"Unknown command {name!r}. The nearest to fastText's is `embedgpu {_FASTTEXT_QUERIES[name]}`."
-    return f"Unknown command {name!r}.{suggestion(name, COMMANDS)}" if name else "No command was given."
+def _why_unknown(name: str, group: str) -> str:
+    if f"fasttext {name}" in COMMANDS:
+        return f"Unknown command {name!r}. fastText's is `embedgpu fasttext {name}`."
+    known = [each.removeprefix(group) for each in COMMANDS if each.startswith(group)]
+    return f"Unknown command {name!r}.{suggestion(name, known)}" if name else "No command was given."
 
 
 def main(words: Sequence[str]) -> int:
@@ -144,11 +140,12 @@ def main(words: Sequence[str]) -> int:
     if name in ("-version", "--version"):
         streams.say(f"embedgpu {embedgpu.__version__}")
         return 0
-    streams.say(overview())
+    group, name = ("fasttext ", " ".join(words[1:2])) if name == "fasttext" else ("", name)
+    streams.say(overview(group))
     if name in ("help", *flags.HELP_FLAGS):
-        streams.say("\nThe flags of train and test:", flags.flag_help())
+        streams.say(*() if group else ("\nThe flags of train and test:", flags.flag_help()))
         return 0
-    streams.remark(f"embedgpu: error: {_why_unknown(name)}")
+    streams.remark(f"embedgpu: error: {_why_unknown(name, group)}")
     return 1
 
 

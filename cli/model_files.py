@@ -11,7 +11,7 @@ from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, make_settings
 from embedgpu.config.specs import show, specs_of
 from embedgpu.console.streams import say
-from embedgpu.errors import SettingsError
+from embedgpu.core.quantized import QuantizedTables
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
 from embedgpu.formats.prepared import Prepared, holds_corpus
@@ -36,12 +36,10 @@ def run_export(arguments: Arguments[ExportFlags]) -> None:
             atomic.check_output(Path(target, "vectors.tsv"), [source])
         written = save_for_projector(_open(arguments)[0].model, target)
     else:
-        files.check_target(target)
+        files.check_target(target, may_be_ftz=True)
         atomic.check_output(target, [source])
         model, written = _open(arguments)[0].model, [target]
-        kind = Format.for_path(target, model.settings) if name == "auto" else Format(name)
-        if name != "auto" and (obstacle := kind.obstacle(model.settings)):
-            raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
+        kind = Format.chosen(name, target, model.settings)
         files.warn_of_omissions({target: kind}, model.settings)
         files.save(model, {target: kind})
     say(f"Wrote {', '.join(map(str, written))}.")
@@ -65,7 +63,7 @@ def _corpus_facts(arguments: Arguments) -> dict[str, str]:
 def _model_facts(arguments: Arguments) -> dict[str, str]:
     warn_of_unused(arguments.given, QUERYING - {"device"}, "info")
     (model, kind, stored), verified = _open(arguments)
-    dictionary, tables = model.dictionary, model.tables
+    dictionary, tables, is_quantized = model.dictionary, model.tables, isinstance(model.tables, QuantizedTables)
 
     def symbols(first: int, count: int) -> str:
         shown = ", ".join(repr(model.name_of(row)) for row in range(first, first + min(count, _SHOWN_SYMBOLS)))
@@ -74,7 +72,7 @@ def _model_facts(arguments: Arguments) -> dict[str, str]:
     has_options = model.settings.traits.tool is Tool.FASTTEXT
     specs, shown = (specs_of(Options), as_options(stored)) if has_options else (SPECS, stored)
     rows = {
-        "format": kind.value + f", {model.settings.objective}" * has_options,
+        "format": kind.value + f", {model.settings.objective}" * has_options + ", quantised" * is_quantized,
         "words": symbols(0, dictionary.word_count),
         "labels": symbols(dictionary.word_count, dictionary.label_count),
         "tables": f"{len(tables.values)} of {tables.rows:,} x {tables.dim}, {format_size(tables.lhs.nbytes)} each",

@@ -1,10 +1,11 @@
-"""`embedgpu shims`: executables and a module under StarSpace's names."""
+"""`embedgpu shims`: executables and a module under StarSpace's names, or fastText's."""
 
 import os
 import shlex
 import sys
 from pathlib import Path
 
+from embedgpu.cli.commands import ShimsFlags
 from embedgpu.cli.flags import Arguments
 from embedgpu.console.streams import say
 from embedgpu.errors import OutputError
@@ -13,7 +14,17 @@ from embedgpu.system.paths import FilePath
 
 _MARK = "Written by `embedgpu shims`."
 _TOOLS = ("embed_doc", "query_nn", "query_predict", "print_ngrams")
-_MODULE = f'"""{_MARK}"""\n\nfrom embedgpu.starwrap import *  # noqa: F403\n'
+_STARWRAP = f'"""{_MARK}"""\n\nfrom embedgpu.starwrap import *  # noqa: F403\n'
+# A package cannot have the name of the program beside it, so this module puts one in its own place.
+_FASTTEXT = f'''"""{_MARK}"""
+
+import sys
+
+import embedgpu.fasttext.util
+
+for name in ("", ".FastText", ".util"):
+    sys.modules[f"fasttext{{name}}"] = sys.modules[f"embedgpu.fasttext{{name}}"]
+'''
 
 
 def _script(name: str, command: str) -> tuple[str, str]:
@@ -23,10 +34,14 @@ def _script(name: str, command: str) -> tuple[str, str]:
     return name, f'#!/bin/sh\n# {_MARK}\nexec {shlex.quote(sys.executable)} -P -m embedgpu {command}"$@"\n'
 
 
-def run_shims(arguments: Arguments) -> None:
+def run_shims(arguments: Arguments[ShimsFlags]) -> None:
     folder = Path(arguments.positional[0])
-    scripts = dict([_script("starspace", ""), *(_script(tool, f"{tool} ") for tool in _TOOLS)])
-    texts = scripts | {"starwrap.py": _MODULE}
+    if arguments.own.tool == "fasttext":
+        scripts, module, code = dict([_script("fasttext", "fasttext ")]), "fasttext", _FASTTEXT
+    else:
+        scripts = dict([_script("starspace", ""), *(_script(tool, f"{tool} ") for tool in _TOOLS)])
+        module, code = "starwrap", _STARWRAP
+    texts = scripts | {f"{module}.py": code}
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -40,4 +55,4 @@ def run_shims(arguments: Arguments) -> None:
     for name in scripts:
         mode = (folder / name).stat().st_mode
         (folder / name).chmod(mode | (mode & 0o444) >> 2)
-    say(f"Wrote {', '.join(texts)} to {folder}.", "Put the folder first on PATH, and on PYTHONPATH for starwrap.")
+    say(f"Wrote {', '.join(texts)} to {folder}.", f"Put the folder first on PATH, and on PYTHONPATH for {module}.")

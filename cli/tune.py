@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import logging
+from typing import Any
 
 from embedgpu.cli.commands import SupervisedTuneFlags, TuneFlags
 from embedgpu.cli.flags import Arguments
+from embedgpu.config.fasttext import AutotuneFlags
 from embedgpu.config.settings import Flags
 from embedgpu.console.streams import say
-from embedgpu.errors import TrainingInterrupted
+from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.system import atomic, signals
 from embedgpu.training.bar import can_show_bar
 from embedgpu.training.run import Given
@@ -18,21 +20,22 @@ from embedgpu.tuning.task import Task
 log = logging.getLogger("embedgpu")
 
 
-def _tune(task: Task, own: TuneFlags) -> None:
-    """After Ctrl-C, the best model so far is saved as `train` saves an interrupted one."""
+def _tune(task: Task, own: TuneFlags, is_autotune: bool = False, is_quiet: bool = False) -> None:
+    """After Ctrl-C, the best model so far is saved as an interrupted one. For autotune it is the result."""
     if own.trials_file:
         atomic.check_output(own.trials_file, task.paths)
-    search = Search(task, own.metric or None, own.seconds or None, own.trials or None, can_show_bar())
+    search = Search(task, own.metric or None, own.seconds or None, own.trials or None, can_show_bar() and not is_quiet)
     suffix, interrupt = "", None
     try:
         search.find()
     except TrainingInterrupted as caught:
-        suffix, interrupt = ".interrupted", caught
+        suffix, interrupt = ("", None) if is_autotune else (".interrupted", caught)
     tuning = search.tuning
     with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
-        if tuning.score is not None:
+        if tuning.score is not None and not is_quiet:
             say(f"Best {tuning.metric} on held-out data, of {len(tuning.trials)} trials: {tuning.score:.4g}")
-        say("To train this model again:", f"  {tuning.command}")
+        if not is_quiet:
+            say("To train this model again:", f"  {tuning.command}")
         search.run.save(search.model, suffix)
         if own.trials_file:
             atomic.write_files({own.trials_file: [json.dumps(dataclasses.asdict(tuning), indent=1).encode(), b"\n"]})
@@ -55,4 +58,19 @@ def run_tune_supervised(arguments: Arguments[SupervisedTuneFlags]) -> None:
     own = arguments.own
     for warning in arguments.warnings:
         log.warning(warning)
-    _tune(Task("supervised", Given(own.input), None, arguments.given, _paths(own.filter_by)), own)
+    known, size = _paths(own.filter_by), own.model_size or None
+    _tune(
+        Task("supervised", Given(own.input), None, arguments.given, known, model_size=size),
+        own,
+        False,
+        own.verbose <= 0,
+    )
+
+
+def autotune(own: AutotuneFlags, given: dict[str, Any]) -> None:
+    """fastText's flags for it."""
+    if given.get("validation_file"):
+        raise SettingsError("Give -validationFile or -autotune-validation, not both.")
+    fixed = own.tune_keywords | given
+    search, size = TuneFlags(fixed.pop("seconds"), metric=fixed.pop("metric")), fixed.pop("model_size", None)
+    _tune(Task("supervised", Given(own.input), None, fixed, model_size=size), search, True, own.verbose <= 0)

@@ -7,7 +7,7 @@
 #include "team.cuh"
 
 #define IGNORED __int_as_float(0xFF800000)
-enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL };
+enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX };
 constexpr float LEAST_CHANCE = 1e-6f;
 constexpr float SCORE_BUDGET = 2;
 

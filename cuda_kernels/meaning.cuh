@@ -12,7 +12,14 @@ struct Reading {
     int word_count;
     int first_bucket;
     int end_row;
+    const int* bucket_places;
 };
+
+// -1 for the bucket -1, and for one that was pruned.
+__device__ inline int row_of_bucket(int bucket, Reading reading) {
+    const int place = PRUNED && bucket >= 0 ? __ldg(reading.bucket_places + bucket) - 1 : bucket;
+    return place < 0 ? -1 : reading.first_bucket + place;
+}
 
 struct Meaning {
     int row = -1;

@@ -20,6 +20,8 @@ struct Lexicon {
     const u32* discards;
     const i64* noise;
     const float* corrections;  // Null without -popularity.
+    const i64* path_starts;
+    const int* paths;
     int first_output;
     int outputs;
 };

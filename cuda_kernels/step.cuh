@@ -6,15 +6,15 @@
 #pragma once
 #include "tile.cuh"
 
-static_assert(FASTTEXT ? EVERY_OUTPUT || LOSS == NEGATIVE_SAMPLING : LOSS == HINGE || LOSS == SAMPLED_SOFTMAX,
+static_assert(FASTTEXT ? EVERY_OUTPUT || PATHS || LOSS == NEGATIVE_SAMPLING : LOSS == HINGE || LOSS == SAMPLED_SOFTMAX,
               "the step lacks this loss");
 
 __device__ inline void score(Tile& tile) {
     // The largest patch that still keeps most threads busy.
     constexpr int HEIGHT = TILE * NEGATIVES >= 2 * THREADS ? 4 : TILE * NEGATIVES >= THREADS ? 2 : 1;
     constexpr int WIDTH = TILE * NEGATIVES >= 5 * THREADS ? 2 : 1;
-    constexpr int DOWN = (TILE + HEIGHT - 1) / HEIGHT, ACROSS = (NEGATIVES + WIDTH - 1) / WIDTH;
-    for (int patch = threadIdx.x; patch < DOWN * ACROSS; patch += THREADS) {
+    constexpr int DOWN = (TILE + HEIGHT - 1) / HEIGHT, ACROSS = NEGATIVES ? (NEGATIVES + WIDTH - 1) / WIDTH : 1;
+    for (int patch = threadIdx.x; NEGATIVES && patch < DOWN * ACROSS; patch += THREADS) {
         const auto example = [&](int y) { return min(patch / ACROSS * HEIGHT + y, TILE - 1); };
         const auto negative = [&](int x) { return FIRST_NEGATIVE + min(patch % ACROSS + x * ACROSS, NEGATIVES - 1); };
         float sums[HEIGHT][WIDTH] = {};
@@ -69,13 +69,15 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     Vector gradient;
     float loss = 0;
     int answers = 0;
-    if (LOSS == NEGATIVE_SAMPLING) {
+    if (LOSS == NEGATIVE_SAMPLING || PATHS) {
         const Vector left = tile_vector(tile, example);
-        for_each_answer_row([&](int row) {
+        for_each_answer(sampler, bag, [&](Entry entry, int) {
+            const int row = entry.row;
+            const float turn = PATHS ? entry.factor : 1;
             Vector answer;
             if (row >= 0)
                 answer = read_vector([&](int chunk) { return read_chunk(weights, weights.rhs_offset + row, chunk); });
-            const float pull = -sigmoid(-left.dot(answer));
+            const float pull = -turn * sigmoid(-turn * left.dot(answer));
             if (row < 0) return;
             for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], pull, answer.chunks[slot]); });
             if (team_lane() == 0) tile.own_pulls[example][answers] = pull;

@@ -61,8 +61,9 @@ struct Bag {
             for (i64 first = 0; first < (size + 2) * LENGTHS; first += 32) {
                 const i64 mine = first + warp_lane();
                 const int bucket = character_ngram(word, size, mine / LENGTHS, MINN + mine % LENGTHS);
-                add(rows.table, bucket < 0 ? -1 : reading.first_bucket + bucket);
-                is_known |= bucket >= 0;
+                const int row = row_of_bucket(bucket, reading);
+                add(rows.table, row);
+                is_known |= row >= 0;
             }
         }
     }
@@ -157,8 +158,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             const bool is_own = meaning.is_word && 0 <= first && first < own_words;
             power *= NGRAM_MULTIPLIER;
             if (meaning.is_word && first >= 0) state += power * u64(hashes[first % RING]);
-            bag.add(rows.table, is_own ? reading.first_bucket + int(state % BUCKETS) : -1);
-            bag.is_known |= MAXN && is_own;  // With subwords, a bucket may be a word's own.
+            const int row = row_of_bucket(is_own ? int(state % BUCKETS) : -1, reading);
+            bag.add(rows.table, row);
+            bag.is_known |= MAXN && row >= 0;  // With subwords, a bucket may be a word's own.
         }
     }
 

@@ -27,6 +27,7 @@ struct Rule {
 constexpr bool FASTTEXT = OBJECTIVE != int(STARSPACE);
 constexpr bool WINDOWS = OBJECTIVE >= int(SKIPGRAM);
 constexpr bool EVERY_OUTPUT = LOSS == FULL_SOFTMAX || LOSS == ONE_VS_ALL;
+constexpr bool PATHS = LOSS == HIERARCHICAL_SOFTMAX;
 constexpr int BAGS = 2 * TILE + NEGATIVES;  // Left sides, right sides, negatives.
 constexpr int FIRST_NEGATIVE = 2 * TILE;
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
@@ -72,7 +73,7 @@ struct Tile {
     float weights[TILE];
 #if OBJECTIVE
     float shares[TILE];              // The part of its gradient that each feature of a left side takes.
-    float own_pulls[TILE][ANSWERS];  // On each of its sampled answers.
+    float own_pulls[TILE][ANSWERS];  // On each of its sampled answers, or of the nodes above them.
 #endif
 };
 static_assert(sizeof(Tile) <= TILE_BYTES, "the host reserves too little for a tile");
@@ -80,7 +81,8 @@ static_assert(sizeof(Tile) <= TILE_BYTES, "the host reserves too little for a ti
 // How many bags beyond the first TEAMS have been claimed in each phase. `sample` clears both.
 __shared__ int claimed_to_project, claimed_to_update;
 
-// Calls visit(entry, place) for a bag's features, one per lane. A dropped feature is an empty entry.
+// Calls visit(entry, place) for a bag's features, one per lane. A dropped feature is an empty entry. An answer
+// that stands for a path gives its nodes, with the factor -1 for a turn to the left.
 template <class Visit>
 __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, u32 drop_below, bool is_left,
                                         Visit visit) {
@@ -98,19 +100,23 @@ __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, 
     for (int first = 0, listed = 0; __any_sync(WHOLE_WARP, first < bag.size); first += LANES) {
         const Entry entry = next;
         next = feature(first + LANES + team_lane());
-        if (!SUBWORDS || !__any_sync(WHOLE_WARP, is_left || !FASTTEXT)) {
+        const bool spells = SUBWORDS && (is_left || !FASTTEXT), climbs = PATHS && !is_left;
+        if (!(SUBWORDS || PATHS) || !__any_sync(WHOLE_WARP, spells || climbs)) {
             visit(entry, first + team_lane());
             continue;
         }
         // The lanes have a word each. They now share out the rows of one word after the other.
         for (u32 pending = team_ballot(entry.row >= 0); __any_sync(WHOLE_WARP, pending);) {
             const Entry word = take_entry(entry, pending);
-            const bool expands = (is_left || !FASTTEXT) && word.row >= 0 && word.row < lexicon.expanded;
-            const i64 start = expands ? __ldg(lexicon.subword_starts + word.row) : 0;
-            const int count = expands ? __ldg(lexicon.subword_starts + word.row + 1) - start : word.row >= 0;
+            const bool expands = word.row >= 0 && (climbs || (spells && word.row < lexicon.expanded));
+            const i64* starts = climbs ? lexicon.path_starts - lexicon.first_output : lexicon.subword_starts;
+            const int* rows = climbs ? lexicon.paths : lexicon.subwords;
+            const i64 start = expands ? __ldg(starts + word.row) : 0;
+            const int count = expands ? __ldg(starts + word.row + 1) - start : word.row >= 0;
             for (int i = team_lane(); __any_sync(WHOLE_WARP, i < count); i += LANES) {
-                const int row = i >= count ? -1 : expands ? __ldg(lexicon.subwords + start + i) : word.row;
-                visit(Entry{row, i < count ? word.factor : 0}, listed + i);
+                const int row = i < count && expands ? __ldg(rows + start + i) : word.row;
+                const Entry listed_row = PATHS && row < 0 ? Entry{-1 - row, -1.f} : Entry{row, word.factor};
+                visit(i < count ? listed_row : Entry{}, listed + i);
             }
             listed += count;
         }
@@ -142,7 +148,7 @@ struct Pool {
 // `bag` is the tile's bag number `index`, or a portion of it.
 __device__ inline Pool pool(const Sampler& sampler, const Weights& weights, const Rule& rule, const Bag& bag,
                             int index) {
-    constexpr bool COUNTED = DROPOUT || SUBWORDS || WINDOWS;
+    constexpr bool COUNTED = DROPOUT || SUBWORDS || WINDOWS || PATHS;
     const bool is_left = index < TILE, is_summed = !FASTTEXT || is_left || index >= FIRST_NEGATIVE;
     const i64 first_row = is_left ? 0 : weights.rhs_offset;
     Pool pool;

@@ -1,7 +1,7 @@
 """StarSpace and fastText embeddings, trained on the GPU or the CPU.
 
-The names in `__all__` are the public API. Submodules are internal, except `embedgpu.recommend`,
-`embedgpu.sklearn` and `embedgpu.starwrap`.
+The names in `__all__` are the public API. Submodules are internal, except `embedgpu.fasttext`,
+`embedgpu.recommend`, `embedgpu.sklearn` and `embedgpu.starwrap`.
 """
 
 import importlib
@@ -22,7 +22,7 @@ from embedgpu.errors import (
 )
 
 if TYPE_CHECKING:
-    from embedgpu.api import cbow, load, skipgram, supervised, train, tune
+    from embedgpu.api import cbow, load, quantize, skipgram, supervised, train, tune
     from embedgpu.core.history import Coverage, Epoch, Trial, Tuning
     from embedgpu.inference.metrics import LabelScores, Metrics
     from embedgpu.inference.search import Index, Predictions
@@ -51,6 +51,7 @@ __all__ = [
     "Tuning",
     "cbow",
     "load",
+    "quantize",
     "skipgram",
     "supervised",
     "train",
@@ -62,7 +63,7 @@ if not (Path(__file__).parent / "cuda_kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 _LAZY_MODULES = {
-    **dict.fromkeys(("cbow", "load", "skipgram", "supervised", "train", "tune"), "api"),
+    **dict.fromkeys(("cbow", "load", "quantize", "skipgram", "supervised", "train", "tune"), "api"),
     **dict.fromkeys(("Coverage", "Epoch", "Trial", "Tuning"), "core.history"),
     "LabelScores": "inference.metrics",
     "Metrics": "inference.metrics",

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ParamSpec
 
-from embedgpu.config.fasttext import Options, SupervisedOptions, refuse_left_out
+from embedgpu.config.fasttext import Options, QuantizeOptions, SupervisedOptions, refuse_misplaced
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import suggestion
 from embedgpu.core.history import Epoch
@@ -22,6 +22,7 @@ from embedgpu.system.mapping import is_mapped
 from embedgpu.system.paths import FilePath
 from embedgpu.training.bar import BarObserver, can_show_bar
 from embedgpu.training.observer import Observer
+from embedgpu.training.quantizing import quantized_on
 from embedgpu.training.run import Given, Run
 
 P = ParamSpec("P")
@@ -65,6 +66,16 @@ class _SupervisedArguments(_FastTextArguments, SupervisedOptions):
     init_model: FilePath | Model | None = None  # type: ignore[assignment]
 
 
+@dataclass(frozen=True)
+class _QuantizeArguments(QuantizeOptions):
+    model: Model
+    data: FilePath | Iterable[str] | Iterable[bytes] | None = None
+    _: KW_ONLY
+    labels: Any = None
+    sample_weight: Any = None
+    progress: bool | None = None
+
+
 def _with_signature_of(arguments: Callable[P, Any]) -> Callable[[Callable[..., Model]], Callable[P, Model]]:
     """Editors, type checkers and `help` then all see the keywords, which are still declared only once."""
 
@@ -78,7 +89,7 @@ def _with_signature_of(arguments: Callable[P, Any]) -> Callable[[Callable[..., M
 def _refuse_unknown(keywords: Iterable[str], arguments: Any) -> None:
     known = [each.name for each in fields(arguments)]
     for name in set(keywords).difference(known):
-        refuse_left_out(name)
+        refuse_misplaced(name)
         raise SettingsError(f"Unknown keyword {name!r}.{suggestion(name, known)}")
 
 
@@ -172,20 +183,23 @@ def tune(
     data: Any = None, labels: Any = None, validation_data: Any = None, metric: str | None = None, filter_by: Any = (),
     seconds: float | None = None, *, trials: int | None = None, objective: str = "starspace",
     validation_labels: Any = None, sample_weight: Any = None, basedoc: Any = None, progress: bool | None = None,
-    **fixed: Any,
+    model_size: int | str | None = None, **fixed: Any,
 ) -> Model:  # fmt: skip
     """The best model that `train`, or with `objective="supervised"` that function, can make within `seconds`.
 
     They are 60, unless a number of `trials` is given. Any other keyword is one of that function's, and stays as it is
     given. The model's `tuning` has the trials, and the command that trains it. Ctrl-C raises `TrainingInterrupted`,
-    which has the best model so far.
+    which has the best model so far. With a `model_size` such as "2M", a classifier is quantised to so many bytes.
     """
     from embedgpu.tuning.search import Search
     from embedgpu.tuning.task import Task
 
     if objective not in ("starspace", "supervised"):
         raise SettingsError(f"objective must be 'starspace' or 'supervised', not {objective!r}")
-    _refuse_unknown(fixed, _TrainArguments if objective == "starspace" else _SupervisedArguments)
+    _refuse_unknown(
+        fixed.keys() - {"dsub" if model_size else ""},
+        _TrainArguments if objective == "starspace" else _SupervisedArguments,
+    )
     if "callback" in fixed:
         raise SettingsError("tune takes no callback. The model's `tuning` has every trial.")
     if not (seconds is None or (isinstance(seconds, numbers.Real) and seconds > 0)):
@@ -195,7 +209,7 @@ def tune(
     if data is None and objective == "starspace":  # Labels alone are histories.
         fixed.setdefault("train_mode", 1)
     start, validation = _take_model(fixed), _validation(validation_data, validation_labels)
-    task = Task(objective, Given(data, labels, sample_weight), validation, fixed, filter_by, basedoc, start)
+    task = Task(objective, Given(data, labels, sample_weight), validation, fixed, filter_by, basedoc, start, model_size)
     search = Search(task, metric, seconds, trials, shows_bar := can_show_bar() if progress is None else progress)
     try:
         search.find()
@@ -206,6 +220,23 @@ def tune(
         print(search.tuning.command, file=sys.stderr)
     search.run.save(search.model)
     return Model(search.model, search.run.coverage, search.tuning)
+
+
+@_with_signature_of(_QuantizeArguments)
+def quantize(
+    model: Model, data: Any = None, *, labels: Any = None, sample_weight: Any = None, progress: bool | None = None,
+    **keywords: Any,
+) -> Model:  # fmt: skip
+    """A far smaller copy of a supervised model, which saves as fastText's `.ftz`.
+
+    The keywords are the flags of `embedgpu quantize`. `retrain` needs the training data, as `supervised` takes it.
+    """
+    _refuse_unknown(keywords, _QuantizeArguments)
+    if not isinstance(model, Model):
+        raise SettingsError(f"quantize takes a Model, not {type(model).__name__}. `embedgpu.load` opens a file.")
+    running = {"device": model._data.settings.device, "thread": model._data.settings.thread}
+    options, given = QuantizeOptions(**running | keywords), Given(data, labels, sample_weight)
+    return Model(quantized_on(given, model._data, options, _observer(progress)))
 
 
 def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:

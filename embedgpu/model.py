@@ -15,8 +15,11 @@ from embedgpu.config.settings import SPECS, make_settings
 from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.history import Coverage, Epoch, Tuning
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.pooling import unit_rows
+from embedgpu.core.quantized import QuantizedTables
+from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
-from embedgpu.errors import SettingsError
+from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import files, tensors
 from embedgpu.formats.index import holds_index
 from embedgpu.inference import evaluation, feeds, holdout, lookup
@@ -28,7 +31,7 @@ from embedgpu.inference.search import Index, Predictions, Search
 from embedgpu.inference.shortcut import Shortcut, single_text
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
-from embedgpu.text.cells import column
+from embedgpu.text.cells import column, encoded
 from embedgpu.text.in_memory import as_input
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
@@ -119,9 +122,21 @@ class Model:
         """The rows that candidates are summed from. With `share_emb` they are the same."""
         return _read_only(self._data.tables.rhs)
 
-    def save(self, path: FilePath) -> None:
-        """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise the tool's own."""
-        targets = {path: files.Format.for_path(path, self._data.settings)}
+    @property
+    def counts(self) -> np.ndarray:
+        """How often each of `words`, and then each of `labels`, occurred in training. Read-only."""
+        return _read_only(self._data.dictionary.counts)
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self._data.tables, QuantizedTables)
+
+    def save(self, path: FilePath, format: str = "auto") -> None:
+        """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise the tool's own.
+
+        `format` names one whatever the ending is, as in `embedgpu export`.
+        """
+        targets = {path: files.Format.chosen(format, path, self._data.settings)}
         atomic.check_output(path)
         files.warn_of_omissions(targets, self._data.settings)
         files.save(self._data, targets)
@@ -176,6 +191,31 @@ class Model:
         """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
         several = [words] if isinstance(words, str | bytes) else list(column(words, "words"))
         return lookup.word_vectors(several, self._data)
+
+    def subwords(self, word: str | bytes) -> list[tuple[str, int]]:
+        """The word, or its pieces, and their character n-grams, each with its row of `lhs_table` if it has one."""
+        return [
+            (name.decode(errors="surrogateescape"), row) for name, row in lookup.subwords(encoded(word), self._data)
+        ]
+
+    def similarity(self, first: Texts, second: Texts) -> Any:
+        """The cosine of two texts as inputs, or an array of them for two lists. It is 0 without a known word."""
+        ones, others = (unit_rows(self.embed(texts)) for texts in (first, second))
+        if len(ones) != len(others) and 1 not in (len(ones), len(others)):
+            raise DataError(f"There are {len(ones):,} texts to compare with {len(others):,}.")
+        cosines = (ones * others).sum(axis=1)
+        return float(cosines[0]) if all(isinstance(each, str | bytes) for each in (first, second)) else cosines
+
+    def analogies(self, a: str, b: str, c: str, k: int = 5, *, device: str | None = None) -> Predictions:
+        """The k other words nearest to a - b + c, as with "berlin", "germany" and "france"."""
+        return self._words_near(np.float32([1, -1, 1]) @ unit_rows(self.word_vectors([a, b, c])), [a, b, c], k, device)
+
+    def _words_near(self, vector: np.ndarray, banned: list[Any], k: int, device: str | None = None) -> Predictions:
+        more = k if _count(k) < 0 else min(k + len(banned), INT32_MAX)
+        found = self.nearest(vectors=vector[None], k=more, among="words", exclude_input=False, device=device)
+        rows = self._data.dictionary.find(pack_strings(map(encoded, banned)).keyed())
+        kept = np.flatnonzero(~np.isin(found.indices[0], rows[rows >= 0]))[: k if k >= 0 else None]
+        return Predictions(found.labels[:, kept], found.scores[:, kept], found.indices[:, kept], found.known)
 
     def index(self, documents: FilePath | Iterable[Label], *, device: str | None = None) -> Index:
         """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`.

@@ -90,12 +90,26 @@ def in_turn(total, force, steps, rate):
     return total * max((1 + np.log(excess)) / excess, 1 / steps)
 
 
+def huffman_paths(counts, first_row):
+    """fastText takes the lighter of the two first; an inner node before an equal leaf, and a later leaf first."""
+    waiting = [(count, 1, -leaf, [first_row + leaf]) for leaf, count in enumerate(counts)]
+    paths = {first_row + leaf: [] for leaf in range(len(counts))}
+    for inner in range(len(counts) - 1):
+        left, right, *waiting = sorted(waiting)
+        for turn, (*_, leaves) in ((-1, left), (1, right)):
+            for leaf in leaves:
+                paths[leaf].append((first_row + inner, turn))
+        waiting.append((left[0] + right[0], 0, inner, left[3] + right[3]))
+    return paths
+
+
 class FastTextTrainer:
     """fastText's losses and plain SGD, for examples that all read the table before any writes it. Bags are rows."""
 
-    def __init__(self, tables, settings, repeats, serial):
+    def __init__(self, tables, settings, repeats, serial, paths=None):
+        """Under hs, `paths` maps each answer to the (row, turn) of the nodes above it."""
         self.settings, self.table = settings, tables.rows_of_both[:, : settings.dim].astype(float)
-        self.repeats, self.serial = repeats, serial
+        self.repeats, self.serial, self.paths = repeats, serial, paths
 
     def _pulls(self, hidden, answers, negatives, rate):
         """The loss, and its derivatives by the scores of the answers and of the negatives, which may include them."""
@@ -118,7 +132,12 @@ class FastTextTrainer:
         for inputs, answers in pairs:
             if inputs and answers:
                 hidden = self.table[inputs].mean(axis=0)
-                loss, on_answers, on_negatives = self._pulls(hidden, answers, negatives, rate)
+                if self.paths:
+                    answers, turns = map(list, zip(*(node for row in answers for node in self.paths[row]), strict=True))
+                    right = sigmoid(turns * (self.table[answers] @ hidden))
+                    loss, on_answers, on_negatives = -np.log(right).sum(), turns * (right - 1), np.empty(0)
+                else:
+                    loss, on_answers, on_negatives = self._pulls(hidden, answers, negatives, rate)
                 total += loss
                 gradient = on_answers @ self.table[answers] + on_negatives @ self.table[negatives]
                 if self.settings.objective == "skipgram":

@@ -146,11 +146,10 @@ def test_the_command_takes_fasttexts_flags_and_writes_its_files(cli, topics, dev
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        ("supervised -loss hs", "left out. Use -loss ns"),
-        ("supervised -autotune-validation test.txt", "embedgpu tune supervised"),
-        ("supervised -qnorm", "Quantising is left out"),
-        ("quantize", "fasttext quantize"),
-        ("print-word-vectors", "embedgpu embed MODEL FILE -side word"),
+        ("supervised -loss tree", "must be ns, hs, softmax or ova"),
+        ("cbow -autotune-validation test.txt", "Autotune is for the command `supervised`"),
+        ("supervised -qnorm", "belongs to `quantize`"),
+        ("print-word-vectors", "embedgpu fasttext print-word-vectors"),
         ("skipgram -wordNgram 2", "Did you mean -wordNgrams?"),
         ("skipgram -ws 0", "-ws must be above 0"),
         ("cbow -lr -1", "-lr must be 0 or more"),

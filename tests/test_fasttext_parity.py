@@ -155,7 +155,7 @@ def test_drawn_flags_and_bytes(cli, seed):
     write_examples("train.txt", [*draw_lines(generator, generator.choice([10, 80]), flags["label"]), usable])
     theirs = their_model(objective, flags)
 
-    trainable = flags | {"loss": flags["loss"].replace("hs", "ns"), "thread": generator.choice([-1, 0, 2]), "seed": -3}
+    trainable = flags | {"thread": generator.choice([-1, 0, 2]), "seed": -3}
     cli(objective, "-input", "train.txt", "-output", "m", *(x for f, v in trainable.items() for x in (f"-{f}", v)))
     assert counts_of(fasttext.load_model("m.bin")) == counts_of(theirs)
     assert_same_examples(objective, flags, theirs)

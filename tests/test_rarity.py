@@ -1,4 +1,4 @@
-"""`-idf`."""
+"""`-idf` and `-logCounts`."""
 
 from pathlib import Path
 
@@ -46,3 +46,20 @@ def test_common_words_take_shorter_steps(device):
         common, rare = np.linalg.norm(model.word_vectors(["stop0", "w3_3"]), axis=1)
         lengths.append(common / rare)
     assert lengths[1] < lengths[0] / 1.5
+
+
+def test_repeats_count_by_their_logarithm(cli):
+    Path("train.txt").write_text("a b a a c __label__x\nb b __label__y\n")
+    cli("prepare -trainFile train.txt -output corpus -logCounts 1 -ngrams 2 -bucket 1")
+    for data in ("train.txt", "corpus"):
+        embedgpu.train(data, model="m", log_counts=True, similarity="dot", p=0, ngrams=2, bucket=1)
+        model = embedgpu.load("m")
+        a, b, bigram = *model.word_vectors(["a", "b"]), model.lhs_table[-1]
+        expected = [(1 + np.log(3)) * (a + bigram) + b, a]
+        np.testing.assert_allclose(model.embed(["a b a a", "a"]), expected, atol=1e-6)
+
+
+def test_a_corpus_from_before_the_flag_does_not_ignore_it():
+    corpus = Path(__file__).parent / "fixtures" / "v1" / "corpus"
+    with pytest.raises(embedgpu.SettingsError, match="logCounts"):
+        embedgpu.train(corpus, log_counts=True)

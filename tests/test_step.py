@@ -182,7 +182,10 @@ def assert_matches_fasttext_reference(backend, objective, text, way, options):
     rows = model.tables.rows_of_both[:, :dim]
     rows[:] = np.random.default_rng(0).normal(0, dim**-0.25, rows.shape)
     job = plan_job(model, corpus, serial=way == "serial")
-    expected = reference.FastTextTrainer(model.tables, model.settings, job.repeats, job.serial)
+    outputs, paths = model.tables.regions.span(model.settings.traits.outputs), None
+    if options["loss"] == "hs":
+        paths = reference.huffman_paths(model.dictionary.counts[outputs], model.tables.rhs_offset + outputs.start)
+    expected = reference.FastTextTrainer(model.tables, model.settings, job.repeats, job.serial, paths)
     job = job if job.serial else Undamped(**vars(job))
     start, trainer = expected.table.copy(), Trainer(job, backend.engine(job, model.tables))
     tiles, losses = epochs * trainer.tiles, np.zeros(epochs)
@@ -198,7 +201,7 @@ def assert_matches_fasttext_reference(backend, objective, text, way, options):
 
 
 @pytest.mark.parametrize(("dim", "way"), [(1, "serial"), (10, "hogwild"), (33, "waves"), (300, "hogwild")])
-@pytest.mark.parametrize("loss", ["ns", "softmax", "ova"])
+@pytest.mark.parametrize("loss", ["ns", "softmax", "ova", "hs"])
 @pytest.mark.parametrize("objective", ["supervised", "skipgram", "cbow"])
 def test_fasttext_step(backend, objective, loss, dim, way):
     rate = 0.1 if objective == "supervised" else 0.02
@@ -262,7 +265,7 @@ def test_a_tile_of_dim_300_fits_a_small_card(kib, brief):
     assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, 2e-3 if brief else 1e-4, **settings)
 
 
-@pytest.mark.parametrize("loss", ["ns", "softmax"])
+@pytest.mark.parametrize("loss", ["ns", "softmax", "hs"])
 def test_long_texts_of_a_classifier(backend, loss):
     """On a GPU, several teams share each."""
     options = {"loss": loss, "dim": 20, "epoch": 2, "lr": 0.5, "word_ngrams": 2, "bucket": 300}

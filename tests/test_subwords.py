@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 import embedgpu
 from embedgpu.config.settings import Settings
-from embedgpu.core.subwords import ngram_rows
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.subwords import named_ngrams, ngram_rows
 from embedgpu.core.symbols import pack_strings
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
@@ -60,9 +61,11 @@ def plain_ngrams(word, shortest, longest):
 @given(st.lists(st.text("ab<>éก😀", max_size=7), max_size=5), st.integers(0, 4), st.integers(1, 6))
 def test_ngrams_are_those_of_a_plain_implementation(words, shortest, longest):
     settings = Settings(minn=shortest, maxn=longest, bucket=1009)
-    starts, rows = ngram_rows(pack_strings(map(str.encode, words)), np.ones(len(words), bool), settings, 7)
+    dictionary = Dictionary(pack_strings([b"known"] * 7), np.ones(7, np.int64), 7, 7)
+    starts, rows = ngram_rows(pack_strings(map(str.encode, words)), np.ones(len(words), bool), settings, dictionary)
     expected = [[7 + state % 1009 for state in plain_ngrams(word, shortest, longest)] for word in words]
     assert [rows[start:stop].tolist() for start, stop in itertools.pairwise(starts)] == expected
+    assert [[row for _, row in named_ngrams(word.encode(), settings, dictionary)] for word in words] == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)

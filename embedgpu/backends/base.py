@@ -11,6 +11,7 @@ from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Rows, Tables
 from embedgpu.core.texts import Reading, Texts
+from embedgpu.core.tree import Tree
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job, Rule
 from embedgpu.planning.lexicon import Lexicon
@@ -117,14 +118,6 @@ class Ranking(NamedTuple):
         return cls._make([*per_answer, allocate((queries, k), np.float32), allocate((queries, k), np.int32)])
 
 
-class Tree(NamedTuple):
-    """Hierarchical softmax. The labels are the leaves, inner nodes are numbered after them, and the root is last."""
-
-    children: np.ndarray  # int32 (inner nodes, 2)
-    labels: int
-    depth: int
-
-
 class Reader(Protocol):
     """A table and a dictionary on a device."""
 
@@ -166,6 +159,9 @@ class Backend(Protocol):
     def from_host(self, vectors: np.ndarray) -> Vectors: ...
 
     def to_host(self, vectors: Vectors) -> np.ndarray: ...
+
+    def nearest_codes(self, vectors: Vectors, centroids: np.ndarray, run: int) -> np.ndarray:
+        """The codes of a `Codebook`, on the host. Among equally near centroids, the first is taken."""
 
     def scorer(self, candidates: Vectors) -> Scorer:
         """It scores every query against every candidate."""

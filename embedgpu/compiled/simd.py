@@ -105,6 +105,23 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, c)
 
 
+def _lesser(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@operation(vector, vector, vector)
+def lesser(builder: Any, a: Any, b: Any) -> Any:
+    """In each lane."""
+    return _lesser(builder, a, b)
+
+
+@operation(types.float32, vector)
+def least(builder: Any, value: Any) -> Any:
+    for run in (8, 4, 2, 1):
+        value = _lesser(builder, *(_shuffle(builder, value, value, list(range(at, at + run))) for at in (0, run)))
+    return builder.extract_element(value, I32(0))
+
+
 @operation(vector, vector)
 def magnitude(builder: Any, value: Any) -> Any:
     return call(builder, f"llvm.fabs.v{LANES}f32", _VECTOR, value)

@@ -11,6 +11,7 @@ from embedgpu.config.settings import SPECS, FastTextSettings, Settings
 from embedgpu.config.specs import (
     FLOAT32_MAX,
     NOT_NEGATIVE,
+    POSITIVE,
     Constraint,
     Idle,
     Spec,
@@ -31,6 +32,9 @@ _FASTTEXT, _OURS = GROUPS = "fastText's flags", "Further flags"
 _IMPLIED = {"similarity": "dot", "p": 1.0, "adagrad": False, "term_lr": 0.0, "norm": FLOAT32_MAX, "batch_size": 1}
 # fastText accepts any number for these, and a lower one does what the least does.
 _LEAST = {"min_count": 0, "min_count_label": 0, "ngrams": 1, "bucket": 0, "epoch": 0, "neg_search_limit": 0, "maxn": -1}
+_UNTRAINED = without("-retrain", lambda it: it.retrain)
+_UNTUNED = without("-autotune-validation", lambda it: it.autotune_validation)
+SWITCHES = "saveOutput", "retrain", "qnorm", "qout"  # The flags that take no value.
 
 
 def _as_in_train(name: str, group: str = _OURS, **changes: Any) -> Any:
@@ -43,11 +47,6 @@ def _any_value(name: str, **changes: Any) -> Any:
 
 
 def _is_loss(name: str) -> bool:
-    if name == "hs":
-        raise SettingsError(
-            "Training with hierarchical softmax is left out. Use -loss ns, which is as cheap with many labels or "
-            "words, or -loss softmax. Models that fastText trained with it can be loaded."
-        )
     return name in (*OBJECTIVES["supervised"].losses, "one-vs-all")
 
 
@@ -77,7 +76,8 @@ class Options:
     neg: int = _any_value("neg_search_limit", default=5, help="negatives for each answer",
         idle=without("-loss ns", lambda it: it.loss == "ns"))
     loss: str = setting("ns", "loss", _FASTTEXT,
-        "negative sampling, full softmax or one-vs-all", Constraint("ns, softmax or ova", _is_loss))
+        "negative sampling, hierarchical or full softmax, or one-vs-all",
+        Constraint("ns, hs, softmax or ova", _is_loss))
     thread: int = _any_value("thread", default=12)
     pretrained_vectors: FilePath | None = _as_in_train("init_model", _FASTTEXT,
         help="start from the words and vectors of this .vec file")
@@ -121,6 +121,34 @@ class SupervisedOptions(Options):
     keep_best: bool = _as_in_train("keep_best")
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions:
+    """The keywords of `quantize`."""
+
+    # fmt: off
+    cutoff: int = setting(0, "cutoff", _FASTTEXT,
+        "keep only so many rows of words and n-grams, the longest; 0 keeps all", NOT_NEGATIVE)
+    retrain: bool = setting(False, "retrain", _FASTTEXT,
+        "train the rows that are kept on the input again; it takes no value",
+        idle=without("-cutoff", lambda it: it.cutoff))
+    qnorm: bool = setting(False, "qnorm", _FASTTEXT,
+        "quantise the rows' lengths apart from their directions; it takes no value")
+    qout: bool = setting(False, "qout", _FASTTEXT,
+        "quantise the labels' rows too; it takes no value")
+    dsub: int = setting(2, "dsub", _FASTTEXT,
+        "so many of a row's numbers become one byte", POSITIVE)
+    epoch: int = like(specs_of(Options)["epoch"], constraint=NOT_NEGATIVE, idle=_UNTRAINED)
+    lr: float = like(specs_of(Options)["lr"], idle=_UNTRAINED)
+    thread: int = like(specs_of(Options)["thread"], constraint=POSITIVE)
+    seed: int = _as_in_train("seed", _FASTTEXT)
+    device: str = _as_in_train("device")
+    deterministic: bool = _as_in_train("deterministic")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
 @dataclass(frozen=True)
 class FastTextFlags:
     """What the commands take besides, and the Python API in other ways."""
@@ -128,6 +156,34 @@ class FastTextFlags:
     input: FilePath | None = setting(None, "input", _FASTTEXT, "training text; - is standard input")
     verbose: int = setting(2, "verbose", _FASTTEXT, "0 only warns, 1 has no progress, 3 adds times")
     debug: bool = _as_in_train("debug")
+
+
+@dataclass(frozen=True)
+class AutotuneFlags(FastTextFlags):
+    """Those of the command `supervised`."""
+
+    # fmt: off
+    autotune_validation: FilePath | None = setting(None, "autotune-validation", _FASTTEXT,
+        "search for the settings that score best on this file; flags that are given stay fixed")
+    autotune_metric: str = setting("f1", "autotune-metric", _FASTTEXT,
+        "f1, precisionAtRecall:PERCENT or recallAtPrecision:PERCENT, each with an optional :LABEL", idle=_UNTUNED)
+    autotune_predictions: int = setting(1, "autotune-predictions", _FASTTEXT,
+        "how many labels of each line that metric counts", idle=_UNTUNED)
+    autotune_duration: int = setting(300, "autotune-duration", _FASTTEXT,
+        "the most seconds for the search", POSITIVE, idle=_UNTUNED)
+    autotune_modelsize: str = setting("", "autotune-modelsize", _FASTTEXT,
+        "quantise to a .ftz of at most this size, such as 2M", idle=_UNTUNED)
+    dsub: int = like(specs_of(QuantizeOptions)["dsub"],
+        idle=without("-autotune-modelsize", lambda it: it.autotune_modelsize))
+    # fmt: on
+
+    @property
+    def tune_keywords(self) -> dict[str, Any]:
+        """Those of `embedgpu.tune`. fastText's files can hold no tokenizer."""
+        name, colon, rest = self.autotune_metric.partition(":")
+        size = {"model_size": self.autotune_modelsize, "dsub": self.dsub} if self.autotune_modelsize else {}
+        search = {"metric": f"{name}@{self.autotune_predictions}{colon}{rest}", "seconds": self.autotune_duration}
+        return search | size | {"validation_file": self.autotune_validation, "tokenizer": "space"}
 
 
 OPTIONS = {"supervised": SupervisedOptions, "skipgram": Options, "cbow": Options}
@@ -146,20 +202,18 @@ def setting_of(option: str) -> str:
 
 def command_specs(objective: str) -> dict[str, Spec]:
     """All the flags of one of the commands."""
-    return specs_of(OPTIONS[objective]) | specs_of(FastTextFlags)
+    return specs_of(OPTIONS[objective]) | specs_of(AutotuneFlags if objective == "supervised" else FastTextFlags)
 
 
-def refuse_left_out(name: str) -> None:
-    """Name the nearest choice for a command, flag or keyword of fastText's that embedgpu does not have."""
+def refuse_misplaced(name: str) -> None:
+    """Say where a flag or keyword of fastText's belongs, for a command or function that does not take it."""
     if name.startswith("autotune"):
         raise SettingsError(
-            "fastText's autotune flags are left out. Use `embedgpu tune supervised`, or in Python `embedgpu.tune`."
+            "Autotune is for the command `supervised`, whose flags start with -autotune-validation. "
+            "In Python, use `embedgpu.tune` or `embedgpu.fasttext.train_supervised`."
         )
-    if name in ("quantize", "qnorm", "qout", "retrain", "cutoff", "dsub"):
-        raise SettingsError(
-            "Quantising is left out. Run `fasttext quantize` on the .bin that embedgpu writes, "
-            "or shrink the model with a lower -bucket and -dim."
-        )
+    if name in ("qnorm", "qout", "retrain", "cutoff", "dsub"):
+        raise SettingsError(f"{name} belongs to `quantize`, which takes a trained classifier.")
 
 
 def implied_settings(objective: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 # The codes by which the sampler and the step know them. `sampler.cuh` and `losses.cuh` have the same.
 STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
-HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL = range(5)
+HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX = range(6)
 
 
 class Tool(enum.Enum):
@@ -20,6 +20,7 @@ class Loss(NamedTuple):
     cost_per_negative: float  # Where a pass over a row of the table costs 1.
     scores_every_output: bool = False  # Instead of sampled negatives.
     takes_every_label: bool = False  # As an answer, instead of one label that is drawn from the line.
+    follows_paths: bool = False  # An answer stands for the nodes above it in a tree, and there are no negatives.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,7 @@ _SUPERVISED = Objective(
         "ns": Loss(NEGATIVE_SAMPLING, 0.5),
         "softmax": _FULL_SOFTMAX,
         "ova": Loss(ONE_VS_ALL, 0.3, scores_every_output=True, takes_every_label=True),
+        "hs": Loss(HIERARCHICAL_SOFTMAX, 0, follows_paths=True),
     },
     outputs="labels",
     starts_uniform=True,

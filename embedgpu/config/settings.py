@@ -35,6 +35,8 @@ _HINGE = without("-loss hinge", lambda it: it.loss == "hinge")
 _SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss == "fullSoftmax")
 _FIXED, _INHERITED, _RECORDED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.RECORDED
 
+FORMAT_NAMES = "auto", "starspace", "fasttext", "safetensors", "tsv", "vec", "word2vec"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -64,6 +66,8 @@ class Settings:
         "fewest occurrences of a label that is kept", NOT_NEGATIVE, _FIXED)
     ngrams: int = setting(1, "ngrams", _TEXT,
         "longest word n-gram", POSITIVE, _FIXED, alias="wordNgrams")
+    log_counts: bool = setting(False, "logCounts", _TEXT,
+        "a feature that a text holds n times counts 1 + ln n times", None, _FIXED)
     bucket: int = setting(2_000_000, "bucket", _TEXT,
         "rows that word and character n-grams are hashed into", NOT_NEGATIVE, _FIXED,
         idle=without("-ngrams above 1, or -maxn", lambda it: it.ngram_rows))
@@ -200,6 +204,8 @@ class Settings:
         if self.loss not in self.traits.losses:
             raise SettingsError(f"A {self.objective} model cannot be trained with -loss {self.loss}.")
         loss = self.traits.losses[self.loss]
+        if self.log_counts and self.has_word_examples:
+            raise SettingsError("-logCounts cannot go with -trainMode 5 or -trainWord, which need the words in order.")
         if self.ranks_among_labels and not self.answers_are_labels:
             raise SettingsError(
                 f"{'-popularity' if self.corrects_for_draws else '-loss fullSoftmax'} needs each answer to be one "
@@ -274,7 +280,7 @@ class FastTextSettings(Settings):
     objective: str = setting("supervised", "objective", _MODEL,
         "fastText's command", one_of("supervised", "skipgram", "cbow"), _FIXED)
     loss: str = setting("softmax", "loss", _TRAINING,
-        "hs is only loaded, never trained", one_of(*OBJECTIVES["supervised"].losses, "hs"), _FIXED)
+        "one of fastText's", one_of(*OBJECTIVES["supervised"].losses), _FIXED)
     t: float = setting(1e-4, "t", _TRAINING,
         "sampling threshold", NOT_NEGATIVE, _RECORDED)
     # fastText accepts more for these than StarSpace's training does.

@@ -23,6 +23,21 @@ class Spelling:
 
 
 @dataclass(frozen=True, eq=False)
+class Pruning:
+    """In a pruned model, an n-gram is a feature only if its bucket was kept."""
+
+    kept: np.ndarray  # int32, in the order of their rows.
+    buckets: int
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """Each bucket's place in `kept`, from 1, or else 0."""
+        places = np.zeros(self.buckets, np.int32)
+        places[self.kept] = np.arange(1, len(self.kept) + 1)
+        return places
+
+
+@dataclass(frozen=True, eq=False)
 class Dictionary:
     """Symbols in id order: the words, then the labels."""
 
@@ -31,6 +46,7 @@ class Dictionary:
     word_count: int
     token_count: int  # Tokens read, before the count thresholds.
     spelling: Spelling = field(default_factory=Spelling)
+    pruning: Pruning | None = None
 
     @classmethod
     def from_counts(
@@ -82,6 +98,11 @@ class Dictionary:
     def find(self, strings: Ranges) -> np.ndarray:
         """The ids of strings, -1 for those that are unknown."""
         return self.lookup.find(strings)
+
+    @property
+    def bucket_places(self) -> np.ndarray:
+        """See `Pruning`. It is empty if every bucket has a row."""
+        return self.pruning.places if self.pruning else np.empty(0, np.int32)
 
     @functools.cached_property
     def end_row(self) -> int:

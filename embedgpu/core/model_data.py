@@ -43,7 +43,7 @@ class ModelData:
     def symbol_lists(self, rows: np.ndarray) -> Lists:
         """Each symbol's own row, and those of its character n-grams."""
         dictionary = self.dictionary
-        ngrams = ngram_rows(dictionary.symbols.take(rows), rows < dictionary.word_count, self.settings, len(dictionary))
+        ngrams = ngram_rows(dictionary.symbols.take(rows), rows < dictionary.word_count, self.settings, dictionary)
         return ngrams.led_by(rows)
 
     def symbol_bags(self, rows: np.ndarray) -> Bags:

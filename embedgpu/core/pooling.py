@@ -48,3 +48,8 @@ def pool(rows: Rows, bags: Bags, dim: int, cosine: bool, length_power: float, th
     threads = max(1, min(threads, len(parts)))
     for_each(lambda part: _pool(rows, bags.take(part), cosine, length_power, out[part]), parts, threads)
     return out
+
+
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    """Rows of zeros stay so."""
+    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)

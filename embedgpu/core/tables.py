@@ -42,7 +42,8 @@ class Regions(NamedTuple):
     @classmethod
     def of(cls, dictionary: Dictionary, settings: Settings) -> "Regions":
         words = dictionary.word_count
-        return cls(words, dictionary.label_count, settings.ngram_rows, words * settings.traits.learns_words)
+        buckets = len(dictionary.pruning.kept) if dictionary.pruning else settings.ngram_rows
+        return cls(words, dictionary.label_count, buckets, words * settings.traits.learns_words)
 
     def span(self, name: RegionName) -> slice:
         start = sum(self[: self._fields.index(name)])
@@ -245,11 +246,12 @@ class TablesInPlace(Tables):
 
     def __init__(self, inputs: np.ndarray, labels: np.ndarray, outputs: np.ndarray, regions: Regions) -> None:
         """`inputs` has the words' rows, and then the buckets'."""
-        self._rows = Rows(inputs, labels, regions.words)
-        self._parts: Mapping[str, np.ndarray] = dict(
-            zip(regions._fields, (*self._rows.in_order(), outputs), strict=True)
-        )
+        self._matrices = inputs, labels, outputs
         super().__init__(inputs[None, :0], inputs.shape[1], regions)
+
+    @functools.cached_property
+    def _parts(self) -> Mapping[str, np.ndarray]:
+        return dict(zip(Regions._fields, (*self.of_side(Side.LEFT).in_order(), self._matrices[2]), strict=True))
 
     @functools.cached_property
     def _storage(self) -> np.ndarray:
@@ -263,7 +265,7 @@ class TablesInPlace(Tables):
         return self._parts[name]
 
     def of_side(self, side: Side) -> Rows:
-        return self._rows
+        return Rows(*self._matrices[:2], self.regions.words)
 
     def in_memory(self) -> Tables:
         return Tables(self._storage, self.dim, self.regions)

@@ -134,6 +134,8 @@ class Reading(NamedTuple):
     minn: int
     maxn: int
     bucket: int
+    bucket_places: np.ndarray  # As in `Dictionary`.
+    pruned: bool
     fasttext: bool  # A label is no feature. The word </s> has no subwords.
     ends_lines: bool  # That word is added to each text.
     unit_words: bool  # As in skipgram and cbow, a text is the mean of its words' unit vectors.
@@ -145,7 +147,7 @@ class Reading(NamedTuple):
         """None if the model's text needs the host's reader."""
         settings, dictionary, traits = model.settings, model.dictionary, model.settings.traits
         spelling, prefix = dictionary.spelling, os.fsencode(settings.label)
-        if spelling.tokenizer or settings.use_weight or settings.normalize_text:
+        if spelling.tokenizer or settings.use_weight or settings.normalize_text or settings.log_counts:
             return None
         if settings.maxn < 0 or max(settings.maxn, settings.ngrams) > LONGEST_NGRAM:
             return None
@@ -162,6 +164,8 @@ class Reading(NamedTuple):
             minn=max(1, settings.minn),
             maxn=settings.maxn,
             bucket=settings.ngram_rows,
+            bucket_places=dictionary.bucket_places,
+            pruned=len(dictionary.bucket_places) > 0,
             fasttext=traits.ends_lines,
             ends_lines=traits.is_classifier,
             unit_words=traits.learns_words,

@@ -25,6 +25,10 @@ def _write_entries(symbols: Strings, counts: np.ndarray, word_count: int, out: n
         out[end + 9] = i >= word_count
 
 
+def entry_sizes(dictionary: Dictionary) -> np.ndarray:
+    return np.diff(dictionary.symbols.starts) + _ENTRY_TAIL
+
+
 def packed_entries(dictionary: Dictionary) -> np.ndarray:
     entries = np.empty(dictionary.symbols.starts[-1] + _ENTRY_TAIL * len(dictionary), np.uint8)
     _write_entries(dictionary.symbols, dictionary.counts, dictionary.word_count, entries)

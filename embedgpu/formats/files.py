@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.config.objectives import Tool
-from embedgpu.config.settings import Settings, make_settings, merge_stored
+from embedgpu.config.settings import FORMAT_NAMES, Settings, make_settings, merge_stored
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions
 from embedgpu.errors import ModelFileError, OutputError, SettingsError
 from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
@@ -40,12 +41,21 @@ class Format(enum.Enum):
     TSV = "tsv"
     VEC = "vec"
     OUTPUTS = "output"  # fastText's .output file.
-    WORD2VEC = "word2vec"  # The binary one, which is only read.
+    WORD2VEC = "word2vec"  # The binary one.
 
     @classmethod
     def for_path(cls, path: FilePath, settings: Settings) -> "Format":
         endings = {".safetensors": cls.SAFETENSORS, ".tsv": cls.TSV, ".vec": cls.VEC}
         return endings.get(Path(path).suffix.lower(), cls[settings.traits.tool.name])
+
+    @classmethod
+    def chosen(cls, name: str, path: FilePath, settings: Settings) -> "Format":
+        """One of `FORMAT_NAMES`. With "auto", the path's ending decides."""
+        if name not in FORMAT_NAMES:
+            raise SettingsError(f"The format must be one of {', '.join(FORMAT_NAMES)}, not {name!r}")
+        if name != "auto" and (obstacle := cls(name).obstacle(settings)):
+            raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
+        return cls.for_path(path, settings) if name == "auto" else cls(name)
 
     @property
     def is_complete(self) -> bool:
@@ -60,6 +70,7 @@ class Format(enum.Enum):
         obstacles = {
             f"the {settings.objective} objective": settings.traits.tool is not tool,
             "a tokenizer": settings.tokenizer != "space",
+            "-logCounts": settings.log_counts,
             "character n-grams": settings.maxn and self is Format.STARSPACE,
         }
         return next((f"{tool.value}'s format cannot hold {what}" for what, holds in obstacles.items() if holds), "")
@@ -73,6 +84,7 @@ _WRITERS: dict[Format, Callable[[ModelData, int], Iterable[Any]]] = {
     Format.TSV: vectors.encode_tsv,
     Format.VEC: vectors.encode_vec,
     Format.OUTPUTS: vectors.encode_output,
+    Format.WORD2VEC: word2vec.encode,
 }
 
 
@@ -86,24 +98,22 @@ def with_tsv(path: FilePath | None, suffix: str = "") -> dict[FilePath, Format]:
     return {name: Format.for_path(path, Settings()), f"{name}.tsv": Format.TSV}
 
 
-def with_vec(path: FilePath | None, save_output: bool, suffix: str = "") -> dict[FilePath, Format]:
+def with_vec(path: FilePath | None, save_output: bool, suffix: str = "", ending: str = "bin") -> dict[FilePath, Format]:
     """The files that fastText's commands write."""
     if path and atomic.is_device(path):
         return {} if suffix else {path: Format.FASTTEXT}
-    endings = {"bin": Format.FASTTEXT, "vec": Format.VEC} | ({"output": Format.OUTPUTS} if save_output else {})
-    return {f"{os.fspath(path)}{suffix}.{ending}": kind for ending, kind in endings.items()} if path else {}
+    endings = {ending: Format.FASTTEXT, "vec": Format.VEC} | ({"output": Format.OUTPUTS} if save_output else {})
+    return {f"{os.fspath(path)}{suffix}.{each}": kind for each, kind in endings.items()} if path else {}
 
 
 def _written_as(kind: Format, settings: Settings) -> Format:
     return Format.SAFETENSORS if kind.obstacle(settings) else kind
 
 
-def check_target(path: FilePath) -> None:
+def check_target(path: FilePath, may_be_ftz: bool = False) -> None:
     """Refuse a place where a model would not be what its user takes it for."""
-    if Path(path).suffix.lower() == ".ftz":
-        raise SettingsError(
-            f"'{path}' names a quantised model, and quantising is left out. Save a .bin, and run `fasttext quantize`."
-        )
+    if Path(path).suffix.lower() == ".ftz" and not may_be_ftz:
+        raise SettingsError(f"'{path}' names a quantised model, and this one is not. Save a .bin, or `quantize` it.")
     if atomic.is_stream(path) and atomic.leads_to(atomic.STDERR, path):
         raise OutputError(f"Cannot write '{path}': standard error goes there too, and messages would damage the model.")
 
@@ -134,10 +144,10 @@ def warn_of_omissions(targets: Targets, settings: Settings) -> None:
             log.warning(f"'{path}' leaves out {lacking}; only the binary and safetensors formats hold the whole model")
 
 
-def save(model: ModelData, targets: Targets) -> None:
+def save(model: ModelData, targets: Targets, under_any_name: bool = False) -> None:
     threads = usable_threads(model.settings.thread)
     for path in targets:
-        check_target(path)
+        check_target(path, under_any_name or isinstance(model.tables, QuantizedTables))
     with phase("saving"):
         if not model.tables.are_finite(threads):
             raise ModelFileError("The model holds NaN or infinity, and was not saved.")

@@ -35,7 +35,7 @@ from embedgpu.text.scan import Stream, translate
 from embedgpu.text.source import Source
 
 _KIND = "embedgpu_corpus"
-_SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format")
+_SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format", "log_counts")
 _LINES_PER_CHECK = 1 << 16
 
 
@@ -201,7 +201,7 @@ class Prepared(Input):
         if "objective" in given or given.get("spm_model"):
             user = given.get("objective", "-spmModel")
             raise SettingsError(f"'{self.name}' is a prepared corpus, and {user} needs the text itself.")
-        for name, value in self.stored.items():
+        for name, value in ({"log_counts": False} | self.stored).items():  # The first release's files lack it.
             wanted = SPECS[name].check(given.get(name, value))
             has_same_lines = name == "train_mode" and TRAIN_MODES[wanted].needs == TRAIN_MODES[value].needs
             if wanted != value and not has_same_lines:

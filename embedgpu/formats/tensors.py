@@ -1,24 +1,32 @@
 """A model as safetensors: exact tables, the dictionary and all settings. Tables are mapped, not read."""
 
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions, Tables
-from embedgpu.formats import checksums, contents, framing
+from embedgpu.formats import checksums, contents, framing, matrices
+from embedgpu.formats.binary import Cursor
 from embedgpu.formats.contents import Contents, Damaged
 
 _KIND = "embedgpu"
+_KEPT = struct.Struct("<q")
 
 
 def encode(
     model: ModelData, threads: int, more: Mapping[str, np.ndarray] = {}, descriptions: Mapping[str, Any] = {}
 ) -> Iterator[Any]:
     """`more` and `descriptions` are tensors and metadata to keep beside the model's."""
-    sides = zip(("lhs", "rhs"), model.tables.values, strict=False)
-    tensors = framing.dictionary_tensors(model.dictionary) | dict(sides) | dict(more)
+    if isinstance(model.tables, QuantizedTables):
+        parts = _KEPT.pack(matrices.count_kept(model.dictionary)), *matrices.encode(model, threads)
+        tables = {"quantized": np.frombuffer(b"".join(parts), np.uint8)}
+    else:
+        tables = dict(zip(("lhs", "rhs"), model.tables.values, strict=False))
+    tensors = tables | framing.dictionary_tensors(model.dictionary) | dict(more)
     description = contents.describe(model.settings.stored(), model.dictionary, model.history)
     return checksums.encode_file({_KIND: description, **descriptions}, tensors, threads)
 
@@ -29,6 +37,9 @@ def read(data: np.ndarray) -> Contents:
         raise Damaged("it is a safetensors file, but not an embedgpu model")
     stored, spelling, history = contents.parse_description(framed.metadata[_KIND])
     dictionary = framed.dictionary(spelling, settings := contents.checked_settings(stored))
+    if "quantized" in framed.names and settings.traits.is_classifier:
+        cursor = Cursor(framed.tensor("quantized", np.uint8), 0)
+        return Contents(stored, *matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT)), history)
     sides = [framed.tensor(name, np.float32, 2) for name in (["lhs"] if settings.share_emb else ["lhs", "rhs"])]
     regions = Regions.of(dictionary, settings)
     shape = sum(regions), settings.dim

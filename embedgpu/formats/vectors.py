@@ -49,11 +49,14 @@ def encode_tsv(model: ModelData, threads: int) -> Iterator[Any]:
     yield from _named_rows(model, _symbols_without(model, b"\t\n", "TSV"), b"\t", threads)
 
 
-def encode_vec(model: ModelData, threads: int) -> Iterator[Any]:
+def word_names(model: ModelData, format_name: str) -> Strings:
     """As fastText does, it leaves out the labels of fastText's models."""
-    symbols = _symbols_without(model, b" \t\n", ".vec")
-    if model.settings.traits.outputs:
-        symbols = symbols.take(model.tables.regions.ids("words"))
+    symbols = _symbols_without(model, b" \t\n", format_name)
+    return symbols.take(model.tables.regions.ids("words")) if model.settings.traits.outputs else symbols
+
+
+def encode_vec(model: ModelData, threads: int) -> Iterator[Any]:
+    symbols = word_names(model, ".vec")
     yield b"%d %d\n" % (symbols.size, model.settings.dim)
     yield from _named_rows(model, symbols, b" ", threads)
 

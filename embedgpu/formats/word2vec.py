@@ -1,10 +1,12 @@
-"""Reading word2vec's binary format: a line `count dim`, then each word, a space and its vector as float32."""
+"""word2vec's binary format: a line `count dim`, then each word, a space and its vector as float32."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
+from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import gather_strings
 from embedgpu.core.tables import empty_storage
 from embedgpu.formats import vectors
@@ -18,6 +20,14 @@ _SAMPLE_BYTES = 4096
 _LONGEST_NUMBER = 64
 _FLOATS_PER_TASK = 1 << 18
 _LF, _SPACE = b"\n "
+
+
+def encode(model: ModelData, threads: int) -> Iterator[bytes]:
+    symbols, dim = vectors.word_names(model, "word2vec's format"), model.settings.dim
+    yield b"%d %d\n" % (symbols.size, dim)
+    for rows in (np.arange(part.start, part.stop) for part in chunks(symbols.size, _FLOATS_PER_TASK // dim)):
+        pairs = zip(symbols.take(rows).as_list(), model.symbol_vectors(rows), strict=True)
+        yield b"".join(b"%b %b\n" % (word, vector.tobytes()) for word, vector in pairs)
 
 
 def recognises(data: np.ndarray) -> bool:

@@ -96,13 +96,13 @@ class Embedder:
         side = Side.LEFT if self.model.settings.share_emb else side
         return self._once(("table", side), lambda: self.backend.place(self.model.tables.of_side(side)))
 
-    def reader(self, side: Side) -> Reader:
+    def reader(self, side: Side, **rules: Any) -> Reader:
         def make() -> Reader:
             reading = Reading.of(self.model)
             assert reading, "this model's texts are read on the host"
-            return self.backend.reader(self._table(side), reading, self.model)
+            return self.backend.reader(self._table(side), reading._replace(**rules), self.model)
 
-        return self._once(("reader", side), make)
+        return self._once(("reader", side, *rules.items()), make)
 
     def project(self, bags: Bags, side: Side = Side.LEFT, padded: bool = True) -> Vectors:
         return self.backend.project(self._table(side), bags, self.model.settings, padded)

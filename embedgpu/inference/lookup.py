@@ -9,6 +9,7 @@ import numpy as np
 
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.subwords import named_ngrams
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import NGRAM_MULTIPLIER
@@ -55,6 +56,17 @@ def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
     return out
 
 
+def subwords(word: bytes, model: ModelData) -> list[tuple[bytes, int]]:
+    pieces, found = [word], []
+    if model.dictionary.spelling.tokenizer:
+        text, _ = tokenize_lines(Lines([one_line(word)], "the word", 1), model, end_token=False, obeys_end_token=False)
+        ids = text.parts[0].kept.stream().ids
+        pieces = text.seen.strings.take(text.numberings[text.parts[0].numbering][ids[ids >= 0]]).as_list()
+    for piece, row in zip(pieces, model.dictionary.find(pack_strings(pieces).keyed()).tolist(), strict=True):
+        found += [(piece, row)] * (row >= 0) + named_ngrams(piece, model.settings, model.dictionary)
+    return found
+
+
 def best_candidates(ranker: Ranker, queries: Bags, k: int) -> Iterator[Scored]:
     """For each query, (candidate, score) from the best down; later candidates first among equals."""
     for _, (listed, _) in ranker.batches(queries, ranker.listing(k)):
@@ -93,4 +105,7 @@ def ngram_row(line: Lines, model: ModelData) -> int:
     for hashed in stream.hashes[tokens].tolist():
         if hashed != NOT_IN_NGRAMS:
             state = (state * NGRAM_MULTIPLIER + hashed) % 2**64
-    return len(model.dictionary) + state % model.settings.bucket
+    bucket, places = state % model.settings.bucket, model.dictionary.bucket_places
+    if len(places) and not places[bucket]:
+        raise DataError(f"Input {where} has no row: its bucket was pruned when the model was quantised.")
+    return len(model.dictionary) + (int(places[bucket]) - 1 if len(places) else bucket)

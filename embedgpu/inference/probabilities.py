@@ -2,27 +2,14 @@
 
 import numpy as np
 
-from embedgpu.backends.base import BY_SIGMOID, BY_SOFTMAX, CHANCE_OFFSET, Listing, Ranking, Scorer, Tree, Vectors
+from embedgpu.backends.base import BY_SIGMOID, BY_SOFTMAX, CHANCE_OFFSET, Listing, Ranking, Scorer, Vectors
 from embedgpu.core.corpus import Bags
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import EMPTY, UNKNOWN
+from embedgpu.core.tree import Tree
 from embedgpu.inference.embedder import Embedder, GivenVectors
 from embedgpu.inference.ranking import Ranker
-
-
-def _huffman_tree(counts: np.ndarray) -> Tree:
-    """The labels are in the order of their counts, most frequent first."""
-    weights, heights, leaf, inner = counts.tolist(), [0] * len(counts), len(counts) - 1, len(counts)
-    children: list[int] = []
-    while len(weights) < 2 * len(counts) - 1:
-        for _ in range(2):
-            takes_leaf = leaf >= 0 and (inner == len(weights) or weights[leaf] < weights[inner])
-            children.append(leaf if takes_leaf else inner)
-            leaf, inner = leaf - takes_leaf, inner + (not takes_leaf)
-        weights.append(weights[children[-2]] + weights[children[-1]])
-        heights.append(1 + max(heights[children[-2]], heights[children[-1]]))
-    return Tree(np.array(children, np.int32).reshape(-1, 2), len(counts), max(heights, default=0))
 
 
 class LabelRanker(Ranker):
@@ -40,7 +27,7 @@ class TreeRanker(LabelRanker):
 
     def _scorer_of(self, candidates: Vectors) -> Scorer:
         model = self.embedder.model
-        self._tree = _huffman_tree(model.dictionary.counts[model.tables.regions.span("labels")])
+        self._tree = Tree.of(model.dictionary.counts[model.tables.regions.span("labels")])
         return self.embedder.backend.tree_scorer(candidates, self._tree)
 
     def test_listing(self, k: int) -> Listing:
@@ -84,4 +71,4 @@ def ranker_of(
     if not (are_outputs and settings.traits.is_classifier):
         return Ranker(embedder.by_angle(), candidates, side, needed)
     assert isinstance(candidates, Bags)
-    return (TreeRanker if settings.loss == "hs" else LabelRanker)(embedder, candidates)
+    return (TreeRanker if settings.training_loss.follows_paths else LabelRanker)(embedder, candidates)

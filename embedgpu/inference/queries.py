@@ -104,7 +104,7 @@ def _bags_of_whole_words(words: list[bytes], model: ModelData) -> Bags:
     # Its input table has no rows for labels, so a label's id leads it to one of the first buckets.
     rows[rows >= dictionary.word_count] += dictionary.label_count
     rows[rows >= model.tables.rows] = -1
-    starts, items = ngram_rows(strings, np.ones(len(words), bool), model.settings, len(dictionary)).led_by(rows)
+    starts, items = ngram_rows(strings, np.ones(len(words), bool), model.settings, dictionary).led_by(rows)
     return Bags.between(items, np.empty(0, np.float32), starts)
 
 

@@ -141,7 +141,7 @@ class Search:
     def cost(self, size: int) -> Cost:
         scores, settings = self._candidates.size, self._model.settings
         dim = scores if self._folds(size) else settings.dim
-        if self._index._classifies and settings.loss == "hs":
+        if self._index._classifies and settings.training_loss.follows_paths:
             scores = min(scores, (self.k + 1) * 4 * scores.bit_length())
         return Cost.of(self._model, dim, bool(self._reading), scores, self.k * self._numbers_per_place)
 

@@ -37,10 +37,11 @@ def single_text(texts: Any, embedders: Embedders, device: str | None) -> bytes |
 class Shortcut:
     """It serves one thread at a time, and its results are valid until the next call."""
 
-    def __init__(self, embedder: Embedder, side: Side = Side.LEFT) -> None:
-        reader, settings = embedder.reader(side), embedder.model.settings
+    def __init__(self, embedder: Embedder, side: Side = Side.LEFT, longest: int = LONGEST_TEXT, **rules: Any) -> None:
+        """`rules` are changes to the model's `Reading`."""
+        reader, settings = embedder.reader(side, **rules), embedder.model.settings
         assert isinstance(reader, CpuReader)
-        texts = Texts(np.zeros(LONGEST_TEXT + TEXT_PADDING, np.uint8), np.zeros(1, np.int64), np.zeros(1, np.int64))
+        texts = Texts(np.zeros(longest + TEXT_PADDING, np.uint8), np.zeros(1, np.int64), np.zeros(1, np.int64))
         self._bytes, self._stops = texts.data.data, texts.stops.data
         self._vector, self._contents = np.empty((1, settings.dim), np.float32), np.empty(1, np.uint8)
         self._embed = bound(*reader.call(texts, settings, reader.scratch(), self._vector, self._contents))
@@ -52,8 +53,8 @@ class Shortcut:
 
 
 class RankingShortcut(Shortcut):
-    def __init__(self, ranker: Ranker) -> None:
-        super().__init__(ranker.embedder)
+    def __init__(self, ranker: Ranker, longest: int = LONGEST_TEXT, **rules: Any) -> None:
+        super().__init__(ranker.embedder, Side.LEFT, longest, **rules)
         self._bound = functools.lru_cache(_LISTINGS_KEPT)(
             functools.partial(_bind, ranker, self._vector, self._contents)
         )

@@ -194,6 +194,8 @@ class Job:
         """What to tell a user whose tiles do not fit in memory."""
         if self.settings.training_loss.scores_every_output:
             return f"Use -loss {'ns' if self.settings.traits.outputs else 'softmax'}, or lower -dim."
+        if self.settings.training_loss.follows_paths:
+            return "Lower -ws or -dim."
         batch = ", -batchSize" if self.settings.batch_size > 1 else ""
         return f"Lower {self.settings.flag_of('neg_search_limit')}{batch} or -dim."
 

@@ -7,6 +7,7 @@ import numpy as np
 from embedgpu.config.settings import FastTextSettings
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.tree import paths_to_root
 
 _NOISE_PRECISION = 1024
 
@@ -22,12 +23,20 @@ class Lexicon(NamedTuple):
     # float32, or empty without -popularity. A label that is drawn twice as often must count half as much in a softmax,
     # so the logarithm of its share is taken off its score.
     corrections: np.ndarray
+    # Under hierarchical softmax, output i stands for paths[path_starts[i]:path_starts[i + 1]]: see `paths_to_root`.
+    path_starts: np.ndarray
+    paths: np.ndarray
     first_output: int
     outputs: int
 
     @classmethod
     def none(cls) -> "Lexicon":
-        return cls(*Lists.none(), 0, np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.float32), 0, 0)
+        drawing = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.float32)
+        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0)
+
+    @property
+    def longest_path(self) -> int:
+        return int(np.diff(self.path_starts).max(initial=1))
 
     @classmethod
     def of(cls, model: ModelData) -> "Lexicon":
@@ -46,6 +55,9 @@ class Lexicon(NamedTuple):
             ratios = settings.t * dictionary.token_count / counts
             chances = 1 - np.minimum(1, np.sqrt(ratios) + ratios)
             lexicon = lexicon._replace(discards=(chances * (2**32 - 1)).astype(np.uint32))
+        if settings.training_loss.follows_paths:
+            starts, rows = paths_to_root(dictionary.counts[outputs], outputs.start)
+            lexicon = lexicon._replace(path_starts=starts, paths=rows)
         shares = (np.sqrt(counts) * _NOISE_PRECISION).astype(np.int64)
         if settings.corrects_for_draws:
             corrections = np.log(shares / _NOISE_PRECISION) / settings.sharpness

@@ -74,6 +74,9 @@ def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int
         subwords, lengths = Lists(lexicon.subword_starts, lexicon.subwords).joined(rows[words])
         rows = np.append(rows[~words], subwords)
         shares, forces = (np.append(each[~words], np.repeat(each[words], lengths)) for each in (shares, forces))
+    if len(lexicon.path_starts) and role == 1:
+        nodes, lengths = Lists(lexicon.path_starts, lexicon.paths).joined(rows - lexicon.first_output)
+        rows, shares, forces = np.maximum(nodes, -1 - nodes), np.repeat(shares, lengths), np.repeat(forces, lengths)
     return _Features(rows, shares, forces)
 
 
@@ -95,7 +98,8 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
         shares.append(features.shares * (1 - dropout) / (_TILES * _TILE if role == 2 else examples))
         heats.append(shares[-1] * features.forces)
         sizes.append(float(shares[-1].sum()))
-    outputs, chances = _noise(sampler) if settings.traits.outputs else (np.empty(0, int), np.empty(0))
+    has_noise = settings.traits.outputs and sampler.negatives
+    outputs, chances = _noise(sampler) if has_noise else (np.empty(0, int), np.empty(0))
     if settings.traits.outputs:  # Its negatives are known exactly. Their pushes balance the pulls on the answers.
         rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
         shares[1] *= not sampler.every_output  # An answer is then one of the negatives.

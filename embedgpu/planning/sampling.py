@@ -67,6 +67,8 @@ def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
     if settings.training_loss.scores_every_output:
         return lexicon.outputs
+    if settings.training_loss.follows_paths:
+        return 0
     if not settings.traits.outputs:
         return min(settings.neg_search_limit, examples)
     return max(settings.neg_search_limit, settings.traits.fewest_negatives)

@@ -11,6 +11,7 @@ from scipy import sparse
 from embedgpu.api import train
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.core.lists import offsets_of
+from embedgpu.core.pooling import unit_rows
 from embedgpu.errors import DataError
 from embedgpu.planning.recommending import settings_for_histories
 from embedgpu.recommend.features import FeatureMap, Features
@@ -19,10 +20,6 @@ from embedgpu.recommend.interactions import Interactions
 
 RUNNING = "device", "thread"
 LONGEST_HISTORY = 256  # Each item is predicted from all the others, so longer ones are cut, to keep the work linear.
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)
 
 
 def _strengths(matrix: Any, usual_weight: float) -> Any:
@@ -68,13 +65,13 @@ class Factors:
         model = train(labels=lines, train_mode=1, **keywords, **watching)
         inputs, outputs = np.zeros((2, len(data.items), model.dim), np.float32)
         numbers = np.array(model.labels, np.int64)
-        inputs[numbers], outputs[numbers] = model.lhs_table, unit(model.rhs_table)
+        inputs[numbers], outputs[numbers] = model.lhs_table, unit_rows(model.rhs_table)
         keywords = {name: value for name, value in keywords.items() if name not in RUNNING}
         return cls(data.users, data.items, data.matrix, usual, inputs, outputs, keywords)
 
     def of_histories(self, matrix: Any) -> np.ndarray:
         """A unit vector for each row, or 0 if none of its items is known."""
-        return unit(_strengths(matrix, self.usual_weight) @ self.inputs)
+        return unit_rows(_strengths(matrix, self.usual_weight) @ self.inputs)
 
     @functools.cached_property
     def of_users(self) -> np.ndarray:
@@ -91,7 +88,7 @@ class Factors:
 
         The items' own vectors would not do: they also differ in directions that no user's vector has.
         """
-        return unit(vectors @ self._tastes)
+        return unit_rows(vectors @ self._tastes)
 
     @functools.cached_property
     def profiles(self) -> np.ndarray:
@@ -116,7 +113,7 @@ class Factors:
         numbers = items.find(features.items)
         are_new = ~outputs[numbers].any(axis=1)
         as_inputs, as_outputs = np.hsplit(self.feature_map.vectors_for(features)[are_new], 2)
-        inputs[numbers[are_new]], outputs[numbers[are_new]] = as_inputs, unit(as_outputs)
+        inputs[numbers[are_new]], outputs[numbers[are_new]] = as_inputs, unit_rows(as_outputs)
         histories = self.histories.copy()
         histories.resize(len(self.users), len(items))
         return replace(self, items=items, histories=histories, inputs=inputs, outputs=outputs)

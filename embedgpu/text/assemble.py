@@ -10,6 +10,7 @@ from embedgpu.config.objectives import Needs
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.subwords import place_of
 from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream, translate
 
@@ -31,19 +32,21 @@ class Grouping(NamedTuple):
     symbol_count: int
     ngrams: int
     bucket: int
+    bucket_places: np.ndarray
     empty_token: int = _NO_TOKEN  # The stream's id for what a doubled space yields.
     end_row: int = _NO_TOKEN  # The row of the word that ends every line, in fastText's objectives.
     unhashes_labels: bool = False  # The first pass hashed every token, since only the dictionary knows the labels.
+    log_counts: bool = False
 
     @classmethod
     def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Grouping":
         kind = FREE_TEXT if free_text else LABEL_DOC if settings.label_doc else FAST_TEXT
         needs = Needs(words=False, items=0) if free_text else settings.needs
-        sizes = dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket
+        sizes = dictionary.word_count, len(dictionary), settings.ngrams, settings.bucket, dictionary.bucket_places
         has_end = settings.traits.ends_lines and dictionary.end_row >= 0
         end_row = dictionary.end_row if has_end else _NO_TOKEN
         unhashes = settings.traits.ends_lines and settings.ngrams > 1
-        return cls(kind, needs, settings.mode.words_are_input, *sizes, end_row=end_row, unhashes_labels=unhashes)
+        return cls(kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts)
 
     @property
     def has_fields(self) -> bool:
@@ -83,9 +86,9 @@ def _append_ngrams(hashes: np.ndarray, start: int, stop: int, grouping: Grouping
             if hashes[entry] != NOT_IN_NGRAMS:
                 state = state * np.uint64(NGRAM_MULTIPLIER) + np.uint64(hashes[entry])
                 length += 1
-                size = _append(
-                    out, size, grouping.symbol_count + int(np.int64(state % np.uint64(grouping.bucket))), 1.0
-                )
+                place = place_of(int(np.int64(state % np.uint64(grouping.bucket))), grouping.bucket_places)
+                if place >= 0:
+                    size = _append(out, size, grouping.symbol_count + place, 1.0)
     return size
 
 
@@ -160,6 +163,26 @@ def _assemble(
     return lines
 
 
+@compiled
+def _merge_repeats(corpus: Corpus, bags: int, places: np.ndarray, counts: np.ndarray) -> None:
+    """For -logCounts. `places` has a number for each row, which may start as anything."""
+    size = position = 0
+    for bag in range(bags):
+        first = size
+        while position < corpus.bag_starts[bag + 1]:
+            row, weight = corpus.tokens[position], corpus.weights[position]
+            if not (first <= places[row] < size and corpus.tokens[places[row]] == row):
+                places[row], corpus.tokens[size], corpus.weights[size], counts[size] = size, row, 0, 0
+                size += 1
+            corpus.weights[places[row]] += weight
+            counts[places[row]] += 1
+            position += 1
+        for place in range(first, size):
+            if counts[place] > 1:
+                corpus.weights[place] *= (1 + np.log(counts[place])) / counts[place]
+        corpus.bag_starts[bag + 1] = size
+
+
 def assemble(
     stream: Stream, lines: int, rows: np.ndarray, subwords: Subwords, grouping: Grouping, scratch: Scratch
 ) -> tuple[Corpus, np.ndarray]:
@@ -175,7 +198,7 @@ def assemble(
     weighted = len(stream.weights) > 0
     out = Corpus(
         tokens=scratch.array("tokens", most_tokens, np.int32),
-        weights=scratch.array("token_weights", most_tokens if weighted else 0, np.float32),
+        weights=scratch.array("token_weights", most_tokens if weighted or grouping.log_counts else 0, np.float32),
         bag_starts=scratch.array("bag_starts", entries + lines + 1, np.int64),
         line_starts=scratch.array("line_starts", lines + 1, np.int64),
         line_weights=scratch.array("line_weights", lines if weighted else 0, np.float32),
@@ -185,6 +208,10 @@ def assemble(
     translate(stream.ids, rows, entry_rows)
     usable = _assemble(stream, entry_rows, subwords, grouping, out, verdicts)
     bags = out.line_starts[usable]
+    if grouping.log_counts:
+        rows_in_all = int(out.tokens[: out.bag_starts[bags]].max(initial=0)) + 1
+        places, counts = scratch.array("places", rows_in_all, np.int64), scratch.array("counts", most_tokens, np.int32)
+        _merge_repeats(out, bags, places, counts)
     size = out.bag_starts[bags]
     used = (size, size, bags + 1, usable + 1, usable)
     return Corpus(*(array[:length] for array, length in zip(out, used, strict=True))), verdicts

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
             is_word = rows != IGNORED_LABEL if settings.traits.ends_lines else are_words(seen.strings, splitting)
             # With a negative -maxn, fastText gives a line the character n-grams of its unknown words only.
             is_word &= rows < (dictionary.word_count if settings.maxn > 0 else 0)
-            subwords = ngram_rows(seen.strings, is_word, settings, len(dictionary))
+            subwords = ngram_rows(seen.strings, is_word, settings, dictionary)
         return cls(rows, subwords, Grouping.of(settings, dictionary, free_text))
 
     @classmethod

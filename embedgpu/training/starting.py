@@ -12,6 +12,7 @@ from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Coverage
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.rarity import Rarity, count_texts
 from embedgpu.core.symbols import Strings
 from embedgpu.core.tables import Regions
@@ -80,12 +81,19 @@ def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
 def from_model(data: Input, old: ModelData) -> Start:
     """A copy of a model, to train further."""
     settings, dictionary = old.settings, old.dictionary
+    if isinstance(old.tables, QuantizedTables):
+        raise SettingsError("A quantised model cannot be trained further. Start from the one that it was made from.")
     if data.spelling.literal and settings.grow_dictionary and not dictionary.label_count:  # Its first labels.
         dictionary = dictionary.with_spelling(replace(data.spelling, tokenizer=dictionary.spelling.tokenizer))
     scan = data.scan(settings, dictionary.spelling)
     is_new = scan.are_unknown_to(old.dictionary)
     if settings.grow_dictionary:
         new = np.flatnonzero(is_new)
+        if (
+            settings.training_loss.follows_paths
+            and (scan.is_label & (scan.counts >= settings.min_count_label))[new].any()
+        ):
+            raise SettingsError("-growDictionary cannot add labels to a model with -loss hs, whose tree would change.")
         model = old.with_dictionary(
             *dictionary.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
         )

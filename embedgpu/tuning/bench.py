@@ -20,9 +20,11 @@ from embedgpu.text.joining import only_lines
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
 from embedgpu.training.observer import Observer
+from embedgpu.training.quantizing import renumbered
 from embedgpu.training.run import Run
+from embedgpu.tuning.metric import FastTextMetric, Metric
 from embedgpu.tuning.starts import Kind
-from embedgpu.tuning.task import Metric, Task
+from embedgpu.tuning.task import Task
 
 _HELD_OUT_SHARE = 0.2  # Of the lines, and of the items in a held-out history.
 _MOST_SCORED = 10_000  # Lines.
@@ -92,6 +94,9 @@ class Bench(contextlib.AbstractContextManager):
         model.tables.settle()
         return model
 
+    def finished(self, model: ModelData, observer: Observer) -> ModelData:
+        return self._task.finished(model, self._examples.corpus, observer)
+
     @functools.cached_property
     def _candidates(self) -> Candidates:
         if self.model.settings.label_doc and self._task.basedoc is None:
@@ -104,9 +109,16 @@ class Bench(contextlib.AbstractContextManager):
 
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         """In a graph, no true answer competes with another."""
-        held, seed = self._held_out, model.settings.seed
+        seed, as_read = (
+            model.settings.seed,
+            functools.partial(renumbered, old=self.model.dictionary, new=model.dictionary),
+        )
+        held = as_read(self._held_out)
         scored = only_lines(held, _some_lines(np.arange(held.lines), _MOST_SCORED, seed))
-        known = [*self._known, *((held, self._examples.corpus) if kind is Kind.GRAPH else ())]
+        if isinstance(metric, FastTextMetric):
+            return metric.of(model, [scored])
+        known = list(map(as_read, [*self._known, *((self._held_out, self._examples.corpus) * (kind is Kind.GRAPH))]))
+        candidates = Candidates.labels(model) if model.dictionary.pruning else self._candidates
         request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k > 0)
         parts = Holdout.drawn(scored, _HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
-        return metric.of(evaluation.evaluate(model.for_testing(), parts, self._candidates, request))
+        return metric.of(evaluation.evaluate(model.for_testing(), parts, candidates, request))

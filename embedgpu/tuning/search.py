@@ -16,11 +16,13 @@ from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
 from embedgpu.inference.evaluation import require_testable
+from embedgpu.system import atomic
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
+from embedgpu.tuning.metric import metric_named
 from embedgpu.tuning.pace import Clock, Governor, TooSlow
 from embedgpu.tuning.starts import Keywords, kind_of, knobs_of, starts_for, turned
-from embedgpu.tuning.task import Metric, Task
+from embedgpu.tuning.task import Task
 
 try:
     import optuna
@@ -66,14 +68,19 @@ class Search:
     def __init__(
         self, task: Task, metric: str | None, seconds: float | None, trials: int | None, shows_bar: bool
     ) -> None:
-        self._task, self._asked_metric = task, None if metric is None else Metric.named(metric)
+        self._task, self._asked_metric = task, None if metric is None else metric_named(metric)
         with _quietly():
             self.run = task.run({}, Observer())  # It checks and saves.
         self.run.check(task.paths)
+        if task.model_size is not None:
+            self.run.targets = task.targets
+            for path in task.targets(""):
+                atomic.check_output(path, task.paths)
         self._clock = Clock(seconds or (math.inf if trials else SECONDS), trials or MOST_TRIALS, shows_bar)
         self._benches: dict[tuple[Any, ...], Bench] = {}
         self._trials: list[Trial] = []
         self._best: _Best | None = None
+        self._failure: BaseException | None = None  # The first.
 
     def find(self) -> None:
         with contextlib.ExitStack() as self._cleanup:
@@ -98,9 +105,12 @@ class Search:
         settings = bench.model.settings
         require_testable(settings, bool(self._task.known))
         self._kind = kind_of(settings, bench.corpus)
-        self._metric = self._asked_metric or Metric.named(self._kind.value)
+        self._metric = self._asked_metric or metric_named(self._kind.value)
         on_gpu = Backends(settings).run(None, math.inf, lambda backend: backend.device != "cpu")
-        starts = [self._allowed(start) for start in starts_for(self._kind, bench.model, bench.corpus, on_gpu)]
+        starts = [
+            self._allowed(start)
+            for start in starts_for(self._kind, bench.model, bench.corpus, on_gpu, self._task.model_size)
+        ]
         return [start for place, start in enumerate(starts) if start not in starts[:place]]
 
     def _allowed(self, start: Keywords) -> Keywords:
@@ -133,7 +143,7 @@ class Search:
                 with contextlib.suppress(TooSlow):
                     self._try(start)
         if not self._best:
-            raise DivergenceError("Every trial diverged or ran out of memory. Fix fewer settings, or other ones.")
+            raise self._failure or SettingsError("No trial could finish in this time. Allow more seconds.")
         self._refine(self._best)
         return self._best.chosen
 
@@ -188,7 +198,9 @@ class Search:
                     raise
                 chosen, started = chosen | {"epoch": min(fewer, epochs)}, working_time()
                 model = bench.trained(changes | {"epoch": chosen["epoch"]}, Governor(self._clock))
-        except (DivergenceError, ResourceError):
+            model = bench.finished(model, Governor(self._clock))
+        except (DivergenceError, ResourceError) as failure:
+            self._failure = self._failure or failure.with_traceback(None)
             self._note(Trial(chosen | self._task.fixed, None, working_time() - started))
             return None
         refit_seconds = _SPARE * (bench.reading_seconds + (working_time() - started) / bench.training_share)
@@ -219,7 +231,7 @@ class Search:
             return self._best.model
         with self._task.run(chosen, Governor(self._clock)) as run:
             run.train()
-        return run.model
+            return self._task.finished(run.model, run.examples.corpus, Governor(self._clock))
 
     def _conclude(self, chosen: Keywords, model: ModelData) -> None:
         specs, fixed = self._task.specs, self._task.fixed
@@ -228,4 +240,6 @@ class Search:
         keywords |= {name: specs[name].check(value) for name, value in fixed.items() if value is not None}
         score = self._best.trial.score if self._best else None
         self.model = model
-        self.tuning = Tuning(self._metric.name, score, keywords, self._task.command(keywords), tuple(self._trials))
+        self.tuning = Tuning(
+            self._metric.name, score, keywords, self._task.command(keywords, model), tuple(self._trials)
+        )

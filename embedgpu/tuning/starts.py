@@ -81,9 +81,11 @@ def _for_texts(data: _Data) -> list[Keywords]:
     return [first | features, second | features, first | {"dropout_lhs": 0.3}]
 
 
-def _for_fasttext(data: _Data, kind: Kind) -> list[Keywords]:
+def _for_fasttext(data: _Data, kind: Kind, model_size: int | None) -> list[Keywords]:
+    """In a quantised model, each dimension costs a kilobyte of centroids. Most of the room should go to rows."""
+    dim = int(np.clip(2 ** int(math.log2(1 + model_size / 8000)), 2, data.dim)) if model_size else max(data.dim, 64)
     loss = "ns" if not data.has_few_labels else "ova" if data.is_multilabel else "softmax"
-    plain = {"loss": loss, "neg": 100, "dim": max(data.dim, 64), "lr": 0.5, "epoch": 25}
+    plain = {"loss": loss, "neg": 100, "dim": dim, "lr": 0.5, "epoch": 25}
     if kind is Kind.GRAPH:
         return [plain | {"lr": 0.2}]
     words = {name: value for name, value in data.spelling.items() if name not in ("minn", "maxn")}
@@ -115,12 +117,12 @@ def _for_documents(data: _Data) -> list[Keywords]:
     ]
 
 
-def starts_for(kind: Kind, model: ModelData, corpus: Corpus, on_gpu: bool) -> list[Keywords]:
+def starts_for(kind: Kind, model: ModelData, corpus: Corpus, on_gpu: bool, model_size: int | None) -> list[Keywords]:
     """The likeliest comes first."""
     dictionary = model.dictionary
     data = _Data(model, corpus, dictionary.label_count <= (_MOST_LABELS_ON_GPU if on_gpu else _MOST_LABELS_ON_CPU))
     if model.settings.traits.is_classifier:
-        return _for_fasttext(data, kind)
+        return _for_fasttext(data, kind, model_size)
     if kind is Kind.HISTORIES:
         start = settings_for_histories(dictionary.counts[dictionary.word_count :]) | {"margin": 0.4}
         return [start | {"popularity": model.settings.answers_are_labels}]

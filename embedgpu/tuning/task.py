@@ -1,49 +1,51 @@
-"""What a user asks `tune` for: the data, the keywords that are fixed, and the metric."""
+"""What a user asks `tune` for: the data, the keywords that are fixed, and the model's size."""
 
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from embedgpu.config.fasttext import SupervisedOptions
+from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, SupervisedOptions
 from embedgpu.config.settings import SPECS
 from embedgpu.config.specs import Spec, show, specs_of
+from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.quantized import CODES
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
-from embedgpu.inference.metrics import Metrics
+from embedgpu.formats import files
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
+from embedgpu.training.quantizing import cutoff_within, quantized
 from embedgpu.training.run import Given, Run
 
 # They steer one run's course, or keep its stages.
 _REFUSED = ["checkpoint", "checkpoint_interval", "resume", "distributed", "save_every_epoch", "save_temp_model"]
 _REFUSED += ["keep_best", "validation_patience", "max_train_time"]
-_AT_K = {"precision": "precision_at_k", "recall": "mean_recall_at_k", "ndcg": "ndcg_at_k"}
+_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
 
-class Metric(NamedTuple):
-    name: str
-    field: str  # Of `Metrics`.
-    k: int = 0  # The candidates that must be listed for it.
-
-    @classmethod
-    def named(cls, name: str) -> "Metric":
-        kind, _, k = str(name).lower().partition("@")
-        if (kind, k) == ("mrr", "") or (kind == "hit" and k in ("1", "10", "20", "50")):
-            return cls(name, f"hit_at_{k}" if k else "mrr")
-        if kind in _AT_K and re.fullmatch(r"[1-9][0-9]{0,5}", k):
-            return cls(name, _AT_K[kind], int(k))
+def _in_bytes(size: Any) -> int:
+    if not (parts := re.fullmatch(r"([0-9]{1,18})([kmg]?)", str(size).lower())):
         raise SettingsError(
-            f"The metric must be mrr, hit@1, hit@10, hit@20, hit@50, precision@K, recall@K or ndcg@K, not {name!r}."
+            f"The model's size must be a whole number, with k, M or G after it or not, and not {size!r}."
         )
+    return int(parts[1]) * _SIZE_UNITS[parts[2]]
 
-    def of(self, metrics: Metrics) -> float:
-        if (value := getattr(metrics, self.field)) is None:
-            raise SettingsError(f"{self.name} needs the held-out answers to be among the candidates. Use mrr.")
-        return value
+
+def _as_flags(keywords: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[str]:
+    words = []
+    for key, value in keywords.items():
+        flag, text = specs[key].flag, repr(value) if isinstance(value, float) else show(value)
+        words += [f"-{flag}"] * value if flag in SWITCHES else [f"-{flag}", text]
+    return words
+
+
+def _call(function: str, arguments: list[str], keywords: Mapping[str, Any]) -> str:
+    return f"embedgpu.{function}({', '.join(arguments + [f'{key}={value!r}' for key, value in keywords.items()])})"
 
 
 def _is_path(data: Any) -> bool:
@@ -60,13 +62,20 @@ def rereadable(data: Any) -> Any:
 class Task:
     def __init__(
         self, objective: str, data: Given, validation: Given | None, fixed: Mapping[str, Any], filter_by: Any = (),
-        basedoc: Any = None, start: ModelData | None = None,
+        basedoc: Any = None, start: ModelData | None = None, model_size: int | str | None = None,
     ) -> None:  # fmt: skip
         """`start` is a model in memory to continue."""
         self.objective, self.fixed, self._start, self._named_data = objective, dict(fixed), start, data
         for name in _REFUSED:
             if self.fixed.pop(name, SPECS[name].default) != SPECS[name].default:
                 raise SettingsError(f"tune does not take -{SPECS[name].flag}. Add it to the command that tune prints.")
+        self.model_size = None if model_size is None else _in_bytes(model_size)
+        self._coding = QuantizeOptions(qnorm=True, retrain=True, dsub=self.fixed.pop("dsub", QuantizeOptions.dsub))
+        if self.model_size is not None and (objective, self.fixed.setdefault("tokenizer", "space")) != (
+            "supervised",
+            "space",
+        ):
+            raise SettingsError("A size can be set only for `supervised`, without a tokenizer.")
         if path := self.fixed.pop("validation_file", None):
             if validation:
                 raise SettingsError("Give validation_file or validation_data, not both.")
@@ -98,19 +107,47 @@ class Task:
         basedoc = self.basedoc if keywords.get("idf") else None
         return Run(self.data, keywords, observer, start=self._start, basedoc=basedoc)
 
-    def command(self, keywords: Mapping[str, Any]) -> str:
-        """For data in memory, it is a call in Python."""
+    def targets(self, suffix: str) -> files.Targets:
+        """Those of a model with a size."""
+        return files.with_vec(self.fixed.get("output"), self.fixed.get("save_output", False), suffix, "ftz")
+
+    def _quantizing(self, model: ModelData) -> QuantizeOptions:
+        same = {
+            name: getattr(model.settings, name) for name in ("epoch", "lr", "thread", "seed", "device", "deterministic")
+        }
+        return replace(self._coding, qout=model.dictionary.label_count >= CODES, **same)
+
+    def finished(self, model: ModelData, corpus: Corpus, observer: Observer) -> ModelData:
+        """Quantised, if a size is asked for."""
+        if self.model_size is None:
+            return model
+        options = self._quantizing(model)
+        return quantized(
+            model, replace(options, cutoff=cutoff_within(self.model_size, model, options)), corpus, observer
+        )
+
+    def command(self, keywords: Mapping[str, Any], model: ModelData) -> str:
+        """For data in memory, it is a call in Python. So it is for a quantised model that has no file."""
         (data, labels, weights), is_train = self._named_data, self.objective == "starspace"
         name = "train" if is_train else self.objective
         inputs = {"labels": labels, "sample_weight": weights, "init_model": self._start}
         inputs["basedoc"] = self.basedoc if keywords.get("idf") else None
         inputs = {key: value for key, value in inputs.items() if value is not None}
-        if not all(map(_is_path, [data, *inputs.values()])):
-            shown = {key: repr(os.fspath(value)) if _is_path(value) else key for key, value in inputs.items()}
-            arguments = [f"{key}={text}" for key, text in (shown | {k: repr(v) for k, v in keywords.items()}).items()]
-            return f"embedgpu.{name}({', '.join(['data'] * (data is not None) + arguments)})"
-        words = ["embedgpu", name, "-trainFile" if is_train else "-input", os.fspath(data)]
-        for key, value in (inputs | dict(keywords)).items():
-            flag, text = f"-{self.specs[key].flag}", repr(value) if isinstance(value, float) else show(value)
-            words += [flag] * value if key == "save_output" else [flag, text]
-        return shlex.join(words)
+        regions, specs = model.tables.regions, specs_of(QuantizeOptions)
+        options = (
+            vars(replace(self._quantizing(model), cutoff=regions.words + regions.buckets)) if self.model_size else {}
+        )
+        options = {key: value for key, value in options.items() if value != specs[key].default}
+        if not all(map(_is_path, [data, *inputs.values()])) or (options and not keywords.get("output")):
+            texts = [repr(os.fspath(data)) if _is_path(data) else "data"] * (data is not None)
+            named = [f"{key}={repr(os.fspath(value)) if _is_path(value) else key}" for key, value in inputs.items()]
+            call = _call(name, [*texts, *named], keywords)
+            own = [each for each in named if not each.startswith("init_model")]
+            return _call("quantize", [call, *texts, *own], options) if options else call
+        source = ["-trainFile" if is_train else "-input", os.fspath(data)]
+        commands = [["embedgpu", name, *source, *_as_flags(inputs | dict(keywords), self.specs)]]
+        if options:
+            commands.append(
+                ["embedgpu", "quantize", *source, "-output", keywords["output"], *_as_flags(options, specs)]
+            )
+        return " && ".join(map(shlex.join, commands))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embedgpu.backends.base import DeviceTable, Engine, Tree, Vectors
+from embedgpu.backends.base import DeviceTable, Engine, Vectors
 from embedgpu.backends.cpu import head_start
+from embedgpu.backends.cpu.centroids import nearest_codes
 from embedgpu.backends.cpu.engine import engine_for
 from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
@@ -18,6 +19,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.pooling import pool
 from embedgpu.core.tables import Rows, Tables
 from embedgpu.core.texts import Reading
+from embedgpu.core.tree import Tree
 from embedgpu.planning.job import Job
 from embedgpu.system.buffers import Buffers
 from embedgpu.system.threads import usable_threads
@@ -61,6 +63,9 @@ class CpuBackend:
 
     def to_host(self, vectors: Vectors) -> np.ndarray:
         return vectors.array
+
+    def nearest_codes(self, vectors: Vectors, centroids: np.ndarray, run: int) -> np.ndarray:
+        return nearest_codes(vectors.array, centroids, run, self._threads())
 
     def scorer(self, candidates: Vectors) -> CpuScorer:
         return CpuScorer(candidates.array, self._threads)

@@ -53,6 +53,23 @@ def _list_words(
     return count
 
 
+@inlined
+def _list_paths(sampler: Sampler, start: int, stop: int, key: np.uint32, out: Update, count: np.uint64) -> np.uint64:
+    """Like `_list_words`, for answers that stand for nodes of a tree. A turn to the left has the weight -1."""
+    lexicon, last = sampler.lexicon, np.uint64(len(out.rows) - 1)
+    for position in range(start, stop):
+        word = int(np.int64(sampler.corpus.tokens[position]))
+        if len(lexicon.discards) and not is_sampled(lexicon, word, key, position):
+            continue
+        output = word - lexicon.first_output
+        for place in range(lexicon.path_starts[output], lexicon.path_starts[output + 1]):
+            node = lexicon.paths[place]
+            out.rows[min(count, last)] = max(node, -1 - node)
+            out.feature_weights[min(count, last)] = np.float32(1 if node >= 0 else -1)
+            count += _ONE
+    return count
+
+
 @helper
 def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, out: Update) -> int:
     """Returns 0, or if the features do not fit in `out`, how many there may be."""
@@ -69,7 +86,9 @@ def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspac
         expanded = lexicon.expanded if bag < size or rule.objective == STARSPACE else 0
         for span in (0, 2):
             start, stop = spans[bag, span], spans[bag, span + 1]
-            if lexicon.expanded or len(lexicon.discards) or start < 0:
+            if len(lexicon.path_starts) and bag >= size:
+                count = _list_paths(sampler, start, stop, key, out, count)
+            elif lexicon.expanded or len(lexicon.discards) or start < 0:
                 count = _list_words(sampler, start, stop, key, place, drop_below, expanded, out, count)
             else:
                 count = _list_span(sampler.corpus, start, stop, key, place, drop_below, out, count)
@@ -84,7 +103,7 @@ def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspac
             slot = weights.slots[np.uint64(row)] if len(weights.copied_rows) else -1
             is_copied = 0 <= slot < len(weights.copied_rows)
             out.offsets[feature] = work.copies.offset + slot * weights.width if is_copied else row * weights.width
-            if bag >= size:
+            if bag >= size and sampler.negatives:
                 place = np.int64(feature) - first
                 mixed = (row + 0x9E3779B9 * (float_bits(out.feature_weights[feature]) + place)) * 0x2C1B3C6D
                 fingerprint = np.uint32(fingerprint + (mixed ^ mixed >> 29))

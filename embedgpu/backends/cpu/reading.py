@@ -15,7 +15,7 @@ from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.simd import LANES, load, load_some, splat, store, total
 from embedgpu.config.settings import Settings
 from embedgpu.core.pooling import normalize
-from embedgpu.core.subwords import list_ngrams
+from embedgpu.core.subwords import list_ngrams, place_of
 from embedgpu.core.symbols import END_TOKEN_SIZE, find_symbol, is_end_token, key_of, prefetch_symbol, token_hash
 from embedgpu.core.tables import Rows, aligned_zeros, row_stride
 from embedgpu.core.texts import DAMAGED, EMPTY, KNOWN, LONGEST_NGRAM, NGRAM_MULTIPLIER, UNKNOWN, Reading, Texts, trimmed
@@ -134,7 +134,9 @@ def _remember(
     flags, features, count = _flags(reading, row, is_word), 0, _list_row(table, dim, rows, 0, row) if row >= 0 else 0
     has_subwords = not is_end_token(data, start, stop) if reading.fasttext else row < reading.word_count
     for first in range(stop - start + 2 if reading.maxn and is_word and has_subwords else 0):
-        listed = list_ngrams(data, start, stop, first, reading.minn, reading.maxn, reading.bucket, rows, count)
+        listed = list_ngrams(
+            data, start, stop, first, reading.minn, reading.maxn, reading.bucket, reading.bucket_places, rows, count
+        )
         while count < listed:
             count, flags = _list_row(table, dim, rows, count, reading.first_bucket + rows[count]), flags | _IS_KNOWN
         if count >= _ROWS_PER_LIST:
@@ -208,15 +210,16 @@ def _sum_text(
                 for back in range(1, min(reading.ngrams, hashed + 1)):  # The n-grams that end here.
                     power *= np.uint64(NGRAM_MULTIPLIER)
                     state += power * hashes[(hashed - back) % LONGEST_NGRAM]
-                    bucket = int(np.int64(state % np.uint64(reading.bucket)))
-                    count = _list_row(table, dim, rows, count, reading.first_bucket + bucket)
+                    bucket = place_of(int(np.int64(state % np.uint64(reading.bucket))), reading.bucket_places)
+                    if bucket >= 0:
+                        count = _list_row(table, dim, rows, count, reading.first_bucket + bucket)
+                        all_flags |= _IS_KNOWN * int(reading.maxn > 0)  # With subwords, it may be a word's own.
                 hashed += 1
             if count >= _ROWS_PER_LIST:
                 _add_rows(table, dim, rows, count, sums, target)
                 features, count = features + count, 0
     _add_rows(table, dim, rows, count, sums, target)
-    # With subwords, a bucket may be a word's own, so any bucket counts as known.
-    return features + count, all_flags & _IS_KNOWN != 0 or (reading.maxn > 0 and hashed > 1)
+    return features + count, all_flags & _IS_KNOWN != 0
 
 
 @compiled

@@ -17,6 +17,7 @@ from embedgpu.backends.cpu.workspace import LHS, RHS, ROWS_AHEAD, Update, Weight
 from embedgpu.compiled.jit import helper, inlined
 from embedgpu.config.objectives import (
     FULL_SOFTMAX,
+    HIERARCHICAL_SOFTMAX,
     HINGE,
     NEGATIVE_SAMPLING,
     ONE_VS_ALL,
@@ -101,10 +102,11 @@ def _fasttext_loss(
         work.bag_starts[bag + 1],
         weights.rhs_offset + sampler.lexicon.first_output,
     )
-    if rule.loss == NEGATIVE_SAMPLING:
+    if rule.loss in (NEGATIVE_SAMPLING, HIERARCHICAL_SOFTMAX):
         for answer in range(first, stop):
             score = dot_across(weights.table, out.offsets[answer], out.vectors, example * width, width)
-            out.feature_weights[answer] = -losses.sigmoid(-score)
+            turn = out.feature_weights[answer]
+            out.feature_weights[answer] = -turn * losses.sigmoid(-turn * score)
         weighted_sum(weights.table, out.offsets, out.feature_weights, first, stop, width, out.vectors, bag * width)
         loss = losses.logistic_loss(out.feature_weights, first, stop)
         relief = rule.repeats * rate * work.energies[example] * np.float32(rule.dim / 2)
@@ -161,7 +163,7 @@ def differentiate(
         _score(sampler, width, example, any_empty, work, out)
         if rule.objective != STARSPACE:
             (loss, count), answer_pull = _fasttext_loss(sampler, weights, rule, rate, example, work, out), _ONE
-            answer = work.energies[example] + work.scores[0]
+            answer = work.energies[example] + (work.scores[0] if negatives else np.float32(0))
         else:
             answer = dot(out.vectors, left, right, width)
             if rule.loss == HINGE:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.backends.base import CHANCE_OFFSET, PRUNING_MARGIN, Listing, Ranking, Tree, Vectors
+from embedgpu.backends.base import CHANCE_OFFSET, PRUNING_MARGIN, Listing, Ranking, Vectors
 from embedgpu.backends.cpu import heaps
 from embedgpu.compiled.jit import compiled
 from embedgpu.compiled.simd import LANES, load_some, splat, total
 from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.tree import Tree
 
 
 @compiled

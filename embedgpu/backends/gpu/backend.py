@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embedgpu.backends.base import DeviceTable, Engine, Tree, Vectors
-from embedgpu.backends.gpu.device import open_gpu
+from embedgpu.backends.base import DeviceTable, Engine, Vectors
+from embedgpu.backends.gpu.device import THREADS, WARP, blocks_for, open_gpu
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
@@ -16,6 +16,7 @@ from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Rows, Tables, row_stride
 from embedgpu.core.texts import Reading
+from embedgpu.core.tree import Tree
 from embedgpu.planning.job import Job
 from embedgpu.system.memory import require_memory
 
@@ -77,6 +78,16 @@ class GpuBackend:
     def to_host(self, vectors: Vectors) -> np.ndarray:
         with self.gpu.active():
             return np.ascontiguousarray(vectors.array.get()[:, : vectors.dim])
+
+    def nearest_codes(self, vectors: Vectors, centroids: np.ndarray, run: int) -> np.ndarray:
+        gpu, rows, runs = self.gpu, len(vectors.array), blocks_for(vectors.dim, run)
+        with gpu.active():
+            codes = gpu.empty((rows, runs), np.uint8)
+            gpu.kernel("centroids.cu", "nearest_codes", {"dim": vectors.dim, "run": run}).launch(
+                blocks_for(blocks_for(rows, WARP) * runs * WARP), THREADS, vectors.array, *vectors.array.shape,
+                gpu.upload(centroids), codes,
+            )  # fmt: skip
+            return codes.get()
 
     def scorer(self, candidates: Vectors) -> GpuScorer:
         with self._for_every_lane():

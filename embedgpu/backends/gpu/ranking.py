@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import BY_SOFTMAX, Listing, Ranking, Tree, Vectors
+from embedgpu.backends.base import BY_SOFTMAX, Listing, Ranking, Vectors
 from embedgpu.backends.gpu.device import THREADS, WARP, Gpu, blocks_for
 from embedgpu.core.exclusions import Exclusions
+from embedgpu.core.tree import Tree
 from embedgpu.system.threads import chunks
 
 _SIDE = 128  # Of the square of scores that a block computes.

@@ -12,7 +12,8 @@ from embedgpu.core.tables import row_stride
 from embedgpu.core.texts import Reading, Texts, trimmed
 
 SEGMENT_BYTES = 2048
-_FIXED_AT_COMPILING = "separators ngrams minn maxn bucket fasttext ends_lines unit_words literal empty_tokens".split()  # noqa: SIM905
+_FIXED_AT_COMPILING = ["separators", "ngrams", "minn", "maxn", "bucket", "pruned", "fasttext", "ends_lines"]
+_FIXED_AT_COMPILING += ["unit_words", "literal", "empty_tokens"]
 
 
 # These three are the structs of `text.cu`.

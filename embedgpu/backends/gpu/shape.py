@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from embedgpu.config.objectives import NEGATIVE_SAMPLING, SKIPGRAM
+from embedgpu.config.objectives import SKIPGRAM
 from embedgpu.config.settings import Settings
 from embedgpu.core.tables import row_stride
 from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job
@@ -47,7 +47,7 @@ class Shape(NamedTuple):
     cosine: bool
     objective: int
     loss: int
-    answers: int  # The most that an example has, in negative sampling.
+    answers: int  # The most rows that an example scores on its own.
     corrected: bool  # For -popularity.
     subwords: bool
     adagrad: bool
@@ -72,21 +72,21 @@ def _power_of_two_from(value: float) -> int:
     return 1 << max(0, math.ceil(value) - 1).bit_length()
 
 
-def _most_answers(settings: Settings) -> int:
-    return (
-        2 * settings.ws if settings.traits.code == SKIPGRAM and settings.training_loss.code == NEGATIVE_SAMPLING else 1
-    )
+def _most_answers(job: Job) -> int:
+    settings = job.settings
+    has_several = settings.traits.code == SKIPGRAM and not settings.training_loss.scores_every_output
+    return (2 * settings.ws if has_several else 1) * job.lexicon.longest_path
 
 
 def _chunks(settings: Settings) -> int:
     return -(-settings.dim // 4)
 
 
-def tile_bytes(settings: Settings, tile: int, negatives: int, brief: bool = False, portions: int = 1) -> int:
+def tile_bytes(job: Job, tile: int, negatives: int, brief: bool = False, portions: int = 1) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
-    pitch = _chunks(settings) | 1
+    pitch = _chunks(job.settings) | 1
     per_bag = (8 if brief else 16) * pitch + _BAG_BYTES + 8
-    per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(settings)) * bool(settings.traits.outputs))
+    per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(job)) * bool(job.settings.traits.outputs))
     of_portions = tile * portions * (16 * pitch + 4) + 32 if portions > 1 else 0
     return -(-((2 * tile + negatives) * per_bag + tile * per_example + of_portions) // 16) * 16
 
@@ -122,7 +122,7 @@ def _fitted(job: Job, preferred: int, room: int) -> tuple[int, bool]:
     """The largest tile that fits in shared memory, and whether its vectors must be brief for that."""
     sizes = [min(preferred, job.tile_size(size)) for size in (LARGEST_TILE, _SMALL_TILE, SMALLEST_TILE)]
     for tile, brief in [(preferred, False), *((size, True) for size in sizes if not job.serial)]:
-        if tile_bytes(job.settings, tile, job.negatives, brief) <= room:
+        if tile_bytes(job, tile, job.negatives, brief) <= room:
             return tile, brief
     return sizes[1], False
 
@@ -133,7 +133,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
     tile, brief = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
     tile, brief = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("brief", brief)
-    size = tile_bytes(settings, tile, negatives, brief)
+    size = tile_bytes(job, tile, negatives, brief)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(
@@ -141,7 +141,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     )
     # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
     portions = _portions(job, threads // min(32, _power_of_two_from(chunks)), tile)
-    is_cut = settings.traits.is_classifier and tile_bytes(settings, tile, negatives, brief, portions) <= room
+    is_cut = settings.traits.is_classifier and tile_bytes(job, tile, negatives, brief, portions) <= room
     portions = tuning.get("portions", portions if is_cut else 1)
     spare = _power_of_two_from(threads / (2 * tile + negatives)) if portions == 1 else 1
     for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
@@ -151,7 +151,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "portions": portions,
         "brief": brief,
         "spill": size > room,
-        "tile_bytes": tile_bytes(settings, tile, negatives, brief, portions),
+        "tile_bytes": tile_bytes(job, tile, negatives, brief, portions),
         "threads": threads,
         "lanes": min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare)),
         "blocks_per_multiprocessor": max(1, resident_threads // threads),
@@ -160,13 +160,13 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
 
 def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
     """One block for each multiprocessor."""
-    settings, chunks, columns = job.settings, _chunks(job.settings), packed_columns(job.settings)
+    chunks, columns = _chunks(job.settings), packed_columns(job.settings)
     tile = tuning.get("tile") or min(LARGEST_TILE, -(-job.safe_width // card.multiprocessors))
     threads = tuning.get("threads") or _DENSE_THREADS
     spare = min(_power_of_two_from(chunks), _power_of_two_from(threads / tile / 2))
     lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4), spare))
     portions = tuning.get("portions") or _portions(job, threads // lanes, tile)
-    size, pack_bytes = tile_bytes(settings, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
+    size, pack_bytes = tile_bytes(job, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
     # The products need shared memory more than the tile does.
     stages = min(2, room // pack_bytes)
     spill = size + stages * pack_bytes > room
@@ -200,7 +200,7 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
         cosine=settings.cosine,
         objective=settings.traits.code,
         loss=settings.training_loss.code,
-        answers=_most_answers(settings),
+        answers=_most_answers(job),
         corrected=settings.corrects_for_draws,
         subwords=job.lexicon.expanded > 0,
         adagrad=settings.adagrad,

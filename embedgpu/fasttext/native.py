@@ -1,0 +1,116 @@
+"""What stands for fastText's C++ object, which programs reach as `model.f`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from embedgpu.fasttext.arguments import as_arguments
+from embedgpu.inference.shortcut import LONGEST_TEXT, RankingShortcut, Shortcut
+from embedgpu.model import Model
+from embedgpu.text.cells import encoded
+
+_MOST_ONE_BY_ONE = 32  # So many texts take the short way in less time than a batch needs to start.
+_WHOLE_WORD = {"separators": 0, "ends_lines": False, "unit_words": False, "ngrams": 1}
+Listed = tuple[list[str], list[float]]
+
+
+class Native:
+    def __init__(self, model: Model) -> None:
+        self.model, self._data, self._reads_bytes = model, model._data, model._embedders.reading is not None
+        self._idle: tuple[list[RankingShortcut], ...] = [], []  # For texts without the end of a line, and with it.
+        self._idle_for_words: list[Shortcut] = []
+        self._label_names: dict[str, list[str]] = {}
+
+    def names(self, rows: np.ndarray, errors: str) -> list[str]:
+        return [name.decode(errors=errors) for name in self._data.dictionary.symbols.take(rows).as_list()]
+
+    def require_listing(self, k: int = 1) -> None:
+        if not self._data.settings.traits.is_classifier:
+            raise ValueError("Model needs to be supervised for prediction!")
+        if k <= 0 and k != -1:
+            raise ValueError("k needs to be 1 or higher!")
+
+    def label_names(self, errors: str) -> list[str]:
+        self.require_listing()
+        if errors not in self._label_names:
+            self._label_names[errors] = self.names(self._data.tables.regions.ids("labels"), errors)
+        return self._label_names[errors]
+
+    def _on_cpu(self, make: Callable[[Any], Any]) -> Any:
+        return self.model._embedders.run("cpu", 0, make)
+
+    def best(self, text: bytes, k: int, threshold: float, errors: str, has_end: bool = True) -> Listed:
+        """One line's labels and probabilities. The word for the end of a line is added only if it `has_end`."""
+        names, idle = self._label_names.get(errors) or self.label_names(errors), self._idle[has_end]
+        if k < -1 or not k:
+            self.require_listing(k)
+        if not self._reads_bytes:
+            (labels,), (scores,) = self._best_of_many([text], k, threshold, errors)
+            return labels, scores.tolist()
+        try:
+            shortcut = (idle if len(text) <= LONGEST_TEXT else []).pop()
+        except IndexError:
+            ranker, longest = self._on_cpu(self.model._label_index._ranker), max(LONGEST_TEXT, len(text))
+            shortcut = RankingShortcut(ranker, longest, ends_lines=has_end)
+        ranking = shortcut.rank(text, k, threshold)[0]
+        (ids,), (scores,) = ranking.top_ids.tolist(), ranking.top_scores.tolist()
+        if len(text) <= LONGEST_TEXT:
+            idle.append(shortcut)
+        if ids and ids[-1] < 0:
+            del scores[ids.index(-1) :], ids[ids.index(-1) :]
+        return [names[each] for each in ids], scores
+
+    def _best_of_many(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
+        names, found = self.label_names(errors), self.model.predict(texts, k, threshold=threshold)
+        labels = [[names[each] for each in ids if each >= 0] for ids in found.indices.tolist()]
+        return labels, [scores[: len(listed)] for scores, listed in zip(found.scores, labels, strict=True)]
+
+    def best_of_each(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
+        self.require_listing(k)
+        if len(texts) > _MOST_ONE_BY_ONE:
+            return self._best_of_many(texts, k, threshold, errors)
+        found = [self.best(encoded(text), k, threshold, errors) for text in texts]
+        return [labels for labels, _ in found], [np.array(scores, np.float32) for _, scores in found]
+
+    @functools.cached_property
+    def _marked(self) -> tuple[bytes, frozenset[bytes]]:
+        """What a classifier's reader would take for a label."""
+        labels = self._data.dictionary.symbols.take(self._data.tables.regions.ids("labels")).as_list()
+        return encoded(self._data.settings.label), frozenset(labels)
+
+    def word_vector(self, word: Any) -> np.ndarray:
+        text, (prefix, labels) = encoded(word), self._marked
+        is_plain = 0 < len(text) <= LONGEST_TEXT and text[-1] not in b"\r\n"
+        if not (is_plain and self._reads_bytes) or text.startswith(prefix) or text in labels:
+            return self.model.word_vectors([text])[0]
+        try:
+            shortcut = self._idle_for_words.pop()
+        except IndexError:
+            shortcut = self._on_cpu(lambda embedder: Shortcut(embedder, **_WHOLE_WORD))
+        vector = shortcut.embed(text)[0].copy()
+        self._idle_for_words.append(shortcut)
+        return vector
+
+    # The rest have fastText's names.
+
+    def predict(self, text: Any, k: int, threshold: float, errors: str) -> list[tuple[float, str]]:
+        """It reads the first line."""
+        line, end, _ = encoded(text).partition(b"\n")
+        labels, scores = self.best(line, k, threshold, errors, has_end=bool(end))
+        return list(zip(scores, labels, strict=True))
+
+    def multilinePredict(self, lines: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
+        texts = [encoded(line).partition(b"\n") for line in lines]
+        if all(end for _, end, _ in texts):
+            return self.best_of_each([line for line, _, _ in texts], k, threshold, errors)
+        found = [self.best(line, k, threshold, errors, has_end=bool(end)) for line, end, _ in texts]
+        return [labels for labels, _ in found], [np.array(scores, np.float32) for _, scores in found]
+
+    def getArgs(self) -> types.SimpleNamespace:
+        return types.SimpleNamespace(**as_arguments(self.model))
+
+    def isQuant(self) -> bool:
+        return self.model.is_quantized
