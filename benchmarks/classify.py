@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import embedgpu
+import embedgpu.fasttext
 from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_of, timed
 from embedgpu.records.base import Fields
 from embedgpu.records.classifier import Classifier
@@ -51,7 +52,7 @@ def _written(path: Path, content: bytes, repeats: int = 1) -> Path:
     return path
 
 
-def _model_file(bench: Bench, work: Work) -> Path:
+def model_file(bench: Bench, work: Work) -> Path:
     """It is kept in the data folder. An article's number gives its label. A tree takes a softmax's rows."""
     if not (path := bench.data / f"classify_{work.name}.bin").exists():
         articles = (bench.data / "wiki_docs" / "train.txt").read_bytes().splitlines()
@@ -63,7 +64,7 @@ def _model_file(bench: Bench, work: Work) -> Path:
 
 def _ours(bench: Bench, work: Work, path: Path, device: str, threads: int) -> Row:
     """From the file to the written results, once the model is on the device. The median of three."""
-    model = embedgpu.load(_model_file(bench, work), mmap=True, device=device, thread=threads)
+    model = embedgpu.load(model_file(bench, work), mmap=True, device=device, thread=threads)
     classifier = Classifier(model._embedders, model._label_index, Fields("", "label", "score"))
 
     def classify() -> None:
@@ -89,7 +90,7 @@ def _row(work: Work, path: Path, runner: str, threads: int, seconds: float) -> R
 def _peer(bench: Bench, work: Work, path: Path, processes: int) -> Iterator[Row]:
     if _HAS_PEER:
         script = sys.executable, "-m", "benchmarks.fasttext_classify"
-        run = timed(*script, _model_file(bench, work), path, bench.scratch / "peer", processes)
+        run = timed(*script, model_file(bench, work), path, bench.scratch / "peer", processes)
         yield _row(work, path, "fasttext", processes, float(run.log.split()[-1])) | {"command_s": run.seconds}
 
 
@@ -136,7 +137,7 @@ def ten_gigabytes(bench: Bench) -> Iterator[Row]:
         command = (
             *EMBEDGPU,
             "classify",
-            _model_file(bench, FILTER),
+            model_file(bench, FILTER),
             path,
             "-output",
             bench.scratch / "out",
@@ -172,15 +173,16 @@ def calls(bench: Bench) -> Iterator[Row]:
     units = {"sentence": _text(bench, LANGUAGE).decode().splitlines()[-10 * _CALLS :]}
     units["document"] = _text(bench, FILTER).decode().splitlines()[:_CALLS]
     for work in (FILTER, LANGUAGE, TREE):
-        ours = functools.partial(embedgpu.load(path := _model_file(bench, work)).predict, k=1)
-        predictors = {"embedgpu_us": ours} | ({"fasttext_us": _their_predict(path)} if _HAS_PEER else {})
+        ours = functools.partial(embedgpu.load(path := model_file(bench, work)).predict, k=1)
+        predictors = {"embedgpu_us": ours, "module_us": embedgpu.fasttext.load_model(path).predict}
+        predictors |= {"fasttext_us": _their_predict(path)} if _HAS_PEER else {}
         for unit, texts in units.items():
             yield {"model": work.name, "text": unit} | _microseconds(predictors, texts)
 
 
 def loading(bench: Bench) -> Iterator[Row]:
     """The peak is that of the whole process. The time leaves out Python's start."""
-    path = _model_file(bench, LANGUAGE)
+    path = model_file(bench, LANGUAGE)
     for mmap in (False, True):
         script = f"import embedgpu; embedgpu.load({str(path)!r}, mmap={mmap})"
         peak = timed(*WITH_PEAK_MEMORY, sys.executable, "-c", script).peak_bytes / path.stat().st_size

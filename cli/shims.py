@@ -25,6 +25,9 @@ import embedgpu.fasttext.util
 for name in ("", ".FastText", ".util"):
     sys.modules[f"fasttext{{name}}"] = sys.modules[f"embedgpu.fasttext{{name}}"]
 '''
+# datatrove imports the module only if it finds a distribution of this name.
+_RECORD = "fasttext_numpy2_wheel-0.9.3.dist-info/METADATA"
+_RECORD_TEXT = f"Metadata-Version: 2.1\nSummary: {_MARK}\nName: fasttext-numpy2-wheel\nVersion: 0.9.3\n"
 
 
 def _script(name: str, command: str) -> tuple[str, str]:
@@ -41,9 +44,10 @@ def run_shims(arguments: Arguments[ShimsFlags]) -> None:
     else:
         scripts = dict([_script("starspace", ""), *(_script(tool, f"{tool} ") for tool in _TOOLS)])
         module, code = "starwrap", _STARWRAP
-    texts = scripts | {f"{module}.py": code}
+    texts = scripts | {f"{module}.py": code} | ({_RECORD: _RECORD_TEXT} if module == "fasttext" else {})
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        for name in texts:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OutputError(f"Cannot create the folder '{folder}': {error.strerror}.") from error
     for path in (folder / name for name in texts):

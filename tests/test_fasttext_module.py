@@ -2,6 +2,7 @@
 
 import gzip
 import http.server
+import importlib.metadata
 import os
 import pickle
 import subprocess
@@ -193,7 +194,8 @@ def test_published_vectors_are_fetched_once(monkeypatch):
 
 def test_the_shims_stand_in_for_the_program_and_the_module(cli):
     cli("shims bin -for fasttext")
-    assert sorted(path.name for path in Path("bin").iterdir()) == ["fasttext", "fasttext.py"]
+    assert [each.name for each in importlib.metadata.distributions(path=["bin"])] == ["fasttext-numpy2-wheel"]
+    assert not Path("bin/starspace").exists()
     model = embedgpu.supervised("train.txt", output="m", dim=8, lr=1)
     program = "import fasttext.util; from fasttext.FastText import _FastText; from fasttext import load_model\n"
     program += "assert type(load_model('m.bin')) is _FastText\nprint(*_FastText('m.bin').predict('w4_1')[0])"

@@ -39,6 +39,13 @@ _WINDOWS: Choices = {
     "t": (1e-5, 1e-4, 1e-3),
     "": ("-minn 0 -maxn 0", "-minn 0 -maxn 0", "-minn 4 -maxn 5 -bucket 200000"),
 }
+_TREE: Choices = {
+    "lr": (0.1, 0.5, 1.0),
+    "dim": (16, 50, 100),
+    "epoch": (5, 25),
+    "": ("-minCount 1", "-wordNgrams 2 -bucket 200000", "-minn 2 -maxn 4 -bucket 200000"),
+}
+_TREE_OF_WORDS: Choices = {flag: values for flag, values in _WINDOWS.items() if flag != "neg"}
 _SHORT: Choices = {**_STEP, "epoch": (5, 10, 20)}
 _LONG: Choices = {**_STEP, "epoch": (20, 50)}
 _DROPOUT: Choices = {**_SHORT, "dropoutLHS": (0, 0.2, 0.5), "dropoutRHS": (0.3, 0.8)}
@@ -58,6 +65,12 @@ _FAMILIES = (
     (Setting("train", "ag_news_subset", "hit@1", ""), _NGRAMS, 2),
     (Setting("skipgram", "wiki_docs", "similarity", ""), _WINDOWS, 6),
     (Setting("cbow", "wiki_docs", "similarity", ""), _WINDOWS, 6),
+    (Setting("supervised", "cooking", "P@1", "-loss hs"), _TREE, 3),
+    (Setting("supervised", "clinc150", "P@1", "-loss hs"), _TREE, 3),
+    (Setting("supervised", "langid75", "P@1", "-loss hs"), _TREE, 2),
+    (Setting("supervised", "ag_news_subset", "P@1", "-loss hs"), _TREE, 2),
+    (Setting("skipgram", "wiki_docs", "similarity", "-loss hs"), _TREE_OF_WORDS, 2),
+    (Setting("cbow", "wiki_docs", "similarity", "-loss hs"), _TREE_OF_WORDS, 2),
 )
 
 
@@ -97,9 +110,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", type=int, default=2, help="of the peer, for each setting")
     parser.add_argument("--at-once", type=int, default=1)
+    parser.add_argument("--only", default="", help="text that a setting's flags must hold")
     options = parser.parse_args()
     derive(options.data)
     settings = [each for each in drawn(options.seed) if (each.command == "train") == bool(options.starspace)]
+    settings = [each for each in settings if options.only in each.flags]
     with ProcessPoolExecutor(options.at_once) as pool:
         binary = options.starspace or options.fasttext
         runs = [

@@ -46,7 +46,9 @@ class Grouping(NamedTuple):
         has_end = settings.traits.ends_lines and dictionary.end_row >= 0
         end_row = dictionary.end_row if has_end else _NO_TOKEN
         unhashes = settings.traits.ends_lines and settings.ngrams > 1
-        return cls(kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts)
+        return cls(
+            kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts
+        )
 
     @property
     def has_fields(self) -> bool:

@@ -83,7 +83,10 @@ class TextInput(Input):
         return cls(Source.examples(path, settings))
 
     def plain_files(self, settings: Settings) -> Source | None:
-        source, has_plain_tokens = self._source, not (settings.use_weight or settings.normalize_text or settings.log_counts)
+        source, has_plain_tokens = (
+            self._source,
+            not (settings.use_weight or settings.normalize_text or settings.log_counts),
+        )
         is_whole = source.paths and source.share.parts == 1 and settings.tokenizer == "space"
         return source if has_plain_tokens and is_whole and all(map(is_plain, source.paths)) else None
 

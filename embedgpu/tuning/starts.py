@@ -93,9 +93,11 @@ def _for_fasttext(data: _Data, kind: Kind, model_size: int | None) -> list[Keywo
 
 
 def _for_graph(data: _Data) -> list[Keywords]:
+    """The first generalises. The others remember more, which pays where facts repeat one another."""
     start = data.softmax | {"dim": 256, "lr": 0.05, "epoch": 8}
-    by_dot = {"similarity": "dot", "temperature": 1.0, "norm": 100.0, "p": 0.0, "init_rand_sd": 0.01, "lr": 0.1}
-    return [start, start | by_dot, start | {"temperature": 0.05, "epoch": 24}]
+    by_dot = {"similarity": "dot", "temperature": 1.0, "p": 0.0, "init_rand_sd": 0.01, "adagrad": False, "lr": 0.1}
+    longer = start | {"norm": 100.0, "epoch": 40}
+    return [start, longer | by_dot, longer | {"temperature": 0.03, "lr": 0.3}]
 
 
 def _for_documents(data: _Data) -> list[Keywords]:
@@ -106,7 +108,7 @@ def _for_documents(data: _Data) -> list[Keywords]:
         dim = 1 << int(math.log2(np.clip(_SEARCH_TABLE_FLOATS // rows, 64, 4096)))
         return features | {"idf": True, "dim": dim, "init_rand_sd": round(0.1 / math.sqrt(dim), 4), "epoch": 0}
 
-    words = {"tokenizer": "words"} if data.spelling else {}
+    words = {"tokenizer": "words", "log_counts": True} if data.spelling else {}
     stems = words | ({"minn": 4, "maxn": 4, "bucket": 40_000} if "maxn" in data.spelling else {})
     learning = data.softmax | {"neg_search_limit": 64, "temperature": 0.05, "epoch": 5, "dropout_lhs": 0.2}
     return [
