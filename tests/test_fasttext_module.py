@@ -198,6 +198,8 @@ def test_the_shims_stand_in_for_the_program_and_the_module(cli):
     assert not Path("bin/starspace").exists()
     model = embedgpu.supervised("train.txt", output="m", dim=8, lr=1)
     program = "import fasttext.util; from fasttext.FastText import _FastText; from fasttext import load_model\n"
+    program += "can_train = 'hasattr(it, \"train_supervised\")'; assert eval(can_train, {'it': fasttext})\n"
+    program += "assert not eval(can_train, {'it': fasttext, '__package__': 'fast_langdetect'})\n"
     program += "assert type(load_model('m.bin')) is _FastText\nprint(*_FastText('m.bin').predict('w4_1')[0])"
     for command in (["bin/fasttext", "predict", "m.bin", "-"], [sys.executable, "-c", program]):
         run = subprocess.run(command, input=b"w4_1\n", capture_output=True, env=os.environ | {"PYTHONPATH": "bin"})
