@@ -14,6 +14,7 @@ import numpy as np
 
 import embedgpu
 from benchmarks.harness import Bench, Row
+from benchmarks.sweep.derived import derive
 
 _TEXTS = "clinc150", "ag_news_subset", "wisesight_thai", "langid75", "bibtex", "cooking"
 _GRAPHS = "fb15k237_lines", "fb15k"
@@ -52,6 +53,7 @@ def _ranks(model: embedgpu.Model, test: Path, **keywords: Any) -> Row:
 
 
 def ours(bench: Bench) -> Iterator[Row]:
+    derive(bench.data)
     for name, device in itertools.product(bench.chosen([*_TEXTS, *_GRAPHS, _SEARCH]), bench.devices):
         folder, running = bench.data / name, {"device": device, "thread": bench.threads}
         if name in _TEXTS:
@@ -123,6 +125,7 @@ def _commonest_answers(folder: Path) -> Row:
 
 
 def baselines(bench: Bench) -> Iterator[Row]:
+    derive(bench.data)
     for name in bench.chosen([*_TEXTS, *_GRAPHS, _SEARCH]):
         start = time.perf_counter()
         row = (_svm if name in _TEXTS else _commonest_answers if name in _GRAPHS else _bm25)(bench.data / name)

@@ -81,7 +81,7 @@ def test_spellings():
         ("-initModel absent", "'absent' cannot be opened"),
         ("-model absent/m", "there is no folder 'absent'"),
         ("-model .", "names a folder"),
-        ("-model m.ftz", "quantising is left out"),
+        ("-model m.ftz", "names a quantised model"),
         ("-model train.txt", "also an input"),
         ("-ngrams 2 -bucket 2000000000 -dim 2000", "lower -dim or lower -bucket"),
         ("-dim 2000000000 -shareEmb 0 -ngrams 2", "TB"),

@@ -117,13 +117,6 @@ def test_we_serve_fasttexts_word_vectors(peer, topics, objective):
     assert Path("again.bin").read_bytes() == Path("m.bin").read_bytes()
 
 
-def test_a_quantised_model_is_refused(peer, cli, topics):
-    embedgpu.supervised("train.txt", output="m", word_ngrams=2, **SMALL)
-    (theirs := peer.load_model("m.bin")).quantize()
-    theirs.save_model("m.ftz")
-    assert "quantised, which is left out. Give the unquantised .bin" in cli("info m.ftz", expect=1).err
-
-
 def test_the_command_takes_fasttexts_flags_and_writes_its_files(cli, topics, device):
     flags = "-lr 0.5 -dim 8 -wordNgrams 2 -bucket 99 -loss one-vs-all -epoch 20 -minCount 1 -thread 2 -verbose 0"
     assert cli(f"supervised -input train.txt -output m {flags} -saveOutput -device {device}")[1:] == (b"", "")

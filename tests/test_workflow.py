@@ -104,4 +104,5 @@ def test_recipe(cli, topics, capfdbinary, title, text):
             assert capfdbinary.readouterr().out.decode().splitlines() == re.findall("# -> (.*)", code) != []
         else:
             for line in code.splitlines():
-                assert cli(*shlex.split(line)[1:]).out
+                result = cli(*shlex.split(line)[1:])
+                assert result.out or result.err

@@ -34,10 +34,6 @@ _TOKEN = re.compile(r"\n|[^ \n\r\t\v\f\0]+")
 Pairs = list[tuple[float, str]]
 
 
-def eprint(*values: Any, **keywords: Any) -> None:
-    """Programs replace this to silence a warning that fastText once gave. Nothing calls it."""
-
-
 def tokenize(text: str) -> list[str]:
     return [EOS if token == "\n" else token for token in _TOKEN.findall(text)]
 
