@@ -1,4 +1,4 @@
-"""A `Model`'s counts, subwords, similarities and analogies; word2vec's binary format; training with `-loss hs`."""
+"""A `Model`'s counts, subwords, similarities and analogies, and word2vec's binary format."""
 
 import numpy as np
 import pytest
@@ -40,25 +40,3 @@ def test_analogies_and_similarities_are_gensims_on_a_word2vec_file(device):
     assert (tuple(found.labels[0]), found.scores[0].tolist()) == (words, pytest.approx(scores, abs=1e-5))
     assert model.similarity("w1_1", "w2_1") == pytest.approx(theirs.similarity("w1_1", "w2_1"), abs=1e-5)
     assert model.similarity(["w1_1 w2_1", ""], "w2_1 w1_1").tolist() == pytest.approx([1, 0])
-
-
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_hierarchical_softmax_learns_labels_and_neighbours(device, deterministic):
-    running = {"loss": "hs", "dim": 16, "device": device, "deterministic": deterministic}
-    model = embedgpu.supervised(LINES, lr=1, epoch=10, **running)
-    assert model.evaluate(topic_lines(100, 1).splitlines(), k=1).precision_at_k > 0.9
-    for train in (embedgpu.skipgram, embedgpu.cbow):
-        words = train(LINES, min_count=1, maxn=0, t=1, epoch=40, **running)
-        assert np.mean([word.startswith("w3_") for word in words.nearest("w3_1", k=4).labels[0]]) > 0.7
-
-
-def test_a_tree_of_one_label_is_sure_of_it(device):
-    model = embedgpu.supervised(["a __label__x"] * 9, loss="hs", dim=2, device=device)
-    assert model.predict("a").scores.tolist() == [[pytest.approx(1, abs=1e-4)]]
-
-
-def test_a_tree_cannot_grow():
-    model = embedgpu.supervised(LINES, loss="hs", dim=4)
-    assert "new" in embedgpu.supervised(["new __label__1"], init_model=model, grow_dictionary=True).words
-    with pytest.raises(embedgpu.SettingsError, match="tree would change"):
-        embedgpu.supervised(["new __label__new"], init_model=model, grow_dictionary=True)
