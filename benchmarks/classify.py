@@ -174,7 +174,7 @@ def calls(bench: Bench) -> Iterator[Row]:
     units["document"] = _text(bench, FILTER).decode().splitlines()[:_CALLS]
     for work in (FILTER, LANGUAGE, TREE):
         ours = functools.partial(embedgpu.load(path := model_file(bench, work)).predict, k=1)
-        predictors = {"embedgpu_us": ours, "module_us": embedgpu.fasttext.load_model(path).predict}
+        predictors: dict[str, Any] = {"embedgpu_us": ours, "module_us": embedgpu.fasttext.load_model(path).predict}
         predictors |= {"fasttext_us": _their_predict(path)} if _HAS_PEER else {}
         for unit, texts in units.items():
             yield {"model": work.name, "text": unit} | _microseconds(predictors, texts)

@@ -234,7 +234,7 @@ def quantize(
     _refuse_unknown(keywords, _QuantizeArguments)
     if not isinstance(model, Model):
         raise SettingsError(f"quantize takes a Model, not {type(model).__name__}. `embedgpu.load` opens a file.")
-    running = {"device": model._data.settings.device, "thread": model._data.settings.thread}
+    running: dict[str, Any] = {"device": model._data.settings.device, "thread": model._data.settings.thread}
     options, given = QuantizeOptions(**running | keywords), Given(data, labels, sample_weight)
     return Model(quantized_on(given, model._data, options, _observer(progress)))
 

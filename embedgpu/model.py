@@ -208,7 +208,8 @@ class Model:
 
     def analogies(self, a: str, b: str, c: str, k: int = 5, *, device: str | None = None) -> Predictions:
         """The k other words nearest to a - b + c, as with "berlin", "germany" and "france"."""
-        return self._words_near(np.float32([1, -1, 1]) @ unit_rows(self.word_vectors([a, b, c])), [a, b, c], k, device)
+        first, second, third = unit_rows(self.word_vectors([a, b, c]))
+        return self._words_near(first - second + third, [a, b, c], k, device)
 
     def _words_near(self, vector: np.ndarray, banned: list[Any], k: int, device: str | None = None) -> Predictions:
         more = k if _count(k) < 0 else min(k + len(banned), INT32_MAX)

@@ -311,7 +311,7 @@ def test_a_model_of_an_early_fasttext_is_named(epochs):
 
 
 def test_no_unquantised_file_is_named_ftz(cli):
-    with pytest.raises(embedgpu.SettingsError, match="fasttext quantize"):
+    with pytest.raises(embedgpu.SettingsError, match="`quantize` it"):
         embedgpu.load(FIXTURES / "v1" / "model").save("m.FTZ")
     assert "`quantize` it" in cli("export", FIXTURES / "v1" / "model", "m.ftz", expect=1).err
     assert not list(Path().iterdir())

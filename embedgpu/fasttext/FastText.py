@@ -177,7 +177,7 @@ class _FastText:
         return self.f.model.embed(_one_line(text))[0]
 
     def get_input_vector(self, ind: int) -> np.ndarray:
-        words, buckets = map(self._data.tables.region, ("words", "buckets"))
+        words, buckets = self._data.tables.region("words"), self._data.tables.region("buckets")
         return np.array(words[ind] if ind < len(words) else buckets[ind - len(words)])
 
     def _matrix(self, *parts: np.ndarray) -> np.ndarray:
@@ -255,13 +255,14 @@ class _FastText:
         dsub: int = 2, qnorm: bool = False,
     ) -> None:  # fmt: skip
         """Shrink this model in place."""
-        own, options = vars(self), {"qout": qout, "cutoff": cutoff, "retrain": retrain, "dsub": dsub, "qnorm": qnorm}
+        own = vars(self)
+        options: dict[str, Any] = {"qout": qout, "cutoff": cutoff, "retrain": retrain, "dsub": dsub, "qnorm": qnorm}
         if retrain:
             epoch, lr = epoch or own["epoch"], lr or own["lr"]
         options |= {name: value for name, value in (("epoch", epoch), ("lr", lr), ("thread", thread)) if value}
         progress = None if (verbose or own["verbose"]) > 1 else False
         with _as_in_fasttext():
-            self._become(embedgpu.quantize(self.f.model, input or None, progress=progress, **options))  # type: ignore[arg-type]
+            self._become(embedgpu.quantize(self.f.model, input or None, progress=progress, **options))
 
 
 def load_model(path: FilePath) -> _FastText:

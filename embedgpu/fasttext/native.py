@@ -13,7 +13,7 @@ from embedgpu.model import Model
 from embedgpu.text.cells import encoded
 
 _MOST_ONE_BY_ONE = 32  # So many texts take the short way in less time than a batch needs to start.
-_WHOLE_WORD = {"separators": 0, "ends_lines": False, "unit_words": False, "ngrams": 1}
+_WHOLE_WORD: dict[str, Any] = {"separators": 0, "ends_lines": False, "unit_words": False, "ngrams": 1}
 Listed = tuple[list[str], list[float]]
 
 
