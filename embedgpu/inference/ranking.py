@@ -67,7 +67,7 @@ class Ranker:
 
     def listing(self, k: int, threshold: float = -np.inf) -> Listing:
         """The best k, or all candidates if there are fewer or k is -1."""
-        return Listing(self.size if k < 0 else min(k, self.size), self.link, threshold)
+        return Listing(self.size if k < 0 else min(int(k), self.size), self.link, float(threshold))
 
     def test_listing(self, k: int) -> Listing:
         """For a test, which shows scores as they are."""

@@ -43,7 +43,8 @@ def _columns(table: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if (names := _column_names(table)) is not None:
         columns = {role: table[name] for role, name in _chosen_names(list(names), given).items()}
     elif isinstance(table, Iterable) and not isinstance(table, str | bytes):
-        rows = [row if isinstance(row, tuple | list | np.ndarray) else () for row in table]
+        listed = table.tolist() if isinstance(table, np.ndarray) else table
+        rows = [row if isinstance(row, tuple | list | np.ndarray) else () for row in listed]
         if len(widths := set(map(len, rows))) != 1 or not widths <= {2, 3, 4}:
             raise DataError("Each row must be (user, item), with a weight and a time after them if all have those.")
         columns = dict(zip(ROLES, zip(*rows, strict=True), strict=False))
