@@ -86,5 +86,6 @@ def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
     options = QuantizeOptions(**{name: getattr(own, name) for name in specs_of(QuantizeOptions)})
     reading = {"thread": own.thread} | ({"label": given["label"]} if "label" in given else {})
     model = quantized_on(Given(own.input), files.load_as_stored(source, reading).model, options, _observer(arguments))
-    files.warn_of_omissions(targets := {target: files.Format.FASTTEXT}, model.settings)
+    targets: files.Targets = {target: files.Format.FASTTEXT}
+    files.warn_of_omissions(targets, model.settings)
     files.save(model, targets)
