@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from embedgpu.cli.commands import QuantizeFlags
-from embedgpu.cli.flags import Arguments
+from embedgpu.cli.flags import Arguments, warn_of_unused
 from embedgpu.cli.training import process_group, train_and_save
 from embedgpu.config.fasttext import AutotuneFlags, QuantizeOptions, command_specs
 from embedgpu.config.specs import specs_of, warn_of_idle
@@ -47,14 +47,9 @@ def _observer(arguments: Arguments[Any]) -> Observer:
     return _Progress(epoch_lines=False) if verbose > 1 else _Sizes() if verbose > 0 else Observer()
 
 
-def _warn(arguments: Arguments[Any]) -> None:
-    for warning in arguments.warnings:
-        log.warning(warning)
-
-
 def _run(objective: str, arguments: Arguments[Any]) -> None:
     with process_group(arguments.given.get("distributed", "")) as group:
-        _warn(arguments)
+        arguments.give_warnings()
         data = Given(arguments.own.input)
         train_and_save(Run.of_fasttext(objective, data, arguments.given, _observer(arguments), group))
 
@@ -68,19 +63,16 @@ def run_supervised(arguments: Arguments[AutotuneFlags]) -> None:
         return _run("supervised", arguments)
     from embedgpu.cli.tune import autotune
 
-    _warn(arguments)
+    arguments.give_warnings()
     with status_on_stderr(True):
         autotune(own, arguments.given)
 
 
 def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
     """Scripts pass it the flags of training too."""
-    own, given, specs = arguments.own, arguments.given, command_specs("supervised")
-    _warn(arguments)
-    if unused := [
-        f"-{specs[name].flag}" for name, value in given.items() if name != "label" and value != specs[name].default
-    ]:
-        log.warning(f"quantize does not use {', '.join(unused)}")
+    own, given = arguments.own, arguments.given
+    arguments.give_warnings()
+    warn_of_unused(given, {"label"}, "quantize", command_specs("supervised"))
     source, target = f"{own.output}.bin", f"{own.output}.ftz"
     atomic.check_output(target, [source, own.input])
     options = QuantizeOptions(**{name: getattr(own, name) for name in specs_of(QuantizeOptions)})

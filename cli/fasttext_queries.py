@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 import embedgpu
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.flags import Arguments, UsageError, parse_value
+from embedgpu.cli.inference import lines_to_predict
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import show
@@ -20,7 +20,7 @@ from embedgpu.console.streams import emit
 from embedgpu.core.corpus import Bags
 from embedgpu.errors import SettingsError
 from embedgpu.fasttext.arguments import as_arguments
-from embedgpu.inference import feeds, lookup
+from embedgpu.inference import lookup
 from embedgpu.inference.feeds import Page
 from embedgpu.inference.meter import Meter
 from embedgpu.inference.pipeline import Pipeline
@@ -51,9 +51,9 @@ def _open(arguments: Arguments, must_classify: bool = False) -> Model:
 def _listing(words: list[str], usual: int) -> tuple[int, float]:
     """K and the threshold."""
     k, threshold = (*words, *[str(usual), "0"][len(words) :])
-    if not parse_value(SPECS["k"], k):
+    if not (count := parse_value(SPECS["k"], k)):
         raise UsageError("K must be 1 or more, or -1 for all.")
-    return parse_value(SPECS["k"], k), parse_value(SPECS["threshold"], threshold)
+    return count, parse_value(SPECS["threshold"], threshold)
 
 
 def _names(model: Model, rows: np.ndarray) -> list[bytes]:
@@ -73,16 +73,12 @@ def _test(by_label: bool, arguments: Arguments) -> None:
     emit(b"".join(lines) + totals.encode())
 
 
-def _feed(model: Model, name: str) -> feeds.Feed:
-    advice = "`embedgpu classify -field NAME` reads records."
-    return feeds.of_lines(Source.single(name), model._data, advice, interactive=not Path(name).is_file())
-
-
 def _predict(with_scores: bool, arguments: Arguments) -> None:
     (k, threshold), model = _listing(arguments.positional[2:], 1), _open(arguments, must_classify=True)
     names = np.array([*_names(model, model._data.tables.regions.ids("labels")), b""], object)
     search = Search(model._embedders, model._label_index, k, threshold)
-    search.names_for_writing()
+    search.names_for_writing()  # It makes the parts small enough for their text.
+    feed = lines_to_predict(model, Source.single(arguments.positional[1]))
 
     def finish(page: Page, found: Found) -> bytes:
         cells, is_listed = names[found.ranking.top_ids], found.ranking.top_ids >= 0
@@ -92,7 +88,7 @@ def _predict(with_scores: bool, arguments: Arguments) -> None:
         lines = cells[:, 0].tolist() if search.k == 1 else [b" ".join(filter(None, row)) for row in cells.tolist()]
         return b"\n".join([*lines, b""])
 
-    for lines in Pipeline(model._embedders, None, search, _feed(model, arguments.positional[1])).results(finish):
+    for lines in Pipeline(model._embedders, None, search, feed).results(finish):
         emit(lines)
 
 
@@ -116,7 +112,7 @@ def run_print_word_vectors(arguments: Arguments) -> None:
 
 def run_print_sentence_vectors(arguments: Arguments) -> None:
     model = _open(arguments)
-    pipeline = Pipeline(model._embedders, None, model._embedding("lhs"), _feed(model, "-"))
+    pipeline = Pipeline(model._embedders, None, model._embedding("lhs"), lines_to_predict(model, Source.single("-")))
     for vectors in pipeline.results(lambda page, vectors: vectors):
         for part in chunks(len(vectors), _NUMBERS_AT_ONCE // model.dim):
             emit(_vector_lines(vectors[part]))
@@ -166,8 +162,7 @@ def run_dump(arguments: Arguments) -> None:
         entries = zip(dictionary.symbols.as_list(), dictionary.counts.tolist(), kinds, strict=True)
         emit(b"%d\n" % len(dictionary) + b"".join(b"%b %d %b\n" % entry for entry in entries))
     else:
-        inputs = data.tables.region("words"), data.tables.region("buckets")
-        matrix = inputs if part == "input" else data.output_rows()[1:]
+        matrix = data.input_rows() if part == "input" else data.output_rows()[1:]
         emit(b"%d %d\n" % (sum(map(len, matrix)), model.dim))
         for rows in (each[some] for each in matrix for some in chunks(len(each), _NUMBERS_AT_ONCE // model.dim)):
             emit(_vector_lines(rows, dumped=True))

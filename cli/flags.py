@@ -41,6 +41,10 @@ class Arguments(Generic[Own]):
     def settings(self) -> dict[str, Any]:
         return only_settings(self.given)
 
+    def give_warnings(self) -> None:
+        for warning in self.warnings:
+            log.warning(warning)
+
 
 def parse_value(spec: Spec, text: str) -> Any:
     if spec.kind in ("text", "path"):
@@ -118,9 +122,11 @@ def require(arguments: Arguments[Any], command: Command) -> None:
         raise UsageError(f"{' and '.join(missing)} must be given.")
 
 
-def warn_of_unused(given: Mapping[str, Any], used: Container[str], command: str) -> None:
+def warn_of_unused(
+    given: Mapping[str, Any], used: Container[str], command: str, specs: Mapping[str, Spec] = SPECS
+) -> None:
     """Scripts pass every flag to every command, so defaults pass without a word."""
-    changed = [SPECS[name] for name, value in given.items() if value != SPECS[name].default]
+    changed = [specs[name] for name, value in given.items() if value != specs[name].default]
     if unused := [f"-{spec.flag}" for spec in changed if spec.name not in used]:
         log.warning(f"{command} does not use {', '.join(unused)}")
 

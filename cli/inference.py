@@ -35,6 +35,11 @@ def _open(arguments: Arguments[PredictFlags] | Arguments[EmbedFlags]) -> tuple[M
     return embedgpu.load(path, mmap=True, **arguments.settings), source
 
 
+def lines_to_predict(model: Model, source: Source) -> feeds.Feed:
+    advice = "`embedgpu classify -field NAME` reads records."
+    return feeds.of_lines(source, model._data, advice, interactive=not Path(source.name).is_file())
+
+
 def run_predict(arguments: Arguments[PredictFlags]) -> None:
     output, flags = arguments.own.output, Flags(**arguments.given)
     as_json = arguments.own.format == "jsonl" or (
@@ -42,8 +47,7 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
     )
     model, source = _open(arguments)
     search = Search(model._embedders, model._index_of(flags.basedoc), flags.k, flags.threshold, flags.exclude_input)
-    names, advice = search.names_for_writing(), "`embedgpu classify -field NAME` reads records."
-    feed = feeds.of_lines(source, model._data, advice, interactive=not Path(source.name).is_file())
+    names, feed = search.names_for_writing(), lines_to_predict(model, source)
 
     def finish(page: Page, found: Found) -> memoryview:
         assert isinstance(page.inputs, Texts)

@@ -56,8 +56,7 @@ def run_tune(arguments: Arguments[TuneFlags]) -> None:
 
 def run_tune_supervised(arguments: Arguments[SupervisedTuneFlags]) -> None:
     own = arguments.own
-    for warning in arguments.warnings:
-        log.warning(warning)
+    arguments.give_warnings()
     known, size = _paths(own.filter_by), own.model_size or None
     _tune(
         Task("supervised", Given(own.input), None, arguments.given, known, model_size=size),

@@ -63,6 +63,10 @@ class ModelData:
         threads = usable_threads(self.settings.thread)
         return pool(self.tables.of_side(Side.LEFT), bags, self.tables.dim, False, length_power, threads)
 
+    def input_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The two stretches of fastText's input matrix: the words' rows, and the buckets'."""
+        return self.tables.region("words"), self.tables.region("buckets")
+
     def output_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The symbols that a fastText model scores its inputs against, and their vectors."""
         if self.settings.traits.learns_words:

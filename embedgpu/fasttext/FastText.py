@@ -177,7 +177,7 @@ class _FastText:
         return self.f.model.embed(_one_line(text))[0]
 
     def get_input_vector(self, ind: int) -> np.ndarray:
-        words, buckets = self._data.tables.region("words"), self._data.tables.region("buckets")
+        words, buckets = self._data.input_rows()
         return np.array(words[ind] if ind < len(words) else buckets[ind - len(words)])
 
     def _matrix(self, *parts: np.ndarray) -> np.ndarray:
@@ -186,7 +186,7 @@ class _FastText:
         return np.concatenate(parts)
 
     def get_input_matrix(self) -> np.ndarray:
-        return self._matrix(self._data.tables.region("words"), self._data.tables.region("buckets"))
+        return self._matrix(*self._data.input_rows())
 
     def get_output_matrix(self) -> np.ndarray:
         return self._matrix(self._data.output_rows()[1])

@@ -29,13 +29,9 @@ from embedgpu.training.run import Given
 _LABEL_RUN = 2  # fastText's -dsub is only for the inputs.
 
 
-def _inputs(model: ModelData) -> coding.Matrix:
-    return model.tables.region("words"), model.tables.region("buckets")
-
-
 def _by_worth(model: ModelData) -> np.ndarray:
     """The input rows, longest first. The end of a line always leads."""
-    lengths = coding.lengths_of(_inputs(model))
+    lengths = coding.lengths_of(model.input_rows())
     lengths[model.dictionary.end_row : model.dictionary.end_row + 1] = np.inf
     return np.argsort(-lengths, kind="stable")
 
@@ -102,7 +98,7 @@ def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None,
     chosen = {name: getattr(options, name) for name in ("device", "thread", "deterministic")}
     model = model.with_settings(make_settings(model.settings.stored() | implied_settings("supervised") | chosen))
     settings, regions, threads = model.settings, model.tables.regions, usable_threads(model.settings.thread)
-    if not np.isfinite(coding.lengths_of([*_inputs(model), model.tables.region("labels")])).all():
+    if not np.isfinite(coding.lengths_of([*model.input_rows(), model.tables.region("labels")])).all():
         raise ModelFileError("The model holds NaN or infinity, and cannot be quantised.")
     if (rows := _kept_rows(model, options)) < regions.words + regions.buckets:
         whole, model = model.dictionary, _pruned(model, rows)
@@ -113,7 +109,7 @@ def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None,
                 fit(model, examples, observer, save=lambda suffix: None)
 
     def code(backend: Backend) -> Tables:
-        inputs = coding.coded(_inputs(model), options.dsub, options.qnorm, backend, options.seed)
+        inputs = coding.coded(model.input_rows(), options.dsub, options.qnorm, backend, options.seed)
         labels = np.array(model.tables.region("labels"), order="C")
         scorers = coding.coded([labels], _LABEL_RUN, options.qnorm, backend, options.seed) if options.qout else labels
         return QuantizedTables(inputs, scorers, model.tables.regions)

@@ -109,10 +109,8 @@ class Bench(contextlib.AbstractContextManager):
 
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         """In a graph, no true answer competes with another."""
-        seed, as_read = (
-            model.settings.seed,
-            functools.partial(renumbered, old=self.model.dictionary, new=model.dictionary),
-        )
+        seed = model.settings.seed
+        as_read = functools.partial(renumbered, old=self.model.dictionary, new=model.dictionary)
         held = as_read(self._held_out)
         scored = only_lines(held, _some_lines(np.arange(held.lines), _MOST_SCORED, seed))
         if isinstance(metric, FastTextMetric):
