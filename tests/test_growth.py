@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import topic_lines
+from scipy import sparse
 
 import embedgpu
 from embedgpu.backends.cpu import ranking as cpu_ranking
@@ -47,6 +48,11 @@ def test_an_input_with_many_answers_is_filtered_in_linear_memory(small_batches):
     model, lines = ladder(3000), [f"q #{i}" for i in range(3000)]
     assert model.evaluate(lines, filter_by=[lines], k=1).precision_at_k == 1
     assert peak_of(lambda: model.evaluate(lines, filter_by=[lines])) < READER + 3000 * 3000 / 2
+
+
+def test_the_entries_of_a_matrix_do_not_become_python_objects():
+    matrix = sparse.csr_array(np.random.default_rng(0).random((2000, 1000)))
+    assert peak_of(lambda: embedgpu.train(labels=matrix, train_mode=1, epoch=0)) < 100 * matrix.nnz
 
 
 def test_many_equal_candidates_are_left_out_in_linear_memory(small_batches):

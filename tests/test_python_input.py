@@ -78,6 +78,23 @@ def test_a_weight_must_be_a_finite_number(weight):
         embedgpu.train(["a", "b"], labels=["x", {"y": weight}])
 
 
+@pytest.mark.parametrize("weight", [np.nan, -np.inf, 1e39])
+def test_a_weight_in_a_matrix_must_be_finite(weight):
+    with pytest.raises(embedgpu.DataError, match="row 2, the weight of 1 is"):
+        embedgpu.train(["a", "b", "c"], labels=sparse.csr_array([[1, 2], [0, 0], [0, weight]]))
+
+
+def test_a_matrix_trains_and_asks_as_its_rows_do_however_wide_it_is():
+    generator, common = np.random.default_rng(0), SERIAL | {"train_mode": 1}
+    columns = np.sort([generator.choice(40, 4, replace=False) for _ in range(30)]) * 10**11
+    weights = generator.integers(3, size=columns.shape)  # The zeros are stored.
+    matrix = sparse.csr_array((weights.ravel(), columns.ravel(), 4 * np.arange(31)), (30, 40 * 10**11))
+    rows = [dict(zip(*each, strict=True)) for each in zip(columns.tolist(), weights.tolist(), strict=True)]
+    assert_same_model(model := embedgpu.train(labels=matrix, **common), embedgpu.train(labels=rows, **common))
+    np.testing.assert_array_equal(model.embed(labels=matrix), model.embed(labels=rows))
+    assert matrix.nnz == 120
+
+
 def test_fasttext_refuses_weights_on_labels():
     with pytest.raises(embedgpu.DataError, match="no weights on labels"):
         embedgpu.supervised(["a", "b"], labels=[{"x": 2}, {"y": 1}])

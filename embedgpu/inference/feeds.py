@@ -107,8 +107,7 @@ def _of_labelled(model: ModelData, texts: Any, labels: Any) -> Feed:
     # A labelDoc file can hold labels among its words, and then `labels` may name those.
     if settings.label_doc and labelled.names_a_label_of(dictionary, settings):
         settings = replace(settings, file_format="fastText")
-    label_sizes = np.fromiter((sum(map(len, map(str, row))) for row in labelled.items.rows), np.int64)
-    whole = Labelled(labelled, text_sizes(labelled.texts) + label_sizes, replace(settings, thread=1))
+    whole = Labelled(labelled, text_sizes(labelled.texts) + labelled.items.characters(), replace(settings, thread=1))
     return _in_memory(whole.lengths, lambda rows, _: whole.take(rows))
 
 

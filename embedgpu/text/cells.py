@@ -2,13 +2,14 @@
 
 import logging
 import numbers
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu.config.specs import FLOAT32_MAX
+from embedgpu.core.lists import Lists, expand_ranges, offsets_of
 from embedgpu.errors import DataError
 
 log = logging.getLogger("embedgpu.data")
@@ -52,23 +53,28 @@ def spelled(value: Any) -> bytes:
 class Items(NamedTuple):
     """Each row's labels, or in labelDoc its documents."""
 
-    rows: list[list[Any]]
-    weights: list[list[float]]  # Shaped like `rows`; empty if all are 1.
+    values: list[Any]  # Each is used, and they are in order of first use. Some may be equal.
+    rows: Lists  # Of places in `values`.
+    weights: np.ndarray  # float32, beside `rows.items`; empty if all are 1.
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.rows.starts)
+
+    @classmethod
+    def none(cls, rows: int) -> "Items":
+        return cls([], Lists(np.zeros(rows + 1, np.int64), np.empty(0, np.int32)), np.empty(0, np.float32))
 
     @classmethod
     def of(cls, labels: Any, known_labels: int = 0) -> "Items":
         """`known_labels` counts the labels of the model that will read them. Its matrices have no fewer columns."""
         if hasattr(labels, "tocsr"):
-            matrix = labels.tocsr(copy=True)
-            matrix.sum_duplicates()
-            columns, values = matrix.indices.tolist(), matrix.data.tolist()
-            spans = pairwise(matrix.indptr.tolist())
-            return cls._of_cells([dict(zip(columns[a:b], values[a:b], strict=True)) for a, b in spans])
+            return cls._of_matrix(labels.tocsr(copy=True))
         cells: Any = column(labels, "labels")
         is_dense = getattr(cells, "ndim", 1) == 2 and not np.ma.is_masked(cells)
         cells = np.asarray(cells) if is_dense else list(cells)
         if _is_indicator(cells, known_labels):
-            return cls([np.flatnonzero(row).tolist() for row in cells], [])
+            return cls._of_rows([np.flatnonzero(row).tolist() for row in cells], ())
         if is_dense and cells.dtype.kind in "iuf" and ((cells == 0).sum(axis=1) > 1).any():
             log.warning(
                 "labels is read as rows of labels, although a row repeats the label 0. "
@@ -81,13 +87,50 @@ class Items(NamedTuple):
         weighted = {row: _weighted_labels(cell, row) for row, cell in enumerate(cells) if isinstance(cell, Mapping)}
         rows = [_labels_in(weighted.get(row, cell)) for row, cell in enumerate(cells)]
         if all(weight == 1 for cell in weighted.values() for weight in cell.values()):
-            return cls(rows, [])
-        return cls(
-            rows, [list(weighted[i].values()) if i in weighted else [1] * len(row) for i, row in enumerate(rows)]
-        )
+            return cls._of_rows(rows, ())
+        weights = (weighted[i].values() if i in weighted else [1] * len(row) for i, row in enumerate(rows))
+        return cls._of_rows(rows, chain.from_iterable(weights))
+
+    @classmethod
+    def _of_rows(cls, rows: list[list[Any]], weights: Iterable[float]) -> "Items":
+        values, starts = list(chain.from_iterable(rows)), offsets_of(np.fromiter(map(len, rows), np.int64))
+        return cls(values, Lists(starts, np.arange(len(values), dtype=np.int32)), np.fromiter(weights, np.float32))
+
+    @classmethod
+    def _of_matrix(cls, matrix: Any) -> "Items":
+        """It may have many millions of entries, so none becomes a Python object."""
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+        are_sound = np.isrealobj(matrix.data) & (np.abs(matrix.data) <= np.float64(FLOAT32_MAX))
+        if not are_sound.all():
+            row = int(np.searchsorted(matrix.indptr, entry := are_sound.argmin(), "right")) - 1
+            raise _unsound_weight(row, matrix.indices[entry].item(), matrix.data[entry].item())
+        columns, places = _by_first_use(matrix.indices)
+        weights = matrix.data if (matrix.data != 1).any() else matrix.data[:0]
+        return cls(columns.tolist(), Lists(matrix.indptr.astype(np.int64), places), weights.astype(np.float32))
 
     def take(self, which: slice) -> "Items":
-        return Items(self.rows[which], self.weights[which])
+        firsts, stops = self.rows.starts[:-1][which], self.rows.starts[1:][which]
+        entries = expand_ranges(firsts, stops - firsts)
+        used, places = _by_first_use(self.rows.items[entries])
+        weights = self.weights[entries] if len(self.weights) else self.weights
+        return Items([self.values[place] for place in used], Lists(offsets_of(stops - firsts), places), weights)
+
+    def as_lists(self) -> Iterator[list[Any]]:
+        entries = map(self.values.__getitem__, self.rows.items.tolist())
+        return (list(islice(entries, size)) for size in self.sizes.tolist())
+
+    def characters(self) -> np.ndarray:
+        """For each row."""
+        lengths = np.fromiter(map(len, map(str, self.values)), np.int64)
+        return np.diff(offsets_of(lengths[self.rows.items])[self.rows.starts])
+
+
+def _by_first_use(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct numbers in that order, and each number's place among them."""
+    distinct, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    return distinct[order], np.argsort(order).astype(np.int32)[places]
 
 
 def _is_indicator(cells: Any, known_labels: int) -> bool:
@@ -124,11 +167,15 @@ def _as_label(value: Any) -> Any:
     return int(value) if isinstance(value, float | np.floating) and value.is_integer() else value
 
 
+def _unsound_weight(row: int, label: Any, weight: Any) -> DataError:
+    return DataError(f"In row {row}, the weight of {label!r:.60} is {weight!r:.60}; it must be a finite number.")
+
+
 def _weighted_labels(cell: Mapping[Any, Any], row: int) -> dict[Any, float]:
     """As in a sparse matrix, a weight of 0 means that the label is absent."""
     for label, weight in cell.items():
         if not (isinstance(weight, numbers.Real | np.bool) and abs(float(weight)) <= FLOAT32_MAX):
-            raise DataError(f"In row {row}, the weight of {label!r:.60} is {weight!r:.60}; it must be a finite number.")
+            raise _unsound_weight(row, label, weight)
     return {label: float(weight) for label, weight in cell.items() if weight and _is_label(label)}
 
 

@@ -5,7 +5,6 @@ import itertools
 import logging
 import numbers
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,17 +68,17 @@ class LabelledTexts(Input):
     def __init__(self, texts: Any, labels: Any, sample_weight: Any = None, known_labels: int = 0) -> None:
         """`known_labels` counts the labels of the model that will read them, if there is one already."""
         items = None if labels is None else Items.of(labels, known_labels)
-        blanks = [b""] * len(items.rows if items else ())
+        blanks = [b""] * len(items.sizes if items else ())
         self.texts = blanks if texts is None else list(map(one_line, column(texts, "The text input")))
-        self.items = items or Items([[] for _ in self.texts], [])
+        self.items = items or Items.none(len(self.texts))
         self.weights = np.ones(len(self.texts), np.float32) if sample_weight is None else _weights(sample_weight)
         self._rows = range(len(self.texts))
-        for name, values in (("labels", self.items.rows), ("sample weights", self.weights)):
+        for name, values in (("labels", self.items.sizes), ("sample weights", self.weights)):
             if len(values) != len(self.texts):
                 raise DataError(f"There are {len(self.texts):,} texts and {len(values):,} {name}.")
-        flat = list(itertools.chain.from_iterable(self.items.rows))
-        integers = all(isinstance(label, numbers.Integral) and not isinstance(label, bool) for label in flat)
-        self.spelling = Spelling(literal=True, integer_labels=integers and bool(flat))
+        kinds = set(map(type, self.items.values))
+        integers = all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds)
+        self.spelling = Spelling(literal=True, integer_labels=integers and bool(kinds))
 
     def take(self, rows: slice) -> "LabelledTexts":
         part = copy.copy(self)
@@ -91,7 +90,7 @@ class LabelledTexts(Input):
         return self.take(slice(share.number, None, share.parts))
 
     def names_a_label_of(self, dictionary: Dictionary, settings: Settings) -> bool:
-        labels, prefix = itertools.chain.from_iterable(self.items.rows), os.fsencode(settings.label)
+        labels, prefix = self.items.values, os.fsencode(settings.label)
         return dictionary.label_count > 0 and any(
             dictionary.find_label(_label_bytes(label), prefix) >= 0 for label in labels
         )
@@ -100,7 +99,7 @@ class LabelledTexts(Input):
         self, settings: Settings, spelling: Spelling, learn: reader.Learner = sentencepiece.learn, queries: bool = False
     ) -> reader.Scan:
         """With `queries`, no row is left out and no token is refused."""
-        if self.items.weights and settings.traits.outputs:
+        if len(self.items.weights) and settings.traits.outputs:
             raise DataError("fastText's objectives have no weights on labels. Give lists, or use sample_weight.")
         source = (
             self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self._rows)
@@ -108,9 +107,9 @@ class LabelledTexts(Input):
         text, spelling = reader.tokenize_source(
             source, settings, spelling, free_text=True, learn=learn, queries=queries
         )
-        names = [] if settings.label_doc else [list(map(_label_bytes, row)) for row in self.items.rows]
-        counts, prefix = Counter(itertools.chain.from_iterable(names)), os.fsencode(settings.label)
-        spelled = (name if not spelling.literal and name.startswith(prefix) else prefix + name for name in counts)
+        names, places = ([], np.empty(0, np.int32)) if settings.label_doc else self._labels()
+        prefix = os.fsencode(settings.label)
+        spelled = (name if not spelling.literal and name.startswith(prefix) else prefix + name for name in names)
 
         def build(dictionary: Dictionary) -> Corpus:
             rows = dictionary.find(text.seen.ranges)
@@ -118,16 +117,14 @@ class LabelledTexts(Input):
                 rows[rows >= dictionary.word_count] = -1
             plan = Plan.of(text.seen, rows, dictionary, settings, free_text=True, queries=queries)
             bags = build_corpus(text, plan, usable_threads(settings.thread)).corpus
-            sizes = np.fromiter(map(len, self.items.rows), np.int64)
-            weights = np.fromiter(itertools.chain.from_iterable(self.items.weights), np.float32)
+            sizes, weights = self.items.sizes, self.items.weights
             if settings.label_doc:
                 corpus = joining.with_documents(
                     bags, sizes, weights, text_is_input=queries or settings.mode.words_are_input
                 )
             else:
-                label_rows = {name: dictionary.find_label(name, prefix) for name in counts}
-                labels = np.fromiter(map(label_rows.__getitem__, itertools.chain.from_iterable(names)), np.int32)
-                corpus = joining.with_labels(bags, sizes, labels, weights)
+                label_rows = np.array([dictionary.find_label(name, prefix) for name in names], np.int32)
+                corpus = joining.with_labels(bags, sizes, label_rows[places], weights)
             if (self.weights != 1).any():
                 corpus = corpus._replace(line_weights=self.weights)
             if queries:
@@ -136,16 +133,24 @@ class LabelledTexts(Input):
             return corpus if usable.all() else joining.only_lines(corpus, usable)
 
         symbols = text.seen.strings.followed_by(pack_strings(spelled))
-        all_counts = np.append(text.seen.counts, np.array(list(counts.values()), np.int64))
+        all_counts = np.append(text.seen.counts, np.bincount(places))
         return reader.Scan(symbols, all_counts, np.arange(symbols.size) >= text.seen.size, spelling, build)
 
     def scan_every_line(self, settings: Settings, spelling: Spelling) -> reader.Scan:
         return self.scan(settings, spelling, queries=True)
 
+    def _labels(self) -> tuple[list[bytes], np.ndarray]:
+        """The distinct names, and the rows' labels end to end as places among them."""
+        places: dict[bytes, int] = {}
+        of_values = np.array(
+            [places.setdefault(_label_bytes(each), len(places)) for each in self.items.values], np.int32
+        )
+        return list(places), of_values[self.items.rows.items]
+
     def _texts_and_documents(self) -> LinesInMemory:
         """A line for each text, followed by a line for each of its documents."""
-        lines = [each for text, row in zip(self.texts, self.items.rows, strict=True) for each in (text, *row)]
-        return LinesInMemory(self.name, (), lines, np.repeat(self._rows, [1 + len(row) for row in self.items.rows]))
+        lines = [each for text, row in zip(self.texts, self.items.as_lists(), strict=True) for each in (text, *row)]
+        return LinesInMemory(self.name, (), lines, np.repeat(self._rows, 1 + self.items.sizes))
 
     def _report(self, usable: np.ndarray, settings: Settings) -> None:
         need = settings.mode.needs_in_words
