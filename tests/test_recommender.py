@@ -11,6 +11,7 @@ import pytest
 from scipy import sparse
 
 import embedgpu
+from embedgpu.planning.recommending import settings_for_histories
 from embedgpu.recommend import Recommender, factors, hold_out_last
 
 GENRES, PER_GENRE, USERS = 4, 15, 160
@@ -59,6 +60,20 @@ def test_it_recommends_the_popular_items_of_a_users_genre_that_the_user_lacks(de
         assert not set(best) & set(table.item[table.user == f"user {user}"])
     assert (np.diff(scores) <= 0).all()
     assert np.mean([int(item[7:]) for item in items[:, 0]]) < 4.5  # Among the items that a user lacks, the mean is 8.
+
+
+def test_only_a_gpu_scores_every_item_unless_the_user_chooses(device, caplog):
+    assert fitted(device=device).settings["loss"] == {"cpu": "softmax", "gpu": "fullSoftmax"}[device]
+    for keywords in ({"neg_search_limit": 8}, {"batch_size": 8}, {"loss": "softmax"}):
+        settings = fitted(device=device, **keywords).settings
+        assert (settings["loss"], settings["popularity"]) == ("softmax", True)
+    assert "popularity" not in fitted(device=device, loss="fullSoftmax").settings
+    assert "no effect" not in caplog.text
+
+
+@pytest.mark.parametrize(("items", "loss"), [(50_000, "fullSoftmax"), (1_000_000, "softmax")])
+def test_a_gpu_samples_from_a_very_large_catalogue(items, loss):
+    assert settings_for_histories(np.full(items, 20), True, {})["loss"] == loss
 
 
 def test_the_factors_give_the_same_ranking_in_any_index_of_inner_products(model):

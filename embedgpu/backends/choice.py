@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -82,6 +83,11 @@ def require_device(settings: Settings, turn: int = 0) -> None:
     """Fail before any work if the GPU was asked for and cannot be used."""
     if settings.device.startswith("gpu"):
         open_backend(settings.device, settings.thread, turn)
+
+
+def has_gpu(settings: Settings) -> bool:
+    """Whether a long job would run on one."""
+    return Backends(settings).run(None, math.inf, lambda backend: backend.device != "cpu")
 
 
 def interactive_backend(settings: Settings) -> Backend:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.api import train
+from embedgpu.backends.choice import has_gpu
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.pooling import unit_rows
@@ -59,7 +60,8 @@ class Factors:
         positive = data.matrix.data[data.matrix.data > 0]
         usual = float(np.median(positive)) if len(positive) else 1.0
         lines = _training_lines(_strengths(data.matrix, usual), data.moments, fixed.get("seed", 0))
-        keywords = settings_for_histories(np.bincount(lines.indices))
+        on_gpu = has_gpu(Settings(**{name: fixed[name] for name in RUNNING if name in fixed}))
+        keywords = settings_for_histories(np.bincount(lines.indices), on_gpu, fixed)
         whole = Settings(**keywords | dict(fixed), train_mode=1)
         keywords = {name: value for name, value in keywords.items() if not SPECS[name].is_idle(whole)} | dict(fixed)
         model = train(labels=lines, train_mode=1, **keywords, **watching)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from embedgpu.backends.choice import Backends
+from embedgpu.backends.choice import has_gpu
 from embedgpu.compiled.jit import working_time
 from embedgpu.config.fasttext import SupervisedOptions, setting_of
 from embedgpu.config.settings import READING_SETTINGS, SPECS
@@ -106,11 +106,8 @@ class Search:
         require_testable(settings, bool(self._task.known))
         self._kind = kind_of(settings, bench.corpus)
         self._metric = self._asked_metric or metric_named(self._kind.value)
-        on_gpu = Backends(settings).run(None, math.inf, lambda backend: backend.device != "cpu")
-        starts = [
-            self._allowed(start)
-            for start in starts_for(self._kind, bench.model, bench.corpus, on_gpu, self._task.model_size)
-        ]
+        known = starts_for(self._kind, bench.model, bench.corpus, has_gpu(settings), self._task)
+        starts = list(map(self._allowed, known))
         return [start for place, start in enumerate(starts) if start not in starts[:place]]
 
     def _allowed(self, start: Keywords) -> Keywords:

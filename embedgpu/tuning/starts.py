@@ -10,6 +10,7 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.planning.recommending import settings_for_histories
+from embedgpu.tuning.task import Task
 
 Keywords = dict[str, Any]
 _MOST_LABELS_ON_CPU, _MOST_LABELS_ON_GPU = 2000, 200_000  # For a full softmax. More are sampled.
@@ -119,15 +120,16 @@ def _for_documents(data: _Data) -> list[Keywords]:
     ]
 
 
-def starts_for(kind: Kind, model: ModelData, corpus: Corpus, on_gpu: bool, model_size: int | None) -> list[Keywords]:
+def starts_for(kind: Kind, model: ModelData, corpus: Corpus, on_gpu: bool, task: Task) -> list[Keywords]:
     """The likeliest comes first."""
     dictionary = model.dictionary
     data = _Data(model, corpus, dictionary.label_count <= (_MOST_LABELS_ON_GPU if on_gpu else _MOST_LABELS_ON_CPU))
     if model.settings.traits.is_classifier:
-        return _for_fasttext(data, kind, model_size)
+        return _for_fasttext(data, kind, task.model_size)
     if kind is Kind.HISTORIES:
-        start = settings_for_histories(dictionary.counts[dictionary.word_count :]) | {"margin": 0.4}
-        return [start | {"popularity": model.settings.answers_are_labels}]
+        counts, are_labels = dictionary.counts[dictionary.word_count :], model.settings.answers_are_labels
+        start = settings_for_histories(counts, on_gpu and are_labels, task.fixed) | {"margin": 0.4}
+        return [start if are_labels else start | {"popularity": False}]
     return {Kind.TEXTS: _for_texts, Kind.GRAPH: _for_graph, Kind.DOCUMENTS: _for_documents}[kind](data)
 
 
