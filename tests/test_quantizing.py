@@ -76,7 +76,7 @@ def test_a_device_finds_the_first_of_the_nearest_centroids(backend, dim, run):
 def test_k_means_comes_near_the_best_for_a_uniform_square():
     """No 256 centroids can have a mean squared error below that of hexagons, which is 0.0802 / 256."""
     points = np.random.default_rng(0).random((20_000, 2), np.float32)
-    coded = coding.coded([points[:5000], points[5000:]], 2, False, open_backend("cpu", 2), seed=0)
+    coded = coding.coded([points[:5000], points[5000:]], 2, False, open_backend("cpu", 2), seed=0, threads=2)
     assert np.square(coded.decoded() - points).mean() < 1.1 * 0.0802 / 256
 
 

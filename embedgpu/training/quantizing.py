@@ -1,5 +1,6 @@
 """Shrinking a classifier as fastText's `quantize` does: keep the longest rows, train those again, and code them."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -29,11 +30,22 @@ from embedgpu.training.run import Given
 _LABEL_RUN = 2  # fastText's -dsub is only for the inputs.
 
 
-def _by_worth(model: ModelData) -> np.ndarray:
-    """The input rows, longest first. The end of a line always leads."""
-    lengths = coding.lengths_of(model.input_rows())
+def _worths(model: ModelData) -> np.ndarray:
+    """The input rows' lengths, but the end of a line is worth most."""
+    lengths = coding.lengths_of(
+        [*model.input_rows(), model.tables.region("labels")], usable_threads(model.settings.thread)
+    )
+    if not np.isfinite(lengths).all():
+        raise ModelFileError("The model holds NaN or infinity, and cannot be quantised.")
     lengths[model.dictionary.end_row : model.dictionary.end_row + 1] = np.inf
-    return np.argsort(-lengths, kind="stable")
+    return lengths[: len(lengths) - model.tables.regions.labels]
+
+
+def _worthiest(worths: np.ndarray, count: int) -> np.ndarray:
+    """In falling order. Among equals, the first row leads."""
+    count = min(count, len(worths))
+    rows = np.flatnonzero(worths >= np.partition(worths, -count)[-count])
+    return rows[np.argsort(-worths[rows], kind="stable")[:count]]
 
 
 def cutoff_within(size: int, model: ModelData, options: QuantizeOptions) -> int:
@@ -43,7 +55,7 @@ def cutoff_within(size: int, model: ModelData, options: QuantizeOptions) -> int:
     labels = matrices.matrix_bytes(regions.labels, dim, _LABEL_RUN * options.qout, options.qnorm)
     fixed = fasttext.HEADER_BYTES + entries[regions.words :].sum() + empty + labels
     costs = np.append(entries[: regions.words], np.full(regions.buckets, matrices.KEPT_BUCKET_BYTES)) + one - empty
-    sizes = fixed + np.cumsum(costs[_by_worth(model)])
+    sizes = fixed + np.cumsum(costs[_worthiest(_worths(model), max(CODES, size // (one - empty)))])
     if len(sizes) < CODES:
         raise ResourceError(f"A model with fewer than {CODES} words and buckets cannot be quantised to any size.")
     if size < (least := sizes[CODES - 1]):
@@ -51,8 +63,9 @@ def cutoff_within(size: int, model: ModelData, options: QuantizeOptions) -> int:
     return int(np.searchsorted(sizes, size, "right"))
 
 
-def _pruned(model: ModelData, cutoff: int) -> ModelData:
-    old, regions, kept = model.dictionary, model.tables.regions, np.sort(_by_worth(model)[:cutoff])
+def _pruned(model: ModelData, kept: np.ndarray) -> ModelData:
+    """With only these input rows, which are in order."""
+    old, regions = model.dictionary, model.tables.regions
     words, buckets = kept[kept < regions.words], kept[kept >= regions.words] - regions.words
     symbols = np.append(words, regions.ids("labels"))
     dictionary = replace(old, symbols=old.symbols.take(symbols), counts=old.counts[symbols], word_count=len(words))
@@ -97,11 +110,9 @@ def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None,
     _require_quantizable(model, options)
     chosen = {name: getattr(options, name) for name in ("device", "thread", "deterministic")}
     model = model.with_settings(make_settings(model.settings.stored() | implied_settings("supervised") | chosen))
-    settings, regions, threads = model.settings, model.tables.regions, usable_threads(model.settings.thread)
-    if not np.isfinite(coding.lengths_of([*model.input_rows(), model.tables.region("labels")])).all():
-        raise ModelFileError("The model holds NaN or infinity, and cannot be quantised.")
-    if (rows := _kept_rows(model, options)) < regions.words + regions.buckets:
-        whole, model = model.dictionary, _pruned(model, rows)
+    settings, worths, threads = model.settings, _worths(model), usable_threads(model.settings.thread)
+    if (rows := _kept_rows(model, options)) < len(worths):
+        whole, model = model.dictionary, _pruned(model, np.sort(_worthiest(worths, rows)))
         if options.retrain and corpus:
             again = replace(settings, epoch=options.epoch, lr=options.lr, seed=options.seed)
             model = replace(model, settings=again, history=[])
@@ -109,10 +120,12 @@ def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None,
                 fit(model, examples, observer, save=lambda suffix: None)
 
     def code(backend: Backend) -> Tables:
-        inputs = coding.coded(model.input_rows(), options.dsub, options.qnorm, backend, options.seed)
+        coded = functools.partial(
+            coding.coded, has_lengths=options.qnorm, backend=backend, seed=options.seed, threads=threads
+        )
         labels = np.array(model.tables.region("labels"), order="C")
-        scorers = coding.coded([labels], _LABEL_RUN, options.qnorm, backend, options.seed) if options.qout else labels
-        return QuantizedTables(inputs, scorers, model.tables.regions)
+        scorers = coded([labels], _LABEL_RUN) if options.qout else labels
+        return QuantizedTables(coded(model.input_rows(), options.dsub), scorers, model.tables.regions)
 
     with phase("quantising"):
         tables = Backends(settings, announce=True).run(None, coding.cpu_seconds(rows, settings.dim, threads), code)
