@@ -1,12 +1,16 @@
-"""`embedgpu quantize` beside fastText's, as whole commands on the same `.bin`. fastText scores both files."""
+"""`embedgpu quantize` beside fastText's, as whole commands on the same `.bin`. fastText scores both files.
 
+Ours is also timed as a call in a process that has started already.
+"""
+
+import functools
 import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import embedgpu
-from benchmarks.harness import EMBEDGPU, Bench, Row, timed
+from benchmarks.harness import EMBEDGPU, Bench, Row, seconds_of, timed
 
 _TOLERANCE = 0.01
 _PEER = """
@@ -31,15 +35,17 @@ def beside_fasttext(bench: Bench) -> Iterator[Row]:
     model, result = bench.scratch / "model", bench.scratch / "model.ftz"
     for name, training, options in _JOBS:
         text, test = (str(bench.data / name / part) for part in ("train.txt", "test.txt"))
-        embedgpu.supervised(text, output=model, **training)
+        trained = embedgpu.supervised(text, output=model, **training)
+        call = functools.partial(embedgpu.quantize, trained, text, **options, thread=bench.threads, progress=False)
         flags = [word for flag, value in options.items() for word in (f"-{flag}", value) if word is not True]
         own = *EMBEDGPU, "quantize", "-input", text, "-output", model, *flags, "-thread", bench.threads, "-device"
         theirs = sys.executable, "-c", _PEER, model, json.dumps(options | {"input": text, "thread": bench.threads})
         floor = None
         for maker, command in {"fastText": theirs, **{device: (*own, device) for device in bench.devices}}.items():
             result.unlink(missing_ok=True)
+            as_call = {"call_s": round(seconds_of(functools.partial(call, device=maker)), 2)} if floor else {}
             seconds = round(timed(*command).seconds, 2)
             score = round(fasttext.load_model(str(result)).test(test)[1], 4)
             floor = floor or score - _TOLERANCE
             row = {"data": name, "flags": options, "maker": maker, "seconds": seconds, "bytes": result.stat().st_size}
-            yield row | {"precision@1": score, "holds": score >= floor}
+            yield row | as_call | {"precision@1": score, "holds": score >= floor}

@@ -51,9 +51,11 @@ def model():
     return fitted()
 
 
-def test_it_recommends_the_popular_items_of_a_users_genre_that_the_user_lacks(device):
+@pytest.mark.parametrize("loss", [None, "fullSoftmax"])
+def test_it_recommends_the_popular_items_of_a_users_genre_that_the_user_lacks(device, loss, caplog):
     table = plays()
-    model = fitted(table, device)
+    model = fitted(table, device, loss=loss)
+    assert "has no effect" not in caplog.text
     items, scores = model.recommend([f"user {user}" for user in range(USERS)], N=3)
     for user, best in enumerate(items):
         assert genres(best) == {user % GENRES}
@@ -62,18 +64,21 @@ def test_it_recommends_the_popular_items_of_a_users_genre_that_the_user_lacks(de
     assert np.mean([int(item[7:]) for item in items[:, 0]]) < 4.5  # Among the items that a user lacks, the mean is 8.
 
 
-def test_only_a_gpu_scores_every_item_unless_the_user_chooses(device, caplog):
-    assert fitted(device=device).settings["loss"] == {"cpu": "softmax", "gpu": "fullSoftmax"}[device]
-    for keywords in ({"neg_search_limit": 8}, {"batch_size": 8}, {"loss": "softmax"}):
-        settings = fitted(device=device, **keywords).settings
-        assert (settings["loss"], settings["popularity"]) == ("softmax", True)
-    assert "popularity" not in fitted(device=device, loss="fullSoftmax").settings
-    assert "no effect" not in caplog.text
-
-
-@pytest.mark.parametrize(("items", "loss"), [(50_000, "fullSoftmax"), (1_000_000, "softmax")])
-def test_a_gpu_samples_from_a_very_large_catalogue(items, loss):
-    assert settings_for_histories(np.full(items, 20), True, {})["loss"] == loss
+@pytest.mark.parametrize(
+    ("items", "on_gpu", "fixed", "is_full"),
+    [
+        (50_000, True, {}, True),
+        (50_000, False, {}, False),
+        (2000, True, {}, False),
+        (1_000_000, True, {}, False),
+        (50_000, True, {"neg_search_limit": 8}, False),
+        (50_000, True, {"loss": "softmax"}, False),
+        (2000, False, {"loss": "fullSoftmax"}, True),
+    ],
+)
+def test_a_gpu_scores_every_item_of_a_large_catalogue_that_it_can_afford(items, on_gpu, fixed, is_full):
+    settings = settings_for_histories(np.full(items, 20), on_gpu, fixed)
+    assert (settings["loss"] == "fullSoftmax", "popularity" not in settings) == (is_full, is_full)
 
 
 def test_the_factors_give_the_same_ranking_in_any_index_of_inner_products(model):
