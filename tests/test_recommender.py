@@ -81,6 +81,13 @@ def test_a_gpu_scores_every_item_of_a_large_catalogue_that_it_can_afford(items, 
     assert (settings["loss"] == "fullSoftmax", "popularity" not in settings) == (is_full, is_full)
 
 
+def test_a_gpu_takes_shorter_steps_only_if_it_takes_more():
+    cpu, gpu, fixed = (
+        settings_for_histories(np.full(2000, 20), *each) for each in [(0, {}), (1, {}), (1, {"epoch": 2})]
+    )
+    assert (gpu["epoch"], gpu["lr"], fixed["lr"]) == (4 * cpu["epoch"], cpu["lr"] / 4, cpu["lr"])
+
+
 def test_the_factors_give_the_same_ranking_in_any_index_of_inner_products(model):
     items, scores = model.recommend(model.user_ids, N=8, filter_already_liked_items=False)
     products = model.user_factors @ model.item_factors.T
