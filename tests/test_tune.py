@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 import shlex
+import types
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from helpers import topic_lines
 
 import embedgpu
+from embedgpu.training import fit
 from embedgpu.training.observer import Progress
 from embedgpu.tuning import bench, pace
 
@@ -154,6 +156,21 @@ def test_a_trial_ends_as_soon_as_its_speed_shows_that_it_would_take_too_long(sec
     except pace.TooSlow as slow:
         ended = slow.seconds_per_epoch, done < 50
     assert ended == ((pytest.approx(10), True) if is_ended else None)
+
+
+def test_a_search_allows_for_runs_that_are_slow_to_start(monkeypatch):
+    """Each run waits 100 s on a clock of the test's own, as if for a compiler."""
+    waited, start = [0], fit._Fitting._start
+
+    def slowly(*arguments):
+        waited[0] += 100
+        start(*arguments)
+
+    monkeypatch.setattr(fit._Fitting, "_start", slowly)
+    monkeypatch.setattr(pace, "time", types.SimpleNamespace(perf_counter=lambda: waited[0]))
+    monkeypatch.setattr(pace, "working_time", lambda: waited[0])
+    tuning = embedgpu.tune("train.txt", seconds=550, metric="precision@2", **SMALL).tuning
+    assert (len(tuning.trials), waited[0]) == (4, 500)
 
 
 def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog):

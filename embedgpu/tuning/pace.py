@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from embedgpu.compiled.jit import working_time
 from embedgpu.training.observer import Observer, Progress
 
 _MEASURED_SHARE = 0.05  # Of a trial's time passes before its speed is measured, and as much again until it is judged.
@@ -21,6 +22,7 @@ class Clock:
     def __init__(self, seconds: float, trials: int, shows_bar: bool) -> None:
         self.seconds, self._trials, self._started = seconds, trials, time.perf_counter()
         self.finished_trials, self._bar = 0, None
+        self.longest_start = 0.0  # Of a run, until its loop began. A GPU may need seconds to compile a kernel for it.
         if shows_bar:
             from tqdm.auto import tqdm
 
@@ -56,9 +58,11 @@ class Governor(Observer):
     def __init__(self, clock: Clock, epochs: int = 1, seconds: float = math.inf) -> None:
         self._clock, self._epochs, self._seconds = clock, epochs, seconds
         self._mark: Progress | None = None
+        self._started = working_time()
 
     def advanced(self, progress: Progress) -> None:
         self._clock.show()
+        self._clock.longest_start = max(self._clock.longest_start, working_time() - self._started - progress.seconds)
         mark, window = self._mark, _MEASURED_SHARE * self._seconds
         if not mark:
             self._mark = progress if progress.seconds >= window else None

@@ -169,8 +169,9 @@ class Search:
     @property
     def _trial_seconds(self) -> float:
         """Whichever wins, this trial or the best so far, there must be time to refit it."""
-        left, share = self._clock.left, self._benches[()].training_share
+        left, share = self._clock.left - self._clock.longest_start, self._benches[()].training_share
         if not self._task.validation:
+            left -= self._clock.longest_start
             left = min(left - (self._best.refit_seconds if self._best else 0), left / (1 + _SPARE / share))
         return min(_LONGEST_TRIAL * self._clock.seconds, left / _SPARE**2)
 
