@@ -29,7 +29,7 @@ def noisy_texts(count, seed):
 
 def test_probabilities_come_true_as_often_as_they_say(estimator):
     if isinstance(estimator, StarSpaceClassifier):  # On labels this noisy, a hinge's scores follow no smooth curve.
-        estimator.set_params(loss="fullSoftmax")
+        estimator.set_params(loss="fullSoftmax", epoch=3)
     estimator.fit(*noisy_texts(25_000, 0))
     texts, y = noisy_texts(20_000, 1)
     chances, truth = estimator.predict_proba(texts), y[:, None] == estimator.classes_
