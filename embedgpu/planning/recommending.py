@@ -10,7 +10,8 @@ _EXAMPLES_IN_A_RUN = 8_000_000  # Within the bounds on its epochs.
 _FEWEST_EPOCHS = 3
 _MOST_EPOCHS = {"softmax": 20, "fullSoftmax": 5}  # Scoring every item, a model soon learns the histories by heart.
 _RATE = 0.05
-_GPU_STRETCH = 4  # It makes so many times the steps, as much shorter, since examples in flight miss one another's.
+# A GPU's examples in flight miss one another's steps, so it runs this many times the epochs at a rate as much lower.
+_GPU_STRETCH = 4
 _FEWEST_NEGATIVES, _MOST_NEGATIVES = 64, 256
 _ITEMS_PER_NEGATIVE = 64
 _MOST_SCORES = 2e12  # In a run with a full softmax: about a minute on an H200.
