@@ -3,7 +3,6 @@
 Ours is also timed as a call in a process that has started already.
 """
 
-import functools
 import json
 import sys
 from collections.abc import Iterator
@@ -29,6 +28,10 @@ _JOBS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
 ]
 
 
+def _call_seconds(model: embedgpu.Model, text: str, keywords: Row) -> float:
+    return round(seconds_of(lambda: embedgpu.quantize(model, text, **keywords, progress=False)), 2)
+
+
 def beside_fasttext(bench: Bench) -> Iterator[Row]:
     import fasttext
 
@@ -36,14 +39,14 @@ def beside_fasttext(bench: Bench) -> Iterator[Row]:
     for name, training, options in _JOBS:
         text, test = (str(bench.data / name / part) for part in ("train.txt", "test.txt"))
         trained = embedgpu.supervised(text, output=model, **training)
-        call = functools.partial(embedgpu.quantize, trained, text, **options, thread=bench.threads, progress=False)
         flags = [word for flag, value in options.items() for word in (f"-{flag}", value) if word is not True]
         own = *EMBEDGPU, "quantize", "-input", text, "-output", model, *flags, "-thread", bench.threads, "-device"
         theirs = sys.executable, "-c", _PEER, model, json.dumps(options | {"input": text, "thread": bench.threads})
         floor = None
         for maker, command in {"fastText": theirs, **{device: (*own, device) for device in bench.devices}}.items():
             result.unlink(missing_ok=True)
-            as_call = {"call_s": round(seconds_of(functools.partial(call, device=maker)), 2)} if floor else {}
+            running = {"device": maker, "thread": bench.threads}
+            as_call: Row = {"call_s": _call_seconds(trained, text, options | running)} if maker in bench.devices else {}
             seconds = round(timed(*command).seconds, 2)
             score = round(fasttext.load_model(str(result)).test(test)[1], 4)
             floor = floor or score - _TOLERANCE
