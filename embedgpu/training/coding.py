@@ -41,19 +41,20 @@ def rows_at(matrix: Matrix, places: np.ndarray) -> np.ndarray:
 
 @compiled
 def _add_up(points: np.ndarray, sums: Codebook, counts: np.ndarray) -> None:
-    for top in range(0, len(points), _ROWS_IN_CACHE):
-        for run in range(sums.codes.shape[1]):
-            first, stop = run * sums.run, min(run * sums.run + sums.run, points.shape[1])
-            for row in range(top, min(top + _ROWS_IN_CACHE, len(points))):
-                counts[run, sums.codes[row, run]] += 1
-                for column in range(first, stop):
-                    sums.centroids[column, sums.codes[row, run]] += points[row, column]
+    for run in range(sums.codes.shape[1]):
+        first, stop = run * sums.run, min(run * sums.run + sums.run, points.shape[1])
+        for row in range(len(points)):
+            counts[run, sums.codes[row, run]] += 1
+            for column in range(first, stop):
+                sums.centroids[column, sums.codes[row, run]] += points[row, column]
 
 
 def _tally(points: np.ndarray, codes: np.ndarray, run: int, part: slice) -> tuple[np.ndarray, np.ndarray]:
     """For each centroid, the sum and the number of its points in a part."""
     sums, counts = np.zeros((points.shape[1], CODES)), np.zeros((codes.shape[1], CODES), np.int64)
-    _add_up(points[part], Codebook(codes[part], sums, run), counts)
+    points, codes = points[part], codes[part]
+    for rows in chunks(len(points), _ROWS_IN_CACHE):
+        _add_up(points[rows], Codebook(codes[rows], sums, run), counts)
     return sums, counts
 
 
