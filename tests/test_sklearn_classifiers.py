@@ -39,7 +39,7 @@ def test_probabilities_come_true_as_often_as_they_say(estimator):
     assert -np.log(chances[truth]).mean() < 0.76  # The classes' shares alone give 0.80.
     np.testing.assert_allclose(estimator.predict_proba(["unseen"]), [[0.7, 0.2, 0.1]], atol=0.02)
     copy = pickle.loads(pickle.dumps(estimator))  # It chooses its own device, whose rounding may differ.
-    np.testing.assert_allclose(copy.predict_proba(texts), chances, rtol=1e-5)
+    np.testing.assert_allclose(copy.predict_proba(texts), chances, rtol=0 if estimator.device == "cpu" else 1e-5)
 
 
 @pytest.mark.parametrize("form", [np.asarray, csr_array])
