@@ -1,9 +1,5 @@
 """Giving each record of a file its label, or keeping only those with certain labels."""
 
-import bz2
-import functools
-import gzip
-import lzma
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,22 +18,14 @@ from embedgpu.records.base import Fields, Piece, Records, Tally, Verdicts
 from embedgpu.records.json_lines import JsonLines
 from embedgpu.records.lines import Lines
 from embedgpu.records.parquet import Parquet
-from embedgpu.text import arrow
+from embedgpu.system.streams import compress, compression_named, content_ending
 from embedgpu.text.parquet import holds_parquet
 
-# Each part is compressed on its own thread. All these formats read parts that follow one another as one.
-_COMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": functools.partial(gzip.compress, compresslevel=6, mtime=0),
-    ".bz2": bz2.compress,
-    ".xz": lzma.compress,
-    **dict.fromkeys((".zst", ".zstd"), lambda data: arrow.library("Writing zstd").Codec("zstd", 3).compress(data)),
-}
 _KINDS: dict[str, type[Records]] = {".parquet": Parquet, **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonLines)}
 
 
 def _kind_named(path: str) -> type[Records] | None:
-    name = Path(path.lower())
-    return _KINDS.get((name.with_suffix("") if name.suffix in _COMPRESSORS else name).suffix)
+    return _KINDS.get(content_ending(path))
 
 
 class Classifier:
@@ -98,13 +86,13 @@ class Classifier:
     ) -> Tally:
         """Write to `file`, whose name is `output`. `advance` hears of each stretch of input, in bytes."""
         records = self._open(path, output)
-        compress = None if isinstance(records, Parquet) else _COMPRESSORS.get(Path(output).suffix.lower())
-        tally, has_host_work = Tally(records), bool(compress) or not isinstance(records, Lines)
+        compression = None if isinstance(records, Parquet) else compression_named(output)
+        tally, has_host_work = Tally(records), bool(compression) or not isinstance(records, Lines)
         pipeline = Pipeline(self._embedders, None, self._search, records.feed(), threads, job_size, has_host_work)
 
         def finish(page: Page, found: Found) -> Piece:
             piece = records.finish(page, self._verdicts(found))
-            return piece._replace(content=compress(piece.content)) if compress else piece
+            return piece._replace(content=compress(piece.content, compression)) if compression else piece
 
         def contents() -> Iterator[Any]:
             for piece in pipeline.results(finish):
@@ -112,8 +100,8 @@ class Classifier:
                 advance(piece.size)
                 yield piece.content
             tally.require_a_good_record()
-            if compress and not tally.records:
-                yield compress(b"")
+            if compression and not tally.records:
+                yield compress(b"", compression)
 
         records.write(contents(), file)
         return tally

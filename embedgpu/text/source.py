@@ -7,20 +7,25 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
 from embedgpu.system.paths import FilePath
-from embedgpu.text.decoding import named_failure, open_input, utf8_chunks
+from embedgpu.system.streams import (
+    as_stream,
+    check_line_length,
+    is_plain_file,
+    marked_encoding,
+    named_failure,
+    open_input,
+    utf8_chunks,
+)
+from embedgpu.text.kinds import PROBE_SIZE, require_text
 
 BLOCK_SIZE = 1 << 20
 
 _BLOCKS_PER_SHARE = 256
-_PROBE_SIZE = 1 << 16
 _LONGEST_WAIT_FOR_LF = 1 << 26
-_LF = ord("\n")
 
 
 @dataclass(frozen=True)
@@ -61,51 +66,48 @@ def copy_block(block: Block, target: memoryview) -> None:
         target = target[len(part) :]
 
 
-def _is_unmarked_utf16(head: bytes) -> bool:
-    """Whether ASCII characters, a line end among them, stand as pairs of bytes that all have one byte order."""
-    little = np.frombuffer(head, "<u2", len(head) // 2)
-    orders = [units[(units > 0) & (units < 128)] for units in (little, little.byteswap())]
-    fewer, more = sorted(orders, key=len)
-    return len(more) >= max(4, len(little) // 10, 10 * len(fewer)) and _LF in more
-
-
 def _with_lf_ends(chunks: Iterator[bytes], cr_ends_line: bool) -> Iterator[bytes]:
-    """Text without its byte order mark. CR ends the lines of a text that has no LF; in any other it is white space."""
+    """CR ends the lines of a text that has no LF; in any other it is white space. What is not text is refused."""
     first: list[bytes] = []
     size, has_lf = 0, False
     for chunk in chunks:
-        first.append(chunk if size else chunk.removeprefix(codecs.BOM_UTF8))
+        first.append(chunk)
         size, has_lf = size + len(chunk), b"\n" in chunk
         if has_lf or size > _LONGEST_WAIT_FOR_LF:
             break
-    if _is_unmarked_utf16(b"".join(part[:_PROBE_SIZE] for part in first[:2])):
-        raise OSError("it looks like UTF-16 without a byte order mark; save it as UTF-8")
+    require_text(as_stream(first).read(PROBE_SIZE))
     for part in itertools.chain(first, chunks):
         yield part if has_lf or not cr_ends_line else part.replace(b"\r", b"\n")
 
 
-def whole_lines(chunks: Iterable[bytes]) -> Iterator[Block]:
+def whole_lines(name: str, chunks: Iterable[bytes]) -> Iterator[Block]:
     """Regroup chunks so that none ends inside a line."""
     pending: Block = []
+    size = 0
     for chunk in chunks:
         cut = chunk.rfind(b"\n") + 1
+        check_line_length(name, size + (chunk.index(b"\n") if cut else len(chunk)))
         if cut:
             yield [*pending, memoryview(chunk)[:cut]]
-            pending = []
+            pending, size = [], 0
         if cut < len(chunk):
             pending.append(chunk[cut:])
+            size += len(chunk) - cut
     if pending:
         yield [*pending, b"\n"]
 
 
 def is_plain(path: str) -> bool:
-    """A regular file whose bytes are its text, with lines that end in LF."""
-    if path == "-" or path.startswith("/dev/") or not Path(path).is_file() or not Path(path).stat().st_size:
-        return False
-    with open_input(path) as content, Path(path).open("rb") as file:
-        head = file.read(_PROBE_SIZE)
-        text = next(utf8_chunks(content, _PROBE_SIZE), b"")
-        return head == text and b"\n" in head and not _is_unmarked_utf16(head)
+    """Whether it is a regular file whose bytes are its text, with lines that end in LF."""
+    with named_failure(path):
+        if not is_plain_file(path):
+            return False
+        with Path(path).open("rb") as file:
+            head = file.read(PROBE_SIZE)
+        if marked_encoding(head) not in (None, "utf-8") or b"\n" not in head:
+            return False
+        require_text(head)
+    return True
 
 
 def _file_ranges(path: str, size: int) -> Iterator[Block]:
@@ -114,12 +116,15 @@ def _file_ranges(path: str, size: int) -> Iterator[Block]:
         start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
         end = file.seek(0, os.SEEK_END)
         while start < end:
-            file.seek(min(start + size, end) - 1)
-            closed = file.readline().endswith(b"\n")
+            middle = file.seek(min(start + size, end) - 1)
+            is_closed = False
+            while not is_closed and (piece := file.readline(BLOCK_SIZE)):
+                is_closed = piece.endswith(b"\n")
+                check_line_length(path, file.tell() - middle - 1)
             stop = file.tell()
-            if stop <= start:
+            if stop <= middle:
                 raise OSError("it became shorter meanwhile")
-            yield [FileRange(path, start, stop)] if closed else [FileRange(path, start, stop), b"\n"]
+            yield [FileRange(path, start, stop)] if is_closed else [FileRange(path, start, stop), b"\n"]
             start = stop
 
 
@@ -196,7 +201,8 @@ class Source:
                 yield from _file_ranges(path, size)
                 continue
             with open_input(path) as content:
-                yield from whole_lines(_with_lf_ends(utf8_chunks(content, max(size, 4), interactive), cr_ends_line))
+                chunks = utf8_chunks(path, content, size=max(size, 4), interactive=interactive)
+                yield from whole_lines(path, _with_lf_ends(chunks, cr_ends_line))
 
 
 @dataclass(frozen=True, eq=False)
