@@ -129,6 +129,8 @@ class Command(NamedTuple):
     own: type = NoFlags  # The flags of this command alone, which are not settings.
     uses: Set[str] | None = None  # Any other setting gets a warning. With None, the command sees to that.
     objective: str = ""  # For fastText's commands, whose options stand in the place of the settings.
+    reads: tuple[int, ...] | range = (0,)  # The positional arguments that name files to read.
+    writes: tuple[str, ...] = ("output",)  # The flags that name files to write. Any other flag's file is read.
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -137,19 +139,25 @@ class Command(NamedTuple):
 
 def _fasttext(objective: str, summary: str) -> Command:
     arguments, required = "-input FILE -output NAME [flags]", ("input", "output")
-    return Command("fasttext", arguments, summary, required=required, own=FastTextFlags, objective=objective)
+    writes = "output", "checkpoint", "trials_file"
+    return Command(
+        "fasttext", arguments, summary, required=required, own=FastTextFlags, objective=objective, writes=writes
+    )
 
 
 def _query(arguments: str, summary: str, positional: range) -> Command:
-    return Command("fasttext_queries", f"MODEL {arguments}".strip(), summary, positional, uses=QUERYING)
+    reads = (0, 1) if arguments.startswith("FILE") else (0,)
+    return Command("fasttext_queries", f"MODEL {arguments}".strip(), summary, positional, uses=QUERYING, reads=reads)
 
 
 # fmt: off
 COMMANDS = {
     "train": Command("starspace", "-trainFile FILE -model MODEL [flags]", "train a model",
-        required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc"}),
+        required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc"},
+        writes=("model", "checkpoint")),
     "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
-        "rank a test set's answers", range(5), required=("testFile", "model")),
+        "rank a test set's answers", range(5), required=("testFile", "model"), reads=(),
+        writes=("prediction_file", "json")),
     "supervised": _fasttext("supervised", "train fastText's classifier")._replace(own=AutotuneFlags),
     "quantize": Command("fasttext", "-output NAME [-input FILE -cutoff ROWS -retrain] [flags]",
         "shrink a classifier from NAME.bin to NAME.ftz",
@@ -158,41 +166,45 @@ COMMANDS = {
     "cbow": _fasttext("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
     "tune": Command("tune", "-trainFile FILE -model MODEL [-seconds 60] [flags of train, which then stay fixed]",
         "find good settings, and train with them; `tune supervised` does so for fastText's classifier",
-        required=("trainFile", "model"), own=TuneFlags,
+        required=("trainFile", "model"), own=TuneFlags, writes=("model", "checkpoint", "trials_file"),
         uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc", "filter_by"}),
     "tune supervised": _fasttext("supervised", "find good settings for supervised, and train with them")._replace(
         module="tune", own=SupervisedTuneFlags),
     "predict": Command("inference", "MODEL [FILE] [-K 5] [-threshold P] [-basedoc FILE] [-excludeInput 1]",
         "give each line its best labels or documents",
-        range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}),
+        range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}, reads=(0, 1)),
     "classify": Command("classify", "MODEL [FILE...] [-output PATH] [-keep LABEL] [-threshold P] [-distributed mpi]",
         "label or filter lines, JSON Lines or Parquet",
-        range(1, sys.maxsize), own=ClassifyFlags, uses=QUERYING | {"threshold", "distributed"}),
+        range(1, sys.maxsize), own=ClassifyFlags, uses=QUERYING | {"threshold", "distributed"},
+        reads=range(sys.maxsize)),
     "embed": Command("inference", "MODEL [FILE] -output FILE.npy", "give each line a vector",
-        range(1, 3), required=("output",), own=EmbedFlags, uses=QUERYING),
+        range(1, 3), required=("output",), own=EmbedFlags, uses=QUERYING, reads=(0, 1)),
     "export": Command("model_files", "MODEL OUTPUT [-format F]", "convert a model to another format",
         range(2, 3), own=ExportFlags, uses=QUERYING - {"device"}),
     "info": Command("model_files", "FILE", "describe a model or a prepared corpus, and verify its checksums",
         range(1, 2)),
     "plot": Command("model_files", "MODEL -output FILE.png", "draw the training curves and a map of the vectors",
         range(1, 2), required=("output",), own=PlotFlags, uses=QUERYING - {"device"}),
-    "embed_doc": Command("tools", "MODEL [FILE]", "print a vector for each line", range(1, 3), uses=QUERYING),
+    "embed_doc": Command("tools", "MODEL [FILE]", "print a vector for each line",
+        range(1, 3), uses=QUERYING, reads=(0, 1)),
     "query_nn": Command("tools", "MODEL [K]", "print the symbols nearest to each line", range(1, 3), uses=QUERYING),
     "query_predict": Command("tools", "MODEL K [BASEDOC]", "print the best candidates for each line",
-        range(2, 4), uses=QUERYING),
+        range(2, 4), uses=QUERYING, reads=(0, 2)),
     "print_ngrams": Command("tools", "MODEL", "print the row of the n-gram on each line", range(1, 3), uses=QUERYING),
     "prepare": Command("prepare", "-trainFile FILE -output CORPUS [flags]",
         "tokenise text once, for data larger than memory",
         required=("trainFile", "output"), own=PrepareFlags,
         uses=READING_SETTINGS | _REPORTING | {"train_file", "compress_file", "num_gz_file", "thread"}),
     "dataset": Command("data", "NAME [-output DIR] [-archive FILE]",
-        "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"}),
+        "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"},
+        reads=()),
     "convert": Command("data", "TABLE -text COLUMNS [flags]", "turn a CSV, JSON Lines or Parquet table into lines",
         range(1, 2), own=ConvertFlags, uses={"debug"}),
     "shims": Command("shims", "DIR [-for fasttext]", "write programs and a module named like StarSpace's or fastText's",
-        range(1, 2), own=ShimsFlags, uses={"debug"}),
+        range(1, 2), own=ShimsFlags, uses={"debug"}, reads=()),
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings",
-        range(2), uses=SETTING_NAMES - {"model", "init_model", "validation_file"} | _REPORTING),
+        range(2), uses=SETTING_NAMES - {"model", "init_model", "validation_file"} | _REPORTING, reads=(),
+        writes=("checkpoint",)),
     "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches",
         uses=_REPORTING | {"device"}),
     "fasttext test": _query("FILE [K [THRESHOLD]]", "give a classifier's precision and recall", range(2, 5)),

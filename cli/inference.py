@@ -30,7 +30,7 @@ def _open(arguments: Arguments[PredictFlags] | Arguments[EmbedFlags]) -> tuple[M
     path, name = (*arguments.positional, "-")[:2]
     source = Source.single(name)
     if output := arguments.own.output:
-        atomic.check_output(output, [path, name, arguments.given.get("basedoc")])
+        atomic.check_output(output)
     require_device(Flags(**arguments.given))
     return embedgpu.load(path, mmap=True, **arguments.settings), source
 

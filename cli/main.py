@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import embedgpu
 from embedgpu.backends.choice import anticipate_gpu
-from embedgpu.cli import flags
+from embedgpu.cli import flags, paths
 from embedgpu.cli.commands import COMMANDS, OWN, QuantizeFlags
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
 from embedgpu.config.fasttext import OPTIONS, Options
@@ -21,7 +21,7 @@ from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.console import streams
 from embedgpu.errors import EmbedGPUError
-from embedgpu.system import atomic, signals
+from embedgpu.system import signals
 
 _BROKEN_PIPE_EXIT = 141
 _QUERY_COST_PER_BYTE = 30  # The model is not known yet. With most, a gigabyte is worth a GPU.
@@ -64,16 +64,6 @@ def _parse(name: str, words: Sequence[str]) -> flags.Arguments:
     return arguments
 
 
-def _writes_file_to_stdout(name: str, arguments: flags.Arguments) -> bool:
-    """As with `-predictionFile /dev/stdout`. Status lines must then stay out of it."""
-    named = {"train": ["model"], "tune": ["model", "trials_file"], "test": ["prediction_file", "json"]}.get(
-        name, ["output"]
-    )
-    paths = [(arguments.given | vars(arguments.own)).get(each) for each in named]
-    paths += arguments.positional[1:] if name == "export" else []
-    return any(path and atomic.leads_to(atomic.STDOUT, path) for path in paths)
-
-
 def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
     """The log, and CUDA if it will be needed, before anything slow is imported."""
     command, own = COMMANDS[name], arguments.own
@@ -101,8 +91,9 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
     try:
         arguments = _parse(name, words)
         debug = (arguments.given | vars(arguments.own)).get("debug", False)
+        paths.check_no_loss(name, arguments)
         _set_up(name, arguments)
-        with streams.status_on_stderr(_writes_file_to_stdout(name, arguments)):
+        with streams.status_on_stderr(paths.writes_file_to_stdout(name, arguments)):
             module = importlib.import_module(f"embedgpu.cli.{command.module}")
             getattr(module, "run_" + re.sub("[ -]", "_", name.removeprefix("fasttext ")))(arguments)
         return 0

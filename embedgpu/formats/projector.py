@@ -1,5 +1,6 @@
 """The files of TensorFlow's Embedding Projector."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,10 @@ def _metadata_line(model: ModelData, row: int) -> bytes:
     return f"{name or '(empty)'}\t{kind}\t{model.dictionary.counts[row]}\n".encode()
 
 
-def save_for_projector(model: ModelData, folder: FilePath) -> list[FilePath]:
+def save_for_projector(model: ModelData, folder: FilePath, inputs: Iterable[FilePath] = ()) -> list[FilePath]:
+    """Write the vectors, their names and the configuration into a folder. None may replace one of the `inputs`."""
     rows = len(model.dictionary)
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    atomic.make_folder(folder)
     vectors = (
         b"%s\n" % line[1:]
         for part in chunks(rows, 4096)
@@ -29,5 +31,7 @@ def save_for_projector(model: ModelData, folder: FilePath) -> list[FilePath]:
     )
     metadata = [b"symbol\tkind\tcount\n", *(_metadata_line(model, row) for row in range(rows))]
     contents = {"vectors.tsv": vectors, "metadata.tsv": metadata, "projector_config.pbtxt": [_CONFIG]}
-    atomic.write_files({Path(folder, name): parts for name, parts in contents.items()})
-    return [Path(folder, name) for name in contents]
+    paths: list[FilePath] = [Path(folder, name) for name in contents]
+    atomic.check_outputs(paths, inputs)
+    atomic.write_files(dict(zip(paths, contents.values(), strict=True)))
+    return paths

@@ -1,5 +1,6 @@
 """Ranking queries against candidates on a backend, in batches."""
 
+import copy
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -61,6 +62,12 @@ class Ranker:
         """`side` is that of the candidates. A query gets a listing only if it holds what is `needed`, or more."""
         self.embedder, self.size, self.needed = embedder, candidates.size, needed
         self.scorer = self._scorer_of(embedder.embed(candidates, side)[0])
+
+    def needing(self, needed: int) -> "Ranker":
+        """With the same candidates, and another demand on what a query must hold."""
+        other = copy.copy(self)
+        other.needed = needed
+        return other
 
     def _scorer_of(self, candidates: Vectors) -> Scorer:
         return self.embedder.backend.scorer(candidates)

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import stat
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -53,8 +54,41 @@ def _partial_name(target: Path) -> Path:
     return target.with_name(f"{target.name[:40]}.partial-{secrets.token_hex(4)}")
 
 
-def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None:
-    """Fail now if writing would fail later, or would replace one of the inputs."""
+def _identity(file: FilePath | IO[Any]) -> tuple[int, int] | None:
+    """What all the names of one regular file share, and its open streams too. Nothing else has content to lose."""
+    try:
+        status = Path(file).stat() if isinstance(file, str | os.PathLike) else os.fstat(file.fileno())
+    except (AttributeError, OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def check_distinct(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath | None] = ()) -> None:
+    """Fail if an output is one of the inputs or another output, under any name. An input `-` is standard input."""
+    read = {_identity(sys.stdin if path == "-" else path) for path in inputs if path} - {None}
+    written: dict[object, FilePath] = {}
+    for path in filter(None, outputs):
+        with _named_failure(path):
+            identity = _identity(path)
+            if identity in read:
+                raise OSError("it is also an input, and would be lost")
+            if is_stream(path):
+                continue
+            place = identity or os.path.realpath(path)
+            if place in written:
+                raise OSError(f"another output goes to '{written[place]}', and one would replace the other")
+            written[place] = path
+
+
+def check_stdout(inputs: Iterable[FilePath | None]) -> None:
+    """Fail if the shell has sent standard output to one of the inputs, as `>> input` does."""
+    written = _identity(sys.stdout)
+    for path in inputs if written else ():
+        if path and _identity(sys.stdin if path == "-" else path) == written:
+            raise OutputError(f"Standard output goes to '{path}', which is also an input. Send it to another file.")
+
+
+def _check_writable(path: FilePath) -> None:
     with _named_failure(path):
         if is_stream(path):
             return
@@ -63,14 +97,24 @@ def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None
             raise OSError("it names a folder")
         if not target.parent.is_dir():
             raise OSError(f"there is no folder '{Path(path).parent}'")
-        if target.exists():
-            if any(other and Path(other).exists() and target.samefile(other) for other in inputs):
-                raise OSError("it is also an input, and would be lost")
-            if not os.access(target, os.W_OK):
-                raise OSError("it is read-only")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise OSError("it is read-only")
         trial = _partial_name(target)
         trial.touch(exist_ok=False)
         trial.unlink()
+
+
+def check_outputs(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath | None] = ()) -> None:
+    """Fail now if writing would fail later, or would replace one of the inputs or another of the outputs."""
+    paths = list(filter(None, outputs))
+    check_distinct(paths, inputs)
+    for path in paths:
+        _check_writable(path)
+
+
+def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None:
+    """`check_outputs` for a single file."""
+    check_outputs([path], inputs)
 
 
 def make_folder(path: FilePath) -> None:
@@ -169,6 +213,7 @@ def write_files(contents: Mapping[FilePath, Iterable[Any]], expendable: bool = F
 
     One that cannot take its place is kept under its temporary name, unless it is `expendable`.
     """
+    check_distinct(contents)
     with _Batch(expendable) as batch:
         for path, parts in contents.items():
             with batch.open(path) as file:
@@ -179,6 +224,7 @@ def write_large_files(contents: Mapping[FilePath, Iterable[Any]]) -> None:
     """Like `write_files`, but all at once, each on a thread of its own."""
     if any(map(is_stream, contents)):  # A thread that waits for a reader could not be stopped.
         return write_files(contents)
+    check_distinct(contents)
     is_abandoned = False
 
     def write(path: FilePath) -> None:
