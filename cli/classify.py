@@ -135,7 +135,7 @@ def run_classify(arguments: Arguments[ClassifyFlags]) -> None:
         require_device(flags, group.local_rank)
         jobs, skipped = group.from_leader(lambda: _plan(inputs or ["-"], own.output, path))
         threads = max(1, available_cores() // group.neighbours)
-        model = embedgpu.load(path, mmap=True, **{"thread": threads} | arguments.settings)
+        model = embedgpu.load(path, **{"thread": threads} | arguments.settings)
         embedders = Embedders(model._data, group.local_rank)
         fields = Fields(own.field, own.label_field, own.score_field)
         classifier = Classifier(embedders, model._label_index, fields, keep, flags.threshold)

@@ -14,7 +14,9 @@ OWN = "Its own flags"
 _NOT_EMPTY = Constraint("given a value", bool)
 _REPORTING = frozenset({"verbose", "debug"})
 # What decides how a model reads text and scores it.
-QUERYING = _REPORTING | {name for name, spec in SPECS.items() if spec.is_kept} | {"device", "thread", "spm_model"}
+QUERYING = (
+    _REPORTING | {name for name, spec in SPECS.items() if spec.is_kept} | {"device", "thread", "spm_model", "mmap"}
+)
 
 
 def _own(flag: str, help_text: str, default: str = "", choices: tuple[str, ...] = ()) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from embedgpu.cli.commands import COMMANDS, Command
 from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, command_specs, refuse_misplaced
 from embedgpu.config.settings import GROUPS, SPECS, only_settings
-from embedgpu.config.specs import EXPECTED_KIND, Spec, show, specs_of, suggestion
+from embedgpu.config.specs import EXPECTED_KIND, OnLoad, Spec, show, specs_of, suggestion
 from embedgpu.errors import SettingsError
 
 Own = TypeVar("Own")
@@ -167,7 +167,7 @@ def flag_tables() -> str:
             if spec.group == group:
                 value = f"{spec.kind}, {spec.constraint.text}" if spec.constraint else spec.kind
                 default = f"`{show(spec.default)}`" if show(spec.default) else ""
-                kept = spec.on_load.name.lower() if spec.is_kept else ""
+                kept = {OnLoad.FORGOTTEN: "", OnLoad.FIXED: "fixed"}.get(spec.on_load, "inherited")
                 meaning = spec.help.replace("<", "&lt;")
                 lines.append(f"| `-{spec.flag}` | {value.removeprefix('text, ')} | {default} | {kept} | {meaning} |")
     lines += [

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from embedgpu.inference.search import Search
 from embedgpu.model import Model
 from embedgpu.system import atomic
 from embedgpu.system.threads import chunks
+from embedgpu.text.kinds import tables_refused
 from embedgpu.text.source import Source
 
 
@@ -31,13 +33,13 @@ def _open(arguments: Arguments[PredictFlags] | Arguments[EmbedFlags]) -> tuple[M
     source = Source.single(name)
     if output := arguments.own.output:
         atomic.check_output(output)
+    model = embedgpu.load(path, **arguments.settings)  # Meanwhile CUDA starts.
     require_device(Flags(**arguments.given))
-    return embedgpu.load(path, mmap=True, **arguments.settings), source
+    return model, replace(source, refused=tables_refused(model._data.settings.label_doc))
 
 
 def lines_to_predict(model: Model, source: Source) -> feeds.Feed:
-    advice = "`embedgpu classify -field NAME` reads records."
-    return feeds.of_lines(source, model._data, advice, interactive=not Path(source.name).is_file())
+    return feeds.of_lines(source, model._data, interactive=not Path(source.name).is_file())
 
 
 def run_predict(arguments: Arguments[PredictFlags]) -> None:
@@ -67,7 +69,7 @@ def _vectors(model: Model, source: Source, side: str) -> Iterator[np.ndarray]:
         batches = (lines.texts for lines in read_lines(source, model._data, interactive=False))
         most = NUMBERS_PER_BATCH // model.dim
         return (model.word_vectors(words[part]) for words in batches for part in chunks(len(words), most))
-    feed = feeds.of_lines(source, model._data, "`embedgpu convert` takes the texts out of records.")
+    feed = feeds.of_lines(source, model._data)
     return Pipeline(model._embedders, None, model._embedding(side), feed).results(lambda page, vectors: vectors)
 
 

@@ -167,7 +167,6 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, words, message):
 def test_without_pyarrow_only_records_are_refused(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "extra `arrow`" in cli("classify m.bin -field text", stdin=as_lines(RECORDS), expect=1).err
-    assert "looks like JSON Lines" in cli("classify m.bin", stdin=as_lines(RECORDS)).err
 
 
 def shards():

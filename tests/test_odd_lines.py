@@ -58,8 +58,11 @@ def test_cr_ends_the_lines_of_a_text_too_long_to_search_for_lf(cli, monkeypatch)
     ],
     ids=["CR ends and one LF", "a quote hides a label", "a quote makes a new label"],
 )
-def test_a_file_that_trains_but_was_saved_wrongly_gets_a_warning(cli, tool, text, cause):
-    assert cause in train(cli, tool, text).err
+def test_a_file_that_was_saved_wrongly_is_refused(cli, tool, text, cause):
+    Path("wrong.txt").write_bytes(text)
+    train(cli, tool)
+    for command in (TRAINING[tool].replace("train.txt", "wrong.txt"), "test m.bin wrong.txt"):
+        assert cause in cli(command, expect=1).err
 
 
 def test_a_cr_in_each_line_and_quotes_that_touch_no_label_get_no_warning(cli):

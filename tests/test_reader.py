@@ -182,7 +182,6 @@ def test_skipped_lines_are_counted_by_reason(cli):
     [
         ('7,"good, cheap",positive', "", "looks like CSV"),
         ("__label__a;good;cheap", "", "looks like CSV"),
-        ('{"text": "good", "label": "a"}', "", "JSON Lines"),
         ("a question\tits answer", "", "-fileFormat labelDoc"),
         ("good and cheap #positive", "", "-label '#'"),
         ("__class__1 good and cheap", "", "-label '__class__'"),
@@ -191,9 +190,6 @@ def test_skipped_lines_are_counted_by_reason(cli):
         ("good __label__a", "-trainMode 1", "-trainMode 0"),
         ("good __label__a", "-fileFormat labelDoc", "-fileFormat fastText"),
         ("good __label__a", "-minCountLabel 99", "-minCountLabel"),
-        ('"__label__a good, cheap"', "", "double quotes, as pandas"),
-        ('"__label__a","good"', "", "double quotes, as pandas"),
-        ("\x7fELF\x02\x01\x01\0\0\0\0", "", "binary file"),
         ("good LABEL_a", "-label LABEL_ -normalizeText 1", "lower case"),
     ],
 )
@@ -239,8 +235,12 @@ def test_a_word_that_starts_like_infinity_is_no_weight(caplog):
         ("a b\n".encode("utf-16-le"), "UTF-16 without"),
         ("спасибо большое __label__b\r\n".encode("utf-16-be"), "UTF-16 without"),
         (b"\x1f\x8b\x08\0" + b"x" * 20, "cannot be read"),
+        (b'{"text": "good", "label": "a"}\n' * 5, "looks like JSON"),
+        (b'"__label__a good, cheap"\n' * 5, "double quotes, as pandas"),
+        (b'"__label__a","good"\n' * 5, "double quotes, as pandas"),
+        (b"\x7fELF\x02\x01\x01\0\0\0\0\n" * 9, "binary file"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_unreadable_content(cli, content, problem):
     Path("train.txt").write_bytes(content)

@@ -1,10 +1,7 @@
 """The inputs of a question, a page at a time, so that memory does not grow with their number."""
 
 import functools
-import json
-import logging
 import operator
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -22,7 +19,6 @@ from embedgpu.text.cells import column, encoded
 from embedgpu.text.in_memory import LabelledTexts
 from embedgpu.text.source import Block, Source, copy_block
 
-log = logging.getLogger("embedgpu.data")
 _BYTES_PER_ROW = 16  # Its offsets.
 
 
@@ -163,27 +159,12 @@ def of_blocks(
     )
 
 
-def _is_json_object(line: bytes) -> bool:
-    try:
-        return bool(json.loads(line))
-    except (ValueError, RecursionError):
-        return False
-
-
-def of_lines(source: Source, model: ModelData, advice: str, interactive: bool = False) -> Feed:
-    """The `advice` is for a user whose lines look like JSON."""
+def of_lines(source: Source, model: ModelData, interactive: bool = False) -> Feed:
+    """Each line is a text."""
     require_words(model)
     keeps_cr, keeps_mark = model.dictionary.spelling.carriage_returns, model.settings.traits.ends_lines
-    first = threading.Lock()
 
     def load(block: Block, allocate: Allocate) -> Page:
-        lines = Texts.of_lines(padded_block(block, allocate), not keeps_cr, not keeps_mark)
-        if (
-            first.acquire(blocking=False)
-            and lines.data[lines.starts[0]] == ord("{")
-            and _is_json_object(*lines.take(slice(1)).as_list())
-        ):
-            log.warning(f"'{source.name}' looks like JSON Lines, but each whole line is read as a text. {advice}")
-        return Page(lines)
+        return Page(Texts.of_lines(padded_block(block, allocate), drops_cr=not keeps_cr, drops_mark=not keeps_mark))
 
-    return of_blocks(source, load, not keeps_cr, interactive)
+    return of_blocks(source, load, cr_ends_line=not keeps_cr, interactive=interactive)

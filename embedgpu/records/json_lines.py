@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class JsonLines(Records):
         self._keys = b", %s: " % json.dumps(fields.label).encode(), b", %s: " % json.dumps(fields.score).encode()
 
     def feed(self) -> Feed:
-        return feeds.of_blocks(Source.single(self.path), self._load, cr_ends_line=True)
+        return feeds.of_blocks(replace(Source.single(self.path), refused=()), self._load, cr_ends_line=True)
 
     def _load(self, block: Block, allocate: Allocate) -> Page:
         lines, problems = Texts.of_lines(feeds.padded_block(block, allocate), drops_mark=True), dict[int, str]()

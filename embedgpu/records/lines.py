@@ -15,7 +15,7 @@ class Lines(Records):
         self._model = model
 
     def feed(self) -> Feed:
-        return feeds.of_lines(Source.single(self.path), self._model, "Give -field to classify its records.")
+        return feeds.of_lines(Source.single(self.path), self._model)
 
     def finish(self, page: Page, verdicts: Verdicts) -> Piece:
         lines = page.inputs

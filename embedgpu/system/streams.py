@@ -21,6 +21,7 @@ LONGEST_LINE = 10**9  # In bytes, also of a record that spans lines. fastText's 
 CHUNK_SIZE = 1 << 20
 _LONG_LINE = 1 << 25  # A longer line is also held against the memory that is left.
 _HEAD_SIZE = 48
+_BUFFER_SIZE = 1 << 16
 _LEVELS = {"gz": 6, "bz2": 9, "xz": 6, "zst": 3}  # By xopen's name for the format. They are the programs' defaults.
 _SKIPPABLE_ZSTD_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
@@ -47,7 +48,7 @@ class _Joined(io.RawIOBase):
 
 def as_stream(chunks: Iterable[bytes]) -> io.BufferedReader:
     """A binary file that reads these chunks."""
-    return io.BufferedReader(_Joined(chunks))
+    return io.BufferedReader(_Joined(chunks), _BUFFER_SIZE)
 
 
 def chunks_of(stream: Any, size: int = CHUNK_SIZE) -> Iterator[bytes]:
@@ -62,11 +63,11 @@ def peeked(stream: Any, size: int = _HEAD_SIZE, interactive: bool = False) -> tu
     """
     head = b""
     while len(head) < size and not (interactive and b"\n" in head):
-        more = stream.read1(size - len(head))
+        more = stream.read1(CHUNK_SIZE)
         if not more:
             return head, as_stream([head])  # A terminal would wait for a second Ctrl-D.
         head += more
-    return head, as_stream(itertools.chain([head], chunks_of(stream)))
+    return head[:size], as_stream(itertools.chain([head], chunks_of(stream)))
 
 
 def _every_stream(compressed: Any, new_decompressor: Any) -> Iterator[bytes]:

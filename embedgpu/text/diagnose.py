@@ -17,7 +17,6 @@ _QUOTE_LENGTH = 120
 _SAMPLE_LINES = 200
 _SAMPLE_BYTES = 1 << 16
 _MOST = 0.8
-_CONTROL_BYTES = bytes([*range(0, 9), *range(14, 32)])
 
 
 def quote(text: bytes) -> str:
@@ -44,17 +43,14 @@ def describe_unusable_weight(token: bytes) -> str:
     return f"tokens such as {quote(token)} count as unknown words: their weight is too large, or not a finite number"
 
 
-def _how_it_was_saved(head: bytes, settings: Settings) -> str:
+def how_it_was_saved(head: bytes, settings: Settings) -> str:
     """What the first bytes show to have gone wrong when the file was written, or nothing."""
     sample, prefix = head[:_SAMPLE_BYTES], re.escape(os.fsencode(settings.label))
-    controls = len(sample) - len(sample.translate(None, _CONTROL_BYTES))
-    if b"\0" in sample and controls > max(16, len(sample) // 20):
-        return "It has many NUL bytes, which count as white space, and other control bytes. Is this a binary file?"
-    if sample.count(b"\r") - sample.count(b"\r\n") > max(1, 10 * (head.count(b"\n") - 1)):
-        return (
-            "It has LF line ends, so its many CRs count as white space. If they end lines, "
-            "convert them with tr '\\r' '\\n'."
-        )
+    # What every example has. Many of them between two LFs show that CRs were meant to end lines.
+    mark = b"\t" if settings.label_doc else os.fsencode(settings.label)
+    examples = sum(mark in stretch for stretch in sample.split(b"\r"))
+    if examples > max(1, 10 * (head.count(b"\n") - 1)) and b"\r" in sample.replace(b"\r\n", b""):
+        return "It has LF line ends, so its many CRs count as white space. Convert them with tr '\\r' '\\n'."
     quoted_label = rb'(?m)^(?:\xef\xbb\xbf)?"(?:%s|.*[ \t"]%s\S*"\r?$)' % (prefix, prefix)
     if prefix and not (settings.label_doc or settings.traits.learns_words) and re.search(quoted_label, sample):
         return (
@@ -145,11 +141,11 @@ def describe_examples(
     name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, counts: np.ndarray, settings: Settings
 ) -> str:
     """Count the skipped lines by reason. If most were skipped, also show the first and a remedy."""
-    reasons, mishap = _reasons(settings), _how_it_was_saved(head, settings)
+    reasons = _reasons(settings)
     usable, skipped = counts[USABLE], sum(counts[verdict] for verdict in reasons)
     if not skipped:
         if usable:
-            return mishap and f"'{name}': {mishap}"
+            return ""
         return f"'{name}' does not contain any valid example: it is empty."
     tally = ", ".join(f"{counts[verdict]:,} with {reason}" for verdict, reason in reasons.items() if counts[verdict])
     if usable:
@@ -157,12 +153,12 @@ def describe_examples(
     else:
         message = f"'{name}' does not contain any valid example: {tally}."
     if skipped <= usable:
-        return f"{message}\n{mishap}".rstrip()
+        return message
     rejected = np.flatnonzero((verdicts != USABLE) & (verdicts != BLANK))[:_SAMPLE_LINES]
     examples, first = _numbered_examples(head, settings), int(rejected[0])
     sample = [examples[place][1][:10_000] for place in rejected if place < len(examples)]
     message += f"\nLine {locate(examples[first][0] if sample else first + 1)} has {reasons[verdicts[first]]}"
     if not sample:
-        return f"{message}.\n{mishap}".rstrip()
-    remedy = mishap or _remedy(sample, int(counts[NO_WORD:].argmax()) + NO_WORD, settings)
+        return f"{message}."
+    remedy = _remedy(sample, int(counts[NO_WORD:].argmax()) + NO_WORD, settings)
     return f"{message}: {quote(sample[0])}\n{remedy}"

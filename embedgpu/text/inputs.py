@@ -1,7 +1,8 @@
 """What every kind of examples can do: a file, lines in memory, texts with labels, or a prepared corpus."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from embedgpu.config.settings import Settings
@@ -9,7 +10,7 @@ from embedgpu.core.corpus import Corpus, Share
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.model_data import ModelData
 from embedgpu.system.paths import FilePath
-from embedgpu.text import sentencepiece
+from embedgpu.text import reader, sentencepiece
 from embedgpu.text.reader import (
     Learner,
     Scan,
@@ -20,7 +21,7 @@ from embedgpu.text.reader import (
     scan_every_line,
     scan_examples,
 )
-from embedgpu.text.source import Source, is_plain
+from embedgpu.text.source import Excerpt, Source, in_groups, is_plain, joined
 
 
 class Input(abc.ABC):
@@ -71,6 +72,10 @@ class Input(abc.ABC):
         when_read((corpus := self.examples_for(model)).lines)
         return [corpus]
 
+    def excerpts(self, spelling: Spelling) -> Iterator["Input"]:
+        """The input in pieces of bounded size, each of which can be read more than once."""
+        yield self
+
 
 class TextInput(Input):
     """Lines in the format of -fileFormat."""
@@ -109,3 +114,11 @@ class TextInput(Input):
         if whole:
             return super().parts_for(model, when_read)
         return examples_in_parts(self._source, model.settings, model.dictionary, when_read)
+
+    def excerpts(self, spelling: Spelling) -> Iterator["TextInput"]:
+        source, lines_before = self._source, 0
+        for blocks, _ in in_groups(source.blocks(cr_ends_line=not spelling.carriage_returns), reader.PART_BYTES):
+            texts = list(map(joined, blocks))
+            locate = functools.partial(lambda before, number: source.line_number(before + number), lines_before)
+            yield TextInput(Excerpt(source.name, source.paths, [[text] for text in texts], locate))
+            lines_before += sum(text.count(b"\n") for text in texts)

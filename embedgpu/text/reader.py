@@ -67,6 +67,11 @@ def _count_verdicts(name: str, locate: Callable[[int], int], verdicts: np.ndarra
     return counts
 
 
+def _require_sound_start(name: str, head: bytes, settings: Settings) -> None:
+    if mishap := diagnose.how_it_was_saved(head, settings):
+        raise DataError(f"'{name}' cannot be used. {mishap}")
+
+
 def _report(message: str, counts: np.ndarray) -> None:
     if not counts[USABLE]:
         raise DataError(message)
@@ -78,6 +83,7 @@ def report_examples(
     name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, settings: Settings
 ) -> None:
     """Warn of skipped lines, or refuse an input that has no others."""
+    _require_sound_start(name, head, settings)
     counts = _count_verdicts(name, locate, verdicts)
     _report(diagnose.describe_examples(name, head, locate, verdicts, counts, settings), counts)
 
@@ -178,6 +184,8 @@ def examples_in_parts(
         with phase("reading"):
             locate = functools.partial(lambda before, number: source.line_number(before + number), lines)
             text, _ = tokenize_source(Excerpt(source.name, source.paths, blocks, locate), settings, spelling)
+        if not lines:
+            _require_sound_start(source.name, text.head, settings)
         lines += sum(part.lines for part in text.parts.values())
         with phase("assembling the examples"):
             plan = Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings)

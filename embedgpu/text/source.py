@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
@@ -20,7 +21,7 @@ from embedgpu.system.streams import (
     open_input,
     utf8_chunks,
 )
-from embedgpu.text.kinds import PROBE_SIZE, require_text
+from embedgpu.text.kinds import PROBE_SIZE, require_lines, require_text, tables_refused
 
 BLOCK_SIZE = 1 << 20
 
@@ -66,18 +67,17 @@ def copy_block(block: Block, target: memoryview) -> None:
         target = target[len(part) :]
 
 
-def _with_lf_ends(chunks: Iterator[bytes], cr_ends_line: bool) -> Iterator[bytes]:
-    """CR ends the lines of a text that has no LF; in any other it is white space. What is not text is refused."""
+def _first_chunks(chunks: Iterator[bytes], interactive: bool) -> list[bytes]:
+    """Enough to show what the text holds, and how its lines end."""
     first: list[bytes] = []
     size, has_lf = 0, False
     for chunk in chunks:
         first.append(chunk)
-        size, has_lf = size + len(chunk), b"\n" in chunk
-        if has_lf or size > _LONGEST_WAIT_FOR_LF:
+        size += len(chunk)
+        has_lf = has_lf or b"\n" in chunk
+        if (has_lf and (interactive or size >= PROBE_SIZE)) or size > _LONGEST_WAIT_FOR_LF:
             break
-    require_text(as_stream(first).read(PROBE_SIZE))
-    for part in itertools.chain(first, chunks):
-        yield part if has_lf or not cr_ends_line else part.replace(b"\r", b"\n")
+    return first
 
 
 def whole_lines(name: str, chunks: Iterable[bytes]) -> Iterator[Block]:
@@ -97,13 +97,17 @@ def whole_lines(name: str, chunks: Iterable[bytes]) -> Iterator[Block]:
         yield [*pending, b"\n"]
 
 
+def _head_of(path: str) -> bytes:
+    with named_failure(path), Path(path).open("rb") as file:
+        return file.read(PROBE_SIZE)
+
+
 def is_plain(path: str) -> bool:
     """Whether it is a regular file whose bytes are its text, with lines that end in LF."""
     with named_failure(path):
         if not is_plain_file(path):
             return False
-        with Path(path).open("rb") as file:
-            head = file.read(PROBE_SIZE)
+        head = _head_of(path)
         if marked_encoding(head) not in (None, "utf-8") or b"\n" not in head:
             return False
         require_text(head)
@@ -135,6 +139,7 @@ class Source:
     name: str
     paths: tuple[str, ...]
     share: Share = field(default=Share(), kw_only=True)
+    refused: tuple[str, ...] = field(default=tables_refused(), kw_only=True)  # Kinds of table that it may not hold.
 
     @classmethod
     def single(cls, path: FilePath) -> "Source":
@@ -151,12 +156,14 @@ class Source:
     @classmethod
     def examples(cls, path: FilePath, settings: Settings) -> "Source":
         """A training, validation or test input, which `-compressFile gzip` turns into numbered shards."""
-        if not settings.compress_file:
-            return cls.single(path)
-        name = os.fspath(path)
-        if settings.num_gz_file == 1 and not Path(f"{name}00.gz").exists() and Path(name).exists():
+        source = cls._shards(os.fspath(path), settings.num_gz_file) if settings.compress_file else cls.single(path)
+        return replace(source, refused=tables_refused(settings.label_doc))
+
+    @classmethod
+    def _shards(cls, name: str, count: int) -> "Source":
+        if count == 1 and not Path(f"{name}00.gz").exists() and Path(name).exists():
             return cls.single(name)
-        return cls(name, tuple(cls.single(f"{name}{shard:02d}.gz").name for shard in range(settings.num_gz_file)))
+        return cls(name, tuple(cls.single(f"{name}{shard:02d}.gz").name for shard in range(count)))
 
     @property
     def size(self) -> int:
@@ -198,11 +205,24 @@ class Source:
         """Like `blocks`, of about this size, and whatever the share."""
         for path in self.paths:
             if is_plain(path):
+                require_lines(path, _head_of(path).removeprefix(codecs.BOM_UTF8), self.refused)
                 yield from _file_ranges(path, size)
                 continue
             with open_input(path) as content:
-                chunks = utf8_chunks(path, content, size=max(size, 4), interactive=interactive)
-                yield from whole_lines(path, _with_lf_ends(chunks, cr_ends_line))
+                yield from self._blocks_in(path, content, size, cr_ends_line, interactive)
+
+    def _blocks_in(self, path: str, content: Any, size: int, cr_ends_line: bool, interactive: bool) -> Iterator[Block]:
+        chunks = utf8_chunks(path, content, size=max(size, 4), interactive=interactive)
+        first = _first_chunks(chunks, interactive)
+        head = as_stream(first).read(PROBE_SIZE)
+        require_text(head)
+        chunks = itertools.chain(first, chunks)
+        # CR ends the lines of a text that has no LF. In any other it is white space.
+        if cr_ends_line and not any(b"\n" in chunk for chunk in first):
+            head = head.replace(b"\r", b"\n")
+            chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
+        require_lines(path, head, self.refused)
+        return whole_lines(path, chunks)
 
 
 @dataclass(frozen=True, eq=False)
