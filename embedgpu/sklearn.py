@@ -2,7 +2,9 @@
 
 import abc
 import contextlib
+import copy
 import inspect
+import os
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +14,14 @@ from embedgpu.backends.base import CHANCE_OFFSET
 from embedgpu.config.fasttext import SupervisedOptions
 from embedgpu.config.settings import SETTING_NAMES, SPECS
 from embedgpu.config.specs import specs_of, suggestion
-from embedgpu.errors import DataError, SettingsError
-from embedgpu.inference.calibration import Calibration
+from embedgpu.errors import DataError, ModelFileError, SettingsError
+from embedgpu.inference.splits import draw_groups, linked
 from embedgpu.model import Model
-from embedgpu.text.cells import column, is_missing
+from embedgpu.text.cells import column, encoded, is_missing
 
 try:
-    from scipy.sparse import csr_array
-    from scipy.special import logit
+    from scipy.sparse import csr_array, hstack
+    from scipy.special import expit, logit, softmax
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets, type_of_target
@@ -28,6 +30,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "embedgpu.sklearn needs scikit-learn: install embedgpu with the extra `sklearn`."
     ) from error
+
+from embedgpu.inference.calibration import Calibration, HeldOut, spread_of  # It needs SciPy.
 
 __all__ = ["FastTextClassifier", "StarSpaceClassifier", "StarSpaceTransformer"]
 
@@ -40,7 +44,14 @@ _SUPERVISED_DEFAULTS = {
     for name, spec in specs_of(SupervisedOptions).items()
     if name not in _NOT_PARAMETERS | {"output", "save_output", "lr_update_rate", "t", "ws"}
 }
-_FEWEST_HELD_OUT, _MOST_HELD_OUT, _MOST_HELD_OUT_SCORES = 20, 5000, 2_000_000
+_PATH_PARAMETERS = "init_model", "pretrained_vectors", "spm_model"
+_PATH_LEFT_OUT = "<not pickled>"
+_PICKLE_VERSION = 2  # Earlier pickles state none.
+
+_FOLDS = 5  # For calibration, a fifth of the texts is held out at a time,
+_ENOUGH_HELD_OUT = 500  # until so many were.
+_FEWEST_HELD_OUT = 20  # Different texts. Fewer say nothing about a model.
+_MOST_HELD_OUT, _MOST_HELD_OUT_SCORES = 5000, 2_000_000
 
 
 def _texts(X: Any) -> list[Any]:
@@ -58,6 +69,23 @@ def _target_type(y: Any) -> str:
     return "unknown"
 
 
+def _copies(texts: np.ndarray) -> np.ndarray:
+    """Give each text the number of the first that has the same words, whatever their case and order."""
+    folded = (encoded(text).decode(errors="surrogateescape").casefold() for text in texts)
+    return linked(np.fromiter((hash(tuple(sorted(text.split()))) for text in folded), np.int64, len(texts)))
+
+
+def _with_background(indicators: Any) -> Any:
+    """Give the rows without a class a further one, so that training sets them against all the real classes."""
+    matrix = csr_array(indicators)
+    lacks_class = matrix.sum(axis=1) == 0
+    if lacks_class.all():
+        raise DataError("No row of y has a class, so there is nothing to learn.")
+    if not lacks_class.any():
+        return matrix
+    return csr_array(hstack([matrix, csr_array(lacks_class[:, None])]))
+
+
 def _labels(y: Any) -> Any:
     """A target as the `labels` of `train`."""
     y = np.asarray(y) if hasattr(y, "columns") else y
@@ -68,9 +96,10 @@ def _labels(y: Any) -> Any:
         return y
     if kind == "multilabel-indicator":
         if hasattr(y, "tocsr"):
-            return y > 0
-        if np.min(y := np.asarray(y, float)) <= 0:  # Otherwise it is two classes in each column, such as 1 and 2.
-            return y > 0
+            return _with_background(y > 0)
+        y = np.asarray(y, float)
+        if np.min(y) <= 0:  # Otherwise it is two classes in each column, such as 1 and 2.
+            return _with_background(y > 0)
     if kind in ("multilabel-indicator", "multiclass-multioutput") and hasattr(y, "shape"):
         rows = (y.toarray() if hasattr(y, "toarray") else y).tolist()
         outputs = [set(values) for values in zip(*rows, strict=True)]
@@ -98,9 +127,25 @@ def _initializer(defaults: dict[str, Any]) -> Any:
 class _Estimator(BaseEstimator):
     _defaults, __init__ = _DEFAULTS, _initializer(_DEFAULTS)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Once it is fitted, it needs no file, and its pickle names none. Before that, parallel searches need them."""
+        state = super().__getstate__() | {"_pickle_version": _PICKLE_VERSION}
+        for name in _PATH_PARAMETERS:
+            if "model_" in state and state.get(name) and isinstance(state[name], str | os.PathLike):
+                state[name] = _PATH_LEFT_OUT
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer parameters."""
+        if state.pop("_pickle_version", 1) > _PICKLE_VERSION:
+            raise ModelFileError("This estimator was pickled by a newer embedgpu. Upgrade embedgpu to load it.")
         super().__setstate__(self._defaults | state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy keeps the paths."""
+        twin = type(self).__new__(type(self))
+        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return twin
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -108,6 +153,9 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _changed(self) -> dict[str, Any]:
+        for name in _PATH_PARAMETERS:
+            if getattr(self, name, None) == _PATH_LEFT_OUT:
+                raise SettingsError(f"A pickle keeps no paths. To fit again, first call set_params({name}=...).")
         return {name: getattr(self, name) for name, value in self._defaults.items() if getattr(self, name) != value}
 
     def _trained(self, texts: list[Any], labels: Any, sample_weight: Any, mode: int = 0) -> Model:
@@ -119,7 +167,8 @@ class _Estimator(BaseEstimator):
 
 class _Classifier(ClassifierMixin, _Estimator):
     _is_multilabel = False
-    _calibration: Calibration | None = None
+    _calibration: Calibration | None = None  # A pickle of release 0.1 has none.
+    _calibrated_model: Model | None = None  # In a pickle of release 0.2, the calibration belongs to a second model.
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -143,57 +192,102 @@ class _Classifier(ClassifierMixin, _Estimator):
             raise DataError("y holds only one class.")
         return csr_array((np.ones(len(y), bool), numbers, np.arange(len(y) + 1)))
 
+    def _as_labels(self, truth: Any) -> Any:
+        """The matrix of classes, as the `labels` that training takes."""
+        return _with_background(truth)
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on texts `X`. `y` has a class for each, or is an indicator matrix, whose rows may be all zeros."""
         texts, truth = _texts(X), self._indicators(y)
-        self._priors = truth.mean(axis=0)
-        self.model_ = self._trained(texts, truth, sample_weight)
-        self._calibrate(
-            np.array(texts, object),
-            truth,
-            np.ones(len(texts)) if sample_weight is None else np.asarray(sample_weight, float),
-        )
+        labels = self._as_labels(truth)
+        self.model_, self._calibrated_model = self._trained(texts, labels, sample_weight), None
+        weights = np.ones(len(texts)) if sample_weight is None else np.asarray(sample_weight, float).ravel()
+        if not weights.any():
+            raise DataError("Every sample weight is zero, so there is nothing to learn.")
+        self._priors = weights @ truth / weights.sum()
+        self._calibration = self._calibrated(np.array(texts, object), labels, weights)
         return self
 
-    def _calibrate(self, texts: np.ndarray, truth: Any, weights: np.ndarray) -> None:
-        """A model is too sure of its own training texts. So probabilities come from a second one that lacks some.
-
-        Its factors would not suit the first, whose scores lie a little differently.
-        """
-        order, model = np.random.default_rng(self.model_.settings["seed"]).permutation(len(texts)), self.model_
+    def _calibrated(self, texts: np.ndarray, labels: Any, weights: np.ndarray) -> Calibration:
+        """A model is too sure of its own training texts, so this scores each text by a model that lacks it."""
+        groups, seed = _copies(texts), self.model_.settings["seed"]
+        sizes = np.bincount(groups)
         most = max(_FEWEST_HELD_OUT, min(_MOST_HELD_OUT, _MOST_HELD_OUT_SCORES // len(self.classes_)))
-        held, rest = np.split(order, [min(len(texts) // 5, most)])
-        if len(held) >= _FEWEST_HELD_OUT:
-            model = self._trained(list(texts[rest]), truth[rest], weights[rest])
-        else:
-            held = order
-        self._calibrated_model = model
-        scores, known = self._scores_by(model, list(texts[held]))
-        held, priors = held[known], weights @ truth / weights.sum()
-        self._calibration = Calibration.fitted(
-            scores[known], truth[held].toarray(), weights[held] / weights.mean(), priors, self._is_multilabel
-        )
+        was_held, scored, scores = np.zeros(len(texts), bool), [np.empty(0, int)], []
+        for _ in range(_FOLDS):
+            if np.count_nonzero(sizes) < _FEWEST_HELD_OUT or was_held.sum() >= min(most, _ENOUGH_HELD_OUT, len(texts)):
+                break
+            is_held = np.zeros(len(texts), bool)
+            is_held[~was_held] = draw_groups(groups[~was_held], min(most, -(-len(texts) // _FOLDS)), seed)
+            was_held |= is_held
+            rows, of_rows = self._held_out_scores(texts, labels, weights, is_held)
+            scored.append(rows)
+            scores.append(of_rows)
+        rows = np.concatenate(scored)
+        if len(np.unique(groups[rows])) < _FEWEST_HELD_OUT:  # Only the training texts themselves are left to go by.
+            rows = np.random.default_rng(seed).permutation(len(texts))[:most]
+            own, known = self._scores_by(self.model_, list(texts[rows]))
+            rows, scores = rows[known], [own[known]]
+        truth = labels[rows][:, : len(self.classes_)].toarray()
+        held = HeldOut(np.vstack(scores), truth, weights[rows] / weights.mean())
+        # Where most texts are copies, new ones will be too, and held-out texts must not overrule the model's memory.
+        is_varied = bool(np.mean(sizes[groups] == 1) > 0.5)
+        return Calibration.fitted(held, self._priors, is_multilabel=self._is_multilabel, may_reorder=is_varied)
+
+    def _held_out_scores(
+        self, texts: np.ndarray, labels: Any, weights: np.ndarray, is_held: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Train without some texts. Returns the numbers of those that this model can answer, and its scores of them.
+
+        Fewer texts mean fewer steps and smaller scores, so these are brought to the scale of `model_`. The texts that
+        both models were trained on show by how much.
+        """
+        held, rest = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+        model = self._trained(list(texts[rest]), labels[rest], weights[rest])
+        scores, is_answered = self._scores_by(model, list(texts[held]))
+        is_learned = np.isin(np.arange(len(self.classes_)), model.labels)
+        if not self._is_multilabel:
+            is_answered &= is_learned[labels[held].indices]
+        shared = list(texts[rest[:: -(-len(rest) // max(len(held), _ENOUGH_HELD_OUT))]])
+        if is_learned.any():
+            theirs, ours = (self._scores_by(each, shared)[0][:, is_learned] for each in (model, self.model_))
+            their_spread, our_spread = (spread_of(each, is_multilabel=self._is_multilabel) for each in (theirs, ours))
+            scores = (scores - theirs.mean()) * (our_spread / their_spread) + ours.mean()
+        return held[is_answered], scores[is_answered]
+
+    def _logits(self, X: Any) -> np.ndarray:
+        """A text without a known word gets those of the classes' frequencies."""
+        check_is_fitted(self)
+        assert self._calibration
+        scores, known = self._scores_by(self._calibrated_model or self.model_, _texts(X))
+        logits, priors = self._calibration.logits(scores), self._calibration.priors.clip(1e-12, 1 - 1e-12)
+        logits[~known] = logit(priors) if self._is_multilabel else np.log(priors)
+        return logits
 
     def _scores(self, X: Any) -> np.ndarray:
+        """With one class for each text: the logits, in the units of the model's own scores."""
         check_is_fitted(self)
+        if self._calibration and not self._calibrated_model:
+            return self._logits(X) / self._calibration.factors[0]
         scores, known = self._scores_by(self.model_, _texts(X))
         scores[~known] = 1e-6 * self._priors
         return scores
 
-    # An estimator that the first release pickled has no calibration.
     @available_if(lambda self: self._calibration or not hasattr(self, "model_"))
     def predict_proba(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        assert self._calibration
-        scores, known = self._scores_by(self._calibrated_model, _texts(X))
-        return np.where(known[:, None], self._calibration.probabilities(scores), self._calibration.priors)
+        """Calibrated probabilities, with a row for each text and a column for each of `classes_`."""
+        logits = self._logits(X)
+        return expit(logits) if self._is_multilabel else softmax(logits, axis=1)
 
     def decision_function(self, X: Any) -> np.ndarray:
+        """Scores that order the classes as `predict_proba` does. With two classes, above 0 means the second."""
         if self._is_multilabel:
             return logit(self.predict_proba(X).clip(1e-12, 1 - 1e-12))
         scores = self._scores(X)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each text's likeliest class, or after an indicator matrix the classes whose probability is above 0.5."""
         if self._is_multilabel:
             return (self.predict_proba(X) > 0.5).astype(int)
         best = self._scores(X).argmax(axis=1)
@@ -205,7 +299,9 @@ class StarSpaceClassifier(_Classifier):
 
     def _scores_by(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         inputs, classes = model.embed(texts), model.embed(labels=range(len(self.classes_)), side="rhs")
-        scores = inputs @ classes.T
+        scores, background = inputs @ classes.T, len(self.classes_)
+        if background in model.labels:  # A class counts for as much as it is nearer than having none.
+            scores -= inputs @ model.embed(labels=[background], side="rhs").T
         scores[:, ~classes.any(axis=1)] = scores.min(initial=0) - 1  # Classes below min_count_label.
         return scores, inputs.any(axis=1)
 
@@ -220,8 +316,9 @@ class FastTextClassifier(_Classifier):
 
     def _scores_by(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         found = model.predict(texts, k=len(model.labels))
-        chances, listed = np.full((len(texts), len(self.classes_)), CHANCE_OFFSET), found.indices >= 0
+        chances, listed = np.full((len(texts), len(self.classes_) + 1), CHANCE_OFFSET), found.indices >= 0
         chances[np.nonzero(listed)[0], found.labels[listed].astype(int)] = found.scores[listed]
+        chances = chances[:, :-1]  # The last column is for the rows without a class.
         is_softmax = model.settings["loss"] == "softmax"
         return np.log(chances) if is_softmax else logit(chances.clip(max=1 - CHANCE_OFFSET)), found.known
 

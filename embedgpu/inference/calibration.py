@@ -3,64 +3,105 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax, softmax
 
 _RIDGE = 0.01  # It keeps the factors finite where the held-out texts are all right.
-_NEWTON_STEPS = 50
-_OFFSET_ROUNDS = 10
-_IMAGINED_TEXTS = 20  # Of each class, for which no offset is needed. They keep a rare class's offset near 0.
+_OFFSET_RIDGE = 10  # It keeps a rare class's offset near 0.
+_LEAST_FACTOR = 1e-3  # Of scores with a spread of 1. A higher score never gives a lower probability.
+_EVIDENCE = 3  # Nats by which further terms must lower the loss, beyond what they would by chance.
+
+
+class HeldOut(NamedTuple):
+    """What a model made of texts that it was not trained on. Each matrix has a row a text and a column a class."""
+
+    scores: np.ndarray
+    truth: np.ndarray
+    weights: np.ndarray  # One for each text.
 
 
 class Calibration(NamedTuple):
+    """A class's logit is a weighted sum of terms, of which its score is the first, plus its offset."""
+
     factors: np.ndarray
     priors: np.ndarray  # Each class's share of the texts.
-    offsets: np.ndarray  # Each class's own term.
+    offsets: np.ndarray
     is_multilabel: bool  # Each class then has a probability of its own. Otherwise a text's add up to 1.
 
-    def _terms(self, scores: np.ndarray) -> np.ndarray:
-        """Shape (terms, texts, classes). Sampled negatives leave a class's frequency out of its scores."""
-        frequency = np.log(self.priors + 1e-9)
-        more = [scores.max(axis=1, keepdims=True), np.ones(1)] if self.is_multilabel else []
-        return np.array(np.broadcast_arrays(scores, frequency, *more), float)
-
-    def _chances(self, terms: np.ndarray) -> np.ndarray:
-        logits = np.tensordot(self.factors, terms, 1) + self.offsets
-        log_mass = np.logaddexp(0, logits) if self.is_multilabel else np.logaddexp.reduce(logits, 1, keepdims=True)
-        return np.exp(logits - log_mass)
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        terms = _terms(scores, self.priors, self.is_multilabel)
+        return sum((factor * term for factor, term in zip(self.factors, terms, strict=True)), start=self.offsets)
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return self._chances(self._terms(scores))
-
-    def _loss(self, terms: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
-        chances = self._chances(terms)
-        right = np.where(truth, chances, 1 - chances if self.is_multilabel else 1)
-        return _RIDGE / 2 * self.factors @ self.factors - weights @ np.log(right + 1e-300).sum(axis=1)
+        logits = self.logits(scores)
+        return expit(logits) if self.is_multilabel else softmax(logits, axis=1)
 
     @classmethod
-    def fitted(
-        cls, scores: np.ndarray, truth: np.ndarray, weights: np.ndarray, priors: np.ndarray, is_multilabel: bool
-    ) -> "Calibration":
-        """`truth` is a boolean matrix like `scores`."""
-        best = cls(np.zeros(4 if is_multilabel else 2), priors, np.zeros(len(priors)), is_multilabel)
-        terms = best._terms(scores)
-        best = best._with_best_factors(terms, truth, weights)
-        for _ in range(_OFFSET_ROUNDS):  # Each class should be expected as often as it occurs.
-            expected = weights @ best._chances(terms) + _IMAGINED_TEXTS * np.exp(best.offsets)
-            best = best._replace(offsets=best.offsets + np.log((weights @ truth + _IMAGINED_TEXTS) / expected))
-        return best._with_best_factors(terms, truth, weights)
+    def fitted(cls, held: HeldOut, priors: np.ndarray, *, is_multilabel: bool, may_reorder: bool) -> "Calibration":
+        """The likeliest calibration of the held-out texts.
 
-    def _with_best_factors(self, terms: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> "Calibration":
-        """By Newton's method."""
-        best, is_multilabel, loss = self, self.is_multilabel, self._loss(terms, truth, weights)
-        for _ in range(_NEWTON_STEPS):
-            chances = best._chances(terms)
-            slope = np.einsum("atc,tc->a", terms, weights[:, None] * (chances - truth)) + _RIDGE * best.factors
-            centred = terms if is_multilabel else terms - (terms * chances).sum(axis=2, keepdims=True)
-            spread = weights[:, None] * chances * (1 - chances if is_multilabel else 1)
-            step = np.linalg.solve(
-                np.tensordot(centred * spread, centred, ([1, 2], [1, 2])) + _RIDGE * np.eye(len(slope)), slope
-            )
-            trials = (best._replace(factors=best.factors - step / 2**halvings) for halvings in range(20))
-            if not (better := next((each for each in trials if each._loss(terms, truth, weights) < loss - 1e-6), None)):
-                break
-            best, loss = better, better._loss(terms, truth, weights)
-        return best
+        With one class for each text, a temperature alone keeps the order of the classes. Their frequencies and their
+        offsets can change it, so they are used only if `may_reorder`, and only where they clearly help.
+        """
+        spread = spread_of(held.scores, is_multilabel=is_multilabel)
+        problem = _Regression(held._replace(scores=held.scores / spread), priors, is_multilabel)
+        factor_count, classes = len(problem.terms), len(priors)
+        if is_multilabel:
+            best, _ = problem.solve(free=factor_count + classes)
+        else:
+            best, lowest = problem.solve(free=1)
+            if may_reorder:
+                for free, by_chance in ((factor_count, 0), (factor_count + classes, classes / 2)):
+                    solution, loss = problem.solve(free=free)
+                    if loss < lowest - by_chance - _EVIDENCE:
+                        best, lowest = solution, loss
+        factors, offsets = np.split(best, [factor_count])
+        factors[::2] /= spread  # The terms that are scores.
+        return cls(factors, priors, offsets, is_multilabel)
+
+
+def spread_of(scores: np.ndarray, *, is_multilabel: bool) -> float:
+    """The standard deviation of scores, or 1 if they are all equal. A softmax sees only differences within a text."""
+    if not scores.size:
+        return 1.0
+    centred = scores if is_multilabel else scores - scores.mean(axis=1, keepdims=True)
+    return float(centred.std()) or 1.0
+
+
+def _terms(scores: np.ndarray, priors: np.ndarray, is_multilabel: bool) -> list[np.ndarray]:
+    """Each broadcasts to the shape of `scores`. Sampled negatives leave a class's frequency out of its scores."""
+    terms = [scores.astype(float), np.log(priors + 1e-9)]
+    if is_multilabel:
+        terms += [terms[0].max(axis=1, keepdims=True), np.ones(1)]
+    return terms
+
+
+class _Regression:
+    """A logistic regression whose parameters are the factors, followed by the offsets."""
+
+    def __init__(self, held: HeldOut, priors: np.ndarray, is_multilabel: bool) -> None:
+        self._held, self._priors, self._is_multilabel = held, priors, is_multilabel
+        self.terms = _terms(held.scores, priors, is_multilabel)
+        self._ridges = np.repeat([_RIDGE, _OFFSET_RIDGE], [len(self.terms), len(priors)])
+
+    def _loss_and_gradient(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        scores, truth, weights = self._held
+        factors, offsets = np.split(parameters, [len(self.terms)])
+        logits = Calibration(factors, self._priors, offsets, self._is_multilabel).logits(scores)
+        if self._is_multilabel:
+            losses, chances = np.logaddexp(0, np.where(truth, -logits, logits)), expit(logits)
+        else:
+            log_chances = log_softmax(logits, axis=1)
+            losses, chances = np.where(truth, -log_chances, 0), np.exp(log_chances)
+        errors = weights[:, None] * (chances - truth)
+        gradient = np.append([(errors * term).sum() for term in self.terms], errors.sum(axis=0))
+        return weights @ losses.sum(axis=1) + self._ridges @ parameters**2 / 2, gradient + self._ridges * parameters
+
+    def solve(self, free: int) -> tuple[np.ndarray, float]:
+        """The best parameters of which all but the first `free` are 0, and their loss."""
+        count = len(self._ridges)
+        bounds = [(_LEAST_FACTOR, None)] + [(None, None)] * (free - 1) + [(0, 0)] * (count - free)
+        start = np.zeros(count)
+        start[0] = 1
+        found = minimize(self._loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7)
+        return found.x, found.fun
