@@ -1,0 +1,234 @@
+"""CSV and TSV. Python's `csv` parses them: unlike Arrow's and DuckDB's readers, it notices an unclosed quote."""
+
+import csv
+import itertools
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from embedgpu.errors import DataError
+from embedgpu.system.streams import LONGEST_LINE, check_line_length
+from embedgpu.tabular.columns import Origin
+from embedgpu.tabular.dialect import Dialect, find_header, is_remark, number_columns
+from embedgpu.tabular.layout import Format, Layout, separator_named
+from embedgpu.tabular.lines import Line, Record, loaders_of, read_lines
+from embedgpu.tabular.names import describe_absence
+from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
+
+log = logging.getLogger("embedgpu.data")
+_HEAD_LINES, _HEAD_SIZE = 100, 1 << 22  # The header is looked for in these.
+_LINE_SIZE = 128  # Counted beside the text of each line of a record, for Python's objects.
+_LINE_ENDS = "\r\n"
+
+
+def _head_of(lines: Iterator[Line]) -> list[Line]:
+    head, size = [], 0
+    for line in itertools.islice(lines, _HEAD_LINES):
+        head.append(line)
+        size += len(line.text)
+        if size > _HEAD_SIZE:
+            break
+    return head
+
+
+class _RecordReader:
+    """Parses lines into records. One that `csv` refuses is read again, with Spark's quotes or as unquoted TSV."""
+
+    def __init__(self, table: "DelimitedTable", lines: Iterator[Line], may_change_escape: bool) -> None:
+        self._table, self._lines = table, lines
+        self._may_change_escape = may_change_escape
+        self._width = len(table.names)
+        self._taken: list[Line] = []  # The lines of the record that is being parsed.
+        self._put_back: deque[Line] = deque()
+        self._first_backslashes = 0  # The first line that Spark's quotes would have changed.
+
+    def _feed(self) -> Iterator[str]:
+        size = 0
+        while line := (self._put_back.popleft() if self._put_back else next(self._lines, None)):
+            if self._taken:
+                size += len(line.text) + _LINE_SIZE
+                check_line_length(self._table.path, size, f"quoted cell, from line {self._taken[0].number:,} on,")
+            else:
+                size = 0
+            self._taken.append(line)
+            yield line.text
+
+    def _give_back(self) -> None:
+        self._put_back.extendleft(reversed(self._taken))
+        self._taken = []
+
+    def _record(self, cells: list[str]) -> Record:
+        """Make a record of the lines that were taken."""
+        taken, self._taken = self._taken, []
+        text = taken[0].text if len(taken) == 1 else "".join(line.text for line in taken)
+        if self._may_change_escape and not self._first_backslashes and ("\\\\" in text or '\\"' in text):
+            self._first_backslashes = taken[0].number
+        return Record(taken[0].number, cells, text.rstrip(_LINE_ENDS))
+
+    def _is_bare_row(self, line: Line) -> bool:
+        """Many programs write TSV without quoting, and so does MovieLens. A quote that starts a cell is then text."""
+        separator = self._table.dialect.separator
+        return (separator == "\t" or len(separator) > 1) and line.text.count(separator) == self._width - 1
+
+    def _swallows_rows(self) -> bool:
+        return len(self._taken) > 1 and self._width > 1 and all(map(self._is_bare_row, self._taken))
+
+    def _may_have_backslashes(self) -> bool:
+        return self._may_change_escape and any('\\"' in line.text for line in self._taken)
+
+    def _with_backslashes(self) -> Record | None:
+        """Read the record again with Spark's quotes. If it is then whole, they hold for the rest of the table."""
+        dialect = self._table.dialect._replace(has_backslashes=True)
+        self._give_back()
+        try:
+            cells = next(dialect.rows(self._feed(), strict=True))
+        except csv.Error:
+            return None
+        if len(cells) != self._width or self._swallows_rows():
+            return None
+        if self._first_backslashes:
+            raise self._table.origin.fault(
+                self._taken[0].number,
+                f'writes a quote as \\", which changes what the backslashes on line {self._first_backslashes:,} mean. '
+                "If Spark wrote the table, give -escape backslash.",
+            )
+        self._table.dialect, self._may_change_escape = dialect, False
+        return self._record(cells)
+
+    def _unclosed_quote(self, error: csv.Error) -> DataError:
+        problem = "opens a quote that is never closed."
+        if "end of data" not in str(error):
+            problem = f"opens a quote that is not closed at a cell's end; see line {self._taken[-1].number:,}."
+        escaped = '\\"' if self._table.dialect.has_backslashes else '""'
+        advice = f"Inside a quoted cell, write a quote as {escaped}."
+        return self._table.origin.fault(self._taken[0].number, f"{problem} {advice}")
+
+    def _read_again(self, failure: DataError | None) -> Record:
+        """For a record that `csv` refused with `failure`, or whose cells are in doubt."""
+        if self._may_have_backslashes():
+            record = self._with_backslashes()
+            if record is not None:
+                return record
+        is_bare = self._is_bare_row(self._taken[0])
+        if failure and not is_bare:
+            raise failure
+        self._give_back()
+        if is_bare:
+            return self._record(next(self._feed()).rstrip(_LINE_ENDS).split(self._table.dialect.separator))
+        return self._record(next(self._table.dialect.rows(self._feed())))
+
+    def __iter__(self) -> Iterator[Record]:
+        while True:
+            failure = None
+            try:
+                for cells in self._table.dialect.rows(self._feed(), strict=True):
+                    if self._swallows_rows() or (len(cells) != self._width and self._may_have_backslashes()):
+                        break
+                    yield self._record(cells)
+                else:
+                    return
+            except csv.Error as error:
+                failure = self._unclosed_quote(error)
+            yield self._read_again(failure)
+
+
+class _ShortRows:
+    """Tells rows that leave out their empty last cells from rows that a line break in an unquoted cell has cut."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self.count = self.first_line = 0
+        self._has_full_rows = False
+        self._all_join = True  # So far, short rows have always joined their neighbours to make a full row.
+        self._joined_width = 0
+
+    def add(self, record: Record) -> None:
+        if len(record.cells) >= self._width:
+            self._has_full_rows = True
+            self._all_join = self._all_join and not self._joined_width
+            return
+        self.count += 1
+        self.first_line = self.first_line or record.line
+        self._joined_width = max(1, self._joined_width) + len(record.cells) - 1
+        if self._joined_width == self._width:
+            self._joined_width = 0
+
+    @property
+    def are_pieces(self) -> bool:
+        return bool(self.count) and self._has_full_rows and self._all_join and not self._joined_width
+
+
+class DelimitedTable(Table):
+    """With `keep_records`, a batch's records are a list of `Record`. Blank rows and repeated headers are left out."""
+
+    format = Format.DELIMITED
+
+    def __init__(self, path: str, chunks: Iterable[bytes], layout: Layout, expected: Sequence[Any]) -> None:
+        """`chunks` is the text as UTF-8. The header is the first line that has most of the `expected` names."""
+        csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
+        self.path, self.origin, self._layout = path, Origin(f"'{path}'", "Line"), layout
+        lines = read_lines(path, self.origin, chunks)
+        head = _head_of(lines)
+        if all(map(is_remark, head)):
+            raise self.origin.table_fault(f"is empty, or starts with {_HEAD_LINES} blank lines.")
+        given = Dialect(separator_named(layout.separator), has_backslashes=layout.escape == "backslash")
+        if layout.header:
+            header = find_header(head, given, expected)
+        else:
+            header = number_columns(self.origin, head, given, expected)
+        self.dialect, self.names = header.dialect, header.names
+        self.header_text = "".join(line.text for line in head[header.start : header.stop]).rstrip(_LINE_ENDS)
+        self.line_end = "\r\n" if head[header.start].text.endswith("\r\n") else "\n"
+        self._first_line = header.start + 1
+        self._has_titles = not all(map(is_remark, head[: header.start]))
+        self._lines = itertools.chain(head[header.stop :], lines)
+
+    def _absence(self, name: Any) -> DataError:
+        if not self._layout.header:
+            problem = describe_absence(name, self.names, "with -header 0, its columns are")
+            return self.origin.table_fault(f"{problem} If it has more, give its -separator.")
+        problem = describe_absence(name, self.names, f"line {self._first_line} has")
+        return self.origin.table_fault(
+            f"{problem} If it has no header, give -header 0." if str(name).isdigit() else problem
+        )
+
+    def _records(self) -> Iterator[Record]:
+        """The rows, each with as many cells as there are columns."""
+        width, separator, has_header = len(self.names), self.dialect.separator, self._layout.header
+        model = "the header" if has_header else "the first row"
+        first_width, short_rows = 0, _ShortRows(width)
+        for record in _RecordReader(self, self._lines, may_change_escape=not self._layout.escape):
+            line, cells, text = record
+            if not any(map(str.strip, cells)):
+                continue
+            if has_header and width > 1 and cells == self.names:
+                log.info(f"line {line:,} repeats the header and is skipped")
+                continue
+            first_width = first_width or len(cells)
+            short_rows.add(record)
+            spare = len(cells) - width
+            if spare < 0:
+                record = Record(line, cells + [""] * -spare, text + separator * -spare)
+            elif spare:
+                # Some programs end every row with a separator. In a single row, it shows that the cells have shifted.
+                if len(cells) != first_width or any(map(str.strip, cells[width:])):
+                    advice = f"Put quotes around a cell that holds {separator!r}."
+                    raise self.origin.fault(line, f"has {len(cells)} cells, but {model} has {width}. {advice}")
+                record = Record(line, cells[:width], text.rsplit(separator, spare)[0])
+            yield record
+        if short_rows.are_pieces:
+            problem = f"has fewer cells than {model}, and the lines below it have the rest."
+            raise self.origin.fault(short_rows.first_line, f"{problem} Put quotes around a cell with a line break.")
+        if short_rows.count:
+            log.info(
+                f"rows with fewer cells than {model}: {short_rows.count:,}, the first on line "
+                f"{short_rows.first_line:,}; their last cells are empty"
+            )
+
+    def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
+        positions = {name: self._position(name) for name in names}
+        if self._has_titles:
+            first = "header" if self._layout.header else "first row"
+            log.info(f"the {first} is on line {self._first_line}; the lines above it are skipped")
+        return loaders_of(self._records(), self.origin, positions, size, keep_records)

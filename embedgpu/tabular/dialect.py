@@ -1,0 +1,140 @@
+"""How a CSV or TSV table is written: its separator, its quotes, and where its header stands."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from embedgpu.tabular.columns import Origin
+from embedgpu.tabular.lines import Line
+from embedgpu.tabular.names import plain
+
+# Tab wins a tie, so that a table of one column may hold bare commas. MovieLens has "::".
+_SEPARATORS = "\t", ",", ";", "|", "::"
+_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[\s,;]*', re.IGNORECASE)
+_ESCAPE_OR_BACKSLASH = re.compile(r'\\[\\"]?')
+_STAND_IN = "\0"  # For a separator of several characters, which `csv` lacks. No line holds it.
+
+
+def _with_every_backslash_escaped(text: str) -> str:
+    """Spark escapes only a quote and a backslash, and `csv` would drop a backslash before anything else."""
+    return _ESCAPE_OR_BACKSLASH.sub(lambda match: match[0].ljust(2, "\\"), text)
+
+
+class Dialect(NamedTuple):
+    separator: str
+    has_backslashes: bool = False  # A quote inside a quoted cell is written \", as Spark does.
+
+    def rows(self, texts: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
+        """The cells of each row. It takes no more lines from `texts` than the rows so far have."""
+        options: dict[str, Any] = {"skipinitialspace": True, "strict": strict}
+        if self.has_backslashes:
+            texts = map(_with_every_backslash_escaped, texts)
+            options["escapechar"] = "\\"
+        if len(self.separator) == 1:
+            return csv.reader(texts, delimiter=self.separator, **options)
+        rows = csv.reader((text.replace(self.separator, _STAND_IN) for text in texts), delimiter=_STAND_IN, **options)
+        return ([cell.replace(_STAND_IN, self.separator) for cell in row] for row in rows)
+
+
+class Header(NamedTuple):
+    dialect: Dialect
+    names: list[str]
+    start: int  # The number of lines before it.
+    stop: int  # The number of lines before the first row. A quoted name may hold a line break.
+
+
+def is_remark(line: Line) -> bool:
+    """Whether a line above the header is blank or Excel's hint, and so no title."""
+    return not line.text.strip() or bool(_EXCEL_HINT.fullmatch(line.text))
+
+
+def _separators(head: Sequence[Line], given: str) -> Sequence[str]:
+    if given:
+        return [given]
+    hint = _EXCEL_HINT.fullmatch(head[0].text)
+    return [hint[1]] if hint else _SEPARATORS
+
+
+def _header_at(head: Sequence[Line], start: int, dialect: Dialect) -> Header:
+    texts = iter([line.text for line in head[start:]])
+    names = next(dialect.rows(texts))
+    return Header(dialect, names, start, len(head) - len(list(texts)))
+
+
+def find_header(head: Sequence[Line], given: Dialect, expected: Sequence[Any]) -> Header:
+    """The first line with most of the expected names. A lone name may be a title, so a line with several wins."""
+    wanted = set(map(plain, expected))
+
+    def shortfall(header: Header) -> tuple[int, int, int, int]:
+        names = [plain(name) for name in header.names if name.strip()]
+        return len(wanted.difference(names)), max(0, 2 - len(names)), header.start, -len(names)
+
+    dialects = [given._replace(separator=separator) for separator in _separators(head, given.separator)]
+    candidates = []
+    for start, line in enumerate(head):
+        if not is_remark(line):
+            candidates.append(min((_header_at(head, start, dialect) for dialect in dialects), key=shortfall))
+            if shortfall(candidates[-1])[:2] == (0, 0):
+                break
+    return min(candidates, key=shortfall)
+
+
+class _Fit(NamedTuple):
+    """How well a separator cuts some rows. The greater is the better."""
+
+    is_wide_enough: bool
+    cut_share: float  # Of rows with several cells.
+    even_share: float  # Of rows with the commonest number of cells.
+    clean_cells: int  # Less one for each cell with an unpaired quote, which shows a cut through a quoted cell.
+
+
+def _fit(texts: Sequence[str], dialect: Dialect, least_width: int) -> _Fit:
+    rows = list(dialect.rows(texts))
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    stray_quotes = sum(cell.count('"') % 2 for row in rows for cell in row)
+    return _Fit(
+        max(widths, default=1) >= least_width,
+        widths.total() / len(rows),
+        max(widths.values(), default=0) / len(rows),
+        -stray_quotes,
+    )
+
+
+def _best_separator(origin: Origin, texts: Sequence[str], given: Dialect, least_width: int) -> str:
+    fits = {each: _fit(texts, given._replace(separator=each), least_width) for each in _SEPARATORS}
+    fits = {each: fit for each, fit in fits.items() if fit.cut_share >= 0.5 and fit.is_wide_enough}
+    if not fits:
+        spaces = _fit(texts[-max(1, len(texts) // 2) :], given._replace(separator=" "), least_width)
+        return " " if least_width > 1 and spaces.is_wide_enough and spaces.even_share == 1 else "\t"
+    best = [each for each, fit in fits.items() if fit == max(fits.values())]
+    if len(best) > 1 and best[0] != "\t":
+        raise origin.table_fault(f"can be cut into columns at {best[0]!r} or at {best[1]!r}. Give its -separator.")
+    return best[0]
+
+
+def _first_row(head: Sequence[Line], filled: Sequence[Line], dialect: Dialect) -> Header:
+    """Above it may stand a title, OpenKE's count of rows, or remarks that start with "# ", as in SNAP's graphs."""
+    rows = [_header_at(head, line.number - 1, dialect) for line in filled]
+    if 2 * sum(len(row.names) > 1 for row in rows) < len(rows) or rows[0].stop > rows[0].start + 1:
+        return rows[0]
+    for line, row in zip(filled, rows, strict=True):
+        is_title = len(row.names) == 1 or (line.text.startswith("# ") and len(rows[0].names) == 1)
+        if not is_title:
+            return row
+    return rows[0]
+
+
+def number_columns(origin: Origin, head: Sequence[Line], given: Dialect, expected: Sequence[Any]) -> Header:
+    """For a table without a header. Its columns are named 1, 2 and so on, and its first row says how many they are."""
+    filled = [line for line in head if not is_remark(line)]
+    separators = _separators(head, given.separator)
+    if len(separators) == 1:
+        dialect = given._replace(separator=separators[0])
+    else:
+        least_width = max((int(name) for name in map(str, expected) if name.isdecimal()), default=1)
+        dialect = given._replace(separator=_best_separator(origin, [line.text for line in filled], given, least_width))
+    first = _first_row(head, filled, dialect)
+    names = [str(number + 1) for number in range(len(first.names))]
+    return Header(dialect, names, first.start, first.start)

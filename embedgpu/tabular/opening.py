@@ -1,0 +1,169 @@
+"""Telling a table's format, and opening it. pyarrow is imported only once a table is opened."""
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from embedgpu.errors import DataError
+from embedgpu.system import streams
+from embedgpu.tabular.cells import library_of
+from embedgpu.tabular.layout import Format, Layout
+
+if TYPE_CHECKING:
+    from embedgpu.tabular.table import Table
+
+HEAD_SIZE = 1 << 16  # `recognize` needs no more.
+_BY_ENDING = {
+    **dict.fromkeys((".parquet", ".pq"), Format.PARQUET),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSON_LINES),
+    **dict.fromkeys((".csv", ".tsv"), Format.DELIMITED),
+    **dict.fromkeys((".nt", ".nq"), Format.N_TRIPLES),
+}
+_PARQUET = re.compile(rb"PAR1[\x15\x19]")
+_REMARK = re.compile(r"\s*($|#( |$)|//|```)")
+_OBJECT_START = re.compile(r"""\s*\{\s*(["'}]|$)""")
+_ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
+_ARRAY = re.compile(r"\s*\[\s*[{\[]")
+_STATEMENT = re.compile(r'\s*(<[^<>\s]+>|_:\S+)\s+<[^<>\s]+>\s+(<|_:|").*\.\s*$')
+_NOT_TABLES = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    rb"ARROW1\0|\xff{4}.{2}\0\0": "in Arrow's own format. Save it as Parquet",
+    rb"Obj\x01": "Avro. Save it as Parquet",
+    rb"SQLite format 3\0": "a database. Export a table as CSV",
+    rb"(?i)\s*<(!doctype html|html|\?xml)": "HTML or XML, and no table. If it was downloaded, that may have failed",
+    rb"(?m)(\s*#.*\n)*\s*@(prefix|base) ": "Turtle. Save it as N-Triples",
+}
+
+
+def format_named(path: str) -> Format | None:
+    """The format that a name's ending stands for, before that of its compression."""
+    return _BY_ENDING.get(streams.content_ending(path))
+
+
+def _refuse_json_array(path: str, text: str, start: re.Pattern[str]) -> None:
+    first_line, _, rest = text.strip().partition("\n")
+    is_one_bad_record = first_line.rstrip().endswith("]") and rest.lstrip().startswith("{")
+    if start.match(text) and not is_one_bad_record:
+        raise DataError(f"'{path}' is one JSON array. Make JSON Lines of it first, as with jq -c '.[]'.")
+
+
+def _text_of(head: bytes, layout: Layout) -> str:
+    encoding = streams.marked_encoding(head) or streams.check_encoding(layout.encoding or "utf-8")
+    return head.decode(encoding, "replace").lstrip("\ufeff")
+
+
+def recognize(path: str, head: bytes, layout: Layout = Layout()) -> Format | None:  # noqa: B008
+    """The format that a file's first decompressed bytes show, or else its name. With None, it may be plain lines.
+
+    A JSON array is refused, and so is a file that is named as Parquet and is none.
+    """
+    if _PARQUET.match(head):
+        return Format.PARQUET
+    named = format_named(path)
+    if named is Format.PARQUET:
+        start = head[:40].decode(errors="replace")
+        raise DataError(f"'{path}' is not Parquet: " + (f"it starts with {start!r}." if head else "it is empty."))
+    text = _text_of(head, layout)
+    lines = [line for line in re.split("[\r\n]+", text) if not _REMARK.match(line)]
+    if lines and _STATEMENT.match(lines[0]):
+        return Format.N_TRIPLES
+    if layout.header:
+        _refuse_json_array(path, text, _ARRAY if named else _ARRAY_OF_OBJECTS)
+        objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in lines)
+        if lines and (_OBJECT_START.match(lines[0]) or (named is None and 2 * objects > len(lines))):
+            return Format.JSON_LINES
+    return named
+
+
+def is_frame(source: Any) -> bool:
+    """Whether it is a table of pandas', Polars' or Arrow's, an array with named fields, or a dictionary of columns."""
+    if isinstance(source, Mapping) or getattr(getattr(source, "dtype", None), "names", None):
+        return True
+    kind = type(source)
+    if library_of(source):
+        return hasattr(kind, "columns") or hasattr(kind, "schema")
+    return hasattr(kind, "__arrow_c_stream__")
+
+
+def _seekable(path: str, content: Any, closing: contextlib.ExitStack) -> Any:
+    """Parquet is read from its end, so a pipe or a compressed file is copied to a temporary file first."""
+    if streams.is_plain_file(path):
+        import pyarrow
+
+        return closing.enter_context(pyarrow.OSFile(os.fsencode(path)))
+    copy = closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(content, copy)
+    return copy
+
+
+def _open_file(
+    path: str, content: Any, expected: Sequence[Any], layout: Layout, form: Format | None, closing: contextlib.ExitStack
+) -> "Table":
+    head, content = streams.peeked(content, HEAD_SIZE)
+    if not _PARQUET.match(head) and format_named(path) is not Format.PARQUET:
+        for start, kind in _NOT_TABLES.items():
+            if re.match(start, head):
+                raise DataError(f"'{path}' is {kind}.")
+    form = form or recognize(path, head, layout)
+    if form is None:
+        if layout.header:
+            _refuse_json_array(path, _text_of(head, layout), _ARRAY)
+        form = Format.DELIMITED
+    layout.refuse_unused(f"'{path}'", form)
+    if form is Format.PARQUET:
+        from embedgpu.tabular.parquet import ParquetTable
+
+        return ParquetTable(path, _seekable(path, content, closing))
+    chunks = streams.utf8_chunks(path, content, layout.encoding or None)
+    if form is Format.JSON_LINES:
+        from embedgpu.tabular.json_lines import JsonLinesTable
+
+        return JsonLinesTable(path, chunks)
+    if form is Format.N_TRIPLES:
+        from embedgpu.tabular.ntriples import NTriplesTable
+
+        return NTriplesTable(path, chunks)
+    from embedgpu.tabular.delimited import DelimitedTable
+
+    return DelimitedTable(path, chunks, layout, expected)
+
+
+@contextlib.contextmanager
+def open_table(
+    source: Any,
+    expected: Sequence[Any] = (),
+    layout: Layout = Layout(),  # noqa: B008
+    *,
+    content: Any = None,
+    form: Format | None = None,
+) -> Iterator["Table"]:
+    """Open a data frame, a file that may be compressed, or standard input for `-`.
+
+    The header of a CSV is the first line with most of the `expected` names. `content` is the file's decompressed
+    stream, from its start, if the caller has opened it already. `form` is its format, if the caller knows that.
+    """
+    if is_frame(source):
+        from embedgpu.tabular.frames import Frame
+
+        layout.refuse_unused("The table", Format.FRAME)
+        yield Frame(source)
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(
+            f"A table must be a path, a data frame or a dictionary of columns, not {type(source).__name__}."
+        )
+    path = os.fsdecode(source)
+    with contextlib.ExitStack() as closing:
+        # Only the opening is inside `named_failure`: the caller's own failures, as in writing, are not this file's.
+        with streams.named_failure(path):
+            if content is None:
+                raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))
+                content = streams.decompressed(raw)
+            table = _open_file(path, content, expected, layout, form, closing)
+        yield table

@@ -1,0 +1,213 @@
+"""Parquet, in batches that are bounded by their decoded size."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from embedgpu.system.streams import check_line_length, named_failure
+from embedgpu.tabular import arrays
+from embedgpu.tabular.columns import Column, Origin
+from embedgpu.tabular.fields import Path, find_path, follow
+from embedgpu.tabular.layout import Format
+from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
+
+_BUFFER_SIZE = 1 << 20
+_MOST_ROWS = 1 << 16  # In one read.
+_WORST_READ = 1 << 26  # The bytes of one read, if each of its rows should repeat a dictionary's longest value.
+_FEW_ROWS = 1 << 10
+_VALUE_SIZE = 8  # Of a number or an offset, however few bits the file has for it.
+_NANOSECOND_RANGE = 2**63 // 1000  # In microseconds from 1970: the years 1677 to 2262.
+
+
+def _without_views(schema: Any) -> Any:
+    return pa.schema([field.with_type(arrays.without_views(field.type)) for field in schema], schema.metadata)
+
+
+def _is_within(leaf: str, column: str) -> bool:
+    return leaf == column or leaf.startswith(f"{column}.")
+
+
+class ParquetTable(Table):
+    """With `keep_records`, a batch's records are a table of Arrow's with every column, as in `schema`."""
+
+    format = Format.PARQUET
+
+    def __init__(self, path: str, source: Any) -> None:
+        """`source` is the path of a plain file, or a binary file that can seek."""
+        self.origin = Origin(f"'{path}'", "Row")
+        self._path, self._source = path, source
+        with self._named_damage():
+            self.metadata = pq.read_metadata(source)
+            self._leaves = list(self.metadata.schema)
+            self._groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
+            self._int96_leaves = [leaf.path for leaf in self._leaves if leaf.physical_type == "INT96"]
+            self._stored_schema = self._open().schema_arrow
+        self.names = self._stored_schema.names
+        self._has_dictionaries = any(map(arrays.holds_dictionary, self._stored_schema.types))
+        self.size = sum(group.total_byte_size for group in self._groups)  # The sizes of its batches add up to this.
+
+    @functools.cached_property
+    def schema(self) -> Any:
+        """Of the records: Arrow's schema with the file's metadata."""
+        with self._named_damage():
+            return _without_views(self._open(self._unit_for_copying).schema_arrow)
+
+    @property
+    def has_int96(self) -> bool:
+        """Whether it has timestamps in the old form of Spark and Hive."""
+        return bool(self._int96_leaves)
+
+    @contextlib.contextmanager
+    def _named_damage(self) -> Iterator[None]:
+        with named_failure(self._path):
+            try:
+                yield
+            except MemoryError:
+                raise
+            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+                raise OSError(" ".join(str(error).split()).rstrip(".")) from error
+
+    def _open(self, int96_unit: str = "ns", dictionaries: list[str] | None = None) -> Any:
+        return pq.ParquetFile(
+            self._source,
+            metadata=self.metadata,
+            buffer_size=_BUFFER_SIZE,
+            pre_buffer=False,
+            read_dictionary=dictionaries,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+        )
+
+    def _int96_times(self, leaves: list[str], unit: str) -> Iterator[np.ndarray]:
+        if not (leaves and self._groups):
+            return
+        for batch in self._open(unit).iter_batches(columns=leaves):
+            for column in batch.columns:
+                for leaf in arrays.leaves(column):
+                    if pa.types.is_timestamp(leaf.type):
+                        yield arrays.as_numpy(leaf.view(pa.int64()))
+
+    def _int96_unit(self, leaves: list[str]) -> str:
+        """INT96 holds any year and nanoseconds, and Arrow's timestamps only the one or the other."""
+        is_far = any((np.abs(times) >= _NANOSECOND_RANGE).any() for times in self._int96_times(leaves, "us"))
+        return "us" if is_far else "ns"
+
+    @functools.cached_property
+    def _unit_for_copying(self) -> str:
+        leaves = self._int96_leaves
+        if self._int96_unit(leaves) == "ns":
+            return "ns"
+        for coarse, fine in zip(self._int96_times(leaves, "us"), self._int96_times(leaves, "ns"), strict=True):
+            if (coarse * 1000 != fine).any():  # Both overflow alike.
+                raise self.origin.table_fault(
+                    "has INT96 times with nanoseconds, and some outside the years 1677 to 2262, which cannot be "
+                    "copied unchanged. Save it with times in microseconds."
+                )
+        return "us"
+
+    def _find(self, name: Any) -> Path | None:
+        path = find_path(name, self.names, lambda position: arrays.without_views(self._stored_schema[position].type))
+        if path is not None and path.steps and isinstance(path.steps[-1], str):
+            column = self.names[path.position]
+            cells = (follow(batch[column], path.steps) for batch in self._reads([column], BATCH_SIZE))
+            if all(each.null_count == len(each) for each in cells):
+                return None  # No row's map has that key.
+        return path
+
+    def has(self, name: Any) -> bool:
+        return super().has(name) or self._find(name) is not None
+
+    def _longest_value(self, group: int, leaf: int) -> int:
+        """The size of the longest value in a column chunk's dictionary. Reading one row loads all of that."""
+        path = self._leaves[leaf].path
+        for batch in self._open(dictionaries=[path]).iter_batches(1, [group], [path], use_threads=False):
+            for values in arrays.leaves(batch.column(0)):
+                if pa.types.is_dictionary(values.type) and len(values.dictionary):
+                    return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+        return 0
+
+    def _rows_per_read(self, group: int, leaves: Sequence[int], size: int) -> int:
+        """The file's sizes are those of encoded values, and a text that repeats is stored only once."""
+        rows = self._groups[group].num_rows
+        usual_size = worst_size = 1  # Of the whole group.
+        most_rows = _MOST_ROWS
+        for leaf in leaves:
+            chunk = self._groups[group].column(leaf)
+            usual_size += chunk.total_uncompressed_size + _VALUE_SIZE * chunk.num_values
+            if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
+                worst_size += chunk.num_values * self._leaves[leaf].length
+            elif chunk.physical_type != "BYTE_ARRAY":
+                continue
+            elif "DELTA_BYTE_ARRAY" in chunk.encodings:  # Each value may repeat the one before it.
+                most_rows = _FEW_ROWS
+            elif any("DICTIONARY" in encoding for encoding in chunk.encodings):
+                # A look at the dictionary would decode a small chunk twice, and its size is bound enough.
+                longest = chunk.total_uncompressed_size
+                if longest * chunk.num_values > _WORST_READ and rows > 2 * _FEW_ROWS:
+                    longest = self._longest_value(group, leaf)
+                worst_size += chunk.num_values * longest
+        return max(1, min(most_rows, size * rows // usual_size, _WORST_READ * rows // worst_size))
+
+    def _reads(self, names: list[str] | None, size: int) -> Iterator[Any]:
+        """Record batches of the named columns, or of all."""
+        leaves = {
+            position: leaf.path
+            for position, leaf in enumerate(self._leaves)
+            if names is None or any(_is_within(leaf.path, name) for name in names)
+        }
+        with self._named_damage():
+            int96_leaves = [path for path in self._int96_leaves if path in leaves.values()]
+            file = self._open(self._unit_for_copying if names is None else self._int96_unit(int96_leaves))
+            for group in range(len(self._groups)):
+                yield from file.iter_batches(self._rows_per_read(group, list(leaves), size), [group], names)
+
+    def _cut(self, read: Any, size: int) -> Iterator[tuple[Any, int]]:
+        """Slices of at most `size` decoded bytes, or of one row, each with its size."""
+        if not self._has_dictionaries and read.get_total_buffer_size() <= size:
+            yield read, read.get_total_buffer_size()
+            return
+        sizes = sum(map(arrays.row_sizes, read.columns), np.zeros(len(read), np.int64))
+        check_line_length(self._path, int(sizes.max(initial=0)), "record")
+        for rows in arrays.bounded_slices(sizes, size):
+            yield read[rows], int(sizes[rows].sum())
+
+    def _pieces(self, names: list[str] | None, size: int) -> Iterator[list[Any]]:
+        """Record batches that together have at most `size` decoded bytes, or one row."""
+        waiting: list[Any] = []
+        waiting_size = 0
+        for read in self._reads(names, size * 7 // 8):  # With room to spare, so that few need cutting.
+            for piece, piece_size in self._cut(read, size):
+                if waiting and waiting_size + piece_size > size:
+                    yield waiting
+                    waiting, waiting_size = [], 0
+                waiting.append(piece)
+                waiting_size += piece_size
+        if waiting:
+            yield waiting
+
+    def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
+        paths = {name: self._find(name) or Path(self._position(name)) for name in names}
+        stored = None if keep_records else list(dict.fromkeys(self.names[path.position] for path in paths.values()))
+        first = 1
+        for pieces in self._pieces(stored, size):
+            rows = sum(map(len, pieces))
+            yield functools.partial(self._load, pieces, paths, np.arange(first, first + rows), keep_records)
+            first += rows
+
+    def _load(self, pieces: list[Any], paths: Mapping[Any, Path], places: np.ndarray, keep_records: bool) -> Batch:
+        records = pa.Table.from_batches(pieces)
+        schema = self.schema if keep_records else _without_views(records.schema)
+        if records.schema != schema:
+            records = records.cast(schema)
+        columns = {
+            name: Column(follow(records[self.names[path.position]], path.steps), name, self.origin, places)
+            for name, path in paths.items()
+        }
+        size = self.size * len(places) // max(1, self.metadata.num_rows)
+        return Batch(columns, places, size, records if keep_records else None)

@@ -1,0 +1,86 @@
+"""What every format of table can do."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from embedgpu.errors import DataError
+from embedgpu.tabular.columns import Column, Origin
+from embedgpu.tabular.layout import Format
+from embedgpu.tabular.names import describe_absence, describe_repeats, positions_of
+
+BATCH_SIZE = 1 << 20  # In bytes.
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows that follow one another."""
+
+    columns: dict[Any, Column]  # By the names that were asked for.
+    places: np.ndarray  # Each row's line or row in the table.
+    size: int  # About how many bytes of the decompressed input it stands for.
+    records: Any = None  # The whole rows, with `keep_records`. Each format says in which form.
+    # Only JSON Lines has these, and their cells are null. A problem goes on from "Line 7 of 'x' ".
+    problems: dict[int, str] = field(default_factory=dict)  # By row.
+    blanks: np.ndarray | None = None  # Which rows are blank lines.
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, name: Any) -> Column:
+        return self.columns[name]
+
+
+Loader = Callable[[], Batch]
+
+
+class Table(abc.ABC):
+    """An open table. A file's rows can be read once."""
+
+    format: ClassVar[Format]
+    origin: Origin
+    names: Sequence[Any]  # Of its columns. For JSON Lines, the keys of its first records.
+
+    @abc.abstractmethod
+    def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
+        """A function for each batch of about `size` bytes, which any thread may call. A bad record raises nothing."""
+
+    def has(self, name: Any) -> bool:
+        """Whether `name` finds a column."""
+        return bool(positions_of(name, self.names))
+
+    def batches(self, names: Sequence[Any], size: int = BATCH_SIZE) -> Iterator[Batch]:
+        """The named columns, about `size` bytes of the table at a time. A bad record is an error."""
+        for load in self.loaders(names, size):
+            batch = load()
+            if batch.problems:
+                row = min(batch.problems)
+                raise self.origin.fault(batch.places[row], batch.problems[row])
+            if batch.blanks is not None and batch.blanks.any():
+                columns = {name: column.take(~batch.blanks) for name, column in batch.columns.items()}
+                batch = replace(batch, columns=columns, places=batch.places[~batch.blanks], blanks=None)
+            yield batch
+
+    def read(self, names: Sequence[Any]) -> dict[Any, Column]:
+        """The named columns, whole."""
+        batches = list(self.batches(names, 16 * BATCH_SIZE))
+        if not batches:
+            nothing = pa.nulls(0, pa.large_string())
+            return {name: Column(nothing, name, self.origin, np.empty(0, np.int64)) for name in names}
+        return {name: Column.joined([batch[name] for batch in batches]) for name in names}
+
+    def _absence(self, name: Any) -> DataError:
+        return self.origin.table_fault(describe_absence(name, self.names, "it has"))
+
+    def _position(self, name: Any) -> int:
+        """Where the one column of that name stands."""
+        positions = positions_of(name, self.names)
+        if not positions:
+            raise self._absence(name)
+        if len(positions) > 1:
+            raise self.origin.table_fault(describe_repeats(name, positions))
+        return positions[0]
