@@ -9,6 +9,7 @@ from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, FastTextFlags, Quan
 from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS
 from embedgpu.config.specs import NOT_NEGATIVE, Constraint, Spec, like, one_of, setting, specs_of
 from embedgpu.system.paths import FilePath
+from embedgpu.tabular.layout import Layout
 
 OWN = "Its own flags"
 _NOT_EMPTY = Constraint("given a value", bool)
@@ -32,6 +33,18 @@ class NoFlags:
 class PredictFlags:
     format: str = _own("format", "tsv or jsonl [tsv]", choices=("tsv", "jsonl"))
     output: FilePath | None = setting(None, "output", OWN, "the file to write [standard output]")
+
+
+@dataclass(frozen=True)
+class TableFlags:
+    header: bool = setting(True, "header", OWN, "with 0, the table has none, and its columns are 1, 2, ...")
+    separator: str = _own("separator", "the table's field separator, or tab [detected]")
+    escape: str = _own("escape", "what precedes a quote in a quoted cell [detected]", choices=("quote", "backslash"))
+    encoding: str = _own("encoding", "the input's encoding [UTF-8, or what a byte order mark says]")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.separator, self.encoding, self.header, self.escape)
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,7 @@ class DatasetFlags:
 
 
 @dataclass(frozen=True)
-class ConvertFlags:
+class ConvertFlags(TableFlags):
     text: str = _own("text", "the columns that hold the text, separated by commas")
     labels: str = _own("labels", "the columns that hold labels")
     label_sep: str = _own("labelSep", "what separates several labels in one cell [none]")
@@ -86,9 +99,9 @@ class ConvertFlags:
     order_by: str = _own("orderBy", "with groupBy, the column of times or numbers that orders a user's labels")
     users_of: str = _own("usersOf", "with groupBy, write the lines for this table's users, as test -heldOut needs them")
     triples: str = _own("triples", "a graph's columns of heads, relations and tails: each row is asked both ways")
-    header: bool = setting(True, "header", OWN, "with 0, the table has none, and its columns are 1, 2, ...")
-    separator: str = _own("separator", "the table's field separator, or tab [detected]")
-    encoding: str = _own("encoding", "the table's encoding [detected]")
+    time_format: str = _own("timeFormat", "with orderBy, the form of its dates, as %d/%m/%Y [ISO, or any clear one]")
+    relation_prefix: str = _own("relationPrefix", "with triples, what to write before each relation [nothing]")
+    space_as: str = _own("spaceAs", "what stands for a space in a label, an entity or a relation", "_")
     output: str = _own("output", "the file to write [standard output]")
     file_format: str = like(SPECS["file_format"], group=OWN, help="labelDoc makes each text column a document")
     label: str = like(SPECS["label"], group=OWN, help="the prefix to give labels", constraint=Constraint(

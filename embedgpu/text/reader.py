@@ -159,6 +159,8 @@ def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn:
 def scan_every_line(source: Source, settings: Settings, spelling: Spelling, free_text: bool = False) -> Scan:
     """No line is skipped. In `free_text`, each is one bag."""
     text, _ = tokenize_source(source, settings, spelling, free_text, queries=free_text)
+    if not free_text:
+        _require_sound_start(source.name, text.head, settings)
 
     def build(dictionary: Dictionary) -> Corpus:
         plan = Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings, free_text, queries=True)
