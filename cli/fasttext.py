@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from pathlib import Path
 from typing import Any
 
 from embedgpu.cli.commands import QuantizeFlags
@@ -73,11 +74,17 @@ def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
     own, given = arguments.own, arguments.given
     arguments.give_warnings()
     warn_of_unused(given, {"label"}, "quantize", command_specs("supervised"))
-    source, target = f"{own.output}.bin", f"{own.output}.ftz"
-    atomic.check_output(target, [source, own.input])
+    source = f"{own.output}.bin"
+    if not Path(source).exists() and Path(f"{own.output}.safetensors").exists():  # It has a tokenizer.
+        source = f"{own.output}.safetensors"
+    atomic.check_output(f"{own.output}.ftz", [source, own.input])
     options = QuantizeOptions(**{name: getattr(own, name) for name in specs_of(QuantizeOptions)})
     reading = {"thread": own.thread} | ({"label": given["label"]} if "label" in given else {})
-    model = quantized_on(Given(own.input), files.load_as_stored(source, reading).model, options, _observer(arguments))
-    targets: files.Targets = {target: files.Format.FASTTEXT}
-    files.warn_of_omissions(targets, model.settings)
+    model = quantized_on(Given(own.input), files.load(source, reading).model, options, _observer(arguments))
+    usual: files.Targets = {f"{own.output}.ftz": files.Format.FASTTEXT}
+    targets = usual
+    if files.Format.FASTTEXT.obstacle(model.settings):
+        targets = {f"{own.output}.quantized.safetensors": files.Format.SAFETENSORS}
+        atomic.check_output(next(iter(targets)), [source, own.input])
     files.save(model, targets)
+    files.remove_outdated(usual, targets)

@@ -40,7 +40,7 @@ _NUMBERS_AT_ONCE = 1 << 18
 
 def _open(arguments: Arguments, must_classify: bool = False) -> Model:
     require_device(Flags(**arguments.given))
-    model = embedgpu.load(path := arguments.positional[0], mmap=True, **arguments.settings)
+    model = embedgpu.load(path := arguments.positional[0], **arguments.settings)
     if model._data.settings.traits.tool is not Tool.FASTTEXT:
         raise SettingsError(f"'{path}' is not one of fastText's models. Leave out the word `fasttext`.")
     if must_classify and not model._data.settings.traits.is_classifier:

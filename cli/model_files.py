@@ -23,9 +23,11 @@ log = logging.getLogger("embedgpu")
 _SHOWN_SYMBOLS = 8
 
 
-def _open(arguments: Arguments) -> tuple[Opened, bool]:
-    """Verified, so that damage is not passed on under new checksums. Also returns whether the file has any."""
-    return files.load_verified(arguments.positional[0], arguments.settings)
+def _open(arguments: Arguments) -> Opened:
+    """It is verified, also where -mmap maps it."""
+    opened = files.load(arguments.positional[0], arguments.settings)
+    opened.model.origin.verify()
+    return opened
 
 
 def run_export(arguments: Arguments[ExportFlags]) -> None:
@@ -34,21 +36,20 @@ def run_export(arguments: Arguments[ExportFlags]) -> None:
     if name == "projector":
         if Path(target).is_dir():
             atomic.check_output(Path(target, "vectors.tsv"), [source])
-        written = save_for_projector(_open(arguments)[0].model, target)
+        written = save_for_projector(_open(arguments).model, target)
     else:
-        files.check_target(target, may_be_ftz=True)
+        files.check_target(target)
         atomic.check_output(target, [source])
-        model, written = _open(arguments)[0].model, [target]
-        kind = Format.chosen(name, target, model.settings)
+        model, written = _open(arguments).model, [target]
+        kind = Format.chosen(name, target, model.settings, isinstance(model.tables, QuantizedTables))
         files.warn_of_omissions({target: kind}, model.settings)
         files.save(model, {target: kind})
     say(f"Wrote {', '.join(map(str, written))}.")
 
 
 def _corpus_facts(arguments: Arguments) -> dict[str, str]:
-    warn_of_unused(arguments.given, {"thread", "verbose", "debug"}, "for a corpus, info")
+    warn_of_unused(arguments.given, {"thread", "mmap", "verbose", "debug"}, "for a corpus, info")
     prepared, settings = Prepared(arguments.positional[0]), make_settings(arguments.settings)
-    verified = prepared.verify(settings.thread)
     dictionary, corpus = prepared.read(settings)
     return {
         "format": "prepared corpus",
@@ -56,13 +57,13 @@ def _corpus_facts(arguments: Arguments) -> dict[str, str]:
         "words": f"{dictionary.word_count:,}",
         "labels": f"{dictionary.label_count:,}",
         "settings": " ".join(f"-{SPECS[name].flag} {show(value)}" for name, value in prepared.stored.items()),
-        "checksums": "match" if verified else "none",
+        "checksums": "match" if prepared.has_checksums else "none",
     }
 
 
 def _model_facts(arguments: Arguments) -> dict[str, str]:
     warn_of_unused(arguments.given, QUERYING - {"device"}, "info")
-    (model, kind, stored), verified = _open(arguments)
+    model, kind, stored = _open(arguments)
     dictionary, tables, is_quantized = model.dictionary, model.tables, isinstance(model.tables, QuantizedTables)
 
     def symbols(first: int, count: int) -> str:
@@ -75,7 +76,7 @@ def _model_facts(arguments: Arguments) -> dict[str, str]:
         "format": kind.value + f", {model.settings.objective}" * has_options + ", quantised" * is_quantized,
         "words": symbols(0, dictionary.word_count),
         "labels": symbols(dictionary.word_count, dictionary.label_count),
-        "tables": f"{len(tables.values)} of {tables.rows:,} x {tables.dim}, {format_size(tables.lhs.nbytes)} each",
+        "tables": f"{tables.sides} of {tables.rows:,} x {tables.dim}, {format_size(4 * tables.rows * tables.dim)} each",
         "settings": " ".join(f"-{specs[name].flag} {show(value)}" for name, value in shown.items()),
     }
     if kind.is_complete:
@@ -84,7 +85,7 @@ def _model_facts(arguments: Arguments) -> dict[str, str]:
         last = model.history[-1]
         validation = "" if last.validation_error is None else f", validation error {last.validation_error:g}"
         rows["training"] = f"{last.index + 1} epochs, the last with error {last.train_error:g}{validation}"
-    return rows | {"checksums": "match" if verified else "none"}
+    return rows | {"checksums": "match" if model.origin.has_checksum else "none"}
 
 
 def run_info(arguments: Arguments) -> None:
@@ -95,7 +96,7 @@ def run_info(arguments: Arguments) -> None:
 def run_plot(arguments: Arguments[PlotFlags]) -> None:
     path, points = arguments.own.output, arguments.own.points
     atomic.check_output(path, arguments.positional)
-    model = _open(arguments)[0].model
+    model = _open(arguments).model
     among = arguments.own.among or ("labels" if model.dictionary.label_count else "words")
     if not model.history:
         log.info("this file holds no training history, so only the map is drawn")

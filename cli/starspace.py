@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import QUERYING
@@ -69,6 +70,11 @@ def _test_sources(flags: Flags) -> tuple[TextInput, list[TextInput]]:
     return source, known
 
 
+def _test_settings(arguments: Arguments, flags: Flags) -> dict[str, Any]:
+    """The seed that trained a model is not that of its test, so that all models get the same draws."""
+    return arguments.settings | {"seed": flags.seed}
+
+
 def _request(model: ModelData, flags: Flags, known: list[TextInput], k: int, top_k: bool) -> evaluation.Request:
     others = [each.examples_for(model) for each in known]
     return evaluation.Request(
@@ -81,7 +87,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
     transcript.arguments(flags)
     warn_of_unused(arguments.given, _TEST_FLAGS, "test")
     (source, known), top_k = _test_sources(flags), bool(flags.all_metrics or flags.json or flags.held_out)
-    model, kind, _ = transcript.load_model(flags.model, arguments.settings, flags.verbose)
+    model, kind, _ = transcript.load_model(flags.model, _test_settings(arguments, flags), flags.verbose)
     if model.settings.traits.tool is Tool.FASTTEXT:  # It came through a pipe, or compressed.
         return _test_fasttext(arguments, flags, model)
     if not flags.prediction_file:
@@ -119,7 +125,7 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
     (source, known), k = _test_sources(flags), arguments.given.get("k", 1)
     if k == 0:
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
-    model = model or files.load(flags.model, arguments.settings).model
+    model = model or files.load(flags.model, _test_settings(arguments, flags)).model
     evaluation.require_testable(model.settings)
     parts = source.parts_for(model, whole=bool(known))
     metrics = evaluation.evaluate(model, parts, Candidates.labels(model), _request(model, flags, known, k, True))

@@ -30,9 +30,9 @@ def train_and_save(run: Run) -> None:
     except TrainingInterrupted as caught:
         suffix, interrupt = ".interrupted", caught
     with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
-        run.save(run.model, suffix)
+        targets = run.save(run.model, suffix)
     if interrupt:
         way = "; -resume 1 carries on" if run.settings.checkpoint else f", for {run.settings.flag_of('init_model')}"
-        if saved := " and ".join(map(str, run.targets(suffix))):
+        if saved := " and ".join(map(str, targets)):
             log.warning(f"interrupted; the work so far is in {saved}{way}")
         raise interrupt

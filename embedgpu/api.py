@@ -1,12 +1,11 @@
 """The functions that make a `Model`."""
 
-import copy
 import inspect
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ParamSpec
 
 from embedgpu.config.fasttext import Options, QuantizeOptions, SupervisedOptions, refuse_misplaced
@@ -18,7 +17,6 @@ from embedgpu.distributed.group import Group, joined
 from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.formats import files
 from embedgpu.model import Model
-from embedgpu.system.mapping import is_mapped
 from embedgpu.system.paths import FilePath
 from embedgpu.training.bar import BarObserver, can_show_bar
 from embedgpu.training.observer import Observer
@@ -242,11 +240,8 @@ def quantize(
 def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:
     """Load a model of any format. Keywords choose `device` and `thread`, and supply what a text model lacks.
 
-    A mapped file opens at once, and processes share its memory, but it must not be overwritten in place while it is in
-    use. By default safetensors is mapped. `mmap=True` also maps fastText's `.bin`, and `mmap=False` maps neither.
+    The file is read and verified, and nothing that happens to it afterwards changes the model. `mmap=True` maps a
+    safetensors or `.bin` file instead. It then opens at once and processes share its memory, but it is verified only
+    when the model is saved or trained further, and nothing may write into it meanwhile.
     """
-    model, kind, _ = files.load_as_stored(path, given)
-    if not (kind is files.Format.SAFETENSORS if mmap is None else mmap):
-        tables = model.tables.in_memory() if is_mapped(model.tables.region("words")) else model.tables
-        model = replace(model, tables=tables, dictionary=copy.deepcopy(model.dictionary))
-    return Model(model)
+    return Model(files.load(path, {"mmap": bool(mmap), **given}).model)

@@ -11,7 +11,7 @@ import numpy as np
 
 from embedgpu.config.fasttext import as_options
 from embedgpu.config.objectives import Tool
-from embedgpu.config.settings import SPECS, make_settings
+from embedgpu.config.settings import SPECS
 from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.history import Coverage, Epoch, Tuning
 from embedgpu.core.model_data import ModelData
@@ -20,7 +20,7 @@ from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.formats import files, tensors
+from embedgpu.formats import files
 from embedgpu.formats.index import holds_index
 from embedgpu.inference import evaluation, feeds, holdout, lookup
 from embedgpu.inference.candidates import Candidates, listed
@@ -72,16 +72,12 @@ class Model:
         return f"<embedgpu.Model: {dictionary.word_count:,} words, {dictionary.label_count:,} labels, dim {self.dim}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The safetensors file, which says nothing of a device."""
-        state = {"file": b"".join(tensors.encode(self._data, 1)), "coverage": self.coverage and vars(self.coverage)}
+        state = {"file": files.as_bytes(self._data), "coverage": self.coverage and vars(self.coverage)}
         return state | ({"tuning": self.tuning} if self.tuning else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored, dictionary, tables, history = tensors.read(np.frombuffer(bytearray(state["file"]), np.uint8))
         coverage = state["coverage"] and Coverage(**state["coverage"])
-        Model.__init__(
-            self, ModelData(make_settings(stored), dictionary, tables, history), coverage, state.get("tuning")
-        )
+        Model.__init__(self, files.from_bytes(state["file"]), coverage, state.get("tuning"))
 
     @property
     def dim(self) -> int:
@@ -134,9 +130,10 @@ class Model:
     def save(self, path: FilePath, format: str = "auto") -> None:
         """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise the tool's own.
 
-        `format` names one whatever the ending is, as in `embedgpu export`.
+        `format` names one, as in `embedgpu export`. An ending that stands for another format is refused. So is a
+        `.tsv` or `.vec` that would not answer as the model does, unless `format` asks for it.
         """
-        targets = {path: files.Format.chosen(format, path, self._data.settings)}
+        targets = {path: files.Format.chosen(format, path, self._data.settings, self.is_quantized)}
         atomic.check_output(path)
         files.warn_of_omissions(targets, self._data.settings)
         files.save(self._data, targets)

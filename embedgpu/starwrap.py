@@ -35,6 +35,7 @@ from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
 from embedgpu.training.preflight import check_training_run
 from embedgpu.training.run import Given, Run
+from embedgpu.training.starting import with_rarity
 
 __all__ = ["Matrix", "args", "starSpace"]
 
@@ -49,6 +50,7 @@ _NOT_OFFERED = (
     "checkpoint_interval",
     "resume",
     "distributed",
+    "mmap",
 )
 _STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb", "minn", "maxn", "tokenizer")
 _SPECS = {spec.flag: spec for spec in SPECS.values() if spec.name not in _NOT_OFFERED}
@@ -122,15 +124,18 @@ class starSpace:
         corpus = self._examples(self._required("trainFile"))
         validation = self._examples(settings.validation_file) if settings.validation_file else None
         if settings.save_every_epoch:
-            check_training_run(settings, files.with_tsv(settings.model), Group(), [])
+            check_training_run(settings, files.with_tsv(settings.model, settings=settings), Group(), [])
 
         def save(suffix: str) -> None:
-            files.save(model, targets := files.with_tsv(self._required("model"), suffix))
+            path = self._required("model")
+            targets = files.with_tsv(path, suffix, settings)
+            files.save(model, targets)
+            files.remove_outdated(files.with_tsv(path, suffix), targets)
             transcript.saved(targets)
 
         try:
             with Examples(corpus, validation) as examples:
-                fit(model, examples, ConsoleObserver(), save)
+                fit(with_rarity(model, corpus, Group()), examples, ConsoleObserver(), save)
         except KeyboardInterrupt:
             self._data = model
             raise
@@ -173,8 +178,13 @@ class starSpace:
         return tags
 
     def saveModel(self, path: FilePath) -> None:
-        kind = files.Format.for_path(path, self._model().settings)
-        self._save(path, kind if kind.is_complete else files.Format.STARSPACE)
+        """As in StarSpace, a model that its format can hold is written so under any name but `.safetensors`."""
+        settings = self._model().settings
+        if files.Format.STARSPACE.obstacle(settings):
+            self._save(path, files.Format.chosen("auto", path, settings))
+        else:
+            kind = files.Format.for_path(path, settings)
+            self._save(path, kind if kind.is_complete else files.Format.STARSPACE)
 
     def saveModelTsv(self, path: FilePath) -> None:
         self._save(path, files.Format.TSV)
@@ -218,8 +228,7 @@ class starSpace:
             rows, model = model.tables.lhs[: len(model.dictionary)], previous.for_training()
             model.tables.lhs[: len(rows)] = rows
         else:
-            kept = {name for name, spec in SPECS.items() if spec.is_kept}
-            self._args._adopt({name: getattr(model.settings, name) for name in kept})
+            self._args._adopt(model.settings.stored())
         self._use(model)
         if data := flags.train_file if self._args.isTrain else flags.test_file:
             self._examples(data)

@@ -33,7 +33,7 @@ _DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"aut
 _FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
 _HINGE = without("-loss hinge", lambda it: it.loss == "hinge")
 _SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss == "fullSoftmax")
-_FIXED, _INHERITED, _RECORDED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.RECORDED
+_FIXED, _INHERITED, _TRAINED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.TRAINED
 
 FORMAT_NAMES = "auto", "starspace", "fasttext", "safetensors", "tsv", "vec", "word2vec"
 
@@ -44,7 +44,7 @@ class Settings:
 
     # fmt: off
     model: FilePath | None = setting(None, "model", _FILES,
-        "train writes this file and a .tsv beside it; test reads it")
+        "train writes this file, and a .tsv beside it if that can hold the model; test reads it")
     init_model: FilePath | None = setting(None, "initModel", _FILES,
         "start from this model's weights and dictionary", alias="pretrainedVectors")
     grow_dictionary: bool = setting(False, "growDictionary", _FILES,
@@ -79,7 +79,7 @@ class Settings:
         "words folds case and splits off punctuation; sentencepiece cuts words into pieces, learned from the text",
         one_of("space", "words", "sentencepiece"), _FIXED)
     vocab_size: int = setting(8000, "vocabSize", _TEXT,
-        "most pieces that sentencepiece learns", POSITIVE, _RECORDED,
+        "most pieces that sentencepiece learns", POSITIVE, _TRAINED,
         idle=without("learning a -tokenizer", lambda it: it.tokenizer == "sentencepiece" and not it.spm_model))
     spm_model: FilePath | None = setting(None, "spmModel", _TEXT,
         "cut words with this SentencePiece model instead of learning one")
@@ -103,33 +103,33 @@ class Settings:
         "with dot, a bag of n features is divided by n to this power", None, _INHERITED,
         idle=without("-similarity dot", lambda it: not it.cosine))
     init_rand_sd: float = setting(0.001, "initRandSd", _MODEL,
-        "standard deviation of the initial weights", POSITIVE, _RECORDED)
+        "standard deviation of the initial weights", POSITIVE, _TRAINED)
     idf: bool = setting(False, "idf", _MODEL,
-        "rare features start longer and learn faster, and the words of -basedoc get rows too", None, _RECORDED)
+        "rare features start longer and learn faster, and the words of -basedoc get rows too", None, _TRAINED)
 
     epoch: int = setting(5, "epoch", _TRAINING,
         "passes over the data; 0 saves the initial weights", NOT_NEGATIVE, _INHERITED)
     every_item: bool = setting(False, "everyItem", _TRAINING,
-        "an epoch picks every item of a line in turn, instead of one at random", None, _RECORDED,
+        "an epoch picks every item of a line in turn, instead of one at random", None, _TRAINED,
         idle=Idle("in -trainMode 4 and 5", lambda it: not it.mode.picks_an_item))
     lr: float = setting(0.01, "lr", _TRAINING,
-        "learning rate at the start", POSITIVE, _RECORDED)
+        "learning rate at the start", POSITIVE, _TRAINED)
     term_lr: float = setting(1e-9, "termLr", _TRAINING,
-        "learning rate at the end", NOT_NEGATIVE, _RECORDED)
+        "learning rate at the end", NOT_NEGATIVE, _TRAINED)
     adagrad: bool = setting(True, "adagrad", _TRAINING,
-        "Adagrad, or else plain SGD", None, _RECORDED)
+        "Adagrad, or else plain SGD", None, _TRAINED)
     loss: str = setting("hinge", "loss", _TRAINING,
         "loss over the answer and the negatives; in fullSoftmax, every label is a negative",
-        one_of(*OBJECTIVES["starspace"].losses), _RECORDED)
+        one_of(*OBJECTIVES["starspace"].losses), _TRAINED)
     temperature: float = setting(0.0, "temperature", _TRAINING,
         "a softmax divides the scores by this; 0 means 0.1 for cosine with fullSoftmax or popularity, and otherwise 1",
-        Constraint("0, or 0.001 or more", lambda value: value == 0 or value >= 0.001), _RECORDED,
+        Constraint("0, or 0.001 or more", lambda value: value == 0 or value >= 0.001), _TRAINED,
         idle=without("-loss softmax or fullSoftmax", lambda it: it.loss != "hinge"))
     popularity: bool = setting(False, "popularity", _TRAINING,
-        "correct the softmax for how often each negative is drawn, so that popular labels rank higher", None, _RECORDED,
+        "correct the softmax for how often each negative is drawn, so that popular labels rank higher", None, _TRAINED,
         idle=without("-loss softmax", lambda it: it.loss == "softmax"))
     margin: float = setting(0.05, "margin", _TRAINING,
-        "margin of the hinge loss", None, _RECORDED, idle=_HINGE)
+        "margin of the hinge loss", None, _TRAINED, idle=_HINGE)
     neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
         "negatives that each example is scored against", POSITIVE, _INHERITED, _SAMPLED, alias="neg")
     max_neg_samples: int = setting(10, "maxNegSamples", _TRAINING,
@@ -137,19 +137,19 @@ class Settings:
     batch_size: int = setting(5, "batchSize", _TRAINING,
         "examples that share negatives, at least; the error is reported per batch", POSITIVE, _INHERITED)
     norm: float = setting(1.0, "norm", _TRAINING,
-        "cap on the length of a row", POSITIVE, _RECORDED)
+        "cap on the length of a row", POSITIVE, _TRAINED)
     dropout_lhs: float = setting(0.0, "dropoutLHS", _TRAINING,
-        "chance of dropping each feature of the input", PROBABILITY, _RECORDED)
+        "chance of dropping each feature of the input", PROBABILITY, _TRAINED)
     dropout_rhs: float = setting(0.0, "dropoutRHS", _TRAINING,
-        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _RECORDED,
+        "chance of dropping each feature of the answer and the negatives", PROBABILITY, _TRAINED,
         Idle("with -loss fullSoftmax or -popularity 1", lambda it: it.ranks_among_labels))
     train_word: bool = setting(False, "trainWord", _TRAINING,
-        "add context-to-word examples to modes 0 to 4", None, _RECORDED)
+        "add context-to-word examples to modes 0 to 4", None, _TRAINED)
     ws: int = setting(5, "ws", _TRAINING,
-        "word window: ws words to the left, ws - 1 to the right", POSITIVE, _RECORDED,
+        "word window: ws words to the left, ws - 1 to the right", POSITIVE, _TRAINED,
         idle=without("-trainMode 5 or -trainWord 1", lambda it: it.has_word_examples))
     word_weight: float = setting(0.5, "wordWeight", _TRAINING,
-        "weight of the examples that trainWord adds", NOT_NEGATIVE, _RECORDED,
+        "weight of the examples that trainWord adds", NOT_NEGATIVE, _TRAINED,
         idle=without("-trainWord 1 in modes 0 to 4", lambda it: it.train_word and it.mode.has_pairs))
     validation_patience: int = setting(10, "validationPatience", _TRAINING,
         "stop when more epochs than this were worse than the best", NOT_NEGATIVE)
@@ -174,10 +174,12 @@ class Settings:
         "where to compute; gpu never falls back to the CPU", _DEVICE)
     thread: int = setting(10, "thread", _RUN,
         "most CPU threads; never more than there are cores", POSITIVE)
+    mmap: bool = setting(False, "mmap", _RUN,
+        "map a model, checkpoint or prepared corpus instead of reading it; nothing may write into it meanwhile")
     seed: int = setting(0, "seed", _RUN,
-        "seed of the initial weights and of every draw", between(0, 2**64 - 1), _RECORDED)
+        "seed of the initial weights and of every draw", between(0, 2**64 - 1), _TRAINED)
     deterministic: bool = setting(False, "deterministic", _RUN,
-        "the same data, flags and seed give the same bytes, at any thread count", None, _RECORDED)
+        "the same data, flags and seed give the same bytes, at any thread count", None, _TRAINED)
     distributed: str = setting("", "distributed", _RUN,
         "mpi: the processes that mpiexec or srun started train one model", one_of("", "mpi"))
     # fmt: on
@@ -282,7 +284,7 @@ class FastTextSettings(Settings):
     loss: str = setting("softmax", "loss", _TRAINING,
         "one of fastText's", one_of(*OBJECTIVES["supervised"].losses), _FIXED)
     t: float = setting(1e-4, "t", _TRAINING,
-        "sampling threshold", NOT_NEGATIVE, _RECORDED)
+        "sampling threshold", NOT_NEGATIVE, _TRAINED)
     # fastText accepts more for these than StarSpace's training does.
     label: str = like(specs_of(Settings)["label"], constraint=None)
     maxn: int = like(specs_of(Settings)["maxn"], constraint=between(-1, INT32_MAX))  # -1 is no limit.
@@ -359,7 +361,7 @@ def merge_stored(stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[d
         overruled.append("-spmModel has no effect: the loaded model cuts its words as it did in training")
     for name, value in stored.items():
         spec = specs_of(declaration_of(stored))[name]
-        if spec.on_load is OnLoad.INHERITED:
+        if spec.on_load in (OnLoad.INHERITED, OnLoad.TRAINED):
             merged.setdefault(name, value)
         elif spec.on_load is OnLoad.FIXED:
             if merged.get(name, value) != value:

@@ -24,7 +24,7 @@ class OnLoad(enum.Enum):
 
     FIXED = "the model's value holds"
     INHERITED = "the model's value is the default"
-    RECORDED = "stored for information"
+    TRAINED = "only training uses it, and the model's value is the default when that goes on"
     FORGOTTEN = "not stored"
 
 
@@ -87,7 +87,7 @@ class Spec(NamedTuple):
 
     @property
     def is_kept(self) -> bool:
-        """Whether a loaded model's value counts."""
+        """Whether a loaded model's value counts for more than further training."""
         return self.on_load in (OnLoad.FIXED, OnLoad.INHERITED)
 
     def is_idle(self, settings: Any) -> bool:

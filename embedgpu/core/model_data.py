@@ -1,7 +1,9 @@
 """What a model consists of. `embedgpu.Model` is the public face of this."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,14 @@ from embedgpu.system.threads import chunks, for_each, usable_threads
 _FOLDED_AT_ONCE = 1 << 19  # Floats.
 
 
+class Origin(NamedTuple):
+    """What is known of the file that a model was loaded from."""
+
+    checksum: int | None = None  # A CRC-32 of its content. It is unknown for a mapped file that carries none.
+    has_checksum: bool = False  # The file carries one.
+    verify: Callable[[], None] = lambda: None  # Raises if the file is mapped, and does not match its checksum.
+
+
 @dataclass(frozen=True, eq=False)
 class ModelData:
     settings: Settings
@@ -27,6 +37,7 @@ class ModelData:
     history: list[Epoch] = field(default_factory=list)  # Of the latest training run.
     is_untrained: bool = False  # It was made with the weights of `Tables.draw`.
     rarity: Rarity | None = None  # Of a model that starts with -idf. No file keeps it.
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def untrained(cls, settings: Settings, dictionary: Dictionary, rarity: Rarity | None = None) -> "ModelData":
@@ -35,6 +46,11 @@ class ModelData:
         if rarity:
             rarity.scale(tables, settings)
         return cls(settings, dictionary, tables, is_untrained=not rarity, rarity=rarity)
+
+    @property
+    def checksum(self) -> int | None:
+        """See `Origin`."""
+        return self.origin.checksum
 
     @property
     def has_subwords(self) -> bool:
@@ -107,6 +123,7 @@ class ModelData:
 
     def for_training(self) -> "ModelData":
         """A copy whose tables may be changed."""
+        self.origin.verify()
         return ModelData(self.settings, self.dictionary, self.tables.extended(self.tables.regions, self.settings))
 
     def snapshot(self) -> "ModelData":
@@ -114,9 +131,11 @@ class ModelData:
 
     def with_dictionary(self, dictionary: Dictionary, new_ids: np.ndarray) -> "ModelData":
         """Like `for_training`, with a larger dictionary. `new_ids` has the place in it of each present symbol."""
+        self.origin.verify()
         model = ModelData.untrained(self.settings, dictionary)
         rows = np.append(new_ids, model.tables.regions.ids("buckets"))
-        model.tables.values[:, rows] = self.tables.values
+        for span, values in self.tables.pieces():
+            model.tables.values[:, rows[span]] = values
         return replace(model, is_untrained=False)
 
     def name_of(self, row: int) -> str | int:

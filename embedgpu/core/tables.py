@@ -4,7 +4,7 @@ import enum
 import functools
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -96,7 +96,7 @@ def require_room(rows: int, settings: Settings, available: int | None, where: st
 
 def empty_storage(sides: int, rows: int, dim: int) -> np.ndarray:
     what = f"The model's table of {rows:,} rows x {dim:,}"
-    remedy = "Convert it to safetensors on a larger machine: that format is not read into memory."
+    remedy = "Convert it to safetensors on a larger machine, and load that with -mmap 1."
     require_memory(4 * sides * rows * dim, host_memory_limit(), what, "this machine", remedy)
     return np.empty((sides, rows, dim), ELEMENT)
 
@@ -109,6 +109,11 @@ def _joined(*parts: np.ndarray) -> np.ndarray:
         release_pages(piece)
         filled += len(piece)
     return storage
+
+
+def _are_finite(rows: np.ndarray, threads: int) -> bool:
+    parts = chunks(len(rows), _CHUNK // rows.shape[1])
+    return all(ordered_map(lambda part: bool(np.isfinite(rows[part]).all()), parts, threads))
 
 
 class DeviceRows(Protocol):
@@ -191,8 +196,13 @@ class Tables:
         tables = Tables.zeros(regions, settings)
         if (tables.sides, sum(regions)) != (self.sides, sum(self.regions)):
             tables.draw(settings)
-        tables.values[: self.sides, : sum(self.regions)] = self.values
+        for span, values in self.pieces():
+            tables.values[: self.sides, span] = values
         return tables
+
+    def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Ranges of rows, each with its part of `values`. No table is joined for them."""
+        yield slice(0, sum(self.regions)), self.values
 
     def region(self, name: RegionName) -> np.ndarray:
         """Its rows in the left-hand table."""
@@ -200,10 +210,6 @@ class Tables:
 
     def of_side(self, side: Side) -> Rows:
         return Rows.of(self._storage[side % self.sides])
-
-    def in_memory(self) -> "Tables":
-        """A copy that needs no file."""
-        return Tables(_joined(*self._storage).reshape(self._storage.shape), self.dim, self.regions)
 
     @property
     def values(self) -> np.ndarray:
@@ -236,9 +242,7 @@ class Tables:
     def are_finite(self, threads: int) -> bool:
         if device := self.on_device:
             return device.are_finite()
-        rows = self.rows_of_both
-        parts = chunks(len(rows), _CHUNK // rows.shape[1])
-        return all(ordered_map(lambda part: bool(np.isfinite(rows[part]).all()), parts, threads))
+        return _are_finite(self.rows_of_both, threads)
 
 
 class TablesInPlace(Tables):
@@ -267,5 +271,22 @@ class TablesInPlace(Tables):
     def of_side(self, side: Side) -> Rows:
         return Rows(*self._matrices[:2], self.regions.words)
 
-    def in_memory(self) -> Tables:
-        return Tables(self._storage, self.dim, self.regions)
+    def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
+        for name in get_args(RegionName):
+            yield self.regions.span(name), self.region(name)[None]
+
+    @property
+    def lhs(self) -> np.ndarray:
+        inputs = self._matrices[0]
+        return inputs if inputs.flags.aligned and not self.regions.labels else super().lhs
+
+    @property
+    def rhs(self) -> np.ndarray:
+        return self._aligned_outputs if self.regions.outputs else super().rhs
+
+    @functools.cached_property
+    def _aligned_outputs(self) -> np.ndarray:
+        return np.require(self.region("outputs"), requirements="A")
+
+    def are_finite(self, threads: int) -> bool:
+        return all(_are_finite(rows, threads) for rows in self._matrices)

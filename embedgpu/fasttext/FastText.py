@@ -83,7 +83,7 @@ class _FastText:
 
     def __init__(self, model_path: FilePath | None = None, args: Any = None) -> None:
         if model_path is not None:
-            model = embedgpu.load(model_path, mmap=False)
+            model = embedgpu.load(model_path)
             if model._data.settings.traits.tool is not Tool.FASTTEXT:
                 raise embedgpu.ModelFileError(f"{model_path} has wrong file format! `embedgpu.load` opens it.")
             self._become(model)
@@ -246,8 +246,7 @@ class _FastText:
         """In fastText's format, whatever the path's ending is."""
         with _as_in_fasttext():
             atomic.check_output(path)
-            files.warn_of_omissions(targets := {path: files.Format.FASTTEXT}, self._data.settings)
-            files.save(self._data, targets, under_any_name=True)
+            files.save(self._data, {path: files.Format.FASTTEXT})
 
     def quantize(
         self, input: FilePath | None = None, qout: bool = False, cutoff: int = 0, retrain: bool = False,

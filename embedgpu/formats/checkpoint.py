@@ -2,21 +2,24 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from embedgpu.config.settings import Settings
 from embedgpu.core.history import Position
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import ModelFileError
-from embedgpu.formats import checksums, framing, tensors
-from embedgpu.formats.contents import Damaged
+from embedgpu.formats import framing, tensors
+from embedgpu.formats.contents import Damaged, require_known_version
+from embedgpu.formats.reading import read_whole
 from embedgpu.system import atomic
 from embedgpu.system.mapping import map_file
 from embedgpu.system.paths import FilePath
+from embedgpu.system.streams import describe_failure
 from embedgpu.system.threads import usable_threads
 
 VERSION = 1
@@ -65,18 +68,28 @@ def _typed(kind: Any, values: dict[str, Any]) -> Any:
     return kind(**values)
 
 
-def _parse(data: np.ndarray) -> Checkpoint:
-    if not framing.recognises(data[:16].tobytes()) or _KIND not in (framed := framing.Framed(data)).metadata:
+def _progress(metadata: Mapping[str, str]) -> tuple[Record, Position]:
+    if _KIND not in metadata:
         raise Damaged("it is not a checkpoint")
     with framing.as_damage():
-        description = json.loads(framed.metadata[_KIND])
-        if description["version"] > VERSION:
-            raise Damaged(f"it has format version {description['version']}, from a later embedgpu. Upgrade to read it")
+        description = json.loads(metadata[_KIND])
+        require_known_version(description["version"], VERSION)
         record, position = _typed(Record, description["record"]), _typed(Position, description["position"])
         history = [(float(error), None if other is None else float(other)) for error, other in record.history]
-        if not (0 <= position.tile // position.tiles == len(history) > record.best_epoch and record.layouts[0][0]):
+        if position.tiles <= 0 or not (
+            0 <= position.tile // position.tiles == len(history) > record.best_epoch and record.layouts[0][0]
+        ):
             raise ValueError
-    values, squares = tensors.read(data).tables.values, framed.tensor("squares", np.float32, 2)
+    return record, position
+
+
+def _parse(data: np.ndarray, threads: int) -> Checkpoint:
+    framed = framing.Framed(data)
+    record, position = _progress(framed.metadata)
+    model = tensors.read(data)
+    if model.seal:
+        model.seal.verify(threads)
+    values, squares = model.tables.values, framed.tensor("squares", np.float32, 2)
     best = framed.tensor("best", np.float32, 2) if record.best_epoch >= 0 else None
     rows = len(values) * values.shape[1]
     if squares.shape != (rows, 2) or (best is not None and best.shape != (rows, values.shape[2])):
@@ -85,20 +98,23 @@ def _parse(data: np.ndarray) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def _mapped(path: FilePath) -> Iterator[np.ndarray]:
+def _opened(path: FilePath) -> Iterator[BinaryIO]:
     try:
         with Path(path).open("rb") as file:
-            yield map_file(file) if Path(path).stat().st_size else np.empty(0, np.uint8)
-    except (Damaged, OSError, IndexError, ZeroDivisionError) as error:
-        cause = error if isinstance(error, Damaged) else getattr(error, "strerror", "its header is damaged")
+            yield file
+    except (Damaged, OSError) as error:
+        cause = describe_failure(error) if isinstance(error, OSError) else error
         raise ModelFileError(f"-checkpoint '{path}' cannot be used: {cause}.") from error
 
 
-def read(path: FilePath) -> Checkpoint:
-    with _mapped(path) as data:
-        return _parse(data)
+def is_finished(path: FilePath) -> bool:
+    """It reads only the header."""
+    with _opened(path) as file:
+        return _progress(framing.read_metadata(file))[0].finished
 
 
-def verify(path: FilePath, threads: int) -> None:
-    with _mapped(path) as data:
-        checksums.verify(framing.Framed(data), threads)
+def read(path: FilePath, settings: Settings) -> Checkpoint:
+    """It is verified, also where -mmap maps it."""
+    threads = usable_threads(settings.thread)
+    with _opened(path) as file:
+        return _parse(map_file(file) if settings.mmap else read_whole(file, threads), threads)

@@ -1,25 +1,43 @@
-"""The last tensor of embedgpu's safetensors files, which shows whether the rest is as it was written.
+"""CRC-32s, and the last tensor of embedgpu's safetensors files, which shows whether the rest is as it was written.
 
-It holds little-endian CRC-32s: one of the metadata, then one for each part of each other tensor, in order of name.
-Pieces let threads share the work, and the end of the file lets a writer send it down a pipe.
+That holds little-endian CRC-32s: one of the metadata, then one for each part of each other tensor, in order of name.
+Parts let threads share the work, and the end of the file lets a writer send it down a pipe.
 """
 
 import json
 import math
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine  # Several times as fast as zlib's.
 
 from embedgpu.formats import framing
-from embedgpu.formats.contents import Damaged
+from embedgpu.formats.contents import Damaged, Seal
 from embedgpu.system.threads import chunks, ordered_map
 
 NAME = "checksums"
 _CRC = np.dtype("<u4")
 _PART_BYTES = 1 << 22  # Part of the format.
 _WRITING_THREADS = 4  # Enough to stay ahead of one writer.
+
+
+def crc_of(data: np.ndarray, threads: int) -> int:
+    """The CRC-32 of an array of bytes."""
+    parts = [data[part] for part in chunks(len(data), _PART_BYTES)]
+    total = 0
+    for part, crc in zip(parts, ordered_map(crc32, parts, max(1, min(threads, len(parts)))), strict=True):
+        total = crc32_combine(total, crc, len(part))
+    return total
+
+
+def summed_in_passing(parts: Iterable[Any], threads: int) -> Generator[Any, None, int]:
+    """Yield the parts, and return the CRC-32 of them all. Other threads sum the next while the caller writes one."""
+    total = 0
+    for part, crc in ordered_map(lambda part: (part, crc32(part)), parts, min(threads, 2)):
+        total = crc32_combine(total, crc, memoryview(part).nbytes)
+        yield part
+    return total
 
 
 def _pieces(shape: tuple[int, ...], dtype: Any) -> list[slice]:
@@ -39,14 +57,15 @@ def _summed(tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[tuple[s
     def sum_piece(task: tuple[str, slice]) -> tuple[str, np.ndarray, int]:
         name, rows = task
         part = np.ascontiguousarray(tensors[name][rows]).reshape(-1).view(np.uint8)
-        return name, part, zlib.crc32(part.data)
+        return name, part, crc32(part.data)
 
     tasks = ((name, rows) for name, array in tensors.items() for rows in _pieces(array.shape, array.dtype))
-    return ordered_map(sum_piece, tasks, threads)
+    is_small = sum(math.prod(array.shape) for array in tensors.values()) < _PART_BYTES
+    return ordered_map(sum_piece, tasks, 1 if is_small else threads)
 
 
 def _packed(metadata: Mapping[str, str], crcs: list[tuple[str, int]]) -> np.ndarray:
-    first = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    first = crc32(json.dumps(metadata, sort_keys=True).encode())
     return np.array([first, *(crc for _, crc in sorted(crcs, key=lambda each: each[0]))], _CRC).view(np.uint8)
 
 
@@ -66,11 +85,26 @@ def of_tensors(metadata: Mapping[str, str], tensors: Mapping[str, Any], threads:
     return _packed(metadata, [(name, crc) for name, _, crc in _summed(tensors, threads)])
 
 
-def verify(framed: framing.Framed, threads: int) -> bool:
-    """Read the whole file. Returns whether it has checksums at all, which older files do not."""
+def _is_misspelled(name: str) -> bool:
+    return len(name) == len(NAME) and sum(ours != theirs for ours, theirs in zip(NAME, name, strict=True)) == 1
+
+
+def seal_of(framed: framing.Framed) -> Seal | None:
+    """Files of the first release have no checksums, and neither have those that another program has edited."""
+    if any(map(_is_misspelled, framed.names)):
+        raise Damaged("its header is damaged")
     if NAME not in framed.names:
-        return False
+        return None
+    recorded = framed.tensor(NAME, np.uint8).copy()  # A mapped file may change.
     tensors = {name: framed.rows_as_bytes(name) for name in framed.names if name != NAME}
-    if not np.array_equal(framed.tensor(NAME, np.uint8), of_tensors(framed.metadata, tensors, threads)):
-        raise Damaged("its checksums do not match, so it was damaged or changed after it was written")
-    return True
+    return Seal(
+        crc32(recorded.data), lambda threads: np.array_equal(recorded, of_tensors(framed.metadata, tensors, threads))
+    )
+
+
+def verify(framed: framing.Framed, threads: int) -> bool:
+    """Read the whole file. Returns whether it has checksums at all."""
+    seal = seal_of(framed)
+    if seal:
+        seal.verify(threads)
+    return seal is not None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,9 @@ from embedgpu.core.symbols import Strings
 from embedgpu.core.tables import Tables
 from embedgpu.errors import SettingsError
 
-FORMAT_VERSION = 1
+# It rises with anything that an earlier reader cannot use, such as a new setting or a new value of one.
+FORMAT_VERSION = 2
+_KEYS = {"version", "settings", "spelling", "history", "checksum"}
 _MOST_EPOCHS = 10_000
 _SPELLING = ("empty_tokens", "carriage_returns", "literal", "integer_labels")
 _CR = ord("\r")
@@ -25,6 +27,17 @@ class Damaged(Exception):
     """What is wrong with a file. The loader adds the file's name."""
 
 
+class Seal(NamedTuple):
+    """The checksum that a file carries."""
+
+    checksum: int
+    matches: Callable[[int], bool]  # It reads the whole file, on so many threads.
+
+    def verify(self, threads: int) -> None:
+        if not self.matches(threads):
+            raise Damaged("its checksums do not match, so it was damaged or changed after it was written")
+
+
 class Contents(NamedTuple):
     """A file as read, before its settings meet the caller's."""
 
@@ -32,6 +45,12 @@ class Contents(NamedTuple):
     dictionary: Dictionary
     tables: Tables
     history: list[Epoch]
+    seal: Seal | None = None  # It has not been verified yet.
+
+
+def require_known_version(version: int, newest: int) -> None:
+    if version > newest:
+        raise Damaged(f"it has format version {version}, from a later embedgpu. Upgrade embedgpu to read it")
 
 
 def describe(stored: dict[str, Any], dictionary: Dictionary, history: Sequence[Epoch] = ()) -> dict[str, Any]:
@@ -48,8 +67,9 @@ def describe(stored: dict[str, Any], dictionary: Dictionary, history: Sequence[E
 def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list[Epoch]]:
     try:
         description = json.loads(text)
-        if description["version"] > FORMAT_VERSION:
-            raise Damaged(f"it has format version {description['version']}, from a later embedgpu. Upgrade to read it")
+        require_known_version(description["version"], FORMAT_VERSION)
+        if description.keys() - _KEYS:
+            raise Damaged("its stored settings are damaged")
         stored = dict(description["settings"])
         if any(specs_of(declaration_of(stored))[name].on_load is OnLoad.FORGOTTEN for name in stored):
             raise Damaged("its stored settings are damaged")

@@ -1,7 +1,10 @@
-"""fastText's `.bin` and `.ftz`. Nothing follows its last matrix, since gensim refuses a file that goes on."""
+"""fastText's `.bin` and `.ftz`. A classifier's ends with our trailer.
+
+A word model's has none, since gensim refuses a file that goes on after its last matrix. It loads no classifiers.
+"""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +12,10 @@ import numpy as np
 from embedgpu.config.fasttext import as_fasttext_uses, implied_settings
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
-from embedgpu.formats import contents, matrices
+from embedgpu.core.quantized import QuantizedTables
+from embedgpu.formats import contents, matrices, trailer
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
 
@@ -35,9 +40,37 @@ _SIZES = struct.Struct("<iiiqq")  # Symbols, words, labels, tokens, and the buck
 HEADER_BYTES = len(MAGIC) + _HEADER.size + _SIZES.size
 _NUMBERED = {"loss": (None, "hs", "ns", "softmax", "ova"), "objective": (None, "cbow", "skipgram", "supervised")}
 _USUAL_RATE_UPDATE = 100
+# The flags that the header lacks. It has a -bucket only for a model with n-grams.
+_IN_TRAILER = "label", "min_count_label", "bucket", "lr", "seed", "deterministic"
+
+
+def _description(model: ModelData, history: Sequence[Epoch]) -> dict[str, Any]:
+    stored = model.settings.stored()
+    return contents.describe({name: stored[name] for name in _IN_TRAILER}, model.dictionary, history)
+
+
+def ftz_trailer_bytes(model: ModelData) -> int:
+    return trailer.size_of(_description(model, []))
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
+    """A quantised model is meant to be small, and keeps no history."""
+    parts = _as_fasttext_writes(model, threads)
+    if not model.settings.traits.is_classifier:
+        return parts
+    history = [] if isinstance(model.tables, QuantizedTables) else model.history
+    return trailer.appended(parts, _description(model, history), threads)
+
+
+def aligned_byte(file_size: int) -> int:
+    """A byte that is aligned in memory if the floats of the input matrix are.
+
+    After that matrix come only the header of the other, and a whole number of floats.
+    """
+    return file_size - matrices.matrix_bytes(0, 0)
+
+
+def _as_fasttext_writes(model: ModelData, threads: int) -> Iterator[Any]:
     dictionary, stored = model.dictionary, model.settings.stored() | {"bucket": model.settings.ngram_rows}
     integers = (_NUMBERED[name].index(stored[name]) if name in _NUMBERED else stored[name] for name in _INTEGERS)
     yield MAGIC + _HEADER.pack(_VERSION, *integers, _USUAL_RATE_UPDATE, stored["t"])
@@ -75,4 +108,12 @@ def read(data: np.ndarray) -> Contents:
     if not np.array_equal(types, np.arange(size) >= words):
         raise Damaged("its dictionary is damaged")
     dictionary, tables = matrices.read(cursor, Dictionary(symbols, counts, words, token_count), settings, kept)
-    return Contents(stored, dictionary, tables, [])
+    if not trailer.is_at(data, cursor.position):  # Like fastText, it ignores what another program has added.
+        if cursor.remaining and not data[cursor.position :].any():
+            raise Damaged("its end is filled with zeros, as after an unfinished copy or download")
+        return Contents(stored, dictionary, tables, [])
+    ours = trailer.read(data, cursor.position)
+    if ours.stored.keys() != set(_IN_TRAILER) or (settings.ngram_rows and ours.stored["bucket"] != settings.bucket):
+        raise Damaged("its stored settings are damaged")
+    contents.checked_settings(stored | ours.stored)
+    return Contents(stored | ours.stored, dictionary.with_spelling(ours.spelling), tables, ours.history, ours.seal)

@@ -7,10 +7,11 @@ be written in parts and mapped instead, and the tests hold them against the libr
 import contextlib
 import json
 import math
+import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,12 +19,15 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import PADDING, Strings
 from embedgpu.formats.contents import Damaged
+from embedgpu.formats.tokenizer import without_paths
 from embedgpu.text.sentencepiece import processor_of
 from embedgpu.text.words import WORDS
 
 _LENGTH = struct.Struct("<Q")
 _DTYPE_NAMES = {np.dtype("<i8"): "I64", np.dtype("<i4"): "I32", np.dtype("<f4"): "F32", np.dtype("u1"): "U8"}
+_ITEM_SIZES = {name: dtype.itemsize for dtype, name in _DTYPE_NAMES.items()}
 _ALIGNMENT = 64
+DICTIONARY_TENSORS = "tokenizer", "sizes", "counts", "symbol_starts", "symbol_bytes"
 TensorType = tuple[tuple[int, ...], Any]  # Shape and dtype.
 
 
@@ -48,7 +52,7 @@ def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, TensorType]) ->
 
 
 def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
-    symbols, tokenizer = dictionary.symbols, np.frombuffer(dictionary.spelling.tokenizer, np.uint8)
+    symbols, tokenizer = dictionary.symbols, np.frombuffer(without_paths(dictionary.spelling.tokenizer), np.uint8)
     return ({"tokenizer": tokenizer} if len(tokenizer) else {}) | {
         "sizes": np.array([dictionary.word_count, dictionary.token_count], np.int64),
         "counts": dictionary.counts,
@@ -65,10 +69,25 @@ def as_damage(part: str = "its header") -> Iterator[None]:
         raise Damaged(f"{part} is damaged") from error
 
 
+def read_metadata(file: BinaryIO) -> dict[str, str]:
+    """The metadata alone, or none if the file is no such container."""
+    head = file.read(_LENGTH.size + 1)
+    if not recognises(head):
+        return {}
+    (length,) = _LENGTH.unpack_from(head)
+    if _LENGTH.size + length > os.fstat(file.fileno()).st_size:
+        raise Damaged("it is cut short in its header")
+    file.seek(_LENGTH.size)
+    with as_damage():
+        return dict(json.loads(file.read(length)).get("__metadata__", {}))
+
+
 class Framed:
     """A container's tensors, as views of its bytes."""
 
     def __init__(self, data: np.ndarray) -> None:
+        if not recognises(data[: _LENGTH.size + 1].tobytes()):
+            raise Damaged("its header is damaged")
         body_start = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
         if body_start > len(data):
             raise Damaged("it is cut short in its header")
@@ -76,6 +95,14 @@ class Framed:
             self._header, self._body = json.loads(data[_LENGTH.size : body_start].tobytes()), data[body_start:]
             self.metadata: dict[str, str] = dict(self._header.pop("__metadata__", {}))
             self.names: list[str] = list(self._header)
+
+    def require_only(self, names: Container[str]) -> None:
+        """The checksums leave out the tensors' names, types and shapes, so this notices damage to those."""
+        with as_damage():
+            for name, entry in self._header.items():
+                start, stop = entry["data_offsets"]
+                if name not in names or stop - start != math.prod(entry["shape"]) * _ITEM_SIZES[entry["dtype"]]:
+                    raise ValueError(name)
 
     def rows_as_bytes(self, name: str) -> np.ndarray:
         with as_damage():

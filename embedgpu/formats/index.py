@@ -12,13 +12,14 @@ import numpy as np
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
 from embedgpu.formats import checksums, framing
-from embedgpu.formats.contents import Damaged
+from embedgpu.formats.contents import Damaged, require_known_version
+from embedgpu.system.streams import named_failure
 from embedgpu.system.threads import usable_threads
-from embedgpu.text.decoding import named_failure
 
 VERSION = 1
 _KIND = "embedgpu_index"
 _HEAD = b'{"__metadata__":{"%s"' % _KIND.encode()
+_NAMES = *Bags._fields, "indices", "vectors", "are_bytes", "names", checksums.NAME
 
 
 class Stored(NamedTuple):
@@ -30,10 +31,12 @@ class Stored(NamedTuple):
 
 
 def holds_index(path: Any) -> bool:
+    """Whether it starts as an index does, but for one damaged byte at most. Otherwise it would be read as text."""
     if not (isinstance(path, str | os.PathLike) and Path(path).is_file()):
         return False
     with named_failure(os.fspath(path)), Path(path).open("rb") as file:
-        return file.read(8 + len(_HEAD))[8:] == _HEAD
+        head = file.read(8 + len(_HEAD))[8:]
+    return len(head) == len(_HEAD) and sum(ours != theirs for ours, theirs in zip(_HEAD, head, strict=True)) <= 1
 
 
 def _layout(model: ModelData) -> list[int]:
@@ -61,10 +64,10 @@ def read(data: np.ndarray, model: ModelData) -> Stored:
     framed = framing.Framed(data)
     with framing.as_damage():
         description = json.loads(framed.metadata[_KIND])
-        if description["version"] > VERSION:
-            raise Damaged("it was written by a newer embedgpu")
+        require_known_version(description["version"], VERSION)
         if not checksums.verify(framed, usable_threads(model.settings.thread)):
             raise Damaged("it has no checksums")
+        framed.require_only(_NAMES)
         if description["model"] != _layout(model):
             raise Damaged("it was made by another model")
         bags = Bags(

@@ -1,6 +1,7 @@
-"""A prepared corpus: text that was tokenised once, in bounded memory, into a file that training maps."""
+"""A prepared corpus: text that was tokenised once, in bounded memory, into a file that training reads or maps."""
 
 import contextlib
+import copy
 import functools
 import math
 import os
@@ -22,10 +23,13 @@ from embedgpu.core.shards import cut_into_shards
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import checksums, contents, framing
 from embedgpu.formats.contents import Damaged
+from embedgpu.formats.names import require_fitting_name
+from embedgpu.formats.reading import read_whole, version_of
 from embedgpu.system import atomic
 from embedgpu.system.mapping import map_file
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.paths import FilePath
+from embedgpu.system.streams import named_failure
 from embedgpu.system.threads import chunks, ordered_map, usable_threads
 from embedgpu.system.timing import phase
 from embedgpu.text import sentencepiece
@@ -36,7 +40,9 @@ from embedgpu.text.source import Source
 
 _KIND = "embedgpu_corpus"
 _SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format", "log_counts")
+_NAMES = *Corpus._fields, *framing.DICTIONARY_TENSORS, checksums.NAME
 _LINES_PER_CHECK = 1 << 16
+_MOST_MEMORY_SHARE = 0.25  # A larger corpus is mapped, and leaves the memory to the tables.
 
 
 class _SharedFile:
@@ -124,6 +130,7 @@ class _Writer:
 def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Dictionary, int]:
     """Returns the dictionary and the number of examples. The token stream waits in a file beside `path`."""
     atomic.check_output(path, source.paths)
+    require_fitting_name(path, "A prepared corpus")
     atomic.refuse_stream(path, "a prepared corpus is not written from start to end")
     with atomic.replacing(path) as file, tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent) as spill:
         writer, keep = _Writer(file, settings), functools.partial(_KeptOnDisk, _SharedFile(spill))
@@ -147,7 +154,7 @@ def holds_corpus(path: FilePath) -> bool:
     with contextlib.suppress(OSError, Damaged):
         if is_prepared(path):
             with Path(path).open("rb") as file:
-                return _KIND in framing.Framed(map_file(file)).metadata
+                return _KIND in framing.read_metadata(file)
     return False
 
 
@@ -174,14 +181,16 @@ class Prepared(Input):
     """An open prepared corpus."""
 
     has_dictionary = True
+    has_checksums = False  # It is known after `read`.
 
     def __init__(self, path: FilePath, share: Share = Share()) -> None:  # noqa: B008
         self.name, self.paths, self._share = os.fspath(path), (os.fspath(path),), share
+        self._stays_mapped = False
         with self._named_damage(), Path(path).open("rb") as file:
-            self._framed = framing.Framed(map_file(file))
-            if _KIND not in self._framed.metadata:
+            self._status, self._metadata = os.fstat(file.fileno()), framing.read_metadata(file)
+            if _KIND not in self._metadata:
                 raise Damaged("it is a safetensors file, but neither text nor a prepared corpus")
-            self.stored, self._spelling, _ = contents.parse_description(self._framed.metadata[_KIND])
+            self.stored, self._spelling, _ = contents.parse_description(self._metadata[_KIND])
             self._settings = contents.checked_settings(self.stored)
 
     @contextlib.contextmanager
@@ -191,10 +200,31 @@ class Prepared(Input):
         except Damaged as error:
             raise DataError(f"Input file '{self.name}' cannot be read: {error}.") from error
 
-    def verify(self, threads: int) -> bool:
-        """Whether it has checksums. They must match."""
-        with self._named_damage():
-            return checksums.verify(self._framed, usable_threads(threads))
+    def _should_map(self, settings: Settings) -> bool:
+        """Preparing is how users ask to train on more than memory holds. A rank maps it only to copy its part."""
+        memory = host_memory_limit() or math.inf
+        return settings.mmap or self._share.parts > 1 or self._status.st_size > _MOST_MEMORY_SHARE * memory
+
+    def _contents(self, settings: Settings) -> framing.Framed:
+        threads = usable_threads(settings.thread)
+        with named_failure(self.name), Path(self.name).open("rb") as file:
+            self._status = os.fstat(file.fileno())
+            self._stays_mapped = self._should_map(settings)
+            framed = framing.Framed(map_file(file) if self._stays_mapped else read_whole(file, threads))
+        if framed.metadata != self._metadata:
+            raise Damaged("it was replaced after the run began")
+        return framed
+
+    def require_unchanged(self) -> None:
+        """Refuse the results of a mapped corpus that something has written into. Renaming over it does no harm."""
+        with contextlib.suppress(OSError):
+            now = Path(self.name).stat()
+            if (
+                self._stays_mapped
+                and os.path.samestat(now, self._status)
+                and version_of(now) != version_of(self._status)
+            ):
+                raise DataError(f"Input file '{self.name}' was changed while it was in use.")
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add the corpus's settings to explicit ones, which must agree with them."""
@@ -222,7 +252,7 @@ class Prepared(Input):
             return shards[share.number].gather(np.empty(size, np.uint8), usable_threads(threads))
 
     def part(self, share: Share) -> "Prepared":
-        return Prepared(self.name, share)
+        return self if share.parts == 1 else Prepared(self.name, share)
 
     def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
         """Its tokens are rows already, so they suit only a model with the same dictionary."""
@@ -242,9 +272,13 @@ class Prepared(Input):
     def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
         share, threads = self._share, settings.thread
         with self._named_damage():
-            dictionary = self._framed.dictionary(self._spelling, self._settings)
+            framed = self._contents(settings)
+            dictionary = copy.deepcopy(framed.dictionary(self._spelling, self._settings))
+            self.has_checksums = checksums.verify(framed, usable_threads(threads))
+            if self.has_checksums:
+                framed.require_only(_NAMES)
             dtypes = (dtype for _, dtype in Extent(0, 0, 0, False, False).arrays())
-            corpus = Corpus(*map(self._framed.tensor, Corpus._fields, dtypes))
+            corpus = Corpus(*map(framed.tensor, Corpus._fields, dtypes))
             limits = len(dictionary) + self._settings.ngram_rows, self._settings.needs.items
             aligned = len(corpus.weights) in (0, len(corpus.tokens)) and len(corpus.line_weights) in (0, corpus.lines)
             if share.parts > 1 and aligned and corpus.lines > 0:
@@ -255,4 +289,5 @@ class Prepared(Input):
             )
             if not (aligned and corpus.lines > 0 and all(checks)):
                 raise Damaged("its examples are damaged")
+        self.require_unchanged()
         return dictionary, corpus

@@ -1,6 +1,5 @@
 """StarSpace's binary model, followed by the settings that it does not store."""
 
-import json
 import os
 import re
 import struct
@@ -11,15 +10,13 @@ import numpy as np
 
 from embedgpu.config.objectives import Tool
 from embedgpu.core.dictionary import Dictionary
-from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Regions, Side, Tables, empty_storage
-from embedgpu.formats import contents, rows
+from embedgpu.formats import contents, rows, trailer
 from embedgpu.formats.binary import Cursor, packed_entries
 from embedgpu.formats.contents import Contents, Damaged
 
 MAGIC = b"STARSPACE-2018-2\0"
-_TRAILER = b"\nembedgpu "
 _INTEGERS = (
     "dim", "epoch", "min_count", "min_count_label", "max_neg_samples", "neg_search_limit", "ngrams", "bucket",
     "train_mode",
@@ -31,6 +28,11 @@ _LONGEST_NAME = 16
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
+    description = contents.describe(model.settings.stored(), model.dictionary, model.history)
+    return trailer.appended(_as_starspace_writes(model, threads), description, threads)
+
+
+def _as_starspace_writes(model: ModelData, threads: int) -> Iterator[Any]:
     settings, dictionary = model.settings, model.dictionary
     integers = (getattr(settings, name) for name in _INTEGERS)
     yield MAGIC + _FIXED_PART.pack(*integers, settings.share_emb, settings.use_weight, os.fsencode(settings.weight_sep))
@@ -45,7 +47,6 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
         yield b"[%d,%d](" % (len(table), settings.dim)
         yield from rows.format_bracketed_rows(table, settings.dim, threads)
         yield b")"
-    yield _TRAILER + json.dumps(contents.describe(settings.stored(), dictionary, model.history)).encode() + b"\n"
 
 
 class _Reader(Cursor):
@@ -102,14 +103,13 @@ def read(data: np.ndarray, threads: int) -> Contents:
     storage = reader.tables(1 if share_emb else 2, size + settings.ngram_rows, settings.dim)
     symbols, counts = contents.words_first(symbols, counts, types == 1, storage)
 
-    spelling = contents.starspace_spelling(symbols, empty_tokens=True)
-    history: list[Epoch] = []
-    if (trailer := reader.peek(reader.remaining)).strip():
-        if not trailer.startswith(_TRAILER):
-            raise Damaged("what follows its table is cut short or damaged")
-        remembered, spelling, history = contents.parse_description(trailer[len(_TRAILER) :])
-        stored = remembered | stored
+    if trailer.is_at(data, reader.position) or reader.peek(reader.remaining).strip():
+        ours = trailer.read(data, reader.position)
+        stored = ours.stored | stored
         if contents.checked_settings(stored).traits.tool is not Tool.STARSPACE:
             raise Damaged("its stored settings are damaged")
-    dictionary = Dictionary(symbols, counts, word_count, token_count, spelling)
-    return Contents(stored, dictionary, Tables(storage, settings.dim, Regions.of(dictionary, settings)), history)
+    else:
+        ours = trailer.Trailer({}, contents.starspace_spelling(symbols, empty_tokens=True), [], None)
+    dictionary = Dictionary(symbols, counts, word_count, token_count, ours.spelling)
+    tables = Tables(storage, settings.dim, Regions.of(dictionary, settings))
+    return Contents(stored, dictionary, tables, ours.history, ours.seal)

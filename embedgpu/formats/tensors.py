@@ -1,4 +1,4 @@
-"""A model as safetensors: exact tables, the dictionary and all settings. Tables are mapped, not read."""
+"""A model as safetensors: exact tables, the dictionary and all settings. Tables are used where they lie."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,8 @@ from embedgpu.formats.contents import Contents, Damaged
 
 _KIND = "embedgpu"
 _KEPT = struct.Struct("<q")
+_NAMES = "lhs", "rhs", "quantized", *framing.DICTIONARY_TENSORS, checksums.NAME
+_CHECKPOINT_NAMES = "squares", "best"
 
 
 def encode(
@@ -31,15 +33,22 @@ def encode(
     return checksums.encode_file({_KIND: description, **descriptions}, tensors, threads)
 
 
+def stored_settings(metadata: Mapping[str, str]) -> dict[str, Any]:
+    return contents.parse_description(metadata[_KIND])[0] if _KIND in metadata else {}
+
+
 def read(data: np.ndarray) -> Contents:
     framed = framing.Framed(data)
     if _KIND not in framed.metadata:
         raise Damaged("it is a safetensors file, but not an embedgpu model")
     stored, spelling, history = contents.parse_description(framed.metadata[_KIND])
     dictionary = framed.dictionary(spelling, settings := contents.checked_settings(stored))
+    seal = checksums.seal_of(framed)
+    if seal:
+        framed.require_only(_NAMES + _CHECKPOINT_NAMES)
     if "quantized" in framed.names and settings.traits.is_classifier:
         cursor = Cursor(framed.tensor("quantized", np.uint8), 0)
-        return Contents(stored, *matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT)), history)
+        return Contents(stored, *matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT)), history, seal)
     sides = [framed.tensor(name, np.float32, 2) for name in (["lhs"] if settings.share_emb else ["lhs", "rhs"])]
     regions = Regions.of(dictionary, settings)
     shape = sum(regions), settings.dim
@@ -49,4 +58,4 @@ def read(data: np.ndarray) -> Contents:
         storage = np.lib.stride_tricks.as_strided(sides[0], (len(sides), *shape), (sides[0].nbytes, *sides[0].strides))
     else:  # Another program has written the file again, in its own order.
         storage = np.stack(sides)
-    return Contents(stored, dictionary, Tables(storage, settings.dim, regions), history)
+    return Contents(stored, dictionary, Tables(storage, settings.dim, regions), history, seal)

@@ -1,7 +1,6 @@
 """A symbol and its vector on each line: StarSpace's TSV, and word2vec's text with its `count dim` header."""
 
 import codecs
-import io
 import logging
 import re
 from collections.abc import Iterator
@@ -16,13 +15,13 @@ from embedgpu.core.symbols import Strings, SymbolTable, gather_strings, pack_str
 from embedgpu.core.tables import Regions, Tables, empty_storage
 from embedgpu.formats import contents, rows
 from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.system import streams
 from embedgpu.system.threads import chunks, ordered_map
-from embedgpu.text.decoding import marked_encoding, utf8_chunks
 from embedgpu.text.diagnose import quote
+from embedgpu.text.kinds import PROBE_SIZE, require_text
 
 log = logging.getLogger("embedgpu")
 _COMPOSED_AT_ONCE = 1 << 23  # Numbers.
-_COMPARED_NUMBERS = 100
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 
@@ -78,10 +77,13 @@ def _find_in_lines(text: np.ndarray, starts: np.ndarray, stops: np.ndarray, byte
         out[line] = position
 
 
-def _as_utf8(data: np.ndarray) -> np.ndarray:
-    if (encoding := marked_encoding(data[:4].tobytes())) not in (None, "utf-8"):
-        data = np.frombuffer(bytearray().join(utf8_chunks(io.BytesIO(data.data), len(data))), np.uint8)
-    return data[len(codecs.BOM_UTF8) :] if encoding else data
+def _as_utf8(data: np.ndarray, name: str) -> np.ndarray:
+    encoding = streams.marked_encoding(data[:4].tobytes())
+    if encoding == "utf-8":
+        return data[len(codecs.BOM_UTF8) :]
+    if encoding:
+        return np.frombuffer(bytearray().join(streams.utf8_chunks(name, streams.as_stream([data.tobytes()]))), np.uint8)
+    return data
 
 
 def _lines(data: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -123,20 +125,12 @@ def as_contents(symbols: Strings, storage: np.ndarray, name: str, label_prefix: 
     )
 
 
-def _check_open_end(last_numbers: list[bytes], name: str) -> None:
-    """A file that ends in a digit was cut there, or has only lost its last line end. A cut leaves fewer digits."""
-    *others, last = (len(re.sub(rb"^[-+0.]*|\.|[eE].*", b"", number)) for number in last_numbers)
-    if len(others) >= _COMPARED_NUMBERS and last < min(others[-_COMPARED_NUMBERS:]):
-        raise Damaged(
-            f"it is cut short in its last number, {quote(last_numbers[-1])}. If it is whole, end its last line"
-        )
-    log.warning(f"'{name}' has no line end after its last number, so it may be cut short")
-
-
 def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tuple[Contents, bool]:
     """Also returns whether the file has word2vec's header."""
-    data = _as_utf8(data)
+    data = _as_utf8(data, name)
+    require_text(data[:PROBE_SIZE].tobytes())
     starts, stops, numbers = _lines(data, threads)
+    streams.check_line_length(name, int((stops - starts).max(initial=0)))
     head = [data[start:stop].tobytes() for start, stop in zip(starts[:2], stops[:2], strict=True)]
     if not head:
         raise Damaged("it is empty")
@@ -169,10 +163,4 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
         kind = "" if row else "it is not a StarSpace, fastText or safetensors model, and as text, "
         raise Damaged(f"{kind}line {numbers[row]} has {problem}: {line}")
 
-    if stops[-1] == len(data) and not data[-1:].tobytes().isspace():
-        last_rows = slice(-_COMPARED_NUMBERS // dim - 1, None)
-        texts = (
-            data[start:stop].tobytes() for start, stop in zip(symbol_ends[last_rows], stops[last_rows], strict=True)
-        )
-        _check_open_end(b" ".join(texts).split(), name)
     return as_contents(gather_strings(data, starts, symbol_ends), storage, name, label_prefix), first_row is not head[0]

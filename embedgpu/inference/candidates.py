@@ -25,10 +25,10 @@ from embedgpu.formats.contents import Damaged
 from embedgpu.inference.embedder import contents_of
 from embedgpu.inference.queries import bags_of_sentences, read_lines
 from embedgpu.system.paths import FilePath
+from embedgpu.system.streams import named_failure
 from embedgpu.system.threads import usable_threads
 from embedgpu.text.assemble import BLANK
 from embedgpu.text.cells import column, spelled
-from embedgpu.text.decoding import named_failure
 from embedgpu.text.in_memory import LinesInMemory, as_source, one_line
 from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source

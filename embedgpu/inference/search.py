@@ -15,6 +15,7 @@ from embedgpu.core.pooling import SMALLEST_NORM
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import KNOWN
 from embedgpu.formats import index as index_file
+from embedgpu.formats.names import require_fitting_name
 from embedgpu.formats.results import Names
 from embedgpu.inference import batches
 from embedgpu.inference.batches import Batch
@@ -79,7 +80,9 @@ class Index:
 
     def save(self, path: FilePath) -> None:
         """Write the documents and their vectors to one file, atomically. `Model.index` loads it."""
+        require_fitting_name(path, "An index")
         atomic.check_output(path)
+        self._model.origin.verify()
         candidates, names = self._candidates, self._all_names()
         stored = index_file.Stored(
             candidates.bags, candidates.are_labels, candidates.indices, names, candidates.embedded(self._model)

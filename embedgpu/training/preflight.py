@@ -22,6 +22,11 @@ from embedgpu.training.resuming import check_checkpoint
 log = logging.getLogger("embedgpu")
 
 
+def _require_fitting_model_name(settings: Settings) -> None:
+    if settings.model:
+        files.Format.chosen("auto", settings.model, settings)
+
+
 def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, inputs: list[str]) -> None:
     if inputs.count("-") > 1:
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
@@ -32,6 +37,7 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
         raise SettingsError("-saveEveryEpoch needs -model, the path to save to.")
     if settings.save_every_epoch and settings.model and not Path(settings.model).is_char_device():
         atomic.refuse_stream(settings.model, "-saveEveryEpoch writes it many times")
+    _require_fitting_model_name(settings)
     written = [*outputs, *filter(None, [settings.checkpoint])]
     if len(set(map(os.path.abspath, written))) < len(written):
         raise SettingsError(
@@ -49,9 +55,10 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
 
 
 def check_room_to_save(model: ModelData, targets: Targets, group: Group) -> None:
+    settings = model.settings
+    _require_fitting_model_name(settings)  # A continued model's settings are known only now.
     if not group.leads:
         return
-    settings = model.settings
     sizes = files.least_sizes(targets, settings, len(model.dictionary))
     if (path := settings.checkpoint) and settings.epoch:
         size = checkpoint.least_size(model)

@@ -53,7 +53,9 @@ def cutoff_within(size: int, model: ModelData, options: QuantizeOptions) -> int:
     regions, dim, entries = model.tables.regions, model.settings.dim, entry_sizes(model.dictionary)
     empty, one = (matrices.matrix_bytes(rows, dim, options.dsub, options.qnorm) for rows in (0, 1))
     labels = matrices.matrix_bytes(regions.labels, dim, _LABEL_RUN * options.qout, options.qnorm)
-    fixed = fasttext.HEADER_BYTES + entries[regions.words :].sum() + empty + labels
+    retrained = model.with_settings(replace(model.settings, lr=options.lr, seed=options.seed))
+    trailer = max(map(fasttext.ftz_trailer_bytes, (model, retrained)))
+    fixed = fasttext.HEADER_BYTES + entries[regions.words :].sum() + empty + labels + trailer
     costs = np.append(entries[: regions.words], np.full(regions.buckets, matrices.KEPT_BUCKET_BYTES)) + one - empty
     sizes = fixed + np.cumsum(costs[_worthiest(_worths(model), max(CODES, size // (one - empty)))])
     if len(sizes) < CODES:
@@ -108,6 +110,7 @@ def _require_quantizable(model: ModelData, options: QuantizeOptions) -> None:
 def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None, observer: Observer) -> ModelData:
     """With -retrain, it needs a `corpus` that was read for this model."""
     _require_quantizable(model, options)
+    model.origin.verify()
     chosen = {name: getattr(options, name) for name in ("device", "thread", "deterministic")}
     model = model.with_settings(make_settings(model.settings.stored() | implied_settings("supervised") | chosen))
     settings, worths, threads = model.settings, _worths(model), usable_threads(model.settings.thread)

@@ -16,6 +16,7 @@ from embedgpu.distributed.group import Group
 from embedgpu.errors import OutputError, SettingsError
 from embedgpu.formats import checkpoint, framing
 from embedgpu.formats.checkpoint import Checkpoint, Record
+from embedgpu.formats.names import require_fitting_name
 from embedgpu.system import atomic
 from embedgpu.system.threads import chunks, ordered_map, usable_threads
 from embedgpu.system.timing import phase
@@ -37,7 +38,10 @@ def _flags(settings: Settings) -> dict[str, Any]:
 
 
 def _digest(model: ModelData, corpus: Corpus, validation: Corpus | None) -> str:
-    arrays = [*framing.dictionary_tensors(model.dictionary).values(), *corpus, *(validation or ())]
+    known = framing.dictionary_tensors(model.dictionary)
+    if "tokenizer" in known:  # As it was given, which is how every checkpoint has digested it.
+        known["tokenizer"] = np.frombuffer(model.dictionary.spelling.tokenizer, np.uint8)
+    arrays = [*known.values(), *corpus, *(validation or ())]
     stretches = (array[part] for array in arrays for part in chunks(len(array), _DIGESTED_AT_ONCE))
     digests = ordered_map(
         lambda stretch: hashlib.sha256(stretch.data).digest(), stretches, usable_threads(model.settings.thread)
@@ -49,9 +53,11 @@ def check_checkpoint(settings: Settings) -> None:
     """Before any work: no unfinished run is overwritten."""
     if settings.resume and not settings.checkpoint:
         raise SettingsError("-resume needs -checkpoint, the file to carry on from.")
+    if settings.checkpoint and not (settings.resume and Path(settings.checkpoint).exists()):
+        require_fitting_name(settings.checkpoint, "A checkpoint")
     if settings.checkpoint and Path(settings.checkpoint).exists():
         atomic.refuse_stream(settings.checkpoint, "a checkpoint is read again")
-        finished = checkpoint.read(settings.checkpoint).record.finished
+        finished = checkpoint.is_finished(settings.checkpoint)
         if not (finished or settings.resume):
             raise SettingsError(
                 f"'{settings.checkpoint}' holds an unfinished run. Add -resume 1, or delete it to start anew."
@@ -78,7 +84,8 @@ class Checkpoints:
             return None
         if not all(found):
             raise self._refusal(f"rank {found.index(False)} does not see it. Put it on a shared file system")
-        last, settings = checkpoint.read(self._path), self._model.settings
+        settings = self._model.settings
+        last = checkpoint.read(self._path, settings)
         if (objective := last.record.flags.get("objective", "starspace")) != settings.objective:
             raise self._refusal(f"it is of a {objective} run")
         for name, value in _flags(settings).items():
@@ -120,7 +127,6 @@ class Checkpoints:
             return Position(tiles=tiles)
         if not last.record.finished and self._model.settings.deterministic:
             self._require_same_waves(last, tiles)
-        checkpoint.verify(self._path, usable_threads(self._model.settings.thread))  # Last, since it reads everything.
         if last.record.finished:
             log.info(f"the run in '{self._path}' had finished")
             return None

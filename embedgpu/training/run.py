@@ -6,9 +6,8 @@ the same dictionary, and the corpus stays on the device between them.
 
 import contextlib
 import copy
-import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +17,7 @@ from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Settings, make_settings
 from embedgpu.core.history import Coverage
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.quantized import QuantizedTables
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.formats import files
@@ -32,7 +32,15 @@ from embedgpu.training.examples import Examples
 from embedgpu.training.fit import Review, fit
 from embedgpu.training.observer import Observer
 from embedgpu.training.preflight import check_room_to_save, check_training_run
-from embedgpu.training.starting import Start, from_model, from_rarity, from_scratch, from_vectors
+from embedgpu.training.starting import (
+    Start,
+    from_model,
+    from_rarity,
+    from_scratch,
+    from_vectors,
+    with_rarity,
+    without_idle_settings,
+)
 from embedgpu.training.vocabulary import own_part
 
 log = logging.getLogger("embedgpu")
@@ -72,10 +80,10 @@ class Run(contextlib.AbstractContextManager):
 
     def __init__(
         self, data: Given, keywords: Mapping[str, Any], observer: Observer, group: Group | None = None,
-        validation: Given | None = None, targets: Callable[[str], Targets] | None = None,
+        validation: Given | None = None, output: FilePath | None = None, save_output: bool = False,
         start: ModelData | None = None, basedoc: FilePath | Iterable[str] | None = None,
     ) -> None:  # fmt: skip
-        """`keywords` are the explicit settings. `targets` names the files to save, given the suffix of a stage.
+        """`keywords` are the explicit settings. `output` and `save_output` are fastText's flags of those names.
 
         `start` is a model in memory to continue, in the place of -initModel. `basedoc` serves -idf.
         """
@@ -94,7 +102,7 @@ class Run(contextlib.AbstractContextManager):
             raise SettingsError("Give validation_file or validation_data, not both.")
         validation = Given(settings.validation_file) if settings.validation_file else validation
         self._validation = validation.opened(settings) if validation else None
-        self.targets = targets or functools.partial(files.with_tsv, settings.model)
+        self._output, self._save_output = output, save_output
         self._cleanup = contextlib.ExitStack()
 
     @classmethod
@@ -102,7 +110,6 @@ class Run(contextlib.AbstractContextManager):
         cls, objective: str, data: Given, options: Mapping[str, Any], observer: Observer, group: Group,
         validation: Given | None = None, start: ModelData | None = None,
     ) -> Self:  # fmt: skip
-        targets = functools.partial(files.with_vec, options.get("output"), options.get("save_output", False))
         if path := SPECS["init_model"].check(options.get("init_model")):
             start = _detached(files.load(path, {}).model)
         if start and not start.settings.traits.is_classifier:
@@ -110,15 +117,28 @@ class Run(contextlib.AbstractContextManager):
         if start and options.get("pretrained_vectors"):
             raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
         keywords = settings_for(objective, options, start.settings if start else None)
-        return cls(data, keywords, observer, group, validation, targets, start)
+        output, save_output = options.get("output"), options.get("save_output", False)
+        return cls(data, keywords, observer, group, validation, output, save_output, start)
 
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.close()
 
+    def _files(self, suffix: str, settings: Settings | None, is_quantized: bool = False) -> Targets:
+        """Without settings, those of a plain model."""
+        if self.settings.traits.tool is Tool.STARSPACE:
+            return files.with_tsv(self.settings.model, suffix, settings)
+        return files.with_vec(self._output, self._save_output, suffix, "ftz" if is_quantized else "bin", settings)
+
+    def targets(self, suffix: str = "", settings: Settings | None = None) -> Targets:
+        """The files that a model with these settings, by default the run's, is saved to. A suffix names a stage."""
+        return self._files(suffix, settings or self.settings)
+
     def check(self, other_inputs: Iterable[str] = ()) -> None:
         """No output may take the place of an input."""
         paths = [path for each in (self._data, self._validation, self._documents) if each for path in each.paths]
-        check_training_run(self.settings, self.targets(""), self._group, [*paths, *other_inputs])
+        check_training_run(
+            self.settings, {**self._files("", None), **self.targets()}, self._group, [*paths, *other_inputs]
+        )
 
     def read(self) -> None:
         with head_start.while_reading(self.settings):
@@ -138,13 +158,13 @@ class Run(contextlib.AbstractContextManager):
         continues = self._continued or (settings.init_model and settings.traits.tool is Tool.STARSPACE)
         if settings.grow_dictionary and not continues:
             log.warning("-growDictionary has no effect without -initModel")
-        if settings.idf and continues:
-            log.warning("-idf has no effect with -initModel")
         if self._documents and (continues or not settings.idf):
             log.warning("training uses -basedoc only for a new model with -idf 1")
         if old := self._continued:
             _require_same_tool(old, settings)
-            return from_model(data, old.with_settings(files.merged_settings(old.settings.stored(), self.keywords)))
+            stored = old.settings.stored()
+            old = old.with_settings(files.merged_settings(stored, self.keywords))
+            return from_model(data, without_idle_settings(old, stored, self.keywords))
         if not settings.init_model:
             self._observer.reading(self._data.name)
             if settings.idf:
@@ -156,23 +176,39 @@ class Run(contextlib.AbstractContextManager):
         opened = files.load(settings.init_model, self.keywords)
         self._observer.loaded(settings.init_model, opened)
         _require_same_tool(opened.model, settings)
-        return from_model(data, _detached(opened.model))
+        return from_model(data, without_idle_settings(_detached(opened.model), opened.stored, self.keywords))
 
     def fit(self, model: ModelData, review: Review | None = None) -> None:
-        check_room_to_save(model, self.targets(""), self._group)
+        check_room_to_save(model, self.targets("", model.settings), self._group)
+        model = with_rarity(model, self.examples.corpus, self._group)
+
+        def save(suffix: str) -> None:
+            self.save(model, suffix)
+
         try:
-            fit(model, self.examples, self._observer, functools.partial(self.save, model), review)
+            fit(model, self.examples, self._observer, save, review)
         except TrainingInterrupted:
             model.tables.settle()
             raise
+        self._require_same_data()
         if self.keeps_model:
             with phase("fetching the tables"):
                 model.tables.settle()
 
-    def save(self, model: ModelData, suffix: str = "") -> None:
-        if self._group.leads and (targets := self.targets(suffix)):
+    def _require_same_data(self) -> None:
+        if isinstance(self._data, Prepared):
+            self._data.require_unchanged()
+
+    def save(self, model: ModelData, suffix: str = "") -> Targets:
+        """Returns the files that the leader writes."""
+        is_quantized = isinstance(model.tables, QuantizedTables)
+        targets = self._files(suffix, model.settings, is_quantized)
+        if self._group.leads and targets:
+            self._require_same_data()
             files.save(model, targets)
+            files.remove_outdated(self._files(suffix, None, is_quantized), targets)
             self._observer.saved(targets)
+        return targets
 
     def train(self, review: Review | None = None) -> None:
         """All stages but the last. Interfaces differ in what they save after Ctrl-C."""

@@ -1,13 +1,15 @@
 """The model that a run starts from, with the examples in its dictionary."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu.backends.choice import read_on_gpu
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import Settings, make_settings
+from embedgpu.config.specs import OnLoad, specs_of
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Coverage
@@ -67,6 +69,7 @@ def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
         raise SettingsError(
             f"The pretrained vectors have {vectors.settings.dim} numbers each. Give -dim {vectors.settings.dim}."
         )
+    vectors.origin.verify()
     scan, dictionary = data.scan_anew(settings)
     theirs = vectors.tables.regions.ids("words")
     words = vectors.dictionary.symbols.take(theirs)
@@ -76,6 +79,26 @@ def from_vectors(data: Input, settings: Settings, vectors: ModelData) -> Start:
     model.tables.region("words")[rows[are_words]] = vectors.symbol_vectors(theirs[are_words])
     coverage = _coverage(scan, scan.are_unknown_to(vectors.dictionary), len(dictionary) - len(theirs))
     return Start(replace(model, is_untrained=False), scan.build(dictionary), coverage)
+
+
+def without_idle_settings(model: ModelData, stored: Mapping[str, Any], given: Mapping[str, Any]) -> ModelData:
+    """Drop the stored settings that explicit ones have made idle, as `-loss hinge` does to a temperature."""
+    before, settings = make_settings(stored), model.settings
+    defaults = {
+        name: spec.default
+        for name, spec in specs_of(type(settings)).items()
+        if spec.on_load is OnLoad.TRAINED and name not in given and spec.is_idle(settings) and not spec.is_idle(before)
+    }
+    return model.with_settings(replace(settings, **defaults))
+
+
+def with_rarity(model: ModelData, corpus: Corpus, group: Group) -> ModelData:
+    """The same model, ready to go on with `-idf`. No file keeps the rarities, so they are those of the new data."""
+    if model.rarity or not model.settings.idf:
+        return model
+    counts = count_texts([corpus], model.tables.regions)
+    group.add_up(counts)
+    return replace(model, rarity=Rarity.of(counts, model.tables.regions))
 
 
 def from_model(data: Input, old: ModelData) -> Start:
