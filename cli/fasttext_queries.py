@@ -76,7 +76,7 @@ def _test(by_label: bool, arguments: Arguments) -> None:
 def _predict(with_scores: bool, arguments: Arguments) -> None:
     (k, threshold), model = _listing(arguments.positional[2:], 1), _open(arguments, must_classify=True)
     names = np.array([*_names(model, model._data.tables.regions.ids("labels")), b""], object)
-    search = Search(model._embedders, model._label_index, k, threshold)
+    search = Search(model._embedders, model._label_index._as_in_fasttext(), k, threshold)
     search.names_for_writing()  # It makes the parts small enough for their text.
     feed = lines_to_predict(model, Source.single(arguments.positional[1]))
 

@@ -1,7 +1,6 @@
 """`embedgpu export`, `embedgpu info` and `embedgpu plot`."""
 
 import logging
-from pathlib import Path
 
 from embedgpu.cli.commands import QUERYING, ExportFlags, PlotFlags
 from embedgpu.cli.flags import Arguments, warn_of_unused
@@ -34,9 +33,7 @@ def run_export(arguments: Arguments[ExportFlags]) -> None:
     source, target = arguments.positional
     name = arguments.own.format
     if name == "projector":
-        if Path(target).is_dir():
-            atomic.check_output(Path(target, "vectors.tsv"), [source])
-        written = save_for_projector(_open(arguments).model, target)
+        written = save_for_projector(_open(arguments).model, target, [source])
     else:
         files.check_target(target)
         atomic.check_output(target, [source])

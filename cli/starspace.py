@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from embedgpu.backends.choice import require_device
@@ -13,12 +13,13 @@ from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.console import transcript
 from embedgpu.console.streams import emit, say, status_on_stderr
-from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.formats import files
-from embedgpu.inference import evaluation, holdout
+from embedgpu.inference import evaluation, holdout, unknowns
 from embedgpu.inference.candidates import Candidates
+from embedgpu.inference.embedder import Embedders
+from embedgpu.inference.meter import Meter
 from embedgpu.inference.metrics import Metrics
 from embedgpu.system import atomic
 from embedgpu.text.inputs import TextInput
@@ -46,6 +47,8 @@ def run_test(arguments: Arguments) -> None:
             metrics = _test_fasttext(arguments, flags)
         else:
             metrics = _test(arguments, flags)
+        if not metrics:
+            return
         if flags.held_out and metrics.ndcg_at_k is not None:
             say(f"Recall@{metrics.k}: {metrics.mean_recall_at_k:g} NDCG@{metrics.k}: {metrics.ndcg_at_k:g}")
         if flags.all_metrics:
@@ -82,7 +85,7 @@ def _request(model: ModelData, flags: Flags, known: list[TextInput], k: int, top
     )
 
 
-def _test(arguments: Arguments, flags: Flags) -> Metrics:
+def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     assert flags.model
     transcript.arguments(flags)
     warn_of_unused(arguments.given, _TEST_FLAGS, "test")
@@ -106,20 +109,25 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics:
             transcript.loaded_arguments(model.settings)
         transcript.candidates(candidates, flags.basedoc)
 
-    parts: Iterable[Corpus] | holdout.Holdout
+    request = _request(model, flags, known, flags.k, top_k)
     if flags.held_out:
         later = None if flags.held_out == holdout.LAST else TextInput(Source.single(flags.held_out))
-        parts = holdout.read(model, source, later)
-        when_read(parts.corpus.lines)
+        histories = holdout.read(model, source, later)
+        metrics = printed = evaluation.evaluate(model, histories, candidates, request)
+        when_read(printed.examples)
+    elif top_k:
+        examples = unknowns.read(model, source, whole=bool(known))
+        metrics, printed = evaluation.evaluate_both_ways(model, examples, candidates, request)
+        when_read(printed.examples)
     else:
         parts = source.parts_for(model, when_read, whole=bool(known))
-    metrics = evaluation.evaluate(model, parts, candidates, _request(model, flags, known, flags.k, top_k))
-    transcript.metrics(metrics)
+        metrics = printed = evaluation.evaluate_as_starspace(model, parts, candidates, request)
+    transcript.metrics(printed)
     return metrics
 
 
-def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None = None) -> Metrics:
-    """It prints what fastText's `test` does."""
+def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None = None) -> Metrics | None:
+    """It prints what fastText's `test` does, and returns our own metrics if a flag needs them."""
     assert flags.model
     warn_of_unused(arguments.given, _TEST_FLAGS - {"basedoc", "exclude_lhs", "exclude_input", "held_out"}, "this test")
     (source, known), k = _test_sources(flags), arguments.given.get("k", 1)
@@ -127,7 +135,24 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
     model = model or files.load(flags.model, _test_settings(arguments, flags)).model
     evaluation.require_testable(model.settings)
-    parts = source.parts_for(model, whole=bool(known))
-    metrics = evaluation.evaluate(model, parts, Candidates.labels(model), _request(model, flags, known, k, True))
-    say(f"N\t{metrics.examples}", f"P@{k}\t{metrics.precision_at_k:.3g}", f"R@{k}\t{metrics.recall_at_k:.3g}")
+    settings, meter = model.settings, Meter(Embedders(model), [], k, max(0.0, flags.threshold))
+
+    def metered(parts: Iterator[unknowns.Examples]) -> Iterator[unknowns.Examples]:
+        for part in parts:
+            meter.add(part.as_peers_read(settings))
+            yield part
+
+    metrics = None
+    if known or flags.all_metrics or flags.json or flags.prediction_file:
+        parts = unknowns.read(model, source, whole=bool(known))
+        request = _request(model, flags, known, k, top_k=True)
+        metrics = evaluation.evaluate(model, parts if known else metered(parts), Candidates.labels(model), request)
+    else:
+        for corpus in source.parts_for(model):
+            meter.add(corpus)
+    if known and metrics:  # fastText has no filtered test, so these are our own.
+        examples, precision, recall = metrics.examples, metrics.precision_at_k, metrics.recall_at_k
+    else:
+        examples, precision, recall = meter.examples, meter.precision(), meter.recall()
+    say(f"N\t{examples}", f"P@{k}\t{precision:.3g}", f"R@{k}\t{recall:.3g}")
     return metrics

@@ -36,11 +36,11 @@ def _tune(task: Task, own: TuneFlags, is_autotune: bool = False, is_quiet: bool 
             say(f"Best {tuning.metric} on held-out data, of {len(tuning.trials)} trials: {tuning.score:.4g}")
         if not is_quiet:
             say("To train this model again:", f"  {tuning.command}")
-        search.run.save(search.model, suffix)
+        saved = search.run.save(search.model, suffix)
         if own.trials_file:
             atomic.write_files({own.trials_file: [json.dumps(dataclasses.asdict(tuning), indent=1).encode(), b"\n"]})
     if interrupt:
-        log.warning(f"interrupted; the best model so far is in {' and '.join(map(str, search.run.targets(suffix)))}")
+        log.warning(f"interrupted; the best model so far is in {' and '.join(map(str, saved))}")
         raise interrupt
 
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from embedgpu.inference.search import Index, Predictions
     from embedgpu.model import Model
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Coverage",
     "DataError",

@@ -22,7 +22,7 @@ from embedgpu.core.tables import Side
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import files
 from embedgpu.formats.index import holds_index
-from embedgpu.inference import evaluation, feeds, holdout, lookup
+from embedgpu.inference import evaluation, feeds, holdout, lookup, unknowns
 from embedgpu.inference.candidates import Candidates, listed
 from embedgpu.inference.embedder import Embedders
 from embedgpu.inference.metrics import Label, Metrics
@@ -298,6 +298,8 @@ class Model:
     ) -> Metrics:
         """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
+        A label or an input of which the model knows nothing counts as missed.
+
         `filter_by` lists data sets of true examples: their answers to the same input do not compete. Precision
         and recall count only the candidates that reach `threshold`. With `held_out`, each example is a history, and the
         answers are its "last" item, or those in the same row of `held_out`, which has the form of `labels` or `data`.
@@ -320,7 +322,7 @@ class Model:
         if basedoc is not None and settings.traits.outputs:
             raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
-        parts = examples.parts_for(model, whole=bool(known)) if held_out is None else holdout.read(model, *sources)
+        parts = unknowns.read(model, examples, whole=bool(known)) if held_out is None else holdout.read(model, *sources)
         others = [source.examples_for(model) for source in sources[1:] if known]
         request = evaluation.Request(
             _count(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)

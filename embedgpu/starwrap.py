@@ -94,6 +94,7 @@ class starSpace:
             raise TypeError(f"starSpace takes a starwrap.args, not {type(arguments).__name__}")
         self._args = arguments
         self._data: ModelData | None = None
+        self._loaded_from: FilePath | None = None
         self._corpora: dict[Any, Corpus] = {}
         self._candidates: dict[FilePath | None, Candidates] = {}
         self._searchers: dict[Any, Any] = {}
@@ -124,7 +125,10 @@ class starSpace:
         corpus = self._examples(self._required("trainFile"))
         validation = self._examples(settings.validation_file) if settings.validation_file else None
         if settings.save_every_epoch:
-            check_training_run(settings, files.with_tsv(settings.model, settings=settings), Group(), [])
+            inputs = [self._args.trainFile, self._args.validationFile]
+            check_training_run(
+                settings, lambda suffix: files.with_tsv(settings.model, suffix, settings), Group(), inputs
+            )
 
         def save(suffix: str) -> None:
             path = self._required("model")
@@ -148,11 +152,11 @@ class starSpace:
         flags, model = self._flags(), self._model()
         evaluation.require_testable(model.settings)
         if flags.prediction_file:
-            atomic.check_output(flags.prediction_file, [flags.test_file, flags.basedoc])
+            atomic.check_output(flags.prediction_file, [flags.test_file, flags.basedoc, self._loaded_from])
         request = evaluation.Request(flags.k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
         corpus = self._examples(self._required("testFile"), for_testing=True)
         self.loadBaseDocs()
-        transcript.metrics(evaluation.evaluate(model, [corpus], self._current_candidates(), request))
+        transcript.metrics(evaluation.evaluate_as_starspace(model, [corpus], self._current_candidates(), request))
 
     def loadBaseDocs(self) -> None:
         self._candidates.clear()
@@ -230,6 +234,7 @@ class starSpace:
         else:
             self._args._adopt(model.settings.stored())
         self._use(model)
+        self._loaded_from = path
         if data := flags.train_file if self._args.isTrain else flags.test_file:
             self._examples(data)
 

@@ -80,6 +80,6 @@ def test_damage_is_neither_resumed_from_nor_exported(cli, topics, finished):
     cli(WRITERS["checkpoint"] + " -maxTrainTime 0" * (not finished))
     whole = FILE.read_bytes()
     FILE.write_bytes(flipped(whole, whole.index(embedgpu.load(FILE).lhs_table[3].tobytes())))
-    assert np.isfinite(embedgpu.load(FILE).lhs_table).all()  # Opening does not read the table.
+    assert np.isfinite(embedgpu.load(FILE, mmap=True).lhs_table).all()  # Mapping does not read the table.
     assert "checksums do not match" in cli(f"{WRITERS['checkpoint']} -resume 1", expect=1).err
     assert "checksums do not match" in cli("export", FILE, "new.safetensors", expect=1).err

@@ -108,8 +108,9 @@ def test_the_safetensors_library_agrees_in_both_directions():
     save(model, "m.safetensors")
     tensors = safetensors.numpy.load_file("m.safetensors")
     np.testing.assert_array_equal([tensors["lhs"], tensors["rhs"]], model.tables.values)
-    assert is_mapped(load("m.safetensors").tables.values)
+    assert is_mapped(load("m.safetensors", mmap=True).tables.values)
     with safetensors.safe_open("m.safetensors", "np") as opened:
+        del tensors["checksums"]
         safetensors.numpy.save_file(tensors | {"middle": np.ones(3, np.float32)}, "again", opened.metadata())
     np.testing.assert_array_equal(table("again"), model.tables.values)
     safetensors.numpy.save_file(tensors, "foreign")
@@ -235,17 +236,15 @@ def test_damaged_text_models_are_refused(content, problem):
 
 
 @pytest.mark.parametrize("name", ["m.tsv", "m.vec"])
-def test_a_text_model_that_is_cut_in_its_last_number(topics, caplog, name):
+def test_a_text_model_needs_no_final_line_end(topics, name):
     embedgpu.train("train.txt", epoch=1, thread=1).save(name)
     all_but_last = re.sub(rb"\S+\n\Z", b"", Path(name).read_bytes())
-    for kept in (b"-", b"-0", b"-0.", b"-0.0", b"-0.01", b"-0.012"):
+    Path(name).write_bytes(all_but_last + b"-0.5")
+    assert load(name).tables.lhs[-1, -1] == -0.5
+    for kept in (b"", b"-", b"1e"):
         Path(name).write_bytes(all_but_last + kept)
-        with pytest.raises(embedgpu.ModelFileError, match=r"cut short|not a finite number"):
+        with pytest.raises(embedgpu.ModelFileError, match=r"not 100 numbers|not a finite number"):
             load(name)
-    Path(name).write_bytes(all_but_last + b"-0.01\n")
-    assert load(name).tables.lhs[-1, -1] == np.float32(-0.01) and "cut short" not in caplog.text
-    Path(name).write_bytes(all_but_last + b"-0.0123456")
-    assert load(name).tables.lhs[-1, -1] == np.float32(-0.0123456) and "may be cut short" in caplog.text
 
 
 def word2vec_binary(words, rows, line_end=b""):
@@ -304,9 +303,9 @@ def test_starting_vectors_that_leave_no_example_name_the_cure(cli, topics, flags
 
 
 @pytest.mark.parametrize("epochs", [5, ord("{")])
-def test_a_model_of_an_early_fasttext_is_named(epochs):
+def test_a_model_of_an_early_fasttext_is_refused(epochs):
     Path("m.bin").write_bytes(struct.pack("<12id", 100, 5, epochs, 1, 5, 1, 3, 3, 0, 0, 0, 100, 1e-4) + bytes(99))
-    with pytest.raises(embedgpu.ModelFileError, match=r"early fastText.*\.vec"):
+    with pytest.raises(embedgpu.ModelFileError, match="cannot be loaded"):
         load("m.bin")
 
 

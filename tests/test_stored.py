@@ -11,6 +11,8 @@ import embedgpu
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_0_2"
 ANSWERS = json.loads((RELEASE / "answers.json").read_text())
+for name in ("hierarchical.bin", "quantized.ftz", "tuned_quantized.ftz"):
+    del ANSWERS[name]["settings"]["lr"]  # These files hold no rate, and the release reported that of `train`.
 # scikit-learn warns of any pickle from another of its versions.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 

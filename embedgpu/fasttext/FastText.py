@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 import embedgpu
+from embedgpu.config.fasttext import Options
 from embedgpu.config.objectives import Tool
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import hash_of
@@ -86,24 +87,28 @@ class _FastText:
             model = embedgpu.load(model_path)
             if model._data.settings.traits.tool is not Tool.FASTTEXT:
                 raise embedgpu.ModelFileError(f"{model_path} has wrong file format! `embedgpu.load` opens it.")
-            self._become(model)
+            # Only our own files record the rate. For its own, fastText gives this one, and quantize retrains at it.
+            self._become(model, {} if model._data.origin.has_checksum else {"lr": Options.lr})
         self.set_args(args)
 
-    def _become(self, model: Model) -> None:
+    def _become(self, model: Model, given: Mapping[str, Any]) -> None:
         for name in ("words", "labels"):
             vars(self).pop(name, None)
-        self.f = Native(model)
+        self.f = Native(model, given)
         self.set_args(self.f.getArgs())
 
     def set_args(self, args: Any = None) -> None:
         vars(self).update({name: getattr(args, name) for name in arguments.COMMON} if args else {})
 
     def __getstate__(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self).items() if name not in ("f", "loss", "words", "labels")}
-        return {"model": self.f.model, "attributes": given}
+        """It holds none of the user's paths."""
+        left_out = "f", "loss", "words", "labels", *arguments.PATHS
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
+        given = {name: value for name, value in self.f.given.items() if name not in arguments.PATHS}
+        return {"model": self.f.model, "attributes": attributes, "given": given}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._become(state["model"])
+        self._become(state["model"], state.get("given", {}))
         vars(self).update(state["attributes"])
 
     @property
@@ -203,7 +208,7 @@ class _FastText:
             raise ValueError(f"The matrices must have the shapes {shapes}, and the model must not be quantised.")
         labels = outputs if data.settings.traits.is_classifier else np.zeros((regions.labels, dim), np.float32)
         tables = TablesInPlace(inputs, labels, outputs[: regions.outputs], regions)
-        self._become(Model(ModelData(replace(data.settings, dim=dim), data.dictionary, tables)))
+        self._become(Model(ModelData(replace(data.settings, dim=dim), data.dictionary, tables)), self.f.given)
 
     def _pairs(self, found: embedgpu.Predictions, errors: str) -> Pairs:
         is_listed = found.indices >= 0
@@ -261,7 +266,8 @@ class _FastText:
         options |= {name: value for name, value in (("epoch", epoch), ("lr", lr), ("thread", thread)) if value}
         progress = None if (verbose or own["verbose"]) > 1 else False
         with _as_in_fasttext():
-            self._become(embedgpu.quantize(self.f.model, input or None, progress=progress, **options))
+            quantized = embedgpu.quantize(self.f.model, input or None, progress=progress, **options)
+        self._become(quantized, arguments.beside_model({**self.f.given, "input": input or ""}))
 
 
 def load_model(path: FilePath) -> _FastText:
@@ -271,10 +277,7 @@ def load_model(path: FilePath) -> _FastText:
 def _trained(objective: str, given: dict[str, Any]) -> _FastText:
     model = _FastText()
     with _as_in_fasttext():
-        model._become(arguments.trained(objective, given))
-    vars(model).update(
-        {name: given[name] for name in ("verbose", "pretrainedVectors", "lrUpdateRate") if name in given}
-    )
+        model._become(arguments.trained(objective, given), arguments.beside_model(given))
     return model
 
 

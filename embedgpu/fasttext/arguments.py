@@ -1,12 +1,15 @@
 """fastText's keywords for training, and what a model says of them."""
 
 import enum
+import os
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import embedgpu
-from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, as_options, command_specs
+from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, QuantizeOptions, as_options, command_specs
 from embedgpu.config.specs import check_fields, warn_of_idle
+from embedgpu.core.quantized import Coded, QuantizedTables
 
 loss_name = enum.Enum("loss_name", ["hs", "ns", "softmax", "ova"])
 model_name = enum.Enum("model_name", ["cbow", "skipgram", "supervised"])
@@ -27,6 +30,15 @@ UNSUPERVISED = ["input", "model", *COMMON, "seed", *_OURS]
 _OPTION_OF = {spec.flag: name for name, spec in command_specs("supervised").items()} | _AUTOTUNE
 _OTHER_NAMES = {_OPTION_OF[flag]: flag for flag in ("minCount", "wordNgrams", "lrUpdateRate", "pretrainedVectors")}
 _OTHER_NAMES["label_prefix"] = "label"
+PATHS = "input", "pretrainedVectors", "autotuneValidationFile"
+_QUANTIZING = "cutoff", "dsub", "qnorm", "qout", "retrain"
+
+
+class Args(types.SimpleNamespace):
+    """What `getArgs` gives: a copy, with every field of fastText's."""
+
+    def setManual(self, name: str) -> None:
+        """In fastText it keeps autotune from changing a field. No search starts from a copy, so it changes nothing."""
 
 
 def named(names: list[str], values: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,10 +71,21 @@ def trained(objective: str, given: Mapping[str, Any]) -> embedgpu.Model:
         return interrupt.model
 
 
+def beside_model(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keywords of training that the model itself does not keep."""
+    kept = {name: given[name] for name in (*PATHS, *_AUTOTUNE, "verbose", "lrUpdateRate") if name in given}
+    texts = {name: os.fspath(kept[name]) for name in PATHS if isinstance(kept.get(name), os.PathLike)}
+    return kept | texts | {"autotuneModelSize": str(kept.get("autotuneModelSize") or "")}
+
+
 def as_arguments(model: embedgpu.Model) -> dict[str, Any]:
     """fastText's defaults stand in for what a model does not keep."""
-    settings, specs = model._data.settings, command_specs(model.objective)
-    options = {name: spec.default for name, spec in specs.items()} | as_options(settings.stored())
-    options |= {"bucket": settings.ngram_rows, "thread": settings.thread, "pretrained_vectors": ""}
-    arguments = {flag: options[_OPTION_OF[flag]] for flag in COMMON}
+    settings, tables = model._data.settings, model._data.tables
+    specs = command_specs("supervised") | command_specs(model.objective)
+    options = {name: "" if spec.default is None else spec.default for name, spec in specs.items()}
+    options |= as_options(settings.stored()) | {"bucket": settings.ngram_rows, "thread": settings.thread}
+    arguments = {flag: options[_OPTION_OF[flag]] for flag in (*COMMON, *_AUTOTUNE, "input", "output", "saveOutput")}
+    arguments |= {name: getattr(QuantizeOptions, name) for name in _QUANTIZING}
+    arguments["qout"] = isinstance(tables, QuantizedTables) and isinstance(tables.labels, Coded)
+    arguments["seed"] = settings.seed if settings.seed < 2**64 - 2**31 else settings.seed - 2**64  # It was negative.
     return arguments | {"loss": loss_name[settings.loss], "model": model_name[model.objective]}

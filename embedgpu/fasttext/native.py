@@ -1,13 +1,13 @@
 """What stands for fastText's C++ object, which programs reach as `model.f`."""
 
 import functools
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from embedgpu.fasttext.arguments import as_arguments
+from embedgpu.fasttext.arguments import Args, as_arguments
+from embedgpu.inference.search import Index
 from embedgpu.inference.shortcut import LONGEST_TEXT, RankingShortcut, Shortcut
 from embedgpu.model import Model
 from embedgpu.text.cells import encoded
@@ -18,7 +18,9 @@ Listed = tuple[list[str], list[float]]
 
 
 class Native:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, given: Mapping[str, Any]) -> None:
+        """`given` has the keywords that it was trained with and that no model keeps, such as paths."""
+        self.given = given
         self.model, self._data, self._reads_bytes = model, model._data, model._embedders.reading is not None
         self._idle: tuple[list[RankingShortcut], ...] = [], []  # For texts without the end of a line, and with it.
         self._idle_for_words: list[Shortcut] = []
@@ -39,6 +41,10 @@ class Native:
             self._label_names[errors] = self.names(self._data.tables.regions.ids("labels"), errors)
         return self._label_names[errors]
 
+    @functools.cached_property
+    def _labels(self) -> Index:
+        return self.model._label_index._as_in_fasttext()
+
     def _on_cpu(self, make: Callable[[Any], Any]) -> Any:
         return self.model._embedders.run("cpu", 0, make)
 
@@ -53,7 +59,7 @@ class Native:
         try:
             shortcut = (idle if len(text) <= LONGEST_TEXT else []).pop()
         except IndexError:
-            ranker, longest = self._on_cpu(self.model._label_index._ranker), max(LONGEST_TEXT, len(text))
+            ranker, longest = self._on_cpu(self._labels._ranker), max(LONGEST_TEXT, len(text))
             shortcut = RankingShortcut(ranker, longest, ends_lines=has_end)
         ranking = shortcut.rank(text, k, threshold)[0]
         (ids,), (scores,) = ranking.top_ids.tolist(), ranking.top_scores.tolist()
@@ -64,7 +70,8 @@ class Native:
         return [names[each] for each in ids], scores
 
     def _best_of_many(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
-        names, found = self.label_names(errors), self.model.predict(texts, k, threshold=threshold)
+        names = self.label_names(errors)
+        found = self.model.predict(texts, k, candidates=self._labels, threshold=threshold)
         labels = [[names[each] for each in ids if each >= 0] for ids in found.indices.tolist()]
         return labels, [scores[: len(listed)] for scores, listed in zip(found.scores, labels, strict=True)]
 
@@ -109,8 +116,8 @@ class Native:
         found = [self.best(line, k, threshold, errors, has_end=bool(end)) for line, end, _ in texts]
         return [labels for labels, _ in found], [np.array(scores, np.float32) for _, scores in found]
 
-    def getArgs(self) -> types.SimpleNamespace:
-        return types.SimpleNamespace(**as_arguments(self.model))
+    def getArgs(self) -> Args:
+        return Args(**{**as_arguments(self.model), **self.given})
 
     def isQuant(self) -> bool:
         return self.model.is_quantized

@@ -76,9 +76,8 @@ def _progress(metadata: Mapping[str, str]) -> tuple[Record, Position]:
         require_known_version(description["version"], VERSION)
         record, position = _typed(Record, description["record"]), _typed(Position, description["position"])
         history = [(float(error), None if other is None else float(other)) for error, other in record.history]
-        if position.tiles <= 0 or not (
-            0 <= position.tile // position.tiles == len(history) > record.best_epoch and record.layouts[0][0]
-        ):
+        epochs = position.tile // position.tiles if position.tiles else -1
+        if not (0 <= epochs == len(history) > record.best_epoch and record.layouts[0][0]):
             raise ValueError
     return record, position
 

@@ -97,9 +97,11 @@ def seal_of(framed: framing.Framed) -> Seal | None:
         return None
     recorded = framed.tensor(NAME, np.uint8).copy()  # A mapped file may change.
     tensors = {name: framed.rows_as_bytes(name) for name in framed.names if name != NAME}
-    return Seal(
-        crc32(recorded.data), lambda threads: np.array_equal(recorded, of_tensors(framed.metadata, tensors, threads))
-    )
+
+    def matches(threads: int) -> bool:
+        return np.array_equal(recorded, of_tensors(framed.metadata, tensors, threads))
+
+    return Seal(crc32(recorded.data), matches)
 
 
 def verify(framed: framing.Framed, threads: int) -> bool:

@@ -24,7 +24,12 @@ from embedgpu.text.sentencepiece import processor_of
 from embedgpu.text.words import WORDS
 
 _LENGTH = struct.Struct("<Q")
-_DTYPE_NAMES = {np.dtype("<i8"): "I64", np.dtype("<i4"): "I32", np.dtype("<f4"): "F32", np.dtype("u1"): "U8"}
+_DTYPE_NAMES: dict[np.dtype, str] = {
+    np.dtype("<i8"): "I64",
+    np.dtype("<i4"): "I32",
+    np.dtype("<f4"): "F32",
+    np.dtype("u1"): "U8",
+}
 _ITEM_SIZES = {name: dtype.itemsize for dtype, name in _DTYPE_NAMES.items()}
 _ALIGNMENT = 64
 DICTIONARY_TENSORS = "tokenizer", "sizes", "counts", "symbol_starts", "symbol_bytes"

@@ -219,11 +219,8 @@ class Prepared(Input):
         """Refuse the results of a mapped corpus that something has written into. Renaming over it does no harm."""
         with contextlib.suppress(OSError):
             now = Path(self.name).stat()
-            if (
-                self._stays_mapped
-                and os.path.samestat(now, self._status)
-                and version_of(now) != version_of(self._status)
-            ):
+            was_written = os.path.samestat(now, self._status) and version_of(now) != version_of(self._status)
+            if self._stays_mapped and was_written:
                 raise DataError(f"Input file '{self.name}' was changed while it was in use.")
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,6 +55,14 @@ def fingerprints(bags: Bags) -> np.ndarray:
     return out
 
 
+def items_within(corpus: Corpus, side: Bags | None) -> np.ndarray:
+    """For each bag, whether it is a label or a document, and if one `side` of each line's pair is given, part of it."""
+    if not side:
+        return corpus.are_items
+    starts, (a, b, c, d) = corpus.bag_starts[:-1], side.spans[corpus.lines_of_bags].T
+    return corpus.are_items & (((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d)))
+
+
 def listed(documents: FilePath | Iterable[Any], model: ModelData) -> list[Any]:
     if not isinstance(documents, str | os.PathLike):
         return list(column(documents, "candidates"))
@@ -194,8 +202,8 @@ class Candidates:
 
     def items(self, corpus: Corpus, within: Bags | None = None) -> Owned:
         """The keys of each line's labels or documents, or of those that are part of one side of its pair."""
-        lines, chosen = corpus.lines_of_bags, corpus.are_items
-        if within:
-            starts, (a, b, c, d) = corpus.bag_starts[:-1], within.spans[lines].T
-            chosen &= ((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d))
-        return Owned(lines[chosen], self.keys(Bags.of_corpus(corpus).take(chosen)))
+        return self.owned(corpus, items_within(corpus, within))
+
+    def owned(self, corpus: Corpus, chosen: np.ndarray) -> Owned:
+        """The lines and keys of the chosen bags."""
+        return Owned(corpus.lines_of_bags[chosen], self.keys(Bags.of_corpus(corpus).take(chosen)))

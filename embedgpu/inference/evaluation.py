@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,18 +15,22 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.exclusions import Owned, Withheld
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.texts import KNOWN
 from embedgpu.errors import SettingsError
-from embedgpu.inference.candidates import Candidates, fingerprints
-from embedgpu.inference.embedder import Embedder
+from embedgpu.inference.candidates import Candidates, fingerprints, items_within
+from embedgpu.inference.embedder import Embedder, contents_of
 from embedgpu.inference.holdout import Holdout
-from embedgpu.inference.metrics import Metrics, TopCounts, from_rank_sums, rank_sums
+from embedgpu.inference.metrics import Label, LabelScores, Metrics, RankSums, TopCounts
 from embedgpu.inference.prediction_file import prediction_text
 from embedgpu.inference.probabilities import ranker_of
 from embedgpu.inference.ranking import Ranker, cpu_seconds
+from embedgpu.inference.unknowns import Examples, Pairs, unknown_items
 from embedgpu.planning.sampling import one_pair_per_line
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.system.timing import phase
+
+R = TypeVar("R")
 
 
 class Request(NamedTuple):
@@ -75,44 +79,69 @@ class _Passes(NamedTuple):
 
     ranks: Withheld
     listing: Withheld  # The same object as `ranks` if one pass gives both.
-    top_k: Withheld
 
     @classmethod
-    def of(
-        cls, settings: Settings, corpus: Corpus, inputs: Bags, answers: Bags, candidates: Candidates, request: Request
-    ) -> "_Passes":
-        lines, kinds = corpus.lines, candidates.kinds
-        groups, known = np.zeros(lines, np.int64), None
-        if request.known:
-            groups, known = _known_answers(inputs, [corpus, *request.known], settings, candidates)
-        filtered, own_answers = kinds.withheld(groups, known), Owned(np.arange(lines), candidates.keys(answers))
+    def of(cls, pairs: Pairs, filtered: Withheld, candidates: Candidates, request: Request) -> "_Passes":
+        corpus, inputs, answers = pairs
+        own_answers = Owned(np.arange(corpus.lines), candidates.keys(answers))
 
         def also_without(owned: Owned) -> Withheld:
-            return filtered._replace(own=kinds.lists(lines, owned))
+            return filtered._replace(own=candidates.kinds.lists(corpus.lines, owned))
 
         if request.exclude_input:
-            own_items = candidates.items(corpus, inputs)
-            ranks = also_without(own_answers.joined(own_items))
-            return cls(ranks, ranks, also_without(own_items))
+            ranks = also_without(own_answers.joined(candidates.items(corpus, inputs)))
+            return cls(ranks, ranks)
         ranks = listing = also_without(own_answers)
         if request.exclude_lhs and request.prediction_file:
             listing = also_without(own_answers.joined(candidates.items(corpus, inputs)))
-        return cls(ranks, listing, filtered)
+        return cls(ranks, listing)
 
 
-def evaluate(model: ModelData, parts: Iterable[Corpus] | Holdout, candidates: Candidates, request: Request) -> Metrics:
-    """With known examples, the test set must be one part, since its own answers count among them."""
+@contextlib.contextmanager
+def _trial(model: ModelData, candidates: Candidates, request: Request) -> Iterator["Trial"]:
     with atomic.replacing(request.prediction_file) if request.prediction_file else contextlib.nullcontext() as file:
-        if isinstance(parts, Holdout):
-            trial = Trial(model, candidates, request._replace(exclude_input=True, top_k_metrics=True), file)
-            trial.add(parts.corpus, parts.inputs, parts.answers, parts)
-            return trial.metrics()
-        trial = Trial(model, candidates, request, file)
-        for corpus in parts:
-            trial.add(
-                corpus, *one_pair_per_line(corpus, model.settings.train_mode, model.settings.seed, trial.examples)
-            )
+        yield Trial(model, candidates, request, file)
+
+
+def evaluate(
+    model: ModelData, parts: Iterable[Examples | Corpus] | Holdout, candidates: Candidates, request: Request
+) -> Metrics:
+    """Our own metrics, in which what the model cannot answer counts as missed.
+
+    With known examples, the test set must be one part, since its own answers count among them.
+    """
+    if isinstance(parts, Holdout):
+        with _trial(model, candidates, request._replace(exclude_input=True, top_k_metrics=True)) as trial:
+            trial.add_held_out(parts)
+        return trial.metrics()
+    examples = (Examples(part) if isinstance(part, Corpus) else part for part in parts)
+    if request.prediction_file:
+        return evaluate_both_ways(model, examples, candidates, request)[0]
+    trial = Trial(model, candidates, request, None)
+    for part in examples:
+        trial.add_examples(part)
     return trial.metrics()
+
+
+def evaluate_as_starspace(
+    model: ModelData, parts: Iterable[Corpus], candidates: Candidates, request: Request
+) -> Metrics:
+    """StarSpace's hits and mean rank, of lines from which all that the model does not know has vanished."""
+    with _trial(model, candidates, request) as trial:
+        for corpus in parts:
+            trial.add_as_starspace(corpus)
+    return trial.as_starspace.metrics()
+
+
+def evaluate_both_ways(
+    model: ModelData, parts: Iterable[Examples], candidates: Candidates, request: Request
+) -> tuple[Metrics, Metrics]:
+    """Our metrics and StarSpace's, from one reading. The prediction file has the examples of StarSpace's."""
+    with _trial(model, candidates, request) as trial:
+        for part in parts:
+            trial.add_examples(part)
+            trial.add_as_starspace(part.as_peers_read(model.settings))
+    return trial.metrics(), trial.as_starspace.metrics()
 
 
 class Trial:
@@ -120,87 +149,174 @@ class Trial:
 
     def __init__(self, model: ModelData, candidates: Candidates, request: Request, file: IO[bytes] | None) -> None:
         self._model, self._candidates, self._request, self._file = model, candidates, request, file
-        self._backends, self._coin = Backends(model.settings, announce=True), np.random.default_rng(model.settings.seed)
+        self._backends = Backends(model.settings, announce=True)
         self._rankers: dict[str, Ranker] = {}
         self._cpu_seconds = cpu_seconds(model, 0, 0, len(candidates.bags.tokens))
-        self._sums = rank_sums(np.empty(0))
+        self._ranks = RankSums(candidates.size, model.settings.seed)
+        self.as_starspace = RankSums(candidates.size, model.settings.seed)
         self._top: TopCounts | None = None
-        self.examples = 0
+        self._unknown_support: Counter[Label] = Counter()
         self._written = 0  # Examples. The CPU may take over from a failing GPU, and a pipe cannot take them back.
 
-    def _ranker(self, backend: Backend) -> Ranker:
-        if backend.name not in self._rankers:
-            embedder = Embedder(backend, self._model)
-            self._rankers[backend.name] = ranker_of(embedder, self._candidates.bags, self._candidates.are_labels)
-        return self._rankers[backend.name]
+    def add(self, corpus: Corpus, inputs: Bags, answers: Bags) -> np.ndarray:
+        """Take one given pair of each line for StarSpace's metrics and the prediction file, and return their ranks."""
+        return self.as_starspace.add(*self._compare(Pairs(corpus, inputs, answers), corpus, self._file))
 
-    def add(self, corpus: Corpus, inputs: Bags, answers: Bags, holdout: Holdout | None = None) -> np.ndarray:
-        """Take one given pair of each line, and return their ranks."""
-        model, request = self._model, self._request
-        passes = _Passes.of(model.settings, corpus, inputs, answers, self._candidates, request)
-        better, tied = np.zeros((2, corpus.lines), np.int64)
+    def add_as_starspace(self, corpus: Corpus) -> None:
+        settings = self._model.settings
+        if corpus.lines:
+            self.add(corpus, *one_pair_per_line(corpus, settings.train_mode, settings.seed, self.as_starspace.examples))
+
+    def add_examples(self, examples: Examples) -> None:
+        """Each line's answer is drawn from all its items. If it or the input is unknown, it is missed."""
+        settings, corpus = self._model.settings, examples.corpus
+        drawn = Pairs(corpus, *one_pair_per_line(corpus, settings.train_mode, settings.seed, self._ranks.examples))
+        pairs = drawn.without_unknown()
+        has_input = contents_of(pairs.inputs, self._model) == KNOWN
+        is_ranked = has_input & (np.diff(pairs.answers.spans)[:, ::2].sum(axis=1) > 0)
+        true = examples.as_peers_read(settings) if self._request.known else None
+        if is_ranked.any():
+            self._ranks.add(*self._compare(pairs.only(is_ranked), true, None))
+        self._ranks.add_missed(int((~is_ranked).sum()))
+        if self._request.top_k_metrics and self._request.k:
+            unknown = self._unknown_answers(drawn, examples.unknown_labels)
+            for chosen, is_listed in ((has_input, True), (~has_input, False)):
+                if chosen.any():
+                    self._add_top(pairs.only(chosen), unknown[chosen], true, is_listed=is_listed)
+
+    def add_held_out(self, holdout: Holdout) -> None:
+        pairs, sizes = Pairs(holdout.corpus, holdout.inputs, holdout.answers), holdout.sizes
+        truth = self._candidates.items(holdout.corpus, holdout.truths).distinct()
+        better, tied = self._compare(pairs, None, self._file)
+        # The answer was drawn from the known items. A draw from all of them may find an unknown one.
+        draws = np.random.default_rng([self._model.settings.seed, 1]).integers(sizes)
+        is_known = draws < np.bincount(truth.owners, minlength=len(sizes))
+        self._ranks.add(better[is_known], tied[is_known])
+        self._ranks.add_missed(int((~is_known).sum()) + len(holdout.lost))
+        if self._request.k:
+            # A recommender cannot know that an item of the history will come again, so no answer is spared.
+            top = self._listed_counts(pairs, truth, sizes, self._top_k_exclusions(pairs, None))
+            self._top = top.plus(self._unlisted_counts(None, holdout.lost))
+
+    def _on_device(self, pairs: Pairs, passes: int, work: Callable[[Ranker], R]) -> R:
+        corpus, candidates = pairs.corpus, self._candidates
+
+        @phase("ranking")
+        def run(backend: Backend) -> R:
+            if backend.name not in self._rankers:
+                embedder = Embedder(backend, self._model)
+                self._rankers[backend.name] = ranker_of(embedder, candidates.bags, candidates.are_labels)
+            return work(self._rankers[backend.name])
+
+        self._cpu_seconds += passes * cpu_seconds(self._model, corpus.lines, candidates.size, len(corpus.tokens))
+        return self._backends.run(None, self._cpu_seconds, run)
+
+    def _filtered(self, inputs: Bags, true: Corpus | None) -> Withheld:
+        """The answers that the request's examples, and the test's own `true` ones, give to the same inputs."""
+        groups, known = np.zeros(inputs.size, np.int64), None
+        if self._request.known and true:
+            corpora = [true, *self._request.known]
+            groups, known = _known_answers(inputs, corpora, self._model.settings, self._candidates)
+        return self._candidates.kinds.withheld(groups, known)
+
+    def _compare(self, pairs: Pairs, true: Corpus | None, file: IO[bytes] | None) -> tuple[np.ndarray, np.ndarray]:
+        """How many candidates beat each answer, and how many tie with it. The listings go to `file`."""
+        passes = _Passes.of(pairs, self._filtered(pairs.inputs, true), self._candidates, self._request)
+        better, tied = np.zeros((2, pairs.corpus.lines), np.int64)
+        first = self._written
 
         def batches(ranker: Ranker, listed: int, withheld: Withheld) -> Iterator[Ranking]:
             """Listings are written as they come, so the ranks are noted in passing."""
-            for part, (ranking, _) in ranker.batches(inputs, ranker.test_listing(listed), answers, withheld):
+            listing = ranker.test_listing(listed)
+            for part, (ranking, _) in ranker.batches(pairs.inputs, listing, pairs.answers, withheld):
                 if withheld is passes.ranks:
                     better[part], tied[part] = ranking.better, ranking.tied
                 yield ranking
 
-        @phase("ranking")
-        def rank(backend: Backend) -> TopCounts | None:
-            ranker = self._ranker(backend)
-            top = (
-                self._count_top(ranker, corpus, inputs, answers, passes.top_k, holdout)
-                if request.top_k_metrics and request.k
-                else None
-            )
-            if not self._file or passes.listing is not passes.ranks:
+        def rank(ranker: Ranker) -> None:
+            if not file or passes.listing is not passes.ranks:
                 deque(batches(ranker, 0, passes.ranks), maxlen=0)
-            if self._file:
-                self._write(self._file, inputs, answers, batches(ranker, request.k, passes.listing))
-            return top
+            if file:
+                self._write(file, pairs, batches(ranker, self._request.k, passes.listing), first)
 
-        seconds = cpu_seconds(model, corpus.lines, self._candidates.size, len(corpus.tokens))
-        self._cpu_seconds += seconds * (1 + (passes.listing is not passes.ranks) + request.top_k_metrics)
-        top = self._backends.run(None, self._cpu_seconds, rank)
-        ranks = 1 + better + self._coin.binomial(tied, 0.5)
-        self._top, self._sums = top and top.plus(self._top), self._sums + rank_sums(ranks)
-        self.examples += corpus.lines
-        return ranks
+        self._on_device(pairs, 2 if file and passes.listing is not passes.ranks else 1, rank)
+        return better, tied
 
-    def _write(self, file: IO[bytes], inputs: Bags, answers: Bags, listings: Iterator[Ranking]) -> None:
+    def _write(self, file: IO[bytes], pairs: Pairs, listings: Iterator[Ranking], first: int) -> None:
         k = None if self._request.k < 0 else self._request.k
-        texts = prediction_text(
-            self._model.dictionary, inputs, answers, self._candidates.bags, listings, k, self.examples
-        )
-        for text in itertools.islice(texts, self._written - self.examples, None):
+        dictionary, candidates = self._model.dictionary, self._candidates.bags
+        texts = prediction_text(dictionary, pairs.inputs, pairs.answers, candidates, listings, k, first)
+        for text in itertools.islice(texts, self._written - first, None):
             file.write(text)
             self._written += 1
 
-    def _count_top(
-        self, ranker: Ranker, corpus: Corpus, inputs: Bags, answers: Bags, withheld: Withheld, holdout: Holdout | None
-    ) -> TopCounts:
-        kinds, k, threshold = self._candidates.kinds, self._request.k, self._request.threshold
-        truths = holdout.truths if holdout else None if self._model.settings.mode.words_are_input else answers
-        truth = self._candidates.items(corpus, truths).distinct()
-        true_kinds = kinds.lists(inputs.size, truth)
-        sizes = np.append(holdout.sizes, holdout.lost) if holdout else np.bincount(truth.owners, minlength=inputs.size)
-        listing = ranker.test_listing(k) if threshold == -np.inf else ranker.listing(k, threshold)
-        if not holdout:  # A recommender cannot know that an item of the history will come again.
-            withheld = withheld._replace(spared=true_kinds)
+    def _true_side(self, pairs: Pairs) -> Bags | None:
+        """Where words are the input, all the items of a line are true answers, and not only the drawn one."""
+        return None if self._model.settings.mode.words_are_input else pairs.answers
+
+    def _unknown_answers(self, drawn: Pairs, labels: Sequence[Label]) -> np.ndarray:
+        """How many true answers of each line the model does not know. It also notes them for the labels' scores."""
+        chosen = items_within(drawn.corpus, self._true_side(drawn)) & unknown_items(drawn.corpus)
+        unknown = self._candidates.owned(drawn.corpus, chosen).distinct()
+        if self._candidates.are_labels:
+            self._unknown_support.update(labels[-1 - token] for token in unknown.keys.tolist())
+        return np.bincount(unknown.owners, minlength=drawn.corpus.lines)
+
+    def _top_k_exclusions(self, pairs: Pairs, true: Corpus | None) -> Withheld:
+        withheld, candidates = self._filtered(pairs.inputs, true), self._candidates
+        if not self._request.exclude_input:
+            return withheld
+        own_items = candidates.items(pairs.corpus, pairs.inputs)
+        return withheld._replace(own=candidates.kinds.lists(pairs.corpus.lines, own_items))
+
+    def _add_top(self, pairs: Pairs, unknown: np.ndarray, true: Corpus | None, is_listed: bool) -> None:
+        """`unknown` counts each line's further true answers."""
+        candidates, lines = self._candidates, pairs.corpus.lines
+        with_repeats = candidates.items(pairs.corpus, self._true_side(pairs))
+        truth = with_repeats.distinct()
+        sizes = np.bincount(truth.owners, minlength=lines) + unknown
+        if is_listed:
+            withheld = self._top_k_exclusions(pairs, true)._replace(spared=candidates.kinds.lists(lines, truth))
+            top = self._listed_counts(pairs, truth, sizes, withheld)
+        else:
+            top = self._unlisted_counts(truth, sizes)
+        if self._model.settings.traits.is_classifier:  # As in fastText, a label counts as often as its line has it.
+            support = np.bincount(with_repeats.keys - self._model.dictionary.word_count, minlength=candidates.size)
+            top = top._replace(support=support, answers=len(with_repeats.keys) + int(unknown.sum()))
+        self._top = top.plus(self._top)
+
+    @property
+    def _k(self) -> int:
+        return self._request.k if self._request.k > 0 else self._candidates.size
+
+    def _listed_counts(self, pairs: Pairs, truth: Owned, sizes: np.ndarray, withheld: Withheld) -> TopCounts:
+        kinds, threshold = self._candidates.kinds, self._request.threshold
         excluded = withheld if len(withheld.shared.items) or len(withheld.own.items) else None
-        listings = ((part, found.ranking.top_ids) for part, found in ranker.batches(inputs, listing, None, excluded))
-        return TopCounts.of(kinds.of_candidate, true_kinds, sizes, listings, k if k > 0 else self._candidates.size)
+
+        def count(ranker: Ranker) -> TopCounts:
+            listing = ranker.test_listing(self._k) if threshold == -np.inf else ranker.listing(self._k, threshold)
+            batches = ranker.batches(pairs.inputs, listing, None, excluded)
+            listings = ((part, found.ranking.top_ids) for part, found in batches)
+            return TopCounts.of(kinds.of_candidate, kinds.lists(len(sizes), truth), sizes, listings, self._k)
+
+        return self._on_device(pairs, 1, count)
+
+    def _unlisted_counts(self, truth: Owned | None, sizes: np.ndarray) -> TopCounts:
+        """For examples that get no listing. Its k places are wrong, unless a threshold allows it to be short."""
+        kinds = self._candidates.kinds
+        places = min(self._k, self._candidates.size) if self._request.threshold == -np.inf else 0
+        top = TopCounts.of(kinds.of_candidate, kinds.lists(len(sizes), truth), sizes, [], self._k)
+        return top._replace(unfilled=places * len(sizes))
 
     def metrics(self) -> Metrics:
-        metrics, top, model = from_rank_sums(self._sums, self.examples), self._top, self._model
+        metrics, top, model = self._ranks.metrics(), self._top, self._model
         metrics = replace(metrics, k=self._request.k) if self._request.top_k_metrics else metrics
-        if not (top and top.support.any()):
+        if not (top and (top.support.any() or self._unknown_support)):
             return metrics
         if self._candidates.are_labels:
             words = model.dictionary.word_count
-            metrics = replace(metrics, per_label=top.label_scores(lambda label: model.name_of(words + label)))
+            unknown = {label: LabelScores(0.0, 0.0, 0.0, count) for label, count in self._unknown_support.items()}
+            metrics = replace(metrics, per_label=top.label_scores(lambda label: model.name_of(words + label)) | unknown)
         mean_recall, ndcg = (top.sums / top.examples).tolist()
         metrics = replace(metrics, precision_at_k=top.precision, recall_at_k=top.found / top.answers)
         return replace(metrics, mean_recall_at_k=mean_recall, ndcg_at_k=ndcg)

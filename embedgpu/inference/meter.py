@@ -35,12 +35,16 @@ class Meter:
         self.examples, self._counts = 0, np.zeros((3, self._model.dictionary.label_count), np.int64)
         self._outcomes: list[_Outcomes] = []
         self._rankers: dict[Embedder, Ranker] = {}
-        seconds = 0.0
+        self._embedders, self._cpu_seconds = embedders, 0.0
         for corpus in parts:
-            seconds += cpu_seconds(self._model, corpus.lines, self._counts.shape[1], len(corpus.tokens))
-            counts, outcomes = embedders.run(None, seconds, lambda it, corpus=corpus: self._measure(it, corpus))  # type: ignore[misc]
-            self.examples, self._counts = self.examples + corpus.lines, self._counts + counts
-            self._outcomes += outcomes
+            self.add(corpus)
+
+    def add(self, corpus: Corpus) -> None:
+        self._cpu_seconds += cpu_seconds(self._model, corpus.lines, self._counts.shape[1], len(corpus.tokens))
+        counts, outcomes = self._embedders.run(None, self._cpu_seconds, lambda it: self._measure(it, corpus))
+        self.examples += corpus.lines
+        self._counts += counts
+        self._outcomes += outcomes
 
     def _measure(self, embedder: Embedder, corpus: Corpus) -> tuple[np.ndarray, list[_Outcomes]]:
         regions, counts, kept = self._model.tables.regions, np.zeros_like(self._counts), []

@@ -25,7 +25,10 @@ class LabelScores:
 
 @dataclass(frozen=True)
 class Metrics:
-    """Hits, mean rank and MRR are about one drawn answer per example. The rest are about all its true answers."""
+    """Hits, mean rank and MRR are about one drawn answer per example. The rest are about all its true answers.
+
+    What the model cannot answer counts as missed.
+    """
 
     __module__ = "embedgpu"  # Pickles name the public path.
     hit_at_1: float
@@ -43,19 +46,31 @@ class Metrics:
     mean_recall_at_k: float | None = field(default=None, compare=False)
     ndcg_at_k: float | None = field(default=None, compare=False)
 
-    @classmethod
-    def of_ranks(cls, ranks: np.ndarray) -> "Metrics":
-        return from_rank_sums(rank_sums(ranks), len(ranks))
 
+class RankSums:
+    """The ranks of the answers so far."""
 
-def rank_sums(ranks: np.ndarray) -> np.ndarray:
-    """Those of several sets of examples add up."""
-    return np.array([*(np.sum(ranks <= k) for k in (1, 10, 20, 50)), ranks.sum(), np.sum(1 / ranks)])
+    def __init__(self, candidates: int, seed: int) -> None:
+        self._last_rank = candidates + 1
+        self._coin = np.random.default_rng(seed)
+        self._sums = np.zeros(6)
+        self.examples = 0
 
+    def add(self, better: np.ndarray, tied: np.ndarray) -> np.ndarray:
+        """Take how many candidates beat each answer and tie with it, and return the ranks. A coin decides ties."""
+        ranks = 1 + better + self._coin.binomial(tied, 0.5)
+        self._sums += [*(np.sum(ranks <= k) for k in (1, 10, 20, 50)), ranks.sum(), np.sum(1 / ranks)]
+        self.examples += len(ranks)
+        return ranks
 
-def from_rank_sums(sums: np.ndarray, examples: int) -> Metrics:
-    hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr = (sums / examples).tolist()
-    return Metrics(hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr, examples)
+    def add_missed(self, examples: int) -> None:
+        """Their answers rank after every candidate. They are no hits at any k, and add nothing to the MRR."""
+        self._sums += [0, 0, 0, 0, examples * self._last_rank, 0]
+        self.examples += examples
+
+    def metrics(self) -> Metrics:
+        hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr = (self._sums / self.examples).tolist()
+        return Metrics(hit_at_1, hit_at_10, hit_at_20, hit_at_50, mean_rank, mrr, self.examples)
 
 
 def recalls_and_gains(hits: np.ndarray, answers: np.ndarray, k: int) -> np.ndarray:
@@ -75,6 +90,7 @@ class TopCounts(NamedTuple):
     answers: int  # Also those that are not among the candidates.
     examples: int
     sums: np.ndarray  # See `recalls_and_gains`.
+    unfilled: int = 0  # Places in the listings of examples that the model could not answer.
 
     @classmethod
     def of(
@@ -82,7 +98,7 @@ class TopCounts(NamedTuple):
     ) -> "TopCounts":
         """`kinds` has a number for each candidate, which equal ones share. `truth` lists each example's, once each.
 
-        `answers` counts each example's true answers. More examples may follow in it, which got no listing.
+        `answers` counts each example's true answers, also those that are no candidates.
         """
         size, found, sums = len(kinds), 0, np.zeros(2)
         predicted, correct = np.zeros((2, size), np.int64)
@@ -106,7 +122,7 @@ class TopCounts(NamedTuple):
 
     @property
     def precision(self) -> float:
-        return float(self.correct.sum() / max(1, self.predicted.sum()))
+        return float(self.correct.sum() / max(1, self.predicted.sum() + self.unfilled))
 
     def label_scores(self, name_of: Callable[[int], Label]) -> dict[Label, LabelScores]:
         """For every candidate that is true or predicted somewhere."""

@@ -13,7 +13,7 @@ from embedgpu.core.exclusions import Owned, Withheld
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.pooling import SMALLEST_NORM
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import KNOWN
+from embedgpu.core.texts import KNOWN, UNKNOWN
 from embedgpu.formats import index as index_file
 from embedgpu.formats.names import require_fitting_name
 from embedgpu.formats.results import Names
@@ -53,9 +53,11 @@ class Index:
     """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one, or loads it."""
 
     def __init__(
-        self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label], side: Side = Side.RIGHT
-    ) -> None:
-        """`name_of` takes a candidate's index."""
+        self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label], side: Side = Side.RIGHT,
+        needed: int = KNOWN,
+    ) -> None:  # fmt: skip
+        """`name_of` takes a candidate's index. A query gets candidates only if it holds what is `needed`."""
+        self._needed = needed
         self._model, self._candidates, self._name_of, self._side = model, candidates, name_of, side
         self._are_outputs = candidates.are_labels and side is Side.RIGHT
         self._classifies = self._are_outputs and model.settings.traits.is_classifier
@@ -89,12 +91,17 @@ class Index:
         )
         atomic.write_files({path: index_file.encode(stored, self._model)})
 
+    def _as_in_fasttext(self) -> "Index":
+        """The same labels. From the end of the line alone fastText predicts what is usual, where we predict nothing."""
+        return Index(self._model, self._candidates, self._name_of, self._side, UNKNOWN)
+
     def _ranker(self, embedder: Embedder) -> Ranker:
         with self._lock:
             if embedder not in self._rankers:
                 bags, vectors = self._candidates.bags, self._candidates.vectors
                 candidates = bags if vectors is None or self._classifies else GivenVectors(vectors)
-                self._rankers[embedder] = ranker_of(embedder, candidates, self._are_outputs, self._side, KNOWN)
+                ranker = ranker_of(embedder, candidates, self._are_outputs, self._side)
+                self._rankers[embedder] = ranker.needing(self._needed)
             return self._rankers[embedder]
 
     def _names_of(self, ids: np.ndarray) -> np.ndarray:

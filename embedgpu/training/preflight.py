@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from embedgpu.backends.choice import require_device
@@ -27,7 +28,29 @@ def _require_fitting_model_name(settings: Settings) -> None:
         files.Format.chosen("auto", settings.model, settings)
 
 
-def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: Group, inputs: list[str]) -> None:
+def _check_outputs(
+    settings: Settings, targets: Callable[[str], Targets], inputs: Sequence[FilePath | None], continued: FilePath | None
+) -> None:
+    """Scripts save over the model that they continue. Nothing else may take the place of an input."""
+    outputs = targets("")
+    for path in outputs:
+        files.check_target(path)
+    atomic.check_outputs([*outputs, settings.checkpoint], inputs)
+    stages = {"", ".interrupted"}
+    if settings.save_temp_model:  # Of the many epochs, only those that another file is named after can meet it.
+        others = filter(None, [*inputs, continued, settings.checkpoint])
+        stages.update(re.findall(r"_epoch[0-9]+", " ".join(map(os.path.realpath, others))))
+    for stage in map(targets, sorted(stages)):
+        atomic.check_distinct([*stage, settings.checkpoint], inputs)
+        beside = [path for path in list(stage)[1:] if not stage[path].is_complete]
+        atomic.check_distinct([*beside, settings.checkpoint], [continued])
+
+
+def check_training_run(
+    settings: Settings, targets: Callable[[str], Targets], group: Group, inputs: Sequence[FilePath],
+    continued: FilePath | None = None,
+) -> None:  # fmt: skip
+    """`targets` gives the files of a stage, by its suffix. `continued` is the file of the model that goes on."""
     if inputs.count("-") > 1:
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
     if settings.minn > settings.maxn > 0:
@@ -38,16 +61,9 @@ def check_training_run(settings: Settings, outputs: Iterable[FilePath], group: G
     if settings.save_every_epoch and settings.model and not Path(settings.model).is_char_device():
         atomic.refuse_stream(settings.model, "-saveEveryEpoch writes it many times")
     _require_fitting_model_name(settings)
-    written = [*outputs, *filter(None, [settings.checkpoint])]
-    if len(set(map(os.path.abspath, written))) < len(written):
-        raise SettingsError(
-            f"-checkpoint '{settings.checkpoint}' is also where the model is saved. Give it a file of its own."
-        )
-    # StarSpace's scripts save over the model that they continue. Pretrained vectors are another's work.
-    pretrained = settings.init_model if settings.traits.tool is Tool.FASTTEXT else None
-    for path in written if group.leads else ():
-        files.check_target(path)
-        atomic.check_output(path, [*inputs, settings.spm_model, pretrained])
+    if group.leads:
+        pretrained = settings.init_model if settings.traits.tool is Tool.FASTTEXT else None
+        _check_outputs(settings, targets, [*inputs, settings.spm_model, pretrained], continued)
     check_checkpoint(settings)
     if not settings.init_model:
         require_room(settings.ngram_rows + 1, settings, host_memory_limit(), "this machine")

@@ -53,7 +53,7 @@ def check_checkpoint(settings: Settings) -> None:
     """Before any work: no unfinished run is overwritten."""
     if settings.resume and not settings.checkpoint:
         raise SettingsError("-resume needs -checkpoint, the file to carry on from.")
-    if settings.checkpoint and not (settings.resume and Path(settings.checkpoint).exists()):
+    if settings.checkpoint and not Path(settings.checkpoint).exists():
         require_fitting_name(settings.checkpoint, "A checkpoint")
     if settings.checkpoint and Path(settings.checkpoint).exists():
         atomic.refuse_stream(settings.checkpoint, "a checkpoint is read again")

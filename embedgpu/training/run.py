@@ -103,6 +103,7 @@ class Run(contextlib.AbstractContextManager):
         validation = Given(settings.validation_file) if settings.validation_file else validation
         self._validation = validation.opened(settings) if validation else None
         self._output, self._save_output = output, save_output
+        self._continued_file = settings.init_model if settings.traits.tool is Tool.STARSPACE else None
         self._cleanup = contextlib.ExitStack()
 
     @classmethod
@@ -118,7 +119,9 @@ class Run(contextlib.AbstractContextManager):
             raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
         keywords = settings_for(objective, options, start.settings if start else None)
         output, save_output = options.get("output"), options.get("save_output", False)
-        return cls(data, keywords, observer, group, validation, output, save_output, start)
+        run = cls(data, keywords, observer, group, validation, output, save_output, start)
+        run._continued_file = path
+        return run
 
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.close()
@@ -133,12 +136,14 @@ class Run(contextlib.AbstractContextManager):
         """The files that a model with these settings, by default the run's, is saved to. A suffix names a stage."""
         return self._files(suffix, settings or self.settings)
 
-    def check(self, other_inputs: Iterable[str] = ()) -> None:
-        """No output may take the place of an input."""
+    def check(self, other_inputs: Iterable[str] = (), is_quantized: bool = False) -> None:
+        """No output may take the place of an input. A file of a plain model's is one, since it would be removed."""
+
+        def targets(suffix: str) -> Targets:
+            return {**self._files(suffix, None, is_quantized), **self._files(suffix, self.settings, is_quantized)}
+
         paths = [path for each in (self._data, self._validation, self._documents) if each for path in each.paths]
-        check_training_run(
-            self.settings, {**self._files("", None), **self.targets()}, self._group, [*paths, *other_inputs]
-        )
+        check_training_run(self.settings, targets, self._group, [*paths, *other_inputs], self._continued_file)
 
     def read(self) -> None:
         with head_start.while_reading(self.settings):

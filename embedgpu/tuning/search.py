@@ -16,7 +16,6 @@ from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
 from embedgpu.inference.evaluation import require_testable
-from embedgpu.system import atomic
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
 from embedgpu.tuning.metric import metric_named
@@ -71,11 +70,7 @@ class Search:
         self._task, self._asked_metric = task, None if metric is None else metric_named(metric)
         with _quietly():
             self.run = task.run({}, Observer())  # It checks and saves.
-        self.run.check(task.paths)
-        if task.model_size is not None:
-            self.run.targets = task.targets
-            for path in task.targets(""):
-                atomic.check_output(path, task.paths)
+        self.run.check(task.paths, is_quantized=task.model_size is not None)
         self._clock = Clock(seconds or (math.inf if trials else SECONDS), trials or MOST_TRIALS, shows_bar)
         self._benches: dict[tuple[Any, ...], Bench] = {}
         self._trials: list[Trial] = []

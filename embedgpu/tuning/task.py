@@ -16,7 +16,6 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
-from embedgpu.formats import files
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
 from embedgpu.training.quantizing import cutoff_within, quantized
@@ -106,10 +105,6 @@ class Task:
             return Run.of_fasttext(self.objective, self.data, keywords, observer, Group(), start=self._start)
         basedoc = self.basedoc if keywords.get("idf") else None
         return Run(self.data, keywords, observer, start=self._start, basedoc=basedoc)
-
-    def targets(self, suffix: str) -> files.Targets:
-        """Those of a model with a size."""
-        return files.with_vec(self.fixed.get("output"), self.fixed.get("save_output", False), suffix, "ftz")
 
     def _quantizing(self, model: ModelData) -> QuantizeOptions:
         same = {
