@@ -1,5 +1,6 @@
 """`embedgpu tune`, for `train` and for `supervised`."""
 
+import copy
 import dataclasses
 import json
 import logging
@@ -20,7 +21,7 @@ from embedgpu.tuning.task import Task
 log = logging.getLogger("embedgpu")
 
 
-def _tune(task: Task, own: TuneFlags, is_autotune: bool = False, is_quiet: bool = False) -> None:
+def _tune(task: Task, own: TuneFlags, *, is_autotune: bool = False, is_quiet: bool = False) -> None:
     """After Ctrl-C, the best model so far is saved as an interrupted one. For autotune it is the result."""
     if own.trials_file:
         atomic.check_output(own.trials_file, task.paths)
@@ -38,7 +39,8 @@ def _tune(task: Task, own: TuneFlags, is_autotune: bool = False, is_quiet: bool 
             say("To train this model again:", f"  {tuning.command}")
         saved = search.run.save(search.model, suffix)
         if own.trials_file:
-            atomic.write_files({own.trials_file: [json.dumps(dataclasses.asdict(tuning), indent=1).encode(), b"\n"]})
+            stored = dataclasses.asdict(copy.deepcopy(tuning))  # Like a pickle, the copy holds no paths.
+            atomic.write_files({own.trials_file: [json.dumps(stored, indent=1).encode(), b"\n"]})
     if interrupt:
         log.warning(f"interrupted; the best model so far is in {' and '.join(map(str, saved))}")
         raise interrupt
@@ -58,12 +60,8 @@ def run_tune_supervised(arguments: Arguments[SupervisedTuneFlags]) -> None:
     own = arguments.own
     arguments.give_warnings()
     known, size = _paths(own.filter_by), own.model_size or None
-    _tune(
-        Task("supervised", Given(own.input), None, arguments.given, known, model_size=size),
-        own,
-        False,
-        own.verbose <= 0,
-    )
+    task = Task("supervised", Given(own.input), None, arguments.given, known, model_size=size)
+    _tune(task, own, is_quiet=own.verbose <= 0)
 
 
 def autotune(own: AutotuneFlags, given: dict[str, Any]) -> None:
@@ -72,4 +70,5 @@ def autotune(own: AutotuneFlags, given: dict[str, Any]) -> None:
         raise SettingsError("Give -validationFile or -autotune-validation, not both.")
     fixed = own.tune_keywords | given
     search, size = TuneFlags(fixed.pop("seconds"), metric=fixed.pop("metric")), fixed.pop("model_size", None)
-    _tune(Task("supervised", Given(own.input), None, fixed, model_size=size), search, True, own.verbose <= 0)
+    task = Task("supervised", Given(own.input), None, fixed, model_size=size)
+    _tune(task, search, is_autotune=True, is_quiet=own.verbose <= 0)

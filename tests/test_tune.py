@@ -1,5 +1,6 @@
 """`embedgpu.tune` and its commands. A number of trials stands in for the time, except where the clock is a fake."""
 
+import dataclasses
 import itertools
 import json
 import pickle
@@ -31,7 +32,8 @@ def test_it_keeps_what_is_fixed_and_refits_the_best_trial_on_everything(device, 
     assert tuning.score == best.score and best.keywords.items() >= tuning.keywords.items()
     assert np.abs(model.word_vectors([f"once{i}" for i in range(30)])).sum(axis=1).all()
     assert model.evaluate("test.txt", k=1).precision_at_k > 0.9
-    assert pickle.loads(pickle.dumps(model)).tuning == tuning
+    stored = pickle.loads(pickle.dumps(model)).tuning
+    assert stored == dataclasses.replace(tuning, command=tuning.command.replace("train.txt", stored.command.split()[3]))
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
@@ -41,6 +43,7 @@ def test_it_keeps_what_is_fixed_and_refits_the_best_trial_on_everything(device, 
 )
 def test_a_search_repeats_and_its_command_trains_the_same_model(cli, device, command, output):
     command += f" -trials 6 -deterministic 1 -seed 3 -dim 8 -bucket 500 -device {device} -trialsFile trials.json"
+    command += " -metric precision@2"  # A perfect score would end the search.
     runs = []
     for _ in range(2):
         out = cli(command).out.decode()
@@ -173,6 +176,22 @@ def test_a_search_allows_for_runs_that_are_slow_to_start(monkeypatch):
     assert (len(tuning.trials), waited[0]) == (4, 500)
 
 
+def test_compiling_costs_the_first_trial_nothing(monkeypatch, caplog):
+    """The first run compiles for 100 s on a clock of the test's own, and each takes 1 s."""
+    seconds, fit = {"compiling": 0, "working": 0}, bench.fit
+
+    def compile_and_fit(*arguments, **keywords):
+        seconds.update(compiling=100, working=seconds["working"] + 1)
+        fit(*arguments, **keywords)
+
+    monkeypatch.setattr(bench, "fit", compile_and_fit)
+    monkeypatch.setattr(pace, "time", types.SimpleNamespace(perf_counter=lambda: sum(seconds.values())))
+    monkeypatch.setattr(pace, "working_time", lambda: seconds["working"])
+    tuning = embedgpu.tune("train.txt", seconds=45, trials=3, metric="precision@2", **SMALL).tuning
+    assert len(tuning.trials) == 3 and tuning.trials[0].keywords["epoch"] == 25
+    assert "no settings were compared" not in caplog.text
+
+
 def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog):
     def too_slow(*arguments):
         raise pace.TooSlow(seconds_per_epoch=1000)
@@ -180,7 +199,7 @@ def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog)
     monkeypatch.setattr(bench.Bench, "trained", too_slow)
     tuning = embedgpu.tune("train.txt", seconds=4000, **SMALL).tuning
     assert (tuning.trials, tuning.score, tuning.keywords["epoch"]) == ((), None, 2)
-    assert "no settings were compared" in caplog.text
+    assert "4000 seconds sufficed only for one run" in caplog.text
 
 
 @pytest.mark.parametrize(

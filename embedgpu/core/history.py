@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from embedgpu.core.placeholders import command_without_paths, keywords_without_paths
+
 
 @dataclass(frozen=True)
 class Epoch:
@@ -46,10 +48,13 @@ class Trial:
     score: float | None  # None if it diverged or ran out of memory.
     seconds: float
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"keywords": keywords_without_paths(self.keywords)}
+
 
 @dataclass(frozen=True)
 class Tuning:
-    """How `tune` found a model."""
+    """How `tune` found a model. In a pickle, placeholders stand for the user's paths."""
 
     __module__ = "embedgpu"  # Pickles name the public path.
     metric: str
@@ -57,3 +62,7 @@ class Tuning:
     keywords: dict[str, Any]  # With these, `train` or `supervised` makes the model.
     command: str
     trials: tuple[Trial, ...] = field(repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        keywords, command = keywords_without_paths(self.keywords), command_without_paths(self.command)
+        return vars(self) | {"keywords": keywords, "command": command}

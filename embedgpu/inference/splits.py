@@ -30,8 +30,10 @@ def draw_groups(groups: np.ndarray, most: float, seed: int) -> np.ndarray:
 
     Large groups are drawn last. If none fits, the smallest is taken.
     """
-    _, of_line, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    waiting = np.random.default_rng(seed).permutation(len(sizes))
+    _, firsts, of_line, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    # A group takes the turn of its first line, so that a slightly different grouping gives nearly the same lines.
+    lines = np.random.default_rng(seed).permutation(len(groups))
+    waiting = of_line[lines[firsts[of_line[lines]] == lines]]
     waiting = waiting[np.argsort(sizes[waiting] > _LARGE_GROUP * most, kind="stable")]
     is_drawn, room = np.zeros(len(sizes), bool), most
     while True:

@@ -12,7 +12,6 @@ from embedgpu.compiled.jit import working_time
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
-from embedgpu.errors import DataError, SettingsError
 from embedgpu.inference import evaluation
 from embedgpu.inference.candidates import Candidates, fingerprints
 from embedgpu.inference.holdout import Holdout
@@ -23,23 +22,19 @@ from embedgpu.training.observer import Observer
 from embedgpu.training.quantizing import renumbered
 from embedgpu.training.run import Run
 from embedgpu.tuning.metric import FastTextMetric, Metric
+from embedgpu.tuning.split import HELD_OUT_SHARE, MOST_SCORED, Splitter
 from embedgpu.tuning.starts import Kind
 from embedgpu.tuning.task import Task
 
-_HELD_OUT_SHARE = 0.2  # Of the lines, and of the items in a held-out history.
-_MOST_SCORED = 10_000  # Lines.
 _MOST_DOCUMENTS = 10_000  # From each part of the data, as candidates.
 
 
-def _some_lines(groups: np.ndarray, most: float, seed: int) -> np.ndarray:
-    """Whole groups of lines, in random order, for as long as they fit. The first always does."""
-    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    order = np.random.default_rng(seed).permutation(len(sizes))
-    return np.isin(groups, order[: max(1, int(np.searchsorted(np.cumsum(sizes[order]), most, "right")))])
+def _some_lines(corpus: Corpus, most: int, seed: int) -> Corpus:
+    return only_lines(corpus, np.random.default_rng(seed).permutation(corpus.lines) < most)
 
 
 def _distinct_documents(corpora: list[Corpus]) -> Candidates:
-    parts = [only_lines(each, _some_lines(np.arange(each.lines), _MOST_DOCUMENTS, 0)) for each in corpora]
+    parts = [_some_lines(each, _MOST_DOCUMENTS, seed=0) for each in corpora]
     corpus = Corpus.joined(parts)
     items = Bags.of_corpus(corpus).take(np.flatnonzero(corpus.are_items))
     first = np.sort(np.unique(fingerprints(items), return_index=True)[1])[: len(parts) * _MOST_DOCUMENTS]
@@ -47,36 +42,32 @@ def _distinct_documents(corpora: list[Corpus]) -> Candidates:
 
 
 class Bench(contextlib.AbstractContextManager):
+    """Call `prepare` before the first model is trained."""
+
     def __init__(self, task: Task, run: Run) -> None:
         started = working_time()
         run.read()
         self.model, self.corpus, self._task = run.model, run.examples.corpus.on_host(), task
         self.reading_seconds = working_time() - started
         run.__exit__()
+        self._examples, self._is_prepared = Examples(self.corpus), False
         if task.validation:
             self._held_out = task.validation.opened(run.settings).examples_for(self.model.for_testing())
-            self._examples = Examples(self.corpus)
-        else:
-            is_held = self._lines_to_hold_out()
-            self._held_out = only_lines(self.corpus, is_held)
-            self._examples = Examples(only_lines(self.corpus, ~is_held))
-        self.training_share = self._examples.corpus.lines / self.corpus.lines
 
     def __exit__(self, *exception: Any) -> None:
         self._examples.__exit__()
 
-    def _lines_to_hold_out(self) -> np.ndarray:
-        """A search must find documents that it was not trained on, so all the queries for one go together."""
-        corpus, settings = self.corpus, self.model.settings
-        if settings.maxn and settings.has_word_examples:
-            raise SettingsError("With both -maxn and -trainWord, tune needs validation data.")
-        groups = np.arange(corpus.lines)
-        if settings.label_doc and settings.mode.words_are_input:
-            groups = fingerprints(Bags.of_corpus(corpus).take(corpus.line_starts[:-1] + 1))
-        is_held = _some_lines(groups, min(_MOST_SCORED, _HELD_OUT_SHARE * corpus.lines), settings.seed)
-        if is_held.all():
-            raise DataError("There are too few different examples to hold some out. Give validation data.")
-        return is_held
+    def prepare(self, splitter: Splitter) -> None:
+        """Hold out some lines, unless there is validation data."""
+        if not (self._task.validation or self._is_prepared):
+            is_held = splitter.held_out(self.model, self.corpus)
+            self._held_out = only_lines(self.corpus, is_held)
+            self._examples = Examples(only_lines(self.corpus, ~is_held))
+        self._is_prepared = True
+
+    @property
+    def training_share(self) -> float:
+        return self._examples.corpus.lines / self.corpus.lines
 
     @functools.cached_property
     def _rarity(self) -> Rarity:
@@ -108,15 +99,17 @@ class Bench(contextlib.AbstractContextManager):
         return [each.opened(self.model.settings).examples_for(self.model.for_testing()) for each in self._task.known]
 
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
-        """In a graph, no true answer competes with another."""
+        """The metric on the held-out lines. In a graph, no true answer competes with another."""
         seed = model.settings.seed
         as_read = functools.partial(renumbered, old=self.model.dictionary, new=model.dictionary)
         held = as_read(self._held_out)
-        scored = only_lines(held, _some_lines(np.arange(held.lines), _MOST_SCORED, seed))
+        scored = _some_lines(held, MOST_SCORED, seed)
         if isinstance(metric, FastTextMetric):
             return metric.of(model, [scored])
-        known = list(map(as_read, [*self._known, *((self._held_out, self._examples.corpus) * (kind is Kind.GRAPH))]))
+        known = list(map(as_read, self._known))
+        if kind is Kind.GRAPH:
+            known += [held, as_read(self._examples.corpus)]
         candidates = Candidates.labels(model) if model.dictionary.pruning else self._candidates
         request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k > 0)
-        parts = Holdout.drawn(scored, _HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
+        parts = Holdout.drawn(scored, HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
         return metric.of(evaluation.evaluate(model.for_testing(), parts, candidates, request))

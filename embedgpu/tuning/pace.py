@@ -17,12 +17,18 @@ class TooSlow(Exception):
 
 
 class Clock:
-    """A search has seconds or a number of trials, or both."""
+    """A search has seconds or a number of trials, or both.
+
+    Until a trial has finished, the clock stands while code is compiled: that happens once on a machine, and must not
+    shorten the model's training. Later compiling, which a GPU does for most new settings, costs only further trials.
+    """
 
     def __init__(self, seconds: float, trials: int, shows_bar: bool) -> None:
-        self.seconds, self._trials, self._started = seconds, trials, time.perf_counter()
+        self.seconds, self._trials = seconds, trials
         self.finished_trials, self._bar = 0, None
-        self.longest_start = 0.0  # Of a run, until its loop began. A GPU may need seconds to compile a kernel for it.
+        self.longest_start = 0.0  # Of a run, until its loop began.
+        self._excused: float | None = None  # Once a trial has finished: the process's seconds of compiling until then.
+        self._started = self.now()
         if shows_bar:
             from tqdm.auto import tqdm
 
@@ -30,9 +36,17 @@ class Clock:
                 total=100, desc="tuning", bar_format="{l_bar}{bar}| {elapsed}{postfix}", dynamic_ncols=True
             )
 
+    def now(self) -> float:
+        return working_time() if self._excused is None else time.perf_counter() - self._excused
+
+    def count_trial(self) -> None:
+        self.finished_trials += 1
+        if self._excused is None:
+            self._excused = time.perf_counter() - working_time()
+
     @property
     def left(self) -> float:
-        return self.seconds - (time.perf_counter() - self._started)
+        return self.seconds - (self.now() - self._started)
 
     @property
     def has_trials_left(self) -> bool:
@@ -40,7 +54,7 @@ class Clock:
 
     def show(self, news: str = "") -> None:
         if self._bar is not None:
-            shares = (time.perf_counter() - self._started) / self.seconds, self.finished_trials / self._trials
+            shares = (self.now() - self._started) / self.seconds, self.finished_trials / self._trials
             self._bar.set_postfix_str(news or self._bar.postfix or "", refresh=False)
             self._bar.update(min(100, 100 * max(shares)) - self._bar.n)
 
@@ -58,11 +72,12 @@ class Governor(Observer):
     def __init__(self, clock: Clock, epochs: int = 1, seconds: float = math.inf) -> None:
         self._clock, self._epochs, self._seconds = clock, epochs, seconds
         self._mark: Progress | None = None
-        self._started = working_time()
+        self._started = clock.now()
 
     def advanced(self, progress: Progress) -> None:
         self._clock.show()
-        self._clock.longest_start = max(self._clock.longest_start, working_time() - self._started - progress.seconds)
+        start_seconds = self._clock.now() - self._started - progress.seconds
+        self._clock.longest_start = max(self._clock.longest_start, start_seconds)
         mark, window = self._mark, _MEASURED_SHARE * self._seconds
         if not mark:
             self._mark = progress if progress.seconds >= window else None

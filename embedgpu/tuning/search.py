@@ -20,6 +20,7 @@ from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
 from embedgpu.tuning.metric import metric_named
 from embedgpu.tuning.pace import Clock, Governor, TooSlow
+from embedgpu.tuning.split import Splitter
 from embedgpu.tuning.starts import Keywords, kind_of, knobs_of, starts_for, turned
 from embedgpu.tuning.task import Task
 
@@ -32,9 +33,8 @@ log = logging.getLogger("embedgpu")
 SECONDS = 60  # Without a stated time or number of trials.
 MOST_TRIALS = 100  # Without a stated number. More would only fit the noise of the validation data.
 _LONGEST_TRIAL = 1 / 6  # Of the whole time.
-_LEAST_EPOCH_SHARE = (
-    1 / 3
-)  # With fewer of the first start's epochs in a trial, one long run is worth more than a search.
+# With fewer of the first start's epochs in a trial, one long run is worth more than a search.
+_LEAST_EPOCH_SHARE = 1 / 3
 _SPARE = 1.15  # Times a measured time is set aside.
 _READING = READING_SETTINGS | {"word_ngrams"}
 
@@ -73,6 +73,7 @@ class Search:
         self.run.check(task.paths, is_quantized=task.model_size is not None)
         self._clock = Clock(seconds or (math.inf if trials else SECONDS), trials or MOST_TRIALS, shows_bar)
         self._benches: dict[tuple[Any, ...], Bench] = {}
+        self._training_share = 1.0  # Of the lines, in the latest trial.
         self._trials: list[Trial] = []
         self._best: _Best | None = None
         self._failure: BaseException | None = None  # The first.
@@ -92,7 +93,10 @@ class Search:
                 raise TrainingInterrupted from interrupt
         warn_of_idle(self._whole(chosen), inherited=self._task.specs.keys() - self._task.fixed.keys())
         if not self._trials:
-            log.warning("the time sufficed only for one run on this much data, so no settings were compared")
+            log.warning(
+                f"{self._clock.seconds:g} seconds sufficed only for one run on this machine, so no settings were "
+                "compared. Allow more with -seconds"
+            )
 
     def _starts(self) -> list[Keywords]:
         """Read the data as it stands, and see what kind it is."""
@@ -100,6 +104,7 @@ class Search:
         settings = bench.model.settings
         require_testable(settings, bool(self._task.known))
         self._kind = kind_of(settings, bench.corpus)
+        self._splitter = Splitter(self._kind)
         self._metric = self._asked_metric or metric_named(self._kind.value)
         known = starts_for(self._kind, bench.model, bench.corpus, has_gpu(settings), self._task)
         starts = list(map(self._allowed, known))
@@ -164,7 +169,7 @@ class Search:
     @property
     def _trial_seconds(self) -> float:
         """Whichever wins, this trial or the best so far, there must be time to refit it."""
-        left, share = self._clock.left - self._clock.longest_start, self._benches[()].training_share
+        left, share = self._clock.left - self._clock.longest_start, self._training_share
         if not self._task.validation:
             left -= self._clock.longest_start
             left = min(left - (self._best.refit_seconds if self._best else 0), left / (1 + _SPARE / share))
@@ -176,7 +181,10 @@ class Search:
         reading = {name: value for name, value in chosen.items() if name in names}
         if (key := tuple(sorted(reading.items()))) not in self._benches:
             self._benches[key] = self._cleanup.enter_context(Bench(self._task, self._task.run(reading, Observer())))
-        return self._benches[key], {setting_of(name): value for name, value in chosen.items() if name not in names}
+        bench = self._benches[key]
+        bench.prepare(self._splitter)
+        self._training_share = bench.training_share
+        return bench, {setting_of(name): value for name, value in chosen.items() if name not in names}
 
     def _try(self, chosen: Keywords, least_share: float = 0) -> float | None:
         """Train and score a model, with fewer epochs if the time asks for that."""
@@ -206,7 +214,7 @@ class Search:
 
     def _note(self, trial: Trial) -> None:
         self._trials.append(trial)
-        self._clock.finished_trials += 1
+        self._clock.count_trial()
         if self._best:
             self._clock.show(f"trial {len(self._trials)}, best {self._metric.name} {self._best.trial.score:.4f}")
 
