@@ -1,5 +1,6 @@
 """`embedgpu dataset` and `embedgpu convert`."""
 
+import csv
 import itertools
 import logging
 import shlex
@@ -9,13 +10,13 @@ from embedgpu.cli.commands import ConvertFlags, DatasetFlags
 from embedgpu.cli.flags import Arguments, UsageError
 from embedgpu.console.streams import emit, say
 from embedgpu.datasets.catalog import find_dataset
-from embedgpu.datasets.columns import parse_names
 from embedgpu.datasets.install import NOTES_FILE, install
 from embedgpu.datasets.relations import HistoryMaker, TripleMaker
-from embedgpu.datasets.tables import read_rows, separator_named
 from embedgpu.datasets.training_lines import LineFormat, LineMaker
 from embedgpu.errors import SettingsError
 from embedgpu.system import atomic
+from embedgpu.tabular.layout import separator_named
+from embedgpu.tabular.opening import open_table
 
 log = logging.getLogger("embedgpu")
 _LINES_PER_WRITE = 1000
@@ -42,48 +43,65 @@ def run_dataset(arguments: Arguments[DatasetFlags]) -> None:
     )
 
 
+def _column_names(flag: str, text: str) -> tuple[str, ...]:
+    """The names in a flag's value. One that holds a comma stands in double quotes."""
+    names = tuple(name.strip() for name in next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), []))
+    if not names or not all(names):
+        raise SettingsError(f"{flag} needs column names separated by commas, not {text!r}.")
+    return names
+
+
 def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
     kinds = {"-text": own.text, "-groupBy": own.group_by, "-triples": own.triples}
-    if len(chosen := [flag for flag, columns in kinds.items() if columns]) != 1:
-        raise UsageError(
-            f"{' and '.join(chosen)} cannot go together." if chosen else "-text must be given, or -groupBy or -triples."
-        )
+    chosen = [flag for flag, columns in kinds.items() if columns]
+    if not chosen:
+        raise UsageError("-text must be given, or -groupBy or -triples.")
+    if len(chosen) > 1:
+        raise UsageError(f"{' and '.join(chosen)} cannot go together.")
     form = LineFormat(
-        text=() if own.group_by else parse_names(chosen[0], own.text or own.triples),
-        labels=parse_names("-labels", own.labels) if own.labels else (),
+        text=() if own.group_by else _column_names(chosen[0], own.text or own.triples),
+        labels=_column_names("-labels", own.labels) if own.labels else (),
         label_separator=separator_named(own.label_sep) or None,
         weight=own.weight or None,
         label_prefix=own.label,
         label_doc=own.file_format == "labelDoc",
+        space=own.space_as,
     )
     has_three_columns = len(form.text) == len(form.columns) == 3
     refusals = {
         "-orderBy needs -groupBy.": own.order_by and not own.group_by,
+        "-timeFormat needs -orderBy.": own.time_format and not own.order_by,
         "-usersOf needs -groupBy.": own.users_of and not own.group_by,
         "-groupBy needs -labels, the column of items.": own.group_by and not own.labels,
         "-fileFormat labelDoc needs -text.": form.label_doc and not own.text,
         "-triples needs three columns, and no -labels or -weight.": own.triples and not has_three_columns,
+        "-relationPrefix needs -triples.": own.relation_prefix and not own.triples,
+        "-relationPrefix cannot hold white space.": any(map(str.isspace, own.relation_prefix)),
+        "-spaceAs needs -labels or -triples.": own.space_as != LineFormat.space and not (own.labels or own.triples),
     }
     for refusal in filter(refusals.get, refusals):
         raise SettingsError(refusal)
     if own.group_by:
-        return HistoryMaker(table, form, own.group_by, own.order_by or None)
-    return (TripleMaker if own.triples else LineMaker)(table, form)
+        return HistoryMaker(table, form, own.group_by, own.order_by or None, own.time_format)
+    if own.triples:
+        return TripleMaker(table, form, own.relation_prefix)
+    return LineMaker(table, form)
 
 
 def run_convert(arguments: Arguments[ConvertFlags]) -> None:
-    table, own = arguments.positional[0], arguments.own
-    maker = _line_maker(table, own)
+    path, own = arguments.positional[0], arguments.own
+    maker = _line_maker(path, own)
     output = own.output or "-"
     if output != "-":
-        atomic.check_output(output, ["/dev/stdin" if table == "-" else table, own.users_of or None])
-    layout = maker.columns, separator_named(own.separator) or None, own.encoding or None, own.header
+        atomic.check_output(output, ["/dev/stdin" if path == "-" else path, own.users_of or None])
     if own.users_of and isinstance(maker, HistoryMaker):
-        maker.follow(read_rows(own.users_of, *layout))
-    lines = maker.lines(read_rows(table, *layout))
-    if output != "-":
-        atomic.write_files({output: lines})
-    else:
-        while batch := b"".join(itertools.islice(lines, _LINES_PER_WRITE)):
-            emit(batch)
+        with open_table(own.users_of, maker.pair_columns, own.layout) as other:
+            maker.follow(other.batches(maker.pair_columns))
+    with open_table(path, maker.columns, own.layout) as table:
+        lines = maker.lines(table.batches(maker.columns))
+        if output != "-":
+            atomic.write_files({output: lines})
+        else:
+            while some := b"".join(itertools.islice(lines, _LINES_PER_WRITE)):
+                emit(some)
     log.info(maker.summary())

@@ -1,17 +1,19 @@
 """Reading files out of a tar or zip archive. Nothing is extracted, so the archive's paths never reach the disk."""
 
 import io
+import lzma
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from pathlib import PureWindowsPath  # It takes both kinds of slash.
 from typing import IO, cast
 
 from embedgpu.errors import DataError
-from embedgpu.text.decoding import READ_FAILURES, describe_failure
 
 # zipfile raises RuntimeError for an encrypted member or an unknown compression, and ValueError for a bad offset.
-_ARCHIVE_FAILURES = (*READ_FAILURES, tarfile.TarError, zipfile.BadZipFile, RuntimeError, ValueError)
+_ARCHIVE_FAILURES = (OSError, EOFError, RuntimeError, ValueError, tarfile.TarError, zipfile.BadZipFile)
+_CODEC_FAILURES = (zlib.error, lzma.LZMAError)
 
 
 def _members(archive: bytes, names: Collection[str]) -> Iterator[tuple[str, bytes]]:
@@ -35,10 +37,9 @@ def read_members(archive: bytes, names: Collection[str]) -> dict[str, bytes]:
         raise DataError("it is a web page, not an archive")
     try:
         members = list(_members(archive, names))
-    except _ARCHIVE_FAILURES as error:
-        raise DataError(
-            f"it is not a whole tar or zip archive ({describe_failure(error).splitlines()[0].rstrip(':')})"
-        ) from error
+    except (*_ARCHIVE_FAILURES, *_CODEC_FAILURES) as error:
+        cause = "the compressed data is cut short" if isinstance(error, EOFError) else str(error)
+        raise DataError(f"it is not a whole tar or zip archive ({cause.splitlines()[0].rstrip(':')})") from error
     for name in names:
         if (count := sum(name == found for found, _ in members)) != 1:
             raise DataError(f"it holds {count} files named {name}" if count else f"it holds no file named {name}")

@@ -1,85 +1,167 @@
 """Tables in which a row is not a line: interactions, which are grouped by user, and the triples of a graph."""
 
-import math
+from __future__ import annotations
+
+import contextlib
+import logging
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-from embedgpu.datasets.columns import Row
-from embedgpu.datasets.lines import fault
-from embedgpu.datasets.training_lines import LineFormat, LineMaker
+import numpy as np
 
+from embedgpu.datasets.training_lines import LineFormat, LineMaker, Row, rows_of, spelling_of
+from embedgpu.errors import OutputError
+
+if TYPE_CHECKING:  # It imports pyarrow.
+    from embedgpu.tabular.table import Batch
+
+log = logging.getLogger("embedgpu")
 REVERSE = "reverse"  # Goes before a relation that is asked from its tail.
-
-
-def _timestamp(text: str) -> float:
-    """Without a zone, a time counts as UTC."""
-    moment = datetime.fromisoformat(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 class HistoryMaker(LineMaker):
     """A line for each user, with the user's items as labels. It holds every interaction in memory."""
 
-    def __init__(self, table: str, form: LineFormat, user: str, time: str | None) -> None:
+    def __init__(self, table: str, form: LineFormat, user: str, time: str | None, time_format: str = "") -> None:
         super().__init__(table, form)
-        self._user, self._time = user, time
+        self._user, self._time, self._time_format = user, time, time_format
         self._chosen_users: list[str] | None = None
+        self.pair_columns = (user, *form.labels)
         self.columns = (*form.columns, user, *filter(None, [time]))
 
-    def _interaction(self, row: Row) -> tuple[str, list[str]]:
-        return " ".join(row.cells[self._user]).strip(), self._labels(row)
+    def _user_of(self, row: Row) -> str:
+        return " ".join(row.cells[self._user]).strip()
 
-    def follow(self, rows: Iterable[Row]) -> None:
-        """Give each user of another table a line, even an empty one, in the place that it has among that table's."""
-        self._chosen_users = list(dict.fromkeys(user for user, items in map(self._interaction, rows) if user and items))
+    def _label_token(self, spelling: str) -> str:
+        token = super()._label_token(spelling)
+        return token.replace(":", "%3A") if self._form.weight else token  # A weight starts at the first colon.
 
-    def _moment(self, row: Row, column: str) -> float:
-        text = " ".join(row.cells[column]).strip()
-        for parse in (float, _timestamp):
-            try:
-                if math.isfinite(moment := parse(text)):
-                    return moment
-            except ValueError:
-                continue
-        raise fault(
-            self._table, row.line, f"has {text[:40]!r} in {column!r}, which is no number or date like 2024-12-31."
-        )
+    def follow(self, batches: Iterable[Batch]) -> None:
+        """Give each user of another table a line, even an empty one, in the place that it has among that table's.
 
-    def _texts(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
-        first_lines: dict[str, int] = {}
-        histories: defaultdict[str, list[tuple[float, str, float]]] = defaultdict(list)
-        weight = self._form.weight
-        for row in rows:
-            user, items = self._interaction(row)
-            if not (user and items):
-                self._skipped["with no user" if items else "with no label"] += 1
-                continue
-            moment = self._moment(row, self._time) if self._time else 0
-            amount = self._weight(row, weight) if weight else 1
-            histories[user] += [(moment, item, amount) for item in items]
-            first_lines.setdefault(user, row.line)
-        for user in list(histories) if self._chosen_users is None else self._chosen_users:
-            totals: dict[str, float] = {}
-            history = histories.pop(user, [])
-            for _, item, amount in sorted(history, key=lambda each: each[0]):
-                totals[item] = totals.pop(item, 0) + amount  # A repeated item stands where it came last.
-            # The reader takes a weight from the first colon on.
-            labels = (f"{item.replace(':', '%3A')}:{total:.9g}" if weight else item for item, total in totals.items())
-            yield first_lines.get(user, 0), " ".join(labels)
-        if histories:
-            self._skipped["of users that -usersOf lacks"] += sum(map(len, histories.values()))
+        The batches have the `pair_columns`.
+        """
+        rows = (row for batch in batches for row in rows_of(batch, self.pair_columns))
+        users = (self._user_of(row) for row in rows if self._labels(row))
+        self._chosen_users = list(dict.fromkeys(filter(None, users)))
+
+    def _interactions(self, batches: Iterable[Batch]) -> tuple[list[tuple[str, list[str], float]], np.ndarray]:
+        """The user, the items and the weight of each usable row, and the order of those rows in time."""
+        interactions: list[tuple[str, list[str], float]] = []
+        times = []
+        for batch in batches:
+            usable, users, labels = [], [], []
+            for position, row in enumerate(rows_of(batch, self.pair_columns)):
+                user, items = self._user_of(row), self._labels(row)
+                if user and items:
+                    usable.append(position)
+                    users.append(user)
+                    labels.append(items)
+                else:
+                    self._skipped["with no user" if items else "with no label"] += 1
+            weight = self._form.weight
+            weights = self._weights(batch[weight].take(usable)) if weight else [1.0] * len(usable)
+            interactions += zip(users, labels, weights, strict=True)
+            if self._time:
+                times.append(batch[self._time].take(usable))
+        if not times:
+            return interactions, np.arange(len(interactions))
+        moments = times[0].followed_by(times[1:]).times(self._time_format, "-timeFormat")
+        return interactions, np.argsort(moments, kind="stable")
+
+    def _texts(self, batches: Iterable[Batch]) -> Iterator[str]:
+        interactions, order = self._interactions(batches)
+        users = list(dict.fromkeys(user for user, _, _ in interactions))
+        if self._chosen_users is not None:
+            users, chosen = self._chosen_users, set(self._chosen_users)
+            others = sum(len(items) for user, items, _ in interactions if user not in chosen)
+            if others:
+                self._skipped["of users that -usersOf lacks"] += others
+        histories: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        for position in order.tolist():
+            user, items, weight = interactions[position]
+            totals = histories[user]
+            for item in items:
+                totals[item] = totals.pop(item, 0) + weight  # A repeated item stands where it came last.
+        for user in users:
+            totals = histories[user]
+            yield " ".join((f"{item}:{total:.9g}" for item, total in totals.items()) if self._form.weight else totals)
+
+
+@contextlib.contextmanager
+def _named_spool_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"The triples cannot be kept in a temporary file: {error.strerror}."
+        raise OutputError(f"{problem} The variable TMPDIR says where it goes.") from error
 
 
 class TripleMaker(LineMaker):
-    """Two lines for each triple, which ask for its tail and for its head. The columns are `LineFormat.text`."""
+    """Two lines for each triple, which ask for its tail and for its head. The columns are `LineFormat.text`.
 
-    def _texts(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
-        for row in rows:
-            names = [self._spelling(" ".join(row.cells[column])) for column in self._form.text]
-            if not all(names):
-                self._skipped["with an empty cell"] += 1
-                continue
-            head, relation, tail = (self._as_text(name.replace(" ", "_")) for name in names)
-            yield row.line, f"{head} {relation} {self._label(names[2])}"
-            yield row.line, f"{tail} {REVERSE}{relation} {self._label(names[0])}"
+    Entities and relations are all words, and no two of them may be the same word.
+    """
+
+    def __init__(self, table: str, form: LineFormat, relation_prefix: str = "") -> None:
+        super().__init__(table, form)
+        self._relation_prefix = relation_prefix
+        self._entities: dict[str, str] = {}  # Each word's spelling in the table.
+        self._relations: dict[str, str] = {}
+
+    def _entity(self, spelling: str, row: Row) -> str:
+        word = self._as_text(self._without_spaces(spelling))
+        self._claim(self._entities, word, spelling, row)
+        return word
+
+    def _relation(self, spelling: str, row: Row) -> str:
+        word = self._as_text(self._relation_prefix + self._without_spaces(spelling))
+        if word.startswith(REVERSE):  # It could be another relation's reverse, here or in another file of the graph.
+            word = self._escape + word
+        self._claim(self._relations, word, spelling, row)
+        return word
+
+    def _triples(self, batches: Iterable[Batch]) -> Iterator[tuple[str, ...]]:
+        """The words of each triple's head, relation and tail, and the labels of its head and tail."""
+        for batch in batches:
+            for row in rows_of(batch, self._form.text):
+                head, relation, tail = (spelling_of(" ".join(row.cells[column])) for column in self._form.text)
+                if not (head and relation and tail):
+                    self._skipped["with an empty cell"] += 1
+                    continue
+                words = self._entity(head, row), self._relation(relation, row), self._entity(tail, row)
+                yield *words, self._label(head, row), self._label(tail, row)
+
+    def _renamed_entities(self) -> dict[str, str]:
+        """A new word for each entity whose own is also a relation's."""
+        relations = {word for relation in self._relations for word in (relation, REVERSE + relation)}
+        taken, renamed = relations | self._entities.keys(), {}
+        for entity in sorted(relations & self._entities.keys()):
+            word = entity
+            while word in taken:
+                word = self._escape + word
+            taken.add(word)
+            renamed[entity] = word
+        if renamed:
+            entity, word = next(iter(renamed.items()))
+            log.info(
+                f"entities that share a name with a relation: {len(renamed):,}, so {entity} is written as {word}; "
+                "with -relationPrefix, every file of the graph spells them alike, whichever relations it holds"
+            )
+        return renamed
+
+    def _texts(self, batches: Iterable[Batch]) -> Iterator[str]:
+        """All relations must be known before an entity is written, so the triples wait in a temporary file."""
+        with (
+            _named_spool_failure(),
+            tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="\n") as spool,
+        ):
+            spool.writelines("\t".join(triple) + "\n" for triple in self._triples(batches))
+            renamed = self._renamed_entities()
+            spool.seek(0)
+            for line in spool:
+                head, relation, tail, head_label, tail_label = line[:-1].split("\t")
+                yield f"{renamed.get(head, head)} {relation} {tail_label}"
+                yield f"{renamed.get(tail, tail)} {REVERSE}{relation} {head_label}"

@@ -1,22 +1,25 @@
 """From a table's rows to training lines, in which text stays text."""
 
-import logging
+from __future__ import annotations
+
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from embedgpu.datasets.columns import Row
-from embedgpu.datasets.lines import fault
+import numpy as np
+
+from embedgpu.config.specs import FLOAT32_MAX
 from embedgpu.errors import DataError, SettingsError
+from embedgpu.tabular.numbers import DecimalMarks
 
-log = logging.getLogger("embedgpu")
+if TYPE_CHECKING:  # They import pyarrow.
+    from embedgpu.tabular.columns import Column, Origin
+    from embedgpu.tabular.table import Batch
+
 _WEIGHT_MARKER = "__weight__"
 _INSIDE_MARKER = re.compile(r"(?<=__weight)(?=__)")
-_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
-_THOUSANDS_OR_DECIMAL = re.compile(r"\+?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_LARGEST_WEIGHT = 3.4e38  # Weights are trained as float32.
-_MOST_COLLISION_WARNINGS = 5
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,31 @@ class LineFormat:
     weight: str | None = None
     label_prefix: str = "__label__"
     label_doc: bool = False
+    space: str = "_"  # What stands for one in a label, which must be one word.
 
     def __post_init__(self) -> None:
         if self.label_separator is not None and not (self.labels and self.label_separator):
             raise SettingsError("-labelSep needs -labels, and cannot be empty.")
         if self.weight is not None and self.label_doc:
             raise SettingsError("-weight cannot go with -fileFormat labelDoc, whose lines have no weight of their own.")
+        if _words(self.space) != [self.space]:
+            raise SettingsError(f"-spaceAs cannot be empty or hold white space, as {self.space!r} does.")
 
     @property
     def columns(self) -> tuple[str, ...]:
         return (*self.text, *self.labels, *([] if self.weight is None else [self.weight]))
+
+
+class Row(NamedTuple):
+    origin: Origin
+    place: int
+    cells: dict[str, list[str]]  # By column. A cell may hold any number of values.
+
+
+def rows_of(batch: Batch, columns: Sequence[str]) -> Iterator[Row]:
+    origin = batch[columns[0]].origin
+    for place, *cells in zip(batch.places.tolist(), *(batch[column].lists() for column in columns), strict=True):
+        yield Row(origin, place, dict(zip(columns, cells, strict=True)))
 
 
 def _words(text: str) -> list[str]:
@@ -46,8 +64,13 @@ def _words(text: str) -> list[str]:
     return text.replace("\ufeff", "").replace("\0", " ").split()
 
 
+def spelling_of(value: str) -> str:
+    """A name with single spaces between its words."""
+    return " ".join(_words(value))
+
+
 def _without_marker(token: str) -> str:
-    return _INSIDE_MARKER.sub(r"\\", token)
+    return _INSIDE_MARKER.sub(r"\\", token) if _WEIGHT_MARKER in token else token
 
 
 class LineMaker:
@@ -56,10 +79,9 @@ class LineMaker:
     def __init__(self, table: str, form: LineFormat) -> None:
         self._table, self._form, self.columns = table, form, form.columns
         self._escape = "/" if form.label_prefix.startswith("\\") else "\\"
-        self._spellings: dict[str, str] = {}  # Each label token's first spelling in the table.
-        self._collisions: set[str] = set()
+        self._spellings: dict[str, str] = {}  # Each label's spelling in the table.
         self._skipped: Counter[str] = Counter()
-        self._doubtful_marks: set[str] = set()  # Decimal commas seen, and points that may group thousands.
+        self._decimal_marks = DecimalMarks()
         self._escaped = 0
         self._written = 0
 
@@ -76,43 +98,43 @@ class LineMaker:
             return " ".join(map(self._as_text, text.split()))
         return text
 
-    @staticmethod
-    def _spelling(value: str) -> str:
-        return " ".join(_words(value))
+    def _without_spaces(self, spelling: str) -> str:
+        return spelling.replace(" ", self._form.space)
 
-    def _label(self, spelling: str) -> str:
-        token = _without_marker(self._form.label_prefix + spelling.replace(" ", "_"))
-        first = self._spellings.setdefault(token, spelling)
-        if first != spelling and token not in self._collisions:
-            self._collisions.add(token)
-            if len(self._collisions) <= _MOST_COLLISION_WARNINGS:
-                log.warning(f"the labels {first!r} and {spelling!r} both become {token}")
+    @staticmethod
+    def _claim(spellings: dict[str, str], token: str, spelling: str, row: Row) -> None:
+        """Note which name a token stands for. Two names may not share one."""
+        first = spellings.setdefault(token, spelling)
+        if first != spelling:
+            advice = "Rename one."
+            if " " in first + spelling:
+                advice = "Keep them apart with another -spaceAs, such as %20, or spell them alike."
+            raise row.origin.fault(row.place, f"has {spelling!r}, which like {first!r} would become {token}. {advice}")
+
+    def _label_token(self, spelling: str) -> str:
+        return _without_marker(self._form.label_prefix + self._without_spaces(spelling))
+
+    def _label(self, spelling: str, row: Row) -> str:
+        token = self._label_token(spelling)
+        self._claim(self._spellings, token, spelling, row)
         return token
 
     def _labels(self, row: Row) -> list[str]:
         values = [value for column in self._form.labels for value in row.cells[column]]
         if separator := self._form.label_separator:
             values = [part for value in values for part in value.split(separator)]
-        spellings = map(self._spelling, values)
-        return list(dict.fromkeys(self._label(spelling) for spelling in spellings if spelling))
+        spellings = map(spelling_of, values)
+        return list(dict.fromkeys(self._label(spelling, row) for spelling in spellings if spelling))
 
-    def _weight(self, row: Row, column: str) -> float:
-        text = " ".join(row.cells[column]).strip()
-        may_be_thousands = _THOUSANDS_OR_DECIMAL.fullmatch(text)
-        if may_be_thousands and "," in text:
-            advice = f"Write {text.replace(',', '.')} or {text.replace(',', '')}."
-            raise fault(self._table, row.line, f"has the weight {text!r}, which can be read in two ways. {advice}")
-        if not (_NUMBER.fullmatch(text) and 0 <= (weight := float(text.replace(",", "."))) <= _LARGEST_WEIGHT):
-            problem = f"has {text[:40]!r} in {column!r}, but a weight must be a finite number, 0 or more."
-            raise fault(self._table, row.line, problem)
-        if may_be_thousands or "," in text:
-            self._doubtful_marks.add("," if "," in text else ".")
-            if len(self._doubtful_marks) > 1:
-                problem = "so the column has both decimal commas and points that may group thousands. Keep one kind."
-                raise fault(self._table, row.line, f"has the weight {text!r}, {problem}")
-        return abs(weight)
+    def _weights(self, column: Column) -> list[float]:
+        weights = column.numbers(self._decimal_marks)
+        are_sound = (weights >= 0) & (weights <= FLOAT32_MAX)  # Weights are trained as float32.
+        if not are_sound.all():
+            raise column.fault(int(are_sound.argmin()), "but a weight must be a finite number, 0 or more.")
+        return list(np.abs(weights).tolist())  # Without the sign of -0.
 
     def _line(self, row: Row) -> str | None:
+        """A row's line without its weight, or None if the row is skipped."""
         form = self._form
         documents = [self._document(row.cells[column]) for column in form.text]
         # In labelDoc the first document is the query, and no other may slide into its place.
@@ -124,24 +146,28 @@ class LineMaker:
             self._skipped["with no label"] += 1
             return None
         if not form.label_doc:
-            weight = [] if form.weight is None else [f"{_WEIGHT_MARKER}:{self._weight(row, form.weight):.9g}"]
-            return " ".join([*weight, *labels, *documents])
+            return " ".join([*labels, *documents])
         if len(form.text) > 1 and len(documents) + len(labels) == 1:
             self._skipped["with no second document"] += 1
             return None
         return "\t".join([*documents, *labels])
 
-    def _texts(self, rows: Iterable[Row]) -> Iterator[tuple[int, str]]:
-        """The lines, each with its place in the table."""
-        return ((row.line, line) for row in rows if (line := self._line(row)) is not None)
+    def _texts(self, batches: Iterable[Batch]) -> Iterator[str]:
+        form = self._form
+        for batch in batches:
+            lines = list(map(self._line, rows_of(batch, (*form.text, *form.labels))))
+            if form.weight is None:
+                yield from filter(None, lines)
+                continue
+            usable = [position for position, line in enumerate(lines) if line]
+            for position, weight in zip(usable, self._weights(batch[form.weight].take(usable)), strict=True):
+                yield f"{_WEIGHT_MARKER}:{weight:.9g} {lines[position]}"
 
-    def lines(self, rows: Iterable[Row]) -> Iterator[bytes]:
-        for number, line in self._texts(rows):
+    def lines(self, batches: Iterable[Batch]) -> Iterator[bytes]:
+        """The lines of a table, whose batches have the `columns`."""
+        for line in self._texts(batches):
             self._written += 1
-            try:
-                yield f"{line}\n".encode()
-            except UnicodeEncodeError:
-                raise fault(self._table, number, "holds half of a Unicode surrogate pair.") from None
+            yield f"{line}\n".encode(errors="surrogateescape")  # A flag's value may hold any bytes.
         if not self._written:
             raise DataError(f"'{self._table}' has no usable rows{self._skips()}.")
 
@@ -151,5 +177,4 @@ class LineMaker:
 
     def summary(self) -> str:
         escaped = f"; words escaped so as not to be labels or weights: {self._escaped:,}" if self._escaped else ""
-        merged = f"; labels that merge several spellings: {len(self._collisions):,}" if self._collisions else ""
-        return f"lines written: {self._written:,}{self._skips()}{escaped}{merged}"
+        return f"lines written: {self._written:,}{self._skips()}{escaped}"

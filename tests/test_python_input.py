@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import sparse
 
@@ -41,12 +42,60 @@ def test_zeros_and_ones_with_two_meanings_are_refused_with_a_cure_for_each(label
     assert embedgpu.train(["a", "b"], labels=[set(row) for row in labels], **SERIAL).labels == (0, 1)
 
 
-def test_a_dense_matrix_of_ratings_gets_a_warning_whose_cure_works(caplog):
-    assert set(embedgpu.train(TEXTS, labels=5 * ONE_HOT, **SERIAL).labels) == {0, 5}
-    assert "pass scipy.sparse.csr_array(labels)" in caplog.text
-    caplog.clear()
-    assert embedgpu.train(TEXTS, labels=sparse.csr_array(5 * ONE_HOT), **SERIAL).labels == (0, 1, 2)
-    assert not caplog.text
+@pytest.mark.parametrize("form", [np.array, np.ndarray.tolist, lambda matrix: pa.array(matrix.tolist())])
+@pytest.mark.parametrize(
+    "matrix", [5 * ONE_HOT, 0.1 + 0.7 * ONE_HOT, 1 + np.tile(ONE_HOT, 2)], ids=["ratings", "probabilities", "full"]
+)
+def test_a_dense_matrix_of_weights_is_refused_with_cures_that_work(form, matrix):
+    with pytest.raises(embedgpu.DataError, match=r"csr_array\(labels\).*set\(row\)"):
+        embedgpu.train(TEXTS, labels=form(matrix), **SERIAL)
+    assert set(embedgpu.train(TEXTS, labels=sparse.csr_array(matrix), **SERIAL).labels) == set(range(len(matrix.T)))
+    assert len(embedgpu.train(TEXTS, labels=[set(row) for row in matrix], **SERIAL).labels) == 2
+
+
+def test_histories_may_repeat_an_item():
+    histories = np.random.default_rng(0).integers(20, size=(200, 10))
+    assert len(embedgpu.train(labels=histories, train_mode=1, **SERIAL).labels) == 20
+
+
+def polars_column(values):
+    return pytest.importorskip("polars").Series(values)
+
+
+COLUMNS = {
+    "arrow": pa.array,
+    "chunks": lambda values: pa.chunked_array([pa.array(values)[:1], pa.array(values)[1:]]),
+    "pandas": lambda values: pd.Series(values, dtype="Int64" if isinstance(values[0], int) else None),
+    "pandas with arrow": lambda values: pd.Series(pd.arrays.ArrowExtensionArray(pa.array(values))),
+    "polars": polars_column,
+}
+
+
+@pytest.mark.parametrize("form", COLUMNS)
+@pytest.mark.parametrize(
+    "labels",
+    [[2**60, None, 2**60 + 1, 5], ["007", "", "x y", None], [[2**60, None], None, [2**60 + 1, 7], []]],
+    ids=str,
+)
+def test_a_column_of_any_library_trains_as_its_list_does(form, labels):
+    texts, weights, as_column = ["a b", "c", "d", None], [1, 2, 3, 4], COLUMNS[form]
+    model = embedgpu.train(as_column(texts), labels=as_column(labels), sample_weight=as_column(weights), **SERIAL)
+    assert_same_model(model, embedgpu.train(texts, labels=labels, sample_weight=weights, **SERIAL))
+    np.testing.assert_array_equal(model.embed(as_column(texts)), model.embed(texts))
+
+
+def test_a_map_of_arrows_weighs_labels_as_a_dictionary_does():
+    rows = [{"x": 2.0, "y": 1.0}, {"y": 3.0, "z": 1.0}]
+    maps = pa.array([list(row.items()) for row in rows], pa.map_(pa.string(), pa.float64()))
+    assert_same_model(*(embedgpu.train(["a", "b"], labels=labels, **SERIAL) for labels in (maps, rows)))
+
+
+@pytest.mark.parametrize(
+    "labels", [pd.Series([2**60, 2**60 + 1, None]), np.float32([1, 2, 2**24]), pa.array([[1.0], [2.0], [1e18]])]
+)
+def test_labels_that_a_float_has_rounded_are_refused(labels):
+    with pytest.raises(embedgpu.DataError, match="may have merged"):
+        embedgpu.train(["a", "b", "c"], labels=labels, **SERIAL)
 
 
 def test_rows_of_integer_labels_stay_rows():

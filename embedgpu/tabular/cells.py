@@ -64,7 +64,7 @@ def is_arrow_column(values: Any) -> bool:
 
 def cells_of(values: Any, name: str) -> Iterable[Any]:
     """The Python values of a list, an array or a column. `name` is for messages."""
-    if hasattr(values, "collect_schema") or hasattr(values, "columns"):
+    if hasattr(type(values), "columns"):
         raise DataError(f"{name} is a whole table. Pass one of its columns.")
     if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
         raise DataError(f"{name} must be a list, an array or a column, not {type(values).__name__}.")

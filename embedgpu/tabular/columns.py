@@ -68,18 +68,18 @@ class Column:
         positions = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
         return replace(self, values=self.values.take(positions), places=self.places[positions])
 
-    @staticmethod
-    def joined(parts: Sequence["Column"]) -> "Column":
-        """One column of several batches, of which there is at least one."""
+    def followed_by(self, others: Sequence["Column"]) -> "Column":
+        """This column and those of later batches as one."""
+        parts = [self, *others]
         values = [part.values for part in parts]
-        if parts[0]._holds_objects:
+        if self._holds_objects:
             whole = np.concatenate(values)
         else:
             if len({each.type for each in values}) > 1:  # Only some batches of JSON Lines hold a list.
                 values = [each if arrays.is_list(each.type) else _as_single_lists(each) for each in values]
             whole = pa.concat_arrays(values)
         places = np.concatenate([part.places for part in parts])
-        return replace(parts[0], values=whole, places=places, is_untyped=all(part.is_untyped for part in parts))
+        return replace(self, values=whole, places=places, is_untyped=all(part.is_untyped for part in parts))
 
     def fault(self, row: int, reason: str) -> DataError:
         """An error that shows a row's cell. `reason` goes on from "has 'x' in 'name', "."""

@@ -14,6 +14,7 @@ from embedgpu.tabular.names import plain
 _SEPARATORS = "\t", ",", ";", "|", "::"
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[\s,;]*', re.IGNORECASE)
 _ESCAPE_OR_BACKSLASH = re.compile(r'\\[\\"]?')
+_EVEN = 0.9  # The share of rows of one length that tells a table from prose.
 _STAND_IN = "\0"  # For a separator of several characters, which `csv` lacks. No line holds it.
 
 
@@ -103,14 +104,21 @@ def _fit(texts: Sequence[str], dialect: Dialect, least_width: int) -> _Fit:
 
 
 def _best_separator(origin: Origin, texts: Sequence[str], given: Dialect, least_width: int) -> str:
+    """The one that cuts most rows evenly, into enough cells. If none cuts half of them, spaces may, or else a tab."""
     fits = {each: _fit(texts, given._replace(separator=each), least_width) for each in _SEPARATORS}
-    fits = {each: fit for each, fit in fits.items() if fit.cut_share >= 0.5 and fit.is_wide_enough}
-    if not fits:
-        spaces = _fit(texts[-max(1, len(texts) // 2) :], given._replace(separator=" "), least_width)
-        return " " if least_width > 1 and spaces.is_wide_enough and spaces.even_share == 1 else "\t"
-    best = [each for each, fit in fits.items() if fit == max(fits.values())]
-    if len(best) > 1 and best[0] != "\t":
+    fits = {each: fit for each, fit in fits.items() if fit.cut_share >= 0.5}
+    if least_width > 1 and not any(fit.is_wide_enough for fit in fits.values()):
+        spaces = _fit(texts[len(texts) // 2 :], given._replace(separator=" "), least_width)  # Below any title.
+        if spaces.is_wide_enough and spaces.even_share == 1:
+            return " "
+    best = [each for each, fit in fits.items() if fit == max(fits.values())] or ["\t"]
+    if best[0] == "\t":
+        return "\t"
+    if len(best) > 1:
         raise origin.table_fault(f"can be cut into columns at {best[0]!r} or at {best[1]!r}. Give its -separator.")
+    if least_width == 1 and fits[best[0]].even_share < _EVEN:
+        problem = f"may be one column, or rows of unequal length that are cut at {best[0]!r}."
+        raise origin.table_fault(f"{problem} Give its -separator, which for one column is tab.")
     return best[0]
 
 

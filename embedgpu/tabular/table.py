@@ -71,7 +71,7 @@ class Table(abc.ABC):
         if not batches:
             nothing = pa.nulls(0, pa.large_string())
             return {name: Column(nothing, name, self.origin, np.empty(0, np.int64)) for name in names}
-        return {name: Column.joined([batch[name] for batch in batches]) for name in names}
+        return {name: batches[0][name].followed_by([batch[name] for batch in batches[1:]]) for name in names}
 
     def _absence(self, name: Any) -> DataError:
         return self.origin.table_fault(describe_absence(name, self.names, "it has"))

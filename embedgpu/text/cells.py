@@ -1,6 +1,5 @@
 """What Python programs pass as texts and labels: lists, arrays, columns and matrices, with gaps in them."""
 
-import logging
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -11,23 +10,10 @@ import numpy as np
 from embedgpu.config.specs import FLOAT32_MAX
 from embedgpu.core.lists import Lists, expand_ranges, offsets_of
 from embedgpu.errors import DataError
+from embedgpu.tabular.cells import as_id, cells_of, is_missing
 
-log = logging.getLogger("embedgpu.data")
-
-
-def column(values: Any, name: str) -> Iterable[Any]:
-    if hasattr(values, "columns"):
-        raise DataError(f"{name} is a whole table. Pass one of its columns.")
-    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
-        raise DataError(f"{name} must be a list, an array or a column, not {type(values).__name__}.")
-    return values.to_pylist() if hasattr(values, "to_pylist") else values  # Arrow's elements are wrapped.
-
-
-def is_missing(value: Any) -> bool:
-    """None, NaN, NaT, a masked element and pandas' NA."""
-    if value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):
-        return True
-    return isinstance(value, numbers.Number | np.datetime64) and bool(value != value)
+column = cells_of
+_SPARSE_SHARE = 0.25  # Of zeros in a matrix. Few sets of labels have one label that is so common.
 
 
 def encoded(text: Any) -> bytes:
@@ -47,7 +33,7 @@ def encoded(text: Any) -> bytes:
 
 def spelled(value: Any) -> bytes:
     """A text's bytes. A number, a truth value or a date is spelled as the label that training makes of it."""
-    return encoded(value if isinstance(value, Iterable) or is_missing(value) else str(_as_label(value)))
+    return encoded(value if isinstance(value, Iterable) or is_missing(value) else str(as_id(value)))
 
 
 class Items(NamedTuple):
@@ -70,15 +56,16 @@ class Items(NamedTuple):
         """`known_labels` counts the labels of the model that will read them. Its matrices have no fewer columns."""
         if hasattr(labels, "tocsr"):
             return cls._of_matrix(labels.tocsr(copy=True))
-        cells: Any = column(labels, "labels")
+        cells: Any = cells_of(labels, "labels")
         is_dense = getattr(cells, "ndim", 1) == 2 and not np.ma.is_masked(cells)
         cells = np.asarray(cells) if is_dense else list(cells)
         if _is_indicator(cells, known_labels):
             return cls._of_rows([np.flatnonzero(row).tolist() for row in cells], ())
-        if is_dense and cells.dtype.kind in "iuf" and ((cells == 0).sum(axis=1) > 1).any():
-            log.warning(
-                "labels is read as rows of labels, although a row repeats the label 0. "
-                "If its columns are the labels and its values their weights, pass scipy.sparse.csr_array(labels)"
+        if _may_be_weights(cells, known_labels):
+            raise DataError(
+                "labels could be a matrix of ratings, counts or probabilities with a column for each label, or rows of "
+                "labels. For a matrix pass scipy.sparse.csr_array(labels); for rows of labels pass "
+                "[set(row) for row in labels], or collections.Counter(row) where repeats count."
             )
         return cls._of_cells(cells)
 
@@ -152,6 +139,27 @@ def _is_indicator(cells: Any, known_labels: int) -> bool:
     )
 
 
+def _may_be_weights(cells: Any, known_labels: int) -> bool:
+    """Whether the cells are equally long rows of numbers that look more like weights than like labels."""
+    if not (len(cells) and isinstance(cells[0], list | tuple | np.ndarray) and getattr(cells[0], "ndim", 1)):
+        return False
+    width = len(cells[0])
+    if width < max(2, known_labels) or not all(isinstance(value, numbers.Real) for value in cells[0]):
+        return False
+    try:
+        matrix = np.asarray(cells)
+    except ValueError:  # The rows differ in length.
+        return False
+    if matrix.dtype.kind not in "iuf":
+        return False
+    zeros = matrix == 0
+    is_sparse = (zeros.sum(axis=1) > 1).any() and zeros.mean() >= _SPARSE_SHARE
+    values = np.unique(matrix[np.isfinite(matrix)])
+    has_fractions = (values % 1 != 0).any()
+    repeats_every_value = 0 < 2 * len(values) <= width
+    return bool(is_sparse or has_fractions or repeats_every_value)
+
+
 def _is_binary(row: Any) -> bool:
     if isinstance(row, np.ndarray) and row.dtype != object:
         return row.ndim == 1 and row.dtype.kind in "biuf" and bool(((row == 0) | (row == 1)).all())
@@ -160,11 +168,6 @@ def _is_binary(row: Any) -> bool:
 
 def _is_label(value: Any) -> bool:
     return len(value) > 0 if isinstance(value, str | bytes) else not is_missing(value)
-
-
-def _as_label(value: Any) -> Any:
-    """A column of integers with a gap in it arrives as floats."""
-    return int(value) if isinstance(value, float | np.floating) and value.is_integer() else value
 
 
 def _unsound_weight(row: int, label: Any, weight: Any) -> DataError:
@@ -182,4 +185,4 @@ def _weighted_labels(cell: Mapping[Any, Any], row: int) -> dict[Any, float]:
 def _labels_in(cell: Any) -> list[Any]:
     several = not isinstance(cell, str | bytes) and isinstance(cell, Iterable) and cell is not np.ma.masked
     values = (sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell) if several else [cell]
-    return [_as_label(each) for each in values if _is_label(each)]
+    return [as_id(each) for each in values if _is_label(each)]

@@ -17,9 +17,10 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import pack_strings
 from embedgpu.errors import DataError
 from embedgpu.system.threads import usable_threads
+from embedgpu.tabular.cells import cells_of
 from embedgpu.text import joining, reader, sentencepiece
 from embedgpu.text.build import Plan, build_corpus
-from embedgpu.text.cells import Items, column, encoded
+from embedgpu.text.cells import Items, encoded
 from embedgpu.text.inputs import Input, TextInput
 from embedgpu.text.source import BLOCK_SIZE, Block, Source
 
@@ -69,7 +70,7 @@ class LabelledTexts(Input):
         """`known_labels` counts the labels of the model that will read them, if there is one already."""
         items = None if labels is None else Items.of(labels, known_labels)
         blanks = [b""] * len(items.sizes if items else ())
-        self.texts = blanks if texts is None else list(map(one_line, column(texts, "The text input")))
+        self.texts = blanks if texts is None else list(map(one_line, cells_of(texts, "The text input")))
         self.items = items or Items.none(len(self.texts))
         self.weights = np.ones(len(self.texts), np.float32) if sample_weight is None else _weights(sample_weight)
         self._rows = range(len(self.texts))
@@ -166,7 +167,7 @@ class LabelledTexts(Input):
 def _weights(values: Any) -> np.ndarray:
     try:
         with np.errstate(over="ignore"):
-            weights = np.array(list(column(values, "sample_weight")), np.float32).ravel()
+            weights = np.array(list(cells_of(values, "sample_weight")), np.float32).ravel()
     except (TypeError, ValueError) as error:
         raise DataError(f"sample_weight must hold numbers: {error}") from error
     if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
@@ -179,7 +180,7 @@ def _weights(values: Any) -> np.ndarray:
 def as_source(lines: Any, name: str) -> Source:
     """A path, or lines."""
     return (
-        Source.single(lines) if isinstance(lines, str | os.PathLike) else LinesInMemory(name, (), column(lines, name))
+        Source.single(lines) if isinstance(lines, str | os.PathLike) else LinesInMemory(name, (), cells_of(lines, name))
     )
 
 
@@ -189,4 +190,4 @@ def as_input(data: Any, labels: Any, sample_weight: Any, settings: Settings, kno
         return LabelledTexts(data, labels, sample_weight, known_labels)
     if isinstance(data, str | os.PathLike):
         return TextInput.at(data, settings)
-    return TextInput(LinesInMemory("the lines", (), column(data, "The data")))
+    return TextInput(LinesInMemory("the lines", (), cells_of(data, "The data")))
