@@ -19,7 +19,6 @@ from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_o
 from embedgpu.records.base import Fields
 from embedgpu.records.classifier import Classifier
 from embedgpu.system.threads import chunks
-from embedgpu.text import arrow
 
 _HAS_PEER = bool(importlib.util.find_spec("fasttext"))
 _RECORD_REPEATS = 6
@@ -113,7 +112,9 @@ def one_core(bench: Bench) -> Iterator[Row]:
 
 def records(bench: Bench) -> Iterator[Row]:
     """The filter's articles as Parquet and as JSON Lines. Also the time that pyarrow alone needs for that Parquet."""
-    pyarrow, parquet = (arrow.library("This suite", name) for name in ("pyarrow", "pyarrow.parquet"))
+    import pyarrow
+    from pyarrow import parquet
+
     text = _text(bench, FILTER)
     articles = text.decode().splitlines()
     table = pyarrow.table({"id": range(len(articles)), "text": articles})

@@ -48,9 +48,10 @@ class TableFlags:
 
 
 @dataclass(frozen=True)
-class ClassifyFlags:
+class ClassifyFlags(TableFlags):
     output: str = _own("output", "the file to write, or for several inputs a folder [standard output]")
-    field: str = _own("field", "the field of JSON Lines or the column of Parquet that holds the text [text]")
+    field: str = _own("field", "the column or field that holds the text; a.b reaches into an object [text]")
+    lines: bool = setting(False, "lines", OWN, "with 1, each whole line is a text, even if it looks like a table's row")
     keep: str = _own("keep", "write only the records with one of these labels, separated by commas")
     label_field: str = _own("labelField", "the field to add for the label", "label")
     score_field: str = _own("scoreField", "the field to add for its score", "score")
@@ -189,7 +190,7 @@ COMMANDS = {
         "give each line its best labels or documents",
         range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}, reads=(0, 1)),
     "classify": Command("classify", "MODEL [FILE...] [-output PATH] [-keep LABEL] [-threshold P] [-distributed mpi]",
-        "label or filter lines, JSON Lines or Parquet",
+        "label or filter lines, CSV, JSON Lines or Parquet",
         range(1, sys.maxsize), own=ClassifyFlags, uses=QUERYING | {"threshold", "distributed"},
         reads=range(sys.maxsize)),
     "embed": Command("inference", "MODEL [FILE] -output FILE.npy", "give each line a vector",

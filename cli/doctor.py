@@ -72,7 +72,8 @@ def _compile_queries(data: Path, where: str) -> None:
     for as_json in (False, True):
         results.listings(lines, names, ids, scores, found.known[:0], as_json)
     results.verdicts(names, ids.ravel(), scores.ravel())
-    results.extended_objects(lines, found.known[:0], (b"", b""), names, ids.ravel(), scores.ravel())
+    member = results.Member(lines.data, lines.starts, lines.stops)
+    results.extended_objects(lines, found.known[:0], member, member, names, ids.ravel(), scores.ravel())
     results.unchanged(lines)
     plan_segments(lines, True, 0, np.empty((1, 3), np.int64))
 

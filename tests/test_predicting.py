@@ -133,7 +133,7 @@ COLUMNS = {
 def test_arrow_columns_never_become_python_strings(device, kind, monkeypatch):
     model, texts = trained("softmax"), [*TEXTS, None, "caf\u00e9"]
     expected = model.predict(texts, device=device)
-    monkeypatch.setattr("embedgpu.inference.feeds.column", None)
+    monkeypatch.setattr("embedgpu.inference.feeds.cells_of", None)
     assert_same(model.predict(COLUMNS[kind](texts), device=device), expected)
     assert model.embed(COLUMNS[kind](texts)[:0], device=device).shape == (0, 8)
 

@@ -134,32 +134,60 @@ def unchanged(lines: Texts) -> np.ndarray:
     return out
 
 
+class Member(NamedTuple):
+    """A member that objects of JSON are to get."""
+
+    opening: np.ndarray  # What goes before its value, where it is new.
+    starts: np.ndarray  # For each line, the place of a null that it replaces. It is empty where the member is new.
+    stops: np.ndarray
+
+    def take(self, which: np.ndarray) -> "Member":
+        return Member(self.opening, self.starts[which], self.stops[which])
+
+
+@helper
+def _put_value(is_score: bool, names: Names, candidate: int, score: np.float32, out: np.ndarray, position: int) -> int:
+    if candidate < 0:
+        return put(_NULL, out, position)
+    if is_score:
+        return put_score(score, True, out, position)
+    return _put_name(names, candidate, True, out, position)
+
+
 @compiled
 def _extend_objects(
-    lines: Texts, are_good: np.ndarray, label_key: np.ndarray, score_key: np.ndarray, names: Names, ids: np.ndarray,
+    lines: Texts, are_good: np.ndarray, label: Member, score: Member, names: Names, ids: np.ndarray,
     scores: np.ndarray, out: np.ndarray,
 ) -> int:  # fmt: skip
     position = 0
     for row in range(len(ids)):
-        start, brace = lines.starts[row], lines.stops[row]
+        start = lines.starts[row]
         if are_good[row]:
+            candidate, is_score_first = int(np.int64(ids[row])), score.starts[row] < label.starts[row]
+            for is_score in (is_score_first, not is_score_first):
+                member = score if is_score else label
+                if member.starts[row] < member.stops[row]:
+                    position = put(lines.data[start : member.starts[row]], out, position)
+                    position = _put_value(is_score, names, candidate, scores[row], out, position)
+                    start = member.stops[row]
+            brace = lines.stops[row]
             while lines.data[brace] != _CLOSE:
                 brace -= 1
-            position = put(label_key, out, put(lines.data[start:brace], out, position))
-            if ids[row] < 0:
-                position = put(_NULL, out, put(score_key, out, put(_NULL, out, position)))
-            else:
-                position = _put_name(names, int(np.int64(ids[row])), True, out, position)
-                position = put_score(scores[row], True, out, put(score_key, out, position))
+            position = put(lines.data[start:brace], out, position)
+            for is_score in (False, True):
+                member = score if is_score else label
+                if member.starts[row] == member.stops[row]:
+                    position = put(member.opening, out, position)
+                    position = _put_value(is_score, names, candidate, scores[row], out, position)
             start = brace
         position = put_byte(_LF, out, put(lines.data[start : lines.stops[row]], out, position))
     return position
 
 
 def extended_objects(
-    lines: Texts, are_good: np.ndarray, keys: tuple[bytes, bytes], names: Names, ids: np.ndarray, scores: np.ndarray
+    lines: Texts, are_good: np.ndarray, label: Member, score: Member, names: Names, ids: np.ndarray, scores: np.ndarray
 ) -> np.ndarray:
-    """Each good line is an object of JSON, and gains two members. `keys` has what goes before each of their values."""
-    size = int(lines.lengths.sum()) + lines.size * sum(map(len, keys)) + names.room_for(ids, STRING_GROWTH)
-    out = np.empty(size, np.uint8)
-    return out[: _extend_objects(lines, are_good, constant(keys[0]), constant(keys[1]), names, ids, scores, out)]
+    """The lines, of which each good one is an object of JSON and gets a label and a score."""
+    openings = lines.size * (len(label.opening) + len(score.opening))
+    out = np.empty(int(lines.lengths.sum()) + openings + names.room_for(ids, STRING_GROWTH), np.uint8)
+    return out[: _extend_objects(lines, are_good, label, score, names, ids, scores, out)]

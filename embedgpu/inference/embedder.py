@@ -13,12 +13,14 @@ from embedgpu.backends.choice import Backends
 from embedgpu.compiled.jit import compiled
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import EMPTY, KNOWN, UNKNOWN, Reading, Texts
 from embedgpu.errors import ModelFileError
 from embedgpu.system.threads import usable_threads
 
 R = TypeVar("R")
+WORD_START = "\u2581".encode()  # How SentencePiece marks the first piece of a word.
 
 
 class GivenVectors(NamedTuple):
@@ -50,21 +52,25 @@ def finite(values: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _find_contents(bags: Bags, known_below: int, end_row: int, out: np.ndarray) -> None:
+def _find_contents(bags: Bags, known_below: int, end_row: int, start_row: int, out: np.ndarray) -> None:
     for bag in range(len(out)):
         out[bag] = EMPTY
         for span in (0, 2):
             position, stop = bags.spans[bag, span], bags.spans[bag, span + 1]
             while position < stop and out[bag] != KNOWN:
                 row = bags.tokens[position]
-                out[bag], position = KNOWN if row < known_below and row != end_row else UNKNOWN, position + 1
+                out[bag] = KNOWN if row < known_below and row != end_row and row != start_row else UNKNOWN
+                position += 1
 
 
 def contents_of(bags: Bags, model: ModelData, only_words: bool = False) -> np.ndarray:
     """`KNOWN` for a bag with a word, a label or a character n-gram. Word n-grams alone say nothing."""
     last = model.tables.regions.span("words" if only_words else "buckets" if model.settings.maxn else "labels")
     end_row = model.dictionary.end_row if model.settings.traits.ends_lines else -1
-    _find_contents(bags, last.stop, end_row, out := np.empty(bags.size, np.uint8))
+    start_row = -1
+    if model.settings.tokenizer == "sentencepiece":  # It cuts this piece off a word in a script that it does not know.
+        start_row = int(model.dictionary.find(pack_strings([WORD_START]).keyed())[0])
+    _find_contents(bags, last.stop, end_row, start_row, out := np.empty(bags.size, np.uint8))
     return out
 
 

@@ -14,8 +14,8 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.inference.embedder import GivenVectors
-from embedgpu.text import arrow
-from embedgpu.text.cells import column, encoded
+from embedgpu.tabular.cells import cells_of, is_arrow_column
+from embedgpu.text.cells import encoded
 from embedgpu.text.in_memory import LabelledTexts
 from embedgpu.text.source import Block, Source, copy_block
 
@@ -120,6 +120,14 @@ def _of_vectors(vectors: Any, dim: int) -> Feed:
     return _in_memory(GivenVectors(values).lengths, lambda rows, _: GivenVectors(values[rows].copy()))
 
 
+def _of_arrow(column: Any) -> Feed:
+    from embedgpu.tabular.arrays import row_sizes
+    from embedgpu.text import arrow
+
+    strings = arrow.as_strings(column, "texts")
+    return _in_memory(row_sizes(strings), lambda rows, allocate: arrow.texts_of(strings[rows], allocate))
+
+
 def require_words(model: ModelData) -> None:
     if model.dictionary.spelling.literal and not model.dictionary.word_count:
         raise DataError("This model was trained on labels alone and knows no text. Query it with labels=[...].")
@@ -137,10 +145,9 @@ def of_arguments(model: ModelData, texts: Any, labels: Any = None, vectors: Any 
     if labels is not None:
         return _of_labelled(model, texts, labels)
     require_words(model)
-    if arrow.is_column(texts):
-        strings = arrow.as_bytes(texts, "texts")
-        return _in_memory(arrow.lengths(strings), lambda rows, allocate: arrow.texts_of(strings[rows], allocate))
-    listed = list(column(texts, "texts"))
+    if is_arrow_column(texts):
+        return _of_arrow(texts)
+    listed = list(cells_of(texts, "texts"))
     return _in_memory(text_sizes(listed), lambda rows, allocate: Texts.of(_encoded(listed[rows]), allocate))
 
 

@@ -16,7 +16,7 @@ from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.errors import DataError
 from embedgpu.inference import ranking
 from embedgpu.inference.batches import subwords_per_byte
-from embedgpu.inference.embedder import Embedder, finite
+from embedgpu.inference.embedder import WORD_START, Embedder, finite
 from embedgpu.inference.feeds import stretches, text_sizes
 from embedgpu.inference.queries import Lines, bags_of_words, tokenize_lines
 from embedgpu.inference.ranking import Ranker
@@ -28,7 +28,6 @@ from embedgpu.text.scan import LINE_END, NOT_IN_NGRAMS
 log = logging.getLogger("embedgpu")
 _NUMBERS_PER_WORD = 32  # Its offsets and spans.
 Scored = list[tuple[int, float]]
-_WORD_START = "\u2581".encode()  # How SentencePiece marks the first piece of a word.
 
 
 def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
@@ -36,7 +35,7 @@ def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
     dictionary, strings = model.dictionary, pack_strings(names)
     rows = dictionary.find(strings.keyed())
     if model.settings.tokenizer == "sentencepiece":  # "ring" is to be cut, even if it is also the end of "during".
-        rows[(rows < dictionary.word_count) & ~strings.start_with(_WORD_START)] = -1
+        rows[(rows < dictionary.word_count) & ~strings.start_with(WORD_START)] = -1
     if dictionary.spelling.literal and dictionary.label_count:
         unknown, prefix = np.flatnonzero(rows < 0), os.fsencode(model.settings.label)
         rows[unknown] = [dictionary.find_label(names[place], prefix) for place in unknown.tolist()]

@@ -12,7 +12,7 @@ from embedgpu.formats.results import Names
 from embedgpu.inference.feeds import Feed, Page
 
 log = logging.getLogger("embedgpu.data")
-_PLACES_SHOWN = 5  # For each file.
+_PROBLEMS_SHOWN = 5  # For each file.
 
 
 class Fields(NamedTuple):
@@ -28,9 +28,9 @@ class Fields(NamedTuple):
 class Verdicts(NamedTuple):
     """One label for each record of a part."""
 
-    names: Names
     ids: np.ndarray  # -1 for none.
     scores: np.ndarray
+    known: np.ndarray  # Whether the text has a feature that the model knows.
     filters: bool  # Only the records with a label are written.
 
 
@@ -38,46 +38,64 @@ class Piece(NamedTuple):
     """A part's results."""
 
     content: Any  # For `Records.write`.
-    records: int
-    written: int
     size: int  # The bytes of input that it stands for.
-    problems: dict[int, str]  # By place in the part.
+    good: int  # The records that have a text.
+    unknown: int  # Those of them without a known feature.
+    written: int
+    bad: int = 0
+    blank: int = 0  # Lines between records.
+    problems: tuple[str, ...] = ()  # Of the first bad records.
 
 
 class Records(abc.ABC):
     """One input file."""
 
-    unit = "line"
+    is_text = True  # Its result is bytes, which can be compressed.
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, names: Names) -> None:
+        """`names` are those of the model's labels."""
+        self.path, self.names = path, names
 
     @abc.abstractmethod
     def feed(self) -> Feed: ...
 
     @abc.abstractmethod
     def finish(self, page: Page, verdicts: Verdicts) -> Piece:
-        """On any thread."""
+        """Put a part's records together with their labels. Any thread may call it."""
+
+    def opening(self) -> bytes:
+        """What a result of text starts with."""
+        return b""
 
     def write(self, contents: Iterable[Any], file: IO[bytes]) -> None:
         file.writelines(contents)
 
 
+def first_few(rows: np.ndarray) -> list[int]:
+    """The marked rows whose problems are worth a message."""
+    return np.flatnonzero(rows)[:_PROBLEMS_SHOWN].tolist()
+
+
 class Tally:
     """Counts the records of one file, and reports the bad ones."""
 
-    def __init__(self, records: Records) -> None:
-        self._where = f"'{records.path}', {records.unit}"
-        self.records = self.written = self.bad = 0
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.good = self.unknown = self.written = self.bad = self._blank = 0
         self._first_problem = ""
 
     def add(self, piece: Piece) -> None:
-        for place, problem in sorted(piece.problems.items())[: max(0, _PLACES_SHOWN - self.bad)]:
-            log.warning(message := f"{self._where} {self.records + place + 1:,}: {problem}")
-            self._first_problem = self._first_problem or message
-        self.records, self.written = self.records + piece.records, self.written + piece.written
-        self.bad += len(piece.problems)
+        for problem in piece.problems[: max(0, _PROBLEMS_SHOWN - self.bad)]:
+            log.warning(problem)
+            self._first_problem = self._first_problem or problem
+        self.good += piece.good
+        self.unknown += piece.unknown
+        self.written += piece.written
+        self.bad += piece.bad
+        self._blank += piece.blank
 
     def require_a_good_record(self) -> None:
-        if self.bad and self.bad == self.records:
-            raise DataError(f"No record can be classified. {self._first_problem}.")
+        if self.bad and not self.good:
+            raise DataError(f"No record can be classified. {self._first_problem} -field names the field with the text.")
+        if self._blank and not self.good:
+            raise DataError(f"No record can be classified. '{self._path}' has only blank lines.")

@@ -3,6 +3,7 @@
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.texts import Texts
 from embedgpu.formats import results
+from embedgpu.formats.results import Names
 from embedgpu.inference import feeds
 from embedgpu.inference.feeds import Feed, Page
 from embedgpu.records.base import Piece, Records, Verdicts
@@ -10,20 +11,20 @@ from embedgpu.text.source import Source
 
 
 class Lines(Records):
-    def __init__(self, path: str, model: ModelData) -> None:
-        super().__init__(path)
-        self._model = model
+    def __init__(self, source: Source, names: Names, model: ModelData) -> None:
+        super().__init__(source.name, names)
+        self._source, self._model = source, model
 
     def feed(self) -> Feed:
-        return feeds.of_lines(Source.single(self.path), self._model)
+        return feeds.of_lines(self._source, self._model)
 
     def finish(self, page: Page, verdicts: Verdicts) -> Piece:
         lines = page.inputs
         assert isinstance(lines, Texts)
+        if verdicts.filters:
+            kept = lines.take(verdicts.ids >= 0)
+            content, written = results.unchanged(kept), kept.size
+        else:
+            content, written = results.verdicts(self.names, verdicts.ids, verdicts.scores), lines.size
         size = lines.span.stop - lines.span.start + 1
-        if not verdicts.filters:
-            return Piece(
-                results.verdicts(verdicts.names, verdicts.ids, verdicts.scores), lines.size, lines.size, size, {}
-            )
-        kept = lines.take(verdicts.ids >= 0)
-        return Piece(results.unchanged(kept), lines.size, kept.size, size, {})
+        return Piece(content, size, good=lines.size, unknown=int((~verdicts.known).sum()), written=written)

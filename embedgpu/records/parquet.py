@@ -1,90 +1,142 @@
-"""Parquet, read a batch and written a row group at a time."""
+"""Parquet. The result has the same columns and two more, and is written a row group at a time."""
 
-import functools
+import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from embedgpu.core.texts import Allocate
-from embedgpu.errors import DataError
 from embedgpu.formats.results import Names
-from embedgpu.inference.feeds import Feed, Loader, Page
-from embedgpu.records.base import Fields, Piece, Records, Verdicts
-from embedgpu.text import arrow
-from embedgpu.text.parquet import named_damage
+from embedgpu.records import parquet_metadata
+from embedgpu.records.base import Fields
+from embedgpu.records.tables import Labelled, TableRecords
+from embedgpu.tabular import arrays
+from embedgpu.tabular.names import plain
+from embedgpu.tabular.parquet import ParquetTable
+from embedgpu.tabular.table import Batch
 
 ROW_GROUP_BYTES = 1 << 26
-_READ_AT_ONCE = 1 << 20
-_MOST_ROWS = 1 << 16  # In a batch. The file's sizes understate a column of repeated texts.
+# By the reader's name for a codec. pyarrow reads Hadoop's LZ4, but cannot write it.
+_CODECS = {"UNCOMPRESSED": "NONE", "GZIP": "GZIP", "BROTLI": "BROTLI", "ZSTD": "ZSTD", "LZ4": "LZ4", "LZ4_RAW": "LZ4"}
 
 
-class Parquet(Records):
-    unit = "row"
+class _Rows(NamedTuple):
+    table: Any
+    first: int  # The place of its first row in the file, from 0.
 
-    def __init__(self, path: str, fields: Fields, names: Names) -> None:
-        super().__init__(path)
-        self._fields, self._arrow = fields, arrow.library("Reading Parquet")
-        self._parquet = arrow.library("Reading Parquet", "pyarrow.parquet")
-        with named_damage(self.path):
-            self._file = self._parquet.ParquetFile(path, buffer_size=_READ_AT_ONCE, pre_buffer=False)
-            schema, self._metadata = self._file.schema_arrow, self._file.metadata
-        if schema.names.count(fields.text) != 1:
-            raise DataError(
-                f"'{path}' has no column '{fields.text}'. Choose one with -field: {', '.join(schema.names)}."
-            )
-        if clashes := [name for name in fields[1:] if name in schema.names]:
-            raise fields.refuse_clash(clashes[0], path)
-        labels = [name.decode(errors="replace") for name in names.strings.as_list()]
-        self._labels = self._arrow.array(list(map(int, labels)) if names.are_numbers.all() else labels)
-        self._schema = schema.append(self._arrow.field(fields.label, self._labels.type))
-        self._schema = self._schema.append(self._arrow.field(fields.score, self._arrow.float32()))
-        self._groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
-        self._stored_per_row = Path(path).stat().st_size / max(1, self._metadata.num_rows)
 
-    def feed(self) -> Feed:
-        size = sum(group.total_byte_size for group in self._groups)
+def _label_array(names: Names) -> Any:
+    """Numbers, if all labels are such as fit one of Arrow's types, and otherwise strings."""
+    labels = [name.decode(errors="replace") for name in names.strings.as_list()]
+    if not names.are_numbers.all():
+        return pa.array(labels)
+    try:
+        return pa.array(list(map(json.loads, labels)))
+    except (ValueError, OverflowError):
+        return pa.array(labels)
 
-        def loaders(page_size: int) -> Iterator[Loader]:
-            rows = min(_MOST_ROWS, 1 + page_size * self._metadata.num_rows // max(1, size))
-            with named_damage(self.path):
-                for batch in self._file.iter_batches(rows):
-                    yield functools.partial(self._load, batch)
 
-        return Feed(loaders, size)
+def _are_int96(table: ParquetTable) -> list[bool]:
+    """For each column of timestamps, nested or not, whether it has the old form of Spark and Hive."""
+    leaves = [
+        leaf for leaf in table.metadata.schema if leaf.physical_type == "INT96" or leaf.logical_type.type == "TIMESTAMP"
+    ]
+    return [leaf.physical_type == "INT96" for leaf in leaves]
 
-    def _load(self, batch: Any, allocate: Allocate) -> Page:
-        texts = arrow.as_bytes(batch[self._fields.text], f"The column '{self._fields.text}' of '{self.path}'")
-        return Page(arrow.texts_of(texts, allocate), batch)
 
-    def finish(self, page: Page, verdicts: Verdicts) -> Piece:
-        batch, arrays = page.origin[page.rows], self._arrow.array
-        are_good = arrow.are_present(batch[self._fields.text])
-        lacks_label = ~are_good | (verdicts.ids < 0)
-        added = self._labels.take(arrays(verdicts.ids, mask=lacks_label)), arrays(verdicts.scores, mask=lacks_label)
-        out = self._arrow.RecordBatch.from_arrays([*batch.columns, *added], schema=self._schema)
-        out = out.filter(~lacks_label) if verdicts.filters else out
-        problems = dict.fromkeys(
-            np.flatnonzero(~are_good).tolist(), f"it has no text in the column '{self._fields.text}'"
+def _fields_to_write(table: ParquetTable) -> list[Any]:
+    """The input's fields, but for INT96 beside other timestamps, since pyarrow writes all in one way.
+
+    Those become microseconds in UTC, which Spark reads as the same type.
+    """
+    are_int96 = _are_int96(table)
+    if all(are_int96) or not any(are_int96):
+        stored = table.metadata.schema.to_arrow_schema()  # It has Polars' views of strings, which the reader removes.
+        return [
+            own if arrays.without_views(own.type) == read.type else read
+            for own, read in zip(stored, table.schema, strict=True)
+        ]
+    remaining = iter(are_int96)
+
+    def modern(kind: Any) -> Any:
+        return pa.timestamp("us", "UTC") if pa.types.is_timestamp(kind) and next(remaining) else kind
+
+    return [field.with_type(arrays._with_leaves(field.type, modern)) for field in table.schema]
+
+
+def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:
+    waiting, size = [], 0
+    for table in filter(len, tables):
+        waiting.append(table)
+        size += table.nbytes
+        if size >= ROW_GROUP_BYTES:
+            yield pa.concat_tables(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+class Parquet(TableRecords):
+    is_text = False
+    _table: ParquetTable
+
+    def __init__(self, path: str, names: Names, table: ParquetTable, fields: Fields, *, filters: bool) -> None:
+        """With `filters`, some rows may be left out."""
+        super().__init__(path, names, table, fields, table.size)
+        metadata = table.metadata.metadata or {}
+        fold = str.lower if parquet_metadata.is_from_spark(metadata) else str  # Spark ignores the case of names.
+        for name in (fields.label, fields.score):
+            if fold(name) in map(fold, table.names):
+                raise fields.refuse_clash(name, path)
+        self._labels = _label_array(names)
+        added = [pa.field(fields.label, self._labels.type), pa.field(fields.score, pa.float32())]
+        self._index = None
+        if filters:
+            self._index = parquet_metadata.range_index(metadata, [*table.names, *fields], table.metadata.num_rows)
+        if self._index:
+            added.append(pa.field(self._index.column, pa.int64()))
+        self._schema = pa.schema(
+            [*_fields_to_write(table), *added], parquet_metadata.updated(metadata, added, self._index)
         )
-        return Piece(out, len(batch), len(out), round(len(batch) * self._stored_per_row), problems)
+
+    def _records_of(self, batch: Batch) -> _Rows:
+        return _Rows(batch.records, int(batch.places[0]) - 1)
+
+    def _content(self, records: _Rows, labelled: Labelled) -> Any:
+        rows, lacks_label = labelled.rows, labelled.ids < 0
+        if not len(rows):
+            return records.table.slice(0, 0)
+        kept = records.table.slice(rows[0], rows[-1] + 1 - rows[0])
+        if len(rows) < len(kept):
+            are_kept = np.zeros(len(kept), bool)
+            are_kept[rows - rows[0]] = True
+            kept = kept.filter(are_kept)
+        added = [
+            self._labels.take(pa.array(labelled.ids, mask=lacks_label)),
+            pa.array(labelled.scores, mask=lacks_label),
+        ]
+        if self._index:
+            added.append(pa.array(self._index.start + self._index.step * (records.first + rows)))
+        try:
+            return pa.Table.from_arrays([*kept.columns, *added], schema=self._schema)
+        except pa.ArrowInvalid as error:
+            raise self._table.origin.table_fault(f"has a column that cannot be copied unchanged: {error}.") from error
 
     def write(self, contents: Iterable[Any], file: IO[bytes]) -> None:
         """It is compressed as the input is. A text's dictionary and extremes would take time and serve nothing."""
-        codec = self._groups[0].column(0).compression if self._groups else "SNAPPY"
-        others = [column.path for column in self._file.schema if column.path != self._fields.text] + [*self._fields[1:]]
-        options = {
-            "compression": codec.replace("UNCOMPRESSED", "NONE"),
-            "use_dictionary": others,
-            "write_statistics": others,
-        }
-        with self._parquet.ParquetWriter(file, self._schema, **options) as writer:
-            waiting, size = [], 0
-            for batch in filter(len, contents):
-                waiting.append(batch)
-                if (size := size + batch.nbytes) >= ROW_GROUP_BYTES:
-                    writer.write_table(self._arrow.Table.from_batches(waiting))
-                    waiting, size = [], 0
-            if waiting:
-                writer.write_table(self._arrow.Table.from_batches(waiting))
+        metadata, are_int96 = self._table.metadata, _are_int96(self._table)
+        codec = metadata.row_group(0).column(0).compression if metadata.num_row_groups else "SNAPPY"
+        others = [leaf.path for leaf in metadata.schema if plain(leaf.path) != plain(self._fields.text)]
+        others += [self._fields.label, self._fields.score]
+        with pq.ParquetWriter(
+            file,
+            self._schema,
+            compression=_CODECS.get(codec, "SNAPPY"),
+            use_dictionary=others,
+            write_statistics=others,
+            use_deprecated_int96_timestamps=any(are_int96) and all(are_int96),
+        ) as writer:
+            for group in _row_groups(contents):
+                writer.write_table(group)

@@ -50,8 +50,9 @@ def _named_failure(path: FilePath) -> Iterator[None]:
         raise OutputError(f"Cannot write '{path}': {error.strerror or error}.") from error
 
 
-def _partial_name(target: Path) -> Path:
-    return target.with_name(f"{target.name[:40]}.partial-{secrets.token_hex(4)}")
+def _partial_name(target: Path, is_hidden: bool = False) -> Path:
+    dot = "." if is_hidden else ""
+    return target.with_name(f"{dot}{target.name[:40]}.partial-{secrets.token_hex(4)}")
 
 
 def _identity(file: FilePath | IO[Any]) -> tuple[int, int] | None:
@@ -122,6 +123,11 @@ def make_folder(path: FilePath) -> None:
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
+def touch(path: FilePath) -> None:
+    with _named_failure(path):
+        Path(path).touch()
+
+
 def refuse_stream(path: FilePath, reason: str) -> None:
     """For an output that must be an ordinary file."""
     with _named_failure(path):
@@ -158,7 +164,7 @@ class _Batch:
         self._paths: dict[Path, FilePath] = {}  # By temporary name.
 
     @contextlib.contextmanager
-    def open(self, path: FilePath, is_urgent: bool = False) -> Iterator[IO[bytes]]:
+    def open(self, path: FilePath, is_urgent: bool = False, is_hidden: bool = False) -> Iterator[IO[bytes]]:
         """An urgent file waits for the disk only if it replaces another, which a power failure must not take away."""
         with _named_failure(path):
             if is_stream(path):
@@ -166,7 +172,7 @@ class _Batch:
                     yield stream
                 return
             target = Path(os.path.realpath(path))
-            self._paths[partial := _partial_name(target)] = path
+            self._paths[partial := _partial_name(target, is_hidden)] = path
             with partial.open("x+b") as file:
                 if target.is_file():
                     shutil.copymode(target, partial)
@@ -202,9 +208,12 @@ class _Batch:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[IO[bytes]]:
-    """A file under a temporary name, which takes the place of `path` if the block succeeds."""
-    with _Batch() as batch, batch.open(path) as file:
+def replacing(path: FilePath, is_hidden: bool = False) -> Iterator[IO[bytes]]:
+    """A file under a temporary name, which takes the place of `path` if the block succeeds.
+
+    If that name `is_hidden`, a program that reads the whole folder passes over what a kill leaves behind.
+    """
+    with _Batch() as batch, batch.open(path, is_hidden=is_hidden) as file:
         yield file
 
 

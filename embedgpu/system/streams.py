@@ -7,7 +7,9 @@ import functools
 import io
 import itertools
 import lzma
+import os
 import re
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -56,11 +58,21 @@ def chunks_of(stream: Any, size: int = CHUNK_SIZE) -> Iterator[bytes]:
     return iter(functools.partial(stream.read1, size), b"")
 
 
+def _is_regular_file(stream: Any) -> bool:
+    """Whether it reads a file's own bytes, and can go back in them."""
+    raw = getattr(stream, "raw", None)
+    return isinstance(raw, io.FileIO) and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+
+
 def peeked(stream: Any, size: int = _HEAD_SIZE, interactive: bool = False) -> tuple[bytes, io.BufferedReader]:
     """A stream's first bytes, and the whole stream again. A pipe cannot seek, and `peek` may return too few.
 
     With `interactive` it stops at a line end, since someone who has typed a short line is waiting for its answer.
     """
+    if _is_regular_file(stream):
+        head = stream.read(size)
+        stream.seek(-len(head), os.SEEK_CUR)
+        return head, stream
     head = b""
     while len(head) < size and not (interactive and b"\n" in head):
         more = stream.read1(CHUNK_SIZE)
@@ -105,16 +117,23 @@ def _with_plain_failures(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise OSError(f"the compressed data cannot be unpacked ({error})") from error
 
 
+def _after(head: bytes, whole: Any) -> Iterator[bytes]:
+    """What follows a stream's head. Nothing is read until it is wanted."""
+    whole.read(len(head))
+    yield from chunks_of(whole)
+
+
 def _unpack(stream: Any) -> tuple[io.BufferedReader, bool]:
     """A stream's content, and whether it was compressed."""
     from xopen import xopen
 
     head, whole = peeked(stream, interactive=True)
-    if _TEXT_LIKE_BZIP2.match(head):
+    if not head or _TEXT_LIKE_BZIP2.match(head):
         return whole, False
-    # `whole` has no name, so its content decides. xopen does not know the frame with which pzstd starts a file.
-    content: Any = xopen(whole, "rb", threads=0, format="zst" if _SKIPPABLE_ZSTD_FRAME.match(head) else None)
-    if content is whole:
+    # Given no name, xopen goes by the content. It does not know the frame with which pzstd starts a file.
+    nameless = as_stream(itertools.chain([head], _after(head, whole)))
+    content: Any = xopen(nameless, "rb", threads=0, format="zst" if _SKIPPABLE_ZSTD_FRAME.match(head) else None)
+    if content is nameless:
         return whole, False
     if isinstance(content, bz2.BZ2File):
         chunks = _every_stream(whole, bz2.BZ2Decompressor)

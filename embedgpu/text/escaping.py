@@ -5,7 +5,7 @@ import numpy as np
 from embedgpu.compiled.jit import helper, inlined
 from embedgpu.text.numbers import format_number
 
-CELL_GROWTH, STRING_GROWTH, QUOTING = 2, 6, 3  # A text of n bytes takes at most growth * n + QUOTING.
+CELL_GROWTH, STRING_GROWTH = 2, 6  # A text of n bytes takes at most growth * n + 3.
 _TAB, _LF, _CR, _SPACE, _QUOTE, _APOSTROPHE, _BACKSLASH = b"\t\n\r \"'\\"
 _EQUALS, _PLUS, _MINUS, _AT, _POINT, _ZERO, _LETTER_E, _LETTER_U = b"=+-@.0eu"
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)

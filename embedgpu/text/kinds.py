@@ -17,12 +17,13 @@ from embedgpu.system.streams import content_ending
 PROBE_SIZE = 1 << 16
 _LF = ord("\n")
 _CONTROL_BYTES = bytes([*range(1, 9), *range(14, 27), *range(28, 32)])  # Not NUL, white space or the escape of colours.
+_PARQUET = rb"PAR1[\x15\x19]"
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save or unpack it as text first",
     rb"(?s).{257}ustar(\x0000|  \0)|7z\xbc\xaf|Rar!\x1a": "an archive; unpack it first",
     rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": "compressed in a way other than gzip, bzip2, xz and zstd; unpack it first",
     rb"%PDF-\d": "a PDF; save it as text first",
-    rb"PAR1[\x15\x19]": "Parquet, which classify and convert read; make lines of it with `embedgpu convert`",
+    _PARQUET: "Parquet, which classify and convert read; make lines of it with `embedgpu convert`",
     rb'(?s).{7}\0.{0,24}\{"embedgpu_corpus"': "a prepared corpus, which serves only as an uncompressed training file",
     rb'(?s).{7}\0.{0,24}\{"embedgpu_index"': "a saved index, which serves only as uncompressed candidates",
 }
@@ -40,6 +41,10 @@ def _is_unmarked_utf16(head: bytes) -> bool:
     orders = [units[(units > 0) & (units < 128)] for units in (little, little.byteswap())]
     fewer, more = sorted(orders, key=len)
     return len(more) >= max(4, len(little) // 10, 10 * len(fewer)) and _LF in more
+
+
+def is_parquet(head: bytes) -> bool:
+    return bool(re.match(_PARQUET, head))
 
 
 def require_text(head: bytes) -> None:
@@ -101,9 +106,9 @@ def _is_delimited(text: str, separator: str, is_named_csv: bool, is_cut: bool) -
     return not is_prose and (is_named_csv or (count == len(rows) >= _ROWS_THAT_CONVINCE and not has_labels))
 
 
-def table_kind(name: str, head: bytes) -> str | None:
-    """JSON, CSV or TSV, if the text that starts so holds records of that kind and not plain lines."""
-    text, is_cut = head.decode(errors="replace"), len(head) >= PROBE_SIZE or not head.endswith(b"\n")
+def table_kind(name: str, head: bytes, is_cut: bool) -> str | None:
+    """JSON, CSV or TSV, if a text that starts so holds such records. `is_cut` says that it may go on in mid-record."""
+    text = head.decode(errors="replace")
     if _is_json(text, is_cut):
         return "JSON"
     is_named_csv = content_ending(name) == ".csv"
@@ -118,7 +123,7 @@ def require_lines(name: str, head: bytes, refused: Container[str]) -> None:
         return
     if content_ending(name) == ".parquet":
         raise DataError(f"'{name}' is named as Parquet but holds text, which starts {head[:40]!r}.")
-    kind = table_kind(name, head)
+    kind = table_kind(name, head, is_cut=len(head) >= PROBE_SIZE or not head.endswith(b"\n"))
     if kind in refused:
         raise DataError(
             f"'{name}' looks like {kind}, and plain lines are needed here. `embedgpu convert -text COLUMN` makes "

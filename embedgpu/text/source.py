@@ -209,10 +209,10 @@ class Source:
                 yield from _file_ranges(path, size)
                 continue
             with open_input(path) as content:
-                yield from self._blocks_in(path, content, size, cr_ends_line, interactive)
+                chunks = utf8_chunks(path, content, size=size, interactive=interactive)
+                yield from self._blocks_in(path, chunks, cr_ends_line, interactive)
 
-    def _blocks_in(self, path: str, content: Any, size: int, cr_ends_line: bool, interactive: bool) -> Iterator[Block]:
-        chunks = utf8_chunks(path, content, size=max(size, 4), interactive=interactive)
+    def _blocks_in(self, path: str, chunks: Iterator[bytes], cr_ends_line: bool, interactive: bool) -> Iterator[Block]:
         first = _first_chunks(chunks, interactive)
         head = as_stream(first).read(PROBE_SIZE)
         require_text(head)
@@ -223,6 +223,19 @@ class Source:
             chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
         require_lines(path, head, self.refused)
         return whole_lines(path, chunks)
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed(Source):
+    """An input that has been opened already, and can be read once."""
+
+    stream: Any  # Decompressed, and at its start.
+    encoding: str = ""
+
+    def blocks_of(self, size: int, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
+        with named_failure(self.name):
+            chunks = utf8_chunks(self.name, self.stream, self.encoding, size, interactive)
+            yield from self._blocks_in(self.name, chunks, cr_ends_line, interactive)
 
 
 @dataclass(frozen=True, eq=False)
