@@ -4,6 +4,7 @@ import csv
 import itertools
 import logging
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from embedgpu.cli.commands import ConvertFlags, DatasetFlags
@@ -94,10 +95,11 @@ def run_convert(arguments: Arguments[ConvertFlags]) -> None:
     output = own.output or "-"
     if output != "-":
         atomic.check_output(output, ["/dev/stdin" if path == "-" else path, own.users_of or None])
+    layout = replace(own.layout, list_separator=separator_named(own.label_sep))
     if own.users_of and isinstance(maker, HistoryMaker):
-        with open_table(own.users_of, maker.pair_columns, own.layout) as other:
+        with open_table(own.users_of, maker.pair_columns, layout) as other:
             maker.follow(other.batches(maker.pair_columns))
-    with open_table(path, maker.columns, own.layout) as table:
+    with open_table(path, maker.columns, layout) as table:
         lines = maker.lines(table.batches(maker.columns))
         if output != "-":
             atomic.write_files({output: lines})

@@ -171,12 +171,13 @@ def test_label_doc_keeps_each_document_in_its_place(convert):
     assert "1 with no text, 1 with no second document" in result.err
 
 
-@pytest.mark.parametrize(("cell", "weight"), [("2", "2"), (" 0,25", "0.25"), ("0,125", "0.125"), ("1E-3", "0.001")])
+@pytest.mark.parametrize(("cell", "weight"), [("2", "2"), (" 0,25", "0.25"), ("0,125", "0.125"), ("1E-3", "0.001"), ("1.234", "1.234"), ("\uff11\uff0e5", "1.5")]
+    + [(cell, "1250.5") for cell in ("1,250.5", "1.250,5", "1\xa0250,5", "1'250.5")] + [("1.000.000", "1000000")])
 def test_weights(convert, cell, weight):
     assert convert(f"text;topic;w\na;x;{cell}\n", WEIGHED).out == f"__weight__:{weight} __label__x a\n"
 
 
-@pytest.mark.parametrize("cell", ["", "-1", "nan", "inf", "1e39", "1,234", "1.234,5", "1_0", "heavy"])
+@pytest.mark.parametrize("cell", ["", "-1", "nan", "inf", "1e39", "1,234", "1.23,5", "1,234,56", "1_0", "heavy"])
 def test_bad_weights(convert, cell):
     assert "Line 3 " in convert(f"text;topic;w\na;x;1\nb;x;{cell}\n", WEIGHED, expect=1).err
 
@@ -263,8 +264,9 @@ def test_a_table_without_a_header(convert, separator):
         ("a,b,c in d\ne in f\ng in h\n", "-text 1 -labels 3", "__label__d a,b,c\n__label__f e\n__label__h g\n"),
         ("one, two\nthree\nfour\n", "-text 1", "one, two\nthree\nfour\n"),
         ('"a;b",x\n"c;d",y\n', "-text 1 -labels 2", "__label__x a;b\n__label__y c;d\n"),
+        ("a,x|y\n", "-text 1 -labels 2 -labelSep |", "__label__x __label__y a\n"),
     ],
-    ids=["MovieLens", "given", "OpenKE", "one triple", "SNAP", "spaces", "one column", "quoted"],
+    ids=["MovieLens", "given", "OpenKE", "one triple", "SNAP", "spaces", "one column", "quoted", "tags"],
 )
 def test_published_tables_without_a_header(convert, table, flags, lines):
     assert convert(table, f"-header 0 {flags}").out == lines

@@ -34,11 +34,11 @@ def as_arrow(values: Any) -> Any:
     return values.to_arrow() if library == "polars" else pa.array(values, from_pandas=True)
 
 
-def _with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
+def with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
     """A type in which `change` has replaced everything but lists, structs and maps."""
 
     def changed(field: Any) -> Any:
-        return field.with_type(_with_leaves(field.type, change))
+        return field.with_type(with_leaves(field.type, change))
 
     if pa.types.is_struct(kind):
         return pa.struct([changed(field) for field in kind])
@@ -59,7 +59,7 @@ def _without_view(kind: Any) -> Any:
 
 def without_views(kind: Any) -> Any:
     """The type with plain strings in place of Polars' views of strings, which few of Arrow's functions take."""
-    return _with_leaves(kind, _without_view)
+    return with_leaves(kind, _without_view)
 
 
 def _decoded_type(kind: Any) -> Any:
@@ -70,7 +70,7 @@ def _decoded_type(kind: Any) -> Any:
 
 def decoded(array: Any) -> Any:
     """One array with the same values, without chunks, dictionaries or views."""
-    kind = _with_leaves(array.type, _decoded_type)
+    kind = with_leaves(array.type, _decoded_type)
     if kind != array.type:
         array = array.cast(without_views(array.type)).cast(kind)
     if not isinstance(array, pa.ChunkedArray):
@@ -109,6 +109,13 @@ def as_numpy(array: Any) -> np.ndarray:
     """Numbers, truth values or times, with 0 for a null. Arrow's own conversion makes floats of integers with nulls."""
     if array.null_count:
         array = array.fill_null(pa.scalar(0).cast(array.type))
+    # Arrow's conversion imports pandas, which takes longer than reading a small table.
+    kind, data = array.type, array.buffers()[1]
+    if len(array) and pa.types.is_signed_integer(kind):
+        return np.frombuffer(data, f"i{kind.byte_width}", len(array), kind.byte_width * array.offset)
+    if len(array) and pa.types.is_boolean(kind):
+        bits = np.unpackbits(np.frombuffer(data, np.uint8), count=array.offset + len(array), bitorder="little")
+        return bits[array.offset :].view(bool)
     return np.asarray(array.to_numpy(zero_copy_only=False))
 
 

@@ -19,6 +19,7 @@ from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
 log = logging.getLogger("embedgpu.data")
 _HEAD_LINES, _HEAD_SIZE = 100, 1 << 22  # The header is looked for in these.
 _LINE_SIZE = 128  # Counted beside the text of each line of a record, for Python's objects.
+_LONG_RECORD = 1 << 16  # A shorter one is not worth checking against the limit.
 _LINE_ENDS = "\r\n"
 
 
@@ -46,11 +47,9 @@ class _RecordReader:
     def _feed(self) -> Iterator[str]:
         size = 0
         while line := (self._put_back.popleft() if self._put_back else next(self._lines, None)):
-            if self._taken:
-                size += len(line.text) + _LINE_SIZE
-                check_line_length(self._table.path, size, f"quoted cell, from line {self._taken[0].number:,} on,")
-            else:
-                size = 0
+            size = size + len(line.text) + _LINE_SIZE if self._taken else 0
+            if size > _LONG_RECORD:
+                check_line_length(self._table.path, size, f"quoted cell (from line {self._taken[0].number:,})")
             self._taken.append(line)
             yield line.text
 
@@ -136,27 +135,32 @@ class _RecordReader:
 class _ShortRows:
     """Tells rows that leave out their empty last cells from rows that a line break in an unquoted cell has cut."""
 
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self.count = self.first_line = 0
-        self._has_full_rows = False
+    def __init__(self, width: int, wanted_width: int) -> None:
+        """`wanted_width` is the number of cells up to the last column that is read."""
+        self._width, self._wanted_width = width, wanted_width
+        self.count = self.first_line = self._full_rows = 0
+        self._lack_wanted_cells = False
         self._all_join = True  # So far, short rows have always joined their neighbours to make a full row.
         self._joined_width = 0
 
     def add(self, record: Record) -> None:
         if len(record.cells) >= self._width:
-            self._has_full_rows = True
+            self._full_rows += 1
             self._all_join = self._all_join and not self._joined_width
             return
         self.count += 1
         self.first_line = self.first_line or record.line
+        self._lack_wanted_cells = self._lack_wanted_cells or len(record.cells) < self._wanted_width
         self._joined_width = max(1, self._joined_width) + len(record.cells) - 1
         if self._joined_width == self._width:
             self._joined_width = 0
 
     @property
     def are_pieces(self) -> bool:
-        return bool(self.count) and self._has_full_rows and self._all_join and not self._joined_width
+        """Whether they all join to make full rows, where chance is unlikely to have done that."""
+        if not (self.count and self._full_rows and self._all_join) or self._joined_width:
+            return False
+        return self._lack_wanted_cells or self._full_rows > self.count
 
 
 class DelimitedTable(Table):
@@ -176,7 +180,7 @@ class DelimitedTable(Table):
         if layout.header:
             header = find_header(head, given, expected)
         else:
-            header = number_columns(self.origin, head, given, expected)
+            header = number_columns(self.origin, head, given, expected, unlikely=layout.list_separator)
         self.dialect, self.names = header.dialect, header.names
         self.header_text = "".join(line.text for line in head[header.start : header.stop]).rstrip(_LINE_ENDS)
         self.line_end = "\r\n" if head[header.start].text.endswith("\r\n") else "\n"
@@ -193,11 +197,11 @@ class DelimitedTable(Table):
             f"{problem} If it has no header, give -header 0." if str(name).isdigit() else problem
         )
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self, wanted_width: int) -> Iterator[Record]:
         """The rows, each with as many cells as there are columns."""
         width, separator, has_header = len(self.names), self.dialect.separator, self._layout.header
         model = "the header" if has_header else "the first row"
-        first_width, short_rows = 0, _ShortRows(width)
+        first_width, short_rows = 0, _ShortRows(width, wanted_width)
         for record in _RecordReader(self, self._lines, may_change_escape=not self._layout.escape):
             line, cells, text = record
             if not any(map(str.strip, cells)):
@@ -231,4 +235,5 @@ class DelimitedTable(Table):
         if self._has_titles:
             first = "header" if self._layout.header else "first row"
             log.info(f"the {first} is on line {self._first_line}; the lines above it are skipped")
-        return loaders_of(self._records(), self.origin, positions, size, keep_records)
+        records = self._records(wanted_width=1 + max(positions.values(), default=0))
+        return loaders_of(records, self.origin, positions, size, keep_records)

@@ -83,37 +83,40 @@ def find_header(head: Sequence[Line], given: Dialect, expected: Sequence[Any]) -
 
 
 class _Fit(NamedTuple):
-    """How well a separator cuts some rows. The greater is the better."""
+    """How a separator cuts some rows."""
 
-    is_wide_enough: bool
+    width: int  # Of the widest row.
     cut_share: float  # Of rows with several cells.
     even_share: float  # Of rows with the commonest number of cells.
-    clean_cells: int  # Less one for each cell with an unpaired quote, which shows a cut through a quoted cell.
+    quotes: int  # That are left in cells. The right separator makes most of them the edges of cells.
+
+    @classmethod
+    def of(cls, texts: Sequence[str], dialect: Dialect) -> "_Fit":
+        rows = list(dialect.rows(texts))
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        return cls(
+            width=max(widths, default=1),
+            cut_share=widths.total() / len(rows),
+            even_share=max(widths.values(), default=0) / len(rows),
+            quotes=sum(cell.count('"') for row in rows for cell in row),
+        )
 
 
-def _fit(texts: Sequence[str], dialect: Dialect, least_width: int) -> _Fit:
-    rows = list(dialect.rows(texts))
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    stray_quotes = sum(cell.count('"') % 2 for row in rows for cell in row)
-    return _Fit(
-        max(widths, default=1) >= least_width,
-        widths.total() / len(rows),
-        max(widths.values(), default=0) / len(rows),
-        -stray_quotes,
-    )
-
-
-def _best_separator(origin: Origin, texts: Sequence[str], given: Dialect, least_width: int) -> str:
-    """The one that cuts most rows evenly, into enough cells. If none cuts half of them, spaces may, or else a tab."""
-    fits = {each: _fit(texts, given._replace(separator=each), least_width) for each in _SEPARATORS}
-    fits = {each: fit for each, fit in fits.items() if fit.cut_share >= 0.5}
-    if least_width > 1 and not any(fit.is_wide_enough for fit in fits.values()):
-        spaces = _fit(texts[len(texts) // 2 :], given._replace(separator=" "), least_width)  # Below any title.
-        if spaces.is_wide_enough and spaces.even_share == 1:
+def _best_separator(origin: Origin, texts: Sequence[str], given: Dialect, least_width: int, unlikely: str) -> str:
+    """The one that cuts most rows, into enough cells. If none cuts half of them, spaces may, or else a tab."""
+    fits = {each: _Fit.of(texts, given._replace(separator=each)) for each in _SEPARATORS}
+    ranks = {each: (fit.width >= least_width, fit.cut_share) for each, fit in fits.items() if fit.cut_share >= 0.5}
+    if least_width > 1 and not any(is_wide_enough for is_wide_enough, _ in ranks.values()):
+        spaces = _Fit.of(texts[len(texts) // 2 :], given._replace(separator=" "))  # Below any title.
+        if spaces.width >= least_width and spaces.even_share == 1:
             return " "
-    best = [each for each, fit in fits.items() if fit == max(fits.values())] or ["\t"]
-    if best[0] == "\t":
+    best = [each for each, rank in ranks.items() if rank == max(ranks.values())]
+    if not best or "\t" in best:
         return "\t"
+    best = [each for each in best if each != unlikely] or best
+    fewest_quotes = min(fits[each].quotes for each in best)
+    best = [each for each in best if fits[each].quotes == fewest_quotes]
+    best = [each for each in best if fits[each].even_share >= _EVEN] or best
     if len(best) > 1:
         raise origin.table_fault(f"can be cut into columns at {best[0]!r} or at {best[1]!r}. Give its -separator.")
     if least_width == 1 and fits[best[0]].even_share < _EVEN:
@@ -134,15 +137,19 @@ def _first_row(head: Sequence[Line], filled: Sequence[Line], dialect: Dialect) -
     return rows[0]
 
 
-def number_columns(origin: Origin, head: Sequence[Line], given: Dialect, expected: Sequence[Any]) -> Header:
-    """For a table without a header. Its columns are named 1, 2 and so on, and its first row says how many they are."""
+def number_columns(origin: Origin, head: Sequence[Line], given: Dialect, expected: Sequence[Any], unlikely: str) -> Header:
+    """For a table without a header. Its columns are named 1, 2 and so on, and its first row says how many they are.
+
+    The separator `unlikely` loses a tie.
+    """
     filled = [line for line in head if not is_remark(line)]
     separators = _separators(head, given.separator)
     if len(separators) == 1:
         dialect = given._replace(separator=separators[0])
     else:
         least_width = max((int(name) for name in map(str, expected) if name.isdecimal()), default=1)
-        dialect = given._replace(separator=_best_separator(origin, [line.text for line in filled], given, least_width))
+        texts = [line.text for line in filled]
+        dialect = given._replace(separator=_best_separator(origin, texts, given, least_width, unlikely))
     first = _first_row(head, filled, dialect)
     names = [str(number + 1) for number in range(len(first.names))]
     return Header(dialect, names, first.start, first.start)

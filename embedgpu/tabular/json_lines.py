@@ -229,6 +229,8 @@ class JsonLinesTable(Table):
         """A key that a record lacks is a gap. One that every record lacks is an error."""
         first_keys = self.names
         yield from super().batches(names, size)
+        if not (first_keys or self._found):
+            raise self.origin.table_fault("is empty.")
         for name in names:
             if name not in self._found:
                 raise self.origin.table_fault(describe_absence(name, first_keys, "its first rows have"))

@@ -31,6 +31,7 @@ class Layout:
     encoding: str = ""
     header: bool = True
     escape: str = ""  # What stands before a quote inside a quoted cell: "quote" or "backslash".
+    list_separator: str = ""  # What separates values inside a cell, and so hardly the columns.
 
     def __post_init__(self) -> None:
         if set(self.separator) & set('"\r\n\0'):

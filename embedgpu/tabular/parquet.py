@@ -20,6 +20,7 @@ from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 _BUFFER_SIZE = 1 << 20
 _MOST_ROWS = 1 << 16  # In one read.
 _WORST_READ = 1 << 26  # The bytes of one read, if each of its rows should repeat a dictionary's longest value.
+_WORTH_THREADS = 1 << 19  # The bytes of a read whose columns are decoded side by side.
 _FEW_ROWS = 1 << 10
 _VALUE_SIZE = 8  # Of a number or an offset, however few bits the file has for it.
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds from 1970: the years 1677 to 2262.
@@ -165,7 +166,9 @@ class ParquetTable(Table):
             int96_leaves = [path for path in self._int96_leaves if path in leaves.values()]
             file = self._open(self._unit_for_copying if names is None else self._int96_unit(int96_leaves))
             for group in range(len(self._groups)):
-                yield from file.iter_batches(self._rows_per_read(group, list(leaves), size), [group], names)
+                rows = self._rows_per_read(group, list(leaves), size)
+                is_large = self._groups[group].total_byte_size * rows >= _WORTH_THREADS * self._groups[group].num_rows
+                yield from file.iter_batches(rows, [group], names, use_threads=is_large)
 
     def _cut(self, read: Any, size: int) -> Iterator[tuple[Any, int]]:
         """Slices of at most `size` decoded bytes, or of one row, each with its size."""
