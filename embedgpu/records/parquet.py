@@ -63,7 +63,7 @@ def _fields_to_write(table: ParquetTable) -> list[Any]:
     def modern(kind: Any) -> Any:
         return pa.timestamp("us", "UTC") if pa.types.is_timestamp(kind) and next(remaining) else kind
 
-    return [field.with_type(arrays._with_leaves(field.type, modern)) for field in table.schema]
+    return [field.with_type(arrays.with_leaves(field.type, modern)) for field in table.schema]
 
 
 def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:

@@ -59,11 +59,6 @@ class ParquetTable(Table):
         with self._named_damage():
             return _without_views(self._open(self._unit_for_copying).schema_arrow)
 
-    @property
-    def has_int96(self) -> bool:
-        """Whether it has timestamps in the old form of Spark and Hive."""
-        return bool(self._int96_leaves)
-
     @contextlib.contextmanager
     def _named_damage(self) -> Iterator[None]:
         with named_failure(self._path):
