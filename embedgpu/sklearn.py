@@ -17,7 +17,8 @@ from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.errors import DataError, ModelFileError, SettingsError
 from embedgpu.inference.splits import draw_groups, linked
 from embedgpu.model import Model
-from embedgpu.text.cells import column, encoded, is_missing
+from embedgpu.tabular.cells import cells_of, is_missing
+from embedgpu.text.cells import encoded
 
 try:
     from scipy.sparse import csr_array, hstack
@@ -37,7 +38,7 @@ __all__ = ["FastTextClassifier", "StarSpaceClassifier", "StarSpaceTransformer"]
 
 _NOT_PARAMETERS = {"model", "validation_file", "validation_patience", "keep_best", "compress_file", "num_gz_file"}
 _NOT_PARAMETERS |= {"save_every_epoch", "save_temp_model", "file_format", "train_mode"}
-_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed"}
+_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed", "mmap"}
 _DEFAULTS = {name: spec.default for name, spec in SPECS.items() if name in SETTING_NAMES - _NOT_PARAMETERS}
 _SUPERVISED_DEFAULTS = {
     name: spec.default
@@ -56,7 +57,7 @@ _MOST_HELD_OUT, _MOST_HELD_OUT_SCORES = 5000, 2_000_000
 
 def _texts(X: Any) -> list[Any]:
     """A table of one column is as good as the column."""
-    return list(np.asarray(X, object)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else column(X, "X"))
+    return list(np.asarray(X, object)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else cells_of(X, "X"))
 
 
 def _target_type(y: Any) -> str:

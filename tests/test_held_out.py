@@ -95,3 +95,12 @@ def test_popularity_makes_scores_follow_how_often_a_label_is_the_answer(device, 
 def test_popularity_needs_answers_that_are_labels():
     with pytest.raises(embedgpu.SettingsError, match="-popularity needs each answer to be one label"):
         embedgpu.train(labels=HISTORIES, train_mode=2, loss="softmax", popularity=True)
+
+
+def test_held_out_items_that_the_history_has_are_counted_and_left_out(model, caplog):
+    with_repeats = [[*later, *history[:1]] for history, later in zip(HISTORIES[:3], LATER, strict=False)]
+    expected = model.evaluate(labels=HISTORIES[:3], held_out=LATER[:3], k=3)
+    assert model.evaluate(labels=HISTORIES[:3], held_out=with_repeats, k=3) == expected
+    assert "left out 3 of 10" in caplog.text
+    with pytest.raises(embedgpu.DataError, match="also in its history"):
+        model.evaluate(labels=[["a", "b", "a"]], held_out="last")

@@ -237,7 +237,7 @@ def test_implicits_names_for_settings_are_taken(caplog):
         (lambda model: fitted([("a", "x"), ("b", "y")]), "No user has two items"),
         (lambda model: fitted([]), "Each row must be"),
         (lambda model: fitted(plays()[:0]), "No user has two items"),
-        (lambda model: fitted("plays.csv"), "a sparse matrix, a table or rows, not str"),
+        (lambda model: fitted(7), "a sparse matrix, a table or rows, not int"),
         (lambda model: fitted(plays().assign(weight=np.nan)), "must be finite"),
         (lambda model: fitted(plays().assign(weight="many")), "must be numbers"),
         (lambda model: Recommender().fit(plays(), item="song"), "no column 'song'"),

@@ -1,5 +1,6 @@
 """Test sets for recommenders: each line is a history, and the items that were held out of it."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from embedgpu.errors import DataError
 from embedgpu.inference.candidates import fingerprints
 from embedgpu.text.inputs import Input
 
+log = logging.getLogger("embedgpu.data")
 LAST = "last"
 
 
@@ -29,6 +31,17 @@ def _every_line(data: Input, model: ModelData) -> Corpus:
 def _filled_lines(corpus: Corpus) -> int:
     """Without the blank ones at the end."""
     return int(np.searchsorted(corpus.bag_starts[corpus.line_starts], len(corpus.tokens)))
+
+
+def _repeats(lines: np.ndarray, keys: np.ndarray, is_held: np.ndarray, is_item: np.ndarray) -> np.ndarray:
+    """Mark the held-out items that their own history has too. They are never recommended, so they test nothing."""
+    pairs = keys + lines  # The keys are random bits, so different pairs still differ.
+    is_repeat = is_item & is_held & np.isin(pairs, pairs[is_item & ~is_held])
+    if is_repeat.any():
+        if is_repeat.sum() == is_held.sum():
+            raise DataError("Every held-out item is also in its history, so there is nothing to test.")
+        log.warning(f"left out {is_repeat.sum():,} of {is_held.sum():,} held-out items that their histories have too")
+    return is_repeat
 
 
 class Holdout(NamedTuple):
@@ -54,8 +67,10 @@ class Holdout(NamedTuple):
         starts, lengths, count = source.bag_starts[:-1], np.diff(source.bag_starts), lines.max(initial=0) + 1
         is_held = is_held & (lines >= 0)
         is_known = (lines >= 0) & ((lengths == 0) | (np.append(source.tokens, 0)[starts] >= 0))
-        keys = fingerprints(Bags.of_corpus(source._replace(weights=source.weights[:0])).take(is_held))
-        sizes = np.bincount(np.unique([lines[is_held], keys.view(np.int64)], axis=1)[0], minlength=count)
+        keys = fingerprints(Bags.of_corpus(source._replace(weights=source.weights[:0]))).view(np.int64)
+        is_repeat = _repeats(lines, keys, is_held, is_known & source.are_items & (lengths > 0))
+        is_held, is_known = is_held & ~is_repeat, is_known & ~is_repeat
+        sizes = np.bincount(np.unique([lines[is_held], keys[is_held]], axis=1)[0], minlength=count)
         held = np.bincount(lines[is_known & is_held], minlength=count)
         has_input = np.bincount(lines[is_known & ~is_held & (lengths > 0)], minlength=count) > 0
         if not (is_answered := has_input & (held > 0)).any():

@@ -1,8 +1,9 @@
 """What a fitted recommender consists of, and how it is trained."""
 
 import functools
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.core.pooling import unit_rows
 from embedgpu.errors import DataError
 from embedgpu.planning.recommending import settings_for_histories
-from embedgpu.recommend.features import FeatureMap, Features
+from embedgpu.recommend.attributes import Features
+from embedgpu.recommend.features import FeatureMap
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Interactions
 
+log = logging.getLogger("embedgpu.data")
 RUNNING = "device", "thread"
 LONGEST_HISTORY = 256  # Each item is predicted from all the others, so longer ones are cut, to keep the work linear.
 
@@ -54,6 +57,7 @@ class Factors:
     outputs: np.ndarray  # For each item, the unit vector that users are compared with, or 0 if nothing is known of it.
     keywords: dict[str, Any]  # Of `train`.
     feature_map: FeatureMap | None = None
+    columns: dict[str, str] = field(default_factory=dict)  # The names in the table that it was fitted on, by role.
 
     @classmethod
     def trained(cls, data: Interactions, fixed: Mapping[str, Any], **watching: Any) -> "Factors":
@@ -69,7 +73,7 @@ class Factors:
         numbers = np.array(model.labels, np.int64)
         inputs[numbers], outputs[numbers] = model.lhs_table, unit_rows(model.rhs_table)
         keywords = {name: value for name, value in keywords.items() if name not in RUNNING}
-        return cls(data.users, data.items, data.matrix, usual, inputs, outputs, keywords)
+        return cls(data.users, data.items, data.matrix, usual, inputs, outputs, keywords, columns=data.columns)
 
     def of_histories(self, matrix: Any) -> np.ndarray:
         """A unit vector for each row, or 0 if none of its items is known."""
@@ -101,6 +105,11 @@ class Factors:
         """For each item, the share of the users who have it, as a vector of one number."""
         return np.asarray((self.histories > 0).mean(axis=0), np.float32).reshape(-1, 1)
 
+    @functools.cached_property
+    def used_items(self) -> int:
+        """How many items there are up to the last that has an interaction."""
+        return int(self.histories.indices.max(initial=-1)) + 1
+
     def with_feature_map(self, features: Features, **running: Any) -> "Factors":
         numbers = self.items.find(features.items)
         vectors = np.hstack([self.inputs[numbers], self.outputs[numbers]]) * (numbers >= 0)[:, None]
@@ -116,6 +125,9 @@ class Factors:
         are_new = ~outputs[numbers].any(axis=1)
         as_inputs, as_outputs = np.hsplit(self.feature_map.vectors_for(features)[are_new], 2)
         inputs[numbers[are_new]], outputs[numbers[are_new]] = as_inputs, unit_rows(as_outputs)
+        lacking = features.items[~outputs[numbers].any(axis=1)].tolist()
+        if lacking:
+            log.warning(f"{len(lacking):,} items have no known feature, so no user gets them; first {lacking[0]!r}")
         histories = self.histories.copy()
         histories.resize(len(self.users), len(items))
         return replace(self, items=items, histories=histories, inputs=inputs, outputs=outputs)

@@ -1,50 +1,16 @@
 """Vectors for items that nobody has yet, from their features."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from embedgpu.api import train
 from embedgpu.errors import DataError
 from embedgpu.model import Model
-from embedgpu.recommend.ids import as_column
-from embedgpu.recommend.interactions import as_matrix
-from embedgpu.text.cells import encoded, is_missing, spelled
+from embedgpu.recommend.attributes import Features
 
 _DIM = 1024
 _RIDGE = 1.0  # Against vectors of length 1.
-
-
-def _text(features: Any) -> bytes:
-    if isinstance(features, str | bytes) or is_missing(features):
-        return encoded(features)
-    return b" ".join(map(spelled, features if hasattr(features, "__iter__") else [features]))
-
-
-class Features(NamedTuple):
-    """Each item's features as a text."""
-
-    items: np.ndarray
-    texts: list[bytes]
-    are_columns: bool  # Of a matrix, with their values as weights.
-
-    @classmethod
-    def of(cls, given: Any) -> "Features":
-        if sparse.issparse(given):
-            rows = as_matrix(given).tolil()
-            texts = [
-                b" ".join(b"%d:%g" % pair for pair in zip(*row, strict=True))
-                for row in zip(rows.rows, rows.data, strict=True)
-            ]
-            return cls(np.arange(len(texts)), texts, True)
-        if hasattr(given, "columns") or not (isinstance(given, Mapping) or hasattr(given, "items")):
-            raise DataError(
-                "Features must map each item to a text or to tags, or be a sparse matrix with a row an item."
-            )
-        pairs = list(given.items())
-        return cls(as_column(item for item, _ in pairs), [_text(features) for _, features in pairs], False)
 
 
 class FeatureMap(NamedTuple):
@@ -56,6 +22,8 @@ class FeatureMap(NamedTuple):
     @classmethod
     def fitted(cls, features: Features, vectors: np.ndarray, **running: Any) -> "FeatureMap":
         """`vectors` has a row for each text, which is 0 if the item has no interactions."""
+        if not any(map(bytes.strip, features.texts)):
+            raise DataError("item_features holds no features.")
         reading = {"use_weight": True} if features.are_columns else {"tokenizer": "words"}
         reader = train(
             features.texts,
@@ -78,6 +46,9 @@ class FeatureMap(NamedTuple):
     def vectors_for(self, features: Features) -> np.ndarray:
         """0 for an item none of whose features are known."""
         if features.are_columns != self.reader.settings["use_weight"]:
-            raise DataError("Give these features in the form that those of `fit` had: a matrix, or texts and tags.")
+            raise DataError(
+                "Give these features in the form that those of `fit` had: a matrix or vectors, or else texts, tags "
+                "and attributes."
+            )
         inputs = self.reader.embed(features.texts)
         return (inputs @ self.weights[:-1] + self.weights[-1]) * inputs.any(axis=1, keepdims=True)

@@ -9,21 +9,50 @@ import numpy as np
 from embedgpu.errors import DataError
 
 
-def as_column(values: Any) -> np.ndarray:
-    """Numbers stay an array of numbers. Anything else becomes objects, so that the ids 7 and "7" stay apart."""
-    if hasattr(values, "__array__") and (array := np.asarray(values)).ndim == 1 and array.dtype.kind in "iuf":
-        return array
-    listed = values.to_pylist() if hasattr(values, "to_pylist") else list(values)
+class UnknownIdError(DataError, IndexError):
+    """The model lacks a user or an item. `implicit` raises an `IndexError` for that."""
+
+
+def as_array(values: Iterable[Any]) -> np.ndarray:
+    """Whole numbers as int64 if they fit. Anything else becomes objects, so that the ids 7 and "7" stay apart."""
+    listed = list(values)
     if set(map(type, listed)) <= {int} and max(map(abs, listed), default=0) < 2**63:
         return np.array(listed, np.int64)
     return np.fromiter(listed, object, len(listed))
 
 
+def read_ids(values: Any, name: str) -> np.ndarray:
+    """The ids of a list, an array or a column, as a table's would be read. A gap is None. `name` is for messages."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and not np.ma.is_masked(values):
+        return values
+    if isinstance(values, list) and set(map(type, values)) <= {int, str}:  # The usual call then needs no pyarrow.
+        return as_array(values)
+    from embedgpu.tabular.frames import as_column
+
+    column = as_column(values, name)
+    ids, gaps = column.ids(), column.gaps()
+    if gaps.any():
+        ids = ids.astype(object)
+        ids[gaps] = None
+    return ids
+
+
+def _spelling(name: Any) -> str:
+    return name.decode(errors="surrogateescape") if isinstance(name, bytes) else str(name)
+
+
 class Ids:
-    """Those of a table, in the order of their first rows."""
+    """Those of a table, in the order of their first rows.
+
+    An id also finds the one that is spelled like it, since the 7 of a table is "7" in a URL or in the keys of JSON.
+    """
 
     def __init__(self, names: np.ndarray) -> None:
         self.names = names
+
+    @staticmethod
+    def distinct(names: np.ndarray) -> "Ids":
+        return Ids(as_array(dict.fromkeys(names.tolist())))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -32,18 +61,42 @@ class Ids:
     def _numbers(self) -> dict[Any, int]:
         return {name: number for number, name in enumerate(self.names.tolist())}
 
+    @functools.cached_property
+    def _numbers_by_spelling(self) -> dict[str, int]:
+        return {_spelling(name): number for number, name in enumerate(self.names.tolist())}
+
+    @functools.cached_property
+    def kinds(self) -> set[type]:
+        return set(map(type, self.names)) if self.names.dtype == object else {int}
+
+    @functools.cached_property
+    def are_places(self) -> bool:
+        """Whether each id is the number of its own row."""
+        return self.names.dtype.kind == "i" and np.array_equal(self.names, np.arange(len(self)))
+
+    def _number_of(self, name: Any) -> int:
+        number = self._numbers.get(name)
+        if number is not None:
+            return number
+        if name is None or self.kinds == {type(name)}:
+            return -1
+        return self._numbers_by_spelling.get(_spelling(name), -1)
+
     def __contains__(self, name: Any) -> bool:
-        return name in self._numbers
+        try:
+            return self._number_of(name) >= 0
+        except TypeError:  # A list is no id.
+            return False
 
     def find(self, names: np.ndarray) -> np.ndarray:
-        """-1 for those that are unknown."""
-        numbers = self._numbers
-        return np.fromiter((numbers.get(name, -1) for name in names.tolist()), np.int64, len(names))
+        """The numbers of these ids, with -1 for those that are unknown."""
+        return np.fromiter(map(self._number_of, names.tolist()), np.int64, len(names))
 
-    def numbers_of(self, names: Iterable[Any], what: str) -> np.ndarray:
-        numbers = self.find(names := as_column(names))
+    def numbers_of(self, names: np.ndarray, role: str) -> np.ndarray:
+        """Like `find`, but an unknown id is an error."""
+        numbers = self.find(names)
         if (numbers < 0).any():
-            raise IndexError(f"The model does not know the {what} {names.tolist()[numbers.argmin()]!r}.")
+            raise UnknownIdError(f"The model does not know the {role} {names.tolist()[numbers.argmin()]!r}.")
         return numbers
 
     def names_of(self, numbers: np.ndarray) -> np.ndarray:
@@ -55,22 +108,35 @@ class Ids:
             found[numbers < 0] = None if kind is object else -1
         return found
 
+    def require_within(self, size: int, role: str, places: str, needed: np.ndarray | None = None) -> None:
+        """Raise unless every id, or every `needed` one, is the number of one of `size` rows or columns."""
+        names = self.names if needed is None else self.names[needed]
+        if names.dtype.kind != "i" or names.min(initial=0) < 0:
+            raise DataError(
+                f"The model's {role}s are not numbered, so it is unclear which of the {places} is whose. "
+                f"Give a table or a dictionary with their ids."
+            )
+        if names.max(initial=-1) >= size:
+            raise DataError(
+                f"There are {size:,} {places}, numbered from 0, and the model has the {role} {names.max()}. "
+                f"Give one for each number, or give a table or a dictionary with the {role}s' ids."
+            )
+
     def grown(self, names: np.ndarray) -> "Ids":
-        return Ids(as_column(list(dict.fromkeys([*self.names.tolist(), *names.tolist()]))))
+        """With those of the names that are new."""
+        new = dict.fromkeys(names[self.find(names) < 0].tolist())
+        return Ids(as_array([*self.names.tolist(), *new]))
 
     def stored(self) -> list[Any] | int:
         return [name.item() if isinstance(name, np.generic) else name for name in self.names.tolist()]
 
     @staticmethod
     def restored(stored: list[Any] | int) -> "Ids":
-        return Places(np.arange(stored)) if isinstance(stored, int) else Ids(as_column(stored))
+        return Places(np.arange(stored)) if isinstance(stored, int) else Ids(as_array(stored))
 
 
 class Places(Ids):
     """Those of a matrix, which are the numbers of its rows or columns."""
-
-    def __contains__(self, name: Any) -> bool:
-        return isinstance(name, int | np.integer) and 0 <= int(name) < len(self)
 
     def find(self, names: np.ndarray) -> np.ndarray:
         if names.dtype.kind not in "iu":
@@ -81,9 +147,10 @@ class Places(Ids):
         return numbers.astype(np.int32)
 
     def grown(self, names: np.ndarray) -> "Ids":
-        if len(names) and (names.dtype.kind not in "iu" or names.min() < 0):
+        new = as_array(names[self.find(names) < 0].tolist())
+        if len(new) and (new.dtype.kind != "i" or new.min() < 0):
             raise DataError("This model was fitted on a matrix, so an item is the number of its column.")
-        return Places(np.arange(max(len(self), names.max(initial=-1) + 1)))
+        return Places(np.arange(max(len(self), new.max(initial=-1) + 1)))
 
     def stored(self) -> int:
         return len(self)

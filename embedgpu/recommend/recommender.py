@@ -1,64 +1,94 @@
 """The recommender that users of `implicit` know."""
 
+import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from embedgpu.config.settings import SPECS, Settings
-from embedgpu.config.specs import suggestion
+from embedgpu.config.specs import INT32_MAX, suggestion
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.inference.metrics import recalls_and_gains
 from embedgpu.recommend import storage
+from embedgpu.recommend.arguments import Axis, HistoryReader, asked_ids, listed_ids
+from embedgpu.recommend.attributes import Features
 from embedgpu.recommend.catalogue import NO_SCORE, Catalogue
 from embedgpu.recommend.factors import RUNNING, Factors
-from embedgpu.recommend.features import Features
-from embedgpu.recommend.ids import Ids, as_column
-from embedgpu.recommend.interactions import ROLES, Interactions, as_matrix, matrix_of
+from embedgpu.recommend.ids import Ids
+from embedgpu.recommend.interactions import Interactions, matrix_of
+from embedgpu.recommend.roles import Reading
 from embedgpu.system import atomic
 
+log = logging.getLogger("embedgpu.data")
 Found = tuple[np.ndarray, np.ndarray]
 _KEYWORDS = {"dim", "epoch", "lr", "term_lr", "loss", "temperature", "margin", "neg_search_limit", "batch_size", "norm"}
 _KEYWORDS |= {"dropout_lhs", "init_rand_sd", "max_train_time", "seed", "deterministic", *RUNNING}
 _IMPLICIT_NAMES = {"factors": "dim", "iterations": "epoch", "learning_rate": "lr", "random_state": "seed"}
+_IMPLICIT_NAMES |= {"use_gpu": "device", "num_threads": "thread"}
+
+
+def _as_ours(name: str, value: Any) -> Any:
+    """The value of our keyword for that of one of `implicit`'s."""
+    if name == "use_gpu":
+        return "gpu" if value else "cpu"
+    if name == "num_threads":
+        return value or os.cpu_count()
+    if name == "random_state" and isinstance(value, np.random.RandomState):
+        return value.randint(INT32_MAX)
+    if name == "random_state" and isinstance(value, np.random.Generator):
+        return value.integers(INT32_MAX)
+    return value
 
 
 def _as_keywords(given: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in given.items() if value is not None}
-    if "use_gpu" in given:
-        given["device"] = "gpu" if given.pop("use_gpu") else "cpu"
-    if "num_threads" in given:
-        given["thread"] = given.pop("num_threads") or os.cpu_count()
-    keywords = {_IMPLICIT_NAMES.get(name, name): value for name, value in given.items()}
-    for name in keywords.keys() - _KEYWORDS:
-        advice = suggestion(name, {*_KEYWORDS, *_IMPLICIT_NAMES}) or " Leave it out: the defaults follow from the data."
-        raise SettingsError(f"A Recommender has no parameter {name!r}.{advice}")
-    return {name: SPECS[name].check(value) for name, value in keywords.items()}
+    keywords: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        ours = _IMPLICIT_NAMES.get(name, name)
+        if ours not in _KEYWORDS:
+            advice = suggestion(name, {*_KEYWORDS, *_IMPLICIT_NAMES})
+            advice = advice or " Leave it out: the defaults follow from the data."
+            raise SettingsError(f"A Recommender has no parameter {name!r}.{advice}")
+        value = SPECS[ours].check(_as_ours(name, value))
+        if keywords.setdefault(ours, value) != value:
+            both = " and ".join(each for each in given if _IMPLICIT_NAMES.get(each, each) == ours)
+            raise SettingsError(f"{both} are the same setting, and differ. Give one of them.")
+    return keywords
 
 
-def _listed(ids: Any, known: Ids) -> tuple[np.ndarray, bool]:
-    """One id or several, and whether it was one."""
-    is_one = isinstance(ids, str | bytes) or not hasattr(ids, "__len__") or (isinstance(ids, tuple) and ids in known)
-    return as_column([ids.item() if isinstance(ids, np.generic) else ids] if is_one else ids), is_one
+def _count(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise SettingsError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
 
 
-def _entries(rows: Iterable[Any], ids: Ids) -> Any:
-    """A matrix from a list or a dictionary for each row. Unknown ids are left out."""
-    rows = [row if isinstance(row, Mapping) else dict.fromkeys(_listed(row, ids)[0].tolist(), 1) for row in rows]
-    owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))
-    weights = np.array([weight for row in rows for weight in row.values()], np.float32)
-    return matrix_of(owners, ids.find(as_column(name for row in rows for name in row)), weights, (len(rows), len(ids)))
+def _only_rows(matrix: Any, are_kept: np.ndarray) -> Any:
+    """A copy in which the other rows are empty."""
+    kept = sparse.csr_array(matrix.multiply(are_kept[:, None]))
+    kept.eliminate_zeros()
+    return kept
 
 
-def _rows_for(given: Any, count: int, is_one: bool, ids: Ids, name: str) -> Any:
-    matrix = as_matrix(given) if sparse.issparse(given) else _entries([given] if is_one else given, ids)
-    if matrix.shape[0] != count:
-        raise DataError(f"{name} must have one row for each of the {count:,} ids, and has {matrix.shape[0]:,}.")
-    matrix.resize(count, len(ids))
-    return matrix
+class _Choice(NamedTuple):
+    """The numbers that a query must not get, and those that alone it may get."""
+
+    banned: np.ndarray
+    among: np.ndarray | None
+
+    @classmethod
+    def of(cls, axis: Axis, banned: Any, among: Any) -> "_Choice":
+        role, nothing = axis.role, np.empty(0, np.int64)
+        if among is not None and banned is not None:
+            raise SettingsError(f"Give {role}s or filter_{role}s, not both.")
+        if among is not None:
+            return cls(nothing, axis.ids.numbers_of(listed_ids(among, axis, f"{role}s"), role))
+        return cls(nothing if banned is None else axis.ids.find(listed_ids(banned, axis, f"filter_{role}s")), None)
 
 
 class Recommender:
@@ -76,11 +106,15 @@ class Recommender:
 
     def __getstate__(self) -> dict[str, Any]:
         """It says nothing of a device."""
+        return storage.with_checksum(self._state())
+
+    def _state(self) -> storage.State:
         fixed = {name: value for name, value in self._fixed.items() if name not in RUNNING}
         return storage.state_of(fixed, self._factors)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._fixed, self._factors, self._catalogues = state["fixed"], storage.factors_in(state), {}
+        self._fixed, self._factors = storage.unpickled(state)
+        self._catalogues = {}
 
     @property
     def _fitted(self) -> Factors:
@@ -91,6 +125,16 @@ class Recommender:
     @property
     def _running(self) -> dict[str, Any]:
         return {name: value for name, value in self._fixed.items() if name in RUNNING}
+
+    @property
+    def _users(self) -> Axis:
+        factors = self._fitted
+        return Axis("user", factors.users, len(factors.users), Reading(remembered=factors.columns))
+
+    @property
+    def _items(self) -> Axis:
+        factors = self._fitted
+        return Axis("item", factors.items, factors.used_items, Reading(remembered=factors.columns))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -118,14 +162,21 @@ class Recommender:
     def fit(
         self, user_items: Any, show_progress: bool | None = None,
         callback: Callable[[int, float, float], object] | None = None, *, item_features: Any = None, user: Any = None,
-        item: Any = None, weight: Any = None, time: Any = None,
+        item: Any = None, weight: Any = None, time: Any = None, time_format: str | None = None,
+        separator: str | None = None, encoding: str | None = None, header: bool | None = None,
+        escape: str | None = None,
     ) -> Self:  # fmt: skip
-        """Train on a sparse matrix with a row for each user, or on a table whose columns the last keywords name.
+        """Train on a sparse matrix with a row for each user, on a table or its file, or on rows of (user, item).
 
-        `callback(epoch, seconds, loss)` runs after each epoch. `item_features` serves items without interactions.
+        `user`, `item`, `weight` and `time` name columns that lack a usual name. `time_format` is as for `strptime`, and
+        the last four keywords describe a CSV file as the flags of `embedgpu convert` do. `item_features` serves items
+        without interactions. `callback(epoch, seconds, loss)` runs after each epoch.
         """
-        data = Interactions.of(user_items, dict(zip(ROLES, (user, item, weight, time), strict=True)))
-        features = None if item_features is None else Features.of(item_features)
+        keywords = {"user": user, "item": item, "weight": weight, "time": time, "time_format": time_format}
+        keywords |= {"separator": separator, "encoding": encoding, "header": header, "escape": escape}
+        data, features = Interactions.of(user_items, Reading.of(keywords, "fit")), None
+        if item_features is not None:
+            features = Features.of(item_features, data.items, Reading(remembered=data.columns))
         factors = Factors.trained(data, self._fixed, progress=show_progress, callback=callback and _timed(callback))
         if features:
             factors = factors.with_feature_map(features, **self._running).with_items(features)
@@ -134,7 +185,8 @@ class Recommender:
 
     def add_items(self, item_features: Any) -> None:
         """Give vectors to new items, from features like those that `fit` had."""
-        self._factors, self._catalogues = self._fitted.with_items(Features.of(item_features)), {}
+        features = Features.of(item_features, self._items.ids, self._items.reading)
+        self._factors, self._catalogues = self._fitted.with_items(features), {}
 
     def recommend(
         self, userid: Any, user_items: Any = None, N: int = 10, filter_already_liked_items: bool = True,
@@ -146,21 +198,25 @@ class Recommender:
         from that, as all are with `recalculate_user`. One without any known item gets what is popular.
         """
         factors = self._fitted
-        names, is_one = _listed(userid, factors.users)
+        names, is_one = asked_ids(userid, self._users, "userid")
         numbers = factors.users.find(names)
         if user_items is None:
-            histories = sparse.csr_array(factors.histories[numbers].multiply((numbers >= 0)[:, None]))
-            histories.eliminate_zeros()
+            histories = _only_rows(factors.histories[numbers], numbers >= 0)
         else:
-            histories = _rows_for(user_items, len(names), is_one, factors.items, "user_items")
+            reader = HistoryReader(names, is_one, self._users, self._items, "user_items")
+            histories, are_given = reader.read(user_items)
+            if not are_given.all():
+                histories = histories + _only_rows(factors.histories[numbers], (numbers >= 0) & ~are_given)
+        choice = _Choice.of(self._items, filter_items, items)
         queries = factors.of_users[numbers]
-        anew = np.flatnonzero((numbers < 0) | recalculate_user | ~queries.any(axis=1))
+        anew = np.flatnonzero((numbers < 0) | bool(recalculate_user) | ~queries.any(axis=1))
         queries[anew] = factors.of_histories(histories[anew])
         owned = histories if filter_already_liked_items else sparse.csr_array(histories.shape)
-        found, scores = self._best("outputs", queries, N, filter_items, items, owned)
-        if len(cold := np.flatnonzero(~queries.any(axis=1))):
+        found, scores = self._best("outputs", queries, N, choice, owned)
+        cold = np.flatnonzero(~queries.any(axis=1))
+        if len(cold):
             ones = np.ones((len(cold), 1), np.float32)
-            found[cold], scores[cold] = self._best("popularity", ones, N, filter_items, items, owned[cold])
+            found[cold], scores[cold] = self._best("popularity", ones, N, choice, owned[cold])
         return _named(factors.items, is_one, found, scores)
 
     def similar_items(
@@ -169,46 +225,45 @@ class Recommender:
     ) -> Found:  # fmt: skip
         """The items that suit the same users, starting with the item. `recalculate_item` takes it from its users."""
         factors = self._fitted
-        names, is_one = _listed(itemid, factors.items)
+        names, is_one = asked_ids(itemid, self._items, "itemid")
         if not recalculate_item:
             queries = factors.profiles[factors.items.numbers_of(names, "item")]
         elif item_users is None:
             raise DataError("recalculate_item needs item_users.")
         else:
-            owners = _rows_for(item_users, len(names), is_one, factors.users, "item_users")
+            owners = HistoryReader(names, is_one, self._items, self._users, "item_users").read(item_users).matrix
             queries = factors.profiles_of((owners > 0) @ factors.of_users)
-        found = self._best("profiles", queries, N, filter_items, items, selves=factors.items.find(names))
+        choice = _Choice.of(self._items, filter_items, items)
+        found = self._best("profiles", queries, N, choice, selves=factors.items.find(names))
         return _named(factors.items, is_one, *found)
 
     def similar_users(self, userid: Any, N: int = 10, filter_users: Any = None, users: Any = None) -> Found:
         """The nearest users, starting with the user."""
         factors = self._fitted
-        names, is_one = _listed(userid, factors.users)
+        names, is_one = asked_ids(userid, self._users, "userid")
         numbers = factors.users.numbers_of(names, "user")
-        found = self._best("of_users", factors.of_users[numbers], N, filter_users, users, selves=numbers)
+        choice = _Choice.of(self._users, filter_users, users)
+        found = self._best("of_users", factors.of_users[numbers], N, choice, selves=numbers)
         return _named(factors.users, is_one, *found)
 
     def _best(
-        self, name: str, queries: np.ndarray, count: int, banned: Any, among: Any, owned: Any = None,
+        self, name: str, queries: np.ndarray, count: int, choice: _Choice, owned: Any = None,
         selves: np.ndarray | None = None,
     ) -> Found:  # fmt: skip
         """Numbers and scores, among the vectors that have this name in `Factors`."""
         factors, settings = self._fitted, Settings(**self._running)
-        ids, kind = (factors.users, "user") if name == "of_users" else (factors.items, "item")
-        if not (isinstance(count, int | np.integer) and count >= 0):
-            raise SettingsError(f"N must be a whole number, 0 or more, not {count!r}")
-        if among is not None and banned is not None:
-            raise SettingsError(f"Give {kind}s or filter_{kind}s, not both.")
+        count, (banned, among) = _count(count, "N", least=0), choice
         if among is not None:
-            catalogue = Catalogue(getattr(factors, name), settings, ids.numbers_of(among, kind))
+            catalogue = Catalogue(getattr(factors, name), settings, among)
         else:
             if name not in self._catalogues:
                 self._catalogues[name] = Catalogue(getattr(factors, name), settings)
             catalogue = self._catalogues[name]
-        count = min(count, len(ids) if among is None else len(catalogue.numbers))
-        banned = ids.find(as_column(() if banned is None else banned))
+        count = min(count, len(getattr(factors, name)) if among is None else len(catalogue.numbers))
         numbers, scores = catalogue.best(queries, count, banned, owned)
         if selves is not None:
+            is_blank = ~queries.any(axis=1)  # Nothing is like that of which nothing is known.
+            numbers[is_blank], scores[is_blank] = -1, NO_SCORE
             may_stand = np.isin(selves, catalogue.numbers) & ~np.isin(selves, banned)
             _put_first(np.where(may_stand, selves, -1), numbers, scores)
         for row in np.flatnonzero((numbers < 0).any(axis=1)) if among is not None else ():
@@ -218,30 +273,48 @@ class Recommender:
         return numbers, scores
 
     def evaluate(self, held_out: Any, k: int = 20, **names: Any) -> dict[str, float]:
-        """The means of recall and NDCG at k over the users of `held_out`, which has a form that `fit` takes.
+        """The means of recall and NDCG at k over the users of `held_out`, which has a form and keywords of `fit`.
 
-        Each user's history is that of `fit`. A held-out item that the model does not know counts as missed.
+        Each user's history is that of `fit`. A held-out item that the model does not know counts as missed. One that
+        is also in the history is never recommended, so it is left out, and `already_seen` counts any such.
         """
-        truth = Interactions.of(held_out, dict.fromkeys(ROLES) | names)
-        liked = truth.matrix > 0
-        if not len(users := np.flatnonzero(sizes := np.diff(liked.indptr))) or k < 1:
-            raise DataError("There is nothing to evaluate: k must be 1 or more, and some user must have an item.")
-        found, scores = self.recommend(truth.users.names[users], N=k)
-        columns = np.where(scores > NO_SCORE, truth.items.find(found.ravel()).reshape(found.shape), -1)
-        hits = (columns >= 0) & liked[np.repeat(users, found.shape[1]), columns.ravel()].reshape(found.shape)
-        recall, ndcg = (recalls_and_gains(hits, sizes[users], k) / len(users)).tolist()
-        return {"recall": recall, "ndcg": ndcg, "users": len(users)}
+        factors, k = self._fitted, _count(k, "k", least=1)
+        reading = replace(Reading.of(names, "evaluate"), remembered=factors.columns)
+        truth = Interactions.of(held_out, reading, factors.users)
+        if sparse.issparse(held_out):
+            factors.users.require_within(len(truth.users), "user", "rows of held_out")
+            factors.items.require_within(len(truth.items), "item", "columns of held_out", np.arange(factors.used_items))
+        owners, owned = (truth.matrix > 0).nonzero()
+        users, items = factors.users.find(truth.users.names)[owners], factors.items.find(truth.items.names)[owned]
+        seen = factors.histories.tocoo()
+        width = np.int64(len(factors.items))
+        is_seen = (users >= 0) & (items >= 0) & np.isin(users * width + items, seen.row * width + seen.col)
+        if is_seen.all():
+            cause = "every held-out item is in its user's history" if len(is_seen) else "no user has a held-out item"
+            raise DataError(f"There is nothing to evaluate: {cause}. Hold out rows that `fit` did not get.")
+        tested, rows, sizes = np.unique(owners[~is_seen], return_inverse=True, return_counts=True)
+        liked = matrix_of(rows, items[~is_seen], np.ones(len(rows)), (len(tested), len(factors.items)))
+        found, scores = self.recommend(truth.users.names[tested], N=k)
+        columns = factors.items.find(found.ravel())
+        hits = liked[np.repeat(np.arange(len(tested)), found.shape[1]), columns].reshape(found.shape) > 0
+        recall, ndcg = (recalls_and_gains(hits & (scores > NO_SCORE), sizes, k) / len(tested)).tolist()
+        result = {"recall": recall, "ndcg": ndcg, "users": len(tested)}
+        if is_seen.any():
+            log.warning(f"left out {is_seen.sum():,} of {len(is_seen):,} held-out items that their users already have")
+            result["already_seen"] = int(is_seen.sum())
+        return result
 
     def save(self, fileobj_or_path: Any) -> None:
         """Write an `.npz` file. As in `implicit`, a path without that ending gets it."""
         if not isinstance(fileobj_or_path, str | os.PathLike):
-            return storage.write(fileobj_or_path, self.__getstate__())
+            return storage.write(fileobj_or_path, self._state())
         atomic.check_output(path := _with_ending(fileobj_or_path))
         with atomic.replacing(path) as file:
-            storage.write(file, self.__getstate__())
+            storage.write(file, self._state())
 
     @classmethod
     def load(cls, fileobj_or_path: Any, *, device: str | None = None, thread: int | None = None) -> Self:
+        """Open what `save` wrote, and verify it. `device` and `thread` are not stored."""
         is_path = isinstance(fileobj_or_path, str | os.PathLike)
         fixed, factors = storage.read(_with_ending(fileobj_or_path) if is_path else fileobj_or_path)
         model = cls(**fixed, device=device, thread=thread)

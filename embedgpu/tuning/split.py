@@ -39,7 +39,7 @@ def _contents(bags: Bags, model: ModelData) -> np.ndarray:
 
 
 def _inputs(model: ModelData, corpus: Corpus, kind: Kind) -> Bags:
-    """What must not be on both sides. In a graph it is the whole fact, since a question's other answers are filtered."""
+    """What must not be on both sides. In a graph it is the fact, since a question's other answers are filtered."""
     mode = model.settings.mode
     if kind is Kind.GRAPH or not mode.has_fixed_input:
         return Bags.between(corpus.tokens, corpus.weights, corpus.bag_starts[corpus.line_starts])

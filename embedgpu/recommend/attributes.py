@@ -1,0 +1,157 @@
+"""Items' features in their many forms, each made into a text."""
+
+import hashlib
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from embedgpu.errors import DataError
+from embedgpu.recommend.forms import has_default_index, is_collection, is_pandas, with_index_as_columns
+from embedgpu.recommend.ids import Ids, read_ids
+from embedgpu.recommend.interactions import as_matrix
+from embedgpu.recommend.roles import Reading
+from embedgpu.tabular.cells import is_gap
+from embedgpu.tabular.names import plain, positions_of
+from embedgpu.tabular.numbers import is_number
+from embedgpu.tabular.opening import is_frame, open_table
+from embedgpu.text.cells import encoded, spelled
+
+_BIN_WIDTHS = 0.5, 1.5, 4  # In octaves. The nearer two numbers are, the more bins they share.
+_TRUTHS = {b"true": 1.0, b"false": 0.0}
+
+
+def _token(*parts: Any) -> bytes:
+    """One word for these parts together, which no tokenizer splits."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest().encode()
+
+
+def _words_of_attribute(name: Any, value: Any) -> Iterator[bytes]:
+    """A value counts together with its name. A text also counts by its words, and a number by its sign and size."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _words_of_attribute(f"{name}.{key}", inner)
+    elif is_collection(value):
+        for each in value:
+            yield from _words_of_attribute(name, each)
+    elif not is_gap(value):
+        text = spelled(value).strip()
+        number = _TRUTHS.get(text.lower())
+        if number is None and b"," not in text and is_number(text.decode(errors="replace")):
+            number = float(text)
+        if number is None or not math.isfinite(number):
+            yield from (text, _token(plain(name), text.lower()))
+        elif number:
+            # As in {"jazz": 1}, the name of a positive number is a tag.
+            yield spelled(name) if number > 0 else _token(plain(name), "negative")
+            for octaves in _BIN_WIDTHS:
+                yield _token(plain(name), number > 0, octaves, round(math.log2(abs(number)) / octaves))
+            if number.is_integer():
+                yield _token(plain(name), text.lower() if abs(number) >= 2**53 else number)
+
+
+def _text(features: Any) -> bytes:
+    """Of a text, a list of tags, or a dictionary of attributes."""
+    if isinstance(features, Mapping) or (is_pandas(features, 1) and features.index.dtype.kind != "i"):
+        return b" ".join(word for name, value in features.items() for word in _words_of_attribute(name, value))
+    if isinstance(features, str | bytes):
+        return encoded(features)
+    return b" ".join(map(_text, features)) if is_collection(features) else spelled(features)
+
+
+def _are_vectors(values: list[Any]) -> bool:
+    """Whether all are equally long lists of numbers, which as tags would be fractions or repeat themselves."""
+    if not all(isinstance(value, list | tuple | np.ndarray) for value in values) or len(set(map(len, values))) != 1:
+        return False
+    if not all(isinstance(number, numbers.Real | np.bool) for value in values for number in value):
+        return False
+    matrix = np.array(values, float)
+    return bool((matrix != np.floor(matrix)).any() or (np.diff(np.sort(matrix)) == 0).any(axis=1).mean() > 0.5)
+
+
+class Features(NamedTuple):
+    """Each item's features as a text."""
+
+    items: np.ndarray
+    texts: list[bytes]
+    are_columns: bool  # Of a matrix, with their values as weights.
+
+    @classmethod
+    def of(cls, given: Any, items: Ids, reading: Reading) -> "Features":
+        """`items` are the model's. `reading` knows what their column was called in `fit`."""
+        if sparse.issparse(given) or (isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind in "biuf"):
+            items.require_within(given.shape[0], "item", "rows of item_features")
+            return cls._of_matrix(np.arange(given.shape[0]), given)
+        if is_pandas(given, 1):
+            if has_default_index(given):
+                items.require_within(len(given), "item", "rows of item_features")
+            return cls._of_values(read_ids(given.index, "item_features"), given.tolist())
+        if isinstance(given, Mapping) and not _is_of_columns(given, items, reading):
+            return cls._of_values(read_ids(list(given), "item_features"), list(given.values()))
+        if isinstance(given, str | os.PathLike) or is_frame(given):
+            return cls._of_table(given, reading)
+        raise DataError(
+            "Features must map each item to a text, to tags or to attributes, or be a table with a column of items, "
+            f"or a matrix with a row for each item, and not a {type(given).__name__}."
+        )
+
+    @classmethod
+    def _of_matrix(cls, items: np.ndarray, matrix: Any) -> "Features":
+        rows = as_matrix(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(np.float32))).tolil()
+        pairs = (zip(*row, strict=True) for row in zip(rows.rows, rows.data, strict=True))
+        return cls(items, [b" ".join(b"%d:%g" % pair for pair in row) for row in pairs], are_columns=True)
+
+    @classmethod
+    def _of_values(cls, items: np.ndarray, values: list[Any]) -> "Features":
+        if _are_vectors(values):
+            return cls._of_matrix(items, np.array(values, float))
+        return cls._joined(items, list(map(_text, values)))
+
+    @classmethod
+    def _of_table(cls, given: Any, reading: Reading) -> "Features":
+        if is_pandas(given, 2):
+            has_labels = given.index.names == [None] and given.index.dtype.kind not in "iu"
+            if has_labels and _column_of_items(list(given.columns), reading) is None:
+                given = given.rename_axis("item")
+            given = with_index_as_columns(given)
+        with open_table(given, [*reading.expected, "id"]) as table:
+            item = _column_of_items(list(table.names), reading)
+            if item is None:
+                raise DataError("The table of features needs a column of items, named item or as in the interactions.")
+            names = [name for name in table.names if plain(name) not in (plain(item), "", "unnamed:0")]
+            columns = table.read([item, *names])
+        has_item = ~columns[item].gaps()
+        texts = [list[bytes]() for _ in range(has_item.sum())]
+        for name in names:
+            for words, values in zip(texts, columns[name].take(has_item).lists(), strict=True):
+                words.extend(_words_of_attribute(name, values))
+        return cls._joined(columns[item].take(has_item).ids(), list(map(b" ".join, texts)))
+
+    @classmethod
+    def _joined(cls, items: np.ndarray, texts: list[bytes]) -> "Features":
+        """An item with several rows has the features of all."""
+        parts: dict[Any, list[bytes]] = {}
+        for item, text in zip(items.tolist(), texts, strict=True):
+            if item is not None:
+                parts.setdefault(item, []).append(text)
+        return cls(np.fromiter(parts, object, len(parts)), list(map(b" ".join, parts.values())), are_columns=False)
+
+
+def _column_of_items(names: list[Any], reading: Reading) -> Any:
+    """In a catalogue, `artist` or `album` is rather a feature, so `id` comes before such names."""
+    found, ids = reading.find("item", names), positions_of("id", names)
+    is_sure = found is not None and (found == reading.remembered.get("item") or plain(found).startswith("item"))
+    return found if is_sure or not ids else names[ids[0]]
+
+
+def _is_of_columns(given: Mapping[Any, Any], items: Ids, reading: Reading) -> bool:
+    if not all(is_collection(value) and not isinstance(value, Mapping) for value in given.values()):
+        return False
+    names = [name for name in given if isinstance(name, str)]
+    if len(names) < len(given) or any(name in items for name in names):
+        return False
+    return len(names) > 1 and _column_of_items(names, reading) is not None

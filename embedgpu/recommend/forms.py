@@ -1,0 +1,162 @@
+"""Interactions that are not yet a table of columns: rows, records, pivot tables, and each user's own items."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from embedgpu.errors import DataError
+from embedgpu.recommend.ids import Ids
+from embedgpu.recommend.roles import ROLES, Reading, are_unnamed, role_of
+from embedgpu.tabular.cells import is_missing, library_of
+from embedgpu.tabular.opening import is_frame
+
+Columns = dict[Any, Any]
+MAY_BE_MATRIX = (
+    "These numbers could be a matrix with a row for each user, or rows of ids. For a matrix, give "
+    "scipy.sparse.csr_array(matrix). For rows, say which columns are which, as in user=0, item=1."
+)
+
+
+def is_collection(value: Any) -> bool:
+    """Whether it holds several values. A text is one, and so is an array without dimensions."""
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+
+
+def is_pandas(value: Any, ndim: int) -> bool:
+    """Whether it is a Series (1) or a DataFrame (2)."""
+    return library_of(value) == "pandas" and hasattr(value, "iloc") and value.ndim == ndim
+
+
+def has_default_index(table: Any) -> bool:
+    """Whether the labels of pandas' rows are nameless and only count them."""
+    index = table.index
+    return index.name is None and index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
+
+
+def with_index_as_columns(frame: Any) -> Any:
+    """A DataFrame whose named index has become columns."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return frame.reset_index(levels) if levels else frame
+
+
+def fields_of(row: Any) -> Mapping[Any, Any] | None:
+    """A row's values by their names, if it has any: as a dictionary, a named tuple or a database's row has."""
+    if isinstance(row, Mapping):
+        return row
+    if isinstance(row, tuple | list) and hasattr(row, "__fields__"):  # Spark's.
+        return dict(zip(row.__fields__, row, strict=True))
+    if hasattr(row, "_fields"):
+        return dict(zip(row._fields, row, strict=True))
+    if hasattr(row, "keys"):
+        return dict(row)
+    return None
+
+
+def _of_records(rows: Iterable[Any]) -> Columns:
+    records = [fields_of(row) or {} for row in rows]
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def _of_rows(rows: Any, reading: Reading) -> tuple[Columns, Reading]:
+    """Columns that are numbered from 0, and a reading in which the third and fourth are weights and times."""
+    if isinstance(rows, np.ndarray) and rows.ndim == 2:
+        columns = list(np.asarray(rows).T if isinstance(rows, np.matrix) else rows.T)
+    else:
+        widths = {len(row) if isinstance(row, tuple | list | np.ndarray) else 0 for row in rows}
+        columns = [list(column) for column in zip(*rows, strict=True)] if len(widths) == 1 and widths != {0} else []
+    is_told = {"user", "item"} <= reading.columns.keys()
+    if len(columns) > len(ROLES) and not is_told:
+        raise DataError(MAY_BE_MATRIX)
+    if len(columns) < 2:
+        raise DataError("Each row must be (user, item), with a weight and a time after them if all have those.")
+    first_row = [column[0] for column in columns if len(column)]
+    if {"user", "item"} <= {role_of(cell) for cell in first_row if isinstance(cell, str)}:
+        raise DataError("The first row is a header. Give the file's path, or make dictionaries of the rows.")
+    claimed = [name for name in reading.columns.values() if name is not False]
+    usual = {role: place for place, role in enumerate(ROLES[: len(columns)]) if place >= 2 and place not in claimed}
+    if len(columns) > len(ROLES):
+        usual = {}
+    return dict(enumerate(columns)), Reading(usual | dict(reading.columns), reading.time_format, reading.layout)
+
+
+def _is_pivot(frame: Any, reading: Reading) -> bool:
+    """`pivot`, `crosstab` and `unstack` name the axis of the columns."""
+    if frame.columns.name is None or frame.columns.nlevels > 1 or reading.columns:
+        return False
+    return not {"user", "item"} <= set(map(role_of, frame.columns))
+
+
+def _of_pivot(frame: Any) -> Columns:
+    if role_of(frame.index.name) == "item" or role_of(frame.columns.name) == "user":
+        frame = frame.T
+    if frame.index.name is None or frame.index.nlevels > 1:
+        raise DataError("The index of a pivot table must hold its users, and have a name, as after set_index.")
+    if len(frame) and frame.index[-1] == frame.columns[-1] == "All":
+        raise DataError("The last row and column of this pivot table are totals. Make it without margins=True.")
+    try:
+        weights = frame.to_numpy(np.float64, na_value=0)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"A pivot table must hold numbers: {error}") from error
+    rows, columns = np.nonzero(weights)
+    return {"user": frame.index[rows], "item": frame.columns[columns], "weight": weights[rows, columns]}
+
+
+def _of_users(lists: Iterable[tuple[Any, Any]]) -> Columns:
+    """Each user has a list of items, or a dictionary of items and weights."""
+    rows = []
+    for user, items in lists:
+        if isinstance(items, Mapping):
+            rows += [(user, item, weight) for item, weight in items.items()]
+        elif is_pandas(items, 1) and items.dtype.kind in "biuf":
+            raise DataError("A user's Series of numbers could be items or weights. Give its tolist() or to_dict().")
+        elif is_collection(items):
+            listed = items.to_pylist() if hasattr(items, "to_pylist") else items
+            rows += [(user, item, 1) for item in (sorted(listed, key=str) if isinstance(listed, set) else listed)]
+        elif not is_missing(items):
+            rows.append((user, items, 1))
+    return {role: [row[place] for row in rows] for place, role in enumerate(ROLES[:3])}
+
+
+def is_of_columns(mapping: Mapping[Any, Any], reading: Reading, users: Ids | None = None) -> bool:
+    """Whether a dictionary's keys name columns, and not users."""
+    names = list(mapping)
+    if reading.columns or any(reading.find(role, names) not in (None, *_among(names, users)) for role in ROLES[:2]):
+        return True
+    if _among(names, users):
+        return False
+    lengths = {len(value) if is_collection(value) and hasattr(value, "__len__") else -1 for value in mapping.values()}
+    if len(lengths) > 1 or lengths == {-1} or any(isinstance(value, Mapping | set) for value in mapping.values()):
+        return False
+    return all(isinstance(name, str) for name in names) or (len(names) <= len(ROLES) and are_unnamed(names))
+
+
+def _among(names: list[Any], users: Ids | None) -> list[Any]:
+    return [name for name in names if name in users] if users else []
+
+
+def as_table(data: Any, reading: Reading, users: Ids | None = None) -> tuple[Any, Reading]:
+    """What `open_table` takes, and how to read it. `users` are those that the caller expects, if it knows any."""
+    if isinstance(data, str | os.PathLike):
+        return data, reading
+    if is_pandas(data, 2):
+        return (_of_pivot(data), Reading()) if _is_pivot(data, reading) else (with_index_as_columns(data), reading)
+    if is_pandas(data, 1):
+        if data.index.nlevels > 1:  # As from groupby(["user", "item"]).size().
+            return data.rename("weight").reset_index(), reading
+        if data.index.name is not None:
+            return with_index_as_columns(data.to_frame("ids" if data.name is None else data.name)), reading
+        if not (has_default_index(data) or all(isinstance(cell, tuple) for cell in data)):
+            return _of_users(data.items()), Reading()
+    elif isinstance(data, Mapping) and not is_of_columns(data, reading, users):
+        return _of_users(data.items()), Reading()
+    elif is_frame(data):
+        return data, reading
+    if not is_collection(data):
+        raise DataError(f"Interactions must be a sparse matrix, a table or rows, not {type(data).__name__}.")
+    rows = data if isinstance(data, np.ndarray) else list(data)
+    if len(rows) and fields_of(rows[0]) is not None:
+        return _of_records(rows), reading
+    return _of_rows(rows, reading)

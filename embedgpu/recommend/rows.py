@@ -1,0 +1,169 @@
+"""The users, items, weights and order in time of any table of interactions."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.errors import DataError
+from embedgpu.recommend.forms import MAY_BE_MATRIX, as_table
+from embedgpu.recommend.ids import Ids
+from embedgpu.recommend.roles import ROLES, Reading, are_unnamed
+from embedgpu.tabular.layout import Format
+from embedgpu.tabular.names import plain
+from embedgpu.tabular.opening import open_table
+
+if TYPE_CHECKING:
+    from embedgpu.tabular.columns import Column
+    from embedgpu.tabular.table import Table
+
+log = logging.getLogger("embedgpu.data")
+
+
+def as_weights(values: Any) -> np.ndarray:
+    """Finite float32."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        with np.errstate(over="ignore"):
+            weights = np.asarray(values, np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"The weights must be numbers: {error}") from error
+    is_finite = np.isfinite(weights)
+    if not is_finite.all():
+        raise DataError(f"A weight is {weights[~is_finite][0]}, and all must be finite.")
+    return weights
+
+
+def order_in_time(times: Sequence["Column"], time_format: str = "") -> np.ndarray:
+    """The rows' places, sorted by the first column, then by the next, and then as they stand."""
+    order = np.arange(len(times[0]))
+    for column in reversed(times):
+        values = column.times(time_format if column is times[0] else "")
+        order = order[np.argsort(values[order], kind="stable")]
+    return order
+
+
+def _one_by_one(column: "Column") -> tuple["Column", np.ndarray] | None:
+    """If the cells are lists: their values, and the row of each. A tuple is one id."""
+    from embedgpu.tabular import arrays
+
+    values = column.values
+    if isinstance(values, np.ndarray):
+        several = list, set, frozenset, np.ndarray
+        if not any(issubclass(kind, several) for kind in set(map(type, values))):
+            return None
+        cells = [cell if isinstance(cell, several) else [cell] for cell in values]
+        cells = [sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell for cell in cells]
+        values = np.fromiter((each for cell in cells for each in cell), object)
+        sizes = np.fromiter(map(len, cells), int)
+    elif arrays.is_list(values.type):
+        values, sizes = values.flatten(), np.diff(arrays.list_bounds(values))
+    else:
+        return None
+    rows = np.repeat(np.arange(len(column)), sizes)
+    return replace(column, values=values, places=column.places[rows]), rows
+
+
+def _refuse_matrix(users: "Column", items: "Column", width: int) -> None:
+    """For unnamed columns. Those of a matrix hold few values, many of them zeros, or fractions."""
+    try:
+        if any(isinstance(cell, str) for column in (users, items) for cell in column.take(slice(1)).ids()):
+            return
+        pairs = np.stack([users.numbers(), items.numbers()], axis=1)
+    except DataError:
+        return
+    pairs = np.nan_to_num(pairs)
+    has_fractions = (pairs != np.floor(pairs)).any(axis=0).all()
+    is_repetitive = (pairs == 0).sum() >= pairs.size / 5 and len(np.unique(pairs, axis=0)) <= len(pairs) / 2
+    if len(pairs) and (width > len(ROLES) or has_fractions or is_repetitive):
+        raise DataError(MAY_BE_MATRIX)
+
+
+class Chosen(NamedTuple):
+    """The names of the columns that are read."""
+
+    ids: dict[str, Any]  # By role.
+    weight: Any
+    times: list[Any]
+
+    @property
+    def names(self) -> list[Any]:
+        return [*self.ids.values(), *([] if self.weight is None else [self.weight]), *self.times]
+
+
+class Opened(NamedTuple):
+    table: "Table"
+    reading: Reading
+
+    def choose(self, roles: Sequence[str] = ROLES[:2], *, with_times: bool = False) -> Chosen:
+        names, reading = list(self.table.names), self.reading
+        times = reading.find_times(names) if with_times else []
+        if with_times and reading.time_format and not times:
+            raise DataError("time_format= is given, but no column of times was found. Name it with time=.")
+        return Chosen(reading.find_ids(roles, names), reading.find("weight", names), times)
+
+    def unused(self, chosen: Chosen) -> list[Any]:
+        used = set(map(plain, chosen.names))
+        return [name for name in self.table.names if plain(name) not in used]
+
+
+@contextlib.contextmanager
+def opened(data: Any, reading: Reading, users: Ids | None = None) -> Iterator[Opened]:
+    """Open interactions of any form but a sparse matrix. `users` are those that the caller expects."""
+    layout = reading.layout
+    source, reading = as_table(data, reading, users)
+    with open_table(source, reading.expected, layout) as table:
+        yield Opened(table, reading)
+
+
+class Rows(NamedTuple):
+    """A table's rows, in order of time if they have one. Those that lack a user or an item are left out."""
+
+    ids: dict[str, np.ndarray]  # By role.
+    weights: np.ndarray
+    places: np.ndarray  # In the table.
+
+    @classmethod
+    def read(cls, source: Opened, chosen: Chosen) -> "Rows":
+        return cls.of(source, chosen, source.table.read(chosen.names))
+
+    @classmethod
+    def of(cls, source: Opened, chosen: Chosen, read: Mapping[Any, "Column"]) -> "Rows":
+        """`read` has at least the chosen columns."""
+        table, reading = source
+        ids = {role: read[name] for role, name in chosen.ids.items()}
+        is_by_place = are_unnamed(table.names) and not chosen.ids.keys() <= reading.columns.keys()
+        if is_by_place and len(ids) == 2 and table.format is Format.FRAME:
+            _refuse_matrix(ids["user"], ids["item"], len(table.names))
+        places = np.arange(len(next(iter(ids.values()))))
+        for role in chosen.ids:
+            flattened = _one_by_one(ids[role])
+            if flattened:
+                column, rows = flattened
+                ids, places = {name: each.take(rows) for name, each in ids.items()} | {role: column}, places[rows]
+        gaps = np.any([column.gaps() for column in ids.values()], axis=0)
+        if gaps.any():
+            log.warning(f"skipped {gaps.sum():,} of {len(gaps):,} rows that lack a user or an item")
+        kept = np.flatnonzero(~gaps)
+        if chosen.times:
+            kept = kept[order_in_time([read[name].take(places[kept]) for name in chosen.times], reading.time_format)]
+        places = places[kept]
+        weights = np.ones(len(kept), np.float32)
+        if chosen.weight is not None:
+            weights = _weights(read[chosen.weight].take(places))
+        return cls({role: column.ids()[kept] for role, column in ids.items()}, weights, places)
+
+
+def _weights(column: "Column") -> np.ndarray:
+    try:
+        numbers = column.numbers()
+    except DataError as error:
+        raise DataError(f"The weights must be numbers. {error}") from error
+    is_sound = np.abs(numbers) <= np.finfo(np.float32).max
+    if not is_sound.all():
+        raise column.fault(int(is_sound.argmin()), "but the weights must be finite numbers.")
+    return numbers.astype(np.float32)
