@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import embedgpu
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.flags import Arguments, UsageError, parse_value
 from embedgpu.cli.inference import lines_to_predict
@@ -19,7 +18,9 @@ from embedgpu.config.specs import show
 from embedgpu.console.streams import emit
 from embedgpu.core.corpus import Bags
 from embedgpu.errors import SettingsError
-from embedgpu.fasttext.arguments import as_arguments
+from embedgpu.fasttext.arguments import after_loading, as_arguments
+from embedgpu.fasttext.native import as_fasttext_reads
+from embedgpu.formats import files
 from embedgpu.inference import lookup
 from embedgpu.inference.feeds import Page
 from embedgpu.inference.meter import Meter
@@ -40,12 +41,14 @@ _NUMBERS_AT_ONCE = 1 << 18
 
 def _open(arguments: Arguments, must_classify: bool = False) -> Model:
     require_device(Flags(**arguments.given))
-    model = embedgpu.load(path := arguments.positional[0], **arguments.settings)
+    path = arguments.positional[0]
+    opened = files.load(path, arguments.settings)
+    model = Model(opened.model)
     if model._data.settings.traits.tool is not Tool.FASTTEXT:
         raise SettingsError(f"'{path}' is not one of fastText's models. Leave out the word `fasttext`.")
     if must_classify and not model._data.settings.traits.is_classifier:
         raise SettingsError("The model needs to be supervised for prediction.")
-    return model
+    return as_fasttext_reads(model, (after_loading(opened) | arguments.settings).get("label"))
 
 
 def _listing(words: list[str], usual: int) -> tuple[int, float]:

@@ -14,6 +14,7 @@ from draws import fasttext_tile_of
 from helpers import read, topic_lines
 
 import embedgpu
+import embedgpu.fasttext
 from embedgpu.config.fasttext import settings_for
 from embedgpu.planning.job import plan_job
 
@@ -54,9 +55,13 @@ def assert_same_vectors(ours, theirs):
 
 
 def assert_same_predictions(ours, theirs):
-    found = ours.predict(QUERIES, k=len(ours.labels))
-    for text, labels, chances in zip(QUERIES, found.labels, found.scores, strict=True):
+    """For a text without a known word, only the module gives fastText's usual labels."""
+    found, module = ours.predict(QUERIES, k=len(ours.labels)), embedgpu.fasttext.load_model("m.bin")
+    for text, labels, chances, known in zip(QUERIES, found.labels, found.scores, found.known, strict=True):
         expected = their_predictions(theirs, text, -1)
+        if not known:
+            assert set(labels) == {None}
+            labels, chances = module.predict(text, k=-1)
         assert expected and (np.diff(chances) <= 0).all()
         # Hierarchical softmax does not list what falls below 1e-5.
         assert dict(zip(labels, chances, strict=True)) == pytest.approx(dict.fromkeys(labels, 0) | expected, abs=1e-5)
@@ -176,7 +181,7 @@ def test_python_gives_probabilities_for_texts_with_labels(device):
     for each in (model, pickle.loads(pickle.dumps(model))):
         found = each.predict(["w3_1 w3_2", "unheard of"], k=12)
         assert found.labels[0, 0] == 3 and found.scores[0, 0] > 0.8 and found.known.tolist() == [True, False]
-        np.testing.assert_allclose(found.scores.sum(axis=1), 1, atol=2e-4)
+        np.testing.assert_allclose(found.scores.sum(axis=1), [1, np.nan], atol=2e-4)
     with pytest.raises(embedgpu.SettingsError, match="Did you mean word_ngrams"):
         embedgpu.supervised(texts, labels=labels, wordNgrams=2)
 
@@ -222,7 +227,7 @@ def test_pretrained_vectors_start_the_model_and_add_their_words(cli, topics):
 
 def test_a_cut_or_corrupted_file_is_refused_or_usable():
     embedgpu.supervised(["a b __label__x", "c __label__y"], dim=2, maxn=2, bucket=5, output="m")
-    whole = Path("m.bin").read_bytes()
+    whole = Path("m.bin").read_bytes().partition(b"\nembedgpu {")[0]  # As fastText writes it, without a checksum.
     for place in range(len(whole)):
         Path("bad").write_bytes(whole[:place])
         with pytest.raises(embedgpu.ModelFileError):

@@ -204,3 +204,19 @@ def test_the_shims_stand_in_for_the_program_and_the_module(cli):
     for command in (["bin/fasttext", "predict", "m.bin", "-"], [sys.executable, "-c", program]):
         run = subprocess.run(command, input=b"w4_1\n", capture_output=True, env=os.environ | {"PYTHONPATH": "bin"})
         assert run.stdout.decode() == f"{model.predict('w4_1').labels[0, 0]}\n", run.stderr
+
+
+def test_get_args_has_every_field_of_fasttexts():
+    peer = pytest.importorskip("fasttext", reason="the extra `peers` is not installed")
+
+    def fields(model):
+        arguments = model.f.getArgs()
+        values = {name: getattr(arguments, name) for name in dir(arguments) if not name.startswith("_")}
+        return {name: callable(value) or getattr(value, "name", value) for name, value in values.items()}
+
+    given = {"input": "train.txt", "dim": 10, "seed": -7, "thread": 11, "verbose": 0, "lrUpdateRate": 50, "lr": 0.3}
+    model, theirs = (module.train_supervised(**given) for module in (ours, peer))
+    assert fields(model) == fields(theirs)
+    assert fields(pickle.loads(pickle.dumps(model))) == fields(theirs) | {"input": "", "thread": 10}
+    theirs.save_model("m.bin")
+    assert fields(ours.load_model("m.bin")) == fields(peer.load_model("m.bin")) | {"thread": 10, "lrUpdateRate": 100}

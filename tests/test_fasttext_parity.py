@@ -10,6 +10,7 @@ import pytest
 from helpers import lines_of, topic_lines
 
 import embedgpu
+import embedgpu.fasttext
 from embedgpu.core.texts import Texts
 from embedgpu.distributed.group import Group
 from embedgpu.inference import batches
@@ -100,7 +101,7 @@ def sentence_vector(model, line):
 
 
 def assert_same_answers(path, lines):
-    ours, theirs = embedgpu.load(path, device="cpu"), fasttext.load_model(path)
+    ours, theirs = embedgpu.load(path, device="cpu", label="__label__"), fasttext.load_model(path)
     np.testing.assert_allclose(ours.embed(lines), [sentence_vector(theirs, line) for line in lines], atol=1e-5)
     words = [
         word for word in (*WORDS, b"new", b"__label__new", b"oak elm", b"a\0b", b"") if theirs.f.getLabelId(word) < 0
@@ -108,10 +109,13 @@ def assert_same_answers(path, lines):
     np.testing.assert_allclose(ours.word_vectors(words), [theirs.get_word_vector(word) for word in words], atol=1e-5)
     if ours.objective != "supervised":
         return
-    found = ours.predict(lines, k=len(ours.labels))
-    for line, labels, chances in zip(lines, found.labels, found.scores, strict=True):
+    found, module = ours.predict(lines, k=len(ours.labels)), embedgpu.fasttext.load_model(path)
+    for line, labels, chances, known in zip(lines, found.labels, found.scores, found.known, strict=True):
         expected = {label: chance for chance, label in theirs.f.predict(line + b"\n", -1, 0.0, "surrogateescape")}
         given = {label: chance for label, chance in zip(labels, chances, strict=True) if label is not None}
+        if not known:  # Only the module gives fastText's usual labels then.
+            assert not given
+            given = {label: chance for chance, label in module.f.predict(line + b"\n", -1, 0.0, "surrogateescape")}
         assert bool(given) == bool(expected), line
         # Hierarchical softmax does not list what falls below 1e-5.
         assert given == pytest.approx(dict.fromkeys(given, 0) | expected, abs=2e-5), line
@@ -170,9 +174,8 @@ def test_drawn_flags_and_bytes(cli, seed):
         write_examples("test.txt", lines)
         # Its table of sigmoids makes ties, so only the whole list is sure to agree.
         k = generator.choice([1, 2]) if flags["loss"] in ("softmax", "hs") else 99
-        metrics = embedgpu.load("theirs.bin").evaluate("test.txt", k=k)
         expected = fasttext.load_model("theirs.bin").test("test.txt", k)
-        assert (metrics.examples, metrics.precision_at_k) == pytest.approx(expected[:2])
+        assert embedgpu.fasttext.load_model("theirs.bin").test("test.txt", k) == pytest.approx(expected)
 
 
 def with_header(content, **changes):

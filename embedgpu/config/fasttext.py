@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from embedgpu.config.objectives import OBJECTIVES
-from embedgpu.config.settings import SPECS, FastTextSettings, Settings
+from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import (
     FLOAT32_MAX,
     NOT_NEGATIVE,
@@ -253,12 +253,7 @@ def _warn_of_odd(objective: str, options: Options) -> None:
 
 def settings_for(objective: str, given: Mapping[str, Any], continued: Settings | None = None) -> dict[str, Any]:
     """Options as keywords of `FastTextSettings`. A continued model's own are the defaults, as they are in `train`."""
-    specs = specs_of(FastTextSettings)
-    inherited = (
-        as_options({name: value for name, value in continued.stored().items() if specs[name].is_kept})
-        if continued
-        else {}
-    )
+    inherited = as_options(continued.stored()) if continued else {}
     options = OPTIONS[objective](**inherited | dict(given))
     warn_of_idle(options, inherited.keys() - given.keys())
     _warn_of_odd(objective, options)

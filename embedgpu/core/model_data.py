@@ -26,6 +26,7 @@ class Origin(NamedTuple):
 
     checksum: int | None = None  # A CRC-32 of its content. It is unknown for a mapped file that carries none.
     has_checksum: bool = False  # The file carries one.
+    is_bare_fasttext: bool = False  # It is in fastText's format, without our trailer.
     verify: Callable[[], None] = lambda: None  # Raises if the file is mapped, and does not match its checksum.
 
 

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 import embedgpu
-from embedgpu.config.fasttext import Options
 from embedgpu.config.objectives import Tool
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import hash_of
@@ -84,11 +83,10 @@ class _FastText:
 
     def __init__(self, model_path: FilePath | None = None, args: Any = None) -> None:
         if model_path is not None:
-            model = embedgpu.load(model_path)
-            if model._data.settings.traits.tool is not Tool.FASTTEXT:
+            opened = files.load(model_path, {})
+            if opened.model.settings.traits.tool is not Tool.FASTTEXT:
                 raise embedgpu.ModelFileError(f"{model_path} has wrong file format! `embedgpu.load` opens it.")
-            # Only our own files record the rate. For its own, fastText gives this one, and quantize retrains at it.
-            self._become(model, {} if model._data.origin.has_checksum else {"lr": Options.lr})
+            self._become(Model(opened.model), arguments.after_loading(opened))
         self.set_args(args)
 
     def _become(self, model: Model, given: Mapping[str, Any]) -> None:
@@ -113,7 +111,7 @@ class _FastText:
 
     @property
     def _data(self) -> ModelData:
-        return self.f.model._data
+        return self.f.queried._data
 
     def __getitem__(self, word: str) -> np.ndarray:
         return self.f.word_vector(word)
@@ -179,7 +177,7 @@ class _FastText:
         return self.f.word_vector(word)
 
     def get_sentence_vector(self, text: str) -> np.ndarray:
-        return self.f.model.embed(_one_line(text))[0]
+        return self.f.queried.embed(_one_line(text))[0]
 
     def get_input_vector(self, ind: int) -> np.ndarray:
         words, buckets = self._data.input_rows()
@@ -199,7 +197,7 @@ class _FastText:
     def set_matrices(self, input_matrix: np.ndarray, output_matrix: np.ndarray) -> None:
         """They must have as many rows as the model's, and may have any number of columns."""
         data, (inputs, outputs) = (
-            self._data,
+            self.f.model._data,
             (np.array(it, np.float32, order="C") for it in (input_matrix, output_matrix)),
         )
         regions, dim = data.tables.regions, inputs.shape[-1]
@@ -215,10 +213,10 @@ class _FastText:
         return list(zip(found.scores[is_listed].tolist(), self.f.names(found.indices[is_listed], errors), strict=True))
 
     def get_nearest_neighbors(self, word: str, k: int = 10, on_unicode_error: str = "strict") -> Pairs:
-        return self._pairs(self.f.model._words_near(self.f.word_vector(word), [word], k), on_unicode_error)
+        return self._pairs(self.f.queried._words_near(self.f.word_vector(word), [word], k), on_unicode_error)
 
     def get_analogies(self, wordA: str, wordB: str, wordC: str, k: int = 10, on_unicode_error: str = "strict") -> Pairs:
-        return self._pairs(self.f.model.analogies(wordA, wordB, wordC, k), on_unicode_error)
+        return self._pairs(self.f.queried.analogies(wordA, wordB, wordC, k), on_unicode_error)
 
     def predict(self, text: Any, k: int = 1, threshold: float = 0.0, on_unicode_error: str = "strict") -> Any:
         """A line's k likeliest labels and their probabilities, or for a list of lines, lists of those."""
@@ -230,7 +228,7 @@ class _FastText:
     def _meter(self, path: FilePath, k: int, threshold: float, keeps_scores: bool = False) -> Meter:
         self.f.require_listing(k)
         parts = TextInput.at(path, self._data.settings).parts_for(self._data)
-        return Meter(self.f.model._embedders, parts, k, threshold, keeps_scores)
+        return Meter(self.f.queried._embedders, parts, k, threshold, keeps_scores)
 
     def test(self, path: FilePath, k: int = 1, threshold: float = 0.0) -> tuple[int, float, float]:
         """The number of examples, and precision and recall at k."""
@@ -251,7 +249,7 @@ class _FastText:
         """In fastText's format, whatever the path's ending is."""
         with _as_in_fasttext():
             atomic.check_output(path)
-            files.save(self._data, {path: files.Format.FASTTEXT})
+            files.save(self.f.model._data, {path: files.Format.FASTTEXT})
 
     def quantize(
         self, input: FilePath | None = None, qout: bool = False, cutoff: int = 0, retrain: bool = False,

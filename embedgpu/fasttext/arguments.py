@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import embedgpu
-from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, QuantizeOptions, as_options, command_specs
+from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, Options, QuantizeOptions, as_options, command_specs
 from embedgpu.config.specs import check_fields, warn_of_idle
 from embedgpu.core.quantized import Coded, QuantizedTables
+from embedgpu.formats.files import Format, Opened
 
 loss_name = enum.Enum("loss_name", ["hs", "ns", "softmax", "ova"])
 model_name = enum.Enum("model_name", ["cbow", "skipgram", "supervised"])
@@ -76,6 +77,13 @@ def beside_model(given: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: given[name] for name in (*PATHS, *_AUTOTUNE, "verbose", "lrUpdateRate") if name in given}
     texts = {name: os.fspath(kept[name]) for name in PATHS if isinstance(kept.get(name), os.PathLike)}
     return kept | texts | {"autotuneModelSize": str(kept.get("autotuneModelSize") or "")}
+
+
+def after_loading(opened: Opened) -> dict[str, Any]:
+    """The fields that fastText has for a file of its format. It knows no prefix, and perhaps the file has no rate."""
+    if opened.format is not Format.FASTTEXT:
+        return {}
+    return {"label": Options.label, "lr": opened.stored.get("lr", Options.lr)}
 
 
 def as_arguments(model: embedgpu.Model) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,25 @@ _WHOLE_WORD: dict[str, Any] = {"separators": 0, "ends_lines": False, "unit_words
 Listed = tuple[list[str], list[float]]
 
 
+def as_fasttext_reads(model: Model, prefix: str | None) -> Model:
+    """The same tables. To fastText a label in a text is markup, even if the model's own came apart from its texts.
+
+    `prefix` marks an unknown label, in the place of the model's own.
+    """
+    data, dictionary = model._data, model._data.dictionary
+    settings = data.settings if prefix is None else replace(data.settings, label=prefix)
+    if not dictionary.spelling.literal and settings == data.settings:
+        return model
+    spelling = replace(dictionary.spelling, literal=False, integer_labels=False)
+    return Model(replace(data, settings=settings, dictionary=dictionary.with_spelling(spelling)))
+
+
 class Native:
     def __init__(self, model: Model, given: Mapping[str, Any]) -> None:
         """`given` has the keywords that it was trained with and that no model keeps, such as paths."""
-        self.given = given
-        self.model, self._data, self._reads_bytes = model, model._data, model._embedders.reading is not None
+        self.model, self.given = model, given
+        self.queried = as_fasttext_reads(model, given.get("label"))
+        self._data, self._reads_bytes = self.queried._data, self.queried._embedders.reading is not None
         self._idle: tuple[list[RankingShortcut], ...] = [], []  # For texts without the end of a line, and with it.
         self._idle_for_words: list[Shortcut] = []
         self._label_names: dict[str, list[str]] = {}
@@ -43,10 +58,10 @@ class Native:
 
     @functools.cached_property
     def _labels(self) -> Index:
-        return self.model._label_index._as_in_fasttext()
+        return self.queried._label_index._as_in_fasttext()
 
     def _on_cpu(self, make: Callable[[Any], Any]) -> Any:
-        return self.model._embedders.run("cpu", 0, make)
+        return self.queried._embedders.run("cpu", 0, make)
 
     def best(self, text: bytes, k: int, threshold: float, errors: str, has_end: bool = True) -> Listed:
         """One line's labels and probabilities. The word for the end of a line is added only if it `has_end`."""
@@ -71,7 +86,7 @@ class Native:
 
     def _best_of_many(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
         names = self.label_names(errors)
-        found = self.model.predict(texts, k, candidates=self._labels, threshold=threshold)
+        found = self.queried.predict(texts, k, candidates=self._labels, threshold=threshold)
         labels = [[names[each] for each in ids if each >= 0] for ids in found.indices.tolist()]
         return labels, [scores[: len(listed)] for scores, listed in zip(found.scores, labels, strict=True)]
 
@@ -92,7 +107,7 @@ class Native:
         text, (prefix, labels) = encoded(word), self._marked
         is_plain = 0 < len(text) <= LONGEST_TEXT and text[-1] not in b"\r\n"
         if not (is_plain and self._reads_bytes) or text.startswith(prefix) or text in labels:
-            return self.model.word_vectors([text])[0]
+            return self.queried.word_vectors([text])[0]
         try:
             shortcut = self._idle_for_words.pop()
         except IndexError:

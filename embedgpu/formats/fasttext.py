@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.fasttext import as_fasttext_uses, implied_settings
+from embedgpu.config.fasttext import Options, as_fasttext_uses, implied_settings
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
@@ -54,9 +54,13 @@ def ftz_trailer_bytes(model: ModelData) -> int:
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
-    """A quantised model is meant to be small, and keeps no history."""
+    """A quantised model is meant to be small, and keeps no history.
+
+    One from a file without a trailer is written back as it was. A checksum would vouch for bytes that nothing verified.
+    """
     parts = _as_fasttext_writes(model, threads)
-    if not model.settings.traits.is_classifier:
+    has_nothing_to_add = model.origin.is_bare_fasttext and model.settings.label == Options.label
+    if has_nothing_to_add or not model.settings.traits.is_classifier:
         return parts
     history = [] if isinstance(model.tables, QuantizedTables) else model.history
     return trailer.appended(parts, _description(model, history), threads)
@@ -83,7 +87,7 @@ def _as_fasttext_writes(model: ModelData, threads: int) -> Iterator[Any]:
 def _read_settings(cursor: Cursor) -> dict[str, Any]:
     version, *integers, _, threshold = cursor.unpack(_HEADER)
     if version > _VERSION:
-        raise Damaged(f"it has fastText's format version {version}, and only those up to {_VERSION} are known")
+        raise Damaged(f"it has fastText's format version {version}, which is later than {_VERSION}. Upgrade embedgpu")
     stored: dict[str, Any] = dict(zip(_INTEGERS, integers, strict=True))
     for name, choices in _NUMBERED.items():
         if not 0 < stored[name] < len(choices):

@@ -167,11 +167,12 @@ def _named_damage(subject: str) -> Iterator[None]:
         raise ModelFileError(f"{subject} cannot be opened: {streams.describe_failure(error)}.") from error
 
 
-def _origin(data: np.ndarray, contents: Contents, subject: str, threads: int) -> Origin:
+def _origin(data: np.ndarray, contents: Contents, kind: Format, subject: str, threads: int) -> Origin:
     """Bytes that were read are verified now. Mapped ones are whenever something is made of them."""
     seal = contents.seal
     if not seal:
-        return Origin(None if is_mapped(data) else checksums.crc_of(data, threads))
+        checksum = None if is_mapped(data) else checksums.crc_of(data, threads)
+        return Origin(checksum, is_bare_fasttext=kind is Format.FASTTEXT)
 
     def verify() -> None:
         with _named_damage(subject):
@@ -212,7 +213,7 @@ def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
     with _named_damage(subject), phase("loading the model"):
         data = _bytes_of(path, settings)
         contents, kind = _read(data, path, settings)
-        origin = _origin(data, contents, subject, usable_threads(settings.thread))
+        origin = _origin(data, contents, kind, subject, usable_threads(settings.thread))
     return _opened(path, contents, kind, given, origin)
 
 
