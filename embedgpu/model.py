@@ -31,7 +31,8 @@ from embedgpu.inference.search import Index, Predictions, Search
 from embedgpu.inference.shortcut import Shortcut, single_text
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
-from embedgpu.text.cells import column, encoded
+from embedgpu.tabular.cells import cells_of
+from embedgpu.text.cells import encoded
 from embedgpu.text.in_memory import as_input
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
@@ -186,7 +187,7 @@ class Model:
 
     def word_vectors(self, words: str | Iterable[Label] | Iterable[bytes]) -> np.ndarray:
         """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
-        several = [words] if isinstance(words, str | bytes) else list(column(words, "words"))
+        several = [words] if isinstance(words, str | bytes) else list(cells_of(words, "words"))
         return lookup.word_vectors(several, self._data)
 
     def subwords(self, word: str | bytes) -> list[tuple[str, int]]:

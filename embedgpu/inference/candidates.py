@@ -27,8 +27,9 @@ from embedgpu.inference.queries import bags_of_sentences, read_lines
 from embedgpu.system.paths import FilePath
 from embedgpu.system.streams import named_failure
 from embedgpu.system.threads import usable_threads
+from embedgpu.tabular.cells import cells_of
 from embedgpu.text.assemble import BLANK
-from embedgpu.text.cells import column, spelled
+from embedgpu.text.cells import spelled
 from embedgpu.text.in_memory import LinesInMemory, as_source, one_line
 from embedgpu.text.reader import read_documents
 from embedgpu.text.source import Source
@@ -65,7 +66,7 @@ def items_within(corpus: Corpus, side: Bags | None) -> np.ndarray:
 
 def listed(documents: FilePath | Iterable[Any], model: ModelData) -> list[Any]:
     if not isinstance(documents, str | os.PathLike):
-        return list(column(documents, "candidates"))
+        return list(cells_of(documents, "candidates"))
     lines = read_lines(Source.single(documents), model, interactive=False)
     return [text.decode(errors="surrogateescape") for batch in lines for text in batch.texts]
 
