@@ -1,4 +1,4 @@
-"""What the release offered is still there, and what it pickled still loads.
+"""What the last release offered is still there, and what the first pickled still loads.
 
 Both fixtures were recorded with the released code. `surface.json` is the output of `surface.py`.
 """
@@ -11,22 +11,29 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sklearn.base import clone
-from surface import surface
+from surface import surface, undocumented
 
 import embedgpu
 
 RELEASE = Path(__file__).parent / "fixtures" / "v1"
 REQUIRED = "<class 'inspect._empty'>"
+# Defaults that were wrong. The changelog has the upgrade step for each.
+CHANGED = {"embedgpu convert": {"encoding"}}
 # scikit-learn warns of any pickle from another of its versions.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 
 def test_every_released_name_argument_and_flag_is_still_there():
     now = surface()
-    for name, then in json.loads((RELEASE / "surface.json").read_text()).items():
+    for name, then in json.loads((RELEASE.parent / "surface.json").read_text()).items():
+        then = {key: now[name][key] if key in CHANGED.get(name, ()) else value for key, value in then.items()}
         assert name in now and {key: now[name].get(key) for key in then} == then, name
         added = [value for key, value in now[name].items() if key not in then]
         assert not any(isinstance(value, list) and value[1] == REQUIRED for value in added), name
+
+
+def test_the_docs_show_every_public_name():
+    assert not undocumented(surface(), Path(__file__).parent.parent)
 
 
 @pytest.fixture(params=["as released", "pickled again"])
