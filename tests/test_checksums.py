@@ -1,6 +1,7 @@
-"""Damage to embedgpu's own formats: safetensors models, checkpoints and prepared corpora."""
+"""Damage to embedgpu's own formats: models, pickles, indexes, checkpoints and prepared corpora."""
 
 import json
+import pickle
 import zlib
 from pathlib import Path
 
@@ -28,6 +29,66 @@ def places_of_tensors(content):
 
 def flipped(content, place):
     return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
+
+
+def every_flip(content, most=400):
+    """The file with one bit flipped, for a seeded sample of its bits and all those of its first and last bytes."""
+    bits = 8 * len(content)
+    chosen = np.random.default_rng(0).permutation(bits)[:most].tolist()
+    for bit in {*chosen, *range(8 * 12), *range(bits - 8 * 24, bits)}:
+        yield bit, content[: bit // 8] + bytes([content[bit // 8] ^ 1 << bit % 8]) + content[bit // 8 + 1 :]
+
+
+@pytest.mark.parametrize(
+    "name", ["v2/model", "v2/model.safetensors", "v2/model.bin", "v2/model.ftz", "v2/checkpoint", "v2/corpus",
+             "release_0_2/idf.safetensors", "release_0_2/documents.index"],
+)  # fmt: skip
+def test_any_flipped_bit_is_noticed(name):
+    read = embedgpu.train if name.endswith("corpus") else embedgpu.load
+    if name.endswith("index"):
+        read = embedgpu.load(FIXTURES.parent / "release_0_2" / "idf.safetensors").index
+    read(FIXTURES.parent / name)
+    unnoticed = []
+    for bit, content in every_flip((FIXTURES.parent / name).read_bytes()):
+        FILE.write_bytes(content)
+        try:
+            read(FILE)
+        except (embedgpu.ModelFileError, embedgpu.DataError):
+            continue
+        unnoticed.append(divmod(bit, 8))
+    assert not unnoticed
+
+
+def test_a_damaged_pickle_is_refused():
+    model = embedgpu.load(FIXTURES / "model.safetensors")
+    whole = pickle.dumps(model)
+    with pytest.raises(embedgpu.ModelFileError, match="checksums do not match"):
+        pickle.loads(flipped(whole, whole.index(model.lhs_table[3].tobytes())))
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.bin"])
+def test_damage_to_a_mapped_model_is_never_passed_on(cli, topics, name):
+    model = embedgpu.supervised("train.txt", dim=4, word_ngrams=2, bucket=300)
+    model.save(name)
+    whole = Path(name).read_bytes()
+    Path(name).write_bytes(flipped(whole, whole.index(model.lhs_table[3].tobytes())))
+    mapped = embedgpu.load(name, mmap=True)
+    for use in (
+        lambda: mapped.save("new.safetensors"),
+        lambda: mapped.save("new.vec"),
+        lambda: pickle.dumps(mapped),
+        lambda: mapped.index(["w1_1"]).save("new.index"),
+        lambda: embedgpu.quantize(mapped),
+        lambda: embedgpu.supervised("train.txt", init_model=mapped),
+        lambda: embedgpu.supervised("train.txt", init_model=mapped, grow_dictionary=True),
+    ):
+        with pytest.raises(embedgpu.ModelFileError, match="checksums do not match"):
+            use()
+    for command in ("predict {}", "classify {} test.txt", "test {} test.txt", "fasttext predict {} test.txt",
+                    "export {} new -mmap 1", "info {} -mmap 1"):  # fmt: skip
+        assert "checksums do not match" in cli(command.format(name), expect=1).err
+    cli(f"classify {name} test.txt -mmap 1")
+    assert not list(Path().glob("new*"))
 
 
 @pytest.mark.parametrize("kind", WRITERS)

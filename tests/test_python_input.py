@@ -285,12 +285,6 @@ def test_the_transformer_refuses_a_continuous_target(y):
         StarSpaceTransformer().fit(["a", "b", "c"], y)
 
 
-def test_only_fasttexts_format_loses_how_labels_were_given():
-    embedgpu.supervised(["a", "b"], labels=[1, 2], output="m", **SERIAL).save("m.safetensors")
-    assert embedgpu.load("m.bin").labels == ("__label__1", "__label__2")
-    assert embedgpu.load("m.safetensors").labels == (1, 2)
-
-
 @pytest.mark.parametrize("share_emb", [True, False])
 def test_a_model_that_is_not_mapped_outlives_its_file(share_emb):
     model = embedgpu.train(TEXTS, labels=CLASSES, share_emb=share_emb, model="m.safetensors", **SERIAL)

@@ -26,7 +26,7 @@ RUNS = {
     "softmax": f"{TRAIN} -epoch 6 -loss softmax -similarity dot -adagrad 0 -shareEmb 0 -dropoutLHS 0.2 -trainWord 1",
     "every label": f"{TRAIN} -epoch 6 -loss fullSoftmax -validationFile test.txt",
     "every word": "cbow -input train.txt -output m -dim 20 -epoch 12 -maxn 0 -t 0.01 -loss softmax",
-    "pieces": f"{TRAIN} -epoch 6 -tokenizer sentencepiece -vocabSize 60",
+    "pieces": f"{TRAIN} -epoch 6 -tokenizer sentencepiece -vocabSize 60 -model m.safetensors",
     "supervised": "supervised -input train.txt -output m -dim 20 -lr 0.5 -epoch 60 -loss ova -wordNgrams 2 -bucket 999",
     "skipgram": "skipgram -input train.txt -output m -dim 20 -epoch 12 -bucket 999 -t 0.01",
     "cbow": "cbow -input train.txt -output m -dim 20 -epoch 12 -bucket 999 -t 0.01",
@@ -42,7 +42,7 @@ def data(folder):
 
 def model_bytes(cli, command):
     cli(command)
-    return Path("m.bin").read_bytes()
+    return Path("m.safetensors" if "m.safetensors" in command else "m.bin").read_bytes()
 
 
 class Killed(BaseException):

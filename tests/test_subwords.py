@@ -133,13 +133,14 @@ def test_a_prepared_corpus_keeps_its_subwords(cli, flags):
 def test_texts_in_memory_and_fasttexts_commands_take_a_tokenizer(cli):
     texts, labels = zip(*(line.split(" __label__") for line in unspaced_lines(400, 0).splitlines()), strict=True)
     for train in (embedgpu.train, embedgpu.supervised):
-        train(texts, labels=labels, tokenizer="sentencepiece", vocab_size=150, lr=0.2, epoch=20).save("m.bin")
-        assert embedgpu.load("m.bin").predict(f"q{STEMS[4]}", k=1).labels[0, 0] == "4_0"
+        train(texts, labels=labels, tokenizer="sentencepiece", vocab_size=150, lr=0.2, epoch=20).save("m")
+        assert embedgpu.load("m").predict(f"q{STEMS[4]}", k=1).labels[0, 0] == "4_0"
 
 
 def test_a_text_model_has_each_words_whole_vector(cli):
     Path("train.txt").write_text(topic_lines(100, 0))
     cli(f"train -trainFile train.txt -model m -dim 8 {KINDS['ngrams']}")
+    cli("export m m.tsv -format tsv")
     np.testing.assert_allclose(*(embedgpu.load(name).embed("w1_1 stop0") for name in ("m", "m.tsv")), atol=1e-5)
 
 

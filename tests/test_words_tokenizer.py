@@ -32,7 +32,7 @@ def test_a_text_trains_as_if_it_had_been_written_in_its_words(text):
 
 @pytest.mark.parametrize(
     ("command", "model"),
-    [("train -trainFile train.txt -model m", "m"), ("supervised -input train.txt -output m -lr 1", "m.bin")],
+    [("train -trainFile train.txt -model m", "m"), ("supervised -input train.txt -output m -lr 1", "m.safetensors")],
 )
 def test_the_model_remembers_it(cli, device, command, model):
     Path("train.txt").write_bytes(b"__label__Up Good, fine!\n__label__Down BAD; awful\xff.\n" * 50)
@@ -46,6 +46,6 @@ def test_the_model_remembers_it(cli, device, command, model):
 def test_a_prepared_corpus_and_a_tsv_keep_working(cli):
     Path("train.txt").write_text("__label__up Good, fine!\n__label__down BAD; awful.\n" * 50)
     cli("prepare -trainFile train.txt -output corpus -tokenizer words")
-    embedgpu.train("corpus", model="m", dim=8)
+    embedgpu.train("corpus", model="m", dim=8).save("m.tsv", format="tsv")
     for model in (embedgpu.load("m"), embedgpu.load("m.tsv", tokenizer="words")):
         assert model.predict(["FINE?"], k=1).labels[0, 0] == "__label__up"

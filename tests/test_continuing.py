@@ -1,0 +1,76 @@
+"""Every setting that made a model what it is holds when its training goes on, unless it is given."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embedgpu
+from embedgpu import starwrap
+from embedgpu.sklearn import StarSpaceClassifier
+
+pytestmark = pytest.mark.usefixtures("topics")
+SMALL = {"dim": 8, "epoch": 2, "thread": 1}
+SOFTMAX = {"loss": "fullSoftmax", "temperature": 0.2, "dropout_lhs": 0.5, "lr": 0.03, "every_item": True, "seed": 3}
+RUNS = [
+    SOFTMAX,
+    {"loss": "softmax", "popularity": True, "idf": True, "init_rand_sd": 1e-6, "term_lr": 1e-4},
+    {"margin": 0.4, "adagrad": False, "norm": 2, "dropout_rhs": 0.1, "train_word": True, "ws": 2, "word_weight": 0.2},
+]
+
+
+@pytest.mark.parametrize("chosen", RUNS, ids=range(len(RUNS)))
+def test_train_goes_on_as_it_began_through_every_interface(cli, chosen):
+    first = embedgpu.train("train.txt", model="first", **SMALL, **chosen)
+    first.save("first.safetensors")
+    assert "no effect" not in cli("train -trainFile test.txt -initModel first -model again").err
+    arguments = starwrap.args()
+    arguments.trainFile = "test.txt"
+    space = starwrap.starSpace(arguments)
+    space.initFromSavedModel("first")
+    space.train()
+    space.saveModel("wrapped")
+    later = [embedgpu.train("test.txt", init_model=start) for start in (first, "first.safetensors")]
+    for model in (*later, embedgpu.load("again"), embedgpu.load("wrapped")):
+        assert model.settings == first.settings
+
+
+def test_an_estimator_goes_on_as_its_starting_model_began():
+    texts, classes = ["good fine", "bad awful"] * 20, [0, 1] * 20
+    first = StarSpaceClassifier(**SMALL, **SOFTMAX).fit(texts, classes).model_
+    assert StarSpaceClassifier(init_model=first).fit(texts, classes).model_.settings == first.settings
+
+
+def test_what_is_given_wins_and_takes_away_what_it_makes_idle(caplog):
+    first = embedgpu.train("train.txt", **SMALL, **SOFTMAX)
+    again = embedgpu.train("train.txt", init_model=first, loss="hinge", dropout_lhs=0)
+    assert again.settings == first.settings | {"loss": "hinge", "dropout_lhs": 0, "temperature": 0}
+    assert "no effect" not in caplog.text
+
+
+def test_rare_features_keep_their_longer_steps():
+    first = embedgpu.train("train.txt", idf=True, **SMALL)
+    row = first.words.index("stop0")
+
+    def step(**given):
+        again = embedgpu.train("train.txt", init_model=first, margin=1, thread=1, **given)
+        return np.linalg.norm(again.lhs_table[row] - first.lhs_table[row])
+
+    assert step() < step(idf=False) / 2  # The commonest word's are the shortest.
+
+
+def test_a_classifier_goes_on_at_its_own_rate_unless_its_file_has_none(cli):
+    first = embedgpu.supervised("train.txt", output="first", lr=0.7, loss="ova", seed=5, **SMALL)
+    cli("supervised -input test.txt -initModel first.bin -output again")
+    assert embedgpu.load("again.bin").settings == first.settings
+    assert embedgpu.supervised("test.txt", init_model=first, lr=0.1).settings == first.settings | {"lr": 0.1}
+    with Path("first.bin").open("r+b") as file:
+        file.truncate(file.read().rindex(b"\nembedgpu {"))
+    for start in ("first.bin", embedgpu.load("first.bin")):
+        assert embedgpu.supervised("test.txt", init_model=start).settings["lr"] == 0.1
+
+
+def test_the_test_command_shows_the_models_own_arguments(cli):
+    embedgpu.train("train.txt", model="m", **SMALL, **SOFTMAX)
+    loaded = cli("test -testFile test.txt -model m").out.partition(b"Loaded model args")[2]
+    assert all(line in loaded for line in (b"lr: 0.03\n", b"loss: fullSoftmax\n", b"dropoutLHS: 0.5\n"))
