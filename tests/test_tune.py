@@ -70,6 +70,25 @@ def test_validation_data_is_scored_and_stays_out_of_the_model():
     assert model.tuning.score == pytest.approx(model.evaluate("test.txt").mrr)
 
 
+@pytest.mark.parametrize("keywords", [{}, {"objective": "supervised", "model_size": "50k"}])
+def test_validation_lines_with_a_new_label_count_as_missed(keywords):
+    lines = Path("test.txt").read_text().splitlines()
+    model = embedgpu.tune(
+        "train.txt", validation_data=lines + ["w1_1 __label__new"] * 100, trials=1, **SMALL | keywords
+    )
+    assert model.tuning.score == pytest.approx(model.evaluate(lines, k=1).precision_at_k / 2)
+
+
+def test_a_tuned_model_shows_its_own_settings_and_is_saved_only_where_it_works(cli):
+    cli("tune -trainFile train.txt -model m -trials 1 -dim 8 -bucket 500")
+    shown = cli("test -testFile test.txt -model m").out.decode().partition("Loaded model args")[2]
+    assert "lr: 0.015\n" in shown and "loss: fullSoftmax\n" in shown
+    cli("tune supervised -input train.txt -output m -trials 1 -dim 8 -bucket 500")
+    assert sorted(path.name for path in Path().glob("m*")) == ["m", "m.safetensors"]
+    cli("tune supervised -input train.txt -output plain -trials 1 -dim 8 -bucket 500 -tokenizer space")
+    assert Path("plain.bin").read_bytes()[:4] == (793712314).to_bytes(4, "little")
+
+
 GRAPH = [
     f"e{i} plus{step} __label__e{(i // 10 + step) % 8 * 10 + j}" for i in range(80) for step in (1, 2) for j in (0, 1)
 ]

@@ -12,7 +12,8 @@ from embedgpu.compiled.jit import working_time
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
-from embedgpu.inference import evaluation
+from embedgpu.distributed.group import Group
+from embedgpu.inference import evaluation, unknowns
 from embedgpu.inference.candidates import Candidates, fingerprints
 from embedgpu.inference.holdout import Holdout
 from embedgpu.text.joining import only_lines
@@ -21,6 +22,7 @@ from embedgpu.training.fit import fit
 from embedgpu.training.observer import Observer
 from embedgpu.training.quantizing import renumbered
 from embedgpu.training.run import Run
+from embedgpu.training.starting import with_rarity
 from embedgpu.tuning.metric import FastTextMetric, Metric
 from embedgpu.tuning.split import HELD_OUT_SHARE, MOST_SCORED, Splitter
 from embedgpu.tuning.starts import Kind
@@ -44,6 +46,9 @@ def _distinct_documents(corpora: list[Corpus]) -> Candidates:
 class Bench(contextlib.AbstractContextManager):
     """Call `prepare` before the first model is trained."""
 
+    _tested: unknowns.Examples  # Validation data keeps the answers that the model does not know, to count as missed.
+    _held_out: Corpus  # The same lines without those.
+
     def __init__(self, task: Task, run: Run) -> None:
         started = working_time()
         run.read()
@@ -52,7 +57,9 @@ class Bench(contextlib.AbstractContextManager):
         run.__exit__()
         self._examples, self._is_prepared = Examples(self.corpus), False
         if task.validation:
-            self._held_out = task.validation.opened(run.settings).examples_for(self.model.for_testing())
+            self._validation = task.validation.opened(run.settings)
+            (self._tested,) = unknowns.read(self.model.for_testing(), self._validation, whole=True)
+            self._held_out = self._tested.as_peers_read(self.model.settings)
 
     def __exit__(self, *exception: Any) -> None:
         self._examples.__exit__()
@@ -62,6 +69,7 @@ class Bench(contextlib.AbstractContextManager):
         if not (self._task.validation or self._is_prepared):
             is_held = splitter.held_out(self.model, self.corpus)
             self._held_out = only_lines(self.corpus, is_held)
+            self._tested = unknowns.Examples(self._held_out)
             self._examples = Examples(only_lines(self.corpus, ~is_held))
         self._is_prepared = True
 
@@ -80,7 +88,7 @@ class Bench(contextlib.AbstractContextManager):
         if start.is_untrained or start.rarity:
             model = ModelData.untrained(settings, start.dictionary, self._rarity if settings.idf else None)
         else:
-            model = start.with_settings(settings).for_training()
+            model = with_rarity(start.with_settings(settings).for_training(), self._examples.corpus, Group())
         fit(model, self._examples, observer, save=lambda suffix: None)
         model.tables.settle()
         return model
@@ -98,18 +106,25 @@ class Bench(contextlib.AbstractContextManager):
     def _known(self) -> list[Corpus]:
         return [each.opened(self.model.settings).examples_for(self.model.for_testing()) for each in self._task.known]
 
+    def _sample_for(self, model: ModelData) -> unknowns.Examples:
+        """The lines to score, as a model reads them that quantising may have pruned."""
+        tested = self._tested
+        if model.dictionary.pruning and self._task.validation:
+            (tested,) = unknowns.read(model.for_testing(), self._validation, whole=True)
+        elif model.dictionary.pruning:
+            tested = tested._replace(corpus=renumbered(tested.corpus, self.model.dictionary, model.dictionary))
+        return tested._replace(corpus=_some_lines(tested.corpus, MOST_SCORED, model.settings.seed))
+
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         """The metric on the held-out lines. In a graph, no true answer competes with another."""
-        seed = model.settings.seed
+        seed, scored = model.settings.seed, self._sample_for(model)
         as_read = functools.partial(renumbered, old=self.model.dictionary, new=model.dictionary)
-        held = as_read(self._held_out)
-        scored = _some_lines(held, MOST_SCORED, seed)
         if isinstance(metric, FastTextMetric):
-            return metric.of(model, [scored])
+            return metric.of(model, [scored.as_peers_read(model.settings)])
         known = list(map(as_read, self._known))
         if kind is Kind.GRAPH:
-            known += [held, as_read(self._examples.corpus)]
+            known += [as_read(self._held_out), as_read(self._examples.corpus)]
         candidates = Candidates.labels(model) if model.dictionary.pruning else self._candidates
         request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k > 0)
-        parts = Holdout.drawn(scored, HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
+        parts = Holdout.drawn(scored.corpus, HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
         return metric.of(evaluation.evaluate(model.for_testing(), parts, candidates, request))
