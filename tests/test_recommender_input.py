@@ -114,11 +114,12 @@ def test_a_pivot_table_is_a_matrix_with_ids(model, transposed):
         (MATRIX.toarray(), "csr_array"),
         (MATRIX.toarray()[:, :4].tolist(), "csr_array"),
         (pd.DataFrame(MATRIX.toarray()), "csr_array"),
+        (np.random.default_rng(0).integers(1, 6, (60, 4)), "csr_array"),
         (pd.crosstab(PLAYS.user, PLAYS.item, margins=True), "totals"),
         (PLAYS.assign(user=PLAYS.user + 1.5e18), "too large to be exact"),
         (np.array(ROWS) + 1.5e18, "too large to be exact"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_is_unclear_is_refused(table, message):
     with pytest.raises(embedgpu.DataError, match=message):
@@ -181,6 +182,17 @@ def test_times_that_are_unclear_are_refused_until_a_keyword_settles_them():
             last_of(times, name)
         assert (last_of(times, name, time=name), last_of(times, name, time=False)) == ("late", "early")
         assert last_of(times[::-1], name) == "early"  # The rows are in its order.
+
+
+def test_an_index_of_times_is_not_overlooked():
+    table = PLAYS[:3].set_index(pd.to_datetime([3, 2, 1]))
+    with pytest.raises(embedgpu.DataError, match="time='index'"):
+        hold_out_last(table)
+    assert hold_out_last(table, time="index")[1].item.tolist() == [100]
+
+
+def test_tuples_are_rows_however_often_they_repeat():
+    assert fitted([(0, 0), (0, 1), (1, 0), (1, 2)] * 9).item_ids.tolist() == [0, 1, 2]
 
 
 def test_a_time_beside_a_date_is_the_time_of_day():
@@ -264,6 +276,8 @@ IDS = [
     pd.Series([103, 103]).value_counts(),
     pd.DataFrame({"reason": ["recalled"], "item_id": [103]}),
     {103: "recalled"},
+    pd.Series({103: "recalled"}),
+    pd.Series({103: True, 104: False}),
     pa.array([103]),
     pa.scalar(103),
 ]
@@ -307,6 +321,8 @@ def test_the_users_of_a_new_item_can_be_a_table(model):
         (lambda table, matrix: table.recommend([0, 1], filter_items=[[103], [113]]), "flat list"),
         (lambda table, matrix: table.recommend([0, 1], filter_items={0: [103]}), "holds lists"),
         (lambda table, matrix: table.recommend([0, 1], filter_items=NEW), "every user alike"),
+        (lambda table, matrix: table.recommend(900, PLAYS[:3]), "none of them is asked about"),
+        (lambda table, matrix: table.evaluate([(103, 0)]), "no held-out row has"),
         (lambda table, matrix: table.recommend(NEW), "userid must be"),
         (lambda table, matrix: table.recommend(900, {100: "a lot"}), "must be numbers"),
         (lambda table, matrix: table.evaluate(NEW, k=2.5), "k must be"),
@@ -315,7 +331,7 @@ def test_the_users_of_a_new_item_can_be_a_table(model):
         (lambda table, matrix: fitted(item_features=pd.DataFrame({"genre": ["jazz"]})), "column of items"),
         (lambda table, matrix: Recommender(dim=8, factors=16), "the same setting"),
     ],
-    ids=range(22),
+    ids=range(24),
 )
 def test_an_argument_that_could_be_misread_is_refused(model, of_matrix, call, message):
     with pytest.raises(embedgpu.EmbedGPUError, match=message):

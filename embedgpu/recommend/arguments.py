@@ -139,13 +139,18 @@ def _is_table(given: Any, axis: Axis) -> bool:
 
 def _holds_weights(series: Any, axis: Axis, name: str) -> bool:
     """Whether a Series has weights by id, as `value_counts` gives. Otherwise its values are the ids."""
-    if series.dtype.kind not in "biuf" or axis.reading.find(axis.role, [series.name]) is not None:
+    if axis.reading.find(axis.role, [series.name]) is not None:
         return False
-    if axis.reading.find(axis.role, [series.index.name]) is not None or is_amount(series.name):
+    is_numeric = series.dtype.kind in "biuf"
+    if is_numeric and (axis.reading.find(axis.role, [series.index.name]) is not None or is_amount(series.name)):
         return True
     if has_default_index(series) or not any(label in axis.ids for label in series.index):
         return False
-    if series.dtype.kind == "b" or not any(value in axis.ids for value in series.dropna().tolist()):
+    has_known_value = series.dtype.kind != "b" and any(value in axis.ids for value in series.dropna().tolist())
+    may_number_rows = series.name is not None and series.index.name is None and series.index.dtype.kind == "i"
+    if has_known_value and not is_numeric:
+        return False
+    if not (has_known_value or may_number_rows):
         return True
     raise DataError(
         f"The {axis.role}s of {name} could be the Series' values or its index. Give its tolist(), or its to_dict()."
@@ -177,7 +182,7 @@ def weighted_ids(given: Any, axis: Axis, name: str) -> Weighted:
         return _of_mapping(given, axis, name)
     if is_pandas(given, 1) and _holds_weights(given, axis, name):
         present = given.dropna()
-        return Weighted(_flat(present.index, axis, name), as_weights(present.to_numpy(np.float64)))
+        return Weighted(_flat(present.index, axis, name), as_weights(present.tolist()))
     names = _flat(given, axis, name)
     _refuse_dense_row(names, axis, name)
     return Weighted.evenly(names)
@@ -185,7 +190,9 @@ def weighted_ids(given: Any, axis: Axis, name: str) -> Weighted:
 
 def listed_ids(given: Any, axis: Axis, name: str) -> np.ndarray:
     """The ids of a filter, or of a list to rank. It holds for the whole batch."""
-    if isinstance(given, Mapping) and any(isinstance(value, str) for value in given.values()):
+    if is_pandas(given, 1) and given.index.nlevels == 1 and _holds_weights(given, axis, name):
+        given = dict(given.dropna().items())
+    if isinstance(given, Mapping) and any(value is None or isinstance(value, str) for value in given.values()):
         given = list(given)  # The values are remarks, such as why each is blocked.
     if _is_table(given, axis):
         with opened(given, axis.reading) as source:
@@ -317,10 +324,14 @@ class HistoryReader(NamedTuple):
 
     def _places_of(self, names: np.ndarray, asked: Ids) -> np.ndarray:
         places = asked.find(names)
-        if len(names) and (places < 0).all() and (self.owners.ids.find(names) < 0).all():
+        if (places >= 0).any() or not len(names):
+            return places
+        # A table of all known users may well lack a new one. One with a history for each id was meant for these.
+        has_new_id = (self.owners.ids.find(asked.names) < 0).any()
+        if (self.owners.ids.find(names) < 0).all() or (has_new_id and len(Ids.distinct(names)) == len(asked)):
             raise DataError(
-                f"{self.name} names {self.owners.role}s such as {names.tolist()[0]!r}, and none of them is asked about "
-                "or known to the model."
+                f"{self.name} names {self.owners.role}s such as {names.tolist()[0]!r}, and none of them is asked "
+                "about. Give it the same ids, or give lists in their order."
             )
         return places
 

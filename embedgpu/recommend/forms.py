@@ -36,7 +36,9 @@ def has_default_index(table: Any) -> bool:
 
 
 def with_index_as_columns(frame: Any) -> Any:
-    """A DataFrame whose named index has become columns."""
+    """A DataFrame whose index has become columns, if it has names or holds times."""
+    if frame.index.name is None and frame.index.dtype.kind == "M":
+        frame = frame.rename_axis("index")
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return frame.reset_index(levels) if levels else frame
 
@@ -79,6 +81,9 @@ def _of_rows(rows: Any, reading: Reading) -> tuple[Columns, Reading]:
     usual = {role: place for place, role in enumerate(ROLES[: len(columns)]) if place >= 2 and place not in claimed}
     if len(columns) > len(ROLES):
         usual = {}
+    are_tuples = isinstance(rows, list) and isinstance(rows[0], tuple)  # Other rows may be those of a matrix.
+    if are_tuples and not (reading.columns.keys() & {"user", "item"} or 0 in claimed or 1 in claimed):
+        usual |= {"user": 0, "item": 1}
     return dict(enumerate(columns)), Reading(usual | dict(reading.columns), reading.time_format, reading.layout)
 
 

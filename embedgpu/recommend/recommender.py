@@ -286,12 +286,14 @@ class Recommender:
             factors.items.require_within(len(truth.items), "item", "columns of held_out", np.arange(factors.used_items))
         owners, owned = (truth.matrix > 0).nonzero()
         users, items = factors.users.find(truth.users.names)[owners], factors.items.find(truth.items.names)[owned]
-        seen = factors.histories.tocoo()
-        width = np.int64(len(factors.items))
-        is_seen = (users >= 0) & (items >= 0) & np.isin(users * width + items, seen.row * width + seen.col)
+        if not ((users >= 0) | (items >= 0)).any():
+            raise DataError("There is nothing to evaluate: no held-out row has a user or an item that the model knows.")
+        is_seen = (users >= 0) & (items >= 0) & (factors.histories[users, items].ravel() != 0)
         if is_seen.all():
-            cause = "every held-out item is in its user's history" if len(is_seen) else "no user has a held-out item"
-            raise DataError(f"There is nothing to evaluate: {cause}. Hold out rows that `fit` did not get.")
+            raise DataError(
+                "There is nothing to evaluate: every held-out item is in its user's history. "
+                "Hold out rows that `fit` did not get."
+            )
         tested, rows, sizes = np.unique(owners[~is_seen], return_inverse=True, return_counts=True)
         liked = matrix_of(rows, items[~is_seen], np.ones(len(rows)), (len(tested), len(factors.items)))
         found, scores = self.recommend(truth.users.names[tested], N=k)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from embedgpu.tabular.table import Table
 
 log = logging.getLogger("embedgpu.data")
+_MOST_RATINGS = 10  # Different ones on a scale.
 
 
 def as_weights(values: Any) -> np.ndarray:
@@ -69,7 +70,7 @@ def _one_by_one(column: "Column") -> tuple["Column", np.ndarray] | None:
 
 
 def _refuse_matrix(users: "Column", items: "Column", width: int) -> None:
-    """For unnamed columns. Those of a matrix hold few values, many of them zeros, or fractions."""
+    """For unnamed columns. Those of a matrix hold fractions, or repeat zeros and ratings."""
     try:
         if any(isinstance(cell, str) for column in (users, items) for cell in column.take(slice(1)).ids()):
             return
@@ -78,7 +79,8 @@ def _refuse_matrix(users: "Column", items: "Column", width: int) -> None:
         return
     pairs = np.nan_to_num(pairs)
     has_fractions = (pairs != np.floor(pairs)).any(axis=0).all()
-    is_repetitive = (pairs == 0).sum() >= pairs.size / 5 and len(np.unique(pairs, axis=0)) <= len(pairs) / 2
+    are_weights = (pairs == 0).sum() >= pairs.size / 5 or (width > 2 and len(np.unique(pairs)) <= _MOST_RATINGS)
+    is_repetitive = are_weights and len(np.unique(pairs, axis=0)) <= len(pairs) / 2
     if len(pairs) and (width > len(ROLES) or has_fractions or is_repetitive):
         raise DataError(MAY_BE_MATRIX)
 
