@@ -80,10 +80,11 @@ def beside_model(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def after_loading(opened: Opened) -> dict[str, Any]:
-    """The fields that fastText has for a file of its format. It knows no prefix, and perhaps the file has no rate."""
+    """The fields that fastText has for a file of its format. It knows no prefix, and only a trailer has the others."""
     if opened.format is not Format.FASTTEXT:
         return {}
-    return {"label": Options.label, "lr": opened.stored.get("lr", Options.lr)}
+    lr, fewest = (opened.stored.get(name, getattr(Options, name)) for name in ("lr", "min_count_label"))
+    return {"label": Options.label, "lr": lr, "minCountLabel": fewest}
 
 
 def as_arguments(model: embedgpu.Model) -> dict[str, Any]:

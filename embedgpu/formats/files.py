@@ -79,13 +79,24 @@ def save(model: ModelData, targets: Targets) -> None:
         atomic.write_large_files({path: _WRITERS[kind](model, threads) for path, kind in targets.items()})
 
 
+def _remove_for(path: FilePath, successors: Iterable[FilePath]) -> None:
+    """They reach the disk first, so that a power failure cannot take both."""
+    try:
+        for successor in (each for each in successors if not atomic.is_stream(each)):
+            with Path(successor).open("r+b") as file:
+                os.fsync(file.fileno())
+        Path(path).unlink()
+    except OSError as error:
+        raise OutputError(f"The model is saved, but the outdated '{path}' stays: {error.strerror}.") from error
+
+
 def remove_outdated(usual: Targets, written: Targets) -> None:
     """A run replaces the files of its usual names. One that it has no use for must not pass for this model's."""
     instead = ", ".join(f"'{path}'" for path in written)
     for path in (path for path in usual if path not in written):
         was_there = Path(path).is_file()
         if was_there:
-            Path(path).unlink()
+            _remove_for(path, written)
         if was_there or usual[path].is_complete:
             removal = ", and the earlier one was removed" if was_there else ""
             log.warning(f"'{path}' cannot hold this model{removal}; the model is in {instead}")
