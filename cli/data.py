@@ -1,9 +1,9 @@
 """`embedgpu dataset` and `embedgpu convert`."""
 
 import csv
-import itertools
 import logging
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +15,12 @@ from embedgpu.datasets.install import NOTES_FILE, install
 from embedgpu.datasets.relations import HistoryMaker, TripleMaker
 from embedgpu.datasets.training_lines import LineFormat, LineMaker
 from embedgpu.errors import SettingsError
-from embedgpu.system import atomic
-from embedgpu.tabular.layout import separator_named
-from embedgpu.tabular.opening import open_table
+from embedgpu.system import atomic, streams
+from embedgpu.tabular.layout import Format, separator_named
+from embedgpu.tabular.opening import format_named, open_table
 
 log = logging.getLogger("embedgpu")
-_LINES_PER_WRITE = 1000
+_PIECE_SIZE, _COMPRESSED_PIECE_SIZE = 1 << 16, 1 << 22
 
 
 def _shell_word(path: Path) -> str:
@@ -89,21 +89,35 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
     return LineMaker(table, form)
 
 
+def _pieces(lines: Iterator[bytes], compression: str | None) -> Iterator[bytes]:
+    """Many lines at a time, each time compressed as a whole stream."""
+    piece = bytearray()
+    for line in lines:
+        piece += line
+        if len(piece) >= (_COMPRESSED_PIECE_SIZE if compression else _PIECE_SIZE):
+            yield streams.compress(piece, compression) if compression else bytes(piece)
+            piece.clear()
+    if piece:
+        yield streams.compress(piece, compression) if compression else bytes(piece)
+
+
 def run_convert(arguments: Arguments[ConvertFlags]) -> None:
     path, own = arguments.positional[0], arguments.own
     maker = _line_maker(path, own)
     output = own.output or "-"
     if output != "-":
+        if format_named(output) in (Format.PARQUET, Format.JSON_LINES):
+            raise SettingsError(f"convert writes plain lines, so its output should not be named '{output}'.")
         atomic.check_output(output, ["/dev/stdin" if path == "-" else path, own.users_of or None])
     layout = replace(own.layout, list_separator=separator_named(own.label_sep))
     if own.users_of and isinstance(maker, HistoryMaker):
         with open_table(own.users_of, maker.pair_columns, layout) as other:
             maker.follow(other.batches(maker.pair_columns))
     with open_table(path, maker.columns, layout) as table:
-        lines = maker.lines(table.batches(maker.columns))
+        pieces = _pieces(maker.lines(table.batches(maker.columns)), streams.compression_named(output))
         if output != "-":
-            atomic.write_files({output: lines})
+            atomic.write_files({output: pieces})
         else:
-            while some := b"".join(itertools.islice(lines, _LINES_PER_WRITE)):
-                emit(some)
+            for piece in pieces:
+                emit(piece)
     log.info(maker.summary())

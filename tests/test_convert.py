@@ -171,8 +171,12 @@ def test_label_doc_keeps_each_document_in_its_place(convert):
     assert "1 with no text, 1 with no second document" in result.err
 
 
-@pytest.mark.parametrize(("cell", "weight"), [("2", "2"), (" 0,25", "0.25"), ("0,125", "0.125"), ("1E-3", "0.001"), ("1.234", "1.234"), ("\uff11\uff0e5", "1.5")]
-    + [(cell, "1250.5") for cell in ("1,250.5", "1.250,5", "1\xa0250,5", "1'250.5")] + [("1.000.000", "1000000")])
+@pytest.mark.parametrize(
+    ("cell", "weight"),
+    [("2", "2"), (" 0,25", "0.25"), ("0,125", "0.125"), ("1E-3", "0.001"), ("1.234", "1.234"), ("\uff11\uff0e5", "1.5")]
+    + [(cell, "1250.5") for cell in ("1,250.5", "1.250,5", "1\xa0250,5", "1'250.5")]
+    + [("1.000.000", "1000000")],
+)
 def test_weights(convert, cell, weight):
     assert convert(f"text;topic;w\na;x;{cell}\n", WEIGHED).out == f"__weight__:{weight} __label__x a\n"
 
@@ -242,6 +246,9 @@ def test_files(cli):
     result = cli(f"convert table.csv {FLAGS} -output out.txt -dim 5")
     assert Path("out.txt").read_bytes() == LINES.encode()
     assert result.out == b"" and "convert does not use -dim" in result.err
+    cli(f"convert table.csv {FLAGS} -output out.txt.gz")
+    assert gzip.decompress(Path("out.txt.gz").read_bytes()) == LINES.encode()
+    assert "should not be named" in cli(f"convert table.csv {FLAGS} -output out.parquet", expect=1).err
     assert "also an input" in cli(f"convert table.csv {FLAGS} -output table.csv", expect=1).err
     assert "'absent.csv' cannot be read" in cli(f"convert absent.csv {FLAGS} -output out.txt", expect=1).err
 

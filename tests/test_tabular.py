@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.system import streams
+from embedgpu.tabular import delimited
 from embedgpu.tabular.frames import as_column
 from embedgpu.tabular.layout import Format, Layout
 from embedgpu.tabular.opening import is_frame, open_table, recognize
@@ -225,10 +226,11 @@ def test_ids_come_back_as_they_were_given(ids):
         (np.ma.masked_equal([2**60 + 1, 0], 0), [2**60 + 1]),
         (np.array(["a", ""]), ["a"]),
         (pa.array([Decimal(2**60 + 1), None], pa.decimal128(38)), [2**60 + 1]),
-        (pa.array([7, None], pa.float16()), [7]),
+        (np.float16([7, np.nan]), [7]),
         (pa.nulls(1), []),
+        (np.array(["2024-01-01", "NaT"], "datetime64[D]"), [dt.date(2024, 1, 1)]),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_gap_makes_no_floats_of_ids(column, ids):
     found = as_column(column, "user")
@@ -386,11 +388,20 @@ def test_csv_keeps_its_records_as_they_are_written():
     assert batch.records == [(3, ["a\nb", "1", "2"], '"a\nb";1;2'), (6, ["c", "", ""], "c;;")]
 
 
-@pytest.mark.parametrize(("start", "filling"), [("text\n", "a"), ('text\n"', "a\n"), ('{"text": "', "a")])
+@pytest.mark.parametrize(
+    ("start", "filling"), [("text\n", "a"), ('text\n"', "a\n"), ('{"text": "', "a"), ('{}\n{"text": "', "a\r")]
+)
 def test_a_record_past_the_limit_is_refused(monkeypatch, start, filling):
     monkeypatch.setattr(streams, "LONGEST_LINE", 10**5)
     with pytest.raises(DataError, match=r"'table' has a .* which is the limit"):
-        read(saved(start + filling * 10**6), "text")
+        read(saved(start + filling * 3 * 10**6), "text")
+
+
+def test_a_quoted_cell_may_span_only_so_many_lines(monkeypatch):
+    monkeypatch.setattr(delimited, "MOST_LINES", 10**4)
+    with pytest.raises(DataError, match=r"Line 2 .* not closed within 10,000 lines"):
+        read(saved('text\n"' + "some words\n" * 10**4 + '"'), "text")
+    assert len(read(saved('text\tn\n"' + "some words\t1\n" * 2 * 10**4), "text")) == 2 * 10**4
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,11 @@ def is_arrow_column(values: Any) -> bool:
     if library == "pandas":
         return getattr(getattr(values, "dtype", None), "storage", None) == "pyarrow"
     if library == "polars":
-        return isinstance(values, sys.modules["polars"].Series) and str(values.dtype) not in ("Object", "Int128")
+        return isinstance(values, sys.modules["polars"].Series) and str(values.dtype) not in (
+            "Object",
+            "Int128",
+            "UInt128",
+        )
     return library == "pyarrow" and isinstance(
         values, sys.modules["pyarrow"].Array | sys.modules["pyarrow"].ChunkedArray
     )

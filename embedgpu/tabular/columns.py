@@ -36,6 +36,15 @@ class Origin(NamedTuple):
     table: str  # "'posts.csv'" or "the table".
     unit: str  # "Line" or "Row".
 
+    @classmethod
+    def of_text(cls, path: str) -> "Origin":
+        return cls(f"'{path}'", "Line")
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is a file of text, whose cells are bytes that have no type of their own."""
+        return self.unit == "Line"
+
     def fault(self, place: int, problem: str) -> DataError:
         return DataError(f"{self.unit} {place:,} of {self.table} {problem}")
 
@@ -123,9 +132,20 @@ class Column:
             row = are_rounded.argmax()
             raise self.origin.fault(self.places[row], f"has in {self.name!r} {describe_rounding(floats[row])}")
 
+    @contextlib.contextmanager
+    def _named_failure(self) -> Iterator[None]:
+        """For values that Arrow holds and cannot convert, such as a time in an unknown zone."""
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise self.origin.table_fault(f"has values in {self.name!r} that cannot be read: {error}") from error
+
     def _python_ids(self) -> list[Any]:
         """Each cell as a Python value, with integers for whole floats and None for a null."""
-        values = self.values if self._holds_objects else arrays.python_values(self.values)
+        with self._named_failure():
+            values = self.values if self._holds_objects else arrays.python_values(self.values)
         ids = []
         for place, value in zip(self.places.tolist(), values, strict=True):
             try:
@@ -143,7 +163,8 @@ class Column:
             if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
                 return self.values.cast(pa.large_string()).view(pa.large_binary())
             if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
-                return arrays.spelled_times(self.values).view(pa.large_binary())
+                with self._named_failure():
+                    return arrays.spelled_times(self.values).view(pa.large_binary())
             if pa.types.is_nested(kind):
                 raise self.origin.table_fault(describe_nesting(self.name))
         values = self._python_ids()
@@ -180,7 +201,7 @@ class Column:
             row = next(
                 row for row, text in enumerate(texts.to_pylist()) if text.decode(errors="ignore").encode() != text
             )
-            problem = NOT_UTF8 if self.origin.unit == "Line" else f"has bytes in {self.name!r} that are not UTF-8."
+            problem = NOT_UTF8 if self.origin.is_text else f"has bytes in {self.name!r} that are not UTF-8."
             raise self.origin.fault(self.places[row], problem) from None
 
     def strings(self) -> list[str]:
@@ -219,7 +240,7 @@ class Column:
             self._refuse_rounded_floats(floats)
             if (np.isfinite(floats) & (floats == np.floor(floats))).all():
                 return floats.astype(np.int64)
-        if self.origin.unit == "Line":
+        if self.origin.is_text:
             return self._written_ids()
         return self._object_ids()
 
@@ -237,10 +258,11 @@ class Column:
 
     def _object_ids(self) -> np.ndarray:
         if not self._holds_objects and arrays.is_text(self.values.type):
-            return np.asarray(self.values.to_numpy(zero_copy_only=False))
+            with self._named_failure():
+                return np.asarray(self.values.to_numpy(zero_copy_only=False))
         values = self._python_ids()
         kinds = set(map(type, values))
-        if all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
+        if all(issubclass(kind, int | np.integer) and kind not in (bool, np.timedelta64) for kind in kinds):
             integers = list(map(int, values))
             for dtype in np.int64, np.uint64:
                 with contextlib.suppress(OverflowError):
@@ -292,7 +314,7 @@ class Column:
         """The times, if no text has to be parsed in Python."""
         if self._holds_objects:
             kinds = set(map(type, self.values))
-            if kinds and all(issubclass(kind, timedelta) for kind in kinds):
+            if kinds and all(issubclass(kind, timedelta | np.timedelta64) for kind in kinds):
                 return np.array(self.values.tolist(), "timedelta64[us]")
             return self.values.astype(np.float64) if kinds <= {float, np.float64} and not time_format else None
         values = self.values.storage if isinstance(self.values, pa.ExtensionArray) else self.values
@@ -330,7 +352,7 @@ def _as_single_lists(values: Any) -> Any:
 
 
 def _is_several(cell: Any) -> bool:
-    return isinstance(cell, list | tuple | set | frozenset | np.ndarray) and cell is not np.ma.masked
+    return isinstance(cell, list | tuple | set | frozenset) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
 
 
 def _in_order(cell: Iterable[Any]) -> list[Any]:

@@ -18,7 +18,8 @@ from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
 
 log = logging.getLogger("embedgpu.data")
 _HEAD_LINES, _HEAD_SIZE = 100, 1 << 22  # The header is looked for in these.
-_LINE_SIZE = 128  # Counted beside the text of each line of a record, for Python's objects.
+MOST_LINES = 10**6  # Of one record.
+_CHECKED_LINES = 1 << 12
 _LONG_RECORD = 1 << 16  # A shorter one is not worth checking against the limit.
 _LINE_ENDS = "\r\n"
 
@@ -44,12 +45,19 @@ class _RecordReader:
         self._put_back: deque[Line] = deque()
         self._first_backslashes = 0  # The first line that Spark's quotes would have changed.
 
+    def _check_length(self, size: int) -> None:
+        """Refuse the record that is being parsed if it is too long, as it becomes when a quote is never closed."""
+        if len(self._taken) >= MOST_LINES:
+            raise csv.Error  # As for any unclosed quote, since in TSV that may be only text.
+        if len(self._taken) % _CHECKED_LINES == 0 or size > LONGEST_LINE:  # A check looks up the free memory.
+            check_line_length(self._table.path, size, f"quoted cell (from line {self._taken[0].number:,})")
+
     def _feed(self) -> Iterator[str]:
         size = 0
         while line := (self._put_back.popleft() if self._put_back else next(self._lines, None)):
-            size = size + len(line.text) + _LINE_SIZE if self._taken else 0
+            size = size + len(line.text) if self._taken else 0
             if size > _LONG_RECORD:
-                check_line_length(self._table.path, size, f"quoted cell (from line {self._taken[0].number:,})")
+                self._check_length(size)
             self._taken.append(line)
             yield line.text
 
@@ -90,14 +98,17 @@ class _RecordReader:
             raise self._table.origin.fault(
                 self._taken[0].number,
                 f'writes a quote as \\", which changes what the backslashes on line {self._first_backslashes:,} mean. '
-                "If Spark wrote the table, give -escape backslash.",
+                "If Spark wrote the table, give -escape backslash, and otherwise -escape quote.",
             )
         self._table.dialect, self._may_change_escape = dialect, False
         return self._record(cells)
 
     def _unclosed_quote(self, error: csv.Error) -> DataError:
-        problem = "opens a quote that is never closed."
-        if "end of data" not in str(error):
+        if len(self._taken) >= MOST_LINES:
+            problem = f"opens a quote that is not closed within {MOST_LINES:,} lines, which is the limit."
+        elif "end of data" in str(error):
+            problem = "opens a quote that is never closed."
+        else:
             problem = f"opens a quote that is not closed at a cell's end; see line {self._taken[-1].number:,}."
         escaped = '\\"' if self._table.dialect.has_backslashes else '""'
         advice = f"Inside a quoted cell, write a quote as {escaped}."
@@ -171,8 +182,8 @@ class DelimitedTable(Table):
     def __init__(self, path: str, chunks: Iterable[bytes], layout: Layout, expected: Sequence[Any]) -> None:
         """`chunks` is the text as UTF-8. The header is the first line that has most of the `expected` names."""
         csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-        self.path, self.origin, self._layout = path, Origin(f"'{path}'", "Line"), layout
-        lines = read_lines(path, self.origin, chunks)
+        self.path, self.origin, self._layout = path, Origin.of_text(path), layout
+        lines = read_lines(path, chunks)
         head = _head_of(lines)
         if all(map(is_remark, head)):
             raise self.origin.table_fault(f"is empty, or starts with {_HEAD_LINES} blank lines.")
@@ -236,4 +247,4 @@ class DelimitedTable(Table):
             first = "header" if self._layout.header else "first row"
             log.info(f"the {first} is on line {self._first_line}; the lines above it are skipped")
         records = self._records(wanted_width=1 + max(positions.values(), default=0))
-        return loaders_of(records, self.origin, positions, size, keep_records)
+        return loaders_of(self.path, records, positions, size, keep_records)

@@ -137,7 +137,9 @@ def _first_row(head: Sequence[Line], filled: Sequence[Line], dialect: Dialect) -
     return rows[0]
 
 
-def number_columns(origin: Origin, head: Sequence[Line], given: Dialect, expected: Sequence[Any], unlikely: str) -> Header:
+def number_columns(
+    origin: Origin, head: Sequence[Line], given: Dialect, expected: Sequence[Any], unlikely: str
+) -> Header:
     """For a table without a header. Its columns are named 1, 2 and so on, and its first row says how many they are.
 
     The separator `unlikely` loses a tie.

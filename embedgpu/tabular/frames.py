@@ -27,7 +27,7 @@ def _stored(values: Any, name: Any) -> Any:
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biufMm":
         native = np.ma.getdata(values).astype(values.dtype.newbyteorder("="), copy=False)
         try:
-            return pa.array(native, mask=np.ma.getmaskarray(values))
+            return pa.array(native, mask=np.ma.getmaskarray(values) | (native != native))
         except pa.ArrowException:  # Arrow lacks some of NumPy's units of time.
             pass
     elif library_of(values) == "pandas" and dtype is not None and str(dtype) != "object":

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedgpu.core.texts import TEXT_PADDING, Texts
-from embedgpu.system.streams import named_failure
+from embedgpu.system.streams import check_line_length, named_failure
 from embedgpu.tabular import arrays, json_scan
 from embedgpu.tabular.columns import Column, Origin, describe_nesting
 from embedgpu.tabular.json_scan import BLANK, OPEN_LIST, OPEN_OBJECT, QUOTE
@@ -148,7 +148,7 @@ def _lines_of(block: Sequence[bytes | memoryview]) -> Texts:
     return Texts.of_lines(np.concatenate([*pieces, np.zeros(TEXT_PADDING, np.uint8)]), drops_mark=True)
 
 
-def _blocks(chunks: Iterable[bytes], size: int) -> Iterator[list[bytes | memoryview]]:
+def _blocks(path: str, chunks: Iterable[bytes], size: int) -> Iterator[list[bytes | memoryview]]:
     """Stretches of whole lines, which exceed `size` bytes by less than one line. Nothing is copied."""
     block: list[bytes | memoryview] = []
     block_size = 0
@@ -160,6 +160,7 @@ def _blocks(chunks: Iterable[bytes], size: int) -> Iterator[list[bytes | memoryv
         if start < len(chunk):
             block.append(memoryview(chunk)[start:])
             block_size += len(chunk) - start
+            check_line_length(path, block_size - size)  # A line may be full of CR, which `chunks` takes for its end.
     if block:
         yield block if block[-1][-1] == _LF else [*block, b"\n"]
 
@@ -171,7 +172,7 @@ class JsonLinesTable(Table):
 
     def __init__(self, path: str, chunks: Iterator[bytes]) -> None:
         """`chunks` is the text as UTF-8."""
-        self.origin = Origin(f"'{path}'", "Line")
+        self.origin = Origin.of_text(path)
         self._path = path
         head = next(chunks, b"")
         self._chunks: Iterator[bytes] = itertools.chain([head], chunks)
@@ -182,14 +183,16 @@ class JsonLinesTable(Table):
     @functools.cached_property
     def _first_records(self) -> JsonObjects:
         with named_failure(self._path):
-            head, size = [], 0
-            for chunk in self._chunks:
-                head.append(chunk)
-                size += len(chunk)
-                if size >= _HEAD_SIZE and b"\n" in chunk:
-                    break
-        self._chunks = itertools.chain(head, self._chunks)
-        return JsonObjects(_lines_of([*head, b"\n"]))
+            head = []
+
+            def remembered() -> Iterator[bytes]:
+                for chunk in self._chunks:
+                    head.append(chunk)
+                    yield chunk
+
+            first = next(_blocks(self._path, remembered(), _HEAD_SIZE), [b"\n"])
+            self._chunks = itertools.chain(head, self._chunks)
+            return JsonObjects(_lines_of(first))
 
     @property
     def names(self) -> list[str]:  # type: ignore[override]
@@ -201,8 +204,8 @@ class JsonLinesTable(Table):
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
         first_line = 1
         with named_failure(self._path):
-            for block in _blocks(self._chunks, size):
-                yield functools.partial(self._load, block, names, first_line, keep_records)
+            for block in _blocks(self._path, self._chunks, size):
+                yield functools.partial(named_failure(self._path)(self._load), block, names, first_line, keep_records)
                 first_line += sum(int(np.count_nonzero(np.frombuffer(piece, np.uint8) == _LF)) for piece in block)
 
     def _load(

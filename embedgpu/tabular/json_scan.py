@@ -19,6 +19,7 @@ _BACKSLASH, _COLON, _COMMA, _MINUS, _PLUS, _POINT, _ZERO, _NINE, _LETTER_E, _LET
 _TO_CLOSING = ord("}") - ord("{")  # The same for square brackets.
 _LOWER_CASE = 0x20
 _STRIDE = 64
+_MOST_GUESSED = 1 << 21  # Members.
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n\x1a"))  # DOS ends a file with 0x1A.
 _UNESCAPED = np.zeros(256, np.uint8)
 _UNESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
@@ -204,7 +205,7 @@ def scan(texts: Texts) -> Members:
     """Check that each text is one JSON value, and find its members. A text that is not valid has none."""
     lengths = texts.lengths
     open_brackets = np.empty(lengths.max(initial=0), np.uint8)
-    room = int(lengths.sum()) // 16 + 1  # A guess, which saves a pass to count them.
+    room = min(int(lengths.sum()) // 16 + 1, _MOST_GUESSED)  # A guess, which saves a pass to count them.
     firsts, faults = np.empty(texts.size, np.uint8), np.empty(texts.size, np.int64)
     while True:
         by_member = np.empty((5, room), np.int64)

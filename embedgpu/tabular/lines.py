@@ -28,8 +28,9 @@ class Record(NamedTuple):
     text: str  # As it is written, without its line end, and with a separator between any two columns.
 
 
-def read_lines(path: str, origin: Origin, chunks: Iterable[bytes]) -> Iterator[Line]:
+def read_lines(path: str, chunks: Iterable[bytes]) -> Iterator[Line]:
     """The lines of UTF-8 text, which end in LF, CR or both."""
+    origin = Origin.of_text(path)
     with named_failure(path):
         for number, text in enumerate(io.TextIOWrapper(as_stream(chunks), "utf-8", "surrogateescape", newline=""), 1):
             if "\0" in text:
@@ -43,26 +44,28 @@ def read_lines(path: str, origin: Origin, chunks: Iterable[bytes]) -> Iterator[L
             yield Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
-def _load(records: list[Record], origin: Origin, positions: Mapping[Any, int], size: int, keep_records: bool) -> Batch:
+def _load(path: str, records: list[Record], positions: Mapping[Any, int], size: int, keep_records: bool) -> Batch:
     places = np.array([record.line for record in records], np.int64)
     columns = {}
     for name, position in positions.items():
-        values = pa.array([record.cells[position] for record in records], pa.large_string())
-        columns[name] = Column(values, name, origin, places, is_untyped=True)
+        with named_failure(path):
+            values = pa.array([record.cells[position] for record in records], pa.large_string())
+        columns[name] = Column(values, name, Origin.of_text(path), places, is_untyped=True)
     return Batch(columns, places, size, records if keep_records else None)
 
 
 def loaders_of(
-    records: Iterable[Record], origin: Origin, positions: Mapping[Any, int], size: int, keep_records: bool
+    path: str, records: Iterable[Record], positions: Mapping[Any, int], size: int, keep_records: bool
 ) -> Iterator[Loader]:
-    """Gather records into batches of the columns at these positions."""
+    """Gather a file's records into batches of the columns at these positions."""
     waiting: list[Record] = []
     text_size = 0
-    for record in records:
-        waiting.append(record)
-        text_size += len(record.text) + 1
-        if text_size + _ROW_SIZE * len(waiting) >= size:
-            yield functools.partial(_load, waiting, origin, positions, text_size, keep_records)
-            waiting, text_size = [], 0
+    with named_failure(path):
+        for record in records:
+            waiting.append(record)
+            text_size += len(record.text) + 1
+            if text_size + _ROW_SIZE * len(waiting) >= size:
+                yield functools.partial(_load, path, waiting, positions, text_size, keep_records)
+                waiting, text_size = [], 0
     if waiting:
-        yield functools.partial(_load, waiting, origin, positions, text_size, keep_records)
+        yield functools.partial(_load, path, waiting, positions, text_size, keep_records)

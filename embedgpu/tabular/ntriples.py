@@ -24,8 +24,9 @@ class NTriplesTable(Table):
 
     def __init__(self, path: str, chunks: Iterable[bytes]) -> None:
         """`chunks` is the text as UTF-8."""
-        self.origin = Origin(f"'{path}'", "Line")
-        self._lines = read_lines(path, self.origin, chunks)
+        self.origin = Origin.of_text(path)
+        self._path = path
+        self._lines = read_lines(path, chunks)
 
     def has(self, name: Any) -> bool:
         return name in _NUMBERED or super().has(name)
@@ -40,4 +41,4 @@ class NTriplesTable(Table):
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
         positions = {name: _NUMBERED[name] if name in _NUMBERED else self._position(name) for name in names}
-        return loaders_of(self._records(), self.origin, positions, size, keep_records)
+        return loaders_of(self._path, self._records(), positions, size, keep_records)

@@ -47,6 +47,8 @@ class ParquetTable(Table):
             self.metadata = pq.read_metadata(source)
             self._leaves = list(self.metadata.schema)
             self._groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
+            if sum(group.num_rows for group in self._groups) != self.metadata.num_rows:
+                raise OSError("its counts of rows disagree, so it is damaged")
             self._int96_leaves = [leaf.path for leaf in self._leaves if leaf.physical_type == "INT96"]
             self._stored_schema = self._open().schema_arrow
         self.names = self._stored_schema.names
@@ -163,7 +165,12 @@ class ParquetTable(Table):
             for group in range(len(self._groups)):
                 rows = self._rows_per_read(group, list(leaves), size)
                 is_large = self._groups[group].total_byte_size * rows >= _WORTH_THREADS * self._groups[group].num_rows
-                yield from file.iter_batches(rows, [group], names, use_threads=is_large)
+                missing = self._groups[group].num_rows
+                for batch in file.iter_batches(rows, [group], names, use_threads=is_large):
+                    missing -= len(batch)
+                    yield batch
+                if missing:
+                    raise OSError(f"its row group {group + 1:,} is damaged")
 
     def _cut(self, read: Any, size: int) -> Iterator[tuple[Any, int]]:
         """Slices of at most `size` decoded bytes, or of one row, each with its size."""
