@@ -193,14 +193,10 @@ class _Classifier(ClassifierMixin, _Estimator):
             raise DataError("y holds only one class.")
         return csr_array((np.ones(len(y), bool), numbers, np.arange(len(y) + 1)))
 
-    def _as_labels(self, truth: Any) -> Any:
-        """The matrix of classes, as the `labels` that training takes."""
-        return _with_background(truth)
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on texts `X`. `y` has a class for each, or is an indicator matrix, whose rows may be all zeros."""
         texts, truth = _texts(X), self._indicators(y)
-        labels = self._as_labels(truth)
+        labels = _with_background(truth)
         self.model_, self._calibrated_model = self._trained(texts, labels, sample_weight), None
         weights = np.ones(len(texts)) if sample_weight is None else np.asarray(sample_weight, float).ravel()
         if not weights.any():

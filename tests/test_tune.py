@@ -13,6 +13,7 @@ import pytest
 from helpers import topic_lines
 
 import embedgpu
+from embedgpu.system import timing
 from embedgpu.training import fit
 from embedgpu.training.observer import Progress
 from embedgpu.tuning import bench, pace
@@ -193,6 +194,15 @@ def test_a_search_allows_for_runs_that_are_slow_to_start(monkeypatch):
     monkeypatch.setattr(pace, "working_time", lambda: waited[0])
     tuning = embedgpu.tune("train.txt", seconds=550, metric="precision@2", **SMALL).tuning
     assert (len(tuning.trials), waited[0]) == (4, 500)
+
+
+def test_the_working_clock_stands_while_code_is_compiled():
+    with timing.compiling:
+        before = timing.working_time()
+        with timing.compiling:
+            pass
+        assert timing.working_time() == before
+    assert timing.working_time() > before
 
 
 def test_compiling_costs_the_first_trial_nothing(monkeypatch, caplog):

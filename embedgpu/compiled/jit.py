@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from numba.core import event
 
 from embedgpu.compiled.cache import FunctionCache
 from embedgpu.errors import SettingsError
+from embedgpu.system.timing import compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 log = logging.getLogger("embedgpu")
@@ -52,15 +52,13 @@ def inlined(function: F) -> F:
 
 
 class _FirstCompile(event.Listener):
-    """Explains the pause of a first run, calls `reaction` as it begins, and adds up its seconds."""
+    """Explains the pause of a first run, calls `reaction` as it begins, and counts it as `compiling`."""
 
     announced = False
     reaction: Callable[[], None] | None = None
-    seconds, _depth, _started = 0.0, 0, 0.0
 
     def on_start(self, compilation: Any) -> None:
-        self._started = self._started if self._depth else time.perf_counter()
-        self._depth += 1
+        compiling.__enter__()
         if not self.announced and str(compilation.data["dispatcher"].py_func.__module__).startswith("embedgpu."):
             self.announced = True
             log.info("compiling for this processor; this happens once and takes some seconds")
@@ -68,14 +66,8 @@ class _FirstCompile(event.Listener):
                 self.reaction()
 
     def on_end(self, compilation: Any) -> None:
-        self._depth -= 1
-        self.seconds += 0 if self._depth else time.perf_counter() - self._started
+        compiling.__exit__()
 
 
 first_compile = _FirstCompile()
 event.register("numba:compile", first_compile)
-
-
-def working_time() -> float:
-    """A clock that stands while Numba compiles, so that it tells how long the same work will take again."""
-    return time.perf_counter() - first_compile.seconds

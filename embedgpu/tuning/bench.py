@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.compiled.jit import working_time
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
@@ -16,6 +15,7 @@ from embedgpu.distributed.group import Group
 from embedgpu.inference import evaluation, unknowns
 from embedgpu.inference.candidates import Candidates, fingerprints
 from embedgpu.inference.holdout import Holdout
+from embedgpu.system.timing import working_time
 from embedgpu.text.joining import only_lines
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit

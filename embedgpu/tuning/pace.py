@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from embedgpu.compiled.jit import working_time
+from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer, Progress
 
 _MEASURED_SHARE = 0.05  # Of a trial's time passes before its speed is measured, and as much again until it is judged.

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from embedgpu.backends.choice import has_gpu
-from embedgpu.compiled.jit import working_time
 from embedgpu.config.fasttext import SupervisedOptions, setting_of
 from embedgpu.config.settings import READING_SETTINGS, SPECS
 from embedgpu.config.specs import OnLoad, warn_of_idle
@@ -16,6 +15,7 @@ from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
 from embedgpu.inference.evaluation import require_testable
+from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
 from embedgpu.tuning.metric import metric_named

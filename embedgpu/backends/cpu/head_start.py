@@ -15,6 +15,7 @@ from embedgpu.compiled.cache import numba_cache_folder
 from embedgpu.compiled.jit import first_compile
 from embedgpu.config.settings import Settings
 from embedgpu.system.threads import usable_threads
+from embedgpu.system.timing import compiling
 
 _helpers: list[subprocess.Popen[bytes]] = []
 
@@ -47,5 +48,6 @@ def _launch() -> None:
 
 
 def wait() -> None:
-    for helper in _helpers:
-        helper.wait()
+    with compiling:
+        for helper in _helpers:
+            helper.wait()

@@ -18,6 +18,7 @@ from embedgpu.backends.gpu.source import cuda_source, kernel_parameters
 from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
 from embedgpu.system.buffers import Buffers
 from embedgpu.system.caches import cache_folder, is_writable
+from embedgpu.system.timing import compiling
 
 log = logging.getLogger("embedgpu")
 COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # The latter, for generic lambdas.
@@ -82,7 +83,9 @@ class Kernel:
     """Every launch goes through here, with its arguments checked against the source."""
 
     def __init__(self, gpu: "Gpu", module: Any, file_name: str, name: str) -> None:
-        self._cupy, self._function = gpu.cupy, module.get_function(name)
+        self._cupy = gpu.cupy
+        with compiling:  # A module is compiled when its first function is asked for.
+            self._function = module.get_function(name)
         self._parameters = kernel_parameters(file_name, name)
         self._shared_bytes = 0
 
