@@ -27,8 +27,6 @@ from embedgpu.records.receipts import Receipt, fingerprint
 from embedgpu.system import atomic
 from embedgpu.system.streams import is_plain_file
 from embedgpu.system.threads import available_cores
-from embedgpu.tabular.layout import Format
-from embedgpu.tabular.opening import format_named
 from embedgpu.text.source import Source
 from embedgpu.training.bar import can_show_bar
 
@@ -71,20 +69,15 @@ def _task(arguments: Arguments[ClassifyFlags], model: Model, model_file: str | N
     return embedgpu.__version__, model_identity, data.dictionary.spelling.tokenizer, decisive
 
 
-def _has_known_size(job: _Job) -> bool:
-    """Whether the bytes that will be read are those on the disk."""
-    return is_plain_file(job.path) and format_named(job.path) is not Format.PARQUET
-
-
 @contextlib.contextmanager
 def _progress(jobs: list[_Job], size: int, is_wanted: bool) -> Iterator[Callable[[int, int], None]]:
-    """It gives a function that takes more bytes and more files."""
+    """It gives a function that takes more bytes and more files. The text in a compressed file has no known size."""
     if not (is_wanted and can_show_bar()):
         yield lambda size, files: None
         return
     from tqdm import tqdm
 
-    total = size if all(map(_has_known_size, jobs)) else None
+    total = size if all(is_plain_file(job.path) for job in jobs) else None
     lock, done = threading.Lock(), 0
 
     def advance(size: int, files: int) -> None:

@@ -1,6 +1,7 @@
 """`embedgpu predict` and `embedgpu embed`: one result for each line, in order, as the lines arrive."""
 
 import io
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from embedgpu.cli.flags import Arguments
 from embedgpu.config.settings import Flags
 from embedgpu.console.streams import emit, remark
 from embedgpu.core.texts import Texts
+from embedgpu.errors import SettingsError
 from embedgpu.formats import results
 from embedgpu.inference import feeds
 from embedgpu.inference.feeds import Page
@@ -23,7 +25,10 @@ from embedgpu.inference.ranking import NUMBERS_PER_BATCH, Found
 from embedgpu.inference.search import Search
 from embedgpu.model import Model
 from embedgpu.system import atomic
+from embedgpu.system.streams import compress, compression_named, content_ending
 from embedgpu.system.threads import chunks
+from embedgpu.tabular.layout import Format
+from embedgpu.tabular.opening import format_named
 from embedgpu.text.kinds import tables_refused
 from embedgpu.text.source import Source
 
@@ -42,23 +47,30 @@ def lines_to_predict(model: Model, source: Source) -> feeds.Feed:
     return feeds.of_lines(source, model._data, interactive=not Path(source.name).is_file())
 
 
+def _is_for_json(own: PredictFlags) -> bool:
+    named = format_named(str(own.output or ""))
+    if named not in (None, Format.JSON_LINES, Format.DELIMITED):
+        raise SettingsError(f"predict writes TSV or JSON Lines, so its output should not be named '{own.output}'.")
+    return own.format == "jsonl" if own.format else named is Format.JSON_LINES
+
+
 def run_predict(arguments: Arguments[PredictFlags]) -> None:
     output, flags = arguments.own.output, Flags(**arguments.given)
-    as_json = arguments.own.format == "jsonl" or (
-        not arguments.own.format and str(output).endswith((".jsonl", ".json"))
-    )
+    as_json, compression = _is_for_json(arguments.own), compression_named(output or "")
     model, source = _open(arguments)
     search = Search(model._embedders, model._index_of(flags.basedoc), flags.k, flags.threshold, flags.exclude_input)
     names, feed = search.names_for_writing(), lines_to_predict(model, source)
 
-    def finish(page: Page, found: Found) -> memoryview:
+    def finish(page: Page, found: Found) -> bytes | memoryview:
         assert isinstance(page.inputs, Texts)
         ids, scores = found.ranking.top_ids, found.ranking.top_scores
-        return results.listings(page.inputs, names, ids, scores, found.known, as_json).data
+        text = results.listings(page.inputs, names, ids, scores, found.known, as_json).data
+        return compress(text, compression) if compression else text
 
     lines = Pipeline(model._embedders, None, search, feed).results(finish)
     if output:
-        atomic.write_files({output: lines})
+        ending = [compress(b"", compression)] if compression else []  # A compressed file is never empty.
+        atomic.write_files({output: itertools.chain(lines, ending)})
     else:
         for some in lines:
             emit(some)
@@ -82,6 +94,8 @@ def _npy_header(rows: int, dim: int) -> bytes:
 
 def run_embed(arguments: Arguments[EmbedFlags]) -> None:
     side, path = arguments.own.side, arguments.own.output
+    if compression_named(path) or format_named(path) or content_ending(path) in (".txt", ".vec", ".npz"):
+        raise SettingsError(f"embed writes NumPy's .npy format, so its output should not be named '{path}'.")
     atomic.refuse_stream(path, "a .npy file starts with its length")
     model, source = _open(arguments)
     rows = empty = 0

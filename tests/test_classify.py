@@ -366,6 +366,13 @@ def test_a_result_may_not_replace_another_input_through_a_link(cli):
     assert "also an input" in cli("classify m.bin a.txt b.txt -output out", expect=1).err
 
 
+def test_what_predict_and_embed_write_is_what_its_name_says(cli):
+    cli("predict m.bin -output out.ndjson.gz", stdin=b"w1_1\n")
+    assert json.loads(gzip.decompress(Path("out.ndjson.gz").read_bytes()))["text"] == "w1_1"
+    for words in ("predict m.bin -output out.parquet", "embed m.bin -output out.tsv", "embed m.bin -output out.npy.gz"):
+        assert "should not be named" in cli(words, stdin=b"w1_1\n", expect=1).err
+
+
 def test_a_terminal_gets_a_bar(cli, monkeypatch):
     monkeypatch.setattr(classify, "can_show_bar", lambda: True)
     Path("in.jsonl").write_bytes(as_lines(RECORDS))

@@ -53,7 +53,7 @@ def test_a_clash_is_refused_before_anything_is_written(cli, words):
     [
         "classify m -output test.txt",
         "predict m - -output link",
-        "embed m /dev/fd/{descriptor} -output test.txt",
+        "embed m /dev/fd/{descriptor} -output link",
         "train -trainFile - -model test.txt",
         "test -model m -testFile - -predictionFile test.txt",
         "convert - -text 1 -header 0 -output test.txt",

@@ -44,6 +44,8 @@ READ = {
     "prose.csv": b"__label__a good, cheap\n__label__b bad, dear\n",
     "spaced.txt": b"__label__1 , a title , a text\n" * 30,
     "places.txt": b"__label__48.1,11.5 good food\n" * 30,
+    "tagged.txt": b"#48.1,11.5 good food\n" * 30,
+    "weights.txt": b"good|2 food|3\n" * 30,
     "logs.txt": b'{"level": "error"} __label__bad\n' * 30,
     "notes.txt": b"[1]\n{a} b\n",
     "code.txt": b"return a;\n" * 30,

@@ -69,7 +69,7 @@ def _table_records(path: str, output: str, table: Any, head: bytes, request: Req
         columns = ", ".join(name[:40] for name in table.names[:20])
         raise DataError(f"'{path}' has no column '{fields.text}'. Choose one with -field: {columns}.{advice}")
     if table.format is Format.PARQUET:
-        return Parquet(path, names, table, fields, filters=request.filters)
+        return Parquet(path, names, table, fields, size, filters=request.filters)
     has_mark = streams.marked_encoding(head) is not None
     return Delimited(
         path, names, table, fields, size, output=output, has_header=request.layout.header, has_mark=has_mark

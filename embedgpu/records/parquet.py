@@ -82,9 +82,12 @@ class Parquet(TableRecords):
     is_text = False
     _table: ParquetTable
 
-    def __init__(self, path: str, names: Names, table: ParquetTable, fields: Fields, *, filters: bool) -> None:
-        """With `filters`, some rows may be left out."""
+    def __init__(
+        self, path: str, names: Names, table: ParquetTable, fields: Fields, size: int, *, filters: bool
+    ) -> None:
+        """`size` is that of the file. With `filters`, some rows may be left out."""
         super().__init__(path, names, table, fields, table.size)
+        self._file_size = size
         metadata = table.metadata.metadata or {}
         fold = str.lower if parquet_metadata.is_from_spark(metadata) else str  # Spark ignores the case of names.
         for name in (fields.label, fields.score):
@@ -100,6 +103,9 @@ class Parquet(TableRecords):
         self._schema = pa.schema(
             [*_fields_to_write(table), *added], parquet_metadata.updated(metadata, added, self._index)
         )
+
+    def _stored_size(self, batch: Batch) -> int:
+        return self._file_size * len(batch) // self._table.metadata.num_rows
 
     def _records_of(self, batch: Batch) -> _Rows:
         return _Rows(batch.records, int(batch.places[0]) - 1)

@@ -40,6 +40,10 @@ class TableRecords(Records):
         """What `_content` needs of a batch."""
         return batch.records
 
+    def _stored_size(self, batch: Batch) -> int:
+        """The bytes of input that a batch stands for."""
+        return batch.size
+
     @abc.abstractmethod
     def _content(self, records: Any, labelled: Labelled) -> Any:
         """Some of a batch's records with their labels, for `write`."""
@@ -70,7 +74,7 @@ class TableRecords(Records):
         labelled = Labelled(part.start + kept, are_good[kept], ids[kept], verdicts.scores[kept])
         return Piece(
             content=self._content(loaded.records, labelled),
-            size=batch.size * part.stop // len(batch) - batch.size * part.start // len(batch),
+            size=round(self._stored_size(batch) * len(are_good) / len(batch)),
             good=int(are_good.sum()),
             unknown=int((are_good & ~verdicts.known).sum()),
             written=len(kept),

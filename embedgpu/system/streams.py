@@ -11,6 +11,7 @@ import os
 import re
 import stat
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -181,12 +182,18 @@ def open_input(path: FilePath) -> Iterator[io.BufferedReader]:
         yield decompressed(raw)
 
 
+@functools.lru_cache(maxsize=1)
+def _memory_left(step: int, second: int) -> int | None:
+    """Asking takes far longer than reading one line of a long record, so it is asked once for each step and second."""
+    return host_memory_limit()
+
+
 def check_line_length(name: FilePath, size: int, noun: str = "line") -> None:
     """Refuse a line or record of which so many bytes have been seen, if it is past the limit or cannot fit."""
     if size > LONGEST_LINE:
         raise DataError(f"'{name}' has a {noun} of more than {format_size(LONGEST_LINE)}, which is the limit.")
     if size > _LONG_LINE:
-        available = host_memory_limit()
+        available = _memory_left(size // CHUNK_SIZE, int(time.monotonic()))
         if available is not None and 2 * size > available:  # Every reader makes something of the line's size.
             raise ResourceError(
                 f"'{name}' has a {noun} of {format_size(size)} or more, "

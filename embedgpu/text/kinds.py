@@ -30,6 +30,7 @@ _NOT_TEXT = {
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"([^"\\]|\\.)*"\s*:')
 _COLUMN_NAME = re.compile(r"(?i)(\w+_)?(id|text|labels?|title|body|content|sentence|review|comment|category|url)")
 _LABEL_TOKEN = re.compile(r"(?<!\S)__label__")
+_SHORT_CELL = re.compile(r"[\w.:/-]*")
 _SAMPLE_ROWS = 200
 _ROWS_THAT_CONVINCE = 20  # Without a header or a telling name.
 _MOST = 0.9
@@ -103,7 +104,12 @@ def _is_delimited(text: str, separator: str, is_named_csv: bool, is_cut: bool) -
     is_prose = all(any(cell[:1] in ("", " ") for cell in row[1:]) for row in rows[:_ROWS_THAT_CONVINCE])
     if has_header:
         return is_named_csv or not is_prose
-    return not is_prose and (is_named_csv or (count == len(rows) >= _ROWS_THAT_CONVINCE and not has_labels))
+    if is_named_csv:
+        return not is_prose
+    # Plain lines can hold as many commas each, as in labels that are coordinates, or as many bars, before weights.
+    starts_with_a_cell = all(_SHORT_CELL.fullmatch(row[0]) for row in rows) or text.startswith('"')
+    is_regular = count == len(rows) >= _ROWS_THAT_CONVINCE
+    return is_regular and starts_with_a_cell and separator != "|" and not (is_prose or has_labels)
 
 
 def table_kind(name: str, head: bytes, is_cut: bool) -> str | None:
