@@ -40,7 +40,7 @@ def test_it_keeps_what_is_fixed_and_refits_the_best_trial_on_everything(device, 
 
 @pytest.mark.parametrize(
     ("command", "output"),
-    [("tune -trainFile train.txt -model m", "m"), ("tune supervised -input train.txt -output m", "m.bin")],
+    [("tune -trainFile train.txt -model m", "m"), ("tune supervised -input train.txt -output m", "m.safetensors")],
 )
 def test_a_search_repeats_and_its_command_trains_the_same_model(cli, device, command, output):
     command += f" -trials 6 -deterministic 1 -seed 3 -dim 8 -bucket 500 -device {device} -trialsFile trials.json"
@@ -135,6 +135,12 @@ def test_a_prepared_corpus_and_a_starting_model_keep_their_dictionary(cli):
     first = embedgpu.tune("corpus", trials=2, dim=16)
     second = embedgpu.tune("train.txt", init_model=first, trials=2)
     assert first.words == second.words == embedgpu.train("train.txt", epoch=0).words
+
+
+def test_the_model_cannot_replace_the_data():
+    Path("train.txt").rename("train")
+    with pytest.raises(embedgpu.EmbedGPUError, match="input"):
+        embedgpu.tune("train", model="train")
 
 
 @pytest.fixture
@@ -241,7 +247,7 @@ def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog)
         ({"epochs": 3}, "Did you mean epoch"),
         ({"checkpoint": "state"}, "tune does not take -checkpoint"),
         ({"train_mode": 5}, "no answers"),
-        ({"model": "train.txt"}, "input"),
+        ({"model": "train.txt"}, "train.txt"),
     ],
 )
 def test_mistakes_are_named(keywords, message):

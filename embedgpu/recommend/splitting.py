@@ -27,13 +27,13 @@ _SOUNDS_LIKE_TIME = re.compile(
 _DATE = re.compile(r"\s*\d{1,4}([-/.])\d\d?\1\d{2,4}\b")
 
 
-def hold_out_last(table: Any, **keywords: Any) -> tuple[Any, Any]:
+def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     """Split a table: each user's last row by time, or without times by place, goes into the second part.
 
-    A user with only one row stays in the first. `keywords` name columns and describe a file, as in `Recommender.fit`.
+    A user with only one row stays in the first. `names` are the keywords of `Recommender.fit` for columns and files.
     The parts have the table's own form, and those of a file are Arrow tables.
     """
-    reading = Reading.of(keywords, "hold_out_last")
+    reading = Reading.of(names, "hold_out_last")
     table = _rereadable(table, reading)
     with opened(table, reading) as source:
         chosen = source.choose(with_times=True)
