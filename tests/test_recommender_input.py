@@ -207,6 +207,13 @@ def test_the_parts_of_a_table_can_be_fitted_and_evaluated(form):
     assert (len(earlier), fitted(earlier).evaluate(last)["users"]) == (120, 60)
 
 
+def test_the_parts_of_a_file_keep_the_order_of_its_columns():
+    path = written("ratings.tsv", PLAYS.assign(rating=5, time=-PLAYS.index), sep="\t", header=False)
+    earlier, last = hold_out_last(path, header=False, time=4)
+    assert (last.column_names, last["2"][0].as_py()) == (["1", "2", "3", "4"], 100)
+    assert fitted(earlier, weight=3).evaluate(last, k=3)["recall"] > 0.9
+
+
 def test_the_columns_that_fit_was_given_serve_later_tables(model):
     table = PLAYS.set_axis(["who", "what"], axis=1)
     fitted(table, user="who", item="what").save("m")

@@ -51,7 +51,8 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     usable = np.sort(rows.places)
     is_held = np.isin(usable, held)
     if is_file:
-        table = _as_arrow({name: column.take(usable) for name, column in columns.items()}, chosen, source.reading)
+        in_order = sorted(columns, key=lambda name: positions_of(name, source.table.names))
+        table = _as_arrow({name: columns[name].take(usable) for name in in_order}, chosen, source.reading)
         return table.filter(~is_held), table.filter(is_held)
     return _take(table, usable[~is_held]), _take(table, held)
 
