@@ -15,7 +15,8 @@ from embedgpu.errors import DataError, SettingsError
 from embedgpu.tabular.numbers import DecimalMarks
 
 if TYPE_CHECKING:  # They import pyarrow.
-    from embedgpu.tabular.columns import Column, Origin
+    from embedgpu.tabular.columns import Column
+    from embedgpu.tabular.origin import TableOrigin
     from embedgpu.tabular.table import Batch
 
 _WEIGHT_MARKER = "__weight__"
@@ -48,7 +49,7 @@ class LineFormat:
 
 
 class Row(NamedTuple):
-    origin: Origin
+    origin: TableOrigin
     place: int
     cells: dict[str, list[str]]  # By column. A cell may hold any number of values.
 

@@ -205,11 +205,13 @@ def test_what_is_a_frame():
         [7, "7", 2.5, (1, 2), uuid.UUID(int=1), 10**30],
         [2**64 - 1, 1],
         ["7", "8"],
+        ["7", 2.5],
+        ["a\ud800"],
         [b"\xff", b"\xfe"],
         [dt.date(2024, 1, 1)],
         [True, False],
     ],
-    ids=str,
+    ids=ascii,
 )
 def test_ids_come_back_as_they_were_given(ids):
     found = as_column([*ids, None], "user").ids().tolist()[:-1]
@@ -400,7 +402,7 @@ def test_a_record_past_the_limit_is_refused(monkeypatch, start, filling):
 def test_a_quoted_cell_may_span_only_so_many_lines(monkeypatch):
     monkeypatch.setattr(delimited, "MOST_LINES", 10**4)
     with pytest.raises(DataError, match=r"Line 2 .* not closed within 10,000 lines"):
-        read(saved('text\n"' + "some words\n" * 10**4 + '"'), "text")
+        read(saved('text,n\n"' + "some words\n" * 10**4 + '"'), "text")
     assert len(read(saved('text\tn\n"' + "some words\t1\n" * 2 * 10**4), "text")) == 2 * 10**4
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from embedgpu.errors import DataError
 
+_WHITE_SPACE = " \t\n\f\r"  # As in Arrow's regular expressions.
+
 
 def is_missing(value: Any) -> bool:
     """Whether it is None, NaN, NaT, a masked element or pandas' NA."""
@@ -19,7 +21,9 @@ def is_missing(value: Any) -> bool:
 
 def is_gap(value: Any) -> bool:
     """Whether it is missing, or a text of nothing but white space."""
-    return not value.strip() if isinstance(value, str | bytes) else is_missing(value)
+    if isinstance(value, str):
+        return not value.strip(_WHITE_SPACE)
+    return not value.strip(_WHITE_SPACE.encode()) if isinstance(value, bytes) else is_missing(value)
 
 
 def exact_limit(dtype: Any) -> int:

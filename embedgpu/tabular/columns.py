@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,9 @@ from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 from embedgpu.tabular.cells import as_id, describe_rounding, exact_limit, is_gap, is_missing
 from embedgpu.tabular.numbers import DecimalMarks, UnreadableText, is_gap_word
+from embedgpu.tabular.origin import NOT_UTF8, TableOrigin
 from embedgpu.tabular.times import parse_times
 
-NOT_UTF8 = "is not UTF-8. Give the table's -encoding, such as cp1252 for Excel's CSV in Western Europe and America."
 _SHOWN = 40  # Characters of a cell in a message.
 _PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
 
@@ -30,35 +30,13 @@ def describe_nesting(name: Any) -> str:
     )
 
 
-class Origin(NamedTuple):
-    """How messages name a table and a place in it."""
-
-    table: str  # "'posts.csv'" or "the table".
-    unit: str  # "Line" or "Row".
-
-    @classmethod
-    def of_text(cls, path: str) -> "Origin":
-        return cls(f"'{path}'", "Line")
-
-    @property
-    def is_text(self) -> bool:
-        """Whether it is a file of text, whose cells are bytes that have no type of their own."""
-        return self.unit == "Line"
-
-    def fault(self, place: int, problem: str) -> DataError:
-        return DataError(f"{self.unit} {place:,} of {self.table} {problem}")
-
-    def table_fault(self, problem: str) -> DataError:
-        return DataError(f"{self.table[0].upper()}{self.table[1:]} {problem}")
-
-
 @dataclass(frozen=True, eq=False)
 class Column:
     """Some rows of one column. A method that cannot read a cell raises `DataError` with its place."""
 
     values: Any  # A `decoded` array of Arrow's, or the Python objects of a data frame in an array of NumPy's.
     name: Any
-    origin: Origin
+    origin: TableOrigin
     places: np.ndarray  # Each row's line or row in the table.
     is_untyped: bool = False  # The format does not tell the number 7 from the text "7".
 

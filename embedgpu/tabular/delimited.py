@@ -9,11 +9,11 @@ from typing import Any
 
 from embedgpu.errors import DataError
 from embedgpu.system.streams import LONGEST_LINE, check_line_length
-from embedgpu.tabular.columns import Origin
 from embedgpu.tabular.dialect import Dialect, find_header, is_remark, number_columns
 from embedgpu.tabular.layout import Format, Layout, separator_named
 from embedgpu.tabular.lines import Line, Record, loaders_of, read_lines
 from embedgpu.tabular.names import describe_absence
+from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
 
 log = logging.getLogger("embedgpu.data")
@@ -182,7 +182,7 @@ class DelimitedTable(Table):
     def __init__(self, path: str, chunks: Iterable[bytes], layout: Layout, expected: Sequence[Any]) -> None:
         """`chunks` is the text as UTF-8. The header is the first line that has most of the `expected` names."""
         csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-        self.path, self.origin, self._layout = path, Origin.of_text(path), layout
+        self.path, self.origin, self._layout = path, TableOrigin.of_text(path), layout
         lines = read_lines(path, chunks)
         head = _head_of(lines)
         if all(map(is_remark, head)):

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from embedgpu.tabular.columns import Origin
 from embedgpu.tabular.lines import Line
 from embedgpu.tabular.names import plain
+from embedgpu.tabular.origin import TableOrigin
 
 # Tab wins a tie, so that a table of one column may hold bare commas. MovieLens has "::".
 _SEPARATORS = "\t", ",", ";", "|", "::"
@@ -102,7 +102,7 @@ class _Fit(NamedTuple):
         )
 
 
-def _best_separator(origin: Origin, texts: Sequence[str], given: Dialect, least_width: int, unlikely: str) -> str:
+def _best_separator(origin: TableOrigin, texts: Sequence[str], given: Dialect, least_width: int, unlikely: str) -> str:
     """The one that cuts most rows, into enough cells. If none cuts half of them, spaces may, or else a tab."""
     fits = {each: _Fit.of(texts, given._replace(separator=each)) for each in _SEPARATORS}
     ranks = {each: (fit.width >= least_width, fit.cut_share) for each, fit in fits.items() if fit.cut_share >= 0.5}
@@ -138,7 +138,7 @@ def _first_row(head: Sequence[Line], filled: Sequence[Line], dialect: Dialect) -
 
 
 def number_columns(
-    origin: Origin, head: Sequence[Line], given: Dialect, expected: Sequence[Any], unlikely: str
+    origin: TableOrigin, head: Sequence[Line], given: Dialect, expected: Sequence[Any], unlikely: str
 ) -> Header:
     """For a table without a header. Its columns are named 1, 2 and so on, and its first row says how many they are.
 

@@ -14,27 +14,27 @@ from embedgpu.tabular.names import dotted_splits, positions_of
 Step = int | str
 
 
-class Path(NamedTuple):
+class FieldPath(NamedTuple):
     """The way to a column's values."""
 
     position: int  # Of the table's column.
     steps: tuple[Step, ...] = ()
 
 
-def find_path(name: Any, names: Sequence[Any], type_at: Callable[[int], Any]) -> Path | None:
+def find_path(name: Any, names: Sequence[Any], type_at: Callable[[int], Any]) -> FieldPath | None:
     """Follow a name among columns, or among a struct's fields. A name that holds the dot itself comes first.
 
     `type_at` gives a column's type of Arrow's, or None for Python's objects.
     """
     positions = positions_of(name, names)
     if positions:
-        return Path(positions[0]) if len(positions) == 1 else None
+        return FieldPath(positions[0]) if len(positions) == 1 else None
     for outer, inner in dotted_splits(name):
         positions = positions_of(outer, names)
         if len(positions) == 1:
             steps = _steps_into(type_at(positions[0]), inner)
             if steps:
-                return Path(positions[0], steps)
+                return FieldPath(positions[0], steps)
     return None
 
 

@@ -1,5 +1,6 @@
 """Tables in memory: those of pandas, Polars and Arrow, and dictionaries of columns."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +12,25 @@ import pyarrow as pa
 from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 from embedgpu.tabular.cells import cells_of, is_arrow_column, library_of
-from embedgpu.tabular.columns import Column, Origin
-from embedgpu.tabular.fields import Path, find_path, follow
+from embedgpu.tabular.columns import Column
+from embedgpu.tabular.fields import FieldPath, find_path, follow
 from embedgpu.tabular.layout import Format
+from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
-_IN_MEMORY = Origin("the table", "Row")
+_IN_MEMORY = TableOrigin("the table", "Row")
+# pandas marks a gap among strings with the float NaN. Arrow refuses any other float there.
+_PLAIN_TYPES = ({float}, pa.float64()), ({int, np.int64}, pa.int64()), ({str, float}, pa.large_string())
+
+
+def _typed(cells: np.ndarray) -> Any:
+    """Objects that are all strings, all integers or all floats, as Arrow's array, which is far quicker to read."""
+    kinds = set(map(type, cells)) - {type(None)}
+    for plain_kinds, kind in _PLAIN_TYPES:
+        if kinds and kinds <= plain_kinds:
+            with contextlib.suppress(pa.ArrowException, UnicodeError, OverflowError):
+                return pa.array(cells, kind, from_pandas=True)
+    return cells
 
 
 def _stored(values: Any, name: Any) -> Any:
@@ -37,7 +51,7 @@ def _stored(values: Any, name: Any) -> Any:
             pass
     if isinstance(values, np.ndarray) and values.dtype.kind in "US":
         values = values.tolist()
-    return np.fromiter(cells_of(values, f"The column {name!r}"), object)
+    return _typed(np.fromiter(cells_of(values, f"The column {name!r}"), object))
 
 
 def as_column(values: Any, name: Any) -> Column:
@@ -75,7 +89,7 @@ class Frame(Table):
             self.names, self._columns = frame.column_names, frame.columns
         self._stored_at = functools.cache(lambda position: _stored(self._columns[position], self.names[position]))
 
-    def _find(self, name: Any) -> Path | None:
+    def _find(self, name: Any) -> FieldPath | None:
         path = find_path(name, self.names, lambda position: getattr(self._stored_at(position), "type", None))
         if path is not None and path.steps and isinstance(path.steps[-1], str):
             cells = follow(self._stored_at(path.position), path.steps)
@@ -86,15 +100,15 @@ class Frame(Table):
     def has(self, name: Any) -> bool:
         return super().has(name) or self._find(name) is not None
 
-    def _paths(self, names: Sequence[Any]) -> dict[Any, Path]:
-        paths = {name: self._find(name) or Path(self._position(name)) for name in names}
+    def _paths(self, names: Sequence[Any]) -> dict[Any, FieldPath]:
+        paths = {name: self._find(name) or FieldPath(self._position(name)) for name in names}
         lengths = {name: len(self._stored_at(path.position)) for name, path in paths.items()}
         if len(set(lengths.values())) > 1:
             listing = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
             raise DataError(f"A table's columns must be equally long, but {listing} rows.")
         return paths
 
-    def _columns_of(self, paths: Mapping[Any, Path], rows: slice) -> dict[Any, Column]:
+    def _columns_of(self, paths: Mapping[Any, FieldPath], rows: slice) -> dict[Any, Column]:
         columns = {}
         for name, path in paths.items():
             cells = follow(self._stored_at(path.position)[rows], path.steps)

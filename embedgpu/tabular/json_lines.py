@@ -11,10 +11,11 @@ import pyarrow as pa
 from embedgpu.core.texts import TEXT_PADDING, Texts
 from embedgpu.system.streams import check_line_length, named_failure
 from embedgpu.tabular import arrays, json_scan
-from embedgpu.tabular.columns import Column, Origin, describe_nesting
+from embedgpu.tabular.columns import Column, describe_nesting
 from embedgpu.tabular.json_scan import BLANK, OPEN_LIST, OPEN_OBJECT, QUOTE
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import describe_absence, dotted_splits, plain
+from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
 _NULL_STARTS = list(b"nN")  # Python writes NaN for a missing value.
@@ -172,7 +173,7 @@ class JsonLinesTable(Table):
 
     def __init__(self, path: str, chunks: Iterator[bytes]) -> None:
         """`chunks` is the text as UTF-8."""
-        self.origin = Origin.of_text(path)
+        self.origin = TableOrigin.of_text(path)
         self._path = path
         head = next(chunks, b"")
         self._chunks: Iterator[bytes] = itertools.chain([head], chunks)

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from embedgpu.system.streams import as_stream, named_failure
-from embedgpu.tabular.columns import NOT_UTF8, Column, Origin
+from embedgpu.tabular.columns import Column
+from embedgpu.tabular.origin import NOT_UTF8, TableOrigin
 from embedgpu.tabular.table import Batch, Loader
 
 _ROW_SIZE = 16  # Counted beside a row's text, so that a batch of tiny rows has no more than Python can hold cheaply.
@@ -30,7 +31,7 @@ class Record(NamedTuple):
 
 def read_lines(path: str, chunks: Iterable[bytes]) -> Iterator[Line]:
     """The lines of UTF-8 text, which end in LF, CR or both."""
-    origin = Origin.of_text(path)
+    origin = TableOrigin.of_text(path)
     with named_failure(path):
         for number, text in enumerate(io.TextIOWrapper(as_stream(chunks), "utf-8", "surrogateescape", newline=""), 1):
             if "\0" in text:
@@ -50,7 +51,7 @@ def _load(path: str, records: list[Record], positions: Mapping[Any, int], size: 
     for name, position in positions.items():
         with named_failure(path):
             values = pa.array([record.cells[position] for record in records], pa.large_string())
-        columns[name] = Column(values, name, Origin.of_text(path), places, is_untyped=True)
+        columns[name] = Column(values, name, TableOrigin.of_text(path), places, is_untyped=True)
     return Batch(columns, places, size, records if keep_records else None)
 
 

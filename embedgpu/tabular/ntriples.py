@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from embedgpu.tabular.columns import Origin
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.lines import Record, loaders_of, read_lines
+from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
 
 _IRI = r"<[^<>]*+>"
@@ -24,7 +24,7 @@ class NTriplesTable(Table):
 
     def __init__(self, path: str, chunks: Iterable[bytes]) -> None:
         """`chunks` is the text as UTF-8."""
-        self.origin = Origin.of_text(path)
+        self.origin = TableOrigin.of_text(path)
         self._path = path
         self._lines = read_lines(path, chunks)
 

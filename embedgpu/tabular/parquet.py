@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 
 from embedgpu.system.streams import check_line_length, named_failure
 from embedgpu.tabular import arrays
-from embedgpu.tabular.columns import Column, Origin
-from embedgpu.tabular.fields import Path, find_path, follow
+from embedgpu.tabular.columns import Column
+from embedgpu.tabular.fields import FieldPath, find_path, follow
 from embedgpu.tabular.layout import Format
+from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
 _BUFFER_SIZE = 1 << 20
@@ -41,7 +42,7 @@ class ParquetTable(Table):
 
     def __init__(self, path: str, source: Any) -> None:
         """`source` is the path of a plain file, or a binary file that can seek."""
-        self.origin = Origin(f"'{path}'", "Row")
+        self.origin = TableOrigin(f"'{path}'", "Row")
         self._path, self._source = path, source
         with self._named_damage():
             self.metadata = pq.read_metadata(source)
@@ -109,7 +110,7 @@ class ParquetTable(Table):
                 )
         return "us"
 
-    def _find(self, name: Any) -> Path | None:
+    def _find(self, name: Any) -> FieldPath | None:
         path = find_path(name, self.names, lambda position: arrays.without_views(self._stored_schema[position].type))
         if path is not None and path.steps and isinstance(path.steps[-1], str):
             column = self.names[path.position]
@@ -197,7 +198,7 @@ class ParquetTable(Table):
             yield waiting
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
-        paths = {name: self._find(name) or Path(self._position(name)) for name in names}
+        paths = {name: self._find(name) or FieldPath(self._position(name)) for name in names}
         stored = None if keep_records else list(dict.fromkeys(self.names[path.position] for path in paths.values()))
         first = 1
         for pieces in self._pieces(stored, size):
@@ -205,7 +206,7 @@ class ParquetTable(Table):
             yield functools.partial(self._load, pieces, paths, np.arange(first, first + rows), keep_records)
             first += rows
 
-    def _load(self, pieces: list[Any], paths: Mapping[Any, Path], places: np.ndarray, keep_records: bool) -> Batch:
+    def _load(self, pieces: list[Any], paths: Mapping[Any, FieldPath], places: np.ndarray, keep_records: bool) -> Batch:
         records = pa.Table.from_batches(pieces)
         schema = self.schema if keep_records else _without_views(records.schema)
         if records.schema != schema:

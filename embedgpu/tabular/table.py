@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from embedgpu.errors import DataError
-from embedgpu.tabular.columns import Column, Origin
+from embedgpu.tabular.columns import Column
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import describe_absence, describe_repeats, positions_of
+from embedgpu.tabular.origin import TableOrigin
 
 BATCH_SIZE = 1 << 20  # In bytes.
 
@@ -42,7 +43,7 @@ class Table(abc.ABC):
     """An open table. A file's rows can be read once."""
 
     format: ClassVar[Format]
-    origin: Origin
+    origin: TableOrigin
     names: Sequence[Any]  # Of its columns. For JSON Lines, the keys of its first records.
 
     @abc.abstractmethod

@@ -12,7 +12,6 @@ from embedgpu.core.lists import Lists, expand_ranges, offsets_of
 from embedgpu.errors import DataError
 from embedgpu.tabular.cells import as_id, cells_of, is_missing
 
-column = cells_of
 _SPARSE_SHARE = 0.25  # Of zeros in a matrix. Few sets of labels have one label that is so common.
 
 
