@@ -56,9 +56,9 @@ class _RecordReader:
         size = 0
         while line := (self._put_back.popleft() if self._put_back else next(self._lines, None)):
             size = size + len(line.text) if self._taken else 0
+            self._taken.append(line)
             if size > _LONG_RECORD:
                 self._check_length(size)
-            self._taken.append(line)
             yield line.text
 
     def _give_back(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from embedgpu.tabular.lines import Line
 from embedgpu.tabular.names import plain
+from embedgpu.tabular.numbers import is_number
 from embedgpu.tabular.origin import TableOrigin
 
 # Tab wins a tie, so that a table of one column may hold bare commas. MovieLens has "::".
@@ -64,6 +65,16 @@ def _header_at(head: Sequence[Line], start: int, dialect: Dialect) -> Header:
     return Header(dialect, names, start, len(head) - len(list(texts)))
 
 
+def _is_row_of(header: Header, line: Header, head: Sequence[Line], wanted: set[str]) -> bool:
+    """Whether a line that has wanted names is only a row of an earlier header, as with "text" in a column of kinds."""
+    if line.dialect != header.dialect or len(line.names) != len(header.names) or not all(header.names[1:]):
+        return False
+    columns = [column for column, name in enumerate(line.names) if plain(name) in wanted]
+    others = [row for row in line.dialect.rows(each.text for each in head[header.stop :]) if row != line.names]
+    recurs = any(row[column : column + 1] == [line.names[column]] for row in others for column in columns)
+    return len(line.names) > 1 and (recurs or any(map(is_number, line.names)))
+
+
 def find_header(head: Sequence[Line], given: Dialect, expected: Sequence[Any]) -> Header:
     """The first line with most of the expected names. A lone name may be a title, so a line with several wins."""
     wanted = set(map(plain, expected))
@@ -73,13 +84,15 @@ def find_header(head: Sequence[Line], given: Dialect, expected: Sequence[Any]) -
         return len(wanted.difference(names)), max(0, 2 - len(names)), header.start, -len(names)
 
     dialects = [given._replace(separator=separator) for separator in _separators(head, given.separator)]
-    candidates = []
-    for start, line in enumerate(head):
-        if not is_remark(line):
-            candidates.append(min((_header_at(head, start, dialect) for dialect in dialects), key=shortfall))
-            if shortfall(candidates[-1])[:2] == (0, 0):
-                break
-    return min(candidates, key=shortfall)
+    starts = [start for start, line in enumerate(head) if not is_remark(line)]
+    candidates = (min((_header_at(head, start, dialect) for dialect in dialects), key=shortfall) for start in starts)
+    best = next(candidates)
+    for candidate in candidates:
+        if shortfall(best)[:2] == (0, 0):
+            break
+        if shortfall(candidate) < shortfall(best) and not _is_row_of(best, candidate, head, wanted):
+            best = candidate
+    return best
 
 
 class _Fit(NamedTuple):
