@@ -28,6 +28,7 @@ from embedgpu.planning.job import plan_job
 from embedgpu.system.caches import is_writable
 from embedgpu.system.memory import format_size
 from embedgpu.system.threads import available_cores
+from embedgpu.tabular.opening import open_table
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
 from embedgpu.text.source import Source
@@ -42,10 +43,13 @@ def _cache(folder: Path) -> str:
 
 
 def _compile_rarer_paths(data: Path) -> None:
-    """Those of prepared corpora, shards, SentencePiece, word2vec, merges, -idf and the dense step.
+    """Those of JSON Lines, prepared corpora, shards, SentencePiece, word2vec, merges, -idf and the dense step.
 
     An image's cache then lacks nothing.
     """
+    data.with_suffix(".jsonl").write_text('{"text": "word"}\n')
+    with open_table(data.with_suffix(".jsonl")) as table:
+        table.read(["text"])
     embedgpu.train(data, loss="fullSoftmax", idf=True, log_counts=True, device="cpu")
     data.with_suffix(".bin").write_bytes(b"1 1\nword " + np.float32(1).tobytes())
     embedgpu.load(data.with_suffix(".bin"))

@@ -87,10 +87,11 @@ def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
 
 
 def _dispatch(name: str, words: Sequence[str]) -> int:
-    command, debug = COMMANDS[name], False
+    command, debug, inputs = COMMANDS[name], False, ""
     try:
         arguments = _parse(name, words)
         debug = (arguments.given | vars(arguments.own)).get("debug", False)
+        inputs = paths.describe_inputs(name, arguments)
         paths.check_no_loss(name, arguments)
         _set_up(name, arguments)
         with streams.status_on_stderr(paths.writes_file_to_stdout(name, arguments)):
@@ -108,8 +109,10 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
             traceback.print_exc()
         if isinstance(error, flags.UsageError):
             streams.say(usage(name))
-        cause = "Out of memory. " if isinstance(error, MemoryError) and not isinstance(error, EmbedGPUError) else ""
-        streams.remark(f"embedgpu: error: {cause}{error}")
+        message = str(error)
+        if isinstance(error, MemoryError) and not isinstance(error, EmbedGPUError):
+            message = f"Out of memory{f' with {inputs}' if inputs else ''}. {error}"
+        streams.remark(f"embedgpu: error: {message}")
         return 1
 
 

@@ -11,6 +11,7 @@ from embedgpu.config.specs import specs_of
 from embedgpu.system import atomic
 
 _TEXTS_THAT_ARE_PATHS = ("archive", "users_of")
+_MOST_NAMED = 4
 
 
 def _values(arguments: Arguments[Any]) -> dict[str, Any]:
@@ -51,6 +52,12 @@ def check_no_loss(name: str, arguments: Arguments[Any]) -> None:
     # A model may be saved over the one that it continues.
     atomic.check_distinct(outputs.values(), (path for flag, path in inputs.items() if flag != "init_model"))
     atomic.check_distinct((path for flag, path in outputs.items() if flag != "model"), [inputs.get("init_model")])
+
+
+def describe_inputs(name: str, arguments: Arguments[Any]) -> str:
+    """For a failure that does not know its own file."""
+    paths = [f"'{path}'" for place, path in _inputs(name, arguments).items() if path and place != "stdin"]
+    return ", ".join(paths[:_MOST_NAMED]) + (" and more" if len(paths) > _MOST_NAMED else "")
 
 
 def writes_file_to_stdout(name: str, arguments: Arguments[Any]) -> bool:

@@ -173,7 +173,7 @@ def test_any_bytes_are_written_as_python_would_write_them(cli):
     ]
 
 
-def test_predict_warns_of_json_lines(cli):
+def test_predict_refuses_json_lines(cli):
     trained("softmax").save("m.bin")
     assert "looks like JSON" in cli("predict m.bin", stdin=b'{"text": "w1_1"}\n', expect=1).err
     assert not cli("predict m.bin", stdin=b"{w1_1}\n").err

@@ -238,7 +238,7 @@ def test_a_word_that_starts_like_infinity_is_no_weight(caplog):
         (b'{"text": "good", "label": "a"}\n' * 5, "looks like JSON"),
         (b'"__label__a good, cheap"\n' * 5, "double quotes, as pandas"),
         (b'"__label__a","good"\n' * 5, "double quotes, as pandas"),
-        (b"\x7fELF\x02\x01\x01\0\0\0\0\n" * 9, "binary file"),
+        (b"\x7fELF" + bytes(range(256)), "binary file"),
     ],
     ids=range(11),
 )

@@ -108,6 +108,15 @@ def test_a_line_past_the_limit_is_refused_by_name(monkeypatch, pack, before, wor
         list(Source.single("long").blocks_of(64, cr_ends_line=False))
 
 
+def test_a_lack_of_memory_names_the_files(cli, monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("embedgpu.text.reader.tokenize", fail)
+    Path("long.txt").write_bytes(TEXT)
+    assert "Out of memory with 'long.txt'" in cli("skipgram -input long.txt -output m", expect=1).err
+
+
 def test_a_line_that_cannot_fit_in_memory_is_refused_before_it_fills_it(monkeypatch):
     monkeypatch.setattr(streams, "host_memory_limit", lambda: 10**8)
     endless = streams.as_stream(iter(lambda: bytes(1 << 20), None))

@@ -16,7 +16,7 @@ from embedgpu.system.streams import content_ending
 
 PROBE_SIZE = 1 << 16
 _LF = ord("\n")
-_CONTROL_BYTES = bytes([*range(1, 9), *range(14, 27), *range(28, 32)])  # Not NUL, white space or the escape of colours.
+_CONTROL_BYTES = [*range(1, 9), *range(14, 32)]  # Not NUL or white space.
 _PARQUET = rb"PAR1[\x15\x19]"
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save or unpack it as text first",
@@ -55,9 +55,9 @@ def require_text(head: bytes) -> None:
             raise OSError(f"it is {kind}")
     if _is_unmarked_utf16(head):
         raise OSError("it looks like UTF-16 without a byte order mark; save it as UTF-8")
-    # NUL alone proves nothing, since it is white space to both tools.
-    controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
-    if b"\0" in head and controls > max(16, len(head) // 50):
+    # Text can have NUL, which is white space to both tools, and a few other control bytes as marks.
+    controls = np.bincount(np.frombuffer(head, np.uint8), minlength=256)[_CONTROL_BYTES]
+    if b"\0" in head and controls.sum() > len(head) // 50 and np.count_nonzero(controls) > len(controls) // 2:
         raise OSError("it is a binary file, and not text")
 
 
