@@ -129,3 +129,9 @@ def test_a_key_may_first_come_late():
         assert sum(not batch["text"].gaps().all() for batch in table.batches(["text"])) == 1
     with open_table("t") as table, pytest.raises(DataError, match="no column 'b'; its first rows have 'a'"):
         table.read(["b"])
+
+
+def test_only_the_fields_of_an_object_can_be_read():
+    Path("t").write_text('{"meta": {"tags": ["a"]}, "pages": [{}]}\n')
+    with open_table("t") as table:
+        assert [table.can_read(name) for name in ("meta", "meta.tags", "pages")] == [False, True, False]

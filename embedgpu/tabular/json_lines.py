@@ -202,6 +202,9 @@ class JsonLinesTable(Table):
     def has(self, name: Any) -> bool:
         return bool(self._first_records.find(str(name), {}).lengths.any())
 
+    def can_read(self, name: Any) -> bool:
+        return not _Cells.of(self._first_records.find(str(name), {})).nested_rows()
+
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
         first_line = 1
         with named_failure(self._path):

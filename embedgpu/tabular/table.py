@@ -54,6 +54,10 @@ class Table(abc.ABC):
         """Whether `name` finds a column."""
         return bool(positions_of(name, self.names))
 
+    def can_read(self, name: Any) -> bool:
+        """Whether a column can be read whole. In JSON Lines, only the fields of an object can."""
+        return True
+
     def batches(self, names: Sequence[Any], size: int = BATCH_SIZE) -> Iterator[Batch]:
         """The named columns, about `size` bytes of the table at a time. A bad record is an error."""
         for load in self.loaders(names, size):
