@@ -134,6 +134,10 @@ class Scan(NamedTuple):
     is_label: np.ndarray
     spelling: Spelling
     build: Callable[[Dictionary], Corpus]  # Unknown tokens vanish. It can be called once.
+    # Only for `scan_every_line`, whose caller decides which lines to skip: after `build`, which lines are blank, and
+    # `diagnose.describe_examples` for this text.
+    are_blank: Callable[[], np.ndarray] | None = None
+    describe: Callable[[np.ndarray, np.ndarray, Settings], str] | None = None
 
     def are_unknown_to(self, dictionary: Dictionary) -> np.ndarray:
         ids = dictionary.find(self.symbols.keyed())
@@ -161,14 +165,18 @@ def scan_every_line(source: Source, settings: Settings, spelling: Spelling, free
     text, _ = tokenize_source(source, settings, spelling, free_text, queries=free_text)
     if not free_text:
         _require_sound_start(source.name, text.head, settings)
+    verdicts = np.empty(0, np.uint8)
 
     def build(dictionary: Dictionary) -> Corpus:
+        nonlocal verdicts
         plan = Plan.of(text.seen, dictionary.find(text.seen.ranges), dictionary, settings, free_text, queries=True)
         plan = plan._replace(grouping=plan.grouping._replace(needs=Needs(words=False, items=0)))
-        return build_corpus(text, plan, usable_threads(settings.thread)).corpus
+        corpus, verdicts = build_corpus(text, plan, usable_threads(settings.thread))
+        return corpus
 
-    symbols = text.seen.strings
-    return Scan(symbols, text.seen.counts, symbols.start_with(os.fsencode(settings.label)), spelling, build)
+    symbols, is_label = text.seen.strings, text.seen.strings.start_with(os.fsencode(settings.label))
+    describe = functools.partial(diagnose.describe_examples, text.name, text.head, text.locate)
+    return Scan(symbols, text.seen.counts, is_label, spelling, build, lambda: verdicts == BLANK, describe)
 
 
 def examples_in_parts(
