@@ -59,6 +59,14 @@ def test_any_flipped_bit_is_noticed(name):
     assert not unnoticed
 
 
+@pytest.mark.parametrize("name", ["model", "model.ftz"])
+def test_a_model_that_cannot_be_used_in_place_is_verified_also_under_mmap(name):
+    whole = (FIXTURES.parent / "v2" / name).read_bytes()
+    FILE.write_bytes(flipped(whole, whole.index(b"awful")))
+    with pytest.raises(embedgpu.ModelFileError, match="checksums do not match"):
+        embedgpu.load(FILE, mmap=True)
+
+
 def test_a_damaged_pickle_is_refused():
     model = embedgpu.load(FIXTURES / "model.safetensors")
     whole = pickle.dumps(model)

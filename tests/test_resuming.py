@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers import COMMAND, metrics_of, topic_lines
 
 import embedgpu
@@ -160,8 +161,11 @@ def test_resume_refuses_another_run_with_the_reason(cli):
     assert "of a starspace run" in refusal("supervised -input train.txt -output m -checkpoint c -resume 1")
     assert "needs -checkpoint" in refusal(f"{TRAIN} -resume 1")
     assert "not a checkpoint" in refusal(f"{TRAIN} -checkpoint test.txt")
-    assert "a file of its own" in refusal(f"{TRAIN} -checkpoint m.bin")
-    Path("other").write_bytes(before.replace(b'[[\\"CPU', b'[[\\"GPU'))
+    assert "one would replace the other" in refusal(f"{TRAIN} -checkpoint m.bin")
+    with safetensors.safe_open("c", "np") as opened:
+        tensors = {name: opened.get_tensor(name) for name in set(opened.keys()) - {"checksums"}}
+        metadata = {key: text.replace('[["CPU', '[["GPU') for key, text in opened.metadata().items()}
+    safetensors.numpy.save_file(tensors, "other", metadata)
     assert "trained on the GPU, and this one is on the CPU" in refusal(f"{command} -checkpoint other -device cpu")
     Path("other").write_bytes(before.replace(b'\\"version\\": 1, \\"record', b'\\"version\\": 9, \\"record'))
     assert "Upgrade" in refusal(f"{command} -checkpoint other")

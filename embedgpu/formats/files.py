@@ -12,6 +12,7 @@ import numpy as np
 from embedgpu.config.fasttext import OPTIONS
 from embedgpu.config.settings import Settings, make_settings, merge_stored
 from embedgpu.core.model_data import ModelData, Origin
+from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions
 from embedgpu.errors import ModelFileError, OutputError, SettingsError
 from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
@@ -179,7 +180,7 @@ def _named_damage(subject: str) -> Iterator[None]:
 
 
 def _origin(data: np.ndarray, contents: Contents, kind: Format, subject: str, threads: int) -> Origin:
-    """Bytes that were read are verified now. Mapped ones are whenever something is made of them."""
+    """Bytes that were read are verified now. A mapped table is whenever something is made of them."""
     seal = contents.seal
     if not seal:
         checksum = None if is_mapped(data) else checksums.crc_of(data, threads)
@@ -189,7 +190,8 @@ def _origin(data: np.ndarray, contents: Contents, kind: Format, subject: str, th
         with _named_damage(subject):
             seal.verify(threads)
 
-    if is_mapped(data):
+    is_used_in_place = kind is not Format.STARSPACE and not isinstance(contents.tables, QuantizedTables)
+    if is_mapped(data) and is_used_in_place:
         return Origin(seal.checksum, has_checksum=True, verify=verify)
     verify()
     return Origin(seal.checksum, has_checksum=True)

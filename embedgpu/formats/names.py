@@ -4,6 +4,7 @@ import enum
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import FORMAT_NAMES, Settings
@@ -130,6 +131,14 @@ def _misfit(path: FilePath, settings: Settings) -> str:
     return ""
 
 
+def settings_within(path: FilePath) -> dict[str, Any]:
+    """The values that `train`'s model needs to fit this name, for a search that would otherwise choose them."""
+    in_starspace_format = {"tokenizer": "space", "minn": 0, "maxn": 0, "log_counts": False}
+    if _ending(path) in (".tsv", ".vec"):
+        return in_starspace_format | {"ngrams": 1, "share_emb": True}
+    return in_starspace_format if _ending(path) == ".bin" else {}
+
+
 def _starspace_could_train(settings: Settings) -> bool:
     uses_further_flags = settings.ranks_among_labels or settings.temperature or settings.idf or settings.every_item
     return not (uses_further_flags or Format.STARSPACE.obstacle(settings))
@@ -139,7 +148,7 @@ def with_tsv(path: FilePath | None, suffix: str = "", settings: Settings | None 
     """The files that `train` writes, by default for a plain model. A suffix names an earlier stage.
 
     Scripts count on the `.tsv` of a model that StarSpace could have trained. Any other gets one only if it works as it
-    is. A model whose settings `tune` chose may not fit the name, and then goes to a `.safetensors` instead.
+    is.
     """
     if not path or (suffix and atomic.is_device(path)):
         return {}
@@ -148,8 +157,6 @@ def with_tsv(path: FilePath | None, suffix: str = "", settings: Settings | None 
     if atomic.is_device(path):
         return {path: kind}
     targets: dict[FilePath, Format] = {name: kind}
-    if _misfit(path, settings):
-        targets = {f"{Path(path).with_suffix('.safetensors')}{suffix}": Format.SAFETENSORS}
     if _starspace_could_train(settings) or (settings.cosine and not lacking_in_text(Format.TSV, settings)):
         targets[f"{name}.tsv"] = Format.TSV
     return targets

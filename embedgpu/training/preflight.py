@@ -23,7 +23,7 @@ from embedgpu.training.resuming import check_checkpoint
 log = logging.getLogger("embedgpu")
 
 
-def _require_fitting_model_name(settings: Settings) -> None:
+def require_fitting_model_name(settings: Settings) -> None:
     if settings.model:
         files.Format.chosen("auto", settings.model, settings)
 
@@ -60,7 +60,7 @@ def check_training_run(
         raise SettingsError("-saveEveryEpoch needs -model, the path to save to.")
     if settings.save_every_epoch and settings.model and not Path(settings.model).is_char_device():
         atomic.refuse_stream(settings.model, "-saveEveryEpoch writes it many times")
-    _require_fitting_model_name(settings)
+    require_fitting_model_name(settings)
     if group.leads:
         pretrained = settings.init_model if settings.traits.tool is Tool.FASTTEXT else None
         _check_outputs(settings, targets, [*inputs, settings.spm_model, pretrained], continued)
@@ -72,7 +72,6 @@ def check_training_run(
 
 def check_room_to_save(model: ModelData, targets: Targets, group: Group) -> None:
     settings = model.settings
-    _require_fitting_model_name(settings)  # A continued model's settings are known only now.
     if not group.leads:
         return
     sizes = files.least_sizes(targets, settings, len(model.dictionary))

@@ -31,7 +31,7 @@ from embedgpu.text.inputs import Input
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import Review, fit
 from embedgpu.training.observer import Observer
-from embedgpu.training.preflight import check_room_to_save, check_training_run
+from embedgpu.training.preflight import check_room_to_save, check_training_run, require_fitting_model_name
 from embedgpu.training.starting import (
     Start,
     from_model,
@@ -149,6 +149,8 @@ class Run(contextlib.AbstractContextManager):
         with head_start.while_reading(self.settings):
             self.model, corpus, self.coverage = self._start()
         settings = self.model.settings
+        if self._continued or self._continued_file:  # Its settings were not known to `check`.
+            require_fitting_model_name(settings)
         if settings.traits.learns_words and self.model.dictionary.word_count < 2:
             raise SettingsError(f"Fewer than two words occur {settings.min_count} times. Try a smaller -minCount.")
         self._observer.read(self.model, self._data.name, sum(self._group.gather(corpus.lines)))
@@ -163,6 +165,8 @@ class Run(contextlib.AbstractContextManager):
         continues = self._continued or (settings.init_model and settings.traits.tool is Tool.STARSPACE)
         if settings.grow_dictionary and not continues:
             log.warning("-growDictionary has no effect without -initModel")
+        if settings.mmap and not (settings.init_model or settings.resume or self.is_prepared):
+            log.warning("-mmap has no effect without -initModel, -resume or a prepared corpus")
         if self._documents and (continues or not settings.idf):
             log.warning("training uses -basedoc only for a new model with -idf 1")
         if old := self._continued:
