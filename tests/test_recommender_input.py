@@ -214,6 +214,13 @@ def test_the_parts_of_a_file_keep_the_order_of_its_columns():
     assert fitted(earlier, weight=3).evaluate(last, k=3)["recall"] > 0.9
 
 
+def test_json_lines_with_objects_can_be_split():
+    nested = pd.DataFrame({"by": [{"id": user} for user in PLAYS.user], "item": PLAYS.item, "shop": "main"})
+    earlier, last = hold_out_last(written("t.jsonl", nested), user="by.id")
+    assert last.to_pylist()[0] == {"by.id": 0, "item": 102, "shop": "main"}
+    assert fitted(earlier, user="by.id").evaluate(last)["users"] == 60
+
+
 def test_the_columns_that_fit_was_given_serve_later_tables(model):
     table = PLAYS.set_axis(["who", "what"], axis=1)
     fitted(table, user="who", item="what").save("m")

@@ -14,6 +14,7 @@ from embedgpu.recommend.ids import Ids, as_array
 from embedgpu.recommend.roles import ROLES, Reading, are_unnamed
 from embedgpu.recommend.rows import Chosen, Opened, Rows, opened, order_in_time
 from embedgpu.tabular.cells import library_of
+from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import positions_of
 from embedgpu.tabular.opening import is_frame
 
@@ -39,6 +40,7 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
         chosen = source.choose(with_times=True)
         is_file, lacks_times = isinstance(table, str | os.PathLike), not chosen.times and "time" not in reading.columns
         others = [name for name in source.unused(chosen) if len(positions_of(name, source.table.names)) == 1]
+        others = list(filter(source.table.can_read, others))
         columns = source.table.read(chosen.names + (others if is_file or lacks_times else []))
         rows = Rows.of(source, chosen, columns)
     if len(np.unique(rows.places)) < len(rows.places):
@@ -52,7 +54,7 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     is_held = np.isin(usable, held)
     if is_file:
         in_order = sorted(columns, key=lambda name: positions_of(name, source.table.names))
-        table = _as_arrow({name: columns[name].take(usable) for name in in_order}, chosen, source.reading)
+        table = _as_arrow({name: columns[name].take(usable) for name in in_order}, chosen, source)
         return table.filter(~is_held), table.filter(is_held)
     return _take(table, usable[~is_held]), _take(table, held)
 
@@ -112,18 +114,20 @@ def _refuse_hidden_times(
         )
 
 
-def _as_arrow(columns: Mapping[Any, "Column"], chosen: Chosen, reading: Reading) -> Any:
+def _as_arrow(columns: Mapping[Any, "Column"], chosen: Chosen, source: Opened) -> Any:
     """A file's columns. Ids and times are settled here, since a part alone might be read in another way."""
     import pyarrow
 
-    arrays = {}
+    arrays, is_text = {}, source.table.format is not Format.PARQUET
     for name, column in columns.items():
         values = column.values
         if name in chosen.ids.values():
             values = column.ids()
         elif name in chosen.times:
-            times = column.times(reading.time_format if name == chosen.times[0] else "")
+            times = column.times(source.reading.time_format if name == chosen.times[0] else "")
             values = values if times.dtype == object else times
+        elif is_text and values.type == pyarrow.large_binary():
+            values = pyarrow.array(column.strings(), pyarrow.large_string(), mask=column.nulls())
         arrays[str(name)] = values
     return pyarrow.table(arrays)
 
