@@ -88,6 +88,14 @@ def test_an_earlier_file_does_not_pass_for_the_new_models(cli):
     assert written() == {"m.safetensors", "s"}
 
 
+@pytest.mark.parametrize("name", ["m.bin", "m.tsv"])
+def test_a_search_tries_only_what_fits_the_name(cli, name):
+    Path("train.txt").write_text(Path("train.txt").read_text().replace("stop", "Stop, "))
+    cli(f"tune -trainFile train.txt -model {name} -trials 1 -dim 8 -bucket 3000 -epoch 9")
+    assert Path(name).read_bytes().startswith(b"STARSPACE") == (name == "m.bin")
+    assert embedgpu.load(name).evaluate("train.txt").hit_at_1 > 0.8
+
+
 def test_quantize_follows_a_classifier_with_a_tokenizer(cli):
     cli(f"{SUPERVISED} -tokenizer words -wordNgrams 2 -bucket 300")
     cli("quantize -output m")

@@ -16,6 +16,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
+from embedgpu.formats.names import settings_within
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
 from embedgpu.training.quantizing import cutoff_within, quantized
@@ -75,6 +76,8 @@ class Task:
             "space",
         ):
             raise SettingsError("A size can be set only for `supervised`, without a tokenizer.")
+        if self.fixed.get("model") and not (start or self.fixed.get("init_model")):  # The winner must fit its name.
+            self.fixed = settings_within(self.fixed["model"]) | self.fixed
         if path := self.fixed.pop("validation_file", None):
             if validation:
                 raise SettingsError("Give validation_file or validation_data, not both.")
