@@ -69,7 +69,7 @@ def test_each_excluded_score_reaches_the_ranking_loop_once(monkeypatch):
     monkeypatch.setattr(cpu_ranking, "_rank", lambda *each: (handed.append(len(each[0].excluded)), rank(*each)))
     line = "q " + " ".join(f"#{i}" for i in range(0, 2000, 2))
     model.evaluate([line] * 10, filter_by=[[line] * 50])
-    assert handed == [0, 10 * 1000]  # For precision, where the true answers compete, and for the ranks.
+    assert handed == [10 * 1000, 0]  # For the ranks, and for precision, where the true answers compete.
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -4,8 +4,9 @@ StarSpace and fastText drop an unknown label, and then any line that is left wit
 or an unknown word of a document, stays in its line as a negative token.
 """
 
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,8 +18,10 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError
 from embedgpu.inference.metrics import Label
+from embedgpu.text.assemble import BLANK, NO_ITEM, ONE_ITEM, USABLE, VERDICTS
 from embedgpu.text.inputs import Input
 from embedgpu.text.joining import are_usable, only_lines
+from embedgpu.text.reader import Scan
 
 log = logging.getLogger("embedgpu.data")
 
@@ -83,11 +86,10 @@ class _Reader:
         self._model = model
         self.label_numbers: dict[Label, int] = {}
 
-    def every_line(self, data: Input) -> Corpus:
+    def every_line(self, scan: Scan) -> Corpus:
         """The dictionary grows by what is unknown while the lines are assembled, so that nothing vanishes."""
         model, known = self._model, self._model.dictionary
         settings = replace(model.settings, min_count=0, min_count_label=0)
-        scan = data.scan_every_line(settings, known.spelling)
         can_be_answers = np.diff(scan.symbols.starts) > 0 if settings.label_doc else scan.is_label
         new = np.flatnonzero(scan.are_unknown_to(known) & can_be_answers)
         if not len(new):
@@ -112,19 +114,47 @@ def _with_texts_as_documents(corpus: Corpus) -> Corpus:
     return corpus._replace(bag_starts=bag_starts, line_starts=corpus.line_starts + offsets_of(has_text))
 
 
+class _Skipped:
+    """The lines that have no answer, whatever the model knows."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._counts = settings, np.zeros(VERDICTS, np.int64)
+        self._describe: Callable[[np.ndarray, Settings], str] | None = None  # It shows the first of them.
+
+    def sort_out(self, corpus: Corpus, scan: Scan) -> Corpus:
+        """The other lines."""
+        items = np.diff(corpus.line_starts) - 1
+        is_example = items >= self._settings.needs.items
+        verdicts = np.select([is_example, items > 0], [USABLE, ONE_ITEM], NO_ITEM)
+        if scan.are_blank:
+            verdicts[scan.are_blank()] = BLANK
+        self._counts += np.bincount(verdicts, minlength=VERDICTS)
+        if self.count and scan.describe and not self._describe:
+            self._describe = functools.partial(scan.describe, verdicts)
+        return only_lines(corpus, is_example)
+
+    @property
+    def count(self) -> int:
+        return int(self._counts[NO_ITEM] + self._counts[ONE_ITEM])
+
+    def report(self) -> None:
+        if self._describe:
+            log.warning(self._describe(self._counts, self._settings))
+        elif self.count:
+            log.warning(f"skipped {self.count:,} of {self._counts.sum():,} rows, which have no answer")
+
+
 def _in_parts(model: ModelData, data: Input) -> Iterator[Examples]:
-    settings, reader = model.settings, _Reader(model)
-    first = None
-    examples = answerable = skipped = 0
-    for excerpt in data.excerpts(model.dictionary.spelling):
+    settings, spelling = model.settings, model.dictionary.spelling
+    reader, skipped, first = _Reader(model), _Skipped(settings), None
+    examples = answerable = 0
+    for excerpt in data.excerpts(spelling):
         first = first or excerpt
-        corpus = reader.every_line(excerpt)
+        scan = excerpt.scan_every_line(settings, spelling)
+        corpus = reader.every_line(scan)
         if settings.label_doc and not settings.mode.words_are_input:
             corpus = _with_texts_as_documents(corpus)
-        is_example = np.diff(corpus.line_starts) - 1 >= settings.needs.items
-        is_blank = np.diff(corpus.bag_starts[corpus.line_starts]) <= int(settings.traits.ends_lines)
-        part = Examples(only_lines(corpus, is_example), list(reader.label_numbers))
-        skipped += int((~is_example & ~is_blank).sum())
+        part = Examples(skipped.sort_out(corpus, scan), list(reader.label_numbers))
         examples += part.corpus.lines
         answerable += part.as_peers_read(settings).lines
         if part.corpus.lines:
@@ -133,8 +163,7 @@ def _in_parts(model: ModelData, data: Input) -> Iterator[Examples]:
         if first:
             first.examples_for(model)  # Its refusal names the likely cause.
         raise DataError(f"'{data.name}' does not contain any example that the model can answer.")
-    if skipped:
-        log.warning(f"'{data.name}': skipped {skipped:,} of {examples + skipped:,} lines, which have no answer")
+    skipped.report()
     if answerable < examples:
         log.warning(
             f"'{data.name}': {examples - answerable:,} of {examples:,} examples lack {settings.mode.needs_in_words}, "
