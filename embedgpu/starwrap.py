@@ -222,16 +222,18 @@ class starSpace:
 
     def _load(self, path: FilePath) -> None:
         flags, previous = self._flags(), self._data
-        model, kind, _ = transcript.load_model(
-            path, only_settings(self._args._given(assigned_only=True)), flags.verbose
-        )
+        given = only_settings(self._args._given(assigned_only=True))
+        opened = transcript.load_model(path, given, flags.verbose, for_training=True)
+        model = opened.model
         if model.settings.traits.tool is Tool.FASTTEXT:
             raise SettingsError(f"'{path}' is a fastText model, which starwrap does not serve. Use embedgpu.load.")
         # Scripts load a binary model and then its TSV. What the TSV lacks is kept from the binary.
-        if previous and not kind.is_complete and _is_tsv_of(model, previous):
+        if previous and not opened.format.is_complete and _is_tsv_of(model, previous):
             rows, model = model.tables.lhs[: len(model.dictionary)], previous.for_training()
             model.tables.lhs[: len(rows)] = rows
         else:
+            if not (flags.train_file and self._args.isTrain):
+                files.require_all_rows(path, opened)
             self._args._adopt(model.settings.stored())
         self._use(model)
         self._loaded_from = path

@@ -173,7 +173,6 @@ def test_a_loaded_model_overrules_its_fixed_settings_and_says_so(cli, topics):
     stored = load("n").settings
     assert (stored.dim, stored.neg_search_limit, stored.epoch, stored.max_neg_samples) == (8, 7, 2, 2)
     assert b"Training epoch 0: 0.5 " in result.out
-    assert "random values stand in" in cli("test -testFile test.txt -model m.tsv -ngrams 2 -bucket 9").err
 
 
 def test_a_log_gets_plain_lines(cli, topics):

@@ -74,3 +74,28 @@ def test_the_test_command_shows_the_models_own_arguments(cli):
     embedgpu.train("train.txt", model="m", **SMALL, **SOFTMAX)
     loaded = cli("test -testFile test.txt -model m").out.partition(b"Loaded model args")[2]
     assert all(line in loaded for line in (b"lr: 0.03\n", b"loss: fullSoftmax\n", b"dropoutLHS: 0.5\n"))
+
+
+@pytest.mark.parametrize("more", [{"ngrams": 2, "bucket": 9}, {"share_emb": False}, {"maxn": 3, "bucket": 9}], ids=str)
+def test_only_training_may_ask_a_text_model_for_rows_that_it_lacks(more):
+    embedgpu.train("train.txt", model="m", **SMALL)
+    with pytest.raises(embedgpu.SettingsError, match=r"'m.tsv' lacks the (n-gram rows|right-hand table)"):
+        embedgpu.load("m.tsv", **more)
+    again = embedgpu.train("train.txt", init_model="m.tsv", **SMALL, **more)
+    assert again.settings.items() >= more.items()
+
+
+def test_no_interface_answers_from_rows_that_a_text_model_lacks(cli):
+    embedgpu.train("train.txt", model="m", ngrams=2, bucket=9, **SMALL)
+    assert "lacks the n-gram rows" in cli("test -testFile test.txt -model m.tsv -ngrams 2", expect=1).err
+    arguments = starwrap.args()
+    arguments.ngrams, arguments.bucket = 2, 9
+    space = starwrap.starSpace(arguments)
+    with pytest.raises(embedgpu.SettingsError, match="lacks the n-gram rows"):
+        space.initFromTsv("m.tsv")
+    space.initFromSavedModel("m")
+    space.initFromTsv("m.tsv")
+    arguments.trainFile, arguments.isTrain = "train.txt", True
+    space = starwrap.starSpace(arguments)
+    space.initFromTsv("m.tsv")
+    space.train()

@@ -236,14 +236,15 @@ def test_damaged_text_models_are_refused(content, problem):
 
 
 @pytest.mark.parametrize("name", ["m.tsv", "m.vec"])
-def test_a_text_model_needs_no_final_line_end(topics, name):
+def test_a_text_model_that_is_cut_in_its_last_number(topics, name):
     embedgpu.train("train.txt", epoch=1, thread=1).save(name)
     all_but_last = re.sub(rb"\S+\n\Z", b"", Path(name).read_bytes())
-    Path(name).write_bytes(all_but_last + b"-0.5")
-    assert load(name).tables.lhs[-1, -1] == -0.5
-    for kept in (b"", b"-", b"1e"):
+    for end in (b"\n", b"\r\n", b" "):
+        Path(name).write_bytes(all_but_last + b"-0.5" + end)
+        assert load(name).tables.lhs[-1, -1] == -0.5
+    for kept in (b"", b"-", b"-0", b"-0.", b"-0.0123456", b"1e", b"1e-0"):
         Path(name).write_bytes(all_but_last + kept)
-        with pytest.raises(embedgpu.ModelFileError, match=r"not 100 numbers|not a finite number"):
+        with pytest.raises(embedgpu.ModelFileError, match=r"not 100 numbers|not a finite number|end its last line"):
             load(name)
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from gensim.models import KeyedVectors
 from helpers import topic_lines
 
 import embedgpu
@@ -31,9 +30,10 @@ def test_subwords_are_the_rows_that_a_word_is_summed_from(tokenizer, word, names
 
 
 def test_analogies_and_similarities_are_gensims_on_a_word2vec_file(device):
+    gensim = pytest.importorskip("gensim.models")
     model = embedgpu.skipgram(LINES, dim=8, min_count=1, t=1, bucket=99, device=device)
     model.save("vectors.bin", format="word2vec")
-    theirs = KeyedVectors.load_word2vec_format("vectors.bin", binary=True)
+    theirs = gensim.KeyedVectors.load_word2vec_format("vectors.bin", binary=True)
     np.testing.assert_array_equal(embedgpu.load("vectors.bin").word_vectors(model.words), theirs[list(model.words)])
     words, scores = zip(*theirs.most_similar(["w1_1", "w2_1"], ["stop0"], topn=3), strict=True)
     found = model.analogies("w1_1", "stop0", "w2_1", k=3)

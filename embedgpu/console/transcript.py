@@ -96,8 +96,8 @@ class Transcript(ConsoleObserver):
         saved(targets)
 
 
-def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool) -> Opened:
-    opened = files.load(path, given)
+def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool, *, for_training: bool = False) -> Opened:
+    opened = files.load(path, given, for_training=for_training)
     _model_loaded(path, opened, given.get("dim", SPECS["dim"].default), verbose)
     return opened
 

@@ -197,9 +197,18 @@ def _origin(data: np.ndarray, contents: Contents, kind: Format, subject: str, th
     return Origin(seal.checksum, has_checksum=True)
 
 
-def _missing_rows(settings: Settings) -> str:
+def _missing_rows(kind: Format, settings: Settings) -> str:
     parts = {"the n-gram rows": settings.ngram_rows > 0, "the right-hand table": not settings.share_emb}
-    return " and ".join(name for name, is_missing in parts.items() if is_missing)
+    return "" if kind.is_complete else " and ".join(name for name, is_missing in parts.items() if is_missing)
+
+
+def require_all_rows(path: FilePath, opened: Opened) -> None:
+    """Refuse a text model with settings that would make it answer from untrained rows."""
+    if lacking := _missing_rows(opened.format, opened.model.settings):
+        raise SettingsError(
+            f"'{path}' lacks {lacking}. Load the whole model, or use these vectors alone, without -ngrams, -maxn and "
+            "-shareEmb."
+        )
 
 
 def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str, Any], origin: Origin) -> Opened:
@@ -209,8 +218,7 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
         defaults["lr"] = OPTIONS[contents.stored["objective"]].lr
     settings = merged_settings(contents.stored, defaults | dict(given))
     tables = contents.tables
-    if not kind.is_complete and (lacking := _missing_rows(settings)):
-        log.warning(f"'{path}' lacks {lacking}; random values stand in. Only a whole model has them")
+    if _missing_rows(kind, settings):
         tables = tables.extended(Regions.of(contents.dictionary, settings), settings)
     dictionary = contents.dictionary
     if settings.tokenizer != "space" and not dictionary.spelling.tokenizer:
@@ -220,14 +228,20 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
     return Opened(ModelData(settings, dictionary, tables, contents.history, origin=origin), kind, contents.stored)
 
 
-def load(path: FilePath, given: Mapping[str, Any]) -> Opened:
-    """Load a model, and combine its settings with the explicit ones in `given`."""
+def load(path: FilePath, given: Mapping[str, Any], *, for_training: bool = False) -> Opened:
+    """Load a model, and combine its settings with the explicit ones in `given`.
+
+    Only `for_training` may these ask for rows that the file lacks, which then start as a new model's do.
+    """
     settings, subject = make_settings(given), f"Model file '{path}'"
     with _named_damage(subject), phase("loading the model"):
         data = _bytes_of(path, settings)
         contents, kind = _read(data, path, settings)
         origin = _origin(data, contents, kind, subject, usable_threads(settings.thread))
-    return _opened(path, contents, kind, given, origin)
+    opened = _opened(path, contents, kind, given, origin)
+    if not for_training:
+        require_all_rows(path, opened)
+    return opened
 
 
 def as_bytes(model: ModelData) -> bytes:

@@ -162,5 +162,7 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
         line = quote(data[starts[row] : stops[row]].tobytes())
         kind = "" if row else "it is not a StarSpace, fastText or safetensors model, and as text, "
         raise Damaged(f"{kind}line {numbers[row]} has {problem}: {line}")
+    if not data[-1:].tobytes().isspace():  # A number that has lost digits is still a number.
+        raise Damaged("it stops at its last number, which may be cut short. If the file is whole, end its last line")
 
     return as_contents(gather_strings(data, starts, symbol_ends), storage, name, label_prefix), first_row is not head[0]

@@ -182,7 +182,7 @@ class Run(contextlib.AbstractContextManager):
         if settings.traits.tool is Tool.FASTTEXT:
             vectors = files.load(settings.init_model, {"label": settings.label, "thread": settings.thread})
             return from_vectors(data, settings, vectors.model)
-        opened = files.load(settings.init_model, self.keywords)
+        opened = files.load(settings.init_model, self.keywords, for_training=True)
         self._observer.loaded(settings.init_model, opened)
         _require_same_tool(opened.model, settings)
         return from_model(data, without_idle_settings(_detached(opened.model), opened.stored, self.keywords))
