@@ -196,7 +196,7 @@ def test_a_huge_number_in_the_header_allocates_nothing(offsets):
     "content",
     [
         b"a\t1\t2\n__label__x\t3\t4\n",
-        b"__label__x\t3\t4\r\n\r\na\t1\t2",
+        b"__label__x\t3\t4\r\n\r\na\t1\t2\r\n",
         b"2 2\na 1 2 \n__label__x 3 4 \n",
         b"\xef\xbb\xbfa\t+1.0\t2e0\r__label__x\t3\t4\r",
         "a\t1\t2\n__label__x\t3\t4\n".encode("utf-16"),
