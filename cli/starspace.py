@@ -36,6 +36,7 @@ def run_train(arguments: Arguments) -> None:
         run = Run(
             Given(flags.train_file), arguments.settings, transcript.Transcript(flags), group, basedoc=flags.basedoc
         )
+        run.grows_for_labels = False  # As in StarSpace.
         transcript.arguments(run.settings)
         train_and_save(run)
 

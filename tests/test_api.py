@@ -225,7 +225,7 @@ def test_growing_keeps_every_old_row(device):
         embedgpu.train(**more, grow_dictionary=True, device=device, lr=0.05).predict("fresh w1_1", 1).labels[0, 0]
         == "new label"
     )
-    assert embedgpu.train(**more).coverage.ignored_symbols == 2
+    assert embedgpu.train(**more, grow_dictionary=False).coverage.ignored_symbols == 2
 
 
 def test_starting_from_word_vectors():

@@ -99,3 +99,40 @@ def test_no_interface_answers_from_rows_that_a_text_model_lacks(cli):
     space = starwrap.starSpace(arguments)
     space.initFromTsv("m.tsv")
     space.train()
+
+
+OLD = {"data": ["good fine", "bad awful"] * 30, "labels": [0, 1] * 30}
+NEW = {"data": ["good fine", "bad awful", "so so"] * 30, "labels": [0, 1, 2] * 30}
+
+
+@pytest.mark.parametrize("trainer", [embedgpu.train, embedgpu.supervised])
+def test_a_new_class_is_learned_unless_that_is_declined(trainer):
+    first = trainer(**OLD, dim=8, lr=0.3, thread=1)
+    assert trainer(**NEW, init_model=first, thread=1).predict(NEW["data"][:3], k=1).labels.tolist() == [[0], [1], [2]]
+    assert trainer(**NEW, init_model=first, grow_dictionary=False).labels == first.labels
+    assert trainer(["good new", "bad new"], labels=[0, 1], init_model=first).words == first.words
+
+
+def test_an_estimator_learns_the_classes_that_its_starting_model_lacks():
+    first = embedgpu.train(**OLD, dim=8, lr=0.3, thread=1)
+    estimator = StarSpaceClassifier(init_model=first, thread=1).fit(NEW["data"], NEW["labels"])
+    assert estimator.predict(NEW["data"][:3]).tolist() == [0, 1, 2]
+
+
+def test_only_starspaces_command_ignores_a_new_label(cli):
+    Path("more.txt").write_text(Path("train.txt").read_text() + "fresh __label__new\n" * 9)
+    embedgpu.train("train.txt", model="first", **SMALL)
+    embedgpu.supervised("train.txt", output="first", **SMALL)
+    assert "new, and ignored" in cli("train -trainFile more.txt -initModel first -model frozen").err
+    cli("supervised -input more.txt -initModel first.bin -output again")
+    tuned = embedgpu.tune("more.txt", init_model="first", trials=1, model="tuned", **SMALL)
+    cli(tuned.tuning.command.removeprefix("embedgpu "))
+    has_it = ["__label__new" in embedgpu.load(name).labels for name in ("frozen", "again.bin", "tuned")]
+    assert has_it == [False, True, True] and "__label__new" in tuned.labels
+
+
+def test_a_tree_cannot_take_a_new_label():
+    first = embedgpu.supervised(**OLD, loss="hs", **SMALL)
+    with pytest.raises(embedgpu.SettingsError, match="-growDictionary 0"):
+        embedgpu.supervised(**NEW, init_model=first)
+    assert embedgpu.supervised(**NEW, init_model=first, grow_dictionary=False).labels == first.labels

@@ -115,7 +115,9 @@ class SupervisedOptions(Options):
     ws: int = like(specs_of(Options)["ws"], idle=Idle("in supervised", bool))
     loss: str = like(specs_of(Options)["loss"], default="softmax")
     init_model: FilePath | None = like(SPECS["init_model"], group=_OURS, help="carry on training this classifier")
-    grow_dictionary: bool = _as_in_train("grow_dictionary", help="with initModel, add the data's new words and labels")
+    grow_dictionary: bool = _as_in_train(
+        "grow_dictionary", help="with initModel, add the data's new words and labels; a new label turns it on"
+    )
     validation_file: FilePath | None = _as_in_train("validation_file")
     validation_patience: int = _as_in_train("validation_patience")
     keep_best: bool = _as_in_train("keep_best")

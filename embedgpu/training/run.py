@@ -88,6 +88,7 @@ class Run(contextlib.AbstractContextManager):
         `start` is a model in memory to continue, in the place of -initModel. `basedoc` serves -idf.
         """
         self._continued = start
+        self.grows_for_labels = "grow_dictionary" not in keywords  # So that no class of the data is lost unasked.
         self._documents = None if basedoc is None else as_source(basedoc, "basedoc")
         self._group = group = group or Group()
         self._observer = observer if group.leads else Observer()
@@ -121,6 +122,7 @@ class Run(contextlib.AbstractContextManager):
         output, save_output = options.get("output"), options.get("save_output", False)
         run = cls(data, keywords, observer, group, validation, output, save_output, start)
         run._continued_file = path
+        run.grows_for_labels = "grow_dictionary" not in options
         return run
 
     def __exit__(self, *exception: Any) -> None:
@@ -172,8 +174,7 @@ class Run(contextlib.AbstractContextManager):
         if old := self._continued:
             _require_same_tool(old, settings)
             stored = old.settings.stored()
-            old = old.with_settings(files.merged_settings(stored, self.keywords))
-            return from_model(data, without_idle_settings(old, stored, self.keywords))
+            return self._going_on(data, old.with_settings(files.merged_settings(stored, self.keywords)), stored)
         if not settings.init_model:
             self._observer.reading(self._data.name)
             if settings.idf:
@@ -185,7 +186,11 @@ class Run(contextlib.AbstractContextManager):
         opened = files.load(settings.init_model, self.keywords, for_training=True)
         self._observer.loaded(settings.init_model, opened)
         _require_same_tool(opened.model, settings)
-        return from_model(data, without_idle_settings(_detached(opened.model), opened.stored, self.keywords))
+        return self._going_on(data, _detached(opened.model), opened.stored)
+
+    def _going_on(self, data: Input, old: ModelData, stored: Mapping[str, Any]) -> Start:
+        old = without_idle_settings(old, stored, self.keywords)
+        return from_model(data, old, grows_for_labels=self.grows_for_labels)
 
     def fit(self, model: ModelData, review: Review | None = None) -> None:
         check_room_to_save(model, self.targets("", model.settings), self._group)

@@ -101,23 +101,27 @@ def with_rarity(model: ModelData, corpus: Corpus, group: Group) -> ModelData:
     return replace(model, rarity=Rarity.of(counts, model.tables.regions))
 
 
-def from_model(data: Input, old: ModelData) -> Start:
-    """A copy of a model, to train further."""
+def from_model(data: Input, old: ModelData, *, grows_for_labels: bool) -> Start:
+    """A copy of a model, to train further. With `grows_for_labels`, a new label turns -growDictionary on."""
     settings, dictionary = old.settings, old.dictionary
+    may_grow = settings.grow_dictionary or (grows_for_labels and _learns_labels(settings))
     if isinstance(old.tables, QuantizedTables):
         raise SettingsError("A quantised model cannot be trained further. Start from the one that it was made from.")
-    if data.spelling.literal and settings.grow_dictionary and not dictionary.label_count:  # Its first labels.
+    if data.spelling.literal and may_grow and not dictionary.label_count:  # Its first labels.
         dictionary = dictionary.with_spelling(replace(data.spelling, tokenizer=dictionary.spelling.tokenizer))
     scan = data.scan(settings, dictionary.spelling)
     is_new = scan.are_unknown_to(old.dictionary)
+    new = np.flatnonzero(is_new)
+    has_new_labels = (scan.is_label & (scan.counts >= settings.min_count_label))[new].any()
+    if may_grow and has_new_labels:
+        if settings.training_loss.follows_paths:
+            raise SettingsError(
+                "The data has new labels, and a model with -loss hs cannot add labels, since its tree would change. "
+                "Train a new model, or ignore them with -growDictionary 0."
+            )
+        settings = replace(settings, grow_dictionary=True)
     if settings.grow_dictionary:
-        new = np.flatnonzero(is_new)
-        if (
-            settings.training_loss.follows_paths
-            and (scan.is_label & (scan.counts >= settings.min_count_label))[new].any()
-        ):
-            raise SettingsError("-growDictionary cannot add labels to a model with -loss hs, whose tree would change.")
-        model = old.with_dictionary(
+        model = old.with_settings(settings).with_dictionary(
             *dictionary.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
         )
     else:
@@ -136,12 +140,15 @@ def from_model(data: Input, old: ModelData) -> Start:
         ) from error
 
 
+def _learns_labels(settings: Settings) -> bool:
+    return settings.needs.items > 0 and not settings.label_doc
+
+
 def _wholly_new_kind(scan: Scan, is_new: np.ndarray, settings: Settings) -> str | None:
     """Whether training needs labels, or words, and all those of the data are new."""
-    needs = settings.needs
     kinds = {
-        "labels": scan.is_label & (needs.items > 0 and not settings.label_doc),
-        "words": ~scan.is_label & (needs.words or settings.label_doc),
+        "labels": scan.is_label & _learns_labels(settings),
+        "words": ~scan.is_label & (settings.needs.words or settings.label_doc),
     }
     return next((kind for kind, members in kinds.items() if members.any() and is_new[members].all()), None)
 

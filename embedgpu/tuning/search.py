@@ -239,6 +239,8 @@ class Search:
         is_plain = not self._task.continues  # Otherwise a default may differ from the starting model's value.
         keywords = {name: value for name, value in chosen.items() if not (is_plain and value == specs[name].default)}
         keywords |= {name: specs[name].check(value) for name, value in fixed.items() if value is not None}
+        if self.run.model.settings.grow_dictionary:  # The command `train` would not add new labels by itself.
+            keywords["grow_dictionary"] = True
         score = self._best.trial.score if self._best else None
         self.model = model
         self.tuning = Tuning(
