@@ -240,7 +240,10 @@ class _Classifier(ClassifierMixin, _Estimator):
         both models were trained on show by how much.
         """
         held, rest = np.flatnonzero(is_held), np.flatnonzero(~is_held)
-        model = self._trained(list(texts[rest]), labels[rest], weights[rest])
+        try:
+            model = self._trained(list(texts[rest]), labels[rest], weights[rest])
+        except DataError:  # All the texts could train `model_`, but the rest alone hold no usable example.
+            return held[:0], np.empty((0, len(self.classes_)))
         scores, is_answered = self._scores_by(model, list(texts[held]))
         is_learned = np.isin(np.arange(len(self.classes_)), model.labels)
         if not self._is_multilabel:

@@ -158,3 +158,10 @@ def test_the_pickle_of_a_fitted_estimator_holds_no_path(tmp_path):
 def test_a_newer_pickle_asks_for_an_upgrade():
     with pytest.raises(embedgpu.ModelFileError, match="Upgrade"):
         StarSpaceClassifier().__setstate__(StarSpaceClassifier().__getstate__() | {"_pickle_version": 99})
+
+
+def test_data_that_suffices_for_the_model_suffices_for_its_calibration():
+    classes = np.arange(60) % 2
+    texts = [f"class{label} own{number}" for number, label in enumerate(classes)]
+    estimator = StarSpaceClassifier(min_count_label=30, dim=8, thread=1).fit(texts, classes)
+    assert (estimator.predict_proba(texts).argmax(axis=1) == classes).all()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax
 
 _RIDGE = 0.01  # It keeps the factors finite where the held-out texts are all right.
 _OFFSET_RIDGE = 10  # It keeps a rare class's offset near 0.
@@ -31,10 +31,6 @@ class Calibration(NamedTuple):
     def logits(self, scores: np.ndarray) -> np.ndarray:
         terms = _terms(scores, self.priors, self.is_multilabel)
         return sum((factor * term for factor, term in zip(self.factors, terms, strict=True)), start=self.offsets)
-
-    def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        logits = self.logits(scores)
-        return expit(logits) if self.is_multilabel else softmax(logits, axis=1)
 
     @classmethod
     def fitted(cls, held: HeldOut, priors: np.ndarray, *, is_multilabel: bool, may_reorder: bool) -> "Calibration":
