@@ -463,3 +463,21 @@ def test_a_newer_version_asks_for_an_upgrade(model):
     np.savez("m.npz", embedgpu_recommender=np.frombuffer(b'{"version": 3}', np.uint8))
     with pytest.raises(embedgpu.ModelFileError, match="Upgrade"):
         Recommender.load("m.npz")
+
+
+@pytest.mark.parametrize("ending", ["_idx", "Index", "_key", " code"])
+def test_ids_are_found_under_the_names_of_encoded_columns(model, ending):
+    table = pd.DataFrame({"rating": 5, f"item{ending}": PLAYS.item, f"user{ending}": PLAYS.user})
+    np.testing.assert_array_equal(fitted(table).item_factors, model.item_factors)
+
+
+def test_a_catalogues_column_of_ids_is_a_filter(of_matrix):
+    catalogue = pd.DataFrame({"id": [14, 13, 12, 0, 1]})
+    blocked = catalogue[catalogue.id < 13].id
+    assert set(of_matrix.recommend(1, N=99)[0]) - set(of_matrix.recommend(1, N=99, filter_items=blocked)[0]) == {0, 1}
+
+
+def test_unreadable_times_that_nobody_asked_for_name_the_way_out():
+    with pytest.raises(embedgpu.DataError, match="time=False"):
+        fitted(PLAYS.assign(date="unknown"))
+    assert len(fitted(PLAYS.assign(date="unknown"), time=False).user_ids) == 60

@@ -18,6 +18,7 @@ from embedgpu.recommend.interactions import as_matrix, matrix_of
 from embedgpu.recommend.roles import Reading, is_amount
 from embedgpu.recommend.rows import Rows, as_weights, opened
 from embedgpu.tabular.cells import is_missing, library_of
+from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import format_named, is_frame
 
 _LONG_ROW = 8  # A list of more numbers than this, half of them zeros, is no list of ids.
@@ -139,7 +140,7 @@ def _is_table(given: Any, axis: Axis) -> bool:
 
 def _holds_weights(series: Any, axis: Axis, name: str) -> bool:
     """Whether a Series has weights by id, as `value_counts` gives. Otherwise its values are the ids."""
-    if axis.reading.find(axis.role, [series.name]) is not None:
+    if axis.reading.find(axis.role, [series.name]) is not None or plain(series.name) == "id":
         return False
     is_numeric = series.dtype.kind in "biuf"
     if is_numeric and (axis.reading.find(axis.role, [series.index.name]) is not None or is_amount(series.name)):

@@ -12,11 +12,17 @@ from embedgpu.tabular.names import plain, positions_of
 ROLES = "user", "item", "weight", "time"
 _USERS = "customer client member visitor account buyer shopper listener reviewer viewer reader session"
 _ITEMS = "product movie film song track artist album book article video game recipe business listing"
+_ID_ENDINGS = "ids idx index key code no num number uuid"
 
 
 def _usual_names(role: str, synonyms: str, abbreviations: str) -> list[list[str]]:
     with_id = [f"{word}_id" for word in synonyms.split()]
-    return [[role, f"{role}_id"], [f"{role}s", *with_id, *abbreviations.split()], [*synonyms.split(), f"{role}_name"]]
+    return [
+        [role, f"{role}_id"],
+        [f"{role}s", *with_id, *abbreviations.split()],
+        [*synonyms.split(), f"{role}_name"],
+        [f"{role}_{ending}" for ending in _ID_ENDINGS.split()],
+    ]
 
 
 # Of each role's lists, the first counts that has one of the table's names.

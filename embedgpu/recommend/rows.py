@@ -152,12 +152,21 @@ class Rows(NamedTuple):
             log.warning(f"skipped {gaps.sum():,} of {len(gaps):,} rows that lack a user or an item")
         kept = np.flatnonzero(~gaps)
         if chosen.times:
-            kept = kept[order_in_time([read[name].take(places[kept]) for name in chosen.times], reading.time_format)]
+            kept = kept[_order_of([read[name].take(places[kept]) for name in chosen.times], reading)]
         places = places[kept]
         weights = np.ones(len(kept), np.float32)
         if chosen.weight is not None:
             weights = _weights(read[chosen.weight].take(places))
         return cls({role: column.ids()[kept] for role, column in ids.items()}, weights, places)
+
+
+def _order_of(times: Sequence["Column"], reading: Reading) -> np.ndarray:
+    try:
+        return order_in_time(times, reading.time_format)
+    except DataError as error:
+        if "time" in reading.columns:
+            raise
+        raise DataError(f"{error} To ignore the column, give time=False.") from error
 
 
 def _weights(column: "Column") -> np.ndarray:
