@@ -2,11 +2,12 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 Lines = list[bytes]
+_LABEL = b"__label__"
 _RARE, _COMMON, _COMMON_PER_RARE = b"__label__2", b"__label__1", 99
 
 
@@ -45,28 +46,71 @@ def _weighted(train: Lines, test: Lines) -> tuple[Lines, Lines]:
     counts = Counter(word for line in train for word in set(line.split()))
 
     def weigh(token: bytes) -> bytes:
-        return (
-            token
-            if token.startswith(b"__label__")
-            else b"%s:%.2f" % (token, math.log(len(train) / (counts[token] or 1)))
-        )
+        if token.startswith(_LABEL):
+            return token
+        return b"%s:%.2f" % (token, math.log(len(train) / (counts[token] or 1)))
 
     weighted = [b" ".join(map(weigh, line.split())) for line in train + test]
     return weighted[: len(train)], weighted[len(train) :]
 
 
-_RECIPES: dict[str, tuple[str, Callable[[Lines, Lines], tuple[Lines, Lines]]]] = {
-    "ag_news_rare": ("ag_news_subset", _rare_class),
-    "clinc150_weighted": ("clinc150", _weighted),
-    **{f"{name}_lines": (name, _graph) for name in ("umls", "wn18rr", "fb15k237")},
+def _commonest_labels(train: Lines, test: Lines) -> tuple[Lines, Lines]:
+    """Only the ten commonest labels remain, and the lines that have one of them."""
+    counts = Counter(token for line in train for token in line.split() if token.startswith(_LABEL))
+    kept = {label for label, _ in counts.most_common(10)}
+
+    def reduced(lines: Lines) -> Lines:
+        return [
+            b" ".join(token for token in tokens if token in kept or not token.startswith(_LABEL))
+            for tokens in map(bytes.split, lines)
+            if kept.intersection(tokens)
+        ]
+
+    return reduced(train), reduced(test)
+
+
+def _halved(histories: list[Lines]) -> Lines:
+    """Every other item of a history is a label, and the rest are its words."""
+    return [b" ".join([*(_LABEL + item for item in items[1::2]), *items[::2]]) for items in histories]
+
+
+def _by_user(users: list[list[Lines]]) -> tuple[Lines, Lines]:
+    """Given each user's histories. Every fifth user is tested."""
+    train = [history for number, user in enumerate(users) if number % 5 for history in user]
+    test = [history for user in users[::5] for history in user]
+    return _shuffled(_halved(train)), _halved(test)
+
+
+def _purchases(sequences: Lines) -> tuple[Lines, Lines]:
+    return _by_user([[line.split()[1:]] for line in sequences])
+
+
+def _films(ratings: Lines) -> tuple[Lines, Lines]:
+    """Each user's films are cut into overlapping stretches of 40, which give 20 labels a line."""
+    films = defaultdict(list)
+    for user, film, *_ in map(bytes.split, ratings):
+        films[user].append(film)
+    return _by_user([[own[start : start + 40] for start in range(0, len(own) - 10, 7)] for own in films.values()])
+
+
+_SPLITS = ("train.txt", "test.txt")
+# For each data set, the folder and the files that it follows from.
+_RECIPES: dict[str, tuple[str, tuple[str, ...], Callable[..., tuple[Lines, Lines]]]] = {
+    "ag_news_rare": ("ag_news_subset", _SPLITS, _rare_class),
+    "clinc150_weighted": ("clinc150", _SPLITS, _weighted),
+    "cooking_top10": ("cooking", _SPLITS, _commonest_labels),
+    "langid_top10": ("langid75", _SPLITS, _commonest_labels),
+    "beauty_lines": ("amazon_beauty", ("sequences.tsv",), _purchases),
+    "movielens_lines": ("movielens_100k", ("ratings.tsv",), _films),
+    **{f"{name}_lines": (name, _SPLITS, _graph) for name in ("umls", "codex_s", "wn18rr", "fb15k237")},
 }
 
 
 def derive(data: Path) -> None:
     """Add them to the data folder, where they are missing."""
-    for name, (source, recipe) in _RECIPES.items():
+    for name, (source, files, recipe) in _RECIPES.items():
         if not (data / name / "test.txt").exists():
             (data / name).mkdir(exist_ok=True)
-            splits = recipe(_lines(data / source / "train.txt"), _lines(data / source / "test.txt"))
-            for split, lines in zip(("train.txt", "test.txt"), splits, strict=True):
+            splits = recipe(*(_lines(data / source / file) for file in files))
+            for split, lines in zip(_SPLITS, splits, strict=True):
                 (data / name / split).write_bytes(b"".join(line + b"\n" for line in lines))

@@ -72,11 +72,50 @@ _FAMILIES = (
     (Setting("skipgram", "wiki_docs", "similarity", "-loss hs"), _TREE_OF_WORDS, 2),
     (Setting("cbow", "wiki_docs", "similarity", "-loss hs"), _TREE_OF_WORDS, 2),
 )
+_CLASSIFIER: Choices = {
+    "lr": (0.05, 0.1, 0.2, 0.5, 1.0),
+    "dim": (16, 50),
+    "epoch": (5, 10, 25),
+    "": ("-wordNgrams 1", "-wordNgrams 2 -bucket 200000"),
+}
+_SAMPLING_CLASSIFIER: Choices = {**_CLASSIFIER, "neg": (5, 20, 100)}
+_BRIEF_CLASSIFIER: Choices = {**_CLASSIFIER, "dim": (16, 32), "epoch": (5, 10)}  # For fastText's sake.
+_SPARSE_SOFTMAX: Choices = {
+    "lr": (0.05, 0.1, 0.2),
+    "dim": (16, 48),
+    "epoch": (5, 10),
+    "negSearchLimit": (10, 30),
+    "norm": (1, 10),
+}
+_SGD_SOFTMAX = "-loss softmax -similarity dot -adagrad false"
+# Two data sets for each of about 10, 200, 2,000 and 15,000 labels. All the second ones have several labels a line.
+_FEW_LABELS = (("langid_top10", "P@1"), ("cooking_top10", "P@1"), ("clinc150", "P@1"), ("bibtex", "P@1"))
+_MANY_LABELS = (
+    ("codex_s_lines", "R@10"),
+    ("movielens_lines", "P@10"),
+    ("fb15k237_lines", "R@10"),
+    ("beauty_lines", "R@100"),
+)
+_BY_NUMBER_OF_LABELS = (
+    *(
+        (Setting("supervised", data, metric, f"-loss {loss}"), choices, 2)
+        for data, metric in _FEW_LABELS + _MANY_LABELS
+        for loss, choices in (("ns", _SAMPLING_CLASSIFIER), ("hs", _CLASSIFIER))
+    ),
+    *(
+        (Setting("supervised", data, metric, f"-loss {loss}"), choices, 2)
+        for sets, choices in ((_FEW_LABELS, _CLASSIFIER), (_MANY_LABELS, _BRIEF_CLASSIFIER))
+        for data, metric in sets
+        for loss in ("softmax", "ova")
+        if data != "fb15k237_lines"  # One epoch takes fastText several minutes.
+    ),
+    (Setting("train", "fb15k237_lines", "hit@10", _SGD_SOFTMAX), _SPARSE_SOFTMAX, 4),
+)
 
 
 def drawn(seed: int) -> list[Setting]:
     generator, settings = random.Random(seed), []
-    for family, choices, count in _FAMILIES:
+    for family, choices, count in _FAMILIES + _BY_NUMBER_OF_LABELS:
         for _ in range(count):
             words = [f"-{flag} {generator.choice(values)}".removeprefix("- ") for flag, values in choices.items()]
             settings.append(family._replace(flags=" ".join([family.flags, *words]).strip()))

@@ -11,6 +11,7 @@ from benchmarks.tasks import Task
 from embedgpu.cli import flags
 from embedgpu.config.fasttext import command_specs
 from embedgpu.config.settings import SPECS
+from embedgpu.fasttext import load_model
 
 RECORDED = Path(__file__).with_name("settings.jsonl")
 
@@ -34,12 +35,13 @@ class Setting(NamedTuple):
         """A run that failed has left no model, and scores 0."""
         if not path.exists():
             return 0
-        model, test = embedgpu.load(path, device="cpu", thread=1), data / self.data / "test.txt"
+        test = data / self.data / "test.txt"
+        if self.command == "supervised":  # By fastText's own rule, which leaves out labels that training never saw.
+            _, precision, recall = load_model(str(path)).test(str(test), k=int(self.metric[2:]))
+            return precision if self.metric.startswith("P") else recall
+        model = embedgpu.load(path, device="cpu", thread=1)
         if self.metric == "similarity":
             return mean(word_similarities(data, model))
-        if self.command == "supervised":
-            metrics = model.evaluate(test, k=int(self.metric[2:]))
-            return (metrics.precision_at_k if self.metric.startswith("P") else metrics.recall_at_k) or 0
         if "ngrams" in self.keywords:  # The referee knows only single words.
             return getattr(model.evaluate(test), self.metric.replace("@", "_at_"))
         return score_model(Task("", self.data, self.metric, 0, self.flags, self.basedoc), data, model)
