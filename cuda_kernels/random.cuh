@@ -6,17 +6,21 @@ using u64 = unsigned long long;
 using u32 = unsigned int;
 using u8 = unsigned char;
 
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 constexpr u64 MIX_A = 0xBF58476D1CE4E5B9ull;
 constexpr u64 MIX_B = 0x94D049BB133111EBull;
 constexpr u32 PLACE_STEP = 0x9E3779B9u;
 
 // Output number `counter` of the SplitMix64 stream `key`. It serves as the key of further streams.
 __device__ inline u64 draw(u64 key, i64 counter) {
-    u64 state = key + (u64(counter) + 1) * 0x9E3779B97F4A7C15ull;
+    u64 state = key + (u64(counter) + 1) * GOLDEN;
     state = (state ^ (state >> 30)) * MIX_A;
     state = (state ^ (state >> 27)) * MIX_B;
     return state ^ (state >> 31);
 }
+
+// Like `draw`, but any stretch of the stream covers the range evenly, as steps of the golden ratio do.
+__device__ inline u64 spread(u64 key, i64 counter) { return key + u64(counter) * GOLDEN; }
 
 // Random bits as an integer in [0, count).
 __device__ inline i64 below(u64 bits, i64 count) { return __umul64hi(bits, count); }

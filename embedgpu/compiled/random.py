@@ -31,6 +31,12 @@ def draw(key: np.uint64, counter: int) -> np.uint64:
 
 
 @inlined
+def spread(key: np.uint64, counter: int) -> np.uint64:
+    """Like `draw`, but any stretch of the stream covers the range evenly, as steps of the golden ratio do."""
+    return key + np.uint64(counter) * _GOLDEN
+
+
+@inlined
 def below(bits: np.uint64, count: int) -> int:
     """Random bits as an integer in range(count)."""
     return int(np.int64(multiply_high(bits, np.uint64(count))))

@@ -12,7 +12,7 @@ import numpy as np
 
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, inlined
-from embedgpu.compiled.random import below, draw, feature_bits, shuffled
+from embedgpu.compiled.random import below, draw, feature_bits, shuffled, spread
 from embedgpu.config.objectives import SKIPGRAM
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
@@ -320,9 +320,14 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
             draws.lines[i], draws.lines[size + i] = _line_of_item(corpus, draws.lines[i]), draws.lines[i]
         prefetch(corpus.line_starts, draws.lines[i])
     for bag in range(2 * size, len(draws.lines)):
-        draws.keys[bag] = draw(negatives, place * sampler.negatives + bag - 2 * size)
-        draws.lines[bag] = -1 if sampler.draws_outputs else below(draws.keys[bag], len(corpus.line_starts) - 1)
-        prefetch(corpus.line_starts, draws.lines[bag])
+        index = place * sampler.negatives + bag - 2 * size
+        if sampler.draws_outputs:
+            # A whole tile pushes each negative, so an output that chance drew too often would be pushed far too low.
+            draws.keys[bag], draws.lines[bag] = spread(negatives, index), -1
+        else:
+            draws.keys[bag] = draw(negatives, index)
+            draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1)
+            prefetch(corpus.line_starts, draws.lines[bag])
     for bag in range(len(draws.lines)):
         if not size <= bag < 2 * size and draws.lines[bag] >= 0:
             prefetch(corpus.bag_starts, corpus.line_starts[draws.lines[bag]] + 1)
