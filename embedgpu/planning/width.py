@@ -7,11 +7,13 @@ measurements behind the constants.
 import sys
 from typing import NamedTuple
 
+from embedgpu.config.objectives import SAMPLED_SOFTMAX
 from embedgpu.config.settings import Settings
 
 # A run reads what it has written at least this many times.
 ROUNDS = 2048  # Under dot, a row's length feeds back into the steps of others, and so does any error in it.
 COSINE_ROUNDS = 512
+SAMPLED_SOFTMAX_ROUNDS = 4096  # Each example moves every negative, so examples meet however sparse the data is.
 SPARSE_ROUNDS = 256  # Examples that seldom meet on a row lose little by not seeing one another.
 SPARSE_SPACING = 1000  # They seldom meet if so many pass between two updates of the typical row.
 ROUNDS_PER_EPOCH = 4
@@ -21,8 +23,14 @@ _GROWTH = 4  # From one stage to the next.
 
 def safe_width(settings: Settings, examples: int, spacing: float) -> int:
     """In examples. fastText's runs are never sparse: with no cap on lengths, a few hot rows can spoil one."""
-    is_sparse = spacing >= SPARSE_SPACING and settings.traits.caps_rows
-    rounds = SPARSE_ROUNDS if is_sparse else COSINE_ROUNDS if settings.cosine else ROUNDS
+    if settings.training_loss.code == SAMPLED_SOFTMAX:
+        rounds = SAMPLED_SOFTMAX_ROUNDS
+    elif spacing >= SPARSE_SPACING and settings.traits.caps_rows:
+        rounds = SPARSE_ROUNDS
+    elif settings.cosine:
+        rounds = COSINE_ROUNDS
+    else:
+        rounds = ROUNDS
     return max(1, min(examples * settings.epoch // rounds, examples // ROUNDS_PER_EPOCH))
 
 
