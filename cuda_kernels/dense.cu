@@ -10,6 +10,7 @@
 
 static_assert(EVERY_OUTPUT && NEGATIVES == 0, "the dense step lacks this loss");
 constexpr float REMEMBERED_WAVES = 4;  // In the running mean of how far a wave moves an output's scores.
+constexpr float LOAD_BUDGET = 4;       // How far a wave may move them. embedgpu/planning/job.py says why.
 
 // Where the phases leave their results for one another.
 struct Board {
@@ -165,7 +166,9 @@ __device__ inline void move_outputs(const Sampler& sampler, const Weights& weigh
         keep_turning_part(gradient, vector);
         const float after =
             before + (ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : (moved - before) / REMEMBERED_WAVES);
-        const float step = ADAGRAD ? rate * rsqrtf(after + ADAGRAD_EPSILON) : rate / fmaxf(1, after / SCORE_BUDGET);
+        // The mean alone would let a rare label's answer overshoot, and the whole next wave would be wrong about it.
+        const float crowding = fmaxf(after, moved) / LOAD_BUDGET;
+        const float step = ADAGRAD ? rate * rsqrtf(after + ADAGRAD_EPSILON) : rate / fmaxf(1, crowding);
         for_my_chunks([&](int slot, int) { add_scaled(vector.chunks[slot], -step, gradient.chunks[slot]); });
         const float factor = shrinkage(vector.dot(vector), row < weights.rows ? rule.max_norm : NO_CAP);
         for_my_chunks([&](int slot, int) { vector.chunks[slot] = factor * vector.chunks[slot]; });

@@ -205,6 +205,6 @@ class DenseTrainer:
             damping = 1
             if not settings.adagrad:
                 self.states[1, row] += (rate * sharpness * load - self.states[1, row]) / 4
-                damping = max(1, self.states[1, row] / 2)
+                damping = max(1, self.states[1, row] / 4, rate * sharpness * load / 4)
             self._step(1, row, self._turning(push, unit), rate / damping)
         return total

@@ -33,6 +33,9 @@ SCORE_BUDGET = 2.0
 _BARELY_CROWDED = 1.01
 FEWEST_REMEMBERED = 16  # The writes in a row's running mean, besides twice those in flight.
 REMEMBERED_WAVES = 4.0  # In the running mean of an output, which the dense step writes once a wave.
+# The same budget for such an output's load. Its pulls up and down balance, and both count there, but only one of the
+# two kinds grows with the score.
+LOAD_BUDGET = 2 * SCORE_BUDGET
 SMALLEST_TILE, LARGEST_TILE = 8, 32
 _FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.

@@ -16,7 +16,7 @@ from embedgpu.compiled.jit import helper, inlined
 from embedgpu.compiled.simd import LANES, exp, load, magnitude, splat, store, total
 from embedgpu.config.objectives import FULL_SOFTMAX, ONE_VS_ALL
 from embedgpu.core.tables import aligned_zeros
-from embedgpu.planning.job import ADAGRAD_EPSILON, REMEMBERED_WAVES, SCORE_BUDGET, Rule
+from embedgpu.planning.job import ADAGRAD_EPSILON, LOAD_BUDGET, REMEMBERED_WAVES, Rule
 
 _BLOCK = 8 * HEIGHT  # Outputs whose rows and scores stay in cache through a product.
 _NEGLIGIBLE = np.float32(1e-11)  # Smaller pulls would lead to denormal numbers, which are slow.
@@ -184,8 +184,10 @@ def _move(board: Board, weights: Weights, rule: Rule, rate: np.float32, part: Pa
         state += dot(board.pushes, push, push, width) / np.float32(rule.dim)
         step = rate / np.sqrt(state + np.float32(ADAGRAD_EPSILON))
     else:
-        state += (rate * rule.sharpness * total(loads) * np.float32(rule.dim) - state) / np.float32(REMEMBERED_WAVES)
-        step = rate / max(_ONE, state / np.float32(SCORE_BUDGET))
+        moved = rate * rule.sharpness * total(loads) * np.float32(rule.dim)
+        state += (moved - state) / np.float32(REMEMBERED_WAVES)
+        # The mean alone would let a rare label's answer overshoot, and the whole next wave would be wrong about it.
+        step = rate / max(_ONE, max(state, moved) / np.float32(LOAD_BUDGET))
     weights.squares[row, RHS] = state
     square = add_scaled(weights.table, row * width, board.pushes, push, -step, width)
     if weights.rhs_offset == 0:
