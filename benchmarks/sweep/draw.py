@@ -52,7 +52,7 @@ _DROPOUT: Choices = {**_SHORT, "dropoutLHS": (0, 0.2, 0.5), "dropoutRHS": (0.3, 
 _NGRAMS: Choices = {**_SHORT, "ngrams": (2, 3), "bucket": (20_000, 200_000)}
 _DOCUMENTS = "-fileFormat labelDoc -minCount 5 -trainMode"
 # Each family has what its settings share, what is drawn, and how many settings it gets.
-_FAMILIES = (
+_BY_MODE = (
     (Setting("train", "wiki_docs", "hit@10", f"{_DOCUMENTS} 2", "basedoc.txt"), _DROPOUT, 4),
     (Setting("train", "wiki_docs", "hit@10", f"{_DOCUMENTS} 3", "basedoc_tm3.txt"), _LONG, 3),
     (Setting("train", "lastfm", "hit@50", "-label A -trainMode 3"), {**_STEP, "epoch": (100, 400)}, 3),
@@ -79,7 +79,9 @@ _CLASSIFIER: Choices = {
     "": ("-wordNgrams 1", "-wordNgrams 2 -bucket 200000"),
 }
 _SAMPLING_CLASSIFIER: Choices = {**_CLASSIFIER, "neg": (5, 20, 100)}
-_BRIEF_CLASSIFIER: Choices = {**_CLASSIFIER, "dim": (16, 32), "epoch": (5, 10)}  # For fastText's sake.
+# Scoring every one of many labels takes fastText minutes for an epoch.
+_BRIEF_CLASSIFIER: Choices = {**_CLASSIFIER, "dim": (16, 32), "epoch": (5, 10)}
+_BRIEFEST_CLASSIFIER: Choices = {**_CLASSIFIER, "lr": (0.1, 0.2), "dim": (16,), "epoch": (2,)}
 _SPARSE_SOFTMAX: Choices = {
     "lr": (0.05, 0.1, 0.2),
     "dim": (16, 48),
@@ -107,15 +109,20 @@ _BY_NUMBER_OF_LABELS = (
         for sets, choices in ((_FEW_LABELS, _CLASSIFIER), (_MANY_LABELS, _BRIEF_CLASSIFIER))
         for data, metric in sets
         for loss in ("softmax", "ova")
-        if data != "fb15k237_lines"  # One epoch takes fastText several minutes.
+        if data != "fb15k237_lines"
+    ),
+    *(
+        (Setting("supervised", "fb15k237_lines", "R@10", f"-loss {loss}"), _BRIEFEST_CLASSIFIER, 1)
+        for loss in ("softmax", "ova")
     ),
     (Setting("train", "fb15k237_lines", "hit@10", _SGD_SOFTMAX), _SPARSE_SOFTMAX, 4),
 )
+FAMILIES = {"modes": _BY_MODE, "labels": _BY_NUMBER_OF_LABELS}
 
 
-def drawn(seed: int) -> list[Setting]:
+def drawn(families: str, seed: int) -> list[Setting]:
     generator, settings = random.Random(seed), []
-    for family, choices, count in _FAMILIES + _BY_NUMBER_OF_LABELS:
+    for family, choices, count in FAMILIES[families]:
         for _ in range(count):
             words = [f"-{flag} {generator.choice(values)}".removeprefix("- ") for flag, values in choices.items()]
             settings.append(family._replace(flags=" ".join([family.flags, *words]).strip()))
@@ -123,7 +130,7 @@ def drawn(seed: int) -> list[Setting]:
 
 
 def _peer_score(setting: Setting, data: Path, binary: Path) -> float:
-    """A run that diverges scores 0, and its setting is left out: any model would beat it."""
+    """A run that diverges scores 0, and is left out: any model would beat it."""
     with tempfile.TemporaryDirectory() as folder:
         text, model = data / setting.data / "train.txt", Path(folder, "model.bin")
         if setting.command == "train":  # One worker, and the thread that caps rows.
@@ -146,13 +153,15 @@ def main() -> None:
     peers = parser.add_mutually_exclusive_group(required=True)
     peers.add_argument("--starspace", type=Path, help="its binary")
     peers.add_argument("--fasttext", type=Path, help="its binary")
+    parser.add_argument("--families", choices=FAMILIES, default="modes", help="what the settings are to cover")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", type=int, default=2, help="of the peer, for each setting")
     parser.add_argument("--at-once", type=int, default=1)
     parser.add_argument("--only", default="", help="text that a setting's flags must hold")
     options = parser.parse_args()
     derive(options.data)
-    settings = [each for each in drawn(options.seed) if (each.command == "train") == bool(options.starspace)]
+    uses_starspace = options.starspace is not None
+    settings = [each for each in drawn(options.families, options.seed) if (each.command == "train") == uses_starspace]
     settings = [each for each in settings if options.only in each.flags]
     with ProcessPoolExecutor(options.at_once) as pool:
         binary = options.starspace or options.fasttext
@@ -162,7 +171,8 @@ def main() -> None:
         for setting, own in zip(settings, runs, strict=True):
             scores = [round(run.result(), 4) for run in own]
             print(f"the peer's runs scored {scores}", file=sys.stderr)
-            if not all(scores):
+            scores = [score for score in scores if score > 0]
+            if not scores:
                 continue
             line = setting._replace(peer=round(mean(scores), 4))._asdict()
             print(json.dumps({name: value for name, value in line.items() if value is not None}), flush=True)
