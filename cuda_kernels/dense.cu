@@ -93,12 +93,12 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
                                       const Board& board, const Division& division, Tile& tile, float rate, int example,
                                       bool exists) {
     const int number = blockIdx.x * TILE + example;
-    const Bag bag = exists && tile.bags[example].size ? tile.bags[TILE + example] : Bag{};
-    float weight = tile.weights[example], answers = 0;
+    const bool usable = exists && is_usable(tile, example);
+    const Bag bag = usable ? tile.bags[TILE + example] : Bag{};
+    float weight = usable ? tile.weights[example] : 0, answers = 0;
     for_each_answer(sampler, bag, [&](Entry answer, int) {
         if (answer.row >= 0) weight *= fmaxf(0, answer.factor), ++answers;
     });
-    if (answers == 0) weight = 0;
 
     constexpr bool SOFTMAX = LOSS == FULL_SOFTMAX;
     Expectation expected = join_splits(board, division, number);

@@ -10,6 +10,7 @@
 enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX };
 constexpr float LEAST_CHANCE = 1e-6f;
 constexpr float SCORE_BUDGET = 2;
+constexpr float MOST_ERROR_PER_ANSWER = 8;  // A softmax has at most 2.
 
 struct Outcome {
     float loss;
@@ -95,6 +96,13 @@ __device__ inline float sampled_negatives(Scores scores, float wanted, float rel
 __device__ inline float in_turn(float moved, int steps) {
     const float excess = moved / SCORE_BUDGET;
     return excess > 1 ? fmaxf(__fdividef(1 + __logf(excess), excess), __fdividef(1, steps)) : 1;
+}
+
+// The factor on an input's gradient under one-vs-all. `error` is the sum of its pulls' sizes. A run starts out wrong
+// about every output alike. The outputs must learn that, or it makes the inputs huge.
+__device__ inline float clipping(float error, int answers) {
+    const float most = MOST_ERROR_PER_ANSWER * answers;
+    return error > most ? most / error : 1;
 }
 
 // In these two, the negatives are all the outputs. for_each_answer(visit) calls visit(score) in one lane.

@@ -133,8 +133,7 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
                                       float rate) {
     float loss = 0;
     for_each_by_team(team_index(), TILE, [&](int example, bool exists) {
-        const bool usable =
-            exists && tile.bags[example].size && tile.bags[TILE + example].size && tile.weights[example] != 0;
+        const bool usable = exists && is_usable(tile, example) && tile.weights[example] != 0;
         const Outcome outcome = take_loss(sampler, weights, rule, tile, rate, example, exists, usable);
         if (!exists || team_lane()) return;
         tile.answer_pulls[example] = outcome.answer_pull;

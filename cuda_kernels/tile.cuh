@@ -229,13 +229,21 @@ __device__ inline void for_each_answer(const Sampler& sampler, const Bag& bag, V
     });
 }
 
+// It needs an input and an answer. To a one-vs-all classifier, a text without one is a negative for every label.
+__device__ inline bool is_usable(const Tile& tile, int example) {
+    constexpr bool NEEDS_NO_ANSWER = OBJECTIVE == int(SUPERVISED) && LOSS == ONE_VS_ALL;
+    return tile.bags[example].size && (NEEDS_NO_ANSWER || tile.bags[TILE + example].size);
+}
+
 // For a gradient that stands in the place of the example's right side. `error` is the sum of its pulls' sizes.
 __device__ inline void finish_gradient(Tile& tile, int example, float square, float error, int answers, float rate) {
+    answers = max(1, answers);
 #if OBJECTIVE
     if (OBJECTIVE == int(SKIPGRAM)) tile.shares[example] *= in_turn(rate * square / (error + answers), answers);
+    if (LOSS == ONE_VS_ALL) tile.shares[example] *= clipping(error, answers);
 #endif
     // An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
-    tile.energies[TILE + example] = square / fmaxf(1, error / max(1, 2 * answers)) * (1.f / DIM);
+    tile.energies[TILE + example] = square / fmaxf(1, error / (2 * answers)) * (1.f / DIM);
 }
 
 __device__ inline float share_of(const Tile& tile, int example) {

@@ -84,6 +84,10 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def clipped(gradient, pulls, answers):
+    return gradient / max(1, np.abs(pulls).sum() / (8 * max(1, answers)))
+
+
 def in_turn(total, force, steps, rate):
     """A sum of steps, shortened for having been taken one after another."""
     excess = max(1, rate * (total @ total) / force / 2)
@@ -130,7 +134,7 @@ class FastTextTrainer:
         total, change = 0.0, np.zeros_like(self.table)
         is_sampled, pushes = self.settings.loss == "ns", [[] for _ in negatives]
         for inputs, answers in pairs:
-            if inputs and answers:
+            if inputs and (answers or self.settings.learns_from_no_label):
                 hidden = self.table[inputs].mean(axis=0)
                 if self.paths:
                     answers, turns = map(list, zip(*(node for row in answers for node in self.paths[row]), strict=True))
@@ -142,6 +146,8 @@ class FastTextTrainer:
                 gradient = on_answers @ self.table[answers] + on_negatives @ self.table[negatives]
                 if self.settings.objective == "skipgram":
                     gradient = in_turn(gradient, np.abs(on_negatives).sum() + len(answers), len(answers), rate)
+                if self.settings.loss == "ova":
+                    gradient = clipped(gradient, on_negatives, len(answers))
                 np.add.at(change, inputs, gradient / (len(inputs) if self.settings.objective == "supervised" else 1))
                 np.add.at(change, answers, np.outer(on_answers, hidden))
                 for place in np.flatnonzero(rate * np.abs(on_negatives) > 1e-8):
@@ -188,7 +194,7 @@ class DenseTrainer:
         pushes, loads = np.zeros_like(outputs), np.zeros(len(outputs))
         for (left, right), weight in zip(pairs, weights, strict=True):
             weight *= np.prod([max(0, each) for _, each in right])
-            if left and right and weight:
+            if left and (right or settings.learns_from_no_label) and weight:
                 hidden = project(self.table, left, settings)
                 loss, pulls = self._pulls(sharpness * outputs @ hidden, [row for row, _ in right])
                 total += weight * loss
@@ -197,6 +203,8 @@ class DenseTrainer:
                 gradient = self._turning(pulls @ outputs, hidden)
                 if settings.objective == "skipgram":
                     gradient = in_turn(gradient, np.abs(pulls).sum() + len(right), len(right), rate)
+                if settings.loss == "ova":
+                    gradient = clipped(gradient, pulls, len(right))
                 moves.append((left, gradient, weight / (len(left) if settings.objective == "supervised" else 1)))
         for left, gradient, share in moves:
             for row, weight in left:

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from draws import cpu_draws, gpu_draws, tile_of
+from draws import cpu_draws, fasttext_tile_of, gpu_draws, tile_of
 from helpers import bag, lines_of, read, symbols, topic_lines
 
 from embedgpu.config.fasttext import settings_for
@@ -136,3 +136,14 @@ def test_both_backends_draw_alike_for_fasttext(objective, loss):
         draws = cpu_draws(sampler, number), gpu_draws(sampler, number)
         on_cpu, on_gpu = ([[*range(a, b), *range(c, d)] for a, b, c, d in each.spans] for each in draws)
         assert on_cpu == on_gpu and any(on_cpu)
+
+
+def test_any_stretch_of_tiles_gives_each_output_its_share_of_the_negatives():
+    """Independent draws would miss that share by about its square root, which is 4."""
+    text = "".join(f"w __label__{i % 100}\n" for i in range(4000))
+    model, corpus = read(text, **settings_for("supervised", {"loss": "ns"}))
+    sampler = plan_job(model, corpus).sampler(corpus, 8)
+    for first in (0, 333):
+        rows = [row for tile in range(first, first + 100) for row in fasttext_tile_of(sampler, tile, 0)[1]]
+        counts = np.unique(rows, return_counts=True)[1]
+        assert len(counts) == 100 and np.abs(counts - 16).max() <= 2

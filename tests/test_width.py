@@ -144,7 +144,7 @@ def test_a_thread_that_was_put_aside_lands_its_steps_before_the_rate_has_halved(
 
 
 def test_one_tile_that_pushes_every_output_is_damped(monkeypatch):
-    write_texts(12_000, 1 / np.arange(1, 301))
+    write_texts(12_000, 1 / np.arange(1, 301), length=3, on_topic=0.6)
     monkeypatch.setattr(engine, "_DENSE_OUTPUTS_PER_THREAD", sys.maxsize)
     settings = {"loss": "ova", "lr": 1, "epoch": 10, "deterministic": False}
     ruled = accuracy(embedgpu.supervised, **settings)

@@ -230,6 +230,11 @@ class Settings:
         return self.popularity and self.loss == "softmax"
 
     @property
+    def learns_from_no_label(self) -> bool:
+        """Whether a text that is known to have no label is an example: a negative for every label."""
+        return self.traits.is_classifier and self.training_loss.takes_every_label
+
+    @property
     def visits_every_item(self) -> bool:
         return self.every_item and self.mode.picks_an_item
 

@@ -41,6 +41,9 @@ class Items(NamedTuple):
     values: list[Any]  # Each is used, and they are in order of first use. Some may be equal.
     rows: Lists  # Of places in `values`.
     weights: np.ndarray  # float32, beside `rows.items`; empty if all are 1.
+    gaps: (
+        np.ndarray
+    )  # bool, for each row: its labels are unknown. An empty list or a row of zeros says that it has none.
 
     @property
     def sizes(self) -> np.ndarray:
@@ -48,7 +51,8 @@ class Items(NamedTuple):
 
     @classmethod
     def none(cls, rows: int) -> "Items":
-        return cls([], Lists(np.zeros(rows + 1, np.int64), np.empty(0, np.int32)), np.empty(0, np.float32))
+        lists = Lists(np.zeros(rows + 1, np.int64), np.empty(0, np.int32))
+        return cls([], lists, np.empty(0, np.float32), gaps=np.ones(rows, bool))
 
     @classmethod
     def of(cls, labels: Any, known_labels: int = 0) -> "Items":
@@ -66,7 +70,10 @@ class Items(NamedTuple):
                 "labels. For a matrix pass scipy.sparse.csr_array(labels); for rows of labels pass "
                 "[set(row) for row in labels], or collections.Counter(row) where repeats count."
             )
-        return cls._of_cells(cells)
+        items = cls._of_cells(cells)
+        for row in np.flatnonzero(items.sizes == 0):
+            items.gaps[row] = not _holds_several(cells[row])
+        return items
 
     @classmethod
     def _of_cells(cls, cells: Any) -> "Items":
@@ -80,7 +87,8 @@ class Items(NamedTuple):
     @classmethod
     def _of_rows(cls, rows: list[list[Any]], weights: Iterable[float]) -> "Items":
         values, starts = list(chain.from_iterable(rows)), offsets_of(np.fromiter(map(len, rows), np.int64))
-        return cls(values, Lists(starts, np.arange(len(values), dtype=np.int32)), np.fromiter(weights, np.float32))
+        lists = Lists(starts, np.arange(len(values), dtype=np.int32))
+        return cls(values, lists, np.fromiter(weights, np.float32), gaps=np.zeros(len(rows), bool))
 
     @classmethod
     def _of_matrix(cls, matrix: Any) -> "Items":
@@ -93,14 +101,16 @@ class Items(NamedTuple):
             raise _unsound_weight(row, matrix.indices[entry].item(), matrix.data[entry].item())
         columns, places = _by_first_use(matrix.indices)
         weights = matrix.data if (matrix.data != 1).any() else matrix.data[:0]
-        return cls(columns.tolist(), Lists(matrix.indptr.astype(np.int64), places), weights.astype(np.float32))
+        lists = Lists(matrix.indptr.astype(np.int64), places)
+        return cls(columns.tolist(), lists, weights.astype(np.float32), gaps=np.zeros(matrix.shape[0], bool))
 
     def take(self, which: slice) -> "Items":
         firsts, stops = self.rows.starts[:-1][which], self.rows.starts[1:][which]
         entries = expand_ranges(firsts, stops - firsts)
         used, places = _by_first_use(self.rows.items[entries])
         weights = self.weights[entries] if len(self.weights) else self.weights
-        return Items([self.values[place] for place in used], Lists(offsets_of(stops - firsts), places), weights)
+        lists = Lists(offsets_of(stops - firsts), places)
+        return Items([self.values[place] for place in used], lists, weights, self.gaps[which])
 
     def as_lists(self) -> Iterator[list[Any]]:
         entries = map(self.values.__getitem__, self.rows.items.tolist())
@@ -181,7 +191,13 @@ def _weighted_labels(cell: Mapping[Any, Any], row: int) -> dict[Any, float]:
     return {label: float(weight) for label, weight in cell.items() if weight and _is_label(label)}
 
 
+def _holds_several(cell: Any) -> bool:
+    return not isinstance(cell, str | bytes) and isinstance(cell, Iterable) and cell is not np.ma.masked
+
+
 def _labels_in(cell: Any) -> list[Any]:
-    several = not isinstance(cell, str | bytes) and isinstance(cell, Iterable) and cell is not np.ma.masked
-    values = (sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell) if several else [cell]
+    if isinstance(cell, set | frozenset):
+        values = sorted(cell, key=str)
+    else:
+        values = cell if _holds_several(cell) else [cell]
     return [as_id(each) for each in values if _is_label(each)]

@@ -130,7 +130,10 @@ class LabelledTexts(Input):
                 corpus = corpus._replace(line_weights=self.weights)
             if queries:
                 return corpus
-            self._report(usable := joining.are_usable(corpus, settings), settings)
+            if settings.learns_from_no_label:
+                corpus = joining.with_empty_items(corpus, (sizes == 0) & ~self.items.gaps)
+            usable = joining.are_usable(corpus, settings)
+            self._report(usable, settings)
             return corpus if usable.all() else joining.only_lines(corpus, usable)
 
         symbols = text.seen.strings.followed_by(pack_strings(spelled))

@@ -22,6 +22,13 @@ def with_labels(texts: Corpus, sizes: np.ndarray, labels: np.ndarray, weights: n
     return Corpus(tokens, token_weights, offsets_of(bag_sizes), line_starts, texts.line_weights)
 
 
+def with_empty_items(corpus: Corpus, chosen: np.ndarray) -> Corpus:
+    """End each of the chosen lines with an item that has no token."""
+    ends = corpus.line_starts[1:][chosen]
+    bag_starts = np.insert(corpus.bag_starts, ends, corpus.bag_starts[ends])
+    return corpus._replace(bag_starts=bag_starts, line_starts=corpus.line_starts + offsets_of(chosen))
+
+
 def with_documents(bags: Corpus, sizes: np.ndarray, weights: np.ndarray, text_is_input: bool) -> Corpus:
     """Join each text and the `sizes` documents after it into a line. Unless it is the input, a text is a document."""
     lengths, texts, token_weights = np.diff(bags.bag_starts), offsets_of(1 + sizes)[:-1], bags.weights

@@ -10,7 +10,7 @@ from embedgpu.backends.cpu.features import list_features
 from embedgpu.backends.cpu.outputs import Board, Part, move_outputs, score, take_pulls
 from embedgpu.backends.cpu.rows import dot, keep_turning_part
 from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Crew, end_of_wave, on_grid, wait_for_all
-from embedgpu.backends.cpu.step import add_left_move, finish_gradient, project
+from embedgpu.backends.cpu.step import add_left_move, finish_gradient, is_usable, project
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
 from embedgpu.backends.cpu.writing import apply_update
 from embedgpu.compiled.intrinsics import observe, synchronize
@@ -31,7 +31,7 @@ def _post_inputs(
         first, stop = work.bag_starts[size + example], work.bag_starts[size + example + 1]
         for answer in range(first, stop):
             weight *= max(np.float32(0), out.feature_weights[answer])
-        if first == stop or work.bag_starts[example] == work.bag_starts[example + 1]:
+        if not is_usable(rule, work, example):
             weight = np.float32(0)
         board.answers[number, 0], board.answers[number, 1], board.answers[number, 2] = tile, first, stop
         board.weights[number], board.energies[number] = weight, weight * work.energies[example]

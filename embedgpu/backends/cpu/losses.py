@@ -15,6 +15,7 @@ from embedgpu.planning.job import SCORE_BUDGET
 IGNORED = np.float32(-np.inf)
 _ONE = np.float32(1)
 _LEAST_CHANCE = np.float32(1e-6)
+_MOST_ERROR_PER_ANSWER = np.float32(8)  # A softmax has at most 2.
 
 
 @inlined
@@ -118,6 +119,16 @@ def in_turn(moved: np.float32, steps: int) -> np.float32:
     """
     excess = moved / np.float32(SCORE_BUDGET)
     return max((_ONE + np.log(excess)) / excess, _ONE / np.float32(steps)) if excess > 1 else _ONE
+
+
+@inlined
+def clipping(error: np.float32, answers: int) -> np.float32:
+    """The factor on an input's gradient under one-vs-all. `error` is the sum of its pulls' sizes.
+
+    A run starts out wrong about every output alike. The outputs must learn that, or it makes the inputs huge.
+    """
+    most = _MOST_ERROR_PER_ANSWER * np.float32(answers)
+    return most / error if error > most else _ONE
 
 
 @inlined

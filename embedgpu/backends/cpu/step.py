@@ -64,6 +64,13 @@ def _size_of(work: Workspace, bag: int) -> int:
 
 
 @inlined
+def is_usable(rule: Rule, work: Workspace, example: int) -> bool:
+    """It needs an input and an answer. To a one-vs-all classifier, a text without one is a negative for every label."""
+    needs_no_answer = rule.objective == SUPERVISED and rule.loss == ONE_VS_ALL
+    return _size_of(work, example) > 0 and (needs_no_answer or _size_of(work, len(work.answer_pulls) + example) > 0)
+
+
+@inlined
 def _score(sampler: Sampler, width: int, example: int, any_empty: bool, work: Workspace, out: Update) -> None:
     size, negatives = sampler.tile_size, sampler.negatives
     for first in range(0, negatives, 4):
@@ -132,8 +139,13 @@ def finish_gradient(
 ) -> np.float32:  # fmt: skip
     """Returns its energy. `error` is the sum of its pulls' sizes."""
     if rule.objective != STARSPACE:
-        factor = losses.in_turn(rate * square / (error + np.float32(answers)), answers)
-        if rule.objective == SKIPGRAM and factor < 1:
+        answers = max(1, answers)
+        factor = _ONE
+        if rule.objective == SKIPGRAM:
+            factor = losses.in_turn(rate * square / (error + np.float32(answers)), answers)
+        if rule.loss == ONE_VS_ALL:
+            factor *= losses.clipping(error, answers)
+        if factor < 1:
             scale_row(out.vectors, gradient, width, factor)
             square *= factor
         # An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
@@ -158,7 +170,7 @@ def differentiate(
     for example in range(size):
         work.answer_pulls[example] = 0
         weight, left, right = work.draws.weights[example], example * width, (size + example) * width
-        if weight == 0 or _size_of(work, example) == 0 or _size_of(work, size + example) == 0:
+        if weight == 0 or not is_usable(rule, work, example):
             continue
         _score(sampler, width, example, any_empty, work, out)
         if rule.objective != STARSPACE:
