@@ -37,6 +37,7 @@ REMEMBERED_WAVES = 4.0  # In the running mean of an output, which the dense step
 # two kinds grows with the score.
 LOAD_BUDGET = 2 * SCORE_BUDGET
 SMALLEST_TILE, LARGEST_TILE = 8, 32
+_RATE_OF_ONE_PUSH = 0.25  # At a higher rate, a push on a shared negative counts as several.
 _FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
 ADAGRAD_EPSILON = 1e-6
@@ -160,6 +161,7 @@ class Job:
         if self.settings.training_loss.code == NEGATIVE_SAMPLING:
             # An example with several answers may push each shared negative several times.
             pushes = self.profile.rhs_size * self.settings.neg_search_limit / self.negatives
+            pushes *= max(1, self.settings.lr / _RATE_OF_ONE_PUSH)
             preferred = min(preferred, int(LARGEST_TILE / max(1, pushes)))
         affordable = max(SMALLEST_TILE, min(preferred, width // _FEWEST_TILES_IN_FLIGHT))
         largest = min(affordable, 2 * width, max(2 * SMALLEST_TILE, 4 * self.negatives))
