@@ -16,6 +16,7 @@ from benchmarks.sweep.setting import Setting
 from embedgpu import ModelFileError
 
 Choices = Mapping[str, Sequence[object]]  # The empty flag stands for choices that are several flags.
+_FASTTEXT_THREADS = 10  # With fewer, it leaves part of its initial weights at 0.
 _STEP: Choices = {
     "lr": (0.01, 0.05, 0.1, 0.2),
     "adagrad": ("true", "false"),
@@ -129,14 +130,16 @@ def drawn(families: str, seed: int) -> list[Setting]:
     return settings
 
 
-def _peer_score(setting: Setting, data: Path, binary: Path) -> float:
+def _peer_score(setting: Setting, data: Path, binary: Path, run_number: int) -> float:
     """A run that diverges scores 0, and is left out: any model would beat it."""
     with tempfile.TemporaryDirectory() as folder:
         text, model = data / setting.data / "train.txt", Path(folder, "model.bin")
+        own: tuple[object, ...]
         if setting.command == "train":  # One worker, and the thread that caps rows.
             own = "-trainFile", text, "-model", model, "-thread", 2
-        else:  # With fewer than 10 threads, fastText leaves part of its initial weights at 0.
-            own = "-input", text, "-output", model.with_suffix(""), "-thread", 10
+        else:
+            seed = _FASTTEXT_THREADS * run_number  # Each thread adds its number to it.
+            own = "-input", text, "-output", model.with_suffix(""), "-thread", _FASTTEXT_THREADS, "-seed", seed
         command = [binary, setting.command, *own, *setting.flags.split()]
         run = subprocess.run(list(map(str, command)), capture_output=True, timeout=1800)
         if run.returncode and b"NaN" not in run.stderr:
@@ -166,7 +169,8 @@ def main() -> None:
     with ProcessPoolExecutor(options.at_once) as pool:
         binary = options.starspace or options.fasttext
         runs = [
-            [pool.submit(_peer_score, each, options.data, binary) for _ in range(options.runs)] for each in settings
+            [pool.submit(_peer_score, each, options.data, binary, number) for number in range(options.runs)]
+            for each in settings
         ]
         for setting, own in zip(settings, runs, strict=True):
             scores = [round(run.result(), 4) for run in own]
