@@ -1,6 +1,5 @@
 """Choosing a device, explaining its failures, caches, and the checks on kernel arguments."""
 
-import contextlib
 import os
 import re
 import subprocess
@@ -21,6 +20,7 @@ from embedgpu.backends.gpu.source import kernel_parameters
 from embedgpu.planning import job
 from embedgpu.planning.job import plan_job
 from embedgpu.system import caches
+from embedgpu.system.buffers import Buffers
 
 TRAIN = "train -trainFile train.txt -model m"
 
@@ -116,6 +116,45 @@ def test_queries_fall_back_when_the_table_does_not_fit(topics, monkeypatch):
         model.embed("w3_1", device="gpu")
 
 
+@pytest.mark.gpu
+def test_only_the_chosen_gpu_is_used_and_a_thread_keeps_its_own(topics, request):
+    if not request.config.getoption("--emulate"):
+        pytest.skip("needs --emulate, which shows three cards and which of them were used")
+    commands = [
+        "supervised -input train.txt -output m -dim 4 -epoch 1",
+        "classify m.bin test.txt -output labels.tsv",
+        "test m.bin test.txt",
+        "embed m.bin test.txt -output vectors.npy",
+    ]
+    script = (
+        "import cupy; from embedgpu.cli.main import main; cupy.cards = 3\n"
+        f"assert not any(main([*command.split(), '-device', 'gpu:1']) for command in {commands})\n"
+        "assert cupy.contexts == {1}, cupy.contexts\n"
+        "cupy.set_device(2)\n"
+        f"assert not main({commands[0].split()} + ['-device', 'gpu:1'])\n"
+        "assert cupy.get_device() == 2 and cupy.contexts == {1, 2}, cupy.contexts"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+def test_a_system_that_pins_no_memory_gives_the_same_answers(topics, monkeypatch):
+    gpu = choice.open_backend("gpu", 1).gpu
+    refusals = []
+
+    def refuse(size):
+        refusals.append(size)
+        raise gpu.cupy.cuda.runtime.CUDARuntimeError(2)  # cudaErrorMemoryAllocation
+
+    monkeypatch.setattr(gpu.cupy.cuda, "PinnedMemory", refuse)
+    monkeypatch.setattr(gpu, "buffers", Buffers(gpu.pinned_bytes))
+    model = embedgpu.supervised("train.txt", dim=4, lr=1, device="gpu")
+    texts = Path("train.txt").read_text().splitlines() * 4
+    np.testing.assert_allclose(model.embed(texts, device="gpu"), model.embed(texts, device="cpu"), atol=1e-5)
+    assert refusals
+
+
 def test_an_unwritable_home_stops_neither_device(topics, device):
     from embedgpu.compiled.cache import numba_cache_folder
 
@@ -199,10 +238,11 @@ def test_kernel_arguments_are_checked():
         kernel_parameters("rank.cu", "project")[3].pack(2**31)
 
 
-@pytest.mark.parametrize("lacking", ["Device", "Stream"])
+@pytest.mark.parametrize("lacking", ["runtime", "Stream"])
 def test_a_cupy_that_lacks_a_name_is_explained_and_auto_falls_back(cli, topics, monkeypatch, lacking):
     """This GPU passed its test launch, and fails only in the job."""
-    names = {"Device": lambda index: contextlib.nullcontext(), "Stream": None}
+    driver = SimpleNamespace(ctxGetCurrent=lambda: 0)
+    names = {"driver": driver, "runtime": SimpleNamespace(setDevice=lambda index: None), "Stream": None}
     del names[lacking]
     gpu = gpu_device.Gpu.__new__(gpu_device.Gpu)
     gpu.buffers = None

@@ -1,7 +1,7 @@
 """A stand-in for as much of CuPy as embedgpu uses. It builds the unchanged kernels with g++ and runs them here.
 
-`pytest --emulate` puts this folder on the path. The card that it shows has one multiprocessor, so a kernel whose blocks
-wait for each other gets a single block.
+`pytest --emulate` puts this folder on the path. The cards that it shows have one multiprocessor, so a kernel whose
+blocks wait for each other gets a single block.
 """
 
 import contextlib
@@ -33,6 +33,26 @@ CARD = {
     "l2CacheSize": 50 << 20,
 }
 one_launch_at_a_time = threading.Lock()
+cards = 1  # A test may set more.
+contexts = set()  # The cards that have been used. As in CUDA 12, choosing one is a use.
+current = threading.local()
+
+
+def set_device(index):
+    current.index = index
+    contexts.add(index)
+
+
+def get_device():
+    return getattr(current, "index", 0)
+
+
+def using_the_device(function):
+    def use(*arguments, **keywords):
+        set_device(get_device())
+        return function(*arguments, **keywords)
+
+    return use
 
 
 class MemoryPointer:
@@ -61,10 +81,12 @@ class ndarray:
     def copy(self):
         return on_device(self._array.copy())
 
+    @using_the_device
     def set(self, host):
         assert (host.shape, host.dtype) == (self.shape, self.dtype)
         self._array[...] = host
 
+    @using_the_device
     def get(self, out=None, blocking=True):
         out = np.empty_like(self._array) if out is None else out
         assert (out.shape, out.dtype) == (self.shape, self.dtype)
@@ -77,6 +99,7 @@ def on_device(array):
     return ndarray(array.shape, array.dtype, MemoryPointer(array))
 
 
+@using_the_device
 def zeros(shape, dtype):
     return on_device(np.zeros(shape, dtype))
 
@@ -126,6 +149,7 @@ class RawKernel:
         addresses = np.array([argument.ctypes.data for argument in arguments], np.uint64)
         self.launch(*grid, 1, *block, 1, 1, shared_mem, None, addresses.ctypes.data)
 
+    @using_the_device
     def launch(self, x, y, _z, threads, _threads_y, _threads_z, shared_bytes, _stream, addresses):
         """With the arguments of cuLaunchCooperativeKernel."""
         assert shared_bytes <= self.max_dynamic_shared_size_bytes
@@ -142,6 +166,7 @@ class Synchronous(contextlib.nullcontext):
     def __init__(self, *_, **__):
         super().__init__()
 
+    @using_the_device
     def synchronize(self):
         pass
 
@@ -154,16 +179,20 @@ cuda = SimpleNamespace(
     Device=Synchronous,
     Stream=Synchronous,
     get_current_stream=Synchronous,
-    PinnedMemory=bytearray,
+    PinnedMemory=using_the_device(bytearray),
     PinnedMemoryPointer=lambda memory, offset: memory,
     nvrtc=SimpleNamespace(getVersion=lambda: (12, 4)),
     runtime=SimpleNamespace(
-        getDeviceCount=lambda: 1,
+        CUDARuntimeError=RuntimeError,
+        getDevice=get_device,
+        setDevice=set_device,
+        getDeviceCount=lambda: cards,
         getDeviceProperties=lambda index: CARD,
         deviceGetPCIBusId=str,
-        memGetInfo=lambda: (4 << 30, 4 << 30),
+        memGetInfo=using_the_device(lambda: (4 << 30, 4 << 30)),
     ),
     driver=SimpleNamespace(
+        ctxGetCurrent=lambda: hasattr(current, "index"),
         occupancyMaxActiveBlocksPerMultiprocessor=lambda function, threads, shared_bytes: 1,
         launchCooperativeKernel=RawKernel.launch,
     ),

@@ -139,7 +139,7 @@ class Gpu:
                     f"{OLDEST_CAPABILITY / 10} is needed. Use -device cpu."
                 )
             self.nvrtc_version: tuple[int, int] = tuple(self.cupy.cuda.nvrtc.getVersion())
-            with self.cupy.cuda.Device(index):
+            with self._current():
                 self._probe()
                 for _ in range(_STREAMS):
                     self._streams.put(self.cupy.cuda.Stream(non_blocking=True))
@@ -151,9 +151,24 @@ class Gpu:
             raise DeviceError(f"GPU {self.index} ({self.name}) ran a test kernel and gave a wrong result.")
 
     @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Make this the thread's GPU. Afterwards the thread gets back the one that it was using, if any.
+
+        CuPy's `with Device(n)` would give any other thread GPU 0, and since CUDA 12 that creates a context there.
+        """
+        cuda = self.cupy.cuda
+        previous = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else self.index
+        cuda.runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if previous != self.index:
+                cuda.runtime.setDevice(previous)
+
+    @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         # Any error counts: another release of CuPy may lack a name, or take other arguments.
-        with _explained(self.index), self.cupy.cuda.Device(self.index):
+        with _explained(self.index), self._current():
             yield
 
     @contextlib.contextmanager
@@ -161,7 +176,7 @@ class Gpu:
         """Wait for one of a few streams. Their number also bounds how many batches hold the GPU's memory."""
         stream = self._streams.get()
         try:
-            with self.cupy.cuda.Device(self.index), stream:
+            with self._current(), stream:
                 yield
         finally:
             self._streams.put(stream)
@@ -183,10 +198,17 @@ class Gpu:
         return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
 
     def pinned_bytes(self, size: int) -> np.ndarray:
-        """Host memory that the GPU copies from at full speed. It bypasses CuPy's pool, which never shrinks."""
+        """Host memory that the GPU copies from at full speed. It bypasses CuPy's pool, which never shrinks.
+
+        Where the system pins no more, as under WSL, it is ordinary memory, from which copies are only slower.
+        """
         cuda = self.cupy.cuda
         with self.active():
-            return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
+            try:
+                memory = cuda.PinnedMemory(size)
+            except cuda.runtime.CUDARuntimeError:
+                return np.empty(size, np.uint8)
+            return np.frombuffer(cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
     def release_memory(self) -> None:
         """Hand back what CuPy's pool keeps of dropped arrays."""
