@@ -12,7 +12,7 @@ demo: $(VENV)/installed
 	$(VENV)/bin/embedgpu demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses auto
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -48,8 +48,7 @@ def _tuned(folder: Path, **keywords: Any) -> tuple[embedgpu.Model, Row]:
 
 def _ranks(model: embedgpu.Model, test: Path, **keywords: Any) -> Row:
     metrics = model.evaluate(test, **keywords)
-    answered = metrics.examples / len(_lines(test))
-    return {"mrr": round(metrics.mrr * answered, 4), "hit@10": round(metrics.hit_at_10 * answered, 4)}
+    return {"mrr": round(metrics.mrr, 4), "hit@10": round(metrics.hit_at_10, 4)}
 
 
 def ours(bench: Bench) -> Iterator[Row]:
