@@ -51,8 +51,9 @@ class Meter:
         if embedder not in self._rankers:
             self._rankers[embedder] = ranker_of(embedder, Bags.of_rows(regions.ids("labels")), True)
         ranker, inputs = self._rankers[embedder], Bags.of_corpus(corpus).take(corpus.line_starts[:-1])
-        lines = corpus.lines_of_bags[corpus.are_items]
-        truths = lines * ranker.size + corpus.tokens[corpus.bag_starts[:-1][corpus.are_items]] - regions.words
+        are_labels = corpus.are_items & (np.diff(corpus.bag_starts) > 0)
+        lines = corpus.lines_of_bags[are_labels]
+        truths = lines * ranker.size + corpus.tokens[corpus.bag_starts[:-1][are_labels]] - regions.words
         for part, (ranking, _) in ranker.batches(inputs, ranker.listing(self._k, self._threshold)):
             true, is_listed = truths[slice(*np.searchsorted(lines, [part.start, part.stop]))], ranking.top_ids >= 0
             labels = ranking.top_ids[is_listed]

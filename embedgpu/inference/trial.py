@@ -106,7 +106,12 @@ class Trial:
 
     def add_examples(self, examples: Examples) -> None:
         """Each line's answer is drawn from all its items. If it or the input is unknown, it is missed."""
-        settings, corpus = self._model.settings, examples.corpus
+        settings = self._model.settings
+        if settings.learns_from_no_label and self._request.k and self._request.threshold > -np.inf:
+            self._add_negatives(examples.negatives(settings))
+        corpus = examples.with_answers(settings)
+        if not corpus.lines:
+            return
         drawn = Pairs(corpus, *one_pair_per_line(corpus, settings.train_mode, settings.seed, self._ranks.examples))
         pairs = drawn.without_unknown()
         has_input = contents_of(pairs.inputs, self._model) == KNOWN
@@ -120,6 +125,17 @@ class Trial:
             for chosen, is_listed in ((has_input, True), (~has_input, False)):
                 if chosen.any():
                     self._add_top(pairs.only(chosen), unknown[chosen], true, is_listed=is_listed)
+
+    def _add_negatives(self, corpus: Corpus) -> None:
+        """Lines without a label have nothing to rank or recall. What reaches the threshold in them lowers precision."""
+        sides = (Bags.of_corpus(corpus).take(corpus.line_starts[:-1] + place) for place in (0, 1))
+        pairs = Pairs(corpus, *sides)
+        has_input = contents_of(pairs.inputs, self._model) == KNOWN
+        if has_input.any():
+            pairs, nothing = pairs.only(has_input), np.empty(0, np.int64)
+            sizes, withheld = np.zeros(pairs.corpus.lines, np.int64), self._filtered(pairs.inputs, None)
+            top = self._listed_counts(pairs, Owned(nothing, nothing), sizes, withheld)
+            self._top = top._replace(examples=0).plus(self._top)
 
     def add_held_out(self, holdout: Holdout) -> None:
         pairs, sizes = Pairs(holdout.corpus, holdout.inputs, holdout.answers), holdout.sizes

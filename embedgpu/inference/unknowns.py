@@ -19,8 +19,9 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError
 from embedgpu.inference.metrics import Label
 from embedgpu.text.assemble import BLANK, NO_ITEM, ONE_ITEM, USABLE, VERDICTS
+from embedgpu.text.in_memory import LabelledTexts
 from embedgpu.text.inputs import Input
-from embedgpu.text.joining import are_usable, only_lines
+from embedgpu.text.joining import are_usable, only_lines, with_empty_items
 from embedgpu.text.reader import Scan
 
 log = logging.getLogger("embedgpu.data")
@@ -46,14 +47,30 @@ def _without_unknown(corpus: Corpus) -> Corpus:
 
 
 class Examples(NamedTuple):
-    """Lines that have the items which the train mode needs, known or not."""
+    """Lines that have the items which the train mode needs, known or not.
+
+    For one-vs-all, a line whose only item is empty is known to have no label.
+    """
 
     corpus: Corpus
     unknown_labels: Sequence[Label] = ()  # The token -1 - i is the label i of these.
 
+    def _are_negatives(self, settings: Settings) -> np.ndarray:
+        last_items = np.diff(self.corpus.bag_starts)[self.corpus.line_starts[1:] - 1]
+        return (last_items == 0) & settings.learns_from_no_label
+
+    def negatives(self, settings: Settings) -> Corpus:
+        """The lines that have no label."""
+        return only_lines(self.corpus, self._are_negatives(settings))
+
+    def with_answers(self, settings: Settings) -> Corpus:
+        """The other lines."""
+        are_negatives = self._are_negatives(settings)
+        return only_lines(self.corpus, ~are_negatives) if are_negatives.any() else self.corpus
+
     def as_peers_read(self, settings: Settings) -> Corpus:
         """The lines that StarSpace or fastText would test."""
-        corpus = _without_unknown(self.corpus)
+        corpus = _without_unknown(self.with_answers(settings))
         usable = are_usable(corpus, settings)
         return corpus if usable.all() else only_lines(corpus, usable)
 
@@ -154,8 +171,10 @@ def _in_parts(model: ModelData, data: Input) -> Iterator[Examples]:
         corpus = reader.every_line(scan)
         if settings.label_doc and not settings.mode.words_are_input:
             corpus = _with_texts_as_documents(corpus)
+        if settings.learns_from_no_label and isinstance(excerpt, LabelledTexts):
+            corpus = with_empty_items(corpus, excerpt.items.are_none)
         part = Examples(skipped.sort_out(corpus, scan), list(reader.label_numbers))
-        examples += part.corpus.lines
+        examples += part.with_answers(settings).lines
         answerable += part.as_peers_read(settings).lines
         if part.corpus.lines:
             yield part

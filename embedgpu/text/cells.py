@@ -41,13 +41,16 @@ class Items(NamedTuple):
     values: list[Any]  # Each is used, and they are in order of first use. Some may be equal.
     rows: Lists  # Of places in `values`.
     weights: np.ndarray  # float32, beside `rows.items`; empty if all are 1.
-    gaps: (
-        np.ndarray
-    )  # bool, for each row: its labels are unknown. An empty list or a row of zeros says that it has none.
+    gaps: np.ndarray  # bool, for each row: its labels are unknown.
 
     @property
     def sizes(self) -> np.ndarray:
         return np.diff(self.rows.starts)
+
+    @property
+    def are_none(self) -> np.ndarray:
+        """For each row, whether an empty list or a row of zeros says that it has no label."""
+        return (self.sizes == 0) & ~self.gaps
 
     @classmethod
     def none(cls, rows: int) -> "Items":

@@ -131,7 +131,7 @@ class LabelledTexts(Input):
             if queries:
                 return corpus
             if settings.learns_from_no_label:
-                corpus = joining.with_empty_items(corpus, (sizes == 0) & ~self.items.gaps)
+                corpus = joining.with_empty_items(corpus, self.items.are_none)
             usable = joining.are_usable(corpus, settings)
             self._report(usable, settings)
             return corpus if usable.all() else joining.only_lines(corpus, usable)

@@ -12,6 +12,7 @@ from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
 from embedgpu.distributed.group import Group
+from embedgpu.errors import DataError
 from embedgpu.inference import evaluation, unknowns
 from embedgpu.inference.candidates import Candidates, fingerprints
 from embedgpu.inference.holdout import Holdout
@@ -118,13 +119,15 @@ class Bench(contextlib.AbstractContextManager):
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         """The metric on the held-out lines. In a graph, no true answer competes with another."""
         seed, scored = model.settings.seed, self._sample_for(model)
+        if not scored.with_answers(model.settings).lines:
+            raise DataError("None of the held-out texts has a label. Give validation data.")
         as_read = functools.partial(renumbered, old=self.model.dictionary, new=model.dictionary)
         if isinstance(metric, FastTextMetric):
-            return metric.of(model, [scored.as_peers_read(model.settings)])
+            return metric.of(model, scored)
         known = list(map(as_read, self._known))
         if kind is Kind.GRAPH:
             known += [as_read(self._held_out), as_read(self._examples.corpus)]
         candidates = Candidates.labels(model) if model.dictionary.pruning else self._candidates
-        request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k > 0)
+        request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k != 0, threshold=metric.threshold)
         parts = Holdout.drawn(scored.corpus, HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
         return metric.of(evaluation.evaluate(model.for_testing(), parts, candidates, request))

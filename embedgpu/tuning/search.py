@@ -18,10 +18,10 @@ from embedgpu.inference.evaluation import require_testable
 from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
-from embedgpu.tuning.metric import metric_named
+from embedgpu.tuning.metric import MICRO_F1, metric_named
 from embedgpu.tuning.pace import Clock, Governor, TooSlow
 from embedgpu.tuning.split import Splitter
-from embedgpu.tuning.starts import Keywords, kind_of, knobs_of, starts_for, turned
+from embedgpu.tuning.starts import Keywords, Kind, kind_of, knobs_of, starts_for, turned
 from embedgpu.tuning.task import Task
 
 try:
@@ -103,9 +103,12 @@ class Search:
         self._benches[()] = bench = self._cleanup.enter_context(Bench(self._task, self.run))
         settings = bench.model.settings
         require_testable(settings, bool(self._task.known))
-        self._kind = kind_of(settings, bench.corpus)
+        has_negatives = settings.learns_from_no_label and self._task.has_texts_without_label
+        self._kind = Kind.TEXTS if has_negatives else kind_of(settings, bench.corpus)
         self._splitter = Splitter(self._kind)
-        self._metric = self._asked_metric or metric_named(self._kind.value)
+        self._metric = self._asked_metric or (MICRO_F1 if has_negatives else metric_named(self._kind.value))
+        if self._metric is MICRO_F1 and not settings.traits.is_classifier:
+            raise SettingsError(f"{MICRO_F1.name} is a metric for `supervised`. Use precision@K or recall@K.")
         known = starts_for(self._kind, bench.model, bench.corpus, has_gpu(settings), self._task)
         starts = list(map(self._allowed, known))
         return [start for place, start in enumerate(starts) if start not in starts[:place]]

@@ -17,6 +17,7 @@ from embedgpu.core.quantized import CODES
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats.names import settings_within
+from embedgpu.text.cells import Items
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
 from embedgpu.training.quantizing import cutoff_within, quantized
@@ -92,6 +93,10 @@ class Task:
         self.data, self.basedoc = Given(*map(rereadable, data)), rereadable(basedoc)
         self.validation = validation and Given(*map(rereadable, validation))
         self.known = [Given(rereadable(each)) for each in known]
+        is_labelled = objective == "supervised" and self.data.labels is not None
+        self.has_texts_without_label = is_labelled and bool(Items.of(self.data.labels).are_none.any())
+        if self.has_texts_without_label and not self.continues:  # No other loss learns from them.
+            self.fixed.setdefault("loss", "ova")
 
     @property
     def specs(self) -> dict[str, Spec]:
