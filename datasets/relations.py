@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -12,12 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embedgpu.datasets.training_lines import LineFormat, LineMaker, Row, rows_of, spelling_of
-from embedgpu.errors import OutputError
 
 if TYPE_CHECKING:  # It imports pyarrow.
     from embedgpu.tabular.table import Batch
 
-log = logging.getLogger("embedgpu")
 REVERSE = "reverse"  # Goes before a relation that is asked from its tail.
 
 
@@ -90,19 +85,11 @@ class HistoryMaker(LineMaker):
             yield " ".join((f"{item}:{total:.9g}" for item, total in totals.items()) if self._form.weight else totals)
 
 
-@contextlib.contextmanager
-def _named_spool_failure() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        problem = f"The triples cannot be kept in a temporary file: {error.strerror}."
-        raise OutputError(f"{problem} The variable TMPDIR says where it goes.") from error
-
-
 class TripleMaker(LineMaker):
     """Two lines for each triple, which ask for its tail and for its head. The columns are `LineFormat.text`.
 
-    Entities and relations are all words, and no two of them may be the same word.
+    Entities and relations are all words, and no two of them may be the same word. A name's word depends on no other
+    name, so that all files of a graph spell it alike.
     """
 
     def __init__(self, table: str, form: LineFormat, relation_prefix: str = "") -> None:
@@ -123,45 +110,24 @@ class TripleMaker(LineMaker):
         self._claim(self._relations, word, spelling, row)
         return word
 
-    def _triples(self, batches: Iterable[Batch]) -> Iterator[tuple[str, ...]]:
-        """The words of each triple's head, relation and tail, and the labels of its head and tail."""
-        for batch in batches:
-            for row in rows_of(batch, self._form.text):
-                head, relation, tail = (spelling_of(" ".join(row.cells[column])) for column in self._form.text)
-                if not (head and relation and tail):
-                    self._skipped["with an empty cell"] += 1
-                    continue
-                words = self._entity(head, row), self._relation(relation, row), self._entity(tail, row)
-                yield *words, self._label(head, row), self._label(tail, row)
-
-    def _renamed_entities(self) -> dict[str, str]:
-        """A new word for each entity whose own is also a relation's."""
-        relations = {word for relation in self._relations for word in (relation, REVERSE + relation)}
-        taken, renamed = relations | self._entities.keys(), {}
-        for entity in sorted(relations & self._entities.keys()):
-            word = entity
-            while word in taken:
-                word = self._escape + word
-            taken.add(word)
-            renamed[entity] = word
-        if renamed:
-            entity, word = next(iter(renamed.items()))
-            log.info(
-                f"entities that share a name with a relation: {len(renamed):,}, so {entity} is written as {word}; "
-                "with -relationPrefix, every file of the graph spells them alike, whichever relations it holds"
-            )
-        return renamed
+    def _refuse_a_shared_word(self, words: Iterable[str], row: Row) -> None:
+        for word in words:
+            is_relation = word.removeprefix(REVERSE) in self._relations
+            if is_relation and word in self._entities:
+                flag = "another -relationPrefix" if self._relation_prefix else "-relationPrefix"
+                problem = f"makes {word!r} the word of both an entity and a relation."
+                advice = f"Keep them apart with {flag}, such as rel_, and give every file of the graph the same."
+                raise row.origin.fault(row.place, f"{problem} {advice}")
 
     def _texts(self, batches: Iterable[Batch]) -> Iterator[str]:
-        """All relations must be known before an entity is written, so the triples wait in a temporary file."""
-        with (
-            _named_spool_failure(),
-            tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="\n") as spool,
-        ):
-            spool.writelines("\t".join(triple) + "\n" for triple in self._triples(batches))
-            renamed = self._renamed_entities()
-            spool.seek(0)
-            for line in spool:
-                head, relation, tail, head_label, tail_label = line[:-1].split("\t")
-                yield f"{renamed.get(head, head)} {relation} {tail_label}"
-                yield f"{renamed.get(tail, tail)} {REVERSE}{relation} {head_label}"
+        for batch in batches:
+            for row in rows_of(batch, self._form.text):
+                head, name, tail = (spelling_of(" ".join(row.cells[column])) for column in self._form.text)
+                if not (head and name and tail):
+                    self._skipped["with an empty cell"] += 1
+                    continue
+                head_word, tail_word = self._entity(head, row), self._entity(tail, row)
+                relation = self._relation(name, row)
+                self._refuse_a_shared_word([head_word, tail_word, relation, REVERSE + relation], row)
+                yield f"{head_word} {relation} {self._label(tail, row)}"
+                yield f"{tail_word} {REVERSE}{relation} {self._label(head, row)}"

@@ -340,11 +340,14 @@ def test_histories_are_in_order_of_time(convert, late, early, flags):
 
 def test_no_relation_is_spelled_as_another_or_as_an_entity(convert):
     flags = "-header 0 -triples 1,2,3"
-    table = "a,Lookup,b\na,reverseLookup,b\nauthor,author,\\author\nreverseauthor,author,a\n"
-    lines = [line.split() for line in convert(table, flags).out.splitlines()]
-    entities, relations, labels = map(set, zip(*lines, strict=True))
-    assert (len(entities), len(relations), len(labels)) == (5, 6, 5) and entities.isdisjoint(relations)
+    lines = [line.split() for line in convert("a,Lookup,b\na,reverseLookup,b\n", flags).out.splitlines()]
+    assert len({relation for _, relation, _ in lines}) == 4
     assert convert("a,reverseLookup,b\n", flags).out.split()[1] == lines[2][1]  # Also in a file without Lookup.
+    for rows in ("a,author,b\n", "author,r,b\n"), ("a,author,b\n", "b,r,reverseauthor\n"):
+        for table in rows[0] + rows[1], rows[1] + rows[0]:
+            assert "-relationPrefix" in convert(table, flags, expect=1).err
+        whole, *parts = (convert(table, f"{flags} -relationPrefix rel_").out for table in ("".join(rows), *rows))
+        assert whole == "".join(parts)
     assert convert("0,0,1\n", f"{flags} -relationPrefix r").out == "0 r0 __label__1\n1 reverser0 __label__0\n"
     assert "-spaceAs" in convert("a,lies in,b\na,lies_in,b\n", flags, expect=1).err
 
