@@ -360,6 +360,26 @@ def test_int96_keeps_far_years_and_nanoseconds(times):
     assert whole_records(saved(as_parquet(table, use_deprecated_int96_timestamps=True, store_schema=False))) == table
 
 
+def test_damaged_parquet_metadata_never_ends_the_process():
+    table = pa.table({"text": ["good", "bad"] * 5, "numbers": [[1, 2]] * 10})
+    whole = as_parquet(table, row_group_size=5, store_schema=False)
+    footer_size, refused = int.from_bytes(whole[-8:-4], "little"), 0
+    for place in range(len(whole) - 8 - footer_size, len(whole) - 8):
+        damaged = bytearray(whole)
+        damaged[place] ^= 0x21 if place % 2 else 0x20
+        try:
+            whole_records(saved(bytes(damaged)))
+        except DataError:
+            refused += 1
+    assert refused > footer_size // 4
+
+
+def test_the_checksum_of_a_parquet_page_is_verified():
+    whole = as_parquet(pa.table({"text": ["good"]}), compression="none", write_page_checksum=True)
+    with pytest.raises(DataError, match="checksum"):
+        read(saved(whole.replace(b"good", b"gold", 1)), "text")
+
+
 def test_int96_with_both_is_read_but_not_copied():
     far, fine = pa.array([dt.datetime.max]), pa.array([1], pa.timestamp("ns"))
     saved(as_parquet(pa.table({"text": ["a"], "far": far, "fine": fine}), use_deprecated_int96_timestamps=True))

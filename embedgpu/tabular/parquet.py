@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embedgpu.system.streams import check_line_length, named_failure
+from embedgpu.system.threads import ordered_map
 from embedgpu.tabular import arrays
 from embedgpu.tabular.columns import Column
 from embedgpu.tabular.fields import FieldPath, find_path, follow
@@ -22,6 +23,7 @@ _BUFFER_SIZE = 1 << 20
 _MOST_ROWS = 1 << 16  # In one read.
 _WORST_READ = 1 << 26  # The bytes of one read, if each of its rows should repeat a dictionary's longest value.
 _WORTH_THREADS = 1 << 19  # The bytes of a read whose columns are decoded side by side.
+_PLANNING_THREADS = 2
 _FEW_ROWS = 1 << 10
 _VALUE_SIZE = 8  # Of a number or an offset, however few bits the file has for it.
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds from 1970: the years 1677 to 2262.
@@ -51,7 +53,12 @@ class ParquetTable(Table):
             if sum(group.num_rows for group in self._groups) != self.metadata.num_rows:
                 raise OSError("its counts of rows disagree, so it is damaged")
             self._int96_leaves = [leaf.path for leaf in self._leaves if leaf.physical_type == "INT96"]
-            self._stored_schema = self._open().schema_arrow
+            file = self._open()
+            self._stored_schema = file.schema_arrow
+            # pyarrow ends the process if Python asks for a column chunk whose metadata is damaged. Its reader raises
+            # instead, and to read no rows it looks at nothing else.
+            for group in range(len(self._groups)):
+                next(file.reader.iter_batches(0, [group], use_threads=False), None)
         self.names = self._stored_schema.names
         self._has_dictionaries = any(map(arrays.holds_dictionary, self._stored_schema.types))
         self.size = sum(group.total_byte_size for group in self._groups)  # The sizes of its batches add up to this.
@@ -163,8 +170,9 @@ class ParquetTable(Table):
         with self._named_damage():
             int96_leaves = [path for path in self._int96_leaves if path in leaves.values()]
             file = self._open(self._unit_for_copying if names is None else self._int96_unit(int96_leaves))
-            for group in range(len(self._groups)):
-                rows = self._rows_per_read(group, list(leaves), size)
+            # Planning a read may decode a dictionary, so other threads do that ahead.
+            plan = functools.partial(self._rows_per_read, leaves=list(leaves), size=size)
+            for group, rows in enumerate(ordered_map(plan, range(len(self._groups)), _PLANNING_THREADS)):
                 is_large = self._groups[group].total_byte_size * rows >= _WORTH_THREADS * self._groups[group].num_rows
                 missing = self._groups[group].num_rows
                 for batch in file.iter_batches(rows, [group], names, use_threads=is_large):
