@@ -72,6 +72,7 @@ def _compile_queries(data: Path, where: str) -> None:
     tree = embedgpu.quantize(embedgpu.supervised(data, dim=4, loss="hs", word_ngrams=2, bucket=300, device=where))
     found, lines = tree.predict(["a", "b"], 1), Texts.of_lines(np.zeros(TEXT_PADDING, np.uint8))
     classifier.predict(["a", "b"], exclude_input=True)
+    embedgpu.supervised(data, dim=4, epoch=0, maxn=2, bucket=300, device=where).predict(["a", "b"])
     names, ids, scores = results.Names.of([], found.indices[:0, 0]), np.empty((0, 1), np.int32), found.scores[:0]
     for as_json in (False, True):
         results.listings(lines, names, ids, scores, found.known[:0], as_json)

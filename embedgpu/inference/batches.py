@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
@@ -21,6 +23,7 @@ _LONG_WORD = 32  # In characters. It stands for the longest n-gram where a negat
 class Batch(NamedTuple):
     queries: Queries
     documents: Corpus | None = None  # In labelDoc, each input as a line of the documents that it consists of.
+    foreign: np.ndarray | None = None  # The places of texts in a script that the model has never seen.
 
 
 def subwords_per_byte(settings: Settings) -> int:

@@ -17,6 +17,7 @@ from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import EMPTY, KNOWN, UNKNOWN, Reading, Texts
 from embedgpu.errors import ModelFileError
+from embedgpu.inference.alphabet import Alphabet
 from embedgpu.system.threads import usable_threads
 
 R = TypeVar("R")
@@ -143,6 +144,10 @@ class Embedders:
     @functools.cached_property
     def reading(self) -> Reading | None:
         return Reading.of(self.model)
+
+    @functools.cached_property
+    def alphabet(self) -> Alphabet | None:
+        return Alphabet.of(self.model)
 
     def _on(self, backend: Backend) -> Embedder:
         return self._made.get(backend.name) or self._made.setdefault(backend.name, Embedder(backend, self.model))

@@ -35,6 +35,12 @@ class Found(NamedTuple):
     ranking: Ranking
     known: np.ndarray  # bool
 
+    def forget(self, queries: np.ndarray) -> None:
+        """Make these unknown, and blank their listings."""
+        if len(queries):
+            self.known[queries] = False
+            self.ranking.top_ids[queries], self.ranking.top_scores[queries] = -1, np.nan
+
 
 @compiled
 def settle(contents: np.ndarray, needed: int, scores: np.ndarray, ids: np.ndarray, known: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ from embedgpu.core.exclusions import Owned, Withheld
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.pooling import SMALLEST_NORM
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import KNOWN, UNKNOWN
+from embedgpu.core.texts import KNOWN, UNKNOWN, Texts
 from embedgpu.formats import index as index_file
 from embedgpu.formats.names import require_fitting_name
 from embedgpu.formats.results import Names
@@ -122,7 +122,9 @@ class Index:
             shortcut = self._shortcuts.pop()
         except IndexError:
             shortcut = RankingShortcut(embedders.run("cpu", 0, self._ranker))
-        ranking, known = shortcut.rank(text, k, threshold)
+        ranking, known = answer = shortcut.rank(text, k, threshold)
+        if self._needed == KNOWN and embedders.alphabet:
+            answer.forget(embedders.alphabet.foreign(shortcut.texts))
         ids = ranking.top_ids.astype(np.intp)
         found = Predictions(self._names_of(ids), ranking.top_scores.copy(), self._indices.take(ids), known.copy())
         self._shortcuts.append(shortcut)
@@ -159,12 +161,22 @@ class Search:
         if isinstance(inputs, GivenVectors) and not self._index._classifies and self._model.by_angle().settings.cosine:
             lengths = np.sqrt(np.square(inputs.values, dtype=np.float64).sum(axis=1, keepdims=True))
             inputs = GivenVectors((inputs.values / lengths.clip(SMALLEST_NORM)).astype(np.float32))
-        return batches.read(inputs, self._model, self._reading, self._as_words)
+        batch = batches.read(inputs, self._model, self._reading, self._as_words)
+        if isinstance(inputs, Texts) and self._index._needed == KNOWN and self._embedders.alphabet:
+            return batch._replace(foreign=self._embedders.alphabet.foreign(inputs))
+        return batch
 
     def on(self, embedder: Embedder, size: int) -> Callable[[Batch], Found]:
         ranker = self._index._ranker(embedder.folded() if self._folds(size) else embedder)
         listing = ranker.listing(self.k, self._threshold)
-        return lambda batch: ranker.rank(batch.queries, listing, None, self._withheld(batch))
+
+        def answer(batch: Batch) -> Found:
+            found = ranker.rank(batch.queries, listing, None, self._withheld(batch))
+            if batch.foreign is not None:
+                found.forget(batch.foreign)
+            return found
+
+        return answer
 
     def _own_parts(self, bags: Bags, batch: Batch) -> Owned:
         """Each input's symbols, or among documents the whole input and each of its labels or documents."""

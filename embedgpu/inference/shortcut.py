@@ -42,6 +42,7 @@ class Shortcut:
         reader, settings = embedder.reader(side, **rules), embedder.model.settings
         assert isinstance(reader, CpuReader)
         texts = Texts(np.zeros(longest + TEXT_PADDING, np.uint8), np.zeros(1, np.int64), np.zeros(1, np.int64))
+        self.texts = texts  # It holds the latest text.
         self._bytes, self._stops = texts.data.data, texts.stops.data
         self._vector, self._contents = np.empty((1, settings.dim), np.float32), np.empty(1, np.uint8)
         self._embed = bound(*reader.call(texts, settings, reader.scratch(), self._vector, self._contents))

@@ -33,9 +33,14 @@ class _Spacing(dict[int, str]):
 _SPACING = _Spacing()
 
 
+def folded(text: bytes) -> str:
+    """In lower case, in Unicode's NFKC, and with spaces around punctuation."""
+    lowered = unicodedata.normalize("NFKC", text.decode(errors="surrogateescape")).casefold()
+    return unicodedata.normalize("NFKC", lowered.translate(_SPACING))
+
+
 def _split(token: bytes) -> list[str]:
-    folded = unicodedata.normalize("NFKC", token.decode(errors="surrogateescape")).casefold()
-    pieces = unicodedata.normalize("NFKC", folded.translate(_SPACING)).split()
+    pieces = folded(token).split()
     return list(filter(None, (piece.strip(_JOINERS) for piece in pieces)))
 
 

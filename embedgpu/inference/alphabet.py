@@ -1,0 +1,100 @@
+"""Noticing a text in a script that a model has never seen.
+
+A character n-gram always has a bucket, so such a text has features. But they are untrained, or belong to other n-grams.
+"""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.core.model_data import ModelData
+from embedgpu.core.texts import Texts
+from embedgpu.system.buffers import Buffers
+from embedgpu.text.words import folded
+
+_UNSEEN, _SIGN, _LETTER, _SPACE = range(4)  # What a character is to a model. Digits are signs.
+_LONE_SURROGATES = 0xDC00
+
+
+@inlined
+def _character(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """Its code, and the position after it. A byte that is not UTF-8 is a lone surrogate, as to Python."""
+    lead = int(np.int64(data[start]))
+    if lead < 0x80:
+        return lead, start + 1
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    code, is_valid = lead & 0x7F >> size, lead >= 0xC2 and start + size <= stop
+    for position in range(start + 1, min(start + size, stop)):
+        code = code << 6 | int(np.int64(data[position])) & 0x3F
+        is_valid &= data[position] >> 6 == 2
+    return (code, start + size) if is_valid and code <= 0x10FFFF else (_LONE_SURROGATES + lead, start + 1)
+
+
+@compiled
+def _mark_characters(data: np.ndarray, size: int, kinds: np.ndarray) -> None:
+    position = 0
+    while position < size:
+        code, position = _character(data, position, size)
+        kinds[code] = _SIGN
+
+
+@inlined
+def _has_a_familiar_word(kinds: np.ndarray, data: np.ndarray, position: int, stop: int) -> bool:
+    has_sign = has_unseen = False  # In the present word.
+    while position < stop:
+        code, position = _character(data, position, stop)
+        kind = kinds[code]
+        if kind == _LETTER or (kind == _SPACE and has_sign and not has_unseen):
+            return True
+        has_sign = kind != _SPACE and (has_sign or kind == _SIGN)
+        has_unseen = kind != _SPACE and (has_unseen or kind == _UNSEEN)
+    return has_sign and not has_unseen
+
+
+@compiled
+def _find_familiar(kinds: np.ndarray, texts: Texts, out: np.ndarray) -> None:
+    for text in range(len(out)):
+        out[text] = _has_a_familiar_word(kinds, texts.data, texts.starts[text], texts.stops[text])
+
+
+class Alphabet(NamedTuple):
+    """The characters of a model's words."""
+
+    kinds: np.ndarray  # By code.
+    folds: bool  # The model changes a text's characters before it looks them up.
+
+    @classmethod
+    def of(cls, model: ModelData) -> "Alphabet | None":
+        """None without character n-grams, and if they were also trained on words that the dictionary has dropped."""
+        settings, dictionary = model.settings, model.dictionary
+        has_every_word = settings.min_count <= 1 or settings.traits.learns_words
+        if not (settings.maxn and has_every_word) or len(dictionary.bucket_places):
+            return None
+        kinds, symbols = np.zeros(sys.maxunicode + 1, np.uint8), dictionary.symbols
+        # fastText's word for the end of a line is in no text.
+        end_row = dictionary.end_row if settings.traits.ends_lines else -1
+        for first, stop in (0, max(0, end_row)), (end_row + 1, dictionary.word_count):
+            words = symbols.data[symbols.starts[first] : symbols.starts[stop]]
+            _mark_characters(words, len(words), kinds)
+        kinds[[code for code in np.flatnonzero(kinds).tolist() if chr(code).isalpha()]] = _LETTER
+        kinds[list(b" \t\n\r\v\f\0")] = _SPACE
+        if settings.use_weight:
+            kinds[ord(settings.weight_sep[0])] = _SPACE
+        if settings.normalize_text and kinds[ord("0")]:
+            kinds[list(b"123456789")] = _SIGN
+        return cls(kinds, folds=bool(dictionary.spelling.tokenizer or settings.normalize_text))
+
+    def _are_familiar(self, texts: Texts) -> np.ndarray:
+        out = np.empty(texts.size, bool)
+        _find_familiar(self.kinds, texts, out)
+        return out
+
+    def foreign(self, texts: Texts) -> np.ndarray:
+        """The places of the texts that have neither one of its letters, nor a word wholly of its other characters."""
+        places = (~self._are_familiar(texts)).nonzero()[0]
+        if not (self.folds and len(places)):
+            return places
+        changed = [folded(text).encode(errors="surrogateescape") for text in texts.take(places).as_list()]
+        return places[~self._are_familiar(Texts.of(changed, Buffers().take))]
