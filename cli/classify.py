@@ -178,7 +178,7 @@ def run_classify(arguments: Arguments[ClassifyFlags]) -> None:
         require_device(flags, group.local_rank)
         embedders = Embedders(model._data, group.local_rank)
         fields = Fields(own.field, own.label_field, own.score_field)
-        classifier = Classifier(embedders, model._label_index, fields, keep, flags.threshold, own.layout, own.lines)
+        classifier = Classifier(embedders, model._label_index, fields, keep, flags.threshold, own.layout, flags.lines)
         task = _task(arguments, model, model_file)
         pending = group.from_leader(lambda: _not_done(jobs, task))
         mine = pending[group.share.number :: group.share.parts]

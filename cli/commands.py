@@ -15,9 +15,8 @@ OWN = "Its own flags"
 _NOT_EMPTY = Constraint("given a value", bool)
 _REPORTING = frozenset({"verbose", "debug"})
 # What decides how a model reads text and scores it.
-QUERYING = (
-    _REPORTING | {name for name, spec in SPECS.items() if spec.is_kept} | {"device", "thread", "spm_model", "mmap"}
-)
+QUERYING = _REPORTING | {name for name, spec in SPECS.items() if spec.is_kept}
+QUERYING |= {"device", "thread", "spm_model", "mmap", "lines"}
 
 
 def _own(flag: str, help_text: str, default: str = "", choices: tuple[str, ...] = ()) -> str:
@@ -51,7 +50,6 @@ class TableFlags:
 class ClassifyFlags(TableFlags):
     output: str = _own("output", "the file to write, or for several inputs a folder [standard output]")
     field: str = _own("field", "the column or field that holds the text; a.b reaches into an object [text]")
-    lines: bool = setting(False, "lines", OWN, "with 1, each whole line is a text, even if it looks like a table's row")
     keep: str = _own("keep", "write only the records with one of these labels, separated by commas")
     label_field: str = _own("labelField", "the field to add for the label", "label")
     score_field: str = _own("scoreField", "the field to add for its score", "score")
@@ -210,7 +208,7 @@ COMMANDS = {
     "prepare": Command("prepare", "-trainFile FILE -output CORPUS [flags]",
         "tokenise text once, for data larger than memory",
         required=("trainFile", "output"), own=PrepareFlags,
-        uses=READING_SETTINGS | _REPORTING | {"train_file", "compress_file", "num_gz_file", "thread"}),
+        uses=READING_SETTINGS | _REPORTING | {"train_file", "compress_file", "num_gz_file", "lines", "thread"}),
     "dataset": Command("data", "NAME [-output DIR] [-archive FILE]",
         "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"},
         reads=()),

@@ -66,7 +66,7 @@ def _test_sources(flags: Flags) -> tuple[TextInput, list[TextInput]]:
     """The test set and the true examples, once the outputs and the device have been checked."""
     assert flags.test_file
     source = TextInput.at(flags.test_file, flags)
-    known = [TextInput(Source.single(path)) for path in flags.filter_by.split(",") if path]
+    known = [TextInput(Source.single(path).read_with(flags)) for path in flags.filter_by.split(",") if path]
     inputs = [flags.model, flags.basedoc, flags.held_out, *(path for each in (source, *known) for path in each.paths)]
     for path in filter(None, (flags.prediction_file, None if flags.json == "-" else flags.json)):
         atomic.check_output(path, inputs)
@@ -112,7 +112,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
 
     request = _request(model, flags, known, flags.k, top_k)
     if flags.held_out:
-        later = None if flags.held_out == holdout.LAST else TextInput(Source.single(flags.held_out))
+        later = None if flags.held_out == holdout.LAST else TextInput(Source.single(flags.held_out).read_with(flags))
         histories = holdout.read(model, source, later)
         metrics = printed = evaluation.evaluate(model, histories, candidates, request)
         when_read(printed.examples)

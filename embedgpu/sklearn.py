@@ -38,7 +38,7 @@ __all__ = ["FastTextClassifier", "StarSpaceClassifier", "StarSpaceTransformer"]
 
 _NOT_PARAMETERS = {"model", "validation_file", "validation_patience", "keep_best", "compress_file", "num_gz_file"}
 _NOT_PARAMETERS |= {"save_every_epoch", "save_temp_model", "file_format", "train_mode"}
-_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed", "mmap"}
+_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed", "mmap", "lines"}
 _DEFAULTS = {name: spec.default for name, spec in SPECS.items() if name in SETTING_NAMES - _NOT_PARAMETERS}
 _SUPERVISED_DEFAULTS = {
     name: spec.default

@@ -173,8 +173,9 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, words, message):
     assert sorted(Path().iterdir()) == before
 
 
-def test_plain_lines_do_not_import_pyarrow():
-    code = "import sys, embedgpu.cli.main as m; m.main(['classify', 'm.bin']); assert 'pyarrow' not in sys.modules"
+def test_plain_lines_import_neither_pyarrow_nor_xopen():
+    code = "import sys, embedgpu.cli.main as m; m.main(['classify', 'm.bin']); "
+    code += "assert not {'pyarrow', 'xopen'} & set(sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], input=b"w1_1\n", capture_output=True, check=True)
     assert done.stdout.startswith(b"__label__1\t")
 
@@ -187,6 +188,11 @@ def test_a_text_without_a_known_word_has_no_label(cli, device):
     assert json.loads(cli("classify m.bin", stdin=b'{"text": ""}').out) == {"text": "", "label": None, "score": None}
     assert [b"__label__" in line for line in cli("predict m.bin", stdin=lines).out.splitlines()] == [True, False, False]
     assert all(cli("fasttext predict m.bin -", stdin=lines).out.splitlines())
+
+
+def test_a_bad_record_is_named_by_its_line_in_a_later_page(cli):
+    Path("many.jsonl").write_text(('{"text": "%s"}\n\n' % ("w1_1 " * 100)) * 2000 + "broken\n")
+    assert "Line 4,001 of 'many.jsonl' is not JSON" in cli("classify m.bin many.jsonl -output out.jsonl").err
 
 
 def test_the_start_of_a_word_is_no_known_piece():

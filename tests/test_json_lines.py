@@ -1,5 +1,6 @@
 """The parser of JSON Lines takes what Python's `json` takes, and finds the same values."""
 
+import gzip
 import json
 import random
 import re
@@ -100,7 +101,16 @@ def test_random_records_are_read_as_python_reads_them(seed, size):
     assert list(zip(lines, found, strict=True)) == [(line, by_python(line)) for line in lines]
     assert 500 < found.count(None) < 2500
     assert [line.decode() for batch in batches for line in batch.records.texts.as_list()] == lines
-    assert [place for batch in batches for place in batch.places] == list(range(1, len(lines) + 1))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_lines_are_numbered_across_batches(pack, end):
+    Path("t").write_bytes(pack((end.join(f'{{"n": {number}}}' for number in range(1, 300)) + "\n").encode()))
+    with open_table("t") as table:
+        batches = list(table.batches(["n"], 100))
+    assert len(batches) > 20 and sum(map(len, batches)) == 299
+    assert all(batch.places.tolist() == batch["n"].ids().tolist() for batch in batches)
 
 
 def test_any_depth_and_any_number_of_members_are_read():

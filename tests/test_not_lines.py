@@ -47,6 +47,9 @@ READ = {
     "tagged.txt": b"#48.1,11.5 good food\n" * 30,
     "weights.txt": b"good|2 food|3\n" * 30,
     "logs.txt": b'{"level": "error"} __label__bad\n' * 30,
+    "times.log": b"2024-01-01T10:00:00,123 INFO started\n" * 30,
+    "quoted.txt": b'"wow,really" he said\n"ok,fine" then\n' * 15,
+    "tweets.txt": b'["a"] is a list\n[RT] so it is\n',
     "notes.txt": b"[1]\n{a} b\n",
     "code.txt": b"return a;\n" * 30,
     "numbers.txt": b"1,000 people\n2,000 cars\n",
@@ -94,7 +97,19 @@ def test_every_command_refuses_a_table_in_a_file_or_a_pipe(cli, words, kind, con
     Path("table").write_bytes(content)
     for name in ("table", "-"):
         err = cli(words.format(name), stdin=content, expect=1).err
-        assert f"looks like {kind}" in err and "embedgpu convert" in err
+        assert f"looks like {kind}" in err and "embedgpu convert" in err and "-lines 1" in err
+        cli(f"{words.format(name)} -lines 1", stdin=content)
+
+
+def test_lines_holds_for_candidates_and_in_python(cli):
+    Path("table").write_bytes(REFUSED["lines.txt"][0])
+    Path("train.txt").write_text('cheap\t"good,\nfood"}\t{"id":\n')
+    cli("train -trainFile train.txt -model m -fileFormat labelDoc -dim 2 -epoch 1 -idf 1 -basedoc table -lines 1")
+    for words in "test -testFile train.txt -model m -basedoc table", "predict m train.txt -basedoc table":
+        assert "-lines 1" in cli(words, expect=1).err
+        cli(f"{words} -lines 1")
+    assert len(embedgpu.load("m", lines=True).index("table")) == len(RECORDS)
+    assert "cheap" in embedgpu.skipgram("table", dim=2, epoch=0, bucket=9, lines=True).words
 
 
 def test_tabs_are_read_where_they_are_the_format(cli):

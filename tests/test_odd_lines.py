@@ -42,9 +42,23 @@ def test_a_stray_cr_or_nul_is_white_space(cli, monkeypatch, tool, space, pack):
     assert cli("predict m.bin", stdin=QUERIES.replace(b" ", space)).out.count(b"\n") == 3
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_cr_ends_lines_before_one_last_lf(cli, pack, end):
+    def results(lines, queries):
+        train(cli, "fasttext", pack(lines))
+        Path("queries").write_bytes(pack(queries))
+        commands = (f"{command} m.bin {name}" for command in ("predict", "classify") for name in ("queries", "-"))
+        return Path("m.bin").read_bytes(), [cli(command, stdin=pack(queries)).out for command in commands]
+
+    with_cr = (text.rstrip().replace(b"\n", b"\r") + end for text in (LINES, QUERIES))
+    assert results(*with_cr) == results(LINES, QUERIES)
+    assert cli("predict m.bin", stdin=b"a review:\r good\n").out.count(b"\n") == 1
+
+
 def test_cr_ends_the_lines_of_a_text_too_long_to_search_for_lf(cli, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_SIZE", 16)
-    monkeypatch.setattr(source, "_LONGEST_WAIT_FOR_LF", 100)
+    monkeypatch.setattr("embedgpu.system.blocks._LONGEST_WAIT_FOR_LF", 100)
     assert b"loaded : 40\n" in train(cli, "starspace", LINES.replace(b"\n", b"\r")).out
 
 
@@ -52,11 +66,11 @@ def test_cr_ends_the_lines_of_a_text_too_long_to_search_for_lf(cli, monkeypatch)
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (LINES.replace(b"\n", b"\r") + b"\n", "CRs count as white space"),
+        (b"__label__pos a title\n" + LINES.replace(b"\n", b"\r"), "CRs count as white space"),
         (LINES + b'"__label__pos good, cheap"\n', "double quotes"),
         (LINES + b'"good, cheap __label__pos"\r\n', "double quotes"),
     ],
-    ids=["CR ends and one LF", "a quote hides a label", "a quote makes a new label"],
+    ids=["CR ends after one LF", "a quote hides a label", "a quote makes a new label"],
 )
 def test_a_file_that_was_saved_wrongly_is_refused(cli, tool, text, cause):
     Path("wrong.txt").write_bytes(text)

@@ -96,6 +96,7 @@ class Options:
     tokenizer: str = _as_in_train("tokenizer")
     vocab_size: int = _as_in_train("vocab_size")
     spm_model: FilePath | None = _as_in_train("spm_model")
+    lines: bool = _as_in_train("lines")
     # fmt: on
 
     def __post_init__(self) -> None:

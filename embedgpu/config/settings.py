@@ -55,6 +55,8 @@ class Settings:
         "gzip: a path P means the shards P00.gz, P01.gz, ...", one_of("", "gzip"))
     num_gz_file: int = setting(1, "numGzFile", _FILES,
         "number of gzip shards", POSITIVE, idle=without("-compressFile gzip", lambda it: it.compress_file))
+    lines: bool = setting(False, "lines", _FILES,
+        "read each line as text, even if the file looks like JSON, CSV or TSV")
 
     file_format: str = setting("fastText", "fileFormat", _TEXT,
         "fastText: words and labels; labelDoc: tab-separated documents", one_of("fastText", "labelDoc"), _FIXED)

@@ -18,7 +18,7 @@ from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.system import streams
 from embedgpu.system.threads import chunks, ordered_map
 from embedgpu.text.diagnose import quote
-from embedgpu.text.kinds import PROBE_SIZE, require_text
+from embedgpu.text.kinds import require_text
 
 log = logging.getLogger("embedgpu")
 _COMPOSED_AT_ONCE = 1 << 23  # Numbers.
@@ -128,7 +128,7 @@ def as_contents(symbols: Strings, storage: np.ndarray, name: str, label_prefix: 
 def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tuple[Contents, bool]:
     """Also returns whether the file has word2vec's header."""
     data = _as_utf8(data, name)
-    require_text(data[:PROBE_SIZE].tobytes())
+    require_text(data[: streams.HEAD_SIZE].tobytes())
     starts, stops, numbers = _lines(data, threads)
     streams.check_line_length(name, int((stops - starts).max(initial=0)))
     head = [data[start:stop].tobytes() for start, stop in zip(starts[:2], stops[:2], strict=True)]

@@ -173,7 +173,7 @@ class Candidates:
         if basedoc is not None and apart:
             return cls.from_list(listed(basedoc, model), model)
         if basedoc is not None:
-            return cls.from_source(as_source(basedoc, "basedoc"), model)
+            return cls.from_source(as_source(basedoc, "basedoc").read_with(model.settings), model)
         if model.settings.label_doc:
             raise SettingsError(
                 "A labelDoc model has no labels to rank. Give the candidates, one per line, with -basedoc."

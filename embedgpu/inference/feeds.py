@@ -14,10 +14,11 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.inference.embedder import GivenVectors
+from embedgpu.system.blocks import Block, copy_block
 from embedgpu.tabular.cells import cells_of, is_arrow_column
 from embedgpu.text.cells import encoded
 from embedgpu.text.in_memory import LabelledTexts
-from embedgpu.text.source import Block, Source, copy_block
+from embedgpu.text.source import Source
 
 _BYTES_PER_ROW = 16  # Its offsets.
 
@@ -174,4 +175,4 @@ def of_lines(source: Source, model: ModelData, interactive: bool = False) -> Fee
     def load(block: Block, allocate: Allocate) -> Page:
         return Page(Texts.of_lines(padded_block(block, allocate), drops_cr=not keeps_cr, drops_mark=not keeps_mark))
 
-    return of_blocks(source, load, cr_ends_line=not keeps_cr, interactive=interactive)
+    return of_blocks(source.read_with(model.settings), load, cr_ends_line=not keeps_cr, interactive=interactive)

@@ -13,11 +13,12 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import ngram_rows
 from embedgpu.core.symbols import pack_strings
+from embedgpu.system.blocks import Block, joined
 from embedgpu.text.build import Plan, build_corpus
 from embedgpu.text.diagnose import describe_unusable_weight
 from embedgpu.text.scan import Splitting
 from embedgpu.text.sentencepiece import cut_into_pieces
-from embedgpu.text.source import Block, Source, joined
+from embedgpu.text.source import Source
 from embedgpu.text.tokens import Tokenized, tokenize
 
 log = logging.getLogger("embedgpu.data")
@@ -33,7 +34,7 @@ class Lines(NamedTuple):
 
 def read_lines(source: Source, model: ModelData, interactive: bool = True) -> Iterator[Lines]:
     keep_cr, number = model.dictionary.spelling.carriage_returns, 1
-    for block in source.blocks(cr_ends_line=not keep_cr, interactive=interactive):
+    for block in source.read_with(model.settings).blocks(cr_ends_line=not keep_cr, interactive=interactive):
         text = joined(block)
         texts = (text if keep_cr else text.replace(b"\r\n", b"\n")).split(b"\n")[:-1]
         if codecs.BOM_UTF8 in text and not model.settings.traits.ends_lines:

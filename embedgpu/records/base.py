@@ -10,6 +10,7 @@ import numpy as np
 from embedgpu.errors import DataError
 from embedgpu.formats.results import Names
 from embedgpu.inference.feeds import Feed, Page
+from embedgpu.tabular.origin import TableOrigin
 
 log = logging.getLogger("embedgpu.data")
 _PROBLEMS_SHOWN = 5  # For each file.
@@ -44,7 +45,7 @@ class Piece(NamedTuple):
     written: int
     bad: int = 0
     blank: int = 0  # Lines between records.
-    problems: tuple[str, ...] = ()  # Of the first bad records.
+    problems: tuple[tuple[int, str], ...] = ()  # Of the first bad records, each with its row in the part.
 
 
 class Records(abc.ABC):
@@ -55,6 +56,7 @@ class Records(abc.ABC):
     def __init__(self, path: str, names: Names) -> None:
         """`names` are those of the model's labels."""
         self.path, self.names = path, names
+        self.origin = TableOrigin.of_text(path)
 
     @abc.abstractmethod
     def feed(self) -> Feed: ...
@@ -79,15 +81,16 @@ def first_few(rows: np.ndarray) -> list[int]:
 class Tally:
     """Counts the records of one file, and reports the bad ones."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, origin: TableOrigin) -> None:
+        self._origin = origin
         self.good = self.unknown = self.written = self.bad = self._blank = 0
         self._first_problem = ""
 
     def add(self, piece: Piece) -> None:
-        for problem in piece.problems[: max(0, _PROBLEMS_SHOWN - self.bad)]:
-            log.warning(problem)
-            self._first_problem = self._first_problem or problem
+        for row, problem in piece.problems[: max(0, _PROBLEMS_SHOWN - self.bad)]:
+            message = str(self._origin.fault(self.good + self.bad + self._blank + row + 1, problem))
+            log.warning(message)
+            self._first_problem = self._first_problem or message
         self.good += piece.good
         self.unknown += piece.unknown
         self.written += piece.written
@@ -98,4 +101,4 @@ class Tally:
         if self.bad and not self.good:
             raise DataError(f"No record can be classified. {self._first_problem} -field names the field with the text.")
         if self._blank and not self.good:
-            raise DataError(f"No record can be classified. '{self._path}' has only blank lines.")
+            raise DataError(f"No record can be classified. {self._origin.table} has only blank lines.")

@@ -67,8 +67,8 @@ class Classifier:
         self, path: str, output: str, file: IO[bytes], advance: Callable[[int], object], threads: int, job_size: int
     ) -> Tally:
         """Write to `file`, whose name is `output`. `advance` hears of each stretch of input, in bytes."""
-        tally = Tally(path)
         with open_records(path, output, self._request, self._names, self._model) as records:
+            tally = Tally(records.origin)
             compression = compression_named(output) if records.is_text else None
             records.write(self._contents(records, compression, tally, advance, threads, job_size), file)
         return tally

@@ -40,7 +40,7 @@ def _is_table(path: str, head: bytes, request: Request) -> bool:
         return True
     encoding = streams.marked_encoding(head) or streams.check_encoding(request.layout.encoding or "utf-8")
     text = head.decode(encoding, "replace").lstrip("\ufeff").encode(errors="replace")
-    if kinds.table_kind(path, text, is_cut=len(head) == kinds.PROBE_SIZE):
+    if kinds.table_kind(path, text, is_cut=len(head) == streams.HEAD_SIZE):
         return True
     # fastText's own lines are often saved under the name of a table.
     named = format_named(path)
@@ -83,7 +83,7 @@ def open_records(path: str, output: str, request: Request, names: Names, model: 
         # Only the opening is inside `named_failure`, since a failure to write is not this file's.
         with streams.named_failure(path):
             raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))
-            head, content = streams.peeked(streams.decompressed(raw), kinds.PROBE_SIZE)
+            head, content = streams.peeked(streams.decompressed(raw), streams.HEAD_SIZE)
         if _is_table(path, head, request):
             expected = [request.fields.text or "text"]
             table = closing.enter_context(open_table(path, expected, request.layout, content=content))

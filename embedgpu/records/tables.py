@@ -35,6 +35,7 @@ class TableRecords(Records):
         """`size` is about that of the table in bytes, or 0 if it is not known."""
         super().__init__(path, names)
         self._table, self._fields, self._size = table, fields, size
+        self.origin = table.origin
 
     def _records_of(self, batch: Batch) -> Any:
         """What `_content` needs of a batch."""
@@ -60,10 +61,6 @@ class TableRecords(Records):
         column = batch[self._fields.text]
         return Page(texts_of(column.texts(), allocate), _Loaded(batch, ~column.nulls(), self._records_of(batch)))
 
-    def _problem(self, batch: Batch, row: int) -> str:
-        problem = batch.problems.get(row, f"has no text in {self._fields.text!r}.")
-        return str(self._table.origin.fault(batch.places[row], problem))
-
     def finish(self, page: Page, verdicts: Verdicts) -> Piece:
         loaded, part = page.origin, page.rows
         batch, are_good = loaded.batch, loaded.are_good[part]
@@ -72,6 +69,7 @@ class TableRecords(Records):
         ids = np.where(are_good, verdicts.ids, -1)
         kept = np.flatnonzero(ids >= 0) if verdicts.filters else np.arange(len(are_good))
         labelled = Labelled(part.start + kept, are_good[kept], ids[kept], verdicts.scores[kept])
+        no_text = f"has no text in {self._fields.text!r}."
         return Piece(
             content=self._content(loaded.records, labelled),
             size=round(self._stored_size(batch) * len(are_good) / len(batch)),
@@ -80,5 +78,5 @@ class TableRecords(Records):
             written=len(kept),
             bad=int(are_bad.sum()),
             blank=int(are_blank.sum()),
-            problems=tuple(self._problem(batch, part.start + row) for row in first_few(are_bad)),
+            problems=tuple((row, batch.problems.get(part.start + row, no_text)) for row in first_few(are_bad)),
         )

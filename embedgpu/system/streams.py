@@ -5,7 +5,6 @@ import codecs
 import contextlib
 import functools
 import io
-import itertools
 import lzma
 import os
 import re
@@ -22,36 +21,73 @@ from embedgpu.system.paths import FilePath
 
 LONGEST_LINE = 10**9  # In bytes, also of a record that spans lines. fastText's corpus fil9 is one line of 713 MB.
 CHUNK_SIZE = 1 << 20
+HEAD_SIZE = 1 << 16  # Enough of a text to show what it holds.
 _LONG_LINE = 1 << 25  # A longer line is also held against the memory that is left.
-_HEAD_SIZE = 48
-_BUFFER_SIZE = 1 << 16
+_SIGNATURE_SIZE = 10
 _LEVELS = {"gz": 6, "bz2": 9, "xz": 6, "zst": 3}  # By xopen's name for the format. They are the programs' defaults.
 _SKIPPABLE_ZSTD_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
-_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
+# A start that no text has. Any other spares the import of xopen, which also takes any "BZh" for bzip2.
+_UNLIKE_TEXT = re.compile(rb"(?s).{0,3}[\x18\x1f\xfd]|BZh[1-9](1AY&SY|\x17rE8P\x90)")
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {name: "\ufeff".encode(name) for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
+_MARKS = {
+    "utf-32-le": codecs.BOM_UTF32_LE,
+    "utf-32-be": codecs.BOM_UTF32_BE,
+    "utf-16-le": codecs.BOM_UTF16_LE,
+    "utf-16-be": codecs.BOM_UTF16_BE,
+    "utf-8": codecs.BOM_UTF8,
+}
 
 
-class _Joined(io.RawIOBase):
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._unread = memoryview(b"")
+class _Joined(io.BufferedIOBase):
+    """Some chunks, and then what is left of a stream. Both pass through without a copy."""
+
+    def __init__(self, chunks: Iterable[bytes], rest: Any) -> None:
+        self._chunks, self._rest = filter(None, chunks), rest
+        self._chunk, self._place = b"", 0
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        if not self._unread:
-            self._unread = memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._unread))
-        buffer[:size] = self._unread[:size]
-        self._unread = self._unread[size:]
-        return size
+    def _has_a_chunk(self) -> bool:
+        if self._place >= len(self._chunk):
+            self._chunk, self._place = next(self._chunks, b""), 0
+        return bool(self._chunk)
+
+    def peek(self, size: int) -> bytes:
+        return self._chunk[self._place : self._place + size] if self._has_a_chunk() else b""
+
+    def read1(self, size: int = CHUNK_SIZE) -> bytes:
+        if not self._has_a_chunk():
+            return self._rest.read1(size)
+        piece = self.peek(size)
+        self._place += len(piece)
+        return piece
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(chunks_of(self))
+        pieces = []
+        while size and self._has_a_chunk():
+            pieces.append(self.read1(size))
+            size -= len(pieces[-1])
+        if size:
+            pieces.append(self._rest.read(size))
+        return b"".join(pieces)
+
+    def large_chunks(self, size: int) -> Iterator[bytes]:
+        """All that is left. Its chunks are not joined, and a pipe is waited for until it has `size` bytes."""
+        while self._has_a_chunk():
+            yield self.read1(size)
+        yield from _large_chunks_of(self._rest, size)
 
 
-def as_stream(chunks: Iterable[bytes]) -> io.BufferedReader:
+def _large_chunks_of(stream: Any, size: int) -> Iterator[bytes]:
+    return stream.large_chunks(size) if isinstance(stream, _Joined) else iter(functools.partial(stream.read, size), b"")
+
+
+def as_stream(chunks: Iterable[bytes]) -> Any:
     """A binary file that reads these chunks."""
-    return io.BufferedReader(_Joined(chunks), _BUFFER_SIZE)
+    return _Joined(chunks, io.BytesIO())
 
 
 def chunks_of(stream: Any, size: int = CHUNK_SIZE) -> Iterator[bytes]:
@@ -65,7 +101,7 @@ def _is_regular_file(stream: Any) -> bool:
     return isinstance(raw, io.FileIO) and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
 
 
-def peeked(stream: Any, size: int = _HEAD_SIZE, interactive: bool = False) -> tuple[bytes, io.BufferedReader]:
+def peeked(stream: Any, size: int, interactive: bool = False) -> tuple[bytes, Any]:
     """A stream's first bytes, and the whole stream again. A pipe cannot seek, and `peek` may return too few.
 
     With `interactive` it stops at a line end, since someone who has typed a short line is waiting for its answer.
@@ -80,7 +116,7 @@ def peeked(stream: Any, size: int = _HEAD_SIZE, interactive: bool = False) -> tu
         if not more:
             return head, as_stream([head])  # A terminal would wait for a second Ctrl-D.
         head += more
-    return head[:size], as_stream(itertools.chain([head], chunks_of(stream)))
+    return head[:size], _Joined([head], stream)
 
 
 def _every_stream(compressed: Any, new_decompressor: Any) -> Iterator[bytes]:
@@ -118,34 +154,28 @@ def _with_plain_failures(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise OSError(f"the compressed data cannot be unpacked ({error})") from error
 
 
-def _after(head: bytes, whole: Any) -> Iterator[bytes]:
-    """What follows a stream's head. Nothing is read until it is wanted."""
-    whole.read(len(head))
-    yield from chunks_of(whole)
-
-
-def _unpack(stream: Any) -> tuple[io.BufferedReader, bool]:
+def _unpack(stream: Any) -> tuple[Any, bool]:
     """A stream's content, and whether it was compressed."""
+    head, whole = peeked(stream, _SIGNATURE_SIZE, interactive=True)
+    if not _UNLIKE_TEXT.match(head):
+        return whole, False
     from xopen import xopen
 
-    head, whole = peeked(stream, interactive=True)
-    if not head or _TEXT_LIKE_BZIP2.match(head):
-        return whole, False
     # Given no name, xopen goes by the content. It does not know the frame with which pzstd starts a file.
-    nameless = as_stream(itertools.chain([head], _after(head, whole)))
+    nameless: Any = _Joined([whole.read(len(head))], whole)
     content: Any = xopen(nameless, "rb", threads=0, format="zst" if _SKIPPABLE_ZSTD_FRAME.match(head) else None)
     if content is nameless:
-        return whole, False
+        return nameless, False
     if isinstance(content, bz2.BZ2File):
-        chunks = _every_stream(whole, bz2.BZ2Decompressor)
+        chunks = _every_stream(nameless, bz2.BZ2Decompressor)
     elif isinstance(content, lzma.LZMAFile):
-        chunks = _every_stream(whole, lzma.LZMADecompressor)
+        chunks = _every_stream(nameless, lzma.LZMADecompressor)
     else:
         chunks = chunks_of(content)
     return as_stream(_with_plain_failures(chunks)), True
 
 
-def decompressed(stream: Any) -> io.BufferedReader:
+def decompressed(stream: Any) -> Any:
     """A binary stream's content, whether it is plain or in gzip, bzip2, xz or zstd. Damage raises `OSError`."""
     return _unpack(stream)[0]
 
@@ -176,7 +206,7 @@ def named_failure(path: FilePath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_input(path: FilePath) -> Iterator[io.BufferedReader]:
+def open_input(path: FilePath) -> Iterator[Any]:
     """A file, or standard input for `-`, decompressed. An `OSError` inside the block becomes a `DataError`."""
     with named_failure(path), contextlib.nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as raw:
         yield decompressed(raw)
@@ -256,7 +286,7 @@ def utf8_chunks(
     if marked := marked_encoding(head):
         encoding = marked
         content.read(len(_MARKS[marked]))
-    chunks = iter(functools.partial(content.read1 if interactive else content.read, size), b"")
+    chunks = chunks_of(content, size) if interactive else _large_chunks_of(content, size)
     return limited(name, chunks if encoding in ("utf-8", "utf-8-sig") else _transcoded(chunks, encoding))
 
 

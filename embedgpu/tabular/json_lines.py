@@ -2,14 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from embedgpu.core.texts import TEXT_PADDING, Texts
-from embedgpu.system.streams import check_line_length, named_failure
+from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
+from embedgpu.system.blocks import Block, copy_block, file_blocks, stream_blocks, with_lf_ends
+from embedgpu.system.buffers import Buffers
+from embedgpu.system.streams import named_failure
 from embedgpu.tabular import arrays, json_scan
 from embedgpu.tabular.columns import Column, describe_nesting
 from embedgpu.tabular.json_scan import BLANK, OPEN_LIST, OPEN_OBJECT, QUOTE
@@ -20,7 +23,7 @@ from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
 _NULL_STARTS = list(b"nN")  # Python writes NaN for a missing value.
 _HEAD_SIZE = 1 << 20
-_LF = ord("\n")
+_CR_BETWEEN_RECORDS = re.compile(rb"\} *\r+ *\{")
 
 
 def _first_bytes(values: Texts) -> np.ndarray:
@@ -126,13 +129,13 @@ class _Cells(NamedTuple):
         in_lists = self.owners[np.isin(_first_bytes(self.items), [OPEN_LIST, OPEN_OBJECT])]
         return [*np.flatnonzero(_first_bytes(self.values) == OPEN_OBJECT).tolist(), *in_lists.tolist()]
 
-    def as_array(self, are_good: np.ndarray) -> Any:
+    def as_array(self, are_good: np.ndarray, allocate: Allocate) -> Any:
         """large_binary, or lists of that if any good row has a list. Other rows are null."""
         firsts = _first_bytes(self.values)
         are_present = are_good & ~np.isin(firsts, [0, *_NULL_STARTS])
         are_lists = are_present & (firsts == OPEN_LIST)
         if not are_lists.any():
-            return json_scan.unescaped(_only(self.values, are_present), are_present)
+            return json_scan.unescaped(_only(self.values, are_present), are_present, allocate)
         singles = np.flatnonzero(are_present & ~are_lists)
         listed = np.flatnonzero(are_lists[self.owners] & ~np.isin(_first_bytes(self.items), _NULL_STARTS))
         owners = np.append(singles, self.owners[listed])
@@ -143,27 +146,11 @@ class _Cells(NamedTuple):
         return pa.LargeListArray.from_arrays(bounds, items, mask=pa.array(~are_present))
 
 
-def _lines_of(block: Sequence[bytes | memoryview]) -> Texts:
-    """The lines of pieces of text, of which the last ends in LF."""
-    pieces = [np.frombuffer(piece, np.uint8) for piece in block]
-    return Texts.of_lines(np.concatenate([*pieces, np.zeros(TEXT_PADDING, np.uint8)]), drops_mark=True)
-
-
-def _blocks(path: str, chunks: Iterable[bytes], size: int) -> Iterator[list[bytes | memoryview]]:
-    """Stretches of whole lines, which exceed `size` bytes by less than one line. Nothing is copied."""
-    block: list[bytes | memoryview] = []
-    block_size = 0
-    for chunk in chunks:
-        start = 0
-        while end := chunk.find(b"\n", start + max(0, size - block_size - 1)) + 1:
-            yield [*block, memoryview(chunk)[start:end]]
-            block, block_size, start = [], 0, end
-        if start < len(chunk):
-            block.append(memoryview(chunk)[start:])
-            block_size += len(chunk) - start
-            check_line_length(path, block_size - size)  # A line may be full of CR, which `chunks` takes for its end.
-    if block:
-        yield block if block[-1][-1] == _LF else [*block, b"\n"]
+def _lines_of(block: Block, allocate: Allocate) -> Texts:
+    data = allocate(sum(map(len, block)) + TEXT_PADDING)
+    copy_block(block, data.data)
+    data[-TEXT_PADDING:] = 0
+    return Texts.of_lines(data, drops_mark=True)
 
 
 class JsonLinesTable(Table):
@@ -171,15 +158,20 @@ class JsonLinesTable(Table):
 
     format = Format.JSON_LINES
 
-    def __init__(self, path: str, chunks: Iterator[bytes]) -> None:
-        """`chunks` is the text as UTF-8."""
+    def __init__(self, path: str, chunks: Iterator[bytes], is_plain: bool) -> None:
+        """`chunks` is the text as UTF-8. If the file `is_plain`, each batch reads its own part of it instead."""
         self.origin = TableOrigin.of_text(path)
-        self._path = path
-        head = next(chunks, b"")
-        self._chunks: Iterator[bytes] = itertools.chain([head], chunks)
-        if b"\n" not in head and b"\r" in head[:-1]:  # The line ends of old Macs.
-            self._chunks = (chunk.replace(b"\r", b"\n") for chunk in self._chunks)
+        self._path, self._is_plain = path, is_plain
+        self._chunks = chunks if is_plain else with_lf_ends(chunks, _CR_BETWEEN_RECORDS)
+        self._buffers = Buffers()
         self._found: set[Any] = set()  # The names that some record has had.
+
+    def _blocks(self, size: int) -> Iterator[Block]:
+        with named_failure(self._path):
+            if self._is_plain:
+                yield from file_blocks(self._path, size)
+            else:
+                yield from stream_blocks(self._path, self._chunks, size)
 
     @functools.cached_property
     def _first_records(self) -> JsonObjects:
@@ -191,9 +183,9 @@ class JsonLinesTable(Table):
                     head.append(chunk)
                     yield chunk
 
-            first = next(_blocks(self._path, remembered(), _HEAD_SIZE), [b"\n"])
+            first = next(stream_blocks(self._path, remembered(), _HEAD_SIZE), None) or [b"\n"]
             self._chunks = itertools.chain(head, self._chunks)
-            return JsonObjects(_lines_of(first))
+            return JsonObjects(_lines_of(first, self._buffers.take))
 
     @property
     def names(self) -> list[str]:  # type: ignore[override]
@@ -206,16 +198,19 @@ class JsonLinesTable(Table):
         return not _Cells.of(self._first_records.find(str(name), {})).nested_rows()
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
-        first_line = 1
-        with named_failure(self._path):
-            for block in _blocks(self._path, self._chunks, size):
-                yield functools.partial(named_failure(self._path)(self._load), block, names, first_line, keep_records)
-                first_line += sum(int(np.count_nonzero(np.frombuffer(piece, np.uint8) == _LF)) for piece in block)
+        for block in self._blocks(size):
+            yield functools.partial(named_failure(self._path)(self._load), block, names, keep_records=keep_records)
 
-    def _load(
-        self, block: list[bytes | memoryview], names: Sequence[Any], first_line: int, keep_records: bool
-    ) -> Batch:
-        records = JsonObjects(_lines_of(block))
+    def _loaded(self, names: Sequence[Any], size: int) -> Iterator[Batch]:
+        first_line = 1
+        for block in self._blocks(size):
+            with named_failure(self._path):
+                batch = self._load(block, names, first_line=first_line)
+            first_line += len(batch)
+            yield batch
+
+    def _load(self, block: Block, names: Sequence[Any], first_line: int = 1, keep_records: bool = False) -> Batch:
+        records = JsonObjects(_lines_of(block, self._buffers.take))
         problems = records.problems()
         found = {name: _Cells.of(records.find(str(name), problems)) for name in names}
         for name, cells in found.items():
@@ -225,10 +220,10 @@ class JsonLinesTable(Table):
         places = np.arange(first_line, first_line + records.texts.size)
         are_good = np.ones(len(places), bool)
         are_good[list(problems)] = False
-        columns = {
-            name: Column(cells.as_array(are_good), name, self.origin, places, QUOTE not in _first_bytes(cells.values))
-            for name, cells in found.items()
-        }
+        columns = {}
+        for name, cells in found.items():
+            values, is_untyped = cells.as_array(are_good, self._buffers.take), QUOTE not in _first_bytes(cells.values)
+            columns[name] = Column(values, name, self.origin, places, is_untyped)
         blanks = records.members.faults == BLANK
         return Batch(columns, places, sum(map(len, block)), records if keep_records else None, problems, blanks)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from embedgpu.compiled.intrinsics import equal_bytes, load_word, store_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
-from embedgpu.core.texts import TEXT_PADDING, Texts
+from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
 from embedgpu.tabular import arrays
 
 VALID, BLANK = -1, -2  # In `Members.faults`.
@@ -262,9 +262,13 @@ def _unescape(values: Texts, out: np.ndarray, bounds: np.ndarray) -> None:
         bounds[value + 1] = size
 
 
-def unescaped(values: Texts, are_present: np.ndarray | None = None) -> Any:
+def _fresh(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+def unescaped(values: Texts, are_present: np.ndarray | None = None, allocate: Allocate = _fresh) -> Any:
     """Scanned strings, numbers and words as Arrow's large_binary. Half of a surrogate pair becomes U+FFFD."""
-    out = np.empty(int(values.lengths.sum()) + TEXT_PADDING, np.uint8)
+    out = allocate(int(values.lengths.sum()) + TEXT_PADDING)
     bounds = np.zeros(values.size + 1, np.int64)
     _unescape(values, out, bounds)
     return arrays.binary_array(out, bounds, are_present)

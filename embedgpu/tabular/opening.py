@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from embedgpu.errors import DataError
 from embedgpu.system import streams
+from embedgpu.system.blocks import has_plain_lines
 from embedgpu.tabular.cells import library_of
 from embedgpu.tabular.layout import Format, Layout
 
 if TYPE_CHECKING:
     from embedgpu.tabular.table import Table
 
-HEAD_SIZE = 1 << 16  # `recognize` needs no more.
 _BY_ENDING = {
     **dict.fromkeys((".parquet", ".pq"), Format.PARQUET),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSON_LINES),
@@ -105,7 +105,7 @@ def _seekable(path: str, content: Any, closing: contextlib.ExitStack) -> Any:
 def _open_file(
     path: str, content: Any, expected: Sequence[Any], layout: Layout, form: Format | None, closing: contextlib.ExitStack
 ) -> "Table":
-    head, content = streams.peeked(content, HEAD_SIZE)
+    head, content = streams.peeked(content, streams.HEAD_SIZE)
     if not _PARQUET.match(head) and format_named(path) is not Format.PARQUET:
         for start, kind in _NOT_TABLES.items():
             if re.match(start, head):
@@ -124,7 +124,7 @@ def _open_file(
     if form is Format.JSON_LINES:
         from embedgpu.tabular.json_lines import JsonLinesTable
 
-        return JsonLinesTable(path, chunks)
+        return JsonLinesTable(path, chunks, is_plain=not layout.encoding and has_plain_lines(path))
     if form is Format.N_TRIPLES:
         from embedgpu.tabular.ntriples import NTriplesTable
 

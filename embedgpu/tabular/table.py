@@ -48,7 +48,14 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
-        """A function for each batch of about `size` bytes, which any thread may call. A bad record raises nothing."""
+        """A function for each batch of about `size` bytes, which any thread may call. A bad record raises nothing.
+
+        In JSON Lines each batch's places start at 1, since no one has counted the lines before it.
+        """
+
+    def _loaded(self, names: Sequence[Any], size: int) -> Iterator[Batch]:
+        """The batches one after another, with their places in the table."""
+        return (load() for load in self.loaders(names, size))
 
     def has(self, name: Any) -> bool:
         """Whether `name` finds a column."""
@@ -60,8 +67,7 @@ class Table(abc.ABC):
 
     def batches(self, names: Sequence[Any], size: int = BATCH_SIZE) -> Iterator[Batch]:
         """The named columns, about `size` bytes of the table at a time. A bad record is an error."""
-        for load in self.loaders(names, size):
-            batch = load()
+        for batch in self._loaded(names, size):
             if batch.problems:
                 row = min(batch.problems)
                 raise self.origin.fault(batch.places[row], batch.problems[row])

@@ -12,9 +12,8 @@ from collections.abc import Container
 import numpy as np
 
 from embedgpu.errors import DataError
-from embedgpu.system.streams import content_ending
+from embedgpu.system.streams import HEAD_SIZE, content_ending
 
-PROBE_SIZE = 1 << 16
 _LF = ord("\n")
 _CONTROL_BYTES = [*range(1, 9), *range(14, 32)]  # Not NUL or white space.
 _PARQUET = rb"PAR1[\x15\x19]"
@@ -31,6 +30,7 @@ _JSON_START = re.compile(r'(\[\s*)?\{\s*"([^"\\]|\\.)*"\s*:')
 _COLUMN_NAME = re.compile(r"(?i)(\w+_)?(id|text|labels?|title|body|content|sentence|review|comment|category|url)")
 _LABEL_TOKEN = re.compile(r"(?<!\S)__label__")
 _SHORT_CELL = re.compile(r"[\w.:/-]*")
+_LOGGED_TIME = re.compile(r"\S*\d:\d\d,\d{3} ")  # Its comma stands before the milliseconds.
 _SAMPLE_ROWS = 200
 _ROWS_THAT_CONVINCE = 20  # Without a header or a telling name.
 _MOST = 0.9
@@ -88,7 +88,7 @@ def _first_rows(text: str, separator: str, is_cut: bool) -> list[list[str]]:
 def _is_delimited(text: str, separator: str, is_named_csv: bool, is_cut: bool) -> bool:
     """Whether its rows have equally many cells, and a header, the file's name or their number rules out chance."""
     rows = _first_rows(text, separator, is_cut)
-    if not rows or (len(rows) == 1 and not is_named_csv and len(text) < PROBE_SIZE // 4):
+    if not rows or (len(rows) == 1 and not is_named_csv and len(text) < HEAD_SIZE // 4):
         return False
     names = [cell.strip() for cell in rows[0]]
     has_header = any(map(_COLUMN_NAME.fullmatch, names)) and all(len(name.split()) <= 3 for name in names)
@@ -109,7 +109,8 @@ def _is_delimited(text: str, separator: str, is_named_csv: bool, is_cut: bool) -
     # Plain lines can hold as many commas each, as in labels that are coordinates, or as many bars, before weights.
     starts_with_a_cell = all(_SHORT_CELL.fullmatch(row[0]) for row in rows) or text.startswith('"')
     is_regular = count == len(rows) >= _ROWS_THAT_CONVINCE
-    return is_regular and starts_with_a_cell and separator != "|" and not (is_prose or has_labels)
+    is_text = is_prose or has_labels or bool(_LOGGED_TIME.match(text))
+    return is_regular and starts_with_a_cell and separator != "|" and not is_text
 
 
 def table_kind(name: str, head: bytes, is_cut: bool) -> str | None:
@@ -129,11 +130,12 @@ def require_lines(name: str, head: bytes, refused: Container[str]) -> None:
         return
     if content_ending(name) == ".parquet":
         raise DataError(f"'{name}' is named as Parquet but holds text, which starts {head[:40]!r}.")
-    kind = table_kind(name, head, is_cut=len(head) >= PROBE_SIZE or not head.endswith(b"\n"))
+    kind = table_kind(name, head, is_cut=len(head) >= HEAD_SIZE or not head.endswith(b"\n"))
     if kind in refused:
         raise DataError(
             f"'{name}' looks like {kind}, and plain lines are needed here. `embedgpu convert -text COLUMN` makes "
-            "lines of its records, and `embedgpu classify -field COLUMN` labels them."
+            "lines of its records, and `embedgpu classify -field COLUMN` labels them. "
+            "If each whole line is a text, give -lines 1, or in Python lines=True."
         )
 
 

@@ -22,8 +22,8 @@ from embedgpu.core.symbols import (
     padded,
     token_hash,
 )
+from embedgpu.system.blocks import Block, copy_block
 from embedgpu.text.numbers import is_digit, parse_number
-from embedgpu.text.source import Block, copy_block
 
 # Entries of the token stream that are not ids.
 LINE_END, FIELD_END, WEIGHT_TOKEN = -1, -2, -3

@@ -11,125 +11,35 @@ from typing import Any
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
+from embedgpu.system.blocks import Block, file_blocks, has_plain_lines, head_of, joined, stream_blocks, with_lf_ends
+from embedgpu.system.blocks import copy_block as copy_block
 from embedgpu.system.paths import FilePath
-from embedgpu.system.streams import (
-    as_stream,
-    check_line_length,
-    is_plain_file,
-    marked_encoding,
-    named_failure,
-    open_input,
-    utf8_chunks,
-)
-from embedgpu.text.kinds import PROBE_SIZE, require_lines, require_text, tables_refused
+from embedgpu.system.streams import CHUNK_SIZE, HEAD_SIZE, named_failure, open_input, utf8_chunks
+from embedgpu.text.kinds import require_lines, require_text, tables_refused
 
 BLOCK_SIZE = 1 << 20
 
 _BLOCKS_PER_SHARE = 256
-_LONGEST_WAIT_FOR_LF = 1 << 26
-
-
-@dataclass(frozen=True)
-class FileRange:
-    """Bytes of a plain file, which the thread that scans them reads for itself."""
-
-    path: str
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def __bytes__(self) -> bytes:
-        self.read_into(memoryview(content := bytearray(len(self))))
-        return bytes(content)
-
-    def read_into(self, target: memoryview) -> None:
-        with named_failure(self.path), Path(self.path).open("rb") as file:
-            file.seek(self.start)
-            if file.readinto(target) < len(self):
-                raise OSError("it became shorter meanwhile")
-
-
-Block = list[bytes | memoryview | FileRange]  # Pieces that make whole lines when joined.
-
-
-def joined(block: Block) -> bytes:
-    return b"".join(map(bytes, block))
-
-
-def copy_block(block: Block, target: memoryview) -> None:
-    for part in block:
-        if isinstance(part, FileRange):
-            part.read_into(target[: len(part)])
-        else:
-            target[: len(part)] = part
-        target = target[len(part) :]
-
-
-def _first_chunks(chunks: Iterator[bytes], interactive: bool) -> list[bytes]:
-    """Enough to show what the text holds, and how its lines end."""
-    first: list[bytes] = []
-    size, has_lf = 0, False
-    for chunk in chunks:
-        first.append(chunk)
-        size += len(chunk)
-        has_lf = has_lf or b"\n" in chunk
-        if (has_lf and (interactive or size >= PROBE_SIZE)) or size > _LONGEST_WAIT_FOR_LF:
-            break
-    return first
-
-
-def whole_lines(name: str, chunks: Iterable[bytes]) -> Iterator[Block]:
-    """Regroup chunks so that none ends inside a line."""
-    pending: Block = []
-    size = 0
-    for chunk in chunks:
-        cut = chunk.rfind(b"\n") + 1
-        check_line_length(name, size + (chunk.index(b"\n") if cut else len(chunk)))
-        if cut:
-            yield [*pending, memoryview(chunk)[:cut]]
-            pending, size = [], 0
-        if cut < len(chunk):
-            pending.append(chunk[cut:])
-            size += len(chunk) - cut
-    if pending:
-        yield [*pending, b"\n"]
-
-
-def _head_of(path: str) -> bytes:
-    with named_failure(path), Path(path).open("rb") as file:
-        return file.read(PROBE_SIZE)
 
 
 def is_plain(path: str) -> bool:
-    """Whether it is a regular file whose bytes are its text, with lines that end in LF."""
+    """Whether it is a regular file whose bytes are its text, with lines that end in LF. One of no text is refused."""
+    if not has_plain_lines(path):
+        return False
     with named_failure(path):
-        if not is_plain_file(path):
-            return False
-        head = _head_of(path)
-        if marked_encoding(head) not in (None, "utf-8") or b"\n" not in head:
-            return False
-        require_text(head)
+        require_text(head_of(path))
     return True
 
 
-def _file_ranges(path: str, size: int) -> Iterator[Block]:
-    """Only the end of each block is read here."""
-    with named_failure(path), Path(path).open("rb") as file:
-        start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
-        end = file.seek(0, os.SEEK_END)
-        while start < end:
-            middle = file.seek(min(start + size, end) - 1)
-            is_closed = False
-            while not is_closed and (piece := file.readline(BLOCK_SIZE)):
-                is_closed = piece.endswith(b"\n")
-                check_line_length(path, file.tell() - middle - 1)
-            stop = file.tell()
-            if stop <= middle:
-                raise OSError("it became shorter meanwhile")
-            yield [FileRange(path, start, stop)] if is_closed else [FileRange(path, start, stop), b"\n"]
-            start = stop
+def _with_head(chunks: Iterator[bytes], interactive: bool) -> tuple[bytes, Iterator[bytes]]:
+    """A text's first bytes, and all its chunks again."""
+    first, head = [], b""
+    for chunk in chunks:
+        first.append(chunk)
+        head += chunk[:HEAD_SIZE]
+        if len(head) >= HEAD_SIZE or (interactive and b"\n" in chunk):
+            break
+    return head[:HEAD_SIZE], itertools.chain(first, chunks)
 
 
 @dataclass(frozen=True)
@@ -157,7 +67,11 @@ class Source:
     def examples(cls, path: FilePath, settings: Settings) -> "Source":
         """A training, validation or test input, which `-compressFile gzip` turns into numbered shards."""
         source = cls._shards(os.fspath(path), settings.num_gz_file) if settings.compress_file else cls.single(path)
-        return replace(source, refused=tables_refused(settings.label_doc))
+        return replace(source, refused=tables_refused(settings.label_doc)).read_with(settings)
+
+    def read_with(self, settings: Settings) -> "Source":
+        """With `-lines`, no kind of table is refused."""
+        return replace(self, refused=()) if settings.lines else self
 
     @classmethod
     def _shards(cls, name: str, count: int) -> "Source":
@@ -205,24 +119,22 @@ class Source:
         """Like `blocks`, of about this size, and whatever the share."""
         for path in self.paths:
             if is_plain(path):
-                require_lines(path, _head_of(path).removeprefix(codecs.BOM_UTF8), self.refused)
-                yield from _file_ranges(path, size)
+                require_lines(path, head_of(path).removeprefix(codecs.BOM_UTF8), self.refused)
+                yield from file_blocks(path, size)
                 continue
             with open_input(path) as content:
-                chunks = utf8_chunks(path, content, size=size, interactive=interactive)
-                yield from self._blocks_in(path, chunks, cr_ends_line, interactive)
+                chunks = utf8_chunks(path, content, size=min(size, CHUNK_SIZE), interactive=interactive)
+                yield from self._blocks_in(path, chunks, size, cr_ends_line, interactive)
 
-    def _blocks_in(self, path: str, chunks: Iterator[bytes], cr_ends_line: bool, interactive: bool) -> Iterator[Block]:
-        first = _first_chunks(chunks, interactive)
-        head = as_stream(first).read(PROBE_SIZE)
+    def _blocks_in(
+        self, path: str, chunks: Iterator[bytes], size: int, cr_ends_line: bool, interactive: bool
+    ) -> Iterator[Block]:
+        head, chunks = _with_head(chunks, interactive)
         require_text(head)
-        chunks = itertools.chain(first, chunks)
-        # CR ends the lines of a text that has no LF. In any other it is white space.
-        if cr_ends_line and not any(b"\n" in chunk for chunk in first):
-            head = head.replace(b"\r", b"\n")
-            chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
+        if cr_ends_line:
+            head, chunks = _with_head(with_lf_ends(chunks), interactive)
         require_lines(path, head, self.refused)
-        return whole_lines(path, chunks)
+        return stream_blocks(path, chunks, size, interactive)
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,8 +146,8 @@ class Streamed(Source):
 
     def blocks_of(self, size: int, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
         with named_failure(self.name):
-            chunks = utf8_chunks(self.name, self.stream, self.encoding, size, interactive)
-            yield from self._blocks_in(self.name, chunks, cr_ends_line, interactive)
+            chunks = utf8_chunks(self.name, self.stream, self.encoding, min(size, CHUNK_SIZE), interactive)
+            yield from self._blocks_in(self.name, chunks, size, cr_ends_line, interactive)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,10 +13,10 @@ import numpy as np
 
 from embedgpu.core.symbols import Ranges, Strings, SymbolTable
 from embedgpu.errors import DataError
+from embedgpu.system.blocks import Block, joined
 from embedgpu.system.threads import ordered_map
 from embedgpu.text import diagnose
 from embedgpu.text.scan import Findings, Scratch, Splitting, Stream, scan, translate
-from embedgpu.text.source import Block, joined
 
 HEAD_SIZE = 1 << 20
 MOST_SYMBOLS_PER_THREAD = 1_500_000  # A thread then hands its vocabulary in and starts another, to bound memory.

@@ -178,7 +178,8 @@ class Run(contextlib.AbstractContextManager):
         if not settings.init_model:
             self._observer.reading(self._data.name)
             if settings.idf:
-                return from_rarity(data, settings, self._documents, self._group)
+                documents = self._documents and self._documents.read_with(settings)
+                return from_rarity(data, settings, documents, self._group)
             return from_scratch(data, settings)
         if settings.traits.tool is Tool.FASTTEXT:
             vectors = files.load(settings.init_model, {"label": settings.label, "thread": settings.thread})

@@ -1,5 +1,6 @@
 """What a user asks `tune` for: the data, the keywords that are fixed, and the model's size."""
 
+import functools
 import os
 import re
 import shlex
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, SupervisedOptions
-from embedgpu.config.settings import SPECS
+from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import Spec, show, specs_of
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
@@ -53,10 +54,11 @@ def _is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def rereadable(data: Any) -> Any:
+def _rereadable(data: Any, settings: Settings) -> Any:
     """A pipe or an iterator can be read only once, so its lines are kept."""
     if _is_path(data) and (data == "-" or Path(data).is_fifo() or Path(data).is_char_device()):
-        return [line for block in Source.single(data).blocks() for line in joined(block).split(b"\n")[:-1]]
+        blocks = Source.single(data).read_with(settings).blocks()
+        return [line for block in blocks for line in joined(block).split(b"\n")[:-1]]
     return list(data) if isinstance(data, Iterator) else data
 
 
@@ -90,6 +92,7 @@ class Task:
         self.paths = [os.fspath(each) for each in inputs if _is_path(each)]
         if self.paths.count("-") > 1:
             raise SettingsError("Standard input can be read only once. Give files for the other inputs.")
+        rereadable = functools.partial(_rereadable, settings=Settings(lines=self.fixed.get("lines", False)))
         self.data, self.basedoc = Given(*map(rereadable, data)), rereadable(basedoc)
         self.validation = validation and Given(*map(rereadable, validation))
         self.known = [Given(rereadable(each)) for each in known]
