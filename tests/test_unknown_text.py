@@ -43,7 +43,7 @@ def test_an_unseen_script_has_no_label(kind, device):
 
 
 def test_new_words_of_a_known_script_keep_their_label(device):
-    new_words = ["goood", "éé", "21", "привет,good"]
+    new_words = ["goood", "ZZZ", "éé", "21", "привет,good"]
     check(classifier(**SUBWORDS), device, familiar=new_words)
     check(classifier(tokenizer="words", **SUBWORDS), device, FOREIGN[:3], ["GOOOD"])
     check(embedgpu.train(LINES, dim=4, epoch=1, bucket=500, device="cpu", **SUBWORDS), device, familiar=new_words)

@@ -15,6 +15,7 @@ from embedgpu.system.buffers import Buffers
 from embedgpu.text.words import folded
 
 _UNSEEN, _SIGN, _LETTER, _SPACE = range(4)  # What a character is to a model. Digits are signs.
+_SCRIPT_SIZE = 128  # Unicode gives most scripts a block of so many codes, or several.
 _LONE_SURROGATES = 0xDC00
 
 
@@ -60,7 +61,7 @@ def _find_familiar(kinds: np.ndarray, texts: Texts, out: np.ndarray) -> None:
 
 
 class Alphabet(NamedTuple):
-    """The characters of a model's words."""
+    """The characters of a model's words, and the other letters of their scripts."""
 
     kinds: np.ndarray  # By code.
     folds: bool  # The model changes a text's characters before it looks them up.
@@ -78,7 +79,9 @@ class Alphabet(NamedTuple):
         for first, stop in (0, max(0, end_row)), (end_row + 1, dictionary.word_count):
             words = symbols.data[symbols.starts[first] : symbols.starts[stop]]
             _mark_characters(words, len(words), kinds)
-        kinds[[code for code in np.flatnonzero(kinds).tolist() if chr(code).isalpha()]] = _LETTER
+        scripts = {code // _SCRIPT_SIZE for code in np.flatnonzero(kinds).tolist() if chr(code).isalpha()}
+        codes = (script * _SCRIPT_SIZE + place for script in scripts for place in range(_SCRIPT_SIZE))
+        kinds[[code for code in codes if chr(code).isalpha()]] = _LETTER
         kinds[list(b" \t\n\r\v\f\0")] = _SPACE
         if settings.use_weight:
             kinds[ord(settings.weight_sep[0])] = _SPACE
