@@ -1,7 +1,6 @@
 """Draw further settings, and print each with its peer's score as a line for `settings.jsonl`."""
 
 import argparse
-import json
 import random
 import subprocess
 import sys
@@ -178,8 +177,7 @@ def main() -> None:
             scores = [score for score in scores if score > 0]
             if not scores:
                 continue
-            line = setting._replace(peer=round(mean(scores), 4))._asdict()
-            print(json.dumps({name: value for name, value in line.items() if value is not None}), flush=True)
+            print(setting._replace(peer=round(mean(scores), 4)).line, flush=True)
 
 
 if __name__ == "__main__":

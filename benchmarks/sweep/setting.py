@@ -31,6 +31,10 @@ class Setting(NamedTuple):
         pairs = zip(words[::2], words[1::2], strict=True)
         return {by_flag[flag].name: flags.parse_value(by_flag[flag], text) for flag, text in pairs}
 
+    @property
+    def line(self) -> str:
+        return json.dumps({name: value for name, value in self._asdict().items() if value is not None})
+
     def score(self, data: Path, path: Path) -> float:
         """A run that failed has left no model, and scores 0."""
         if not path.exists():
