@@ -12,7 +12,6 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
 from embedgpu.system.blocks import Block, file_blocks, has_plain_lines, head_of, joined, stream_blocks, with_lf_ends
-from embedgpu.system.blocks import copy_block as copy_block
 from embedgpu.system.paths import FilePath
 from embedgpu.system.streams import CHUNK_SIZE, HEAD_SIZE, named_failure, open_input, utf8_chunks
 from embedgpu.text.kinds import require_lines, require_text, tables_refused

@@ -13,12 +13,13 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.symbols import END_TOKEN, PADDING, Strings, padded
 from embedgpu.core.tables import Regions, training_bytes
+from embedgpu.system.blocks import Block, copy_block, joined
 from embedgpu.system.threads import chunks, for_each, usable_threads
 from embedgpu.text.assemble import Grouping
 from embedgpu.text.build import Plan
 from embedgpu.text.reader import plan_training_data, report_examples
 from embedgpu.text.scan import WEIGHT_MARKER
-from embedgpu.text.source import Block, Source, copy_block, joined
+from embedgpu.text.source import Source
 from embedgpu.text.tokens import HEAD_SIZE, Vocabulary
 
 _PAGE_BYTES = 7 << 20  # With the rest of its last line, it fits a buffer of 8 MiB.
