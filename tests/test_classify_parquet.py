@@ -21,7 +21,7 @@ FAR = [
     None,
     datetime.datetime(1969, 7, 20, 20, 17),
 ]
-FIXTURES = Path(__file__).parent / "parquet"  # Spark 4.3 wrote spark.parquet.
+FIXTURES = Path(__file__).parent / "parquet"  # Spark 4.3 wrote spark.parquet, and DuckDB interval.parquet.
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +32,17 @@ def model(folder):
 def classified(cli, flags="", source="in.parquet", **reading):
     cli(f"classify m.bin {source} -output out.parquet {flags}")
     return pq.read_table("out.parquet", **reading)
+
+
+def test_intervals_are_refused_since_they_would_become_bytes(cli):
+    assert "intervals in 'wait'" in cli(f"classify m.bin {FIXTURES}/interval.parquet -output out.parquet", expect=1).err
+
+
+def test_a_damaged_description_of_an_index_is_passed_over(cli):
+    table = pa.Table.from_pandas(pd.DataFrame({"text": TEXTS}))
+    damaged = table.schema.metadata[b"pandas"].replace(b'"step"', b'"stap"')
+    pq.write_table(table.replace_schema_metadata({"pandas": damaged}), "in.parquet")
+    assert classified(cli, "-keep pos")["text"].to_pylist() == ["good", "good"]
 
 
 @pytest.mark.parametrize("keep", ["", "pos"])

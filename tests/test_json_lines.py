@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from embedgpu.errors import DataError
-from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import open_table
 
@@ -85,8 +84,8 @@ def by_python(line):
 
 
 def load_all(content, size=1 << 20):
-    Path("t").write_bytes(content.encode())
-    with open_table("t", form=Format.JSON_LINES) as table:
+    Path("t.jsonl").write_bytes(content.encode())
+    with open_table("t.jsonl") as table:
         return [load() for load in table.loaders(["text"], size, keep_records=True)]
 
 

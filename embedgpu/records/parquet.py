@@ -93,6 +93,10 @@ class Parquet(TableRecords):
         for name in (fields.label, fields.score):
             if fold(name) in map(fold, table.names):
                 raise fields.refuse_clash(name, path)
+        for leaf in table.metadata.schema:
+            if leaf.converted_type == "INTERVAL":  # pyarrow would write it as plain bytes.
+                problem = f"has intervals in {leaf.path!r}, which cannot be copied unchanged."
+                raise table.origin.table_fault(f"{problem} Save them as numbers or as text.")
         self._labels = _label_array(names)
         added = [pa.field(fields.label, self._labels.type), pa.field(fields.score, pa.float32())]
         self._index = None

@@ -33,13 +33,20 @@ def _parsed(metadata: Metadata, key: bytes, member: str) -> dict[str, Any] | Non
     return stored if isinstance(stored, dict) and isinstance(stored.get(member), list) else None
 
 
+def _length_of(index: Any) -> int | None:
+    """None for an index that is a column, or whose description is damaged."""
+    try:
+        return len(range(index["start"], index["stop"], index["step"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
 def range_index(metadata: Metadata, taken: list[str], rows: int) -> RangeIndex | None:
     """That of a file with so many rows, if it has one. Its column gets a name that is not `taken`."""
     stored = _parsed(metadata, _PANDAS, "index_columns")
     for index in stored["index_columns"] if stored else ():
-        # pandas itself ignores a range of another length.
-        if isinstance(index, dict) and len(range(index["start"], index["stop"], index["step"])) == rows:
-            name = index["name"]
+        if _length_of(index) == rows:  # pandas itself ignores a range of another length.
+            name = index.get("name")
             names = [name] if isinstance(name, str) else []
             names += [f"__index_level_{level}__" for level in range(len(taken) + 1)]
             column = next(each for each in names if each not in taken)

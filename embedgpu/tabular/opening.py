@@ -103,14 +103,14 @@ def _seekable(path: str, content: Any, closing: contextlib.ExitStack) -> Any:
 
 
 def _open_file(
-    path: str, content: Any, expected: Sequence[Any], layout: Layout, form: Format | None, closing: contextlib.ExitStack
+    path: str, content: Any, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
 ) -> "Table":
     head, content = streams.peeked(content, streams.HEAD_SIZE)
     if not _PARQUET.match(head) and format_named(path) is not Format.PARQUET:
         for start, kind in _NOT_TABLES.items():
             if re.match(start, head):
                 raise DataError(f"'{path}' is {kind}.")
-    form = form or recognize(path, head, layout)
+    form = recognize(path, head, layout)
     if form is None:
         if layout.header:
             _refuse_json_array(path, _text_of(head, layout), _ARRAY)
@@ -141,12 +141,11 @@ def open_table(
     layout: Layout = Layout(),  # noqa: B008
     *,
     content: Any = None,
-    form: Format | None = None,
 ) -> Iterator["Table"]:
     """Open a data frame, a file that may be compressed, or standard input for `-`.
 
     The header of a CSV is the first line with most of the `expected` names. `content` is the file's decompressed
-    stream, from its start, if the caller has opened it already. `form` is its format, if the caller knows that.
+    stream, from its start, if the caller has opened it already.
     """
     if is_frame(source):
         from embedgpu.tabular.frames import Frame
@@ -165,5 +164,5 @@ def open_table(
             if content is None:
                 raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))
                 content = streams.decompressed(raw)
-            table = _open_file(path, content, expected, layout, form, closing)
+            table = _open_file(path, content, expected, layout, closing)
         yield table
