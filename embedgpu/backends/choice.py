@@ -141,8 +141,3 @@ class Backends:
         if name != self._announced:
             self._announced = name
             log.log(self._level, f"using {name}: {reason}")
-
-
-def on_best_device(settings: Settings, cpu_seconds: float, work: Callable[[Backend], R]) -> R:
-    """Run a whole job where `-device` says, and say what `auto` chose."""
-    return Backends(settings, announce=True).run(None, cpu_seconds, work)

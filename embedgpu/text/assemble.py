@@ -50,10 +50,6 @@ class Grouping(NamedTuple):
             kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts
         )
 
-    @property
-    def has_fields(self) -> bool:
-        return self.kind == LABEL_DOC
-
 
 class Subwords(NamedTuple):
     """The character n-grams of the token with id i in a stream are rows[starts[i]:stops[i]]. All may be empty."""
