@@ -32,6 +32,8 @@ from embedgpu.tabular.opening import open_table
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
 from embedgpu.text.source import Source
+from embedgpu.tuning.split import Splitter
+from embedgpu.tuning.starts import Kind
 
 
 def _row(name: str, value: object) -> None:
@@ -43,7 +45,7 @@ def _cache(folder: Path) -> str:
 
 
 def _compile_rarer_paths(data: Path) -> None:
-    """Those of JSON Lines, prepared corpora, shards, SentencePiece, word2vec, merges, -idf and the dense step.
+    """Those of JSON Lines, prepared corpora, shards, SentencePiece, word2vec, merges, -idf, tune and the dense step.
 
     An image's cache then lacks nothing.
     """
@@ -61,6 +63,7 @@ def _compile_rarer_paths(data: Path) -> None:
     (shard,) = cut_into_shards(corpus, 1, seed=0)
     shard.gather(np.empty(shard.nbytes, np.uint8), 1)
     model = ModelData.untrained(settings, dictionary)
+    Splitter(Kind.TEXTS).held_out(model, corpus)
     engine = open_backend("cpu", 1).engine(plan_job(model, corpus), model.tables)
     engine.replica(Group()).merge(np.zeros(1, np.intp), np.ones(1, np.float32))
     engine.close()
