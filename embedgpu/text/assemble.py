@@ -50,6 +50,11 @@ class Grouping(NamedTuple):
             kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts
         )
 
+    @property
+    def has_fields(self) -> bool:
+        """The GPU's reader asks for this by name, as a field of its kernels' arguments."""
+        return self.kind == LABEL_DOC
+
 
 class Subwords(NamedTuple):
     """The character n-grams of the token with id i in a stream are rows[starts[i]:stops[i]]. All may be empty."""
