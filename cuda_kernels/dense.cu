@@ -253,7 +253,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
         if (!rule.learns) continue;
         // In `train`, an output can be an input too. fastText's never are, so its next wave need not wait for them.
-        if (DETERMINISTIC) commit(weights, rule.max_norm, __ldcg(counters + TOUCHED));
+        if (DETERMINISTIC) commit(weights, rule.max_norm, rule.width_share, __ldcg(counters + TOUCHED));
         if (DETERMINISTIC && !FASTTEXT) meeting.meet();
         move_outputs(sampler, weights, rule, board, rate);
         if (DETERMINISTIC || !FASTTEXT) meeting.meet();

@@ -287,7 +287,8 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
         if (FASTTEXT && crowd > 0 && entry.row >= 0) {
             const float moved = fabsf(entry.factor) * direction.energy * DIM;
             const float share = stands_for / (2 * crowd + FEWEST_REMEMBERED);
-            crowd *= remember(weights, row, side, moved, share) * (1 / SCORE_BUDGET);
+            const float mean = remember(weights, row, side, moved, share);
+            crowd = DETERMINISTIC ? 1 : crowd * (mean * (1 / SCORE_BUDGET));  // Waves have `joint_damping`.
         }
         entry.factor *= __fdividef(stands_for, fmaxf(1, crowd));
         if (ADAGRAD) entry.factor *= adagrad_factor(weights, row, side, direction.energy * stands_for, entry.row >= 0);

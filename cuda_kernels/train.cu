@@ -73,7 +73,7 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
         meeting.arrive();
         prepare(both[!odd]);
         meeting.wait();
-        commit(weights, rule.max_norm, __ldcg(touched));
+        commit(weights, rule.max_norm, rule.width_share, __ldcg(touched));
         if (leader && blockIdx.x == 0) launch.counters[odd ? TOUCHED : TOUCHED_BY_ODD_WAVES] = 0;
         meeting.meet();
     }

@@ -1,6 +1,7 @@
 // Deterministic training goes in waves of one tile for each block. Between them, all blocks meet and commit the
 // wave's integer sums to the table. A team owns a row while committing.
 #pragma once
+#include "losses.cuh"
 #include "table.cuh"
 
 // Places among a launch's counters, which start at 0, each in a cache line of its own.
@@ -41,7 +42,16 @@ __device__ inline float as_float(u64 sum) {
     return fabsf(value) < LARGEST_SUM ? value : __int_as_float(0x7FC00000);
 }
 
-__device__ inline void commit(const Weights& weights, float max_norm, u32 count) {
+// What divides the sum of a wave's updates of a row. Those could not see what the others added to the row's `squares`,
+// so they could not tell that they were many. Only one side of a row is in use under fastText's objectives.
+__device__ inline float joint_damping(const Weights& weights, i64 row, float before, float added, float width_share) {
+    if (ADAGRAD) return reach(before, added);
+    if (!OBJECTIVE) return 1;
+    const float crowd = __ldg(&row_state(weights, row).traffic).x * width_share;
+    return fmaxf(1, crowd * (before + added) * (1 / SCORE_BUDGET));
+}
+
+__device__ inline void commit(const Weights& weights, float max_norm, float width_share, u32 count) {
     // Neighbours in the list go to different blocks, so that a short list still occupies them all.
     for (u32 i = team_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += TEAMS * gridDim.x) {
         const i64 row = i < count ? __ldcg(weights.touched + i) : -1;
@@ -53,14 +63,16 @@ __device__ inline void commit(const Weights& weights, float max_norm, u32 count)
             before = __ldcg(squares);
             added = {as_float(__ldcg(sums + 4 * CHUNKS)), as_float(__ldcg(sums + 4 * CHUNKS + 1))};
         }
-        if (row >= 0)
+        if (row >= 0) {
+            const float damping = joint_damping(weights, row, before.x + before.y, added.x + added.y, width_share);
             vector = read_vector([&](int chunk) {
                 const auto sum = [&](int component) { return as_float(__ldcg(sums + component * CHUNKS + chunk)); };
                 float4 value = read_chunk(weights, row, chunk);
                 const float4 change = {sum(0), sum(1), sum(2), sum(3)};
-                add_scaled(value, ADAGRAD ? 1 / reach(before.x + before.y, added.x + added.y) : 1, change);
+                add_scaled(value, 1 / damping, change);
                 return value;
             });
+        }
         const float factor = shrinkage(vector.dot(vector), max_norm);
         __syncwarp();  // All lanes have read the squares.
         if (row < 0) continue;

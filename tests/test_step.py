@@ -217,6 +217,31 @@ def test_long_sums_of_fasttexts_steps_are_shortened(backend, objective):
     assert_matches_fasttext_reference(backend, objective, topic_lines(1, 0, length=18), "hogwild", options)
 
 
+class OneCrowdedTile(Job):
+    safe_width = 1
+
+    def tile_size(self, preferred=None):
+        return 32
+
+
+def test_a_burst_of_writes_is_damped_within_its_own_wave(backend):
+    """Each example alone would move the root's score by 8, and the root's running mean is still 0."""
+    text = "word __label__a\n" * 31 + "word __label__b\n"
+    options = {"loss": "hs", "dim": 16, "lr": 1, "epoch": 1, "deterministic": True}
+    model, corpus = read(text, **settings_for("supervised", options))
+    rows, words = model.tables.rows_of_both[:, :16], model.tables.regions.span("words")
+    rows[:] = 0
+    rows[words] = 1
+    job = OneCrowdedTile(**vars(plan_job(model, corpus)))
+    trainer = Trainer(job, backend.engine(job, model.tables))
+    trainer.train(0, 1)
+    trainer.engine.write_back()
+    trainer.close()
+    model.tables.settle()
+    scores = rows[words.stop :].sum(axis=1)
+    assert 2 < np.abs(scores).max() < 32
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_parallel_step_with_adagrad(backend, deterministic):
     """No row occurs twice on a side of this tile, so the order cannot matter to Adagrad either."""
