@@ -223,8 +223,9 @@ __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& 
 __device__ inline Bag draw_negative(const Sampler& sampler, const TilePlace& tile, int j) {
     const u64 stream = draw(tile.key, NEGATIVE_DRAWS);
     const i64 index = tile.place * sampler.negatives + j;
-    if (OBJECTIVE != STARSPACE || sampler.draws_outputs) return draw_output(sampler, j, spread(stream, index));
+    if (OBJECTIVE != STARSPACE) return draw_output(sampler, j, spread(stream, index));
     const u64 key = draw(stream, index);
+    if (sampler.draws_outputs) return draw_output(sampler, j, key);
     const i64* starts = sampler.corpus.bag_starts;
     const i64 line = below(key, sampler.corpus.lines);
     const i64 words = sampler.corpus.line_starts[line], end = sampler.corpus.line_starts[line + 1];

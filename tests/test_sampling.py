@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -65,6 +66,13 @@ def test_an_epoch_can_visit_every_item_once(mode, pairs):
 def test_popularity_draws_labels_by_the_roots_of_their_counts():
     _, negatives = epoch_of("w #A\n" * 900 + "w #B\n" * 100, label="#", loss="softmax", popularity=True)
     assert negatives.count("A") / negatives.count("B") == pytest.approx(3, rel=0.1)
+
+
+def test_popularity_gives_a_label_changing_rivals():
+    """Steps of the golden ratio would follow each label with one of two others, which makes worse recommenders."""
+    text = "".join(f"w #{i % 50}\n" for i in range(1000))
+    _, negatives = epoch_of(text, label="#", loss="softmax", popularity=True)
+    assert len({after for label, after in pairwise(negatives) if label == "0"}) > 30
 
 
 def test_shuffling_leaves_no_trace_of_file_order():

@@ -13,7 +13,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.random import below, draw, feature_bits, shuffled, spread
-from embedgpu.config.objectives import SKIPGRAM
+from embedgpu.config.objectives import SKIPGRAM, STARSPACE
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.lists import offsets_of
@@ -321,11 +321,15 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
         prefetch(corpus.line_starts, draws.lines[i])
     for bag in range(2 * size, len(draws.lines)):
         index = place * sampler.negatives + bag - 2 * size
-        if sampler.draws_outputs:
+        if sampler.objective != STARSPACE:
             # A whole tile pushes each negative, so an output that chance drew too often would be pushed far too low.
-            draws.keys[bag], draws.lines[bag] = spread(negatives, index), -1
+            draws.keys[bag] = spread(negatives, index)
         else:
+            # Spread evenly, a label would always meet the same rivals in a softmax.
             draws.keys[bag] = draw(negatives, index)
+        if sampler.draws_outputs:
+            draws.lines[bag] = -1
+        else:
             draws.lines[bag] = below(draws.keys[bag], len(corpus.line_starts) - 1)
             prefetch(corpus.line_starts, draws.lines[bag])
     for bag in range(len(draws.lines)):
