@@ -7,6 +7,7 @@ import io
 import json
 import subprocess
 import sys
+import tarfile
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -455,8 +456,11 @@ def test_content_tells_the_format_and_else_the_name(name, head, form):
         ("a", '[["text"], ["a"]]', "JSON array"),
         ("a", "# Graph\n@prefix a: <b> .\n", "Turtle"),
         ("a", b"ARROW1\0\0", "Arrow's own format"),
+        ("a.csv.tar", tarfile.TarInfo("a.csv").tobuf() + b"text\na\n", "an archive; unpack it"),
+        ("a.csv.lz4", b"\x04\x22\x4d\x18\x64\x40", "compressed in a way other than"),
+        ("a.csv", "%PDF-1.7\n", "a PDF"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_what_is_no_table_is_named(name, content, message):
     with pytest.raises(DataError, match=message):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from embedgpu.errors import DataError
 from embedgpu.system import streams
 from embedgpu.system.blocks import has_plain_lines
+from embedgpu.system.signatures import PARQUET, SPREADSHEET_OR_ZIP, UNREADABLE
 from embedgpu.tabular.cells import library_of
 from embedgpu.tabular.layout import Format, Layout
 
@@ -25,14 +26,14 @@ _BY_ENDING = {
     **dict.fromkeys((".csv", ".tsv"), Format.DELIMITED),
     **dict.fromkeys((".nt", ".nq"), Format.N_TRIPLES),
 }
-_PARQUET = re.compile(rb"PAR1[\x15\x19]")
 _REMARK = re.compile(r"\s*($|#( |$)|//|```)")
 _OBJECT_START = re.compile(r"""\s*\{\s*(["'}]|$)""")
 _ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 _ARRAY = re.compile(r"\s*\[\s*[{\[]")
 _STATEMENT = re.compile(r'\s*(<[^<>\s]+>|_:\S+)\s+<[^<>\s]+>\s+(<|_:|").*\.\s*$')
 _NOT_TABLES = {
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    SPREADSHEET_OR_ZIP: "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    **UNREADABLE,
     rb"ARROW1\0|\xff{4}.{2}\0\0": "in Arrow's own format. Save it as Parquet",
     rb"Obj\x01": "Avro. Save it as Parquet",
     rb"SQLite format 3\0": "a database. Export a table as CSV",
@@ -63,7 +64,7 @@ def recognize(path: str, head: bytes, layout: Layout = Layout()) -> Format | Non
 
     A JSON array is refused, and so is a file that is named as Parquet and is none.
     """
-    if _PARQUET.match(head):
+    if re.match(PARQUET, head):
         return Format.PARQUET
     named = format_named(path)
     if named is Format.PARQUET:
@@ -106,7 +107,7 @@ def _open_file(
     path: str, content: Any, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
 ) -> "Table":
     head, content = streams.peeked(content, streams.HEAD_SIZE)
-    if not _PARQUET.match(head) and format_named(path) is not Format.PARQUET:
+    if not re.match(PARQUET, head) and format_named(path) is not Format.PARQUET:
         for start, kind in _NOT_TABLES.items():
             if re.match(start, head):
                 raise DataError(f"'{path}' is {kind}.")

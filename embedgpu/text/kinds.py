@@ -12,17 +12,15 @@ from collections.abc import Container
 import numpy as np
 
 from embedgpu.errors import DataError
+from embedgpu.system.signatures import PARQUET, SPREADSHEET_OR_ZIP, UNREADABLE
 from embedgpu.system.streams import HEAD_SIZE, content_ending
 
 _LF = ord("\n")
 _CONTROL_BYTES = [*range(1, 9), *range(14, 32)]  # Not NUL or white space.
-_PARQUET = rb"PAR1[\x15\x19]"
 _NOT_TEXT = {
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or a zip archive; save or unpack it as text first",
-    rb"(?s).{257}ustar(\x0000|  \0)|7z\xbc\xaf|Rar!\x1a": "an archive; unpack it first",
-    rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": "compressed in a way other than gzip, bzip2, xz and zstd; unpack it first",
-    rb"%PDF-\d": "a PDF; save it as text first",
-    _PARQUET: "Parquet, which classify and convert read; make lines of it with `embedgpu convert`",
+    SPREADSHEET_OR_ZIP: "a spreadsheet or a zip archive; save or unpack it as text first",
+    **UNREADABLE,
+    PARQUET: "Parquet, which classify and convert read; make lines of it with `embedgpu convert`",
     rb'(?s).{7}\0.{0,24}\{"embedgpu_corpus"': "a prepared corpus, which serves only as an uncompressed training file",
     rb'(?s).{7}\0.{0,24}\{"embedgpu_index"': "a saved index, which serves only as uncompressed candidates",
 }
@@ -45,7 +43,7 @@ def _is_unmarked_utf16(head: bytes) -> bool:
 
 
 def is_parquet(head: bytes) -> bool:
-    return bool(re.match(_PARQUET, head))
+    return bool(re.match(PARQUET, head))
 
 
 def require_text(head: bytes) -> None:
