@@ -96,8 +96,8 @@ __device__ inline float remember(const Weights& weights, i64 row, int side, floa
     const float change = share * (value - before);
     if (DETERMINISTIC)
         add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, change);
-    else
-        atomicAdd(mean, change);
+    else  // Blocks that run in step all read the mean before any adds to it. Only the atomic shows them one another.
+        before = fmaxf(before, atomicAdd(mean, change));
     return before + change;
 }
 
