@@ -79,6 +79,32 @@ def test_only_the_generations_used_last_are_kept(probe):
     assert left > {used, foreign, *others[: KEPT_GENERATIONS - 2]}
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_ctrl_c_is_not_lost_when_llvm_calls_back_into_python(probe, is_cached):
+    script = """if True:
+        import signal, sys
+        from embedgpu.probe import scaled
+        scaled(0.5)
+
+        def interrupt_callback(frame, event, argument):
+            if frame.f_code.co_name.startswith("_raw_object_cache_"):
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.setprofile(interrupt_callback)
+        try:
+            scaled(1)
+        except KeyboardInterrupt:
+            print("interrupted", scaled(2))
+    """
+    if is_cached:
+        probe()
+    environment = os.environ | {"NUMBA_CACHE_DIR": "cache"}
+    result = subprocess.run([sys.executable, "-B", "-c", script], env=environment, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("interrupted 4\n", "")
+
+
 def test_a_disabled_compiler_gets_a_message(topics):
     command = [*COMMAND, "train", "-trainFile", "train.txt", "-model", "m"]
     result = subprocess.run(command, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, capture_output=True, text=True)

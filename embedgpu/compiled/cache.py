@@ -24,6 +24,7 @@ from numba.core import caching, compiler, serialize
 
 from embedgpu.system import atomic
 from embedgpu.system.caches import cache_folder, is_writable
+from embedgpu.system.interrupts import uninterrupted
 
 KEPT_GENERATIONS = 8  # Several installations may share the cache.
 _PACKAGE = Path(__file__).parent.parent
@@ -83,7 +84,8 @@ class FunctionCache(caching.NullCache):
         with contextlib.suppress(Exception):
             entry = self._path(signature, context.codegen()).read_bytes()
             if entry[:_CHECKSUM_BYTES] == _checksum(code := entry[_CHECKSUM_BYTES:]):
-                return compiler.CompileResult._rebuild(context, *pickle.loads(code))
+                with uninterrupted():  # LLVM calls back into Python, where an interrupt would be lost.
+                    return compiler.CompileResult._rebuild(context, *pickle.loads(code))
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:

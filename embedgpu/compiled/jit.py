@@ -1,5 +1,6 @@
 """The decorator for compiled functions: no GIL, no allocation, cached on disk."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from numba.core import event
 
 from embedgpu.compiled.cache import FunctionCache
 from embedgpu.errors import SettingsError
+from embedgpu.system.interrupts import uninterrupted
 from embedgpu.system.timing import compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,5 +71,25 @@ class _FirstCompile(event.Listener):
         compiling.__exit__()
 
 
+class _SignalsWaitForLLVM(event.Listener):
+    """Puts off Ctrl-C while a function becomes machine code.
+
+    LLVM calls back into Python as it finishes. An interrupt that is raised there is printed and then lost.
+    """
+
+    def __init__(self) -> None:
+        self._holds: dict[int, contextlib.ExitStack] = {}  # By pass, since one can compile a further function.
+
+    def on_start(self, compiler_pass: Any) -> None:
+        if compiler_pass.data["name"].startswith("native_lowering"):
+            hold = self._holds[id(compiler_pass.data)] = contextlib.ExitStack()
+            hold.enter_context(uninterrupted())
+
+    def on_end(self, compiler_pass: Any) -> None:
+        if id(compiler_pass.data) in self._holds:
+            self._holds.pop(id(compiler_pass.data)).close()
+
+
 first_compile = _FirstCompile()
 event.register("numba:compile", first_compile)
+event.register("numba:run_pass", _SignalsWaitForLLVM())
