@@ -82,6 +82,18 @@ def observe(builder: Any, counters: Any, index: Any) -> Any:
     return builder.load_atomic(builder.gep(counters, [index]), "acquire", 8)
 
 
+@operation(types.int64, None, types.int64, types.int64)
+def exchange(builder: Any, counters: Any, index: Any, value: Any) -> Any:
+    """Replace an element atomically, and return its old value."""
+    return builder.atomic_rmw("xchg", builder.gep(counters, [index]), value, "acquire")
+
+
+@operation(types.void, None, types.int64, types.int64)
+def publish(builder: Any, counters: Any, index: Any, value: Any) -> None:
+    """Set an element. Who observes the value also sees earlier writes."""
+    builder.store_atomic(value, builder.gep(counters, [index]), "release", 8)
+
+
 @operation(types.void, types.boolean)
 def give_way(builder: Any, wanted: Any) -> None:
     """Let another thread have this core."""
@@ -108,11 +120,21 @@ def store_word(builder: Any, data: Any, index: Any, word: Any) -> None:
     builder.store(word, builder.bitcast(builder.gep(data, [index]), I64.as_pointer()), align=1)
 
 
+def _emit_prefetch(builder: Any, data: Any, index: Any, for_writing: bool) -> None:
+    address = builder.bitcast(builder.gep(data, [index]), I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(for_writing)), I32(3), I32(1))
+
+
 @operation(types.void, None, types.int64)
 def prefetch(builder: Any, data: Any, index: Any) -> None:
     """Start loading an element's cache line. Any index is safe."""
-    address = builder.bitcast(builder.gep(data, [index]), I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    _emit_prefetch(builder, data, index, for_writing=False)
+
+
+@operation(types.void, None, types.int64)
+def prefetch_to_write(builder: Any, data: Any, index: Any) -> None:
+    """Like `prefetch`, and also start taking the line from the other cores, so that a store need not wait."""
+    _emit_prefetch(builder, data, index, for_writing=True)
 
 
 @operation(types.void, None, None, types.int64)

@@ -9,10 +9,12 @@ import numpy as np
 
 from embedgpu.backends.base import Replica, Staged
 from embedgpu.backends.cpu.dense import train_waves
+from embedgpu.backends.cpu.hot_rows import find_hot_rows
 from embedgpu.backends.cpu.outputs import Board
 from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Crew, train_tiles
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace
 from embedgpu.backends.cpu.writing import cap_rows
+from embedgpu.compiled.intrinsics import CACHE_LINE_BYTES
 from embedgpu.compiled.simd import LANES
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
@@ -26,8 +28,6 @@ from embedgpu.system.threads import chunks, usable_threads
 
 R = TypeVar("R")
 _EXAMPLES_PER_MERGE = 256
-_HOT_UPDATES_PER_MERGE = 2  # A row that a thread updates less often is not worth copying.
-_MOST_COPIED_BYTES = 1 << 18
 _THREADS_OF_A_WAVE = 16  # What its tiles are sized for, since the real number must not change the result.
 _MOST_TILES_PER_WAVE = 64
 _DENSE_OUTPUTS_PER_THREAD = 40
@@ -41,14 +41,6 @@ _DISK_BYTES_PER_SECOND = 2e9
 _CACHE_LINE = 16  # Elements that keep two threads' sums apart.
 
 
-def _hot_rows(job: Job, crowding: np.ndarray, contended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that get a slot, with the contended ones first, and their crowding."""
-    damped = np.flatnonzero(~contended & (crowding > 1))
-    damped = damped[np.argsort(-crowding[damped], kind="stable")]
-    hot = np.append(np.flatnonzero(contended), damped)[: np.iinfo(np.int16).max]
-    return job.profile.rows[hot], crowding[hot].astype(np.float32)
-
-
 class CpuEngine:
     def __init__(self, job: Job, tables: Tables) -> None:
         settings, self._adagrad = job.settings, job.settings.adagrad
@@ -57,17 +49,17 @@ class CpuEngine:
         self.first_slice = threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
         self._capped_rows, self._max_norm = tables.rows * settings.traits.caps_rows, np.float32(settings.norm)
         rows, width = tables.rows_of_both.shape
-        contended = job.writes(size) * (interval * size) >= _HOT_UPDATES_PER_MERGE
-        contended &= np.cumsum(contended) <= (0 if self.in_waves or threads == 1 else _MOST_COPIED_BYTES // (4 * width))
-        hot, crowding = _hot_rows(job, job.crowding((self.most_tiles - interval) * size, size), contended)
+        crowding = job.crowding((self.most_tiles - interval) * size, size)
+        hot = find_hot_rows(job, crowding, size, interval, racers=1 if self.in_waves else threads, width=width)
         slots = np.full(rows, -1, np.int16)
-        slots[hot] = np.arange(len(hot))
+        slots[hot.rows] = np.arange(len(hot.rows))
         self._weights = Weights(
             table=tables.rows_of_both.reshape(-1),
             squares=job.first_squares(rows),
             slots=slots,
-            crowding=crowding,
-            copied_rows=hot[: np.count_nonzero(contended)],
+            crowding=hot.crowding,
+            copied_rows=hot.rows[: hot.copied],
+            locks=np.zeros((hot.copied + hot.locked, CACHE_LINE_BYTES // 8), np.int64),
             touched=np.zeros(rows if settings.distributed else 0, np.uint8),
             width=width,
             rhs_offset=tables.rhs_offset,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embedgpu.compiled.intrinsics import prefetch
+from embedgpu.compiled.intrinsics import prefetch, prefetch_to_write
 from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, store_totals, total
 from embedgpu.core.pooling import SMALLEST_NORM
@@ -14,6 +14,12 @@ ZERO = np.float32(0)
 def prefetch_row(data: np.ndarray, row: int, width: int) -> None:
     for column in range(0, width, LANES):
         prefetch(data, row + column)
+
+
+@inlined
+def prefetch_row_to_write(data: np.ndarray, row: int, width: int) -> None:
+    for column in range(0, width, LANES):
+        prefetch_to_write(data, row + column)
 
 
 @inlined

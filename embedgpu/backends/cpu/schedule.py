@@ -64,7 +64,7 @@ def train_tiles(
     If that is too small for a tile's features, returns the tile to go on with and their count. Otherwise 0 for it.
     """
     per_epoch, done, features = sampler.pair_tiles + sampler.word_tiles, 0, 0
-    merge_copies(weights, rule.max_norm, work.copies)
+    merge_copies(weights, rule.max_norm, work.copies, thread)
     while first < crew.stop and not observe(crew.counters, ABANDONED):
         end, loss = crew.stop, 0.0
         if crew.wave:
@@ -86,10 +86,10 @@ def train_tiles(
                 apply_update(weights, rule, work.copies, out, 0, 1)
                 done += 1
                 if done % crew.merge_interval == 0:
-                    merge_copies(weights, rule.max_norm, work.copies)
+                    merge_copies(weights, rule.max_norm, work.copies, thread)
             tile = first + crew.threads + synchronize(crew.counters, CLAIMED, 1)
         if not crew.wave:
-            merge_copies(weights, rule.max_norm, work.copies)
+            merge_copies(weights, rule.max_norm, work.copies, thread)
             return tile, features
         if features:
             synchronize(crew.counters, FEATURES_NEEDED, features)

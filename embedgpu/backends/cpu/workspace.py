@@ -22,6 +22,7 @@ class Weights(NamedTuple):
     slots: np.ndarray  # int16 (rows,): a hot row's place in `crowding`, otherwise -1.
     crowding: np.ndarray  # float32: see `Job.crowding`.
     copied_rows: np.ndarray  # int64: the rows of the first slots, of which each thread has a copy.
+    locks: np.ndarray  # int64 (slots, 8): a cache line for each copied or locked row. It starts with 1 while held.
     touched: np.ndarray  # uint8 (rows,): 1 if written since the processes last merged. Empty in a process on its own.
     width: int
     rhs_offset: int  # The first row of the right-hand table.
