@@ -12,6 +12,7 @@ from embedgpu.formats.results import Names
 from embedgpu.records.base import Fields, Records
 from embedgpu.records.lines import Lines
 from embedgpu.system import streams
+from embedgpu.system.signatures import is_parquet
 from embedgpu.tabular.layout import Format, Layout
 from embedgpu.tabular.opening import format_named, open_table
 from embedgpu.text import kinds
@@ -36,7 +37,7 @@ class Request(NamedTuple):
 def _is_table(path: str, head: bytes, request: Request) -> bool:
     if request.as_lines:
         return False
-    if request.describes_a_table or kinds.is_parquet(head):
+    if request.describes_a_table or is_parquet(head):
         return True
     encoding = streams.marked_encoding(head) or streams.check_encoding(request.layout.encoding or "utf-8")
     text = head.decode(encoding, "replace").lstrip("\ufeff").encode(errors="replace")

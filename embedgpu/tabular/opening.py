@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from embedgpu.errors import DataError
 from embedgpu.system import streams
 from embedgpu.system.blocks import has_plain_lines
-from embedgpu.system.signatures import PARQUET, SPREADSHEET_OR_ZIP, UNREADABLE
+from embedgpu.system.signatures import SPREADSHEET_OR_ZIP, UNREADABLE, is_parquet
 from embedgpu.tabular.cells import library_of
 from embedgpu.tabular.layout import Format, Layout
 
@@ -64,7 +64,7 @@ def recognize(path: str, head: bytes, layout: Layout = Layout()) -> Format | Non
 
     A JSON array is refused, and so is a file that is named as Parquet and is none.
     """
-    if re.match(PARQUET, head):
+    if is_parquet(head):
         return Format.PARQUET
     named = format_named(path)
     if named is Format.PARQUET:
@@ -107,7 +107,7 @@ def _open_file(
     path: str, content: Any, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
 ) -> "Table":
     head, content = streams.peeked(content, streams.HEAD_SIZE)
-    if not re.match(PARQUET, head) and format_named(path) is not Format.PARQUET:
+    if not is_parquet(head) and format_named(path) is not Format.PARQUET:
         for start, kind in _NOT_TABLES.items():
             if re.match(start, head):
                 raise DataError(f"'{path}' is {kind}.")

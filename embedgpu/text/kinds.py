@@ -42,10 +42,6 @@ def _is_unmarked_utf16(head: bytes) -> bool:
     return len(more) >= max(4, len(little) // 10, 10 * len(fewer)) and _LF in more
 
 
-def is_parquet(head: bytes) -> bool:
-    return bool(re.match(PARQUET, head))
-
-
 def require_text(head: bytes) -> None:
     """Raise `OSError` if a file that starts so holds no text."""
     for signature, kind in _NOT_TEXT.items():
