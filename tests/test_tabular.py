@@ -5,6 +5,7 @@ import datetime as dt
 import gzip
 import io
 import json
+import pickle
 import subprocess
 import sys
 import tarfile
@@ -459,8 +460,10 @@ def test_content_tells_the_format_and_else_the_name(name, head, form):
         ("a.csv.tar", tarfile.TarInfo("a.csv").tobuf() + b"text\na\n", "an archive; unpack it"),
         ("a.csv.lz4", b"\x04\x22\x4d\x18\x64\x40", "compressed in a way other than"),
         ("a.csv", "%PDF-1.7\n", "a PDF"),
+        ("a.html", '<table border="1">\n  <tr>\n    <th>text</th>\n', "a table in HTML"),
+        ("a.pkl", pickle.dumps({"text": ["a"]}), "If the file is binary"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_is_no_table_is_named(name, content, message):
     with pytest.raises(DataError, match=message):

@@ -15,6 +15,11 @@ from embedgpu.tabular.table import Batch, Loader
 
 _ROW_SIZE = 16  # Counted beside a row's text, so that a batch of tiny rows has no more than Python can hold cheaply.
 
+_ZERO_BYTE = (
+    "holds a zero byte. If the file is binary, as ORC, Stata's files and pickles are, save it as CSV or Parquet. "
+    "If it is text, give its -encoding, as utf-16-le."
+)
+
 
 class Line(NamedTuple):
     number: int
@@ -35,7 +40,7 @@ def read_lines(path: str, chunks: Iterable[bytes]) -> Iterator[Line]:
     with named_failure(path):
         for number, text in enumerate(io.TextIOWrapper(as_stream(chunks), "utf-8", "surrogateescape", newline=""), 1):
             if "\0" in text:
-                raise origin.fault(number, "holds a zero byte. If the file is text, give its -encoding, as utf-16-le.")
+                raise origin.fault(number, _ZERO_BYTE)
             if not text.isascii():
                 try:
                     text.encode()

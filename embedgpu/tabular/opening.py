@@ -38,6 +38,7 @@ _NOT_TABLES = {
     rb"Obj\x01": "Avro. Save it as Parquet",
     rb"SQLite format 3\0": "a database. Export a table as CSV",
     rb"(?i)\s*<(!doctype html|html|\?xml)": "HTML or XML, and no table. If it was downloaded, that may have failed",
+    rb"(?i)\s*<table\b[^>]*>\s*\n": "a table in HTML. Save it as CSV",
     rb"(?m)(\s*#.*\n)*\s*@(prefix|base) ": "Turtle. Save it as N-Triples",
 }
 
