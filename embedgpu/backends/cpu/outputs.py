@@ -10,8 +10,9 @@ import numpy as np
 
 from embedgpu.backends.cpu import losses
 from embedgpu.backends.cpu.products import HEIGHT, Matrix, add_product
-from embedgpu.backends.cpu.rows import add_scaled, cap_length, dot, keep_turning_part, unit_factor
+from embedgpu.backends.cpu.rows import dot, keep_turning_part, unit_factor
 from embedgpu.backends.cpu.workspace import RHS, Update, Weights
+from embedgpu.backends.cpu.writing import move_row
 from embedgpu.compiled.jit import helper, inlined
 from embedgpu.compiled.simd import LANES, exp, load, magnitude, splat, store, total
 from embedgpu.config.objectives import FULL_SOFTMAX, ONE_VS_ALL
@@ -189,9 +190,8 @@ def _move(board: Board, weights: Weights, rule: Rule, rate: np.float32, part: Pa
         # The mean alone would let a rare label's answer overshoot, and the whole next wave would be wrong about it.
         step = rate / max(_ONE, max(state, moved) / np.float32(LOAD_BUDGET))
     weights.squares[row, RHS] = state
-    square = add_scaled(weights.table, row * width, board.pushes, push, -step, width)
-    if weights.rhs_offset == 0:
-        cap_length(weights.table, row * width, width, square, rule.max_norm)
+    capped = weights.rhs_offset == 0
+    move_row(weights, row * width, board.pushes, push, step, capped, rule.max_norm)
     if len(weights.touched):
         weights.touched[row] = 1
 

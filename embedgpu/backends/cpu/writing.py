@@ -37,7 +37,7 @@ def _unlock(locks: np.ndarray, slot: int) -> None:
 
 
 @inlined
-def _move_row(
+def move_row(
     weights: Weights, offset: int, vectors: np.ndarray, direction: int, step: np.float32, capped: bool,
     max_norm: np.float32,
 ) -> None:  # fmt: skip
@@ -80,10 +80,10 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
             if len(weights.copied_rows) <= slot < len(weights.locks):
                 prefetch_row_to_write(weights.table, offset, weights.width)
                 _lock(weights.locks, slot)
-                _move_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
+                move_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
                 _unlock(weights.locks, slot)
             else:  # One shared call between two tests of the lock would slow down the usual case.
-                _move_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
+                move_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
 
 
 @inlined
@@ -92,7 +92,7 @@ def _merge_copy(weights: Weights, max_norm: np.float32, copies: Copies, slot: in
     mine, before = slot * width, (len(weights.copied_rows) + slot) * width
     if add_scaled(copies.values, before, copies.values, mine, np.float32(-1), width) != 0:
         capped = weights.rhs_offset == 0 or row < weights.rhs_offset
-        _move_row(weights, row * width, copies.values, before, np.float32(1), capped, max_norm)
+        move_row(weights, row * width, copies.values, before, np.float32(1), capped, max_norm)
     for column in range(0, width, LANES):
         value = load(weights.table, row * width + column)
         store(copies.values, mine + column, value)
