@@ -405,6 +405,34 @@ def test_a_text_that_repeats_is_decoded_a_little_at_a_time(rows, store_schema):
     assert total == rows and peak < 2 * 10**8
 
 
+def texts_and_labels(content):
+    with open_table(saved(content), ["text", "label"]) as table:
+        (batch,) = table.batches(["text", "label"])
+    return [[cell.strip() for cell in batch[name].values.to_pylist()] for name in ("text", "label")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "| text | label |\n|:---|---:|\n| good | pos |\n| bad | neg |\n",
+        "# Films\n\ntext | label\n--- | ---\ngood | pos\nbad | neg\n",
+        " text | label\n------+-------\n good | pos\n bad  | neg\n",
+        "+------+-------+\n| text | label |\n+------+-------+\n| good | pos |\n| bad | neg |\n+------+-------+\n",
+        "text,label\r\n----,-----\r\ngood,pos\r\nbad,neg\r\n",
+    ],
+    ids=["markdown", "titled", "psql", "mysql", "sqlcmd"],
+)
+def test_the_dashes_under_a_header_are_no_row(content, encoding):
+    assert texts_and_labels(content.encode(encoding)) == [["good", "bad"], ["pos", "neg"]]
+
+
+@pytest.mark.parametrize("rows", [["-,-", "a,b"], ["---,b", "a,b"], ["a,b", "---,---"]])
+def test_other_dashes_are_data(rows):
+    columns = [list(column) for column in zip(*(row.split(",") for row in rows), strict=True)]
+    assert texts_and_labels("\n".join(["text,label", *rows])) == columns
+
+
 def test_csv_keeps_its_records_as_they_are_written():
     with open_table(saved('Title\r\n"text";n;m\r\n"a\nb";1;2;\r\n\r\nc\r\n'), ["text"]) as table:
         (batch,) = (load() for load in table.loaders(["text"], keep_records=True))

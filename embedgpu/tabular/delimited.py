@@ -3,6 +3,7 @@
 import csv
 import itertools
 import logging
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ MOST_LINES = 10**6  # Of one record.
 _CHECKED_LINES = 1 << 12
 _LONG_RECORD = 1 << 16  # A shorter one is not worth checking against the limit.
 _LINE_ENDS = "\r\n"
+_DRAWN = re.compile(r"[-+:|\s]*")
 
 
 def _head_of(lines: Iterator[Line]) -> list[Line]:
@@ -32,6 +34,11 @@ def _head_of(lines: Iterator[Line]) -> list[Line]:
         if size > _HEAD_SIZE:
             break
     return head
+
+
+def _is_rule(cells: list[str]) -> bool:
+    """Whether a row is the line of dashes that Markdown and database shells draw under a header."""
+    return all(map(_DRAWN.fullmatch, cells)) and any("---" in cell for cell in cells)
 
 
 class _RecordReader:
@@ -175,7 +182,7 @@ class _ShortRows:
 
 
 class DelimitedTable(Table):
-    """With `keep_records`, a batch's records are a list of `Record`. Blank rows and repeated headers are left out."""
+    """With `keep_records`, a batch's records are a list of `Record`. Only rows that hold data are records."""
 
     format = Format.DELIMITED
 
@@ -213,12 +220,19 @@ class DelimitedTable(Table):
         width, separator, has_header = len(self.names), self.dialect.separator, self._layout.header
         model = "the header" if has_header else "the first row"
         first_width, short_rows = 0, _ShortRows(width, wanted_width)
+        rule = None
         for record in _RecordReader(self, self._lines, may_change_escape=not self._layout.escape):
             line, cells, text = record
             if not any(map(str.strip, cells)):
                 continue
             if has_header and width > 1 and cells == self.names:
                 log.info(f"line {line:,} repeats the header and is skipped")
+                continue
+            if text == rule:
+                continue
+            if has_header and width > 1 and not first_width and _is_rule(cells):
+                log.info(f"line {line:,} only underlines the header; it and its repeats are skipped")
+                rule = text
                 continue
             first_width = first_width or len(cells)
             short_rows.add(record)
