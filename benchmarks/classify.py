@@ -16,8 +16,8 @@ import numpy as np
 import embedgpu
 import embedgpu.fasttext
 from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_of, timed
-from embedgpu.records.base import Fields
-from embedgpu.records.classifier import Classifier
+from embedgpu.curation.base import Fields
+from embedgpu.curation.classifier import Classifier
 from embedgpu.system.threads import chunks
 
 _HAS_PEER = bool(importlib.util.find_spec("fasttext"))
@@ -56,7 +56,7 @@ def model_file(bench: Bench, work: Work) -> Path:
     if not (path := bench.data / f"classify_{work.name}.bin").exists():
         articles = (bench.data / "wiki_docs" / "train.txt").read_bytes().splitlines()
         lines = [b"__label__%d %s" % (number % work.labels, article) for number, article in enumerate(articles)]
-        data = embedgpu.supervised(lines, epoch=1, thread=bench.threads, **work.options)._data
+        data = embedgpu.supervised(lines, epoch=1, thread=bench.threads, **work.options).predictor.model
         embedgpu.Model(data.with_settings(dataclasses.replace(data.settings, loss=work.loss))).save(path)
     return path
 
@@ -64,7 +64,7 @@ def model_file(bench: Bench, work: Work) -> Path:
 def _ours(bench: Bench, work: Work, path: Path, device: str, threads: int) -> Row:
     """From the file to the written results, once the model is on the device. The median of three."""
     model = embedgpu.load(model_file(bench, work), mmap=True, device=device, thread=threads)
-    classifier = Classifier(model._embedders, model._label_index, Fields("", "label", "score"))
+    classifier = Classifier(model.predictor, model._label_index, Fields("", "label", "score"))
 
     def classify() -> None:
         with (bench.scratch / "out").open("wb") as file:

@@ -96,7 +96,7 @@ def _peer(bench: Bench, job: Job, data: Path) -> Iterator[Row]:
     options = {specs[name].flag: value for name, value in job.options.items()} | {"thread": bench.threads, "verbose": 2}
     run = timed(sys.executable, "-c", _PEER, job.objective, data / job.folder / "train.txt", path, json.dumps(options))
     model, speed = embedgpu.load(path), bench.threads * float(re.findall(r"words/sec/thread: *(\d+)", run.log)[-1])
-    seconds = model._data.dictionary.token_count * model.settings["epoch"] / speed
+    seconds = model.predictor.model.dictionary.token_count * model.settings["epoch"] / speed
     yield {"job": job.name, "trainer": "fasttext", "loop_s": seconds, "scores": _scores(job, model, data)}
 
 

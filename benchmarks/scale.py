@@ -20,8 +20,8 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import training_bytes
 from embedgpu.formats import files
-from embedgpu.inference.embedder import Embedder
-from embedgpu.inference.ranking import Ranker
+from embedgpu.prediction.encoder import DeviceEncoder
+from embedgpu.prediction.ranking import Ranker
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.source import Source
 from embedgpu.training.examples import Examples
@@ -67,7 +67,7 @@ def ranking(bench: Bench) -> Iterator[Row]:
     queries, answers = Bags.of_rows(np.arange(5000)), Bags.of_rows(np.arange(5000, 10_000))
     for device in bench.devices:
         ranker = Ranker(
-            Embedder(open_backend(device, bench.threads), model), Bags.of_rows(np.arange(model.tables.rows))
+            DeviceEncoder(open_backend(device, bench.threads), model), Bags.of_rows(np.arange(model.tables.rows))
         )
         seconds = seconds_of(lambda: ranker.rank(queries, ranker.listing(10), answers), 3 if device == "gpu" else 1)  # noqa: B023
         yield {"device": device, "seconds": seconds}

@@ -18,12 +18,12 @@ from embedgpu.cli.flags import Arguments
 from embedgpu.cli.training import process_group
 from embedgpu.config.settings import Flags
 from embedgpu.console.streams import remark
+from embedgpu.curation.base import Fields
+from embedgpu.curation.classifier import Classifier
+from embedgpu.curation.receipts import Receipt, fingerprint
 from embedgpu.errors import DataError, OutputError, ResourceError, SettingsError
-from embedgpu.inference.embedder import Embedders
 from embedgpu.model import Model
-from embedgpu.records.base import Fields
-from embedgpu.records.classifier import Classifier
-from embedgpu.records.receipts import Receipt, fingerprint
+from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
 from embedgpu.system.streams import is_plain_file
 from embedgpu.system.threads import available_cores
@@ -60,7 +60,7 @@ def _plan(paths: list[str], output: str, model: str) -> list[_Job]:
 
 def _task(arguments: Arguments[ClassifyFlags], model: Model, model_file: str | None) -> object:
     """All that decides a result beside its input, or None if the model is not known by its content or its file."""
-    data = model._data
+    data = model.predictor.model
     model_identity = model_file if data.checksum is None else data.checksum
     if model_identity is None:
         return None
@@ -176,14 +176,14 @@ def run_classify(arguments: Arguments[ClassifyFlags]) -> None:
         model_file = fingerprint(path)
         model = embedgpu.load(path, **settings)  # Meanwhile CUDA starts.
         require_device(flags, group.local_rank)
-        embedders = Embedders(model._data, group.local_rank)
+        predictor = Predictor(model.predictor.model, group.local_rank)
         fields = Fields(own.field, own.label_field, own.score_field)
-        classifier = Classifier(embedders, model._label_index, fields, keep, flags.threshold, own.layout, flags.lines)
+        classifier = Classifier(predictor, model._label_index, fields, keep, flags.threshold, own.layout, flags.lines)
         task = _task(arguments, model, model_file)
         pending = group.from_leader(lambda: _not_done(jobs, task))
         mine = pending[group.share.number :: group.share.parts]
         shows_bar = group.leads and bool(own.output or not sys.stdout.isatty())
-        done = _classify_all(classifier, mine, task, embedders.threads, shows_bar=shows_bar, goes_on=len(inputs) > 1)
+        done = _classify_all(classifier, mine, task, predictor.threads, shows_bar=shows_bar, goes_on=len(inputs) > 1)
         counts = sum(group.gather(done), Counter())
     remark(_summary(counts, len(jobs) - len(pending), filters=bool(keep)))
     if counts["failed"]:

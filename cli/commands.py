@@ -166,10 +166,10 @@ def _query(arguments: str, summary: str, positional: range) -> Command:
 
 # fmt: off
 COMMANDS = {
-    "train": Command("starspace", "-trainFile FILE -model MODEL [flags]", "train a model",
+    "train": Command("training", "-trainFile FILE -model MODEL [flags]", "train a model",
         required=("trainFile", "model"), uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc"},
         writes=("model", "checkpoint")),
-    "test": Command("starspace", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
+    "test": Command("testing", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
         "rank a test set's answers", range(5), required=("testFile", "model"), reads=(),
         writes=("prediction_file", "json")),
     "supervised": _fasttext("supervised", "train fastText's classifier")._replace(own=AutotuneFlags),

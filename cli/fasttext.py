@@ -15,9 +15,9 @@ from embedgpu.console.streams import remark, status_on_stderr
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
 from embedgpu.formats import files
+from embedgpu.quantization.quantizing import quantized_on
 from embedgpu.system import atomic
 from embedgpu.training.observer import Ending, Observer, Progress
-from embedgpu.training.quantizing import quantized_on
 from embedgpu.training.run import Given, Run
 
 log = logging.getLogger("embedgpu")

@@ -18,17 +18,17 @@ from embedgpu.config.specs import show
 from embedgpu.console.streams import emit
 from embedgpu.core.corpus import Bags
 from embedgpu.errors import SettingsError
+from embedgpu.evaluation.meter import Meter
 from embedgpu.fasttext.arguments import after_loading, as_arguments
 from embedgpu.fasttext.native import as_fasttext_reads
 from embedgpu.formats import files
-from embedgpu.inference import lookup
-from embedgpu.inference.feeds import Page
-from embedgpu.inference.meter import Meter
-from embedgpu.inference.pipeline import Pipeline
-from embedgpu.inference.queries import read_lines
-from embedgpu.inference.ranking import Found
-from embedgpu.inference.search import Search
 from embedgpu.model import Model
+from embedgpu.prediction import lookup
+from embedgpu.prediction.feeds import Page
+from embedgpu.prediction.pipeline import Pipeline
+from embedgpu.prediction.queries import read_lines
+from embedgpu.prediction.ranking import Found
+from embedgpu.prediction.search import Search
 from embedgpu.system.threads import chunks
 from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
@@ -44,9 +44,9 @@ def _open(arguments: Arguments, must_classify: bool = False) -> Model:
     path = arguments.positional[0]
     opened = files.load(path, arguments.settings)
     model = Model(opened.model)
-    if model._data.settings.traits.tool is not Tool.FASTTEXT:
+    if model.predictor.model.settings.traits.tool is not Tool.FASTTEXT:
         raise SettingsError(f"'{path}' is not one of fastText's models. Leave out the word `fasttext`.")
-    if must_classify and not model._data.settings.traits.is_classifier:
+    if must_classify and not model.predictor.model.settings.traits.is_classifier:
         raise SettingsError("The model needs to be supervised for prediction.")
     return as_fasttext_reads(model, (after_loading(opened) | arguments.settings).get("label"))
 
@@ -60,14 +60,16 @@ def _listing(words: list[str], usual: int) -> tuple[int, float]:
 
 
 def _names(model: Model, rows: np.ndarray) -> list[bytes]:
-    return model._data.dictionary.symbols.take(rows).as_list()
+    return model.predictor.model.dictionary.symbols.take(rows).as_list()
 
 
 def _test(by_label: bool, arguments: Arguments) -> None:
     (k, threshold), model = _listing(arguments.positional[2:], 1), _open(arguments, must_classify=True)
-    parts = TextInput.at(arguments.positional[1], model._data.settings).parts_for(model._data)
-    meter, lines = Meter(model._embedders, parts, k, threshold), []
-    for number, name in enumerate(_names(model, model._data.tables.regions.ids("labels")) if by_label else ()):
+    parts = TextInput.at(arguments.positional[1], model.predictor.model.settings).parts_for(model.predictor.model)
+    meter, lines = Meter(model.predictor, parts, k, threshold), []
+    for number, name in enumerate(
+        _names(model, model.predictor.model.tables.regions.ids("labels")) if by_label else ()
+    ):
         scores = (measure(number) for measure in (meter.f1, meter.precision, meter.recall))
         texts = (b"--------" if math.isnan(score) else b"%.6f" % score for score in scores)
         lines.append(b"F1-Score : %b  Precision : %b  Recall : %b   %b\n" % (*texts, name))
@@ -78,8 +80,8 @@ def _test(by_label: bool, arguments: Arguments) -> None:
 
 def _predict(with_scores: bool, arguments: Arguments) -> None:
     (k, threshold), model = _listing(arguments.positional[2:], 1), _open(arguments, must_classify=True)
-    names = np.array([*_names(model, model._data.tables.regions.ids("labels")), b""], object)
-    search = Search(model._embedders, model._label_index._as_in_fasttext(), k, threshold)
+    names = np.array([*_names(model, model.predictor.model.tables.regions.ids("labels")), b""], object)
+    search = Search(model.predictor, model._label_index._as_in_fasttext(), k, threshold)
     search.names_for_writing()  # It makes the parts small enough for their text.
     feed = lines_to_predict(model, Source.single(arguments.positional[1]))
 
@@ -91,7 +93,7 @@ def _predict(with_scores: bool, arguments: Arguments) -> None:
         lines = cells[:, 0].tolist() if search.k == 1 else [b" ".join(filter(None, row)) for row in cells.tolist()]
         return b"\n".join([*lines, b""])
 
-    for lines in Pipeline(model._embedders, None, search, feed).results(finish):
+    for lines in Pipeline(model.predictor, None, search, feed).results(finish):
         emit(lines)
 
 
@@ -104,7 +106,7 @@ def _vector_lines(vectors: np.ndarray, names: Iterable[bytes] | None = None, dum
 
 def _typed_words(model: Model) -> Iterator[list[bytes]]:
     """Those of standard input, as soon as their line is there."""
-    return (b" ".join(lines.texts).split() for lines in read_lines(Source.single("-"), model._data))
+    return (b" ".join(lines.texts).split() for lines in read_lines(Source.single("-"), model.predictor.model))
 
 
 def run_print_word_vectors(arguments: Arguments) -> None:
@@ -115,14 +117,14 @@ def run_print_word_vectors(arguments: Arguments) -> None:
 
 def run_print_sentence_vectors(arguments: Arguments) -> None:
     model = _open(arguments)
-    pipeline = Pipeline(model._embedders, None, model._embedding("lhs"), lines_to_predict(model, Source.single("-")))
+    pipeline = Pipeline(model.predictor, None, model._embedding("lhs"), lines_to_predict(model, Source.single("-")))
     for vectors in pipeline.results(lambda page, vectors: vectors):
         for part in chunks(len(vectors), _NUMBERS_AT_ONCE // model.dim):
             emit(_vector_lines(vectors[part]))
 
 
 def run_print_ngrams(arguments: Arguments) -> None:
-    data = _open(arguments)._data
+    data = _open(arguments).predictor.model
     found = lookup.subwords(os.fsencode(arguments.positional[1]), data)
     vectors = data.sums(Bags.of_rows(np.array([row for _, row in found], np.int64)), length_power=0)
     emit(_vector_lines(vectors, [name for name, _ in found]))
@@ -154,7 +156,7 @@ def run_analogies(arguments: Arguments) -> None:
 def run_dump(arguments: Arguments) -> None:
     if (part := arguments.positional[1]) not in ("args", "dict", "input", "output"):
         raise UsageError(f"What to dump must be args, dict, input or output, not {part!r}.")
-    data = (model := _open(arguments))._data
+    data = (model := _open(arguments)).predictor.model
     dictionary = data.dictionary
     if part == "args":
         values = (show(getattr(value, "name", value)) for value in map(as_arguments(model).get, _DUMPED))

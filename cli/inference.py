@@ -17,13 +17,13 @@ from embedgpu.console.streams import emit, remark
 from embedgpu.core.texts import Texts
 from embedgpu.errors import SettingsError
 from embedgpu.formats import results
-from embedgpu.inference import feeds
-from embedgpu.inference.feeds import Page
-from embedgpu.inference.pipeline import Pipeline
-from embedgpu.inference.queries import read_lines
-from embedgpu.inference.ranking import NUMBERS_PER_BATCH, Found
-from embedgpu.inference.search import Search
 from embedgpu.model import Model
+from embedgpu.prediction import feeds
+from embedgpu.prediction.feeds import Page
+from embedgpu.prediction.pipeline import Pipeline
+from embedgpu.prediction.queries import read_lines
+from embedgpu.prediction.ranking import NUMBERS_PER_BATCH, Found
+from embedgpu.prediction.search import Search
 from embedgpu.system import atomic
 from embedgpu.system.streams import compress, compression_named, content_ending
 from embedgpu.system.threads import chunks
@@ -40,11 +40,11 @@ def _open(arguments: Arguments[PredictFlags] | Arguments[EmbedFlags]) -> tuple[M
         atomic.check_output(output)
     model = embedgpu.load(path, **arguments.settings)  # Meanwhile CUDA starts.
     require_device(Flags(**arguments.given))
-    return model, replace(source, refused=tables_refused(model._data.settings.label_doc))
+    return model, replace(source, refused=tables_refused(model.predictor.model.settings.label_doc))
 
 
 def lines_to_predict(model: Model, source: Source) -> feeds.Feed:
-    return feeds.of_lines(source, model._data, interactive=not Path(source.name).is_file())
+    return feeds.of_lines(source, model.predictor.model, interactive=not Path(source.name).is_file())
 
 
 def _is_for_json(own: PredictFlags) -> bool:
@@ -58,7 +58,7 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
     output, flags = arguments.own.output, Flags(**arguments.given)
     as_json, compression = _is_for_json(arguments.own), compression_named(output or "")
     model, source = _open(arguments)
-    search = Search(model._embedders, model._index_of(flags.basedoc), flags.k, flags.threshold, flags.exclude_input)
+    search = Search(model.predictor, model._index_of(flags.basedoc), flags.k, flags.threshold, flags.exclude_input)
     names, feed = search.names_for_writing(), lines_to_predict(model, source)
 
     def finish(page: Page, found: Found) -> bytes | memoryview:
@@ -67,7 +67,7 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
         text = results.listings(page.inputs, names, ids, scores, found.known, as_json).data
         return compress(text, compression) if compression else text
 
-    lines = Pipeline(model._embedders, None, search, feed).results(finish)
+    lines = Pipeline(model.predictor, None, search, feed).results(finish)
     if output:
         ending = [compress(b"", compression)] if compression else []  # A compressed file is never empty.
         atomic.write_files({output: itertools.chain(lines, ending)})
@@ -78,11 +78,11 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
 
 def _vectors(model: Model, source: Source, side: str) -> Iterator[np.ndarray]:
     if side == "word":
-        batches = (lines.texts for lines in read_lines(source, model._data, interactive=False))
+        batches = (lines.texts for lines in read_lines(source, model.predictor.model, interactive=False))
         most = NUMBERS_PER_BATCH // model.dim
         return (model.word_vectors(words[part]) for words in batches for part in chunks(len(words), most))
-    feed = feeds.of_lines(source, model._data)
-    return Pipeline(model._embedders, None, model._embedding(side), feed).results(lambda page, vectors: vectors)
+    feed = feeds.of_lines(source, model.predictor.model)
+    return Pipeline(model.predictor, None, model._embedding(side), feed).results(lambda page, vectors: vectors)
 
 
 def _npy_header(rows: int, dim: int) -> bytes:

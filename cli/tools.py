@@ -15,20 +15,20 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.formats.files import Opened
 from embedgpu.formats.rows import format_numbers
-from embedgpu.inference import lookup
-from embedgpu.inference.candidates import Candidates
-from embedgpu.inference.embedder import Embedder
-from embedgpu.inference.probabilities import ranker_of
-from embedgpu.inference.queries import Lines, bags_of, bags_of_sentences, read_lines
+from embedgpu.prediction import lookup
+from embedgpu.prediction.candidates import Candidates
+from embedgpu.prediction.encoder import DeviceEncoder
+from embedgpu.prediction.probabilities import ranker_of
+from embedgpu.prediction.queries import Lines, bags_of, bags_of_sentences, read_lines
 from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu")
 _PROMPT = b"Enter some text: "
 
 
-def _open(arguments: Arguments) -> tuple[Opened, Embedder]:
+def _open(arguments: Arguments) -> tuple[Opened, DeviceEncoder]:
     opened = transcript.load_model(arguments.positional[0], arguments.settings, arguments.given.get("verbose", False))
-    return opened, Embedder(interactive_backend(opened.model.settings), opened.model)
+    return opened, DeviceEncoder(interactive_backend(opened.model.settings), opened.model)
 
 
 def _announce_labels(opened: Opened) -> None:
@@ -55,23 +55,23 @@ def _converse(model: ModelData, answer: Callable[[Lines], Iterable[bytes]]) -> N
 def run_embed_doc(arguments: Arguments) -> None:
     path = arguments.positional[1] if len(arguments.positional) > 1 else "-"
     source = Source.single(path)
-    opened, embedder = _open(arguments)
+    opened, encoder = _open(arguments)
     _announce_labels(opened)
     if len(arguments.positional) == 1:
         say("Input your sentence / document now:")
     for lines in read_lines(source, opened.model):
-        vectors = embedder.vectors(bags_of(lines, opened.model, optional_weights=True))
+        vectors = encoder.vectors(bags_of(lines, opened.model, optional_weights=True))
         pairs = zip(lines.texts, format_numbers(vectors, b" "), strict=True)
         emit(b"".join(b"%s\n%s \n" % (text, numbers[1:]) for text, numbers in pairs))
 
 
 def run_query_nn(arguments: Arguments) -> None:
     k = parse_count("K", arguments.positional[1]) if len(arguments.positional) > 1 else 5
-    opened, embedder = _open(arguments)
+    opened, encoder = _open(arguments)
     model = opened.model
     _announce_labels(opened)
     transcript.loaded_arguments(model.settings)
-    neighbours = lookup.Neighbours(embedder)
+    neighbours = lookup.Neighbours(encoder)
 
     def answer(lines: Lines) -> Iterable[bytes]:
         bags = bags_of_sentences(lines.texts, model) if model.settings.traits.outputs else _query_bags(lines, model)
@@ -83,13 +83,13 @@ def run_query_nn(arguments: Arguments) -> None:
 def run_query_predict(arguments: Arguments) -> None:
     k = parse_count("K", arguments.positional[1])
     basedoc = arguments.positional[2] if len(arguments.positional) > 2 else None
-    (model, kind, _), embedder = _open(arguments)
+    (model, kind, _), encoder = _open(arguments)
     candidates = Candidates.of(model, basedoc)
     if kind.is_complete:
         transcript.candidates(candidates, basedoc)
         transcript.loaded_arguments(model.settings)
     transcript.candidates(candidates, basedoc)
-    ranker = ranker_of(embedder, candidates.bags, candidates.are_labels)
+    ranker = ranker_of(encoder, candidates.bags, candidates.are_labels)
     spell = BagSpeller(model.dictionary).cached(candidates.bags)
 
     def listing(scored: lookup.Scored) -> bytes:

@@ -1,14 +1,17 @@
-"""What the commands that train have in common."""
+"""`embedgpu train`, and what the commands that train have in common."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
 
+from embedgpu.cli.flags import Arguments
+from embedgpu.config.settings import Flags
+from embedgpu.console import transcript
 from embedgpu.console.streams import silence
 from embedgpu.distributed.group import Group, joined
 from embedgpu.errors import TrainingInterrupted
 from embedgpu.system import signals
-from embedgpu.training.run import Run
+from embedgpu.training.run import Given, Run
 
 log = logging.getLogger("embedgpu")
 
@@ -36,3 +39,14 @@ def train_and_save(run: Run) -> None:
         if saved := " and ".join(map(str, targets)):
             log.warning(f"interrupted; the work so far is in {saved}{way}")
         raise interrupt
+
+
+def run_train(arguments: Arguments) -> None:
+    flags = Flags(**arguments.given)
+    with process_group(flags.distributed) as group:
+        run = Run(
+            Given(flags.train_file), arguments.settings, transcript.Transcript(flags), group, basedoc=flags.basedoc
+        )
+        run.grows_for_labels = False  # As in StarSpace.
+        transcript.arguments(run.settings)
+        train_and_save(run)

@@ -1,7 +1,7 @@
 // Training against every output, in waves. embedgpu/backends/cpu/dense.py is the twin.
 //
-// A block owns one tile of the wave while its inputs are projected, differentiated and moved, and a team owns an
-// example or a portion of its input. In between, all blocks share the two products of products.cuh. Last, a team owns
+// A block owns one tile of the wave while its inputs are projected, differentiated and moved, and a subwarp owns an
+// example or a portion of its input. In between, all blocks share the two products of products.cuh. Last, a subwarp owns
 // an output, and moves it by the whole wave's gradient. The blocks meet after each of these phases.
 //
 // The host defines the names in capitals; see embedgpu/backends/gpu/shape.py.
@@ -13,7 +13,7 @@ constexpr float REMEMBERED_WAVES = 4;  // In the running mean of how far a wave 
 constexpr float LOAD_BUDGET = 4;       // How far a wave may move them. embedgpu/planning/job.py says why.
 
 // Where the phases leave their results for one another.
-struct Board {
+struct DenseWorkspace {
     u32* inputs;      // Packs of the wave's examples. An example's rider is its energy.
     u32* outputs;     // Packs of the outputs. Their riders are 1, and so add up to the mass of the weights.
     float* partials;  // COLUMNS for each split and example: its sums, and after the rider's their exponent and loss.
@@ -22,7 +22,7 @@ struct Board {
 
 __device__ inline Pack* packs(u32* words) { return reinterpret_cast<Pack*>(words); }
 
-__device__ inline float* partial(const Board& board, const Division& division, int split, int example) {
+__device__ inline float* partial(const DenseWorkspace& board, const Division& division, int split, int example) {
     return board.partials + (i64(split) * division.queries + example) * COLUMNS;
 }
 
@@ -37,17 +37,17 @@ __device__ inline void keep_turning_part(Vector& gradient, const Vector& vector)
     for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], -along, vector.chunks[slot]); });
 }
 
-// Calls visit(output, its row, exists) for each output, in one team of the grid.
+// Calls visit(output, its row, exists) for each output, in one subwarp of the grid.
 template <class Visit>
 __device__ inline void for_each_output(const Lexicon& lexicon, const Weights& weights, Visit visit) {
-    constexpr int TEAMS_PER_WARP = 32 / LANES;
-    int output = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * TEAMS_PER_WARP + team_index() % TEAMS_PER_WARP;
-    for (; __any_sync(WHOLE_WARP, output < lexicon.outputs); output += TEAMS * gridDim.x)
+    constexpr int SUBWARPS_PER_WARP = 32 / LANES;
+    int output = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * SUBWARPS_PER_WARP + subwarp_index() % SUBWARPS_PER_WARP;
+    for (; __any_sync(WHOLE_WARP, output < lexicon.outputs); output += SUBWARPS * gridDim.x)
         visit(output, weights.rhs_offset + lexicon.first_output + min(output, lexicon.outputs - 1),
               output < lexicon.outputs);
 }
 
-__device__ inline void pack_output(const Board& board, int output, const Vector& vector, bool exists) {
+__device__ inline void pack_output(const DenseWorkspace& board, int output, const Vector& vector, bool exists) {
     const float factor = COSINE ? unit_factor(vector.dot(vector)) : 1;
     if (exists) pack(packs(board.outputs), output, vector, factor, 1);
 }
@@ -58,11 +58,11 @@ struct Expectation {
     float mass = 0, exponent = IGNORED, loss = 0;
 };
 
-__device__ inline Expectation join_splits(const Board& board, const Division& division, int example) {
+__device__ inline Expectation join_splits(const DenseWorkspace& board, const Division& division, int example) {
     Expectation whole;
-    for (int split = team_lane(); split < division.splits; split += LANES)
+    for (int split = subwarp_lane(); split < division.splits; split += LANES)
         whole.exponent = fmaxf(whole.exponent, __ldcg(partial(board, division, split, example) + RIDER + 2));
-    whole.exponent = team_max(whole.exponent);
+    whole.exponent = subwarp_max(whole.exponent);
 #pragma unroll 4
     for (int split = 0; split < division.splits; ++split) {
         const float4* chunks = reinterpret_cast<float4*>(partial(board, division, split, example));
@@ -83,14 +83,14 @@ __device__ inline void for_each_counted_answer(const Sampler& sampler, const Bag
         earlier.size = LOSS == ONE_VS_ALL && answer.row >= 0 ? place : 0;
         bool is_repeat = false;
         for_each_feature(sampler, earlier, 0, false, [&](Entry other, int) { is_repeat |= other.row == answer.row; });
-        visit(team_ballot(is_repeat) ? -1 : answer.row);
+        visit(subwarp_ballot(is_repeat) ? -1 : answer.row);
     });
 }
 
 // The products treated every output as a negative. This adds the answers, which are few, in full precision. It leaves
 // the example's gradient in the place of its right side, and returns its weighted loss.
 __device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule,
-                                      const Board& board, const Division& division, Tile& tile, float rate, int example,
+                                      const DenseWorkspace& board, const Division& division, Tile& tile, float rate, int example,
                                       bool exists) {
     const int number = blockIdx.x * TILE + example;
     const bool usable = exists && is_usable(tile, example);
@@ -124,13 +124,13 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
             u64* own = push + 4 * chunk;
             add_fixed(own, pull.x), add_fixed(own + 1, pull.y), add_fixed(own + 2, pull.z), add_fixed(own + 3, pull.w);
         });
-        if (team_lane() == 0) add_fixed(push + RIDER, weight * energy * extra_pull);
+        if (subwarp_lane() == 0) add_fixed(push + RIDER, weight * energy * extra_pull);
     });
     keep_turning_part(gradient, input);
     const float square = gradient.dot(gradient);
     if (!exists) return 0;
     for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
-    if (team_lane()) return 0;
+    if (subwarp_lane()) return 0;
     offset_of(packs(board.inputs), number) = weight == 0 ? -IGNORED
                                              : SOFTMAX   ? log_mass * LOG2_E - log2f(answers * weight)
                                                          : -log2f(weight);
@@ -153,7 +153,7 @@ __device__ inline void move_inputs(const Sampler& sampler, const Weights& weight
 // An output's load is the sum of its pulls' sizes, each times its example's energy. It bounds how far a step moves
 // scores.
 __device__ inline void move_outputs(const Sampler& sampler, const Weights& weights, const Rule& rule,
-                                    const Board& board, float rate) {
+                                    const DenseWorkspace& board, float rate) {
     for_each_output(sampler.lexicon, weights, [&](int output, i64 row, bool exists) {
         u64* push = board.pushes + i64(exists ? output : 0) * COLUMNS;
         const auto sum = [&](int column) { return as_float(__ldcg(push + column)); };
@@ -179,14 +179,14 @@ __device__ inline void move_outputs(const Sampler& sampler, const Weights& weigh
             *chunk_address(weights, row, chunk) = vector.chunks[slot];
             reinterpret_cast<uint4*>(push)[2 * chunk] = reinterpret_cast<uint4*>(push)[2 * chunk + 1] = {};
         });
-        if (team_lane() == 0) *state = after, push[RIDER] = 0;
+        if (subwarp_lane() == 0) *state = after, push[RIDER] = 0;
     });
 }
 
 // As `train` in train.cu. All blocks take part in the products, also those that have no tile in a wave.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     train(Sampler sampler, Weights weights, Rule rule, i64 first, i64 stop, i64 first_epoch, u32* counters,
-          double* losses, float* spill, Board board) {
+          double* losses, float* spill, DenseWorkspace board) {
     extern __shared__ float4 shared[];
     __shared__ Wave both[2];  // This wave and the next.
     Tile& tile = my_tile(shared, spill);
@@ -211,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         if (has_tile) {
             project(sampler, weights, rule, tile);
             __syncthreads();
-            for_each_by_team(team_index(), TILE, [&](int example, bool exists) {
+            for_each_by_subwarp(subwarp_index(), TILE, [&](int example, bool exists) {
                 if (exists)
                     pack(inputs, blockIdx.x * TILE + example, tile_vector(tile, example), 1, tile.energies[example]);
             });
@@ -230,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         meeting.meet();
 
         float loss = 0;
-        for_each_by_team(team_index(), has_tile ? TILE : 0, [&](int example, bool exists) {
+        for_each_by_subwarp(subwarp_index(), has_tile ? TILE : 0, [&](int example, bool exists) {
             loss += differentiate(sampler, weights, rule, board, forward, tile, rate, example, exists);
         });
         loss = warp_sum(loss);

@@ -1,10 +1,10 @@
-// From one example's scores to its loss and the pull on each negative. A team owns the example.
+// From one example's scores to its loss and the pull on each negative. A subwarp owns the example.
 // embedgpu/backends/cpu/losses.py is the twin.
 //
 // Each function replaces the scores with the negatives' coefficients. A negative that must be
 // ignored scores IGNORED.
 #pragma once
-#include "team.cuh"
+#include "subwarp.cuh"
 
 #define IGNORED __int_as_float(0xFF800000)
 enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX };
@@ -19,7 +19,7 @@ struct Outcome {
 
 struct Scores {
     float* values;
-    bool exist;  // Not for a team without an example.
+    bool exist;  // Not for a subwarp without an example.
 
     // Calls visit(score) for this lane's share.
     template <class Visit>
@@ -34,7 +34,7 @@ __device__ inline Outcome hinge(float answer, Scores scores, float margin, int l
     int violators = 0;
     for (int first = 0; first < NEGATIVES; first += 32) {
         const auto excess = [&](int j) { return margin - answer + scores.values[j]; };
-        u32 picked = team_mask<NEGATIVES>(first, [&](int j) { return scores.exist && excess(j) > 0; });
+        u32 picked = subwarp_mask<NEGATIVES>(first, [&](int j) { return scores.exist && excess(j) > 0; });
         while (violators + __popc(picked) > limit) picked &= ~(0x80000000u >> __clz(picked));
         violators += __popc(picked);
         for_my_share<NEGATIVES>(first, [&](int j) {
@@ -45,18 +45,18 @@ __device__ inline Outcome hinge(float answer, Scores scores, float margin, int l
     }
     const float pull = __fdividef(1, violators);
     if (violators > 1) scores.for_each([&](float& score) { score *= pull; });
-    return {team_sum(loss) * (1.f / NEGATIVES), violators ? -1.f : 0.f};
+    return {subwarp_sum(loss) * (1.f / NEGATIVES), violators ? -1.f : 0.f};
 }
 
 __device__ inline Outcome softmax(float answer, Scores scores, float sharpness) {
     float highest = IGNORED, rival_mass = 0;
     answer *= sharpness;
     scores.for_each([&](float& score) { highest = fmaxf(highest, score *= sharpness); });
-    highest = team_max(highest);
+    highest = subwarp_max(highest);
     const bool has_rivals = highest != IGNORED;
     highest = fmaxf(highest, answer);
     scores.for_each([&](float& score) { rival_mass += score = __expf(score - highest); });
-    rival_mass = team_sum(rival_mass);
+    rival_mass = subwarp_sum(rival_mass);
     const float mass = rival_mass + __expf(answer - highest), share = 1 / mass;
     scores.for_each([&](float& score) { score *= share; });
     // A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
@@ -75,7 +75,7 @@ __device__ inline void sigmoids(Scores scores) {
 __device__ inline float logistic_losses(Scores scores) {
     float loss = 0;
     scores.for_each([&](float pull) { loss += logistic_loss(pull); });
-    return team_sum(loss);
+    return subwarp_sum(loss);
 }
 
 // The tile's negatives stand in for `wanted` of the example's own. fastText writes each push before it scores the next
@@ -84,7 +84,7 @@ __device__ inline float logistic_losses(Scores scores) {
 __device__ inline float sampled_negatives(Scores scores, float wanted, float relief) {
     int usable = 0;
     scores.for_each([&](float score) { usable += score != IGNORED; });
-    const float weight = wanted / max(1, team_sum(usable));
+    const float weight = wanted / max(1, subwarp_sum(usable));
     sigmoids(scores);
     const float loss = weight * logistic_losses(scores);
     scores.for_each([&](float& score) { score *= __fdividef(weight, 1 + relief * score); });
@@ -117,12 +117,12 @@ template <class Answers>
 __device__ inline float full_softmax(Scores scores, Answers for_each_answer) {
     float highest = IGNORED, mass = 0, loss = 0, answers = 0;
     scores.for_each([&](float score) { highest = fmaxf(highest, score); });
-    highest = team_max(highest);
+    highest = subwarp_max(highest);
     for_each_answer([&](float score) { loss += highest - score, ++answers; });
     scores.for_each([&](float& score) { mass += score = __expf(score - highest); });
-    mass = team_sum(mass), answers = team_sum(answers);
+    mass = subwarp_sum(mass), answers = subwarp_sum(answers);
     const float share = answers / mass;
     scores.for_each([&](float& score) { score *= share; });
     for_each_answer([&](float& score) { score -= 1; });
-    return team_sum(loss) + answers * logf(mass);
+    return subwarp_sum(loss) + answers * logf(mass);
 }

@@ -45,7 +45,7 @@ __device__ inline void pack(Pack* packs, int number, const Vector& vector, float
         reinterpret_cast<uint2*>(&holder)[place % 16 / 8] = {xy, zw};
         put(4 * chunk, xy), put(4 * chunk + 1, xy >> 16), put(4 * chunk + 2, zw), put(4 * chunk + 3, zw >> 16);
     });
-    if (team_lane() == 0) put(RIDER, halves(rider, 0));
+    if (subwarp_lane() == 0) put(RIDER, halves(rider, 0));
 }
 
 __device__ inline float& offset_of(Pack* packs, int number) {

@@ -22,7 +22,7 @@ struct Exclusions {
     const i64* starts;  // Null if there are none.
 };
 
-struct Listing {
+struct TopK {
     int k;
     int link;
     double least;
@@ -124,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(256)
     }
 }
 
-__device__ inline Heap heap_of(i64 query, Listing listing, Ranking out) {
+__device__ inline Heap heap_of(i64 query, TopK listing, Ranking out) {
     return {out.top_scores + query * listing.k, out.top_ids + query * listing.k, listing.k};
 }
 
@@ -142,7 +142,7 @@ __device__ inline void add_mass(const float* row, int count, bool is_first, doub
 
 // A warp owns a query's row of the window, and a thread every 32nd float4 of it; the first thread also
 // owns the query's heap. A block is only a group of warps.
-extern "C" __global__ void tally(Window window, Exclusions excluded, Listing listing, double* masses, Ranking out) {
+extern "C" __global__ void tally(Window window, Exclusions excluded, TopK listing, double* masses, Ranking out) {
     if (warp_index() >= window.queries) return;
     const int lane = warp_lane();
     const i64 query = window.first_query + warp_index();
@@ -188,7 +188,7 @@ __device__ inline double tabled_sigmoid(float score) {
 }
 
 // A thread owns a query, and turns its heap of scores into the listing. Warps and blocks own nothing.
-extern "C" __global__ void report(i64 count, Listing listing, const double* masses, Ranking out) {
+extern "C" __global__ void report(i64 count, TopK listing, const double* masses, Ranking out) {
     const i64 query = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (query >= count) return;
     const Heap heap = heap_of(query, listing, out);
@@ -207,7 +207,7 @@ extern "C" __global__ void report(i64 count, Listing listing, const double* mass
 // Hierarchical softmax: depth first, and the likelier child first. A thread owns a query, and a column of the stacks
 // `waiting` and `chances`. Warps and blocks own nothing.
 extern "C" __global__ void descend(const float* queries, i64 count, const float* nodes, i64 width, Tree tree,
-                                   Listing listing, int* waiting, double* chances, Ranking out) {
+                                   TopK listing, int* waiting, double* chances, Ranking out) {
     const i64 query = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (query >= count || !listing.k) return;
     const Heap heap = heap_of(query, listing, out);

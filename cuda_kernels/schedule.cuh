@@ -18,10 +18,10 @@ __device__ inline Tile& my_tile(float4* shared, float* spill) {
 }
 
 // Caps the block's next few rows of sweep_order[first, stop). Each row belongs to one block.
-// The last teams go first, because the first warps are sampling meanwhile.
+// The last subwarps go first, because the first warps are sampling meanwhile.
 __device__ inline void sweep(const Weights& weights, float max_norm, u32 first, u32 stop, u32 turn) {
     const u32 owned = (stop - first + gridDim.x - 1) / gridDim.x, quota = min(owned, u32(weights.sweep_quota));
-    for_each_by_team(TEAMS - 1 - team_index(), quota, [&](u32 i, bool exists) {
+    for_each_by_subwarp(SUBWARPS - 1 - subwarp_index(), quota, [&](u32 i, bool exists) {
         const u32 place = first + (turn * quota + i) % owned * gridDim.x + blockIdx.x;
         cap_row(weights, exists && place < stop ? __ldg(weights.sweep_order + place) : -1, max_norm);
     });
@@ -46,8 +46,8 @@ struct Wave {
     }
 };
 
-// Caps every row of the left-hand table. A team owns a row.
+// Caps every row of the left-hand table. A subwarp owns a row.
 extern "C" __global__ void __launch_bounds__(THREADS) cap_rows(Weights weights, float max_norm) {
-    const i64 row = i64(blockIdx.x) * TEAMS + team_index();
+    const i64 row = i64(blockIdx.x) * SUBWARPS + subwarp_index();
     cap_row(weights, row < weights.rows ? row : -1, max_norm);
 }

@@ -1,7 +1,7 @@
 // The middle of a tile's step: its TILE examples are scored against its NEGATIVES negatives, and the scores become the
 // directions in which its bags move. embedgpu/backends/cpu/step.py is the twin.
 //
-// A block owns the tile. A thread owns a patch of the score matrix while scoring. A team (team.cuh) owns one example
+// A block owns the tile. A thread owns a patch of the score matrix while scoring. A subwarp (subwarp.cuh) owns one example
 // while taking the loss, and one bag while updating.
 #pragma once
 #include "tile.cuh"
@@ -62,7 +62,7 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     const auto for_each_answer_score = [&](auto visit) {
         __syncwarp();
         for_each_answer_row([&](int row) {
-            if (row >= 0 && team_lane() == 0) visit(scores.values[row - sampler.lexicon.first_output]);
+            if (row >= 0 && subwarp_lane() == 0) visit(scores.values[row - sampler.lexicon.first_output]);
         });
         __syncwarp();
     };
@@ -80,7 +80,7 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
             const float pull = -turn * sigmoid(-turn * left.dot(answer));
             if (row < 0) return;
             for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], pull, answer.chunks[slot]); });
-            if (team_lane() == 0) tile.own_pulls[example][answers] = pull;
+            if (subwarp_lane() == 0) tile.own_pulls[example][answers] = pull;
             loss += logistic_loss(pull), ++answers;
         });
         loss += sampled_negatives(scores, rule.negatives_per_answer * answers, rule.repeats * rate * left_square / 2);
@@ -94,10 +94,10 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     const float square = gradient.dot(gradient);
     float error = 0;
     scores.for_each([&](float pull) { error += fabsf(pull); });
-    error = team_sum(error);
+    error = subwarp_sum(error);
     if (exists)
         for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
-    if (exists && team_lane() == 0) finish_gradient(tile, example, square, error, answers, rate);
+    if (exists && subwarp_lane() == 0) finish_gradient(tile, example, square, error, answers, rate);
     return {loss + 0 * (square + left_square), float(usable)};
 }
 #else
@@ -113,7 +113,7 @@ __device__ inline float correct_for_draws(const Lexicon& lexicon, const Tile& ti
         twins += score == IGNORED;
         score -= correction(FIRST_NEGATIVE + int(&score - scores.values));
     });
-    twins = team_sum(twins);
+    twins = subwarp_sum(twins);
     return scores.exist ? __logf(1 + twins) / sharpness - correction(TILE + example) : 0;
 }
 
@@ -132,10 +132,10 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights&, cons
 __device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
                                       float rate) {
     float loss = 0;
-    for_each_by_team(team_index(), TILE, [&](int example, bool exists) {
+    for_each_by_subwarp(subwarp_index(), TILE, [&](int example, bool exists) {
         const bool usable = exists && is_usable(tile, example) && tile.weights[example] != 0;
         const Outcome outcome = take_loss(sampler, weights, rule, tile, rate, example, exists, usable);
-        if (!exists || team_lane()) return;
+        if (!exists || subwarp_lane()) return;
         tile.answer_pulls[example] = outcome.answer_pull;
         if (usable) loss += tile.weights[example] * outcome.loss;
     });
@@ -187,9 +187,9 @@ __device__ inline void update(const Sampler& sampler, const Weights& weights, co
     const auto step = [&](int index, const Direction& direction, int portion = 0) {
         step_bag(sampler, weights, rule, tile, index, portion, direction, rate, touched_count);
     };
-    if (SERIAL) {  // One team, in StarSpace's order.
+    if (SERIAL) {  // One subwarp, in StarSpace's order.
         if (threadIdx.x >= 32) return;
-        const bool mine = team_index() == 0;
+        const bool mine = subwarp_index() == 0;
         for (int example = 0; example < TILE; ++example) {
             step(example, left_direction(tile, example, mine));
             step(TILE + example, right_direction(tile, example, mine));

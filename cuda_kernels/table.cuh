@@ -2,7 +2,7 @@
 // A deterministic run leaves the tables alone during a wave, and sums its updates as integers, in any order.
 #pragma once
 #include "adagrad.cuh"
-#include "team.cuh"
+#include "subwarp.cuh"
 
 // All that an update needs besides the row itself, in one sector of memory.
 struct __align__(16) RowState {
@@ -81,7 +81,7 @@ __device__ inline float adagrad_factor(const Weights& weights, i64 row, int side
     float before = 0;
     // Lanes that share a row get their turns in no fixed order, unless they go one by one.
     for (int turn = 0; turn < (SERIAL ? LANES : 1); ++turn) {
-        if (active && (!SERIAL || turn == team_lane())) before = atomicAdd(squares + side, energy);
+        if (active && (!SERIAL || turn == subwarp_lane())) before = atomicAdd(squares + side, energy);
         if (SERIAL) __syncwarp();
     }
     return rsqrtf(before + energy + ADAGRAD_EPSILON);
@@ -101,15 +101,15 @@ __device__ inline float remember(const Weights& weights, i64 row, int side, floa
     return before + change;
 }
 
-// Adds a multiple of `direction` to the row of each of the team's entries.
+// Adds a multiple of `direction` to the row of each of the subwarp's entries.
 __device__ inline void scatter(const Weights& weights, i64 first_row, Entry mine, const Vector& direction) {
-    for (u32 pending = team_ballot(mine.row >= 0 && mine.factor != 0); __any_sync(WHOLE_WARP, pending);) {
+    for (u32 pending = subwarp_ballot(mine.row >= 0 && mine.factor != 0); __any_sync(WHOLE_WARP, pending);) {
         const Entry entry = take_entry(mine, pending);
         if (entry.row >= 0) add_to_row(weights, first_row + entry.row, entry.factor, direction);
     }
 }
 
-// Shrinks a row to `max_norm`. Only one team may cap a row at a time. A negative row means none.
+// Shrinks a row to `max_norm`. Only one subwarp may cap a row at a time. A negative row means none.
 __device__ inline void cap_row(const Weights& weights, i64 row, float max_norm) {
     Vector vector;
     if (row >= 0) vector = read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });

@@ -2,7 +2,7 @@
 //
 // A text is cut into segments of equal size, so that a long one is as parallel as many short ones. A segment owns the
 // tokens and the word n-grams that start in it, and reads on past its end to finish them.
-#include "team.cuh"
+#include "subwarp.cuh"
 #include "meaning.cuh"
 
 constexpr int LONGEST_NGRAM = 64;
@@ -30,7 +30,7 @@ struct Partials {
     i64* notes;   // For each segment: 4 x its number of features, 2 if one is known, and 1 if it ends the text.
 };
 
-// What a warp has gathered. Each team has a part of the sum, and each thread a part of the rest.
+// What a warp has gathered. Each subwarp has a part of the sum, and each thread a part of the rest.
 struct Bag {
     Vector sum;
     i64 features = 0;
@@ -68,7 +68,7 @@ struct Bag {
         }
     }
 
-    // The same, but each word counts as its unit vector. A team is then a whole warp.
+    // The same, but each word counts as its unit vector. A subwarp is then a whole warp.
     __device__ void add_unit_words(Token token, Meaning meaning, Reading reading, Rows rows) {
         for (u32 words = __ballot_sync(WHOLE_WARP, meaning.is_word); words; words &= words - 1) {
             const bool is_mine = warp_lane() == __ffs(words) - 1;

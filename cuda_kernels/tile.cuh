@@ -1,6 +1,6 @@
 // How a tile meets the table: its bags are drawn and projected, and in the end their rows are moved.
 //
-// A block owns the tile. A thread owns one draw while sampling. A team (team.cuh) owns one bag while projecting and
+// A block owns the tile. A thread owns one draw while sampling. A subwarp (subwarp.cuh) owns one bag while projecting and
 // moving, or one of the PORTIONS into which a long left side is cut.
 #pragma once
 #include "losses.cuh"
@@ -78,7 +78,7 @@ struct Tile {
 };
 static_assert(sizeof(Tile) <= TILE_BYTES, "the host reserves too little for a tile");
 
-// How many bags beyond the first TEAMS have been claimed in each phase. `sample` clears both.
+// How many bags beyond the first SUBWARPS have been claimed in each phase. `sample` clears both.
 __shared__ int claimed_to_project, claimed_to_update;
 
 // Calls visit(entry, place) for a bag's features, one per lane. A dropped feature is an empty entry. An answer
@@ -96,24 +96,24 @@ __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, 
         if (WINDOWS && !is_sampled(lexicon, row, bag.dropout_key, position)) return Entry{};
         return Entry{row, WEIGHTED && corpus.weights ? __ldg(corpus.weights + position) : 1.f};
     };
-    Entry next = feature(team_lane());
+    Entry next = feature(subwarp_lane());
     for (int first = 0, listed = 0; __any_sync(WHOLE_WARP, first < bag.size); first += LANES) {
         const Entry entry = next;
-        next = feature(first + LANES + team_lane());
+        next = feature(first + LANES + subwarp_lane());
         const bool spells = SUBWORDS && (is_left || !FASTTEXT), climbs = PATHS && !is_left;
         if (!(SUBWORDS || PATHS) || !__any_sync(WHOLE_WARP, spells || climbs)) {
-            visit(entry, first + team_lane());
+            visit(entry, first + subwarp_lane());
             continue;
         }
         // The lanes have a word each. They now share out the rows of one word after the other.
-        for (u32 pending = team_ballot(entry.row >= 0); __any_sync(WHOLE_WARP, pending);) {
+        for (u32 pending = subwarp_ballot(entry.row >= 0); __any_sync(WHOLE_WARP, pending);) {
             const Entry word = take_entry(entry, pending);
             const bool expands = word.row >= 0 && (climbs || (spells && word.row < lexicon.expanded));
             const i64* starts = climbs ? lexicon.path_starts - lexicon.first_output : lexicon.subword_starts;
             const int* rows = climbs ? lexicon.paths : lexicon.subwords;
             const i64 start = expands ? __ldg(starts + word.row) : 0;
             const int count = expands ? __ldg(starts + word.row + 1) - start : word.row >= 0;
-            for (int i = team_lane(); __any_sync(WHOLE_WARP, i < count); i += LANES) {
+            for (int i = subwarp_lane(); __any_sync(WHOLE_WARP, i < count); i += LANES) {
                 const int row = i < count && expands ? __ldg(rows + start + i) : word.row;
                 const Entry listed_row = PATHS && row < 0 ? Entry{-1 - row, -1.f} : Entry{row, word.factor};
                 visit(i < count ? listed_row : Entry{}, listed + i);
@@ -157,14 +157,14 @@ __device__ inline Pool pool(const Sampler& sampler, const Weights& weights, cons
         accumulate<ROWS_IN_FLIGHT, !COSINE && !FASTTEXT && !DETERMINISTIC>(
             pool.sum, is_summed ? entry : Entry{}, first_row ? NO_CAP : rule.max_norm,
             [&](int row, int chunk) { return read_chunk(weights, first_row + row, chunk); });
-        const u32 kept = COUNTED ? team_ballot(entry.row >= 0) : 0;
+        const u32 kept = COUNTED ? subwarp_ballot(entry.row >= 0) : 0;
         if (COUNTED) place = pool.size + votes_before_me(kept);
         pool.size += __popc(kept);
         if (entry.row >= 0)
             pool.fingerprint += feature_bits(entry.row + 0x2C1B3C6Du * __float_as_uint(entry.factor), place);
     });
     if (!COUNTED) pool.size = bag.size;
-    pool.fingerprint = team_sum(pool.fingerprint);
+    pool.fingerprint = subwarp_sum(pool.fingerprint);
     return pool;
 }
 
@@ -177,7 +177,7 @@ __device__ inline void put_in_tile(const Pool& pool, const Rule& rule, Tile& til
     const float factor = COSINE ? unit_factor(square) : __powf(max(pool.size, 1), -rule.length_power);
     if (!exists) return;
     for_my_chunks([&](int slot, int chunk) { tile.vectors[index][chunk] = factor * pool.sum.chunks[slot]; });
-    if (team_lane()) return;
+    if (subwarp_lane()) return;
     if (pool.size == 0) tile.bags[index].size = 0;
     tile.fingerprints[index] = pool.fingerprint;
     tile.energies[index] = square * factor * factor * (1.f / DIM);
@@ -197,12 +197,12 @@ __device__ inline void project(const Sampler& sampler, const Weights& weights, c
 #if PORTIONS > 1
         if (!exists || task >= LEFT) return;
         for_my_chunks([&](int slot, int chunk) { tile.portions[task][chunk] = own.sum.chunks[slot]; });
-        if (team_lane() == 0) tile.portion_sizes[task] = own.size;
+        if (subwarp_lane() == 0) tile.portion_sizes[task] = own.size;
 #endif
     });
 #if PORTIONS > 1
     __syncthreads();
-    for_each_by_team(team_index(), TILE, [&](int example, bool exists) {
+    for_each_by_subwarp(subwarp_index(), TILE, [&](int example, bool exists) {
         Pool whole;
         for (int task = example * PORTIONS; task < (example + 1) * PORTIONS; ++task) {
             for_my_chunks(
@@ -218,13 +218,13 @@ __device__ inline Vector tile_vector(const Tile& tile, int index) {
     return read_vector([&](int chunk) -> float4 { return tile.vectors[index][chunk]; });
 }
 
-// Calls visit(entry, place), in every lane of the team, for each feature of a right side.
+// Calls visit(entry, place), in every lane of the subwarp, for each feature of a right side.
 template <class Visit>
 __device__ inline void for_each_answer(const Sampler& sampler, const Bag& bag, Visit visit) {
     for_each_feature(sampler, bag, 0, false, [&](Entry mine, int place) {
-        for (u32 pending = team_ballot(mine.row >= 0); __any_sync(WHOLE_WARP, pending);) {
+        for (u32 pending = subwarp_ballot(mine.row >= 0); __any_sync(WHOLE_WARP, pending);) {
             const int lane = __ffs(pending) - 1;
-            visit(take_entry(mine, pending), place - team_lane() + lane);
+            visit(take_entry(mine, pending), place - subwarp_lane() + lane);
         }
     });
 }
@@ -271,7 +271,7 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
     int answers = 0;
     for_each_feature(sampler, bag, side ? rule.drop_rhs : rule.drop_lhs, !side, [&](Entry entry, int place) {
 #if OBJECTIVE
-        const u32 kept = team_ballot(entry.row >= 0);
+        const u32 kept = subwarp_ballot(entry.row >= 0);
         if (entry.row >= 0 && side && index < FIRST_NEGATIVE)
             entry.factor = tile.own_pulls[index - TILE][answers + votes_before_me(kept)];
         answers += __popc(kept);

@@ -1,7 +1,7 @@
 // Training with shared negatives: hogwild, or in deterministic waves. embedgpu/backends/cpu/schedule.py is the twin.
 //
-// A block owns one tile at a time, and takes tiles until none is left. tile.cuh and step.cuh say what its teams and
-// threads own in each phase. A warp is only a group of teams that move in step.
+// A block owns one tile at a time, and takes tiles until none is left. tile.cuh and step.cuh say what its subwarps and
+// threads own in each phase. A warp is only a group of subwarps that move in step.
 //
 // The host defines the names in capitals; see embedgpu/backends/gpu/shape.py.
 #include "schedule.cuh"

@@ -1,5 +1,5 @@
 // Deterministic training goes in waves of one tile for each block. Between them, all blocks meet and commit the
-// wave's integer sums to the table. A team owns a row while committing.
+// wave's integer sums to the table. A subwarp owns a row while committing.
 #pragma once
 #include "losses.cuh"
 #include "table.cuh"
@@ -53,7 +53,7 @@ __device__ inline float joint_damping(const Weights& weights, i64 row, float bef
 
 __device__ inline void commit(const Weights& weights, float max_norm, float width_share, u32 count) {
     // Neighbours in the list go to different blocks, so that a short list still occupies them all.
-    for (u32 i = team_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += TEAMS * gridDim.x) {
+    for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += SUBWARPS * gridDim.x) {
         const i64 row = i < count ? __ldcg(weights.touched + i) : -1;
         u64* sums = weights.sums + row * SUMS_PER_ROW;
         Vector vector;
@@ -80,7 +80,7 @@ __device__ inline void commit(const Weights& weights, float max_norm, float widt
             *chunk_address(weights, row, chunk) = (row < weights.rows ? factor : 1) * vector.chunks[slot];
             for (int component = 0; component < 4; ++component) sums[component * CHUNKS + chunk] = 0;
         });
-        if (team_lane()) continue;
+        if (subwarp_lane()) continue;
         if (HAS_SQUARES) {
             *squares = {fmaxf(0, before.x + added.x), fmaxf(0, before.y + added.y)};
             sums[4 * CHUNKS] = sums[4 * CHUNKS + 1] = 0;

@@ -24,9 +24,9 @@ from embedgpu.errors import (
 if TYPE_CHECKING:
     from embedgpu.api import cbow, load, quantize, skipgram, supervised, train, tune
     from embedgpu.core.history import Coverage, Epoch, Trial, Tuning
-    from embedgpu.inference.metrics import LabelScores, Metrics
-    from embedgpu.inference.search import Index, Predictions
+    from embedgpu.evaluation.metrics import LabelScores, Metrics
     from embedgpu.model import Model
+    from embedgpu.prediction.search import Index, Predictions
 
 __version__ = "0.3.0"
 __all__ = [
@@ -65,11 +65,11 @@ if not (Path(__file__).parent / "cuda_kernels").is_dir():
 _LAZY_MODULES = {
     **dict.fromkeys(("cbow", "load", "quantize", "skipgram", "supervised", "train", "tune"), "api"),
     **dict.fromkeys(("Coverage", "Epoch", "Trial", "Tuning"), "core.history"),
-    "LabelScores": "inference.metrics",
-    "Metrics": "inference.metrics",
+    "LabelScores": "evaluation.metrics",
+    "Metrics": "evaluation.metrics",
     "Model": "model",
-    "Index": "inference.search",
-    "Predictions": "inference.search",
+    "Index": "prediction.search",
+    "Predictions": "prediction.search",
 }
 
 

@@ -17,10 +17,10 @@ from embedgpu.distributed.group import Group, joined
 from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.formats import files
 from embedgpu.model import Model
+from embedgpu.quantization.quantizing import quantized_on
 from embedgpu.system.paths import FilePath
 from embedgpu.training.bar import BarObserver, can_show_bar
 from embedgpu.training.observer import Observer
-from embedgpu.training.quantizing import quantized_on
 from embedgpu.training.run import Given, Run
 
 P = ParamSpec("P")
@@ -101,7 +101,7 @@ def _group(keywords: Mapping[str, Any]) -> AbstractContextManager[Group]:
 
 def _take_model(keywords: dict[str, Any]) -> ModelData | None:
     """An `init_model` that is no path."""
-    return keywords.pop("init_model")._data if isinstance(keywords.get("init_model"), Model) else None
+    return keywords.pop("init_model").predictor.model if isinstance(keywords.get("init_model"), Model) else None
 
 
 def _validation(data: Any, labels: Any) -> Given | None:
@@ -232,9 +232,12 @@ def quantize(
     _refuse_unknown(keywords, _QuantizeArguments)
     if not isinstance(model, Model):
         raise SettingsError(f"quantize takes a Model, not {type(model).__name__}. `embedgpu.load` opens a file.")
-    running: dict[str, Any] = {"device": model._data.settings.device, "thread": model._data.settings.thread}
+    running: dict[str, Any] = {
+        "device": model.predictor.model.settings.device,
+        "thread": model.predictor.model.settings.thread,
+    }
     options, given = QuantizeOptions(**running | keywords), Given(data, labels, sample_weight)
-    return Model(quantized_on(given, model._data, options, _observer(progress)))
+    return Model(quantized_on(given, model.predictor.model, options, _observer(progress)))
 
 
 def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:

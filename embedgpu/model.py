@@ -1,6 +1,5 @@
 """A trained model."""
 
-import dataclasses
 import functools
 import os
 from collections import deque
@@ -20,20 +19,20 @@ from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
 from embedgpu.errors import DataError, SettingsError
+from embedgpu.evaluation import setup
+from embedgpu.evaluation.metrics import Label, Metrics
 from embedgpu.formats import files
 from embedgpu.formats.index import holds_index
-from embedgpu.inference import evaluation, feeds, holdout, lookup, unknowns
-from embedgpu.inference.candidates import Candidates, listed
-from embedgpu.inference.embedder import Embedders
-from embedgpu.inference.metrics import Label, Metrics
-from embedgpu.inference.pipeline import Embedding, Pipeline
-from embedgpu.inference.search import Index, Predictions, Search
-from embedgpu.inference.shortcut import Shortcut, single_text
+from embedgpu.prediction import feeds, lookup
+from embedgpu.prediction.candidates import Candidates, listed
+from embedgpu.prediction.pipeline import Embedding, Pipeline
+from embedgpu.prediction.predictor import Predictor
+from embedgpu.prediction.search import Index, Predictions, Search
+from embedgpu.prediction.shortcut import Shortcut, single_text
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.tabular.cells import cells_of
 from embedgpu.text.cells import encoded
-from embedgpu.text.in_memory import as_input
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
 
@@ -60,7 +59,8 @@ class Model:
     """
 
     def __init__(self, data: ModelData, coverage: Coverage | None = None, tuning: Tuning | None = None) -> None:
-        self._data, self._embedders = data, Embedders(data)
+        self._data = data
+        self.predictor = Predictor(data)
         self._indexes: dict[str, Index] = {}
         self._shortcuts: dict[Side, list[Shortcut]] = {side: [] for side in Side}  # The idle ones.
         self.coverage = coverage
@@ -149,22 +149,22 @@ class Model:
         on_gpu: bool = False,
     ) -> Any:
         """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
-        embedders, question = self._embedders, self._embedding(side)
-        if labels is None and not on_gpu and (text := single_text(texts, embedders, device)) is not None:
+        predictor, question = self.predictor, self._embedding(side)
+        if labels is None and not on_gpu and (text := single_text(texts, predictor, device)) is not None:
             return self._embed_one(text, question.side)
         feed = feeds.of_arguments(self._data, texts, labels)
         question = question if labels is None else question._replace(reading=None)
         if on_gpu:
             if device == "cpu":
                 raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
-            choices = embedders.resolve(device), self._data.settings.device, "gpu"
+            choices = predictor.resolve(device), self._data.settings.device, "gpu"
             (load,) = feed.loaders(feed.size)
             queries = question.read(load(lambda size: np.empty(size, np.uint8)).inputs).queries
             gpu = next(each for each in choices if each.startswith("gpu"))
-            return embedders.run(gpu, 0, lambda embedder: embedder.embed(queries, question.side, False)[0].array)
+            return predictor.run(gpu, 0, lambda encoder: encoder.embed(queries, question.side, False)[0].array)
         vectors = np.empty((feed.count, self.dim), np.float32)
         deque(
-            Pipeline(embedders, device, question, feed).results(lambda page, part: np.copyto(vectors[page.rows], part)),
+            Pipeline(predictor, device, question, feed).results(lambda page, part: np.copyto(vectors[page.rows], part)),
             0,
         )
         return vectors
@@ -174,13 +174,13 @@ class Model:
             raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
         if side == "rhs" and self._data.settings.traits.outputs:
             raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
-        return Embedding(self._data, self._embedders.reading, Side.RIGHT if side == "rhs" else Side.LEFT)
+        return Embedding(self._data, self.predictor.reading, Side.RIGHT if side == "rhs" else Side.LEFT)
 
     def _embed_one(self, text: bytes, side: Side) -> np.ndarray:
         try:
             shortcut = self._shortcuts[side].pop()
         except IndexError:
-            shortcut = self._embedders.run("cpu", 0, lambda embedder: Shortcut(embedder, side))
+            shortcut = self.predictor.run("cpu", 0, lambda encoder: Shortcut(encoder, side))
         vector = shortcut.embed(text).copy()
         self._shortcuts[side].append(shortcut)
         return vector
@@ -228,7 +228,7 @@ class Model:
             texts = listed(documents, self._data)
             candidates, name_of = Candidates.from_list(texts, self._data), texts.__getitem__
         index = Index(self._data, candidates, name_of)
-        self._embedders.run(device, 0, index._ranker)
+        self.predictor.run(device, 0, index._ranker)
         return index
 
     def predict(
@@ -251,9 +251,9 @@ class Model:
             raise SettingsError("exclude_input needs texts or labels: a vector holds nothing to leave out.")
         index, k, least = self._index_of(candidates, device), _count(k), _threshold(threshold)
         is_plain = labels is None and vectors is None and not exclude_input and not index._not_offered.size
-        if is_plain and (text := single_text(texts, self._embedders, device)) is not None:
-            return index._search_one(self._embedders, text, k, least)
-        search = Search(self._embedders, index, k, least, exclude_input, vectors is not None, labels is not None)
+        if is_plain and (text := single_text(texts, self.predictor, device)) is not None:
+            return index._search_one(self.predictor, text, k, least)
+        search = Search(self.predictor, index, k, least, exclude_input, vectors is not None, labels is not None)
         return search.predictions(device, feeds.of_arguments(self._data, texts, labels, vectors))
 
     def nearest(
@@ -277,7 +277,7 @@ class Model:
             among = "words"
         index, feed = self._symbols(among, Side.LEFT), feeds.of_arguments(self._data, texts, labels, vectors)
         search = Search(
-            self._embedders, index, _count(k), _threshold(threshold), exclude_input, has_labels=labels is not None
+            self.predictor, index, _count(k), _threshold(threshold), exclude_input, has_labels=labels is not None
         )
         return search.predictions(device, feed)
 
@@ -305,30 +305,21 @@ class Model:
         and recall count only the candidates that reach `threshold`. With `held_out`, each example is a history, and the
         answers are its "last" item, or those in the same row of `held_out`, which has the form of `labels` or `data`.
         """
-        settings = dataclasses.replace(
-            self._data.settings, seed=seed, device=self._embedders.resolve(device), train_word=False
+        return setup.evaluate(
+            self.predictor,
+            data,
+            labels=labels,
+            basedoc=self._own(basedoc)._candidates if isinstance(basedoc, Index) else basedoc,
+            k=_count(k),
+            filter_by=filter_by,
+            exclude_input=exclude_input,
+            prediction_file=prediction_file,
+            exclude_lhs=exclude_lhs,
+            seed=seed,
+            device=device,
+            threshold=_threshold(threshold),
+            held_out=held_out,
         )
-        model = self._data.with_settings(settings)
-        known = [filter_by] if isinstance(filter_by, str | os.PathLike) else list(filter_by)
-        evaluation.require_testable(settings, bool(known), held_out is not None)
-        examples = as_input(data, labels, None, settings, model.dictionary.label_count)
-        sources = [examples, *(as_input(each, None, None, settings) for each in known)]
-        if held_out is not None and not (isinstance(held_out, str) and held_out == holdout.LAST):
-            is_text = labels is None or isinstance(held_out, str | os.PathLike)
-            lines, items = (held_out, None) if is_text else (None, held_out)
-            sources.append(as_input(lines, items, None, settings, model.dictionary.label_count))
-        if prediction_file:
-            named = [basedoc] if isinstance(basedoc, str | os.PathLike) else []
-            atomic.check_output(prediction_file, [*named, *(path for source in sources for path in source.paths)])
-        if basedoc is not None and settings.traits.outputs:
-            raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
-        candidates = self._own(basedoc)._candidates if isinstance(basedoc, Index) else Candidates.of(model, basedoc)
-        parts = unknowns.read(model, examples, whole=bool(known)) if held_out is None else holdout.read(model, *sources)
-        others = [source.examples_for(model) for source in sources[1:] if known]
-        request = evaluation.Request(
-            _count(k), prediction_file, exclude_lhs, exclude_input, others, True, _threshold(threshold)
-        )
-        return evaluation.evaluate(model, parts, candidates, request)
 
     @functools.cached_property
     def _label_index(self) -> Index:

@@ -1,5 +1,5 @@
 """Pickles of version 0.1 name this module."""
 
-from embedgpu.inference.search import Predictions
+from embedgpu.prediction.search import Predictions
 
 __all__ = ["Predictions"]

@@ -15,7 +15,7 @@ from embedgpu.config.fasttext import SupervisedOptions
 from embedgpu.config.settings import SETTING_NAMES, SPECS
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.errors import DataError, ModelFileError, SettingsError
-from embedgpu.inference.splits import draw_groups, linked
+from embedgpu.evaluation.splits import draw_groups, linked
 from embedgpu.model import Model
 from embedgpu.tabular.cells import cells_of, is_missing
 from embedgpu.text.cells import encoded
@@ -32,7 +32,7 @@ except ModuleNotFoundError as error:
         "embedgpu.sklearn needs scikit-learn: install embedgpu with the extra `sklearn`."
     ) from error
 
-from embedgpu.inference.calibration import Calibration, HeldOut, spread_of  # It needs SciPy.
+from embedgpu.evaluation.calibration import Calibration, HeldOut, spread_of  # It needs SciPy.
 
 __all__ = ["FastTextClassifier", "StarSpaceClassifier", "StarSpaceTransformer"]
 

@@ -21,12 +21,13 @@ from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
+from embedgpu.evaluation import evaluation
 from embedgpu.formats import files
-from embedgpu.inference import evaluation, lookup
-from embedgpu.inference.candidates import Candidates
-from embedgpu.inference.embedder import Embedder
-from embedgpu.inference.queries import Lines, bags_of
-from embedgpu.inference.ranking import Ranker
+from embedgpu.prediction import lookup
+from embedgpu.prediction.candidates import Candidates
+from embedgpu.prediction.encoder import DeviceEncoder
+from embedgpu.prediction.queries import Lines, bags_of
+from embedgpu.prediction.ranking import Ranker
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.inputs import TextInput
@@ -164,7 +165,7 @@ class starSpace:
         transcript.candidates(self._current_candidates(), self._args.basedoc)
 
     def getDocVector(self, text: str | bytes, sep: str | bytes) -> Matrix:
-        return self._searcher("embedder").vectors(self._bag(text, sep))
+        return self._searcher("encoder").vectors(self._bag(text, sep))
 
     def nearestNeighbor(self, text: str | bytes, k: int) -> None:
         (scored,) = self._searcher("symbols").of(self._bag(text, " "), _COUNT.check(k))
@@ -255,16 +256,16 @@ class starSpace:
         return self._candidates[basedoc]
 
     def _searcher(self, kind: str) -> Any:
-        """The embedder, or projected symbols or candidates, kept until the model or a setting changes."""
+        """The encoder, or projected symbols or candidates, kept until the model or a setting changes."""
         model = self._model()
         key = kind, model.settings, self._args.basedoc
         if key not in self._searchers:
-            if kind == "embedder":
-                self._searchers[key] = Embedder(interactive_backend(model.settings), model)
+            if kind == "encoder":
+                self._searchers[key] = DeviceEncoder(interactive_backend(model.settings), model)
             elif kind == "symbols":
-                self._searchers[key] = lookup.Neighbours(self._searcher("embedder"))
+                self._searchers[key] = lookup.Neighbours(self._searcher("encoder"))
             else:
-                self._searchers[key] = Ranker(self._searcher("embedder"), self._current_candidates().bags)
+                self._searchers[key] = Ranker(self._searcher("encoder"), self._current_candidates().bags)
         return self._searchers[key]
 
     def _bag(self, text: str | bytes, separators: str | bytes) -> Bags:

@@ -95,7 +95,7 @@ class Vectors(NamedTuple):
     dim: int
 
 
-class Listing(NamedTuple):
+class TopK(NamedTuple):
     """What to list for each query."""
 
     k: int
@@ -129,7 +129,7 @@ class Scorer(Protocol):
     """Candidates on a device."""
 
     def rank(
-        self, queries: Vectors, listing: Listing, answers: Vectors | None = None, excluded: Exclusions | None = None
+        self, queries: Vectors, listing: TopK, answers: Vectors | None = None, excluded: Exclusions | None = None
     ) -> Ranking:
         """In bounded memory. A probability counts the excluded candidates among its rivals."""
 

@@ -12,11 +12,11 @@ from embedgpu.console.streams import remark, say
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
+from embedgpu.evaluation.metrics import Metrics
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened, Targets
-from embedgpu.inference import lookup
-from embedgpu.inference.candidates import Candidates
-from embedgpu.inference.metrics import Metrics
+from embedgpu.prediction import lookup
+from embedgpu.prediction.candidates import Candidates
 from embedgpu.system.paths import FilePath
 from embedgpu.text.diagnose import quote
 from embedgpu.text.inputs import Input

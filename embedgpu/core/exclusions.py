@@ -30,7 +30,7 @@ class Exclusions(NamedTuple):
         return ((part, self.take(part)) for part in chunks(len(self.starts) - 1, most_queries))
 
 
-class Withheld(NamedTuple):
+class Mask(NamedTuple):
     """Exclusions in a form that is no larger than the data they come from.
 
     Written out, they can hold every pair of a query and a candidate. So equal candidates are named once, as a
@@ -92,10 +92,10 @@ class Kinds(NamedTuple):
         whose, kinds = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(self.keys))
         return Lists(offsets_of(np.bincount(whose, minlength=owners)), kinds.astype(np.int32))
 
-    def withheld(self, groups: np.ndarray, shared: Owned | None = None, own: Owned | None = None) -> Withheld:
+    def withheld(self, groups: np.ndarray, shared: Owned | None = None, own: Owned | None = None) -> Mask:
         """`groups` numbers each query's group. Groups are the owners in `shared`, and queries in `own`."""
         by_group, queries = self.lists(1 + groups.max(initial=0), shared), len(groups)
-        return Withheld(self.members, by_group, groups, self.lists(queries, own), self.lists(queries, None))
+        return Mask(self.members, by_group, groups, self.lists(queries, own), self.lists(queries, None))
 
 
 @inlined
@@ -113,7 +113,7 @@ def _append_members(
 
 
 @compiled
-def _write_out(withheld: Withheld, first: int, met_by: np.ndarray, out: Exclusions) -> int:
+def _write_out(withheld: Mask, first: int, met_by: np.ndarray, out: Exclusions) -> int:
     """Fill `out` from query `first` on, and return how many fit.
 
     `met_by` has for each kind the last query that named it, counted from 1.

@@ -15,13 +15,13 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import hash_of
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import TablesInPlace
+from embedgpu.evaluation.meter import Meter
 from embedgpu.fasttext import arguments
 from embedgpu.fasttext.arguments import loss_name, model_name
 from embedgpu.fasttext.native import Native
 from embedgpu.formats import files
-from embedgpu.inference import lookup
-from embedgpu.inference.meter import Meter
 from embedgpu.model import Model
+from embedgpu.prediction import lookup
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import encoded
@@ -111,7 +111,7 @@ class _FastText:
 
     @property
     def _data(self) -> ModelData:
-        return self.f.queried._data
+        return self.f.queried.predictor.model
 
     def __getitem__(self, word: str) -> np.ndarray:
         return self.f.word_vector(word)
@@ -197,7 +197,7 @@ class _FastText:
     def set_matrices(self, input_matrix: np.ndarray, output_matrix: np.ndarray) -> None:
         """They must have as many rows as the model's, and may have any number of columns."""
         data, (inputs, outputs) = (
-            self.f.model._data,
+            self.f.model.predictor.model,
             (np.array(it, np.float32, order="C") for it in (input_matrix, output_matrix)),
         )
         regions, dim = data.tables.regions, inputs.shape[-1]
@@ -228,7 +228,7 @@ class _FastText:
     def _meter(self, path: FilePath, k: int, threshold: float, keeps_scores: bool = False) -> Meter:
         self.f.require_listing(k)
         parts = TextInput.at(path, self._data.settings).parts_for(self._data)
-        return Meter(self.f.queried._embedders, parts, k, threshold, keeps_scores)
+        return Meter(self.f.queried.predictor, parts, k, threshold, keeps_scores)
 
     def test(self, path: FilePath, k: int = 1, threshold: float = 0.0) -> tuple[int, float, float]:
         """The number of examples, and precision and recall at k."""
@@ -249,7 +249,7 @@ class _FastText:
         """In fastText's format, whatever the path's ending is."""
         with _as_in_fasttext():
             atomic.check_output(path)
-            files.save(self.f.model._data, {path: files.Format.FASTTEXT})
+            files.save(self.f.model.predictor.model, {path: files.Format.FASTTEXT})
 
     def quantize(
         self, input: FilePath | None = None, qout: bool = False, cutoff: int = 0, retrain: bool = False,

@@ -89,7 +89,7 @@ def after_loading(opened: Opened) -> dict[str, Any]:
 
 def as_arguments(model: embedgpu.Model) -> dict[str, Any]:
     """fastText's defaults stand in for what a model does not keep."""
-    settings, tables = model._data.settings, model._data.tables
+    settings, tables = model.predictor.model.settings, model.predictor.model.tables
     specs = command_specs("supervised") | command_specs(model.objective)
     options = {name: "" if spec.default is None else spec.default for name, spec in specs.items()}
     options |= as_options(settings.stored()) | {"bucket": settings.ngram_rows, "thread": settings.thread}

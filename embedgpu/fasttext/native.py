@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from embedgpu.fasttext.arguments import Args, as_arguments
-from embedgpu.inference.search import Index
-from embedgpu.inference.shortcut import LONGEST_TEXT, RankingShortcut, Shortcut
 from embedgpu.model import Model
+from embedgpu.prediction.search import Index
+from embedgpu.prediction.shortcut import LONGEST_TEXT, RankingShortcut, Shortcut
 from embedgpu.text.cells import encoded
 
 _MOST_ONE_BY_ONE = 32  # So many texts take the short way in less time than a batch needs to start.
@@ -23,7 +23,7 @@ def as_fasttext_reads(model: Model, prefix: str | None) -> Model:
 
     `prefix` marks an unknown label, in the place of the model's own.
     """
-    data, dictionary = model._data, model._data.dictionary
+    data, dictionary = model.predictor.model, model.predictor.model.dictionary
     settings = data.settings if prefix is None else replace(data.settings, label=prefix)
     if not dictionary.spelling.literal and settings == data.settings:
         return model
@@ -36,7 +36,7 @@ class Native:
         """`given` has the keywords that it was trained with and that no model keeps, such as paths."""
         self.model, self.given = model, given
         self.queried = as_fasttext_reads(model, given.get("label"))
-        self._data, self._reads_bytes = self.queried._data, self.queried._embedders.reading is not None
+        self._data, self._reads_bytes = self.queried.predictor.model, self.queried.predictor.reading is not None
         self._idle: tuple[list[RankingShortcut], ...] = [], []  # For texts without the end of a line, and with it.
         self._idle_for_words: list[Shortcut] = []
         self._label_names: dict[str, list[str]] = {}
@@ -61,7 +61,7 @@ class Native:
         return self.queried._label_index._as_in_fasttext()
 
     def _on_cpu(self, make: Callable[[Any], Any]) -> Any:
-        return self.queried._embedders.run("cpu", 0, make)
+        return self.queried.predictor.run("cpu", 0, make)
 
     def best(self, text: bytes, k: int, threshold: float, errors: str, has_end: bool = True) -> Listed:
         """One line's labels and probabilities. The word for the end of a line is added only if it `has_end`."""
@@ -111,7 +111,7 @@ class Native:
         try:
             shortcut = self._idle_for_words.pop()
         except IndexError:
-            shortcut = self._on_cpu(lambda embedder: Shortcut(embedder, **_WHOLE_WORD))
+            shortcut = self._on_cpu(lambda encoder: Shortcut(encoder, **_WHOLE_WORD))
         vector = shortcut.embed(text)[0].copy()
         self._idle_for_words.append(shortcut)
         return vector

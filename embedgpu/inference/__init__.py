@@ -1,1 +1,1 @@
-"""Asking a model: vectors, predictions and tests."""
+"""Pickles of version 0.2 name a module of this package."""

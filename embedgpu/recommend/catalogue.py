@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.backends.base import Backend, Listing, Scorer
+from embedgpu.backends.base import Backend, Scorer, TopK
 from embedgpu.backends.choice import Backends
 from embedgpu.config.settings import Settings
 from embedgpu.core.exclusions import Kinds, Owned
-from embedgpu.inference.ranking import NUMBERS_PER_BATCH, NUMBERS_PER_PLACE, SCORING_SPEED
+from embedgpu.prediction.ranking import NUMBERS_PER_BATCH, NUMBERS_PER_PLACE, SCORING_SPEED
 from embedgpu.system.threads import usable_threads
 
 NO_SCORE = np.finfo(np.float32).min  # As in `implicit`.
@@ -28,7 +28,7 @@ class Catalogue:
         No query gets those that are `banned`, or those in its row of the sparse matrix `owned`.
         """
         numbers, scores = np.full((len(queries), k), -1), np.full((len(queries), k), NO_SCORE)
-        listing, groups = Listing(min(k, len(self.numbers))), np.zeros(len(queries), np.int64)
+        listing, groups = TopK(min(k, len(self.numbers))), np.zeros(len(queries), np.int64)
         own = None if owned is None else Owned(*(each.astype(np.int64) for each in owned.tocoo().coords))
         withheld = self._kinds.withheld(groups, Owned(np.zeros_like(banned), banned), own)
 

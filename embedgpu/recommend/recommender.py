@@ -13,7 +13,7 @@ from scipy import sparse
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import INT32_MAX, suggestion
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.inference.metrics import recalls_and_gains
+from embedgpu.evaluation.metrics import recalls_and_gains
 from embedgpu.recommend import storage
 from embedgpu.recommend.arguments import Axis, HistoryReader, asked_ids, listed_ids
 from embedgpu.recommend.attributes import Features

@@ -13,15 +13,15 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
 from embedgpu.distributed.group import Group
 from embedgpu.errors import DataError
-from embedgpu.inference import evaluation, unknowns
-from embedgpu.inference.candidates import Candidates, fingerprints
-from embedgpu.inference.holdout import Holdout
+from embedgpu.evaluation import evaluation, unknowns
+from embedgpu.evaluation.holdout import Holdout
+from embedgpu.prediction.candidates import Candidates, fingerprints
+from embedgpu.quantization.quantizing import renumbered
 from embedgpu.system.timing import working_time
 from embedgpu.text.joining import only_lines
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import fit
 from embedgpu.training.observer import Observer
-from embedgpu.training.quantizing import renumbered
 from embedgpu.training.run import Run
 from embedgpu.training.starting import with_rarity
 from embedgpu.tuning.metric import FastTextMetric, Metric

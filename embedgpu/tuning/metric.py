@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
-from embedgpu.inference.embedder import Embedders
-from embedgpu.inference.meter import Meter
-from embedgpu.inference.metrics import Metrics
-from embedgpu.inference.unknowns import Examples
+from embedgpu.evaluation.meter import Meter
+from embedgpu.evaluation.metrics import Metrics
+from embedgpu.evaluation.unknowns import Examples
+from embedgpu.prediction.predictor import Predictor
 
 _AT_K = {"precision": "precision_at_k", "recall": "mean_recall_at_k", "ndcg": "ndcg_at_k"}
 _K = r"@(?P<k>-1|[1-9][0-9]{0,5})"
@@ -64,7 +64,7 @@ class FastTextMetric(NamedTuple):
         negatives = examples.negatives(model.settings)
         if negatives.lines and self.kind != "f1":  # Along a curve, a threshold lets a line go without a label.
             parts.append(negatives)
-        meter = Meter(Embedders(model), parts, self.k, keeps_scores=self.kind != "f1")
+        meter = Meter(Predictor(model), parts, self.k, keeps_scores=self.kind != "f1")
         at = meter.precision_at_recall if self.kind == "precisionAtRecall" else meter.recall_at_precision
         score = meter.f1(label) if self.kind == "f1" else at(self.share, label)
         return 0 if math.isnan(score) else score

@@ -14,7 +14,7 @@ from embedgpu.config.specs import OnLoad, warn_of_idle
 from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
-from embedgpu.inference.evaluation import require_testable
+from embedgpu.evaluation.evaluation import require_testable
 from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench

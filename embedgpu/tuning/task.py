@@ -18,10 +18,10 @@ from embedgpu.core.quantized import CODES
 from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats.names import settings_within
+from embedgpu.quantization.quantizing import cutoff_within, quantized
 from embedgpu.text.cells import Items
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
-from embedgpu.training.quantizing import cutoff_within, quantized
 from embedgpu.training.run import Given, Run
 
 # They steer one run's course, or keep its stages.

@@ -7,9 +7,9 @@ outputs in between, and last some of the rows that the inputs move. The threads 
 import numpy as np
 
 from embedgpu.backends.cpu.features import list_features
-from embedgpu.backends.cpu.outputs import Board, Part, move_outputs, score, take_pulls
+from embedgpu.backends.cpu.outputs import DenseWorkspace, Part, move_outputs, score, take_pulls
 from embedgpu.backends.cpu.rows import dot, keep_turning_part
-from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Crew, end_of_wave, on_grid, wait_for_all
+from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Barrier, end_of_wave, on_grid, wait_for_all
 from embedgpu.backends.cpu.step import add_left_move, finish_gradient, is_usable, project
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
 from embedgpu.backends.cpu.writing import apply_update
@@ -22,7 +22,7 @@ from embedgpu.planning.sampling import Sampler, draw_tile
 
 @helper
 def _post_inputs(
-    board: Board, width: int, rule: Rule, rate: np.float32, work: Workspace, out: Update, tile: int
+    board: DenseWorkspace, width: int, rule: Rule, rate: np.float32, work: Workspace, out: Update, tile: int
 ) -> None:
     """Put a projected tile on the board. Each example gets a move, which still lacks its direction."""
     size = len(work.answer_pulls)
@@ -45,7 +45,7 @@ def _post_inputs(
 
 @helper
 def _collect_gradients(
-    board: Board, width: int, rule: Rule, rate: np.float32, size: int, out: Update, tile: int
+    board: DenseWorkspace, width: int, rule: Rule, rate: np.float32, size: int, out: Update, tile: int
 ) -> float:
     """Add up what the parts found for a tile's examples, and complete their moves. Returns the summed loss."""
     total_loss = 0.0
@@ -73,7 +73,7 @@ def _collect_gradients(
 
 @compiled
 def train_waves(
-    board: Board, sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Crew,
+    board: DenseWorkspace, sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Barrier,
     thread: int, first: int,
 ) -> tuple[int, int]:  # fmt: skip
     """As `train_tiles` does in waves. The sampler draws no negatives."""

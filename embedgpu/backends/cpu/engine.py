@@ -10,8 +10,8 @@ import numpy as np
 from embedgpu.backends.base import Replica, Staged
 from embedgpu.backends.cpu.dense import train_waves
 from embedgpu.backends.cpu.hot_rows import find_hot_rows
-from embedgpu.backends.cpu.outputs import Board
-from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Crew, train_tiles
+from embedgpu.backends.cpu.outputs import DenseWorkspace
+from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Barrier, train_tiles
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace
 from embedgpu.backends.cpu.writing import cap_rows
 from embedgpu.compiled.intrinsics import CACHE_LINE_BYTES
@@ -138,7 +138,7 @@ class CpuEngine:
         return self._updates[key]
 
     @uninterrupted()
-    def _on_all_threads(self, work: Callable[[int], R], crew: Crew) -> R:
+    def _on_all_threads(self, work: Callable[[int], R], crew: Barrier) -> R:
         workers = []
         try:
             for thread in range(crew.threads):
@@ -180,7 +180,7 @@ class CpuEngine:
         needed = 0
         while first < stop:
             self._update(staged, rule, 0, needed)
-            crew = Crew(
+            crew = Barrier(
                 *pace, self._next_meeting(rule, first, stop), epochs.start, np.zeros(COUNTERS, np.int64), losses
             )
             reached, needed = self._on_all_threads(work, crew)
@@ -194,7 +194,7 @@ class DenseCpuEngine(CpuEngine):
     def __init__(self, job: Job, tables: Tables) -> None:
         super().__init__(job, tables)
         examples = self.most_tiles * self.tile_size
-        self._board = Board.empty(examples, job.lexicon.outputs, self._parts, self._weights.width)
+        self._board = DenseWorkspace.empty(examples, job.lexicon.outputs, self._parts, self._weights.width)
 
     def _plan(self, job: Job, threads: int) -> None:
         outputs = job.lexicon.outputs

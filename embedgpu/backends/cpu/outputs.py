@@ -24,7 +24,7 @@ _NEGLIGIBLE = np.float32(1e-11)  # Smaller pulls would lead to denormal numbers,
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-class Board(NamedTuple):
+class DenseWorkspace(NamedTuple):
     """Where the threads leave their results for one another. All is float32, and a row of `pitch` has the examples."""
 
     pitch: int  # An odd number of vectors, which spreads a column over the cache.
@@ -49,7 +49,7 @@ class Board(NamedTuple):
     pushes: np.ndarray  # Flat (parts, block, width)
 
     @classmethod
-    def empty(cls, examples: int, outputs: int, parts: int, width: int) -> "Board":
+    def empty(cls, examples: int, outputs: int, parts: int, width: int) -> "DenseWorkspace":
         pitch = LANES * (-(-examples // LANES) | 1)
         return cls(
             pitch=pitch,
@@ -82,7 +82,7 @@ def _clear(data: np.ndarray, start: int, count: int) -> None:
 
 
 @helper
-def score(board: Board, weights: Weights, rule: Rule, updates: Update, part: Part) -> None:
+def score(board: DenseWorkspace, weights: Weights, rule: Rule, updates: Update, part: Part) -> None:
     """In a softmax, it also takes the exponentials and their mass within the part."""
     width, pitch, examples = weights.width, board.pitch, np.uint64(part.examples)
     highest, masses, loss = board.highest[part.number], board.masses[part.number], board.losses[part.number]
@@ -116,7 +116,7 @@ def score(board: Board, weights: Weights, rule: Rule, updates: Update, part: Par
 
 
 @inlined
-def _softmax(board: Board, part: Part) -> None:
+def _softmax(board: DenseWorkspace, part: Part) -> None:
     factors = board.factors[part.number]
     for first in range(0, part.examples, LANES):
         for i in range(np.uint64(first), np.uint64(first + LANES)):
@@ -142,7 +142,7 @@ def _softmax(board: Board, part: Part) -> None:
 
 
 @helper
-def take_pulls(board: Board, rule: Rule, updates: Update, part: Part) -> None:
+def take_pulls(board: DenseWorkspace, rule: Rule, updates: Update, part: Part) -> None:
     """Replace the part's scores with the derivatives of the loss by them."""
     pitch, examples, is_ova = board.pitch, np.uint64(part.examples), rule.loss == ONE_VS_ALL
     if rule.loss == FULL_SOFTMAX:
@@ -170,7 +170,9 @@ def take_pulls(board: Board, rule: Rule, updates: Update, part: Part) -> None:
 
 
 @inlined
-def _move(board: Board, weights: Weights, rule: Rule, rate: np.float32, part: Part, output: int, push: int) -> None:
+def _move(
+    board: DenseWorkspace, weights: Weights, rule: Rule, rate: np.float32, part: Part, output: int, push: int
+) -> None:
     """An output's load is the sum of its pulls' sizes, each times its example's energy. It bounds how far a step
     moves scores."""
     width, row, errors, loads = weights.width, part.first_row + output, board.errors[part.number], splat(_ZERO)
@@ -197,7 +199,7 @@ def _move(board: Board, weights: Weights, rule: Rule, rate: np.float32, part: Pa
 
 
 @helper
-def move_outputs(board: Board, weights: Weights, rule: Rule, rate: np.float32, part: Part) -> None:
+def move_outputs(board: DenseWorkspace, weights: Weights, rule: Rule, rate: np.float32, part: Part) -> None:
     """It also leaves the part's share of each example's gradient."""
     width, pitch = weights.width, board.pitch
     gradients = Matrix(board.gradients, part.number * pitch * width, width, 1)

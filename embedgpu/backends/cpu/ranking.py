@@ -12,8 +12,8 @@ from embedgpu.backends.base import (
     RAW,
     SIGMOID_REACH,
     SIGMOID_STEPS,
-    Listing,
     Ranking,
+    TopK,
     Vectors,
 )
 from embedgpu.backends.cpu import heaps
@@ -96,7 +96,7 @@ def _tally(scores: np.ndarray, count: int, first: int, query: int, out: Ranking)
 
 
 @inlined
-def _report(listing: Listing, mass: np.ndarray, scores: np.ndarray, ids: np.ndarray) -> None:
+def _report(listing: TopK, mass: np.ndarray, scores: np.ndarray, ids: np.ndarray) -> None:
     """From a heap of scores to the listing."""
     heaps.sort(scores, ids)
     for place in range(len(ids)):
@@ -150,7 +150,7 @@ class _Task(NamedTuple):
 
 
 @compiled
-def _rank(task: _Task, panels: np.ndarray, candidates: int, listing: Listing, out: Ranking) -> None:
+def _rank(task: _Task, panels: np.ndarray, candidates: int, listing: TopK, out: Ranking) -> None:
     queries, scores, excluded = task.queries, task.scores, task.excluded
     (stop, dim), entry = queries.shape, 0
     for query in range(stop):
@@ -186,7 +186,7 @@ class CpuScorer:
         _arrange(candidates, self._panels)
 
     def call(
-        self, queries: np.ndarray, listing: Listing, out: Ranking, answers: np.ndarray | None = None,
+        self, queries: np.ndarray, listing: TopK, out: Ranking, answers: np.ndarray | None = None,
         excluded: Exclusions | None = None,
     ) -> tuple[Any, ...]:  # fmt: skip
         """The compiled function that fills `out` on one thread, and its arguments."""
@@ -199,7 +199,7 @@ class CpuScorer:
         return _rank, task, self._panels, self._size, listing, out
 
     def rank(
-        self, queries: Vectors, listing: Listing, answers: Vectors | None = None, excluded: Exclusions | None = None
+        self, queries: Vectors, listing: TopK, answers: Vectors | None = None, excluded: Exclusions | None = None
     ) -> Ranking:
         count, threads = len(queries.array), self._threads()
         out = Ranking.empty(count, listing.k, answers is not None)

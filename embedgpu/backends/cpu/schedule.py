@@ -17,13 +17,13 @@ from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.planning.job import LOSS_GRID, Rule
 from embedgpu.planning.sampling import Sampler, draw_tile
 
-# Places in `Crew.counters`, a cache line or two apart.
+# Places in `Barrier.counters`, a cache line or two apart.
 CLAIMED, ARRIVED, FEATURES_NEEDED, ABANDONED = 0, 16, 32, 48
 COUNTERS = 64
 _SPINS_BEFORE_GIVING_WAY = 2000
 
 
-class Crew(NamedTuple):
+class Barrier(NamedTuple):
     """The threads that work on a range of tiles."""
 
     threads: int
@@ -36,7 +36,7 @@ class Crew(NamedTuple):
 
 
 @inlined
-def wait_for_all(crew: Crew) -> None:
+def wait_for_all(crew: Barrier) -> None:
     arrivals, spins = (synchronize(crew.counters, ARRIVED, 1) // crew.threads + 1) * crew.threads, 0
     while observe(crew.counters, ARRIVED) < arrivals and not observe(crew.counters, ABANDONED):
         spins += 1
@@ -49,14 +49,14 @@ def on_grid(loss: float) -> float:
 
 
 @inlined
-def end_of_wave(crew: Crew, first: int, per_epoch: int) -> int:
+def end_of_wave(crew: Barrier, first: int, per_epoch: int) -> int:
     place = first % per_epoch
     return min(crew.stop, first - place + min(per_epoch, (place // crew.wave + 1) * crew.wave))
 
 
 @compiled
 def train_tiles(
-    sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Crew, thread: int,
+    sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Barrier, thread: int,
     first: int, tile: int,
 ) -> tuple[int, int]:  # fmt: skip
     """Train on the tiles from `first` on, starting with `tile`. In waves, all threads share `updates`.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.backends.base import CHANCE_OFFSET, PRUNING_MARGIN, Listing, Ranking, Vectors
+from embedgpu.backends.base import CHANCE_OFFSET, PRUNING_MARGIN, Ranking, TopK, Vectors
 from embedgpu.backends.cpu import heaps
 from embedgpu.compiled.jit import compiled
 from embedgpu.compiled.simd import LANES, load_some, splat, total
@@ -14,7 +14,7 @@ from embedgpu.core.tree import Tree
 
 @compiled
 def _descend(
-    queries: np.ndarray, nodes: np.ndarray, tree: Tree, listing: Listing, waiting: np.ndarray, chances: np.ndarray,
+    queries: np.ndarray, nodes: np.ndarray, tree: Tree, listing: TopK, waiting: np.ndarray, chances: np.ndarray,
     out: Ranking,
 ) -> None:  # fmt: skip
     """Depth first, and the likelier child first. `waiting` and `chances` are the stack."""
@@ -54,13 +54,13 @@ class CpuTreeScorer:
     def __init__(self, nodes: np.ndarray, tree: Tree) -> None:
         self._nodes, self._tree = nodes, tree
 
-    def call(self, queries: np.ndarray, listing: Listing, out: Ranking) -> tuple[Any, ...]:
+    def call(self, queries: np.ndarray, listing: TopK, out: Ranking) -> tuple[Any, ...]:
         """The compiled function that fills `out`, and its arguments."""
         stack = np.empty(self._tree.depth + 1, np.int64), np.empty(self._tree.depth + 1)
         return _descend, queries, self._nodes, self._tree, listing, *stack, out
 
     def rank(
-        self, queries: Vectors, listing: Listing, answers: Vectors | None = None, excluded: Exclusions | None = None
+        self, queries: Vectors, listing: TopK, answers: Vectors | None = None, excluded: Exclusions | None = None
     ) -> Ranking:
         assert answers is None and excluded is None
         function, *arguments = self.call(

@@ -46,7 +46,7 @@ class Weights(NamedTuple):
     touched: Any
 
 
-class Board(NamedTuple):
+class DenseWorkspace(NamedTuple):
     """See `dense.cu`."""
 
     inputs: Any
@@ -117,14 +117,14 @@ class GpuEngine:
         )
         return self._gpu.empty(size // 4, np.float32)
 
-    def _allocate_board(self) -> Board:
+    def _allocate_board(self) -> DenseWorkspace:
         gpu, shape, outputs = self._gpu, self.shape, self._job.lexicon.outputs
         examples, columns = self.most_tiles * shape.tile, packed_columns(self._job.settings)
         words = [-(-vectors // _PACK) * shape.pack_bytes // 4 for vectors in (examples, outputs)]
         partials = max(examples, gpu.multiprocessors * shape.threads // WARP * _QUERIES_PER_WARP)
         size, what = 4 * sum(words) + (4 * partials + 8 * outputs) * columns, f"Scoring {outputs:,} outputs"
         require_memory(size, gpu.free_memory(), what, f"GPU {gpu.index}", self._job.cure_for_scratch)
-        return Board(
+        return DenseWorkspace(
             inputs=gpu.zeros(words[0], np.uint32),
             outputs=gpu.zeros(words[1], np.uint32),
             partials=gpu.empty((partials, columns), np.float32),
@@ -132,7 +132,7 @@ class GpuEngine:
         )
 
     def _sweep_quota(self) -> int:
-        """A narrow run leaves teams idle while a tile is drawn, and each of them can cap a row at no cost."""
+        """A narrow run leaves subwarps idle while a tile is drawn, and each of them can cap a row at no cost."""
         shape, profile = self.shape, self._job.profile
         idle = shape.threads // shape.lanes if self.most_tiles <= self._gpu.multiprocessors else 1
         return max(idle, int(shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24)))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import BY_SOFTMAX, Listing, Ranking, Vectors
+from embedgpu.backends.base import BY_SOFTMAX, Ranking, TopK, Vectors
 from embedgpu.backends.gpu.device import THREADS, WARP, Gpu, blocks_for
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.tree import Tree
@@ -38,7 +38,7 @@ class GpuScorer:
         self._score_answers, self._score, self._tally, self._report = (gpu.kernel("rank.cu", name) for name in names)
 
     def rank(
-        self, queries: Vectors, listing: Listing, answers: Vectors | None = None, excluded: Exclusions | None = None
+        self, queries: Vectors, listing: TopK, answers: Vectors | None = None, excluded: Exclusions | None = None
     ) -> Ranking:
         gpu, (count, width), size = self._gpu, queries.array.shape, len(self._candidates)
         with gpu.active():
@@ -68,7 +68,7 @@ class GpuTreeScorer:
         self._descend = gpu.kernel("rank.cu", "descend")
 
     def rank(
-        self, queries: Vectors, listing: Listing, answers: Vectors | None = None, excluded: Exclusions | None = None
+        self, queries: Vectors, listing: TopK, answers: Vectors | None = None, excluded: Exclusions | None = None
     ) -> Ranking:
         assert answers is None and excluded is None
         gpu, (count, width) = self._gpu, queries.array.shape

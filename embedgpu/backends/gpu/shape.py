@@ -40,7 +40,7 @@ class Shape(NamedTuple):
     tile_bytes: int
     spill: bool  # The tile does not fit in shared memory.
     threads: int
-    lanes: int  # Of a team.
+    lanes: int  # Of a subwarp.
     blocks_per_multiprocessor: int  # What the compiler leaves registers for.
     capability: int
     vector_atomics: bool
@@ -96,11 +96,11 @@ def packed_columns(settings: Settings) -> int:
     return 8 * (_chunks(settings) // 2 + 1)
 
 
-def _portions(job: Job, teams: int, tile: int) -> int:
-    """Teams that would idle share the long left sides."""
+def _portions(job: Job, subwarps: int, tile: int) -> int:
+    """Subwarps that would idle share the long left sides."""
     if job.settings.has_word_examples or job.serial:
         return 1
-    return max(1, min(teams // tile, int(job.profile.lhs_size / _SHORTEST_PORTION)))
+    return max(1, min(subwarps // tile, int(job.profile.lhs_size / _SHORTEST_PORTION)))
 
 
 def _preferred_tile(job: Job, share: float, beyond_l2: bool) -> int:
@@ -139,7 +139,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     threads = tuning.get("threads") or min(
         resident_threads, max(128 if blocks >= 6 and not beyond_l2 else 256, 1024 // _power_of_two_from(blocks))
     )
-    # A team is at least wide enough for its registers, and for long bags, and wider if threads would idle.
+    # A subwarp is at least wide enough for its registers, and for long bags, and wider if threads would idle.
     portions = _portions(job, threads // min(32, _power_of_two_from(chunks)), tile)
     is_cut = settings.traits.is_classifier and tile_bytes(job, tile, negatives, brief, portions) <= room
     portions = tuning.get("portions", portions if is_cut else 1)

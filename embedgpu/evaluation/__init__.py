@@ -1,0 +1,1 @@
+"""Testing a model on examples with known answers."""

@@ -1,0 +1,1 @@
+"""From inputs to vectors and to the best candidates."""

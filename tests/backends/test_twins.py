@@ -1,0 +1,71 @@
+"""What Python and CUDA both define agrees, and the emulator notices a kernel that is wrong."""
+
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embedgpu
+from embedgpu import cli, cuda_kernels, datasets
+
+KERNELS = Path(cuda_kernels.__file__).parent
+
+
+def cuda_constants():
+    """The name and value of each constant that needs no macro, and of each member of an enum."""
+    source = re.sub(r"//.*", "", "".join(path.read_text() for path in KERNELS.glob("*.cu*")))
+    for declarations in re.findall(r"^constexpr \w+ ([^;(]*=[^;]*);", source, re.MULTILINE):
+        for name, value in re.findall(r"(\w+) = ([^,]+)", declarations):
+            value = re.sub(r"0x1p(\d+)f", r"2**\1", value)
+            value = re.sub(r"(?<=[\d.])f\b|(?<=[\dA-F])(u|ull)\b", "", value)
+            if not re.search(r"\b[A-Za-z_]", value):
+                yield name, eval(value)
+    for members in re.findall(r"^enum \w+ {([^=}]*)}", source, re.MULTILINE):
+        yield from ((name.strip(), number) for number, name in enumerate(members.split(",")))
+
+
+def python_constants():
+    """Each name in capitals, without a leading underscore, and its value."""
+    for path in Path(embedgpu.__file__).parent.glob("*/**/*.py"):
+        parts = path.relative_to(Path(embedgpu.__file__).parent.parent).with_suffix("").parts
+        if parts[1] in ("backends", "compiled", "config", "core", "planning", "text"):
+            for name, value in vars(importlib.import_module(".".join(parts))).items():
+                if name.isupper() and isinstance(value, int | float | np.number):
+                    yield name.lstrip("_"), value
+
+
+def test_constants_of_the_same_name_agree():
+    in_python, compared = list(python_constants()), set()
+    for name, value in cuda_constants():
+        for twin in (twin for twin_name, twin in in_python if twin_name == name):
+            assert twin == (np.float32(value) if isinstance(twin, np.float32) else value), name
+            compared.add(name)
+    assert compared >= {"ADAGRAD_EPSILON", "CBOW", "CHANGE_EXTRAS", "LOSS_GRID", "MIX_B", "ONE_VS_ALL", "ROTATION"}
+
+
+BUGS = {
+    "arithmetic": ("subwarp.cuh", "fmaf(a, x.w, sum.w)", "fmaf(a, x.z, sum.w)"),
+    "a missing barrier": ("train.cu", "    score(tile);\n    __syncthreads();", "    score(tile);"),
+    "none": ("subwarp.cuh", "#pragma once", "#pragma once"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_emulator_finds_a_planted_bug(bug, request):
+    if not request.config.getoption("--emulate"):
+        pytest.skip("needs --emulate")
+    for package in (embedgpu, cli, cuda_kernels, datasets):
+        shutil.copytree(package.__path__[0], package.__name__.replace(".", "/"), dirs_exist_ok=True)
+    name, right, wrong = BUGS[bug]
+    path = Path("embedgpu/cuda_kernels", name)
+    assert right in path.read_text()
+    path.write_text(path.read_text().replace(right, wrong))
+    test = Path(__file__).with_name("test_step.py::test_parallel_step[gpu-100-60-hinge]")
+    command = [sys.executable, "-m", "pytest", "--emulate", "-p", "no:cacheprovider", test]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    assert ("1 passed" if bug == "none" else "Not equal to tolerance") in report
