@@ -1,0 +1,82 @@
+"""Scoring the models of a search on the lines that they were not trained on."""
+
+import functools
+
+import numpy as np
+
+from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.model_data import ModelData
+from embedgpu.errors import DataError
+from embedgpu.evaluation import evaluation, unknowns
+from embedgpu.evaluation.holdout import Holdout
+from embedgpu.prediction.candidates import Candidates, fingerprints
+from embedgpu.quantization.quantizing import renumbered
+from embedgpu.text.inputs import Input
+from embedgpu.text.joining import only_lines
+from embedgpu.tuning.metric import FastTextMetric, Metric
+from embedgpu.tuning.split import HELD_OUT_SHARE, MOST_SCORED
+from embedgpu.tuning.starts import Kind
+from embedgpu.tuning.task import Task
+
+_MOST_DOCUMENTS = 10_000  # From each part of the data, as candidates.
+
+
+def _some_lines(corpus: Corpus, most: int, seed: int) -> Corpus:
+    return only_lines(corpus, np.random.default_rng(seed).permutation(corpus.lines) < most)
+
+
+def _distinct_documents(corpora: list[Corpus]) -> Candidates:
+    parts = [_some_lines(each, _MOST_DOCUMENTS, seed=0) for each in corpora]
+    corpus = Corpus.joined(parts)
+    items = Bags.of_corpus(corpus).take(np.flatnonzero(corpus.are_items))
+    first = np.sort(np.unique(fingerprints(items), return_index=True)[1])[: len(parts) * _MOST_DOCUMENTS]
+    return Candidates(items.take(first), False, np.arange(len(first)))
+
+
+class Scorer:
+    def __init__(self, task: Task, model: ModelData, training: Corpus, held_out: Corpus | Input) -> None:
+        """`model` is the one that read `training`. `held_out` is more of its lines, or validation data."""
+        self._task, self._model, self._training = task, model, training
+        if isinstance(held_out, Corpus):
+            self._tested = unknowns.Examples(held_out)
+            self._held_out = held_out
+        else:
+            self._validation = held_out
+            # Validation data keeps the answers that the model does not know, to count as missed.
+            (self._tested,) = unknowns.read(model.for_testing(), held_out, whole=True)
+            self._held_out = self._tested.as_peers_read(model.settings)
+
+    @functools.cached_property
+    def _candidates(self) -> Candidates:
+        if self._model.settings.label_doc and self._task.basedoc is None:
+            return _distinct_documents([self._held_out, self._training])
+        return Candidates.of(self._model.for_testing(), self._task.basedoc)
+
+    @functools.cached_property
+    def _known(self) -> list[Corpus]:
+        return [each.opened(self._model.settings).examples_for(self._model.for_testing()) for each in self._task.known]
+
+    def _sample_for(self, model: ModelData) -> unknowns.Examples:
+        """The lines to score, as a model reads them that quantising may have pruned."""
+        tested = self._tested
+        if model.dictionary.pruning and self._task.validation:
+            (tested,) = unknowns.read(model.for_testing(), self._validation, whole=True)
+        elif model.dictionary.pruning:
+            tested = tested._replace(corpus=renumbered(tested.corpus, self._model.dictionary, model.dictionary))
+        return tested._replace(corpus=_some_lines(tested.corpus, MOST_SCORED, model.settings.seed))
+
+    def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
+        """The metric on the held-out lines. In a graph, no true answer competes with another."""
+        seed, scored = model.settings.seed, self._sample_for(model)
+        if not scored.with_answers(model.settings).lines:
+            raise DataError("None of the held-out texts has a label. Give validation data.")
+        as_read = functools.partial(renumbered, old=self._model.dictionary, new=model.dictionary)
+        if isinstance(metric, FastTextMetric):
+            return metric.of(model, scored)
+        known = list(map(as_read, self._known))
+        if kind is Kind.GRAPH:
+            known += [as_read(self._held_out), as_read(self._training)]
+        candidates = Candidates.labels(model) if model.dictionary.pruning else self._candidates
+        request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k != 0, threshold=metric.threshold)
+        parts = Holdout.drawn(scored.corpus, HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
+        return metric.of(evaluation.evaluate(model.for_testing(), parts, candidates, request))
