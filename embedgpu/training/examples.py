@@ -10,6 +10,7 @@ from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job
+from embedgpu.training import head_start
 from embedgpu.training.trainer import StreamingTrainer, Trainer
 
 _SMALL_CORPUS_BYTES = 1 << 24
@@ -39,6 +40,8 @@ class Examples(contextlib.AbstractContextManager):
         return Corpus.joined(parts[own:] + parts[:own])
 
     def trainer(self, job: Job, backend: Backend, tables: Tables) -> Trainer:
+        if backend.device == "cpu":
+            head_start.wait()
         engine = backend.engine(job, tables)
         try:
             self._backends[backend.name] = backend

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-from embedgpu.backends.cpu import head_start
 from embedgpu.config.fasttext import settings_for
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Settings, make_settings
@@ -28,6 +27,7 @@ from embedgpu.system.threads import available_cores
 from embedgpu.system.timing import phase
 from embedgpu.text.in_memory import as_input, as_source
 from embedgpu.text.inputs import Input
+from embedgpu.training import head_start
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import Review, fit
 from embedgpu.training.observer import Observer

@@ -209,8 +209,8 @@ def test_doctor_compiles_every_function():
 
 def test_the_first_runs_helper_compiles_the_very_step_that_jobs_use(topics):
     script = (
-        "import embedgpu; from embedgpu.backends.cpu import head_start, schedule\n"
-        "from embedgpu.training import warm_up\n"
+        "import embedgpu; from embedgpu.backends.cpu import schedule\n"
+        "from embedgpu.training import head_start, warm_up\n"
         "head_start._launch(); head_start.wait(); warm_up.train_one_example()\n"
         "embedgpu.train('train.txt', device='cpu', ngrams=2, bucket=9)\n"
         "print([helper.returncode for helper in head_start._helpers], len(schedule.train_tiles.signatures))"

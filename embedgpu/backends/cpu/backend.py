@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Vectors
-from embedgpu.backends.cpu import head_start
 from embedgpu.backends.cpu.centroids import nearest_codes
 from embedgpu.backends.cpu.engine import engine_for
 from embedgpu.backends.cpu.ranking import CpuScorer
@@ -32,7 +31,6 @@ class CpuBackend:
         self.buffers, self._all_threads, self._lane = Buffers(), usable_threads(threads), threading.local()
 
     def engine(self, job: Job, tables: Tables) -> Engine:
-        head_start.wait()
         return engine_for(job, tables)
 
     def release_memory(self) -> None:

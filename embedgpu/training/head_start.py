@@ -38,11 +38,8 @@ def _launch() -> None:
     nowhere = subprocess.DEVNULL
     with contextlib.suppress(OSError):
         command = [sys.executable, "-P", "-m", "embedgpu.training.warm_up"]
-        _helpers.append(
-            helper := subprocess.Popen(
-                command, env=os.environ | same_code, stdin=nowhere, stdout=nowhere, stderr=nowhere
-            )
-        )
+        helper = subprocess.Popen(command, env=os.environ | same_code, stdin=nowhere, stdout=nowhere, stderr=nowhere)
+        _helpers.append(helper)
         atexit.register(helper.wait)
         atexit.register(helper.kill)  # The later one runs first.
 
