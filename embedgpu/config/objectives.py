@@ -21,6 +21,12 @@ class Loss(NamedTuple):
     scores_every_output: bool = False  # Instead of sampled negatives.
     takes_every_label: bool = False  # As an answer, instead of one label that is drawn from the line.
     follows_paths: bool = False  # An answer stands for the nodes above it in a tree, and there are no negatives.
+    is_softmax: bool = False  # An output's probability depends on the scores of all the others.
+
+    @property
+    def sums_to_one(self) -> bool:
+        """Whether the outputs share one distribution. Otherwise each has a probability of its own, or none."""
+        return self.is_softmax or self.follows_paths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,10 @@ class Objective:
     merges: tuple[int, int]  # How often ranks merge in a run, and the most times an epoch that this may come to.
 
     @property
+    def is_fasttext(self) -> bool:
+        return self.tool is Tool.FASTTEXT
+
+    @property
     def is_classifier(self) -> bool:
         """Its labels have probabilities."""
         return self.outputs == "labels"
@@ -54,11 +64,15 @@ class Objective:
         return self.outputs == "words"
 
 
-_FULL_SOFTMAX = Loss(FULL_SOFTMAX, 0.3, scores_every_output=True)
+_FULL_SOFTMAX = Loss(FULL_SOFTMAX, 0.3, scores_every_output=True, is_softmax=True)
 _STARSPACE = Objective(
     code=STARSPACE,
     tool=Tool.STARSPACE,
-    losses={"hinge": Loss(HINGE, 0.2), "softmax": Loss(SAMPLED_SOFTMAX, 0.5), "fullSoftmax": _FULL_SOFTMAX},
+    losses={
+        "hinge": Loss(HINGE, 0.2),
+        "softmax": Loss(SAMPLED_SOFTMAX, 0.5, is_softmax=True),
+        "fullSoftmax": _FULL_SOFTMAX,
+    },
     outputs=None,
     starts_uniform=False,
     averages_subwords=False,
