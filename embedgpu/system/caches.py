@@ -1,13 +1,17 @@
-"""Where compiled code is kept between runs, also when the home folder cannot be written."""
+"""Where compiled code and downloads are kept between runs."""
 
 import atexit
+import contextlib
 import functools
+import logging
 import os
 import shutil
-import stat
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
+
+import platformdirs
+
+log = logging.getLogger("embedgpu")
 
 
 def is_writable(folder: Path) -> bool:
@@ -20,36 +24,17 @@ def is_writable(folder: Path) -> bool:
         return False
 
 
-def _private_temporary_folder() -> Path | None:
-    """A lasting folder in the shared temporary one. Caches hold code, so nobody else may own or write it."""
-    if not hasattr(os, "getuid"):
-        return Path(tempfile.gettempdir(), "embedgpu")
-    folder = Path(tempfile.gettempdir(), f"embedgpu-{os.getuid()}")
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.lstat()
-    except OSError:
-        return None
-    private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
-    return folder if private else None
-
-
-def _candidates() -> Iterator[Path]:
-    if chosen := os.environ.get("EMBEDGPU_CACHE_DIR"):
-        yield Path(chosen)
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path's raises)
-    if base.is_absolute():
-        yield base / "embedgpu"
-    if folder := _private_temporary_folder():
-        yield folder
-
-
 @functools.cache
 def cache_folder() -> Path:
-    """The first usable cache folder, or one that lasts as long as this process."""
-    for folder in _candidates():
-        if is_writable(folder):
-            return folder
+    """`EMBEDGPU_CACHE_DIR` or the user's cache folder. If neither can be written, one that ends with this process."""
+    chosen = os.environ.get("EMBEDGPU_CACHE_DIR")
+    if chosen and is_writable(Path(chosen)):
+        return Path(chosen)
+    with contextlib.suppress(RuntimeError):  # For a user without a home, platformdirs raises it, or leaves the ~.
+        usual = platformdirs.user_cache_path("embedgpu", appauthor=False)
+        if usual.is_absolute() and is_writable(usual):
+            return usual
+    log.warning("no cache folder can be written, so every run compiles anew; set EMBEDGPU_CACHE_DIR to one that can")
     scratch = tempfile.mkdtemp(prefix="embedgpu-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Path(scratch)

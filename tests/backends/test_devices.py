@@ -19,7 +19,6 @@ from embedgpu.backends.gpu.backend import GpuBackend
 from embedgpu.backends.gpu.source import kernel_parameters
 from embedgpu.planning import job
 from embedgpu.planning.job import plan_job
-from embedgpu.system import caches
 from embedgpu.system.buffers import Buffers
 
 TRAIN = "train -trainFile train.txt -model m"
@@ -167,18 +166,7 @@ def test_an_unwritable_home_stops_neither_device(topics, device):
         "NUMBA_CACHE_DIR": str(numba_cache_folder()),
     }
     subprocess.run([*COMMAND, *TRAIN.split(), "-device", device], env=environment, check=True, capture_output=True)
-    assert device == "cpu" or list(Path().glob("embedgpu-*/cupy/*.cubin"))
-
-
-def test_the_cache_moves_to_a_private_temporary_folder(monkeypatch, folder):
-    Path("file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "file"))
-    monkeypatch.delenv("EMBEDGPU_CACHE_DIR", raising=False)
-    monkeypatch.setattr("tempfile.tempdir", str(folder))
-    private = folder / f"embedgpu-{os.getuid()}"
-    assert caches.cache_folder.__wrapped__() == private
-    private.chmod(0o777)
-    assert caches.cache_folder.__wrapped__() != private
+    assert not list(Path().glob("embedgpu-*"))
 
 
 def test_other_flags_compile_nothing_new(cli, topics):
