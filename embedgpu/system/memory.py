@@ -31,9 +31,8 @@ def host_memory_limit() -> int | None:
     with contextlib.suppress(ImportError):
         import resource
 
-        limits += {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)} - {
-            resource.RLIM_INFINITY
-        }
+        soft_limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+        limits += soft_limits - {resource.RLIM_INFINITY}
     return min(limits, default=None)
 
 

@@ -1,11 +1,10 @@
 """Threads for compiled functions, which release the GIL."""
 
-import itertools
 import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -27,7 +26,9 @@ def usable_threads(requested: int) -> int:
 
 def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
     """Map on threads, in order, taking only a few items ahead so that memory stays bounded."""
-    if threads == 1:
+    if isinstance(items, Sized):
+        threads = min(threads, len(items))
+    if threads <= 1:
         yield from map(function, items)
         return
     pending: deque[Future[R]] = deque()
@@ -43,6 +44,20 @@ def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) ->
         pool.shutdown(cancel_futures=True)
 
 
+def _in_background(work: Callable[[], R]) -> Future[R]:
+    """Start it on a thread that, unlike a pool's, does not hold up the exit."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
 def eager_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
     """Like `ordered_map`, but the items are drawn on a thread of their own.
 
@@ -53,17 +68,16 @@ def eager_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> I
 
     def feed() -> None:
         try:
-            for future in itertools.chain((pool.submit(function, item) for item in items), [None]):
-                pending.put(future)
-        except BaseException as error:  # Also the pool's refusal, once the caller has lost interest.
-            failure: Future[R] = Future()
-            failure.set_exception(error)
-            pending.put(failure)
+            for item in items:
+                pending.put(pool.submit(function, item))  # The pool refuses it once the caller has lost interest.
+        finally:
+            pending.put(None)
 
-    threading.Thread(target=feed, daemon=True).start()
+    feeding = _in_background(feed)
     try:
         while future := pending.get():
             yield future.result()
+        feeding.result()
     finally:
         pool.shutdown(cancel_futures=True)
         while not pending.empty():
@@ -79,18 +93,11 @@ def interruptibly(work: Callable[[], R], report: Callable[[int], object]) -> R:
 
     `report` hears how many seconds have passed, after each.
     """
-    outcome: Future[R] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    outcome = _in_background(work)
     seconds = 0
     while not wait([outcome], timeout=1).done:
-        report(seconds := seconds + 1)
+        seconds += 1
+        report(seconds)
     return outcome.result()
 
 

@@ -36,13 +36,10 @@ class _Stopwatch:
                 self._seconds += time.perf_counter() - self._started
 
     def time_outside(self) -> float:
+        """A clock that stands inside the blocks."""
         with self._lock:
             return (self._started if self._depth else time.perf_counter()) - self._seconds
 
 
 compiling = _Stopwatch()  # Runs while code is compiled for either device, or this process waits for that.
-
-
-def working_time() -> float:
-    """A clock that stands while code is compiled, so that it tells how long the same work will take again."""
-    return compiling.time_outside()
+working_time = compiling.time_outside  # It tells how long the same work will take again.
