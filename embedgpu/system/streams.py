@@ -110,13 +110,14 @@ def peeked(stream: Any, size: int, interactive: bool = False) -> tuple[bytes, An
         head = stream.read(size)
         stream.seek(-len(head), os.SEEK_CUR)
         return head, stream
-    head = b""
+    head, taken = b"", []
     while len(head) < size and not (interactive and b"\n" in head):
         more = stream.read1(CHUNK_SIZE)
         if not more:
-            return head, as_stream([head])  # A terminal would wait for a second Ctrl-D.
-        head += more
-    return head[:size], _Joined([head], stream)
+            return head, as_stream(taken)  # A terminal would wait for a second Ctrl-D.
+        taken.append(more)
+        head += more[: size - len(head)]
+    return head, _Joined(taken, stream)
 
 
 def _every_stream(compressed: Any, new_decompressor: Any) -> Iterator[bytes]:

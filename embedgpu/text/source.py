@@ -11,9 +11,10 @@ from typing import Any
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
+from embedgpu.system import streams
 from embedgpu.system.blocks import Block, file_blocks, has_plain_lines, head_of, joined, stream_blocks, with_lf_ends
 from embedgpu.system.paths import FilePath
-from embedgpu.system.streams import CHUNK_SIZE, HEAD_SIZE, named_failure, open_input, utf8_chunks
+from embedgpu.system.streams import CHUNK_SIZE, HEAD_SIZE, named_failure
 from embedgpu.text.kinds import require_lines, require_text, tables_refused
 
 BLOCK_SIZE = 1 << 20
@@ -28,17 +29,6 @@ def is_plain(path: str) -> bool:
     with named_failure(path):
         require_text(head_of(path))
     return True
-
-
-def _with_head(chunks: Iterator[bytes], interactive: bool) -> tuple[bytes, Iterator[bytes]]:
-    """A text's first bytes, and all its chunks again."""
-    first, head = [], b""
-    for chunk in chunks:
-        first.append(chunk)
-        head += chunk[:HEAD_SIZE]
-        if len(head) >= HEAD_SIZE or (interactive and b"\n" in chunk):
-            break
-    return head[:HEAD_SIZE], itertools.chain(first, chunks)
 
 
 @dataclass(frozen=True)
@@ -121,19 +111,20 @@ class Source:
                 require_lines(path, head_of(path).removeprefix(codecs.BOM_UTF8), self.refused)
                 yield from file_blocks(path, size)
                 continue
-            with open_input(path) as content:
-                chunks = utf8_chunks(path, content, size=min(size, CHUNK_SIZE), interactive=interactive)
-                yield from self._blocks_in(path, chunks, size, cr_ends_line, interactive)
+            with streams.open_input(path) as content:
+                yield from self._blocks_in(path, content, "", size, cr_ends_line, interactive)
 
     def _blocks_in(
-        self, path: str, chunks: Iterator[bytes], size: int, cr_ends_line: bool, interactive: bool
+        self, path: str, content: Any, encoding: str, size: int, cr_ends_line: bool, interactive: bool
     ) -> Iterator[Block]:
-        head, chunks = _with_head(chunks, interactive)
+        chunks = streams.utf8_chunks(path, content, encoding, min(size, CHUNK_SIZE), interactive)
+        head, text = streams.peeked(streams.as_stream(chunks), HEAD_SIZE, interactive)
         require_text(head)
         if cr_ends_line:
-            head, chunks = _with_head(with_lf_ends(chunks), interactive)
+            chunks = with_lf_ends(streams.chunks_of(text))
+            head, text = streams.peeked(streams.as_stream(chunks), HEAD_SIZE, interactive)
         require_lines(path, head, self.refused)
-        return stream_blocks(path, chunks, size, interactive)
+        return stream_blocks(path, streams.chunks_of(text), size, interactive)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,8 +136,7 @@ class Streamed(Source):
 
     def blocks_of(self, size: int, cr_ends_line: bool = True, interactive: bool = False) -> Iterator[Block]:
         with named_failure(self.name):
-            chunks = utf8_chunks(self.name, self.stream, self.encoding, min(size, CHUNK_SIZE), interactive)
-            yield from self._blocks_in(self.name, chunks, size, cr_ends_line, interactive)
+            yield from self._blocks_in(self.name, self.stream, self.encoding, size, cr_ends_line, interactive)
 
 
 @dataclass(frozen=True, eq=False)
