@@ -15,17 +15,18 @@ from embedgpu.system.paths import FilePath
 
 _BLUE, _ORANGE = "#2a6fbb", "#d9730d"
 _LONGEST_NAME = 24
+_NAME_STYLE = {"xytext": (0, 2), "textcoords": "offset points", "ha": "center", "size": 8, "parse_math": False}
 
 
 def _draw_curves(axes: Any, history: list[Epoch]) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    epochs, marker = [epoch.index + 1 for epoch in history], "." if len(history) <= 30 else None
+    epochs = [epoch.index + 1 for epoch in history]
+    marker = "." if len(history) <= 30 else None
     axes.plot(epochs, [epoch.train_error for epoch in history], color=_BLUE, marker=marker, label="training")
     if history[0].validation_error is not None:
-        axes.plot(
-            epochs, [epoch.validation_error for epoch in history], color=_ORANGE, marker=marker, label="validation"
-        )
+        errors = [epoch.validation_error for epoch in history]
+        axes.plot(epochs, errors, color=_ORANGE, marker=marker, label="validation")
     axes.set(title="Error", xlabel="epoch", ylabel="loss per batch", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
@@ -56,28 +57,19 @@ def _draw_map(figure: Any, axes: Any, model: ModelData, points: int, among: str)
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
     taken: list[Any] = []
-    for row, place in zip(
-        rows.tolist(), places, strict=True
-    ):  # A name that would cover a more frequent one is left out.
-        name = (
-            dictionary.symbols.at(row).decode(errors="replace").removeprefix(model.settings.label if is_labels else "")
-        )
-        text = axes.annotate(
-            " ".join(name.split())[:_LONGEST_NAME],
-            place,
-            (0, 2),
-            textcoords="offset points",
-            ha="center",
-            size=8,
-            parse_math=False,
-        )
-        if (box := text.get_window_extent().padded(1)).count_overlaps(taken):
+    prefix = model.settings.label if is_labels else ""
+    for row, place in zip(rows.tolist(), places, strict=True):
+        name = dictionary.symbols.at(row).decode(errors="replace").removeprefix(prefix)
+        text = axes.annotate(" ".join(name.split())[:_LONGEST_NAME], place, **_NAME_STYLE)
+        box = text.get_window_extent().padded(1)
+        if box.count_overlaps(taken):  # It would cover a more frequent name.
             text.remove()
         else:
             taken.append(box)
 
 
 def plot(model: ModelData, path: FilePath, points: int, among: str) -> None:
+    """Write a picture of so many `points` `among` the words or the labels, in the format that the ending names."""
     try:
         import sklearn  # noqa: F401
         from matplotlib.figure import Figure
@@ -85,10 +77,8 @@ def plot(model: ModelData, path: FilePath, points: int, among: str) -> None:
         raise SettingsError(
             "Plotting needs matplotlib and scikit-learn: install embedgpu with the extra `plot`."
         ) from error
-    figure, kind = (
-        Figure((13 if model.history else 9, 6.5), dpi=110, layout="constrained"),
-        Path(path).suffix[1:].lower(),
-    )
+    figure = Figure((13 if model.history else 9, 6.5), dpi=110, layout="constrained")
+    kind = Path(path).suffix[1:].lower()
     if kind not in figure.canvas.get_supported_filetypes():
         raise SettingsError(f"The picture's name must end in .png, .svg or .pdf, unlike '{path}'.")
     if model.history:

@@ -11,6 +11,8 @@ from embedgpu.core.corpus import Share
 from embedgpu.errors import SettingsError
 
 T = TypeVar("T")
+# The leader says everything else, but has not seen the other processes' lines.
+_LEVELS_OF_OTHERS = {"embedgpu": logging.ERROR, "embedgpu.timing": logging.ERROR, "embedgpu.data": logging.WARNING}
 
 
 class Group:
@@ -61,19 +63,10 @@ def joined(distributed: str) -> Iterator[Group]:
             f"-distributed mpi needs mpi4py and an MPI library: {str(error).splitlines()[0]}. Install embedgpu "
             "with the extra `mpi`, and your cluster's MPI or `pip install mpich`."
         ) from error
-    with MpiGroup() as group, contextlib.nullcontext() if group.leads else _only_warnings_about_data():
+    with MpiGroup() as group, contextlib.ExitStack() as restoring:
+        if not group.leads:
+            for name, level in _LEVELS_OF_OTHERS.items():
+                logger = logging.getLogger(name)
+                restoring.callback(logger.setLevel, logger.level)
+                logger.setLevel(level)
         yield group
-
-
-@contextlib.contextmanager
-def _only_warnings_about_data() -> Iterator[None]:
-    """The leader says all the rest, but has not seen this process's lines."""
-    wanted = {"embedgpu": logging.ERROR, "embedgpu.timing": logging.ERROR, "embedgpu.data": logging.WARNING}
-    previous = {name: logging.getLogger(name).level for name in wanted}
-    try:
-        for name, level in wanted.items():
-            logging.getLogger(name).setLevel(level)
-        yield
-    finally:
-        for name, level in previous.items():
-            logging.getLogger(name).setLevel(level)

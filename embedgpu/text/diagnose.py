@@ -75,27 +75,26 @@ def _other_prefix(lines: list[bytes]) -> str | None:
     return next((os.fsdecode(prefix) for prefix, count in found.most_common(1) if count >= _MOST * len(lines)), None)
 
 
+def _most_have(pattern: bytes, lines: list[bytes]) -> bool:
+    return sum(bool(re.search(pattern, line)) for line in lines) >= _MOST * len(lines)
+
+
 def _table_format(lines: list[bytes]) -> str | None:
     if all(line.lstrip().startswith(b"{") for line in lines):
         return "JSON Lines"
-    for separator in b",;|":
-        # Prose has a space after its commas; a table has not.
-        unspaced = re.compile(rb"\S[%c]\S" % separator)
-        if sum(bool(unspaced.search(line)) for line in lines) >= _MOST * len(lines):
-            return "CSV"
-    return None
+    # Prose has a space after its commas; a table has not.
+    return "CSV" if any(_most_have(rb"\S[%c]\S" % separator, lines) for separator in b",;|") else None
 
 
 def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
     prefix = os.fsencode(settings.label)
-
-    def most(pattern: bytes) -> bool:
-        return sum(bool(re.search(pattern, line)) for line in lines) >= _MOST * len(lines)
-
-    labelled, tabbed = most(rb"(?<!\S)" + re.escape(prefix)), most(rb"\S[ ]*\t\s*\S")
-    if (table := _table_format(lines)) and not tabbed and not (labelled and verdict == ONE_ITEM):
+    is_fasttext = settings.traits.tool is Tool.FASTTEXT
+    labelled = _most_have(rb"(?<!\S)" + re.escape(prefix), lines)
+    tabbed = _most_have(rb"\S[ ]*\t\s*\S", lines)
+    table = _table_format(lines)
+    if table and not tabbed and not (labelled and verdict == ONE_ITEM):
         return f"This looks like {table}. Write each example as words and {settings.label}name, separated by spaces."
-    if settings.traits.tool is Tool.FASTTEXT and not prefix:
+    if is_fasttext and not prefix:
         return "An empty -label makes every token a label. Give it a prefix."
     if settings.traits.learns_words:
         return "Try a smaller -minCount."
@@ -104,21 +103,19 @@ def _remedy(lines: list[bytes], verdict: int, settings: Settings) -> str:
             flag = "-fileFormat fastText" if labelled else "-trainMode 5 for plain text"
             return f"labelDoc needs documents separated by tabs. Try {flag}."
     elif not labelled:
-        if other := _other_prefix(lines):
-            return f"No token starts with {settings.label!r}. Try -label '{other}'."
-        if settings.traits.tool is Tool.FASTTEXT:
-            return (
-                f"No token starts with {settings.label!r}. Set the prefix with -label, or try skipgram for plain text."
-            )
+        unlabelled = f"No token starts with {settings.label!r}."
+        other = _other_prefix(lines)
+        if other:
+            return f"{unlabelled} Try -label '{other}'."
+        if is_fasttext:
+            return f"{unlabelled} Set the prefix with -label, or try skipgram for plain text."
         if tabbed:
             return "The lines have tabs and no labels. Try -fileFormat labelDoc."
-        return (
-            f"No token starts with {settings.label!r}. Set the prefix with -label, or try -trainMode 5 for plain text."
-        )
-    elif verdict == ONE_ITEM and not most(rb"(?s)(?:(?<!\S)" + re.escape(prefix) + rb".*?){2}"):
+        return f"{unlabelled} Set the prefix with -label, or try -trainMode 5 for plain text."
+    elif verdict == ONE_ITEM and not _most_have(rb"(?s)(?:(?<!\S)%s.*?){2}" % re.escape(prefix), lines):
         return f"-trainMode {settings.train_mode} needs two labels on a line. Try -trainMode 0."
-    elif verdict == NO_WORD and most(rb"^\s*(?:" + re.escape(prefix) + rb"\S*\s*)+$"):
-        if settings.traits.tool is Tool.FASTTEXT:
+    elif verdict == NO_WORD and _most_have(rb"^\s*(?:%s\S*\s*)+$" % re.escape(prefix), lines):
+        if is_fasttext:
             return "The lines hold labels only, and a classifier needs words."
         return f"The lines hold labels only, and -trainMode {settings.train_mode} needs words. Try -trainMode 1."
     elif settings.normalize_text and prefix != prefix.lower():
@@ -144,9 +141,7 @@ def describe_examples(
     reasons = _reasons(settings)
     usable, skipped = counts[USABLE], sum(counts[verdict] for verdict in reasons)
     if not skipped:
-        if usable:
-            return ""
-        return f"'{name}' does not contain any valid example: it is empty."
+        return "" if usable else f"'{name}' does not contain any valid example: it is empty."
     tally = ", ".join(f"{counts[verdict]:,} with {reason}" for verdict, reason in reasons.items() if counts[verdict])
     if usable:
         message = f"'{name}': skipped {skipped:,} of {usable + skipped:,} lines: {tally}."
