@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import embedgpu
@@ -18,7 +17,8 @@ from benchmarks.harness import EMBEDGPU, Bench, LoopTimer, Row, Run, timed
 from benchmarks.quality import SEEDS
 from benchmarks.referee import word_similarities
 from embedgpu.config.fasttext import command_specs
-from embedgpu.fasttext import load_model
+from embedgpu.evaluation.evaluator import Conditions
+from embedgpu.evaluation.setup import measure_as_fasttext
 
 _TOLERANCE = 0.01
 _WORD_FLOORS = (0.62, 0.26)  # WordSim-353 and SimLex-999.
@@ -68,11 +68,7 @@ def _scores(job: Job, model: embedgpu.Model, data: Path) -> list[float]:
     """P@1 follows fastText's own rule, as the floors do: a text without a known word gets the usual label."""
     if job.objective != "supervised":
         return word_similarities(data, model)
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "model.bin")
-        model.save(path)
-        _, precision, _ = load_model(path).test(data / job.folder / "test.txt", k=1)
-    return [precision]
+    return [measure_as_fasttext(model.predictor, data / job.folder / "test.txt", Conditions(k=1)).precision()]
 
 
 def ours(job: Job, data: Path, device: str, seeds: tuple[int, ...] = SEEDS, **more: Any) -> Row:

@@ -18,7 +18,8 @@ from embedgpu.config.specs import show
 from embedgpu.console.streams import emit
 from embedgpu.core.corpus import Bags
 from embedgpu.errors import SettingsError
-from embedgpu.evaluation.meter import Meter
+from embedgpu.evaluation.evaluator import Conditions
+from embedgpu.evaluation.setup import measure_as_fasttext
 from embedgpu.fasttext.arguments import after_loading, as_arguments
 from embedgpu.fasttext.native import as_fasttext_reads
 from embedgpu.formats import files
@@ -30,7 +31,6 @@ from embedgpu.prediction.queries import read_lines
 from embedgpu.prediction.ranking import Found
 from embedgpu.prediction.search import Search
 from embedgpu.system.threads import chunks
-from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
 
 _DUMPED = ["dim", "ws", "epoch", "minCount", "neg", "wordNgrams", "loss", "model", "bucket", "minn", "maxn"]
@@ -63,18 +63,18 @@ def _names(model: Model, rows: np.ndarray) -> list[bytes]:
     return model.predictor.model.dictionary.symbols.take(rows).as_list()
 
 
-def _test(by_label: bool, arguments: Arguments) -> None:
-    (k, threshold), model = _listing(arguments.positional[2:], 1), _open(arguments, must_classify=True)
-    parts = TextInput.at(arguments.positional[1], model.predictor.model.settings).parts_for(model.predictor.model)
-    meter, lines = Meter(model.predictor, parts, k, threshold), []
-    for number, name in enumerate(
-        _names(model, model.predictor.model.tables.regions.ids("labels")) if by_label else ()
-    ):
-        scores = (measure(number) for measure in (meter.f1, meter.precision, meter.recall))
-        texts = (b"--------" if math.isnan(score) else b"%.6f" % score for score in scores)
-        lines.append(b"F1-Score : %b  Precision : %b  Recall : %b   %b\n" % (*texts, name))
+def _test(arguments: Arguments, *, by_label: bool) -> None:
+    k, threshold = _listing(arguments.positional[2:], 1)
+    model = _open(arguments, must_classify=True)
+    tally = measure_as_fasttext(model.predictor, arguments.positional[1], Conditions(k, threshold))
+    lines = []
+    if by_label:
+        for number, name in enumerate(_names(model, model.predictor.model.tables.regions.ids("labels"))):
+            scores = tally.f1(number), tally.precision(number), tally.recall(number)
+            texts = (b"--------" if math.isnan(score) else b"%.6f" % score for score in scores)
+            lines.append(b"F1-Score : %b  Precision : %b  Recall : %b   %b\n" % (*texts, name))
     digits = ".3f" if by_label else ".3g"
-    totals = f"N\t{meter.examples}\nP@{k}\t{meter.precision():{digits}}\nR@{k}\t{meter.recall():{digits}}\n"
+    totals = f"N\t{tally.listed_examples}\nP@{k}\t{tally.precision():{digits}}\nR@{k}\t{tally.recall():{digits}}\n"
     emit(b"".join(lines) + totals.encode())
 
 
@@ -173,5 +173,6 @@ def run_dump(arguments: Arguments) -> None:
             emit(_vector_lines(rows, dumped=True))
 
 
-run_test, run_test_label = (functools.partial(_test, by_label) for by_label in (False, True))
+run_test = functools.partial(_test, by_label=False)
+run_test_label = functools.partial(_test, by_label=True)
 run_predict, run_predict_prob = (functools.partial(_predict, with_scores) for with_scores in (False, True))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from embedgpu.backends.choice import require_device
@@ -14,9 +13,10 @@ from embedgpu.console import transcript
 from embedgpu.console.streams import emit, say, status_on_stderr
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
-from embedgpu.evaluation import evaluation, holdout, unknowns
-from embedgpu.evaluation.meter import Meter
+from embedgpu.evaluation import holdout
+from embedgpu.evaluation.evaluator import Conditions, Rule
 from embedgpu.evaluation.metrics import Metrics
+from embedgpu.evaluation.setup import measure, require_testable
 from embedgpu.formats import files
 from embedgpu.prediction.candidates import Candidates
 from embedgpu.prediction.predictor import Predictor
@@ -66,18 +66,16 @@ def _test_settings(arguments: Arguments, flags: Flags) -> dict[str, Any]:
     return arguments.settings | {"seed": flags.seed}
 
 
-def _request(model: ModelData, flags: Flags, known: list[TextInput], k: int, top_k: bool) -> evaluation.Request:
-    others = [each.examples_for(model) for each in known]
-    return evaluation.Request(
-        k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input, others, top_k, flags.threshold
-    )
+def _conditions(flags: Flags, k: int) -> Conditions:
+    return Conditions(k, flags.threshold, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
 
 
 def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     assert flags.model
     transcript.arguments(flags)
     warn_of_unused(arguments.given, _TEST_FLAGS, "test")
-    (source, known), top_k = _test_sources(flags), bool(flags.all_metrics or flags.json or flags.held_out)
+    source, known = _test_sources(flags)
+    top_k = bool(flags.all_metrics or flags.json or flags.held_out)
     model, kind, _ = transcript.load_model(flags.model, _test_settings(arguments, flags), flags.verbose)
     if model.settings.traits.tool is Tool.FASTTEXT:  # It came through a pipe, or compressed.
         return _test_fasttext(arguments, flags, model)
@@ -87,7 +85,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     if not top_k:
         warn_of_unused({"threshold": flags.threshold}, set(), "without -allMetrics or -json, test")
     model = model.for_testing()
-    evaluation.require_testable(model.settings, bool(known), bool(flags.held_out))
+    require_testable(model.settings, is_filtered=bool(known), holds_out=bool(flags.held_out))
     candidates = Candidates.of(model, flags.basedoc)
 
     def when_read(examples: int) -> None:
@@ -97,50 +95,38 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
             transcript.loaded_arguments(model.settings)
         transcript.candidates(candidates, flags.basedoc)
 
-    request = _request(model, flags, known, flags.k, top_k)
-    if flags.held_out:
-        later = None if flags.held_out == holdout.LAST else TextInput(Source.single(flags.held_out).read_with(flags))
-        histories = holdout.read(model, source, later)
-        metrics = printed = evaluation.evaluate(model, histories, candidates, request)
-        when_read(printed.examples)
-    elif top_k:
-        examples = unknowns.read(model, source, whole=bool(known))
-        metrics, printed = evaluation.evaluate_both_ways(model, examples, candidates, request)
-        when_read(printed.examples)
-    else:
-        parts = source.parts_for(model, when_read, whole=bool(known))
-        metrics = printed = evaluation.evaluate_as_starspace(model, parts, candidates, request)
-    transcript.metrics(printed)
-    return metrics
+    held_out: TextInput | str | None = flags.held_out or None
+    if flags.held_out and flags.held_out != holdout.LAST:
+        held_out = TextInput(Source.single(flags.held_out).read_with(flags))
+    # The first rule gives the metrics that flags ask for, and the last one those that StarSpace prints.
+    rules = [Rule.OWN] if top_k else []
+    if not held_out:
+        rules.append(Rule.STARSPACE)
+    tallies = measure(
+        Predictor(model), source, rules, _conditions(flags, flags.k),
+        basedoc=candidates, filter_by=known, held_out=held_out, when_read=when_read,
+    )  # fmt: skip
+    if top_k:
+        when_read(tallies[-1].ranked_examples)
+    transcript.metrics(tallies[-1].metrics())
+    return tallies[0].metrics()
 
 
 def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None = None) -> Metrics | None:
     """It prints what fastText's `test` does, and returns our own metrics if a flag needs them."""
     assert flags.model
     warn_of_unused(arguments.given, _TEST_FLAGS - {"basedoc", "exclude_lhs", "exclude_input", "held_out"}, "this test")
-    (source, known), k = _test_sources(flags), arguments.given.get("k", 1)
+    source, known = _test_sources(flags)
+    k = arguments.given.get("k", 1)
     if k == 0:
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
     model = model or files.load(flags.model, _test_settings(arguments, flags)).model
-    evaluation.require_testable(model.settings)
-    settings, meter = model.settings, Meter(Predictor(model), [], k, max(0.0, flags.threshold))
-
-    def metered(parts: Iterator[unknowns.Examples]) -> Iterator[unknowns.Examples]:
-        for part in parts:
-            meter.add(part.as_peers_read(settings))
-            yield part
-
-    metrics = None
-    if known or flags.all_metrics or flags.json or flags.prediction_file:
-        parts = unknowns.read(model, source, whole=bool(known))
-        request = _request(model, flags, known, k, top_k=True)
-        metrics = evaluation.evaluate(model, parts if known else metered(parts), Candidates.labels(model), request)
-    else:
-        for corpus in source.parts_for(model):
-            meter.add(corpus)
-    if known and metrics:  # fastText has no filtered test, so these are our own.
-        examples, precision, recall = metrics.examples, metrics.precision_at_k, metrics.recall_at_k
-    else:
-        examples, precision, recall = meter.examples, meter.precision(), meter.recall()
-    say(f"N\t{examples}", f"P@{k}\t{precision:.3g}", f"R@{k}\t{recall:.3g}")
-    return metrics
+    needs_own = bool(known or flags.all_metrics or flags.json or flags.prediction_file)
+    rules = [Rule.OWN] if needs_own else []
+    if not known:  # fastText has no filtered test, so that prints our own numbers.
+        rules.append(Rule.FASTTEXT)
+    tallies = measure(Predictor(model), source, rules, _conditions(flags, k), filter_by=known)
+    printed = tallies[-1]
+    precision = printed.metrics().precision_at_k if known else printed.precision()
+    say(f"N\t{printed.listed_examples}", f"P@{k}\t{precision:.3g}", f"R@{k}\t{printed.recall():.3g}")
+    return tallies[0].metrics() if needs_own else None

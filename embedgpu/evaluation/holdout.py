@@ -1,7 +1,6 @@
 """Test sets for recommenders: each line is a history, and the items that were held out of it."""
 
 import logging
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.lists import expand_ranges, offsets_of
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError
+from embedgpu.evaluation.unknowns import with_unknowns
 from embedgpu.prediction.candidates import fingerprints
 from embedgpu.text.inputs import Input
 
@@ -19,13 +19,8 @@ LAST = "last"
 
 def _every_line(data: Input, model: ModelData) -> Corpus:
     """Nothing is skipped, and each label that the model does not know is a negative row of its own."""
-    settings, known = replace(model.settings, min_count_label=0), model.dictionary
-    scan = data.scan_every_line(settings, known.spelling)
-    new = np.flatnonzero(scan.are_unknown_to(known) & scan.is_label & (not settings.label_doc))
-    dictionary, _ = known.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
-    corpus = scan.build(dictionary)
-    rows, added = corpus.tokens, len(dictionary) - len(known)
-    return corpus._replace(tokens=np.select([rows < len(known), rows < len(dictionary)], [rows, -rows], rows - added))
+    scan = data.scan_every_line(model.settings, model.dictionary.spelling)
+    return scan.build(model.dictionary) if model.settings.label_doc else with_unknowns(scan, model, {})
 
 
 def _filled_lines(corpus: Corpus) -> int:
@@ -73,7 +68,8 @@ class Holdout(NamedTuple):
         sizes = np.bincount(np.unique([lines[is_held], keys[is_held]], axis=1)[0], minlength=count)
         held = np.bincount(lines[is_known & is_held], minlength=count)
         has_input = np.bincount(lines[is_known & ~is_held & (lengths > 0)], minlength=count) > 0
-        if not (is_answered := has_input & (held > 0)).any():
+        is_answered = has_input & (held > 0)
+        if not is_answered.any():
             raise DataError("No line has both a history and a held-out item that the model knows.")
         bags = np.flatnonzero(is_known & is_answered[lines])
         bags = bags[np.argsort(2 * lines[bags] + is_held[bags], kind="stable")]

@@ -1,37 +1,28 @@
 """StarSpace's prediction file."""
 
-from collections.abc import Iterable, Iterator
+from typing import IO
 
 from embedgpu.backends.base import Ranking
 from embedgpu.core.corpus import Bags
 from embedgpu.core.dictionary import BagSpeller, Dictionary
 
 
-def prediction_text(
-    dictionary: Dictionary,
-    inputs: Bags,
-    answers: Bags,
-    candidates: Bags,
-    batches: Iterable[Ranking],
-    k: int | None,
-    first: int,
-) -> Iterator[bytes]:
-    """The text of one example at a time. They are numbered from `first`."""
-    speller = BagSpeller(dictionary)
-    spell_candidate = speller.cached(candidates)
-    rows = (
-        row
-        for ranking in batches
-        for row in zip(ranking.answer_scores.tolist(), ranking.top_scores, ranking.top_ids, strict=True)
-    )
-    for example, (answer_score, scores, ids) in enumerate(rows):
-        top = zip(scores.tolist(), ids.tolist(), strict=True)
-        entries = [(score, b"--", spell_candidate(index)) for score, index in top if index >= 0]
-        answer = speller.spell(answers, example)
-        entries.insert(sum(score >= answer_score for score, _, _ in entries), (answer_score, b"++", answer))
-        head = b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (
-            first + example,
-            speller.spell(inputs, example),
-            answer,
-        )
-        yield head + b"".join(b"(%s) [%g]\t%s\n" % (mark, score, text) for score, mark, text in entries[:k]) + b"\n"
+class PredictionFile:
+    def __init__(self, file: IO[bytes], dictionary: Dictionary, candidates: Bags, k: int) -> None:
+        self._file = file
+        self._most_listed = None if k < 0 else k
+        self._speller = BagSpeller(dictionary)
+        self._spell_candidate = self._speller.cached(candidates)
+        self._examples = 0
+
+    def write(self, inputs: Bags, answers: Bags, ranking: Ranking) -> None:
+        """Add some examples. Each answer goes into its listing at the place that its score gives it."""
+        for row, answer_score in enumerate(ranking.answer_scores.tolist()):
+            text, answer = self._speller.spell(inputs, row), self._speller.spell(answers, row)
+            top = zip(ranking.top_scores[row].tolist(), ranking.top_ids[row].tolist(), strict=True)
+            entries = [(b"--", score, self._spell_candidate(index)) for score, index in top if index >= 0]
+            entries.insert(sum(score >= answer_score for _, score, _ in entries), (b"++", answer_score, answer))
+            head = b"Example %d:\nLHS:\n%s\nRHS: \n%s\nPredictions: \n" % (self._examples, text, answer)
+            listing = b"".join(b"(%s) [%g]\t%s\n" % entry for entry in entries[: self._most_listed])
+            self._file.write(head + listing + b"\n")
+            self._examples += 1

@@ -46,7 +46,7 @@ def _without_unknown(corpus: Corpus) -> Corpus:
     )
 
 
-class Examples(NamedTuple):
+class TestLines(NamedTuple):
     """Lines that have the items which the train mode needs, known or not.
 
     For one-vs-all, a line whose only item is empty is known to have no label.
@@ -98,29 +98,28 @@ class Pairs(NamedTuple):
         return Pairs(corpus, *(Bags(corpus.tokens, corpus.weights, each) for each in spans))
 
 
-class _Reader:
-    def __init__(self, model: ModelData) -> None:
-        self._model = model
-        self.label_numbers: dict[Label, int] = {}
+def with_unknowns(scan: Scan, model: ModelData, label_numbers: dict[Label, int]) -> Corpus:
+    """Every line, in which the token -1 - i is the unknown label i of `label_numbers`. New labels are added to those.
 
-    def every_line(self, scan: Scan) -> Corpus:
-        """The dictionary grows by what is unknown while the lines are assembled, so that nothing vanishes."""
-        model, known = self._model, self._model.dictionary
-        settings = replace(model.settings, min_count=0, min_count_label=0)
-        can_be_answers = np.diff(scan.symbols.starts) > 0 if settings.label_doc else scan.is_label
-        new = np.flatnonzero(scan.are_unknown_to(known) & can_be_answers)
-        if not len(new):
-            return scan.build(known)
-        grown, places = known.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
-        corpus = scan.build(replace(grown, pruning=known.pruning))
-        added = np.setdiff1d(np.arange(len(grown)), places, assume_unique=True)
-        numbers = np.arange(len(added))
-        if not settings.label_doc:
-            names = map(replace(model, dictionary=grown).name_of, added.tolist())
-            numbers = np.array([self.label_numbers.setdefault(name, len(self.label_numbers)) for name in names])
-        rows = np.arange(len(grown) + model.tables.regions.buckets, dtype=np.int32) - np.int32(len(added))
-        rows[places], rows[added] = np.arange(len(known)), -1 - numbers
-        return corpus._replace(tokens=rows[corpus.tokens])
+    The dictionary grows by what is unknown while the lines are assembled, so that nothing vanishes.
+    """
+    known = model.dictionary
+    settings = replace(model.settings, min_count=0, min_count_label=0)
+    can_be_answers = np.diff(scan.symbols.starts) > 0 if settings.label_doc else scan.is_label
+    new = np.flatnonzero(scan.are_unknown_to(known) & can_be_answers)
+    if not len(new):
+        return scan.build(known)
+    grown, places = known.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
+    corpus = scan.build(replace(grown, pruning=known.pruning))
+    added = np.setdiff1d(np.arange(len(grown)), places, assume_unique=True)
+    numbers = np.arange(len(added))
+    if not settings.label_doc:
+        names = map(replace(model, dictionary=grown).name_of, added.tolist())
+        numbers = np.array([label_numbers.setdefault(name, len(label_numbers)) for name in names])
+    rows = np.arange(len(grown) + model.tables.regions.buckets, dtype=np.int32) - np.int32(len(added))
+    rows[places] = np.arange(len(known))
+    rows[added] = -1 - numbers
+    return corpus._replace(tokens=rows[corpus.tokens])
 
 
 def _with_texts_as_documents(corpus: Corpus) -> Corpus:
@@ -161,19 +160,22 @@ class _Skipped:
             log.warning(f"skipped {self.count:,} of {self._counts.sum():,} rows, which have no answer")
 
 
-def _in_parts(model: ModelData, data: Input) -> Iterator[Examples]:
+def read_in_parts(model: ModelData, data: Input) -> Iterator[TestLines]:
+    """A test set, in parts of bounded size."""
     settings, spelling = model.settings, model.dictionary.spelling
-    reader, skipped, first = _Reader(model), _Skipped(settings), None
+    label_numbers: dict[Label, int] = {}
+    skipped = _Skipped(settings)
+    first = None
     examples = answerable = 0
     for excerpt in data.excerpts(spelling):
         first = first or excerpt
         scan = excerpt.scan_every_line(settings, spelling)
-        corpus = reader.every_line(scan)
+        corpus = with_unknowns(scan, model, label_numbers)
         if settings.label_doc and not settings.mode.words_are_input:
             corpus = _with_texts_as_documents(corpus)
         if settings.learns_from_no_label and isinstance(excerpt, LabelledTexts):
             corpus = with_empty_items(corpus, excerpt.items.are_none)
-        part = Examples(skipped.sort_out(corpus, scan), list(reader.label_numbers))
+        part = TestLines(skipped.sort_out(corpus, scan), list(label_numbers))
         examples += part.with_answers(settings).lines
         answerable += part.as_peers_read(settings).lines
         if part.corpus.lines:
@@ -190,9 +192,6 @@ def _in_parts(model: ModelData, data: Input) -> Iterator[Examples]:
         )
 
 
-def read(model: ModelData, data: Input, whole: bool = False) -> Iterator[Examples]:
-    """A test set, in parts of bounded size unless it must be `whole`."""
-    if not whole:
-        return _in_parts(model, data)
-    parts = list(_in_parts(model, data))
-    return iter([Examples(Corpus.joined([part.corpus for part in parts]), parts[-1].unknown_labels)])
+def read_whole(model: ModelData, data: Input) -> TestLines:
+    parts = list(read_in_parts(model, data))
+    return TestLines(Corpus.joined([part.corpus for part in parts]), parts[-1].unknown_labels)

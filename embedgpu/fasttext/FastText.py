@@ -15,7 +15,9 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import hash_of
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import TablesInPlace
-from embedgpu.evaluation.meter import Meter
+from embedgpu.evaluation.evaluator import Conditions
+from embedgpu.evaluation.setup import measure_as_fasttext
+from embedgpu.evaluation.tally import ALL_LABELS, Tally
 from embedgpu.fasttext import arguments
 from embedgpu.fasttext.arguments import loss_name, model_name
 from embedgpu.fasttext.native import Native
@@ -25,7 +27,6 @@ from embedgpu.prediction import lookup
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import encoded
-from embedgpu.text.inputs import TextInput
 
 __all__ = ["BOW", "EOS", "EOW", "cbow", "load_model", "loss_name", "model_name", "skipgram", "supervised"]
 __all__ += ["tokenize", "train_supervised", "train_unsupervised"]
@@ -58,11 +59,11 @@ def _as_in_fasttext() -> Iterator[None]:
 class _Meter:
     """A test set's predictions, for choosing a threshold. Without a label, a method is about all of them."""
 
-    def __init__(self, model: "_FastText", meter: Meter) -> None:
-        self.f, self.m = model, meter
+    def __init__(self, model: "_FastText", tally: Tally) -> None:
+        self.f, self.m = model, tally
 
     def _number(self, label: str | None) -> int:
-        return self.f.get_label_id(label) if label else -1
+        return self.f.get_label_id(label) if label else ALL_LABELS
 
     def score_vs_true(self, label: str) -> tuple[np.ndarray, np.ndarray]:
         scores, are_true = self.m.outcomes(self._number(label))
@@ -225,25 +226,24 @@ class _FastText:
         labels, scores = self.f.best(encoded(_one_line(text)), k, threshold, on_unicode_error)
         return tuple(labels), np.array(scores)
 
-    def _meter(self, path: FilePath, k: int, threshold: float, keeps_scores: bool = False) -> Meter:
-        self.f.require_listing(k)
-        parts = TextInput.at(path, self._data.settings).parts_for(self._data)
-        return Meter(self.f.queried.predictor, parts, k, threshold, keeps_scores)
+    def _tally(self, path: FilePath, conditions: Conditions) -> Tally:
+        self.f.require_listing(conditions.k)
+        return measure_as_fasttext(self.f.queried.predictor, path, conditions)
 
     def test(self, path: FilePath, k: int = 1, threshold: float = 0.0) -> tuple[int, float, float]:
         """The number of examples, and precision and recall at k."""
-        meter = self._meter(path, k, threshold)
-        return meter.examples, meter.precision(), meter.recall()
+        tally = self._tally(path, Conditions(k, threshold))
+        return tally.listed_examples, tally.precision(), tally.recall()
 
     def test_label(self, path: FilePath, k: int = 1, threshold: float = 0.0) -> dict[str, dict[str, float]]:
-        meter = self._meter(path, k, threshold)
+        tally = self._tally(path, Conditions(k, threshold))
         return {
-            label: {"precision": meter.precision(number), "recall": meter.recall(number), "f1score": meter.f1(number)}
+            label: {"precision": tally.precision(number), "recall": tally.recall(number), "f1score": tally.f1(number)}
             for number, label in enumerate(self.f.label_names("surrogateescape"))
         }
 
     def get_meter(self, path: FilePath, k: int = -1) -> _Meter:
-        return _Meter(self, self._meter(path, k, 0, keeps_scores=True))
+        return _Meter(self, self._tally(path, Conditions(k, keeps_outcomes=True)))
 
     def save_model(self, path: FilePath) -> None:
         """In fastText's format, whatever the path's ending is."""

@@ -3,74 +3,59 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
-from embedgpu.evaluation.meter import Meter
-from embedgpu.evaluation.metrics import Metrics
-from embedgpu.evaluation.unknowns import Examples
-from embedgpu.prediction.predictor import Predictor
+from embedgpu.evaluation.evaluator import Conditions, Rule
+from embedgpu.evaluation.tally import ALL_LABELS, Tally
 
 _AT_K = {"precision": "precision_at_k", "recall": "mean_recall_at_k", "ndcg": "ndcg_at_k"}
+_CURVES = {"precisionAtRecall": Tally.precision_at_recall, "recallAtPrecision": Tally.recall_at_precision}
 _K = r"@(?P<k>-1|[1-9][0-9]{0,5})"
 _OF_FASTTEXT = re.compile(
-    rf"(?P<kind>f1|(?P<curve>precisionAtRecall|recallAtPrecision))({_K})?"
-    r"(?(curve):(?P<percent>[0-9]+(\.[0-9]*)?))(:(?P<label>.+))?"
+    rf"(f1|(?P<curve>{'|'.join(_CURVES)}))({_K})?(?(curve):(?P<percent>[0-9]+(\.[0-9]*)?))(:(?P<label>.+))?"
 )
 
 
-class RankingMetric(NamedTuple):
+class Metric(NamedTuple):
     name: str
-    field: str  # Of `Metrics`.
-    k: int = 0  # The candidates that must be listed for it.
-    threshold: float = -math.inf
+    read: Callable[[Tally, int], float | None]  # It also gets the label's number.
+    conditions: Conditions
+    rule: Rule = Rule.OWN
+    needs_classifier: bool = False
+    label: str | None = None
 
-    def of(self, metrics: Metrics) -> float:
-        if (value := getattr(metrics, self.field)) is None:
-            raise SettingsError(f"{self.name} needs the held-out answers to be among the candidates. Use mrr.")
-        return value
-
-
-class MicroF1(RankingMetric):
-    """Of the labels that are likelier than not."""
-
-    def of(self, metrics: Metrics) -> float:
-        precision, recall = metrics.precision_at_k or 0, metrics.recall_at_k or 0
-        return 2 * precision * recall / (precision + recall) if recall else 0
-
-
-MICRO_F1 = MicroF1("micro-f1", "", k=-1, threshold=0.5)
-
-
-class FastTextMetric(NamedTuple):
-    """One of those of fastText's autotune."""
-
-    name: str
-    kind: str
-    k: int
-    share: float
-    label: str | None
-
-    def of(self, model: ModelData, examples: Examples) -> float:
-        if not model.settings.traits.is_classifier:
-            raise SettingsError(f"{self.name} is a metric for `supervised`. Use precision@K or recall@K.")
-        dictionary, label = model.dictionary, -1
+    def of(self, tally: Tally, model: ModelData) -> float:
+        dictionary, label = model.dictionary, ALL_LABELS
         if self.label:
             label = dictionary.find_label(*map(os.fsencode, (self.label, model.settings.label))) - dictionary.word_count
             if label < 0:
                 raise SettingsError(f"The metric names the label {self.label!r}, which the training data lacks.")
-        parts = [examples.as_peers_read(model.settings)]
-        negatives = examples.negatives(model.settings)
-        if negatives.lines and self.kind != "f1":  # Along a curve, a threshold lets a line go without a label.
-            parts.append(negatives)
-        meter = Meter(Predictor(model), parts, self.k, keeps_scores=self.kind != "f1")
-        at = meter.precision_at_recall if self.kind == "precisionAtRecall" else meter.recall_at_precision
-        score = meter.f1(label) if self.kind == "f1" else at(self.share, label)
+        score = self.read(tally, label)
+        if score is None:
+            raise SettingsError(f"{self.name} needs the held-out answers to be among the candidates. Use mrr.")
         return 0 if math.isnan(score) else score
 
 
-Metric = RankingMetric | FastTextMetric
+# Of the labels that are likelier than not.
+MICRO_F1 = Metric("micro-f1", Tally.f1, Conditions(k=-1, threshold=0.5), needs_classifier=True)
+
+
+def _of_ranking(name: str, field: str, k: int = 0) -> Metric:
+    return Metric(name, lambda tally, _: getattr(tally.metrics(), field), Conditions(k))
+
+
+def _of_fasttext(parts: re.Match[str]) -> Metric:
+    """One of those of fastText's autotune."""
+    curve = _CURVES.get(parts["curve"])
+
+    def read(tally: Tally, label: int) -> float:
+        return curve(tally, float(parts["percent"]) / 100, label) if curve else tally.f1(label)
+
+    conditions = Conditions(int(parts["k"] or 1), keeps_outcomes=bool(curve))
+    return Metric(parts.string, read, conditions, Rule.FASTTEXT, needs_classifier=True, label=parts["label"])
 
 
 def metric_named(name: str) -> Metric:
@@ -78,12 +63,11 @@ def metric_named(name: str) -> Metric:
     if (kind, k) == (MICRO_F1.name, ""):
         return MICRO_F1
     if (kind, k) == ("mrr", "") or (kind == "hit" and k in ("1", "10", "20", "50")):
-        return RankingMetric(name, f"hit_at_{k}" if k else "mrr")
+        return _of_ranking(name, f"hit_at_{k}" if k else "mrr")
     if kind in _AT_K and re.fullmatch(_K, f"@{k}") and int(k) > 0:
-        return RankingMetric(name, _AT_K[kind], int(k))
+        return _of_ranking(name, _AT_K[kind], int(k))
     if parts := _OF_FASTTEXT.fullmatch(str(name)):
-        share = float(parts["percent"] or 0) / 100
-        return FastTextMetric(name, parts["kind"], int(parts["k"] or 1), share, parts["label"])
+        return _of_fasttext(parts)
     raise SettingsError(
         "The metric must be mrr, hit@1, hit@10, hit@20, hit@50, precision@K, recall@K or ndcg@K, or for `supervised` "
         "f1, precisionAtRecall:PERCENT or recallAtPrecision:PERCENT, with :LABEL after it or not, or micro-f1. "

@@ -7,13 +7,15 @@ import numpy as np
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError
-from embedgpu.evaluation import evaluation, unknowns
+from embedgpu.evaluation import unknowns
 from embedgpu.evaluation.holdout import Holdout
+from embedgpu.evaluation.setup import measure
 from embedgpu.prediction.candidates import Candidates, fingerprints
+from embedgpu.prediction.predictor import Predictor
 from embedgpu.quantization.quantizing import renumbered
 from embedgpu.text.inputs import Input
 from embedgpu.text.joining import only_lines
-from embedgpu.tuning.metric import FastTextMetric, Metric
+from embedgpu.tuning.metric import Metric
 from embedgpu.tuning.split import HELD_OUT_SHARE, MOST_SCORED
 from embedgpu.tuning.starts import Kind
 from embedgpu.tuning.task import Task
@@ -30,7 +32,7 @@ def _distinct_documents(corpora: list[Corpus]) -> Candidates:
     corpus = Corpus.joined(parts)
     items = Bags.of_corpus(corpus).take(np.flatnonzero(corpus.are_items))
     first = np.sort(np.unique(fingerprints(items), return_index=True)[1])[: len(parts) * _MOST_DOCUMENTS]
-    return Candidates(items.take(first), False, np.arange(len(first)))
+    return Candidates(items.take(first), are_labels=False, indices=np.arange(len(first)))
 
 
 class Scorer:
@@ -38,12 +40,12 @@ class Scorer:
         """`model` is the one that read `training`. `held_out` is more of its lines, or validation data."""
         self._task, self._model, self._training = task, model, training
         if isinstance(held_out, Corpus):
-            self._tested = unknowns.Examples(held_out)
+            self._tested = unknowns.TestLines(held_out)
             self._held_out = held_out
         else:
             self._validation = held_out
             # Validation data keeps the answers that the model does not know, to count as missed.
-            (self._tested,) = unknowns.read(model.for_testing(), held_out, whole=True)
+            self._tested = unknowns.read_whole(model.for_testing(), held_out)
             self._held_out = self._tested.as_peers_read(model.settings)
 
     @functools.cached_property
@@ -56,27 +58,27 @@ class Scorer:
     def _known(self) -> list[Corpus]:
         return [each.opened(self._model.settings).examples_for(self._model.for_testing()) for each in self._task.known]
 
-    def _sample_for(self, model: ModelData) -> unknowns.Examples:
+    def _sample_for(self, model: ModelData) -> unknowns.TestLines:
         """The lines to score, as a model reads them that quantising may have pruned."""
         tested = self._tested
         if model.dictionary.pruning and self._task.validation:
-            (tested,) = unknowns.read(model.for_testing(), self._validation, whole=True)
+            tested = unknowns.read_whole(model.for_testing(), self._validation)
         elif model.dictionary.pruning:
             tested = tested._replace(corpus=renumbered(tested.corpus, self._model.dictionary, model.dictionary))
         return tested._replace(corpus=_some_lines(tested.corpus, MOST_SCORED, model.settings.seed))
 
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         """The metric on the held-out lines. In a graph, no true answer competes with another."""
-        seed, scored = model.settings.seed, self._sample_for(model)
+        scored = self._sample_for(model)
         if not scored.with_answers(model.settings).lines:
             raise DataError("None of the held-out texts has a label. Give validation data.")
-        as_read = functools.partial(renumbered, old=self._model.dictionary, new=model.dictionary)
-        if isinstance(metric, FastTextMetric):
-            return metric.of(model, scored)
-        known = list(map(as_read, self._known))
-        if kind is Kind.GRAPH:
-            known += [as_read(self._held_out), as_read(self._training)]
-        candidates = Candidates.labels(model) if model.dictionary.pruning else self._candidates
-        request = evaluation.Request(metric.k, known=known, top_k_metrics=metric.k != 0, threshold=metric.threshold)
-        parts = Holdout.drawn(scored.corpus, HELD_OUT_SHARE, seed) if kind is Kind.HISTORIES else [scored]
-        return metric.of(evaluation.evaluate(model.for_testing(), parts, candidates, request))
+        known = [*self._known, self._held_out, self._training] if kind is Kind.GRAPH else self._known
+        (tally,) = measure(
+            Predictor(model),
+            Holdout.drawn(scored.corpus, HELD_OUT_SHARE, model.settings.seed) if kind is Kind.HISTORIES else scored,
+            [metric.rule],
+            metric.conditions,
+            basedoc=None if model.dictionary.pruning else self._candidates,
+            filter_by=[renumbered(corpus, self._model.dictionary, model.dictionary) for corpus in known],
+        )
+        return metric.of(tally, model)

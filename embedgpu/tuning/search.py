@@ -14,7 +14,7 @@ from embedgpu.config.specs import OnLoad, warn_of_idle
 from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
-from embedgpu.evaluation.evaluation import require_testable
+from embedgpu.evaluation.setup import require_testable
 from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
@@ -102,13 +102,13 @@ class Search:
         """Read the data as it stands, and see what kind it is."""
         self._benches[()] = bench = self._cleanup.enter_context(Bench(self._task, self.run))
         settings = bench.model.settings
-        require_testable(settings, bool(self._task.known))
+        require_testable(settings, is_filtered=bool(self._task.known))
         has_negatives = settings.learns_from_no_label and self._task.has_texts_without_label
         self._kind = Kind.TEXTS if has_negatives else kind_of(settings, bench.corpus)
         self._splitter = Splitter(self._kind)
         self._metric = self._asked_metric or (MICRO_F1 if has_negatives else metric_named(self._kind.value))
-        if self._metric is MICRO_F1 and not settings.traits.is_classifier:
-            raise SettingsError(f"{MICRO_F1.name} is a metric for `supervised`. Use precision@K or recall@K.")
+        if self._metric.needs_classifier and not settings.traits.is_classifier:
+            raise SettingsError(f"{self._metric.name} is a metric for `supervised`. Use precision@K or recall@K.")
         known = starts_for(self._kind, bench.model, bench.corpus, has_gpu(settings), self._task)
         starts = list(map(self._allowed, known))
         return [start for place, start in enumerate(starts) if start not in starts[:place]]

@@ -14,9 +14,11 @@ from helpers import CASES, assert_same_but_for_rounding, bag, lines_of, load, me
 from embedgpu.cli import flags
 from embedgpu.config.settings import only_settings
 from embedgpu.core.corpus import Bags
-from embedgpu.evaluation.evaluation import Request, Trial
+from embedgpu.evaluation.evaluator import Conditions, Evaluator, Rule
+from embedgpu.evaluation.unknowns import Pairs
 from embedgpu.formats import files
 from embedgpu.prediction.candidates import Candidates
+from embedgpu.prediction.predictor import Predictor
 from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
 
@@ -194,9 +196,11 @@ def test_test_with_random_pairs(case, run, execute, device):
     corpus = TextInput(Source.single(given["test_file"])).examples_for(model)
     spans = np.array(list(recorded_spans(corpus, model, (case / run["writes"][0]).read_bytes())))
     inputs, answers = (Bags(corpus.tokens, corpus.weights, spans[:, side].copy()) for side in range(2))
-    request = Request(given.get("k", 5), "replayed.txt", given.get("exclude_lhs", False))
+    conditions = Conditions(given.get("k", 5), exclude_lhs=given.get("exclude_lhs", False))
+    candidates = Candidates.of(model, given.get("basedoc"))
     with Path("replayed.txt").open("wb") as file:
-        ranks = Trial(model, Candidates.of(model, given.get("basedoc")), request, file).add(corpus, inputs, answers)
+        evaluator = Evaluator(Predictor(model), model, candidates, [Rule.STARSPACE], conditions, file=file)
+        ranks = evaluator.add_as_starspace(Pairs(corpus, inputs, answers))
     assert ranks.tolist() == right["ranks_for_recorded_draws"]
     assert_same_but_for_rounding(Path("replayed.txt").read_bytes(), (case / right["predictions"]).read_bytes())
 
