@@ -48,7 +48,8 @@ def run_demo(arguments: Arguments) -> None:
         say("Which module of Python's standard library is a sentence from?")
         training, test = docstrings.write_corpus(folder)
         files = {"model": folder / "model", "init_model": None, "validation_file": None}
-        train_and_save(run := Run(Given(training), _SETTINGS | arguments.settings | files, _Report(epoch_lines=False)))
+        run = Run(Given(training), _SETTINGS | arguments.settings | files, observer=_Report(epoch_lines=False))
+        train_and_save(run)
         model = Model(run.model)
         say(f"\nTesting on other docstrings. Guessing would give a hit@1 of {1 / max(1, len(model.labels)):.2f}.")
         transcript.metrics(model.evaluate(test, seed=run.settings.seed))

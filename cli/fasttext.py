@@ -15,10 +15,10 @@ from embedgpu.console.streams import remark, status_on_stderr
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
 from embedgpu.formats import files
-from embedgpu.quantization.quantizing import quantized_on
 from embedgpu.system import atomic
 from embedgpu.training.observer import Ending, Observer, Progress
 from embedgpu.training.run import Given, Run
+from embedgpu.tuning.shrinking import quantized_on
 
 log = logging.getLogger("embedgpu")
 
@@ -52,7 +52,7 @@ def _run(objective: str, arguments: Arguments[Any]) -> None:
     with process_group(arguments.given.get("distributed", "")) as group:
         arguments.give_warnings()
         data = Given(arguments.own.input)
-        train_and_save(Run.of_fasttext(objective, data, arguments.given, _observer(arguments), group))
+        train_and_save(Run(data, arguments.given, objective=objective, observer=_observer(arguments), group=group))
 
 
 run_skipgram, run_cbow = (functools.partial(_run, name) for name in ("skipgram", "cbow"))

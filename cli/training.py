@@ -26,16 +26,17 @@ def process_group(distributed: str) -> Iterator[Group]:
 
 def train_and_save(run: Run) -> None:
     """An interrupted run is saved too, and then raises."""
-    suffix, interrupt, run.keeps_model = "", None, False
+    suffix, interrupt = "", None
     try:
         with run:
-            run.train()
+            run.train(fetch=False)
     except TrainingInterrupted as caught:
         suffix, interrupt = ".interrupted", caught
     with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
         targets = run.save(run.model, suffix)
     if interrupt:
-        way = "; -resume 1 carries on" if run.settings.checkpoint else f", for {run.settings.flag_of('init_model')}"
+        flag = "-pretrainedVectors" if run.settings.traits.is_fasttext else "-initModel"
+        way = "; -resume 1 carries on" if run.settings.checkpoint else f", for {flag}"
         if saved := " and ".join(map(str, targets)):
             log.warning(f"interrupted; the work so far is in {saved}{way}")
         raise interrupt
@@ -45,8 +46,8 @@ def run_train(arguments: Arguments) -> None:
     flags = Flags(**arguments.given)
     with process_group(flags.distributed) as group:
         run = Run(
-            Given(flags.train_file), arguments.settings, transcript.Transcript(flags), group, basedoc=flags.basedoc
-        )
-        run.grows_for_labels = False  # As in StarSpace.
+            Given(flags.train_file), arguments.settings, basedoc=flags.basedoc, observer=transcript.Transcript(flags),
+            group=group, grows_for_labels=False,  # As in StarSpace.
+        )  # fmt: skip
         transcript.arguments(run.settings)
         train_and_save(run)

@@ -4,22 +4,20 @@ Methods work in any order: one that needs a model, data or candidates loads them
 are, and otherwise raises an `EmbedGPUError`.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from embedgpu.backends.choice import interactive_backend
-from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import READING_SETTINGS, SPECS, Flags, Settings, make_settings, only_settings
 from embedgpu.config.specs import NOT_NEGATIVE, suggestion
 from embedgpu.console import transcript
-from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import emit
 from embedgpu.console.transcript import neighbour_lines
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
-from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.evaluation import evaluation
 from embedgpu.formats import files
@@ -32,11 +30,7 @@ from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
-from embedgpu.training.examples import Examples
-from embedgpu.training.fit import fit
-from embedgpu.training.preflight import check_training_run
 from embedgpu.training.run import Given, Run
-from embedgpu.training.starting import with_rarity
 
 __all__ = ["Matrix", "args", "starSpace"]
 
@@ -80,13 +74,9 @@ class args:
         return {_SPECS[flag].name: _SPECS[flag].check(getattr(self, flag)) for flag in flags}
 
     def _adopt(self, values: Mapping[str, Any]) -> None:
-        vars(self).update(
-            {
-                SPECS[name].flag: value
-                for name, value in values.items()
-                if value is not None and name not in _NOT_OFFERED
-            }
-        )
+        for name, value in values.items():
+            if value is not None and name not in _NOT_OFFERED:
+                vars(self)[SPECS[name].flag] = value
 
 
 class starSpace:
@@ -102,7 +92,7 @@ class starSpace:
 
     def init(self) -> None:
         path, given = self._required("trainFile"), only_settings(self._args._given(assigned_only=True))
-        run = Run(Given(path), given | {"init_model": None}, transcript.Transcript(self._flags()))
+        run = Run(Given(path), given | {"init_model": None}, observer=transcript.Transcript(self._flags()))
         run.read()
         self._args._adopt(run.keywords)
         self._use(run.model)
@@ -121,33 +111,21 @@ class starSpace:
     def train(self) -> None:
         if self._data is None:
             self.init()
-        model = self._model().for_training()
+        model, path = self._model().for_training(), self._required("trainFile")
         settings = model.settings
-        corpus = self._examples(self._required("trainFile"))
-        validation = self._examples(settings.validation_file) if settings.validation_file else None
-        if settings.save_every_epoch:
-            inputs = [self._args.trainFile, self._args.validationFile]
-            check_training_run(
-                settings, lambda suffix: files.with_tsv(settings.model, suffix, settings), Group(), inputs
-            )
-
-        def save(suffix: str) -> None:
-            path = self._required("model")
-            targets = files.with_tsv(path, suffix, settings)
-            files.save(model, targets)
-            files.remove_outdated(files.with_tsv(path, suffix), targets)
-            transcript.saved(targets)
-
-        try:
-            with Examples(corpus, validation) as examples:
-                fit(with_rarity(model, corpus, Group()), examples, ConsoleObserver(), save)
-        except KeyboardInterrupt:
-            self._data = model
-            raise
-        else:
-            self._data = model
-        finally:
+        # Only -saveEveryEpoch writes to args.model. The script saves the finished model itself.
+        keywords = vars(settings) | {"init_model": None, "model": settings.model if settings.save_every_epoch else None}
+        validation = settings.validation_file
+        with Run(keywords=keywords, observer=transcript.Transcript(self._flags())) as run:
+            run.check([os.fspath(path)])
+            run.use(self._examples(path), self._examples(validation) if validation else None)
             self._searchers.clear()
+            try:
+                run.fit(model)
+            except KeyboardInterrupt:
+                self._data = model
+                raise
+        self._data = model
 
     def evaluate(self) -> None:
         flags, model = self._flags(), self._model()
@@ -226,7 +204,7 @@ class starSpace:
         given = only_settings(self._args._given(assigned_only=True))
         opened = transcript.load_model(path, given, flags.verbose, for_training=True)
         model = opened.model
-        if model.settings.traits.tool is Tool.FASTTEXT:
+        if model.settings.traits.is_fasttext:
             raise SettingsError(f"'{path}' is a fastText model, which starwrap does not serve. Use embedgpu.load.")
         # Scripts load a binary model and then its TSV. What the TSV lacks is kept from the binary.
         if previous and not opened.format.is_complete and _is_tsv_of(model, previous):

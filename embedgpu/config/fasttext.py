@@ -1,13 +1,12 @@
-"""fastText's flags and defaults, and the settings that they stand for."""
+"""fastText's flags: where their defaults and limits differ from those of the settings that they become."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from embedgpu.config.objectives import OBJECTIVES
-from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.settings import SPECS, FastTextSettings, Settings
 from embedgpu.config.specs import (
     FLOAT32_MAX,
     NOT_NEGATIVE,
@@ -32,22 +31,25 @@ _FASTTEXT, _OURS = GROUPS = "fastText's flags", "Further flags"
 _IMPLIED = {"similarity": "dot", "p": 1.0, "adagrad": False, "term_lr": 0.0, "norm": FLOAT32_MAX, "batch_size": 1}
 # fastText accepts any number for these, and a lower one does what the least does.
 _LEAST = {"min_count": 0, "min_count_label": 0, "ngrams": 1, "bucket": 0, "epoch": 0, "neg_search_limit": 0, "maxn": -1}
+_LOSSES = *OBJECTIVES["supervised"].losses, "one-vs-all"
 _UNTRAINED = without("-retrain", lambda it: it.retrain)
 _UNTUNED = without("-autotune-validation", lambda it: it.autotune_validation)
 SWITCHES = "saveOutput", "retrain", "qnorm", "qout"  # The flags that take no value.
 
 
-def _as_in_train(name: str, group: str = _OURS, **changes: Any) -> Any:
-    return like(SPECS[name], group=group, flag=SPECS[name].alias or SPECS[name].flag, **changes)
+def _further(name: str, **changes: Any) -> Any:
+    """A setting as a flag that fastText lacks."""
+    return like(specs_of(FastTextSettings)[name], group=_OURS, **changes)
+
+
+def _fasttexts(name: str, **changes: Any) -> Any:
+    """A setting as one of fastText's flags."""
+    return like(specs_of(FastTextSettings)[name], group=_FASTTEXT, **changes)
 
 
 def _any_value(name: str, **changes: Any) -> Any:
-    """One of fastText's flags, which it does not check. `as_fasttext_uses` gives the odd values their meaning."""
-    return _as_in_train(name, _FASTTEXT, constraint=None, **changes)
-
-
-def _is_loss(name: str) -> bool:
-    return name in (*OBJECTIVES["supervised"].losses, "one-vs-all")
+    """One that fastText does not check. `as_fasttext_uses` gives the odd values their meaning."""
+    return _fasttexts(name, constraint=None, **changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,48 +57,41 @@ class Options:
     """The keywords of `skipgram` and `cbow`."""
 
     # fmt: off
-    output: FilePath | None = setting(None, "output", _FASTTEXT,
-        "write <output>.bin and <output>.vec")
+    output: FilePath | None = _fasttexts("output")
     min_count: int = _any_value("min_count", default=5)
     min_count_label: int = _any_value("min_count_label", default=0)
-    word_ngrams: int = _any_value("ngrams", idle=Idle("in skipgram and cbow", bool))
+    word_ngrams: int = _any_value("ngrams", flag="wordNgrams", idle=Idle("in skipgram and cbow", bool))
     bucket: int = _any_value("bucket",
         idle=without("n-grams", lambda it: it.word_ngrams != 1 or it.maxn or not it.bucket))
     minn: int = _any_value("minn", default=3)
     maxn: int = _any_value("maxn", default=6)
-    t: float = setting(1e-4, "t", _FASTTEXT,
-        "words more frequent than about this are sampled down")
+    t: float = _any_value("t")
     label: str = _any_value("label")
-    lr: float = _as_in_train("lr", _FASTTEXT, default=0.05, constraint=NOT_NEGATIVE)
+    lr: float = _fasttexts("lr", default=0.05)
     lr_update_rate: int = setting(100, "lrUpdateRate", _FASTTEXT,
         "has no effect: the rate falls steadily", idle=Idle("here: the rate falls steadily", bool))
-    dim: int = _as_in_train("dim", _FASTTEXT)
+    dim: int = _fasttexts("dim")
     ws: int = _any_value("ws", help="most context words on each side", idle=None)
     epoch: int = _any_value("epoch")
     neg: int = _any_value("neg_search_limit", default=5, help="negatives for each answer",
         idle=without("-loss ns", lambda it: it.loss == "ns"))
-    loss: str = setting("ns", "loss", _FASTTEXT,
-        "negative sampling, hierarchical or full softmax, or one-vs-all",
-        Constraint("ns, hs, softmax or ova", _is_loss))
+    loss: str = _fasttexts("loss", default="ns", constraint=Constraint("ns, hs, softmax or ova", _LOSSES.__contains__))
     thread: int = _any_value("thread", default=12)
-    pretrained_vectors: FilePath | None = _as_in_train("init_model", _FASTTEXT,
-        help="start from the words and vectors of this .vec file")
-    save_output: bool = setting(False, "saveOutput", _FASTTEXT,
-        "also write the output vectors to <output>.output; it takes no value",
-        idle=without("-output", lambda it: it.output))
-    seed: int = _as_in_train("seed", _FASTTEXT, constraint=between(-(2**31), 2**64 - 1))
+    pretrained_vectors: FilePath | None = _fasttexts("pretrained_vectors")
+    save_output: bool = _fasttexts("save_output")
+    seed: int = _fasttexts("seed", constraint=between(-(2**31), 2**64 - 1))
 
-    device: str = _as_in_train("device")
-    deterministic: bool = _as_in_train("deterministic")
-    checkpoint: FilePath | None = _as_in_train("checkpoint")
-    checkpoint_interval: float = _as_in_train("checkpoint_interval")
-    resume: bool = _as_in_train("resume")
-    distributed: str = _as_in_train("distributed")
-    max_train_time: int = _as_in_train("max_train_time")
-    tokenizer: str = _as_in_train("tokenizer")
-    vocab_size: int = _as_in_train("vocab_size")
-    spm_model: FilePath | None = _as_in_train("spm_model")
-    lines: bool = _as_in_train("lines")
+    device: str = _further("device")
+    deterministic: bool = _further("deterministic")
+    checkpoint: FilePath | None = _further("checkpoint")
+    checkpoint_interval: float = _further("checkpoint_interval")
+    resume: bool = _further("resume")
+    distributed: str = _further("distributed")
+    max_train_time: int = _further("max_train_time")
+    tokenizer: str = _further("tokenizer")
+    vocab_size: int = _further("vocab_size")
+    spm_model: FilePath | None = _further("spm_model")
+    lines: bool = _further("lines")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -115,13 +110,13 @@ class SupervisedOptions(Options):
     lr: float = like(specs_of(Options)["lr"], default=0.1)
     ws: int = like(specs_of(Options)["ws"], idle=Idle("in supervised", bool))
     loss: str = like(specs_of(Options)["loss"], default="softmax")
-    init_model: FilePath | None = like(SPECS["init_model"], group=_OURS, help="carry on training this classifier")
-    grow_dictionary: bool = _as_in_train(
+    init_model: FilePath | None = _further("init_model", help="carry on training this classifier")
+    grow_dictionary: bool = _further(
         "grow_dictionary", help="with initModel, add the data's new words and labels; a new label turns it on"
     )
-    validation_file: FilePath | None = _as_in_train("validation_file")
-    validation_patience: int = _as_in_train("validation_patience")
-    keep_best: bool = _as_in_train("keep_best")
+    validation_file: FilePath | None = _further("validation_file")
+    validation_patience: int = _further("validation_patience")
+    keep_best: bool = _further("keep_best")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,9 +138,9 @@ class QuantizeOptions:
     epoch: int = like(specs_of(Options)["epoch"], constraint=NOT_NEGATIVE, idle=_UNTRAINED)
     lr: float = like(specs_of(Options)["lr"], idle=_UNTRAINED)
     thread: int = like(specs_of(Options)["thread"], constraint=POSITIVE)
-    seed: int = _as_in_train("seed", _FASTTEXT)
-    device: str = _as_in_train("device")
-    deterministic: bool = _as_in_train("deterministic")
+    seed: int = _fasttexts("seed")
+    device: str = _further("device")
+    deterministic: bool = _further("deterministic")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -158,7 +153,7 @@ class FastTextFlags:
 
     input: FilePath | None = setting(None, "input", _FASTTEXT, "training text; - is standard input")
     verbose: int = setting(2, "verbose", _FASTTEXT, "0 only warns, 1 has no progress, 3 adds times")
-    debug: bool = _as_in_train("debug")
+    debug: bool = like(SPECS["debug"], group=_OURS)
 
 
 @dataclass(frozen=True)
@@ -190,13 +185,7 @@ class AutotuneFlags(FastTextFlags):
 
 
 OPTIONS = {"supervised": SupervisedOptions, "skipgram": Options, "cbow": Options}
-# The options that have another name as settings.
-_SETTING_OF = {
-    option.name: spec.name
-    for option in specs_of(Options).values()
-    for spec in SPECS.values()
-    if spec.alias == option.flag
-}
+_SETTING_OF = {"word_ngrams": "ngrams", "neg": "neg_search_limit"}  # Any other option has its setting's name.
 
 
 def setting_of(option: str) -> str:
@@ -205,7 +194,8 @@ def setting_of(option: str) -> str:
 
 def command_specs(objective: str) -> dict[str, Spec]:
     """All the flags of one of the commands."""
-    return specs_of(OPTIONS[objective]) | specs_of(AutotuneFlags if objective == "supervised" else FastTextFlags)
+    is_classifier = OBJECTIVES[objective].is_classifier
+    return specs_of(OPTIONS[objective]) | specs_of(AutotuneFlags if is_classifier else FastTextFlags)
 
 
 def refuse_misplaced(name: str) -> None:
@@ -225,9 +215,9 @@ def implied_settings(objective: str) -> dict[str, Any]:
 
 def as_fasttext_uses(values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from flags or from a file's header, with each odd value replaced by a plain one of the same effect."""
-    plain: dict[str, Any] = {
-        name: max(value, _LEAST[name]) if name in _LEAST else value for name, value in values.items()
-    }
+    plain = dict(values)
+    for name in plain.keys() & _LEAST.keys():
+        plain[name] = max(plain[name], _LEAST[name])
     # It compares lengths as unsigned numbers, so a negative -minn is above them all, and a negative -maxn no limit.
     if plain["minn"] < 0:
         plain |= {"minn": 0, "maxn": 0}
@@ -240,18 +230,18 @@ def as_fasttext_uses(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _warn_of_odd(objective: str, options: Options) -> None:
     """Values that fastText accepts, and that hardly anyone means."""
-    no_ngrams = options.maxn and (options.minn < 0 or options.minn > options.maxn > 0)
-    consequences = {
-        f"-minn {options.minn} with -maxn {options.maxn} leaves no character n-gram": no_ngrams,
-        f"-maxn {options.maxn} puts no limit on the length of character n-grams": options.maxn < 0 <= options.minn,
-        f"with -neg {options.neg}, answers are set against no negatives": options.neg <= 0 and options.loss == "ns",
-        "with -t 0, every word is dropped and nothing is learned": options.t == 0
-        and OBJECTIVES[objective].learns_words,
-        "with -lr 0, nothing is learned": options.lr == 0,
-        f"with -epoch {options.epoch}, nothing is learned": options.epoch < 0,
-    }
-    for consequence in filter(consequences.get, consequences):
-        log.warning(consequence)
+    if options.maxn and (options.minn < 0 or options.minn > options.maxn > 0):
+        log.warning(f"-minn {options.minn} with -maxn {options.maxn} leaves no character n-gram")
+    if options.maxn < 0 <= options.minn:
+        log.warning(f"-maxn {options.maxn} puts no limit on the length of character n-grams")
+    if options.neg <= 0 and not specs_of(Options)["neg"].is_idle(options):
+        log.warning(f"with -neg {options.neg}, answers are set against no negatives")
+    if options.t == 0 and OBJECTIVES[objective].learns_words:
+        log.warning("with -t 0, every word is dropped and nothing is learned")
+    if options.lr == 0:
+        log.warning("with -lr 0, nothing is learned")
+    if options.epoch < 0:
+        log.warning(f"with -epoch {options.epoch}, nothing is learned")
 
 
 def settings_for(objective: str, given: Mapping[str, Any], continued: Settings | None = None) -> dict[str, Any]:
@@ -260,18 +250,14 @@ def settings_for(objective: str, given: Mapping[str, Any], continued: Settings |
     options = OPTIONS[objective](**inherited | dict(given))
     warn_of_idle(options, inherited.keys() - given.keys())
     _warn_of_odd(objective, options)
-    values = {
-        setting_of(name): value
-        for name, value in dataclasses.asdict(options).items()
-        if name not in ("output", "save_output", "lr_update_rate", "init_model")
-    }
-    values |= {"loss": options.loss.replace("one-vs-all", "ova"), "thread": max(1, options.thread)}
+    values = {setting_of(name): value for name, value in vars(options).items() if name != "lr_update_rate"}
+    values["loss"] = options.loss.replace("one-vs-all", "ova")
     values["seed"] %= 2**64
     if not OBJECTIVES[objective].learns_words:
         values["ws"] = max(1, options.ws)
     if options.minn > options.maxn > 0:  # Spare the buckets, which nothing would use.
         values |= {"minn": 0, "maxn": 0}
-    return as_fasttext_uses(values | implied_settings(objective))
+    return as_fasttext_uses(values | implied_settings(objective) | {"thread": max(1, options.thread)})
 
 
 def as_options(stored: Mapping[str, Any]) -> dict[str, Any]:

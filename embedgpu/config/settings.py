@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from embedgpu.config.objectives import OBJECTIVES, TRAIN_MODES, Loss, Needs, Objective, Tool, TrainMode
+from embedgpu.config.objectives import OBJECTIVES, TRAIN_MODES, Loss, Needs, Objective, TrainMode
 from embedgpu.config.specs import (
     INT32_MAX,
     NOT_NEGATIVE,
@@ -46,7 +46,7 @@ class Settings:
     model: FilePath | None = setting(None, "model", _FILES,
         "train writes this file, and a .tsv beside it if that can hold the model; test reads it")
     init_model: FilePath | None = setting(None, "initModel", _FILES,
-        "start from this model's weights and dictionary", alias="pretrainedVectors")
+        "start from this model's weights and dictionary")
     grow_dictionary: bool = setting(False, "growDictionary", _FILES,
         "with initModel, add the data's new words and labels; always so for a .vec file")
     validation_file: FilePath | None = setting(None, "validationFile", _FILES,
@@ -67,7 +67,7 @@ class Settings:
     min_count_label: int = setting(1, "minCountLabel", _TEXT,
         "fewest occurrences of a label that is kept", NOT_NEGATIVE, _FIXED)
     ngrams: int = setting(1, "ngrams", _TEXT,
-        "longest word n-gram", POSITIVE, _FIXED, alias="wordNgrams")
+        "longest word n-gram", POSITIVE, _FIXED)
     log_counts: bool = setting(False, "logCounts", _TEXT,
         "a feature that a text holds n times counts 1 + ln n times", None, _FIXED)
     bucket: int = setting(2_000_000, "bucket", _TEXT,
@@ -133,7 +133,7 @@ class Settings:
     margin: float = setting(0.05, "margin", _TRAINING,
         "margin of the hinge loss", None, _TRAINED, idle=_HINGE)
     neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
-        "negatives that each example is scored against", POSITIVE, _INHERITED, _SAMPLED, alias="neg")
+        "negatives that each example is scored against", POSITIVE, _INHERITED, _SAMPLED)
     max_neg_samples: int = setting(10, "maxNegSamples", _TRAINING,
         "most negatives that one hinge update uses; 0 means all", NOT_NEGATIVE, _INHERITED, idle=_HINGE)
     batch_size: int = setting(5, "batchSize", _TRAINING,
@@ -272,8 +272,7 @@ class Settings:
 
     def flag_of(self, name: str) -> str:
         """As the command that trains such a model spells it."""
-        spec = specs_of(type(self))[name]
-        return f"-{spec.alias if spec.alias and self.traits.tool is Tool.FASTTEXT else spec.flag}"
+        return "-wordNgrams" if name == "ngrams" and self.traits.is_fasttext else f"-{specs_of(type(self))[name].flag}"
 
     def stored(self) -> dict[str, Any]:
         """The settings that a model file keeps."""
@@ -288,10 +287,18 @@ class FastTextSettings(Settings):
     # fmt: off
     objective: str = setting("supervised", "objective", _MODEL,
         "fastText's command", one_of("supervised", "skipgram", "cbow"), _FIXED)
+    output: FilePath | None = setting(None, "output", _FILES,
+        "write <output>.bin and <output>.vec")
+    save_output: bool = setting(False, "saveOutput", _FILES,
+        "also write the output vectors to <output>.output; it takes no value",
+        idle=without("-output", lambda it: it.output))
+    pretrained_vectors: FilePath | None = setting(None, "pretrainedVectors", _FILES,
+        "start from the words and vectors of this .vec file")
     loss: str = setting("softmax", "loss", _TRAINING,
-        "one of fastText's", one_of(*OBJECTIVES["supervised"].losses), _FIXED)
+        "negative sampling, hierarchical or full softmax, or one-vs-all",
+        one_of(*OBJECTIVES["supervised"].losses), _FIXED)
     t: float = setting(1e-4, "t", _TRAINING,
-        "sampling threshold", NOT_NEGATIVE, _TRAINED)
+        "words more frequent than about this are sampled down", NOT_NEGATIVE, _TRAINED)
     # fastText accepts more for these than StarSpace's training does.
     label: str = like(specs_of(Settings)["label"], constraint=None)
     maxn: int = like(specs_of(Settings)["maxn"], constraint=between(-1, INT32_MAX))  # -1 is no limit.

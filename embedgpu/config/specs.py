@@ -61,10 +61,10 @@ def without(what: str, is_there: Callable[[Any], Any]) -> Idle:
 
 def setting(
     default: T, flag: str, group: str, help_text: str, constraint: Constraint | None = None,
-    on_load: OnLoad = OnLoad.FORGOTTEN, idle: Idle | None = None, alias: str = "",
+    on_load: OnLoad = OnLoad.FORGOTTEN, idle: Idle | None = None,
 ) -> T:  # fmt: skip
-    """A field of a dataclass. `alias` is fastText's flag for it, if that is another."""
-    return field(default=default, metadata={"spec": (flag, group, help_text, constraint, on_load, idle, alias)})
+    """A field of a dataclass."""
+    return field(default=default, metadata={"spec": (flag, group, help_text, constraint, on_load, idle)})
 
 
 def like(spec: "Spec", **changes: Any) -> Any:
@@ -83,7 +83,6 @@ class Spec(NamedTuple):
     constraint: Constraint | None
     on_load: OnLoad
     idle: Idle | None
-    alias: str
 
     @property
     def is_kept(self) -> bool:

@@ -1,4 +1,4 @@
-"""Shrinking a classifier as fastText's `quantize` does: keep the longest rows, train those again, and code them."""
+"""The two steps of fastText's `quantize`: keep a classifier's longest rows, and code them."""
 
 import functools
 from dataclasses import replace
@@ -9,7 +9,7 @@ from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import Backends
 from embedgpu.config.fasttext import QuantizeOptions, implied_settings
 from embedgpu.config.settings import make_settings
-from embedgpu.config.specs import INT32_MAX, warn_of_idle
+from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary, Pruning
 from embedgpu.core.lists import offsets_of
@@ -22,10 +22,6 @@ from embedgpu.formats.binary import entry_sizes
 from embedgpu.quantization import coding
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
-from embedgpu.training.examples import Examples
-from embedgpu.training.fit import fit
-from embedgpu.training.observer import Observer
-from embedgpu.training.run import Given
 
 _LABEL_RUN = 2  # fastText's -dsub is only for the inputs.
 
@@ -52,7 +48,7 @@ def cutoff_within(size: int, model: ModelData, options: QuantizeOptions) -> int:
     """The highest with which the file has at most `size` bytes."""
     regions, dim, entries = model.tables.regions, model.settings.dim, entry_sizes(model.dictionary)
     empty, one = (matrices.matrix_bytes(rows, dim, options.dsub, options.qnorm) for rows in (0, 1))
-    labels = matrices.matrix_bytes(regions.labels, dim, _LABEL_RUN * options.qout, options.qnorm)
+    labels = matrices.matrix_bytes(regions.labels, dim, _LABEL_RUN if options.qout else 0, options.qnorm)
     retrained = model.with_settings(replace(model.settings, lr=options.lr, seed=options.seed))
     trailer = max(map(fasttext.ftz_trailer_bytes, (model, retrained)))
     fixed = fasttext.HEADER_BYTES + entries[regions.words :].sum() + empty + labels + trailer
@@ -60,13 +56,14 @@ def cutoff_within(size: int, model: ModelData, options: QuantizeOptions) -> int:
     sizes = fixed + np.cumsum(costs[_worthiest(_worths(model), max(CODES, size // (one - empty)))])
     if len(sizes) < CODES:
         raise ResourceError(f"A model with fewer than {CODES} words and buckets cannot be quantised to any size.")
-    if size < (least := sizes[CODES - 1]):
+    least = sizes[CODES - 1]
+    if size < least:
         raise ResourceError(f"With -dim {dim}, a model takes {least:,} bytes or more. Allow a larger size.")
     return int(np.searchsorted(sizes, size, "right"))
 
 
-def _pruned(model: ModelData, kept: np.ndarray) -> ModelData:
-    """With only these input rows, which are in order."""
+def _with_rows(model: ModelData, kept: np.ndarray) -> ModelData:
+    """The model with only these input rows, which are in order."""
     old, regions = model.dictionary, model.tables.regions
     words, buckets = kept[kept < regions.words], kept[kept >= regions.words] - regions.words
     symbols = np.append(words, regions.ids("labels"))
@@ -94,12 +91,13 @@ def _kept_rows(model: ModelData, options: QuantizeOptions) -> int:
     return min(rows, options.cutoff or rows)
 
 
-def _require_quantizable(model: ModelData, options: QuantizeOptions) -> None:
+def require_quantizable(model: ModelData, options: QuantizeOptions) -> None:
     if not model.settings.traits.is_classifier:
         raise SettingsError("Only a supervised model can be quantised.")
     if isinstance(model.tables, QuantizedTables):
         raise SettingsError("This model is quantised already. Start from the one that it was made from.")
-    if (rows := _kept_rows(model, options)) < CODES:
+    rows = _kept_rows(model, options)
+    if rows < CODES:
         raise SettingsError(f"Quantising needs {CODES} rows of words and buckets or more, and there are {rows}.")
     if options.qout and model.dictionary.label_count < CODES:
         raise SettingsError(f"-qout needs {CODES} labels or more, and there are {model.dictionary.label_count}.")
@@ -107,39 +105,29 @@ def _require_quantizable(model: ModelData, options: QuantizeOptions) -> None:
         raise SettingsError(f"fastText's format holds at most {INT32_MAX:,} codes. Give a -cutoff, or a higher -dsub.")
 
 
-def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None, observer: Observer) -> ModelData:
-    """With -retrain, it needs a `corpus` that was read for this model."""
-    _require_quantizable(model, options)
+def pruned(model: ModelData, options: QuantizeOptions) -> ModelData:
+    """The model with the rows that -cutoff keeps. If that is all of them, it has the same dictionary."""
+    require_quantizable(model, options)
     model.origin.verify()
-    chosen = {name: getattr(options, name) for name in ("device", "thread", "deterministic")}
+    chosen = {"device": options.device, "thread": options.thread, "deterministic": options.deterministic}
     model = model.with_settings(make_settings(model.settings.stored() | implied_settings("supervised") | chosen))
-    settings, worths, threads = model.settings, _worths(model), usable_threads(model.settings.thread)
-    if (rows := _kept_rows(model, options)) < len(worths):
-        whole, model = model.dictionary, _pruned(model, np.sort(_worthiest(worths, rows)))
-        if options.retrain and corpus:
-            again = replace(settings, epoch=options.epoch, lr=options.lr, seed=options.seed)
-            model = replace(model, settings=again, history=[])
-            with Examples(renumbered(corpus.on_host(), whole, model.dictionary)) as examples:
-                fit(model, examples, observer, save=lambda suffix: None)
+    worths, rows = _worths(model), _kept_rows(model, options)
+    return _with_rows(model, np.sort(_worthiest(worths, rows))) if rows < len(worths) else model
+
+
+def coded(model: ModelData, options: QuantizeOptions) -> ModelData:
+    """A model from `pruned`, with its rows replaced by their codes."""
+    settings, threads = model.settings, usable_threads(model.settings.thread)
 
     def code(backend: Backend) -> Tables:
-        coded = functools.partial(
+        encode = functools.partial(
             coding.coded, has_lengths=options.qnorm, backend=backend, seed=options.seed, threads=threads
         )
         labels = np.array(model.tables.region("labels"), order="C")
-        scorers = coded([labels], _LABEL_RUN) if options.qout else labels
-        return QuantizedTables(coded(model.input_rows(), options.dsub), scorers, model.tables.regions)
+        scorers = encode([labels], _LABEL_RUN) if options.qout else labels
+        return QuantizedTables(encode(model.input_rows(), options.dsub), scorers, model.tables.regions)
 
+    cpu_seconds = coding.cpu_seconds(_kept_rows(model, options), settings.dim, threads)
     with phase("quantising"):
-        tables = Backends(settings, announce=True).run(None, coding.cpu_seconds(rows, settings.dim, threads), code)
-    return ModelData(model.settings, model.dictionary, tables, model.history)
-
-
-def quantized_on(data: Given, model: ModelData, options: QuantizeOptions, observer: Observer) -> ModelData:
-    """For data as a user gives it, which is read only if it is needed."""
-    _require_quantizable(model, options)
-    warn_of_idle(options)
-    if options.retrain and data.data is None:
-        raise SettingsError("-retrain needs the training data as input.")
-    corpus = data.opened(model.settings).examples_for(model) if options.retrain and options.cutoff else None
-    return quantized(model, options, corpus, observer)
+        tables = Backends(settings, announce=True).run(None, cpu_seconds, code)
+    return ModelData(settings, model.dictionary, tables, model.history)

@@ -25,15 +25,14 @@ from embedgpu.training.trainer import Trainer
 
 log = logging.getLogger("embedgpu")
 _NARROWING = 16  # After a divergence.
+Save = Callable[[str], object]
 Review = Callable[[Epoch], bool]
 
 
 class _Fitting:
     """A job on its device, and what happens between its epochs."""
 
-    def __init__(
-        self, model: ModelData, examples: Examples, save: Callable[[str], None], review: Review | None
-    ) -> None:
+    def __init__(self, model: ModelData, examples: Examples, save: Save, review: Review | None) -> None:
         corpus, validation, group = examples.corpus, examples.validation, examples.group
         self._model, self._examples, self._group = model, examples, group
         self._save, self._review = save, review
@@ -101,7 +100,7 @@ class _Fitting:
     def _train_once(self, observer: Observer) -> None:
         settings, checkpoints = self._model.settings, self._checkpoints
         if self._group.is_distributed:
-            self.trainer = MergingTrainer(self.trainer, self._group, self._model.tables.shape[0])
+            self.trainer = MergingTrainer(self._local, self._group, self._model.tables.shape[0])
         tiles = self.trainer.tiles
         if position := checkpoints.position(self._layout, tiles) if checkpoints else Position(tiles=tiles):
             hooks = Hooks(
@@ -145,9 +144,7 @@ class _Fitting:
         return bool(self._review and self._review(epoch))
 
 
-def fit(
-    model: ModelData, examples: Examples, observer: Observer, save: Callable[[str], None], review: Review | None = None
-) -> None:
+def fit(model: ModelData, examples: Examples, observer: Observer, save: Save, review: Review | None = None) -> None:
     """Train the model's tables in place.
 
     `save` writes the model between epochs, given its name's suffix. `review` sees each epoch, and can stop the run.

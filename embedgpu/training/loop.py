@@ -3,42 +3,22 @@
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.backends.base import Engine
 from embedgpu.core.history import Epoch, Position
 from embedgpu.distributed.group import Group
-from embedgpu.planning.job import Job
 from embedgpu.planning.sampling import Census
 from embedgpu.system.interrupts import Postponed
 from embedgpu.training.health import divergence
+from embedgpu.training.merging import MergingTrainer
 from embedgpu.training.observer import Ending, Observer, Progress
+from embedgpu.training.trainer import Trainer
 
 # Short enough for Ctrl-C, the progress bar and the watchdog of a GPU that drives a screen.
 SLICE_SECONDS = 0.05
-
-
-class Paced(Protocol):
-    """What the loop drives. `trainer.py` describes the members."""
-
-    job: Job
-    engine: Engine
-    census: Census
-    tiles: int
-    first_slice: int
-    fewest_tiles: int
-
-    def seek(self, tile: int) -> None: ...
-
-    def next_stop(self, first: int, wanted: int) -> int: ...
-
-    def train(self, first: int, stop: int) -> np.ndarray: ...
-
-    def validate(self) -> float: ...
-
-    def close(self) -> None: ...
+Paced = Trainer | MergingTrainer
 
 
 class Hooks(NamedTuple):

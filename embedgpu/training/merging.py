@@ -14,7 +14,7 @@ from embedgpu.planning.job import SCORE_BUDGET
 from embedgpu.planning.sampling import Census
 from embedgpu.system.memory import format_size
 from embedgpu.system.threads import chunks
-from embedgpu.training.loop import Paced
+from embedgpu.training.trainer import Trainer
 
 log = logging.getLogger("embedgpu.timing")
 _FEWEST_MERGES_PER_EPOCH = 4
@@ -30,7 +30,7 @@ class MergingTrainer:
 
     first_slice = fewest_tiles = 1
 
-    def __init__(self, inner: Paced, group: Group, table_rows: int) -> None:
+    def __init__(self, inner: Trainer, group: Group, table_rows: int) -> None:
         self._inner, self._group, self.job, self.engine = inner, group, inner.job, inner.engine
         self.census = Census(*map(sum, zip(*group.gather(inner.census), strict=True)))
         by_time = max(group.gather(inner.engine.epoch_seconds(inner.job))) / _LONGEST_ROUND_SECONDS

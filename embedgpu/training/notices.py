@@ -4,7 +4,6 @@ import logging
 import os
 import re
 
-from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import warn_of_idle
 from embedgpu.core.corpus import Corpus
@@ -15,7 +14,7 @@ log = logging.getLogger("embedgpu")
 def explain_settings(settings: Settings, corpus: Corpus, validates: bool) -> None:
     if not validates and settings.validation_patience != SPECS["validation_patience"].default:
         log.warning("-validationPatience has no effect without -validationFile")
-    if settings.traits.tool is not Tool.STARSPACE:  # The other's options were checked as they were given.
+    if settings.traits.is_fasttext:  # Its options were checked as they were given.
         return
     warn_of_idle(settings)
     if settings.normalize_text and re.fullmatch(rb"[^A-Za-z\x80-\xff]*", os.fsencode(settings.label)):

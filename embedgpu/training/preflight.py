@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from embedgpu.backends.choice import require_device
-from embedgpu.config.objectives import Tool
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import FastTextSettings, Settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import require_room
 from embedgpu.distributed.group import Group
@@ -28,9 +27,7 @@ def require_fitting_model_name(settings: Settings) -> None:
         files.Format.chosen("auto", settings.model, settings)
 
 
-def _check_outputs(
-    settings: Settings, targets: Callable[[str], Targets], inputs: Sequence[FilePath | None], continued: FilePath | None
-) -> None:
+def _check_outputs(settings: Settings, targets: Callable[[str], Targets], inputs: Sequence[FilePath | None]) -> None:
     """Scripts save over the model that they continue. Nothing else may take the place of an input."""
     outputs = targets("")
     for path in outputs:
@@ -38,19 +35,18 @@ def _check_outputs(
     atomic.check_outputs([*outputs, settings.checkpoint], inputs)
     stages = {"", ".interrupted"}
     if settings.save_temp_model:  # Of the many epochs, only those that another file is named after can meet it.
-        others = filter(None, [*inputs, continued, settings.checkpoint])
+        others = filter(None, [*inputs, settings.init_model, settings.checkpoint])
         stages.update(re.findall(r"_epoch[0-9]+", " ".join(map(os.path.realpath, others))))
     for stage in map(targets, sorted(stages)):
         atomic.check_distinct([*stage, settings.checkpoint], inputs)
         beside = [path for path in list(stage)[1:] if not stage[path].is_complete]
-        atomic.check_distinct([*beside, settings.checkpoint], [continued])
+        atomic.check_distinct([*beside, settings.checkpoint], [settings.init_model])
 
 
 def check_training_run(
-    settings: Settings, targets: Callable[[str], Targets], group: Group, inputs: Sequence[FilePath],
-    continued: FilePath | None = None,
-) -> None:  # fmt: skip
-    """`targets` gives the files of a stage, by its suffix. `continued` is the file of the model that goes on."""
+    settings: Settings, targets: Callable[[str], Targets], group: Group, inputs: Sequence[FilePath]
+) -> None:
+    """`targets` gives the files of a stage, by its suffix."""
     if inputs.count("-") > 1:
         raise SettingsError("Standard input can be read only once: give a file for -validationFile.")
     if settings.minn > settings.maxn > 0:
@@ -62,8 +58,8 @@ def check_training_run(
         atomic.refuse_stream(settings.model, "-saveEveryEpoch writes it many times")
     require_fitting_model_name(settings)
     if group.leads:
-        pretrained = settings.init_model if settings.traits.tool is Tool.FASTTEXT else None
-        _check_outputs(settings, targets, [*inputs, settings.spm_model, pretrained], continued)
+        pretrained = settings.pretrained_vectors if isinstance(settings, FastTextSettings) else None
+        _check_outputs(settings, targets, [*inputs, settings.spm_model, pretrained])
     check_checkpoint(settings)
     if not settings.init_model:
         require_room(settings.ngram_rows + 1, settings, host_memory_limit(), "this machine")

@@ -1,19 +1,21 @@
 """A training run, for every objective and every interface.
 
-Its stages are `check`, `read`, `fit` and `save`. After one `read`, `fit` can train any number of models that have
-the same dictionary, and the corpus stays on the device between them.
+Its stages are `check`, `read`, `fit` and `save`. After one `read`, or `use` of a corpus that was read elsewhere, `fit`
+can train any number of models that have the same dictionary, and the corpus stays on the device between them.
 """
 
 import contextlib
 import copy
+import functools
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from embedgpu.config.fasttext import settings_for
-from embedgpu.config.objectives import Tool
-from embedgpu.config.settings import SPECS, Settings, make_settings
+from embedgpu.config.objectives import OBJECTIVES
+from embedgpu.config.settings import SPECS, FastTextSettings, Settings, make_settings
+from embedgpu.core.corpus import Corpus
 from embedgpu.core.history import Coverage
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import QuantizedTables
@@ -57,6 +59,9 @@ class Given(NamedTuple):
         return as_input(self.data, self.labels, self.sample_weight, settings)
 
 
+_NO_LINES = Given(())
+
+
 def _detached(loaded: ModelData) -> ModelData:
     """With its own dictionary, a model that is trained further needs nothing of the file."""
     return replace(loaded, dictionary=copy.deepcopy(loaded.dictionary))
@@ -70,88 +75,82 @@ def _require_same_tool(old: ModelData, settings: Settings) -> None:
         )
 
 
+def _continued_classifier(options: Mapping[str, Any], start: ModelData | None) -> ModelData | None:
+    """It is loaded before anything else, since its settings are the defaults of fastText's options."""
+    if path := SPECS["init_model"].check(options.get("init_model")):
+        start = _detached(files.load(path, {}).model)
+    if start and not start.settings.traits.is_classifier:
+        raise SettingsError("-initModel must be a model of `supervised`. Give word vectors as -pretrainedVectors.")
+    if start and options.get("pretrained_vectors"):
+        raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
+    return start
+
+
 class Run(contextlib.AbstractContextManager):
     """In a group, every process makes the same calls. Each reads its part, and the leader reports and saves."""
 
     model: ModelData  # These come from `read`.
-    examples: Examples
     coverage: Coverage | None
-    keeps_model = True  # Otherwise it is only saved, and goes from a GPU straight to its files.
+    examples: Examples
 
     def __init__(
-        self, data: Given, keywords: Mapping[str, Any], observer: Observer, group: Group | None = None,
-        validation: Given | None = None, output: FilePath | None = None, save_output: bool = False,
-        start: ModelData | None = None, basedoc: FilePath | Iterable[str] | None = None,
+        self, data: Given = _NO_LINES, keywords: Mapping[str, Any] | None = None, *, objective: str = "starspace",
+        validation: Given | None = None, basedoc: FilePath | Iterable[str] | None = None,
+        start: ModelData | None = None, grows_for_labels: bool = True, observer: Observer | None = None,
+        group: Group | None = None,
     ) -> None:  # fmt: skip
-        """`keywords` are the explicit settings. `output` and `save_output` are fastText's flags of those names.
+        """`keywords` are the explicit flags of the objective's command, in snake_case. `basedoc` serves -idf.
 
-        `start` is a model in memory to continue, in the place of -initModel. `basedoc` serves -idf.
+        `start` is a model in memory to continue, in the place of -initModel. With `grows_for_labels`, the data's new
+        labels are added to a continued model unless -growDictionary is given, so that no class is lost unasked.
         """
-        self._continued = start
-        self.grows_for_labels = "grow_dictionary" not in keywords  # So that no class of the data is lost unasked.
-        self._documents = None if basedoc is None else as_source(basedoc, "basedoc")
         self._group = group = group or Group()
-        self._observer = observer if group.leads else Observer()
-        self.is_prepared = data.labels is None and data.sample_weight is None and is_prepared(data.data)
-        self._data = Prepared(data.data) if self.is_prepared else data.opened(make_settings(keywords))
-        self.keywords = self._data.complete(keywords)
-        if group.neighbours > 1:
-            cores = max(1, available_cores() // group.neighbours)
-            self.keywords["thread"] = min(make_settings(self.keywords).thread, cores)
-        self.settings = settings = make_settings(self.keywords)
-        if settings.validation_file and validation:
-            raise SettingsError("Give validation_file or validation_data, not both.")
-        validation = Given(settings.validation_file) if settings.validation_file else validation
-        self._validation = validation.opened(settings) if validation else None
-        self._output, self._save_output = output, save_output
-        self._continued_file = settings.init_model if settings.traits.tool is Tool.STARSPACE else None
+        self._observer = observer if observer and group.leads else Observer()
         self._cleanup = contextlib.ExitStack()
-
-    @classmethod
-    def of_fasttext(
-        cls, objective: str, data: Given, options: Mapping[str, Any], observer: Observer, group: Group,
-        validation: Given | None = None, start: ModelData | None = None,
-    ) -> Self:  # fmt: skip
-        if path := SPECS["init_model"].check(options.get("init_model")):
-            start = _detached(files.load(path, {}).model)
-        if start and not start.settings.traits.is_classifier:
-            raise SettingsError("-initModel must be a model of `supervised`. Give word vectors as -pretrainedVectors.")
-        if start and options.get("pretrained_vectors"):
-            raise SettingsError("Give -initModel or -pretrainedVectors, not both.")
-        keywords = settings_for(objective, options, start.settings if start else None)
-        output, save_output = options.get("output"), options.get("save_output", False)
-        run = cls(data, keywords, observer, group, validation, output, save_output, start)
-        run._continued_file = path
-        run.grows_for_labels = "grow_dictionary" not in options
-        return run
+        keywords = dict(keywords or {})
+        self._grows_for_labels = grows_for_labels and "grow_dictionary" not in keywords
+        if OBJECTIVES[objective].is_fasttext:
+            start = _continued_classifier(keywords, start)
+            keywords = settings_for(objective, keywords, start.settings if start else None)
+        self._continued = start
+        if group.neighbours > 1:
+            wanted = SPECS["thread"].check(keywords.get("thread", Settings.thread))
+            keywords["thread"] = min(wanted, max(1, available_cores() // group.neighbours))
+        self.is_prepared = data.labels is None and data.sample_weight is None and is_prepared(data.data)
+        prepared = Prepared(data.data) if self.is_prepared else None
+        self.keywords = prepared.complete(keywords) if prepared else keywords
+        self.settings = settings = make_settings(self.keywords)
+        self._data = prepared or data.opened(settings)
+        if settings.validation_file:
+            validation = Given(settings.validation_file)
+        self._validation = validation.opened(settings) if validation else None
+        self._documents = None if basedoc is None else as_source(basedoc, "basedoc")
 
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.close()
 
-    def _files(self, suffix: str, settings: Settings | None, is_quantized: bool = False) -> Targets:
-        """Without settings, those of a plain model."""
-        if self.settings.traits.tool is Tool.STARSPACE:
-            return files.with_tsv(self.settings.model, suffix, settings)
-        return files.with_vec(self._output, self._save_output, suffix, "ftz" if is_quantized else "bin", settings)
-
-    def targets(self, suffix: str = "", settings: Settings | None = None) -> Targets:
-        """The files that a model with these settings, by default the run's, is saved to. A suffix names a stage."""
-        return self._files(suffix, settings or self.settings)
+    def _targets(self, settings: Settings | None, suffix: str = "", is_quantized: bool = False) -> Targets:
+        """The files for a model with these settings, or without any for a plain one. A suffix names a stage."""
+        if isinstance(self.settings, FastTextSettings):
+            ending = "ftz" if is_quantized else "bin"
+            return files.with_vec(self.settings.output, self.settings.save_output, suffix, ending, settings)
+        return files.with_tsv(self.settings.model, suffix, settings)
 
     def check(self, other_inputs: Iterable[str] = (), is_quantized: bool = False) -> None:
         """No output may take the place of an input. A file of a plain model's is one, since it would be removed."""
 
         def targets(suffix: str) -> Targets:
-            return {**self._files(suffix, None, is_quantized), **self._files(suffix, self.settings, is_quantized)}
+            return {**self._targets(None, suffix, is_quantized), **self._targets(self.settings, suffix, is_quantized)}
 
         paths = [path for each in (self._data, self._validation, self._documents) if each for path in each.paths]
-        check_training_run(self.settings, targets, self._group, [*paths, *other_inputs], self._continued_file)
+        check_training_run(self.settings, targets, self._group, [*paths, *other_inputs])
 
     def read(self) -> None:
+        """Read the data, and make or load the model that training starts from."""
         with head_start.while_reading(self.settings):
             self.model, corpus, self.coverage = self._start()
         settings = self.model.settings
-        if self._continued or self._continued_file:  # Its settings were not known to `check`.
+        if self._continued or settings.init_model:  # Its settings were not known to `check`.
             require_fitting_model_name(settings)
         if settings.traits.learns_words and self.model.dictionary.word_count < 2:
             raise SettingsError(f"Fewer than two words occur {settings.min_count} times. Try a smaller -minCount.")
@@ -160,53 +159,62 @@ class Run(contextlib.AbstractContextManager):
         if self._validation:
             validation = self._validation.examples_for(self.model)
             self._observer.read_validation(self._validation.name, validation.lines)
+        self.use(corpus, validation)
+
+    def use(self, corpus: Corpus, validation: Corpus | None = None) -> None:
+        """From now on, train on these examples."""
+        self._cleanup.close()
         self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group))
 
     def _start(self) -> Start:
         settings, data = self.settings, own_part(self._data, self._group)
-        continues = self._continued or (settings.init_model and settings.traits.tool is Tool.STARSPACE)
+        continues = self._continued or settings.init_model
         if settings.grow_dictionary and not continues:
             log.warning("-growDictionary has no effect without -initModel")
         if settings.mmap and not (settings.init_model or settings.resume or self.is_prepared):
             log.warning("-mmap has no effect without -initModel, -resume or a prepared corpus")
         if self._documents and (continues or not settings.idf):
             log.warning("training uses -basedoc only for a new model with -idf 1")
-        if old := self._continued:
-            _require_same_tool(old, settings)
-            stored = old.settings.stored()
-            return self._going_on(data, old.with_settings(files.merged_settings(stored, self.keywords)), stored)
-        if not settings.init_model:
-            self._observer.reading(self._data.name)
-            if settings.idf:
-                documents = self._documents and self._documents.read_with(settings)
-                return from_rarity(data, settings, documents, self._group)
-            return from_scratch(data, settings)
-        if settings.traits.tool is Tool.FASTTEXT:
-            vectors = files.load(settings.init_model, {"label": settings.label, "thread": settings.thread})
+        if continues:
+            old = without_idle_settings(*self._model_to_continue(), self.keywords)
+            return from_model(data, old, grows_for_labels=self._grows_for_labels)
+        if isinstance(settings, FastTextSettings) and settings.pretrained_vectors:
+            vectors = files.load(settings.pretrained_vectors, {"label": settings.label, "thread": settings.thread})
             return from_vectors(data, settings, vectors.model)
-        opened = files.load(settings.init_model, self.keywords, for_training=True)
-        self._observer.loaded(settings.init_model, opened)
-        _require_same_tool(opened.model, settings)
-        return self._going_on(data, _detached(opened.model), opened.stored)
+        self._observer.reading(self._data.name)
+        if settings.idf:
+            documents = self._documents and self._documents.read_with(settings)
+            return from_rarity(data, settings, documents, self._group)
+        return from_scratch(data, settings)
 
-    def _going_on(self, data: Input, old: ModelData, stored: Mapping[str, Any]) -> Start:
-        old = without_idle_settings(old, stored, self.keywords)
-        return from_model(data, old, grows_for_labels=self.grows_for_labels)
+    def _model_to_continue(self) -> tuple[ModelData, Mapping[str, Any]]:
+        """It has the run's explicit settings. Also returns those that it had stored."""
+        if old := self._continued:
+            _require_same_tool(old, self.settings)
+            stored = old.settings.stored()
+            return old.with_settings(files.merged_settings(stored, self.keywords)), stored
+        assert self.settings.init_model
+        opened = files.load(self.settings.init_model, self.keywords, for_training=True)
+        self._observer.loaded(self.settings.init_model, opened)
+        _require_same_tool(opened.model, self.settings)
+        return _detached(opened.model), opened.stored
 
-    def fit(self, model: ModelData, review: Review | None = None) -> None:
-        check_room_to_save(model, self.targets("", model.settings), self._group)
+    def fit(
+        self, model: ModelData, review: Review | None = None, *, observer: Observer | None = None, fetch: bool = True
+    ) -> None:
+        """Train the model's tables in place. `review` sees each epoch, and can stop the run.
+
+        `observer` takes the place of the run's. Without `fetch`, the tables go from a GPU straight to their files.
+        """
+        check_room_to_save(model, self._targets(model.settings), self._group)
         model = with_rarity(model, self.examples.corpus, self._group)
-
-        def save(suffix: str) -> None:
-            self.save(model, suffix)
-
         try:
-            fit(model, self.examples, self._observer, save, review)
+            fit(model, self.examples, observer or self._observer, functools.partial(self.save, model), review)
         except TrainingInterrupted:
             model.tables.settle()
             raise
         self._require_same_data()
-        if self.keeps_model:
+        if fetch:
             with phase("fetching the tables"):
                 model.tables.settle()
 
@@ -217,16 +225,16 @@ class Run(contextlib.AbstractContextManager):
     def save(self, model: ModelData, suffix: str = "") -> Targets:
         """Returns the files that the leader writes."""
         is_quantized = isinstance(model.tables, QuantizedTables)
-        targets = self._files(suffix, model.settings, is_quantized)
+        targets = self._targets(model.settings, suffix, is_quantized)
         if self._group.leads and targets:
             self._require_same_data()
             files.save(model, targets)
-            files.remove_outdated(self._files(suffix, None, is_quantized), targets)
+            files.remove_outdated(self._targets(None, suffix, is_quantized), targets)
             self._observer.saved(targets)
         return targets
 
-    def train(self, review: Review | None = None) -> None:
+    def train(self, review: Review | None = None, *, fetch: bool = True) -> None:
         """All stages but the last. Interfaces differ in what they save after Ctrl-C."""
         self.check()
         self.read()
-        self.fit(self.model, review)
+        self.fit(self.model, review, fetch=fetch)

@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, SupervisedOptions
+from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import Spec, show, specs_of
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES
-from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats.names import settings_within
-from embedgpu.quantization.quantizing import cutoff_within, quantized
+from embedgpu.quantization.quantizing import cutoff_within
 from embedgpu.text.cells import Items
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
 from embedgpu.training.run import Given, Run
+from embedgpu.tuning.shrinking import quantized
 
 # They steer one run's course, or keep its stages.
 _REFUSED = ["checkpoint", "checkpoint_interval", "resume", "distributed", "save_every_epoch", "save_temp_model"]
@@ -42,7 +43,10 @@ def _as_flags(keywords: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[st
     words = []
     for key, value in keywords.items():
         flag, text = specs[key].flag, repr(value) if isinstance(value, float) else show(value)
-        words += [f"-{flag}"] * value if flag in SWITCHES else [f"-{flag}", text]
+        if flag not in SWITCHES:
+            words += [f"-{flag}", text]
+        elif value:
+            words.append(f"-{flag}")
     return words
 
 
@@ -52,6 +56,11 @@ def _call(function: str, arguments: list[str], keywords: Mapping[str, Any]) -> s
 
 def _is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
+
+
+def _argument(name: str, data: Any) -> str:
+    """In a printed call, a name stands for data in memory."""
+    return repr(os.fspath(data)) if _is_path(data) else name
 
 
 def _rereadable(data: Any, settings: Settings) -> Any:
@@ -68,24 +77,22 @@ class Task:
         basedoc: Any = None, start: ModelData | None = None, model_size: int | str | None = None,
     ) -> None:  # fmt: skip
         """`start` is a model in memory to continue."""
-        self.objective, self.fixed, self._start, self._named_data = objective, dict(fixed), start, data
+        self.objective, self.traits = objective, OBJECTIVES[objective]
+        self.fixed, self._start, self._named_data = dict(fixed), start, data
         for name in _REFUSED:
             if self.fixed.pop(name, SPECS[name].default) != SPECS[name].default:
                 raise SettingsError(f"tune does not take -{SPECS[name].flag}. Add it to the command that tune prints.")
         self.model_size = None if model_size is None else _in_bytes(model_size)
         self._coding = QuantizeOptions(qnorm=True, retrain=True, dsub=self.fixed.pop("dsub", QuantizeOptions.dsub))
-        if self.model_size is not None and (objective, self.fixed.setdefault("tokenizer", "space")) != (
-            "supervised",
-            "space",
-        ):
-            raise SettingsError("A size can be set only for `supervised`, without a tokenizer.")
+        if self.model_size is not None:
+            self.fixed.setdefault("tokenizer", "space")
+            if not self.traits.is_classifier or self.fixed["tokenizer"] != "space":
+                raise SettingsError("A size can be set only for `supervised`, without a tokenizer.")
         if self.fixed.get("model") and not (start or self.fixed.get("init_model")):  # The winner must fit its name.
             self.fixed = settings_within(self.fixed["model"]) | self.fixed
         if path := self.fixed.pop("validation_file", None):
-            if validation:
-                raise SettingsError("Give validation_file or validation_data, not both.")
             validation = Given(path)
-        if basedoc is not None and objective != "starspace":
+        if basedoc is not None and self.traits.is_fasttext:
             raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
         known = [filter_by] if _is_path(filter_by) else list(filter_by)
         inputs: list[Any] = [data.data, validation and validation.data, basedoc, *known]
@@ -96,14 +103,14 @@ class Task:
         self.data, self.basedoc = Given(*map(rereadable, data)), rereadable(basedoc)
         self.validation = validation and Given(*map(rereadable, validation))
         self.known = [Given(rereadable(each)) for each in known]
-        is_labelled = objective == "supervised" and self.data.labels is not None
+        is_labelled = self.traits.is_classifier and self.data.labels is not None
         self.has_texts_without_label = is_labelled and bool(Items.of(self.data.labels).are_none.any())
         if self.has_texts_without_label and not self.continues:  # No other loss learns from them.
             self.fixed.setdefault("loss", "ova")
 
     @property
     def specs(self) -> dict[str, Spec]:
-        return SPECS if self.objective == "starspace" else specs_of(SupervisedOptions)
+        return specs_of(SupervisedOptions) if self.traits.is_fasttext else SPECS
 
     @property
     def continues(self) -> bool:
@@ -112,10 +119,8 @@ class Task:
     def run(self, chosen: Mapping[str, Any], observer: Observer) -> Run:
         """The run that the plain command would make."""
         keywords = dict(chosen) | self.fixed
-        if self.objective != "starspace":
-            return Run.of_fasttext(self.objective, self.data, keywords, observer, Group(), start=self._start)
         basedoc = self.basedoc if keywords.get("idf") else None
-        return Run(self.data, keywords, observer, start=self._start, basedoc=basedoc)
+        return Run(self.data, keywords, objective=self.objective, basedoc=basedoc, start=self._start, observer=observer)
 
     def _quantizing(self, model: ModelData) -> QuantizeOptions:
         same = {
@@ -128,29 +133,26 @@ class Task:
         if self.model_size is None:
             return model
         options = self._quantizing(model)
-        return quantized(
-            model, replace(options, cutoff=cutoff_within(self.model_size, model, options)), corpus, observer
-        )
+        cutoff = cutoff_within(self.model_size, model, options)
+        return quantized(model, replace(options, cutoff=cutoff), corpus, observer)
 
     def command(self, keywords: Mapping[str, Any], model: ModelData) -> str:
         """For data in memory, it is a call in Python. So it is for a quantised model that has no file."""
-        (data, labels, weights), is_train = self._named_data, self.objective == "starspace"
-        name = "train" if is_train else self.objective
+        data, labels, weights = self._named_data
+        name, data_flag = (self.objective, "-input") if self.traits.is_fasttext else ("train", "-trainFile")
         inputs = {"labels": labels, "sample_weight": weights, "init_model": self._start}
         inputs["basedoc"] = self.basedoc if keywords.get("idf") else None
         inputs = {key: value for key, value in inputs.items() if value is not None}
         regions, specs = model.tables.regions, specs_of(QuantizeOptions)
-        options = (
-            vars(replace(self._quantizing(model), cutoff=regions.words + regions.buckets)) if self.model_size else {}
-        )
+        options = vars(self._quantizing(model)) | {"cutoff": regions.words + regions.buckets} if self.model_size else {}
         options = {key: value for key, value in options.items() if value != specs[key].default}
         if not all(map(_is_path, [data, *inputs.values()])) or (options and not keywords.get("output")):
-            texts = [repr(os.fspath(data)) if _is_path(data) else "data"] * (data is not None)
-            named = [f"{key}={repr(os.fspath(value)) if _is_path(value) else key}" for key, value in inputs.items()]
+            texts = [] if data is None else [_argument("data", data)]
+            named = [f"{key}={_argument(key, value)}" for key, value in inputs.items()]
             call = _call(name, [*texts, *named], keywords)
             own = [each for each in named if not each.startswith("init_model")]
             return _call("quantize", [call, *texts, *own], options) if options else call
-        source = ["-trainFile" if is_train else "-input", os.fspath(data)]
+        source = [data_flag, os.fspath(data)]
         commands = [["embedgpu", name, *source, *_as_flags(inputs | dict(keywords), self.specs)]]
         if options:
             commands.append(

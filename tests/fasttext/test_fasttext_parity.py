@@ -12,9 +12,7 @@ from helpers import lines_of, topic_lines
 import embedgpu
 import embedgpu.fasttext
 from embedgpu.core.texts import Texts
-from embedgpu.distributed.group import Group
 from embedgpu.prediction import batches
-from embedgpu.training.observer import Observer
 from embedgpu.training.run import Given, Run
 
 fasttext = pytest.importorskip("fasttext", reason="the extra `peers` is not installed")
@@ -124,7 +122,7 @@ def assert_same_answers(path, lines):
 def assert_same_examples(objective, flags, theirs):
     """Each example has the labels that fastText finds in it, and rows with the mean that fastText computes."""
     options = {KEYWORDS.get(flag, flag): value for flag, value in flags.items()} | {"loss": "softmax"}
-    run = Run.of_fasttext(objective, Given("train.txt"), options, Observer(), Group())
+    run = Run(Given("train.txt"), options, objective=objective)
     run.read()
     model, corpus = run.model, run.examples.corpus
     symbols = model.dictionary.symbols.as_list()

@@ -15,7 +15,6 @@ from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.model import Model
 from embedgpu.training import loop
-from embedgpu.training.observer import Observer
 from embedgpu.training.run import Given, Run
 
 TRAIN = "train -trainFile train.txt -model m -dim 16"
@@ -183,7 +182,7 @@ def test_trials_share_one_corpus_and_equal_separate_runs(topics, device, monkeyp
     engine = GpuEngine if device == "gpu" else CpuEngine
     stage = engine.stage
     monkeypatch.setattr(engine, "stage", lambda self, arrays: staged.append(type(arrays)) or stage(self, arrays))
-    with Run(Given("train.txt"), common, Observer()) as run:
+    with Run(Given("train.txt"), common) as run:
         run.read()
         for rate, expected in zip((0.01, 0.1), alone, strict=True):
             trial = ModelData.untrained(replace(run.model.settings, lr=rate), run.model.dictionary)

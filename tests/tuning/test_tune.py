@@ -14,7 +14,7 @@ from helpers import topic_lines
 
 import embedgpu
 from embedgpu.system import timing
-from embedgpu.training import fit
+from embedgpu.training import fit, run
 from embedgpu.training.observer import Progress
 from embedgpu.tuning import bench, pace
 
@@ -145,14 +145,14 @@ def test_the_model_cannot_replace_the_data():
 
 @pytest.fixture
 def interrupt_in_third_trial(monkeypatch):
-    calls, fit = itertools.count(1), bench.fit
+    calls, fit = itertools.count(1), run.fit
 
     def fit_or_stop(*arguments, **keywords):
         if next(calls) == 3:
             raise KeyboardInterrupt
         fit(*arguments, **keywords)
 
-    monkeypatch.setattr(bench, "fit", fit_or_stop)
+    monkeypatch.setattr(run, "fit", fit_or_stop)
 
 
 @pytest.mark.usefixtures("interrupt_in_third_trial")
@@ -213,13 +213,13 @@ def test_the_working_clock_stands_while_code_is_compiled():
 
 def test_compiling_costs_the_first_trial_nothing(monkeypatch, caplog):
     """The first run compiles for 100 s on a clock of the test's own, and each takes 1 s."""
-    seconds, fit = {"compiling": 0, "working": 0}, bench.fit
+    seconds, fit = {"compiling": 0, "working": 0}, run.fit
 
     def compile_and_fit(*arguments, **keywords):
         seconds.update(compiling=100, working=seconds["working"] + 1)
         fit(*arguments, **keywords)
 
-    monkeypatch.setattr(bench, "fit", compile_and_fit)
+    monkeypatch.setattr(run, "fit", compile_and_fit)
     monkeypatch.setattr(pace, "time", types.SimpleNamespace(perf_counter=lambda: sum(seconds.values())))
     monkeypatch.setattr(pace, "working_time", lambda: seconds["working"])
     tuning = embedgpu.tune("train.txt", seconds=45, trials=3, metric="precision@2", **SMALL).tuning
