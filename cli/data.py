@@ -10,10 +10,10 @@ from pathlib import Path
 from embedgpu.cli.commands import ConvertFlags, DatasetFlags
 from embedgpu.cli.flags import Arguments, UsageError
 from embedgpu.console.streams import emit, say
+from embedgpu.curation.relations import HistoryMaker, TripleMaker
+from embedgpu.curation.training_lines import LineFormat, LineMaker
 from embedgpu.datasets.catalog import find_dataset
 from embedgpu.datasets.install import NOTES_FILE, install
-from embedgpu.datasets.relations import HistoryMaker, TripleMaker
-from embedgpu.datasets.training_lines import LineFormat, LineMaker
 from embedgpu.errors import SettingsError
 from embedgpu.system import atomic, streams
 from embedgpu.tabular.layout import Format, separator_named

@@ -1,1 +1,1 @@
-"""Classifying files of records, for data pipelines."""
+"""Work on files of records: `classify` labels or filters them, and `convert` makes training lines of them."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from embedgpu.datasets.training_lines import LineFormat, LineMaker, Row, rows_of, spelling_of
+from embedgpu.curation.training_lines import LineFormat, LineMaker, Row, rows_of, spelling_of
 
 if TYPE_CHECKING:  # It imports pyarrow.
     from embedgpu.tabular.table import Batch

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from embedgpu.config.settings import Settings
-from embedgpu.datasets.training_lines import LineFormat, LineMaker
+from embedgpu.curation.training_lines import LineFormat, LineMaker
 from embedgpu.tabular.opening import open_table
 
 ROWS = [["id", "text", "topic"], ["1", 'Café,  "au\nlait"; a|b', "hot drinks"], ["2", "late\tgoal", "sport"]]
