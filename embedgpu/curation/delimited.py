@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from embedgpu.curation.base import Fields
-from embedgpu.curation.tables import Labelled, TableRecords
+from embedgpu.curation.tables import LabelledRows, TableRecords
 from embedgpu.formats.results import Names
 from embedgpu.system.streams import content_ending
 from embedgpu.tabular.delimited import DelimitedTable
@@ -57,7 +57,7 @@ class Delimited(TableRecords):
             text += self._row(self._table.header_text, self._table.names, [self._fields.label, self._fields.score])
         return text.encode(errors="surrogateescape")
 
-    def _content(self, records: list[Record], labelled: Labelled) -> bytes:
+    def _content(self, records: list[Record], labelled: LabelledRows) -> bytes:
         lines = []
         for row, label, score in zip(
             labelled.rows.tolist(), labelled.ids.tolist(), labelled.scores.tolist(), strict=True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.core.texts import Texts
-from embedgpu.curation.tables import Labelled, TableRecords
+from embedgpu.curation.tables import LabelledRows, TableRecords
 from embedgpu.formats import results
 from embedgpu.formats.results import Member
 from embedgpu.tabular.table import Batch
@@ -33,7 +33,7 @@ class JsonLines(TableRecords):
         label, score = self._member(batch, self._fields.label), self._member(batch, self._fields.score)
         return _Objects(batch.records.texts, label, score)
 
-    def _content(self, records: _Objects, labelled: Labelled) -> np.ndarray:
+    def _content(self, records: _Objects, labelled: LabelledRows) -> np.ndarray:
         rows = labelled.rows
         lines, label, score = records.lines.take(rows), records.label.take(rows), records.score.take(rows)
         return results.extended_objects(

@@ -10,7 +10,7 @@ from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.text.source import Source
 
 
-class Lines(Records):
+class PlainLines(Records):
     def __init__(self, source: Source, names: Names, model: ModelData) -> None:
         super().__init__(source.name, names)
         self._source, self._model = source, model
@@ -28,3 +28,6 @@ class Lines(Records):
             content, written = results.verdicts(self.names, verdicts.ids, verdicts.scores), lines.size
         size = lines.span.stop - lines.span.start + 1
         return Piece(content, size, good=lines.size, unknown=int((~verdicts.known).sum()), written=written)
+
+
+Lines = PlainLines

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from embedgpu.core.model_data import ModelData
 from embedgpu.curation.base import Fields, Records
-from embedgpu.curation.lines import Lines
+from embedgpu.curation.lines import PlainLines
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats.results import Names
 from embedgpu.system import streams
@@ -21,7 +21,7 @@ from embedgpu.text.source import Source, Streamed, is_plain
 _AS_LINES = "If each whole line is a text, give -lines 1."
 
 
-class Request(NamedTuple):
+class RecordOptions(NamedTuple):
     """What the user has said about the records."""
 
     fields: Fields  # With an empty `text`, the field is `text`, and the input may also be plain lines.
@@ -34,12 +34,12 @@ class Request(NamedTuple):
         return bool(self.fields.text) or self.layout != Layout(encoding=self.layout.encoding)
 
 
-def _is_table(path: str, head: bytes, request: Request) -> bool:
-    if request.as_lines:
+def _is_table(path: str, head: bytes, options: RecordOptions) -> bool:
+    if options.as_lines:
         return False
-    if request.describes_a_table or is_parquet(head):
+    if options.describes_a_table or is_parquet(head):
         return True
-    encoding = streams.marked_encoding(head) or streams.check_encoding(request.layout.encoding or "utf-8")
+    encoding = streams.marked_encoding(head) or streams.check_encoding(options.layout.encoding or "utf-8")
     text = head.decode(encoding, "replace").lstrip("\ufeff").encode(errors="replace")
     if kinds.table_kind(path, text, is_cut=len(head) == streams.HEAD_SIZE):
         return True
@@ -55,12 +55,12 @@ def _check_output_name(path: str, output: str, form: Format | None) -> None:
         raise SettingsError(f"The output has the format of '{path}', so it should not be named '{output}'.")
 
 
-def _table_records(path: str, output: str, table: Any, head: bytes, request: Request, names: Names) -> Records:
+def _table_records(path: str, output: str, table: Any, head: bytes, options: RecordOptions, names: Names) -> Records:
     from embedgpu.curation.delimited import Delimited
     from embedgpu.curation.json_lines import JsonLines
     from embedgpu.curation.parquet import Parquet
 
-    fields, size = request.fields._replace(text=request.fields.text or "text"), Source.single(path).size
+    fields, size = options.fields._replace(text=options.fields.text or "text"), Source.single(path).size
     if table.format is Format.JSON_LINES:
         return JsonLines(path, names, table, fields, size)
     if table.format not in (Format.PARQUET, Format.DELIMITED):
@@ -70,29 +70,32 @@ def _table_records(path: str, output: str, table: Any, head: bytes, request: Req
         columns = ", ".join(name[:40] for name in table.names[:20])
         raise DataError(f"'{path}' has no column '{fields.text}'. Choose one with -field: {columns}.{advice}")
     if table.format is Format.PARQUET:
-        return Parquet(path, names, table, fields, size, filters=request.filters)
+        return Parquet(path, names, table, fields, size, filters=options.filters)
     has_mark = streams.marked_encoding(head) is not None
     return Delimited(
-        path, names, table, fields, size, output=output, has_header=request.layout.header, has_mark=has_mark
+        path, names, table, fields, size, output=output, has_header=options.layout.header, has_mark=has_mark
     )
 
 
 @contextlib.contextmanager
-def open_records(path: str, output: str, request: Request, names: Names, model: ModelData) -> Iterator[Records]:
+def open_records(path: str, output: str, options: RecordOptions, names: Names, model: ModelData) -> Iterator[Records]:
     """A file, or standard input for `-`. `output` is the name of its result, and `names` are the model's labels."""
     with contextlib.ExitStack() as closing:
         # Only the opening is inside `named_failure`, since a failure to write is not this file's.
         with streams.named_failure(path):
             raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))
             head, content = streams.peeked(streams.decompressed(raw), streams.HEAD_SIZE)
-        if _is_table(path, head, request):
-            expected = [request.fields.text or "text"]
-            table = closing.enter_context(open_table(path, expected, request.layout, content=content))
+        if _is_table(path, head, options):
+            expected = [options.fields.text or "text"]
+            table = closing.enter_context(open_table(path, expected, options.layout, content=content))
             _check_output_name(path, output, table.format)
-            yield _table_records(path, output, table, head, request, names)
+            yield _table_records(path, output, table, head, options, names)
             return
         _check_output_name(path, output, None)
-        if not request.layout.encoding and is_plain(path):
-            yield Lines(Source(path, (path,), refused=()), names, model)
+        if not options.layout.encoding and is_plain(path):
+            yield PlainLines(Source(path, (path,), refused=()), names, model)
         else:
-            yield Lines(Streamed(path, (path,), content, request.layout.encoding, refused=()), names, model)
+            yield PlainLines(Streamed(path, (path,), content, options.layout.encoding, refused=()), names, model)
+
+
+Request = RecordOptions

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from embedgpu.curation import parquet_metadata
 from embedgpu.curation.base import Fields
-from embedgpu.curation.tables import Labelled, TableRecords
+from embedgpu.curation.tables import LabelledRows, TableRecords
 from embedgpu.formats.results import Names
 from embedgpu.tabular import arrays
 from embedgpu.tabular.names import plain
@@ -114,7 +114,7 @@ class Parquet(TableRecords):
     def _records_of(self, batch: Batch) -> _Rows:
         return _Rows(batch.records, int(batch.places[0]) - 1)
 
-    def _content(self, records: _Rows, labelled: Labelled) -> Any:
+    def _content(self, records: _Rows, labelled: LabelledRows) -> Any:
         rows, lacks_label = labelled.rows, labelled.ids < 0
         if not len(rows):
             return records.table.slice(0, 0)

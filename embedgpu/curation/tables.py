@@ -21,7 +21,7 @@ class _Loaded(NamedTuple):
     records: Any  # From `_records_of`.
 
 
-class Labelled(NamedTuple):
+class LabelledRows(NamedTuple):
     """The rows of a batch that are to be written, with their labels."""
 
     rows: np.ndarray  # Their places in the batch, in order.
@@ -46,7 +46,7 @@ class TableRecords(Records):
         return batch.size
 
     @abc.abstractmethod
-    def _content(self, records: Any, labelled: Labelled) -> Any:
+    def _content(self, records: Any, labelled: LabelledRows) -> Any:
         """Some of a batch's records with their labels, for `write`."""
 
     def feed(self) -> Feed:
@@ -68,7 +68,7 @@ class TableRecords(Records):
         are_bad = ~are_good & ~are_blank
         ids = np.where(are_good, verdicts.ids, -1)
         kept = np.flatnonzero(ids >= 0) if verdicts.filters else np.arange(len(are_good))
-        labelled = Labelled(part.start + kept, are_good[kept], ids[kept], verdicts.scores[kept])
+        labelled = LabelledRows(part.start + kept, are_good[kept], ids[kept], verdicts.scores[kept])
         no_text = f"has no text in {self._fields.text!r}."
         return Piece(
             content=self._content(loaded.records, labelled),

@@ -15,8 +15,8 @@ from embedgpu.errors import DataError
 from embedgpu.recommend.forms import fields_of, has_default_index, is_collection, is_pandas
 from embedgpu.recommend.ids import Ids, read_ids
 from embedgpu.recommend.interactions import as_matrix, matrix_of
-from embedgpu.recommend.roles import Reading, is_amount
-from embedgpu.recommend.rows import Rows, as_weights, opened
+from embedgpu.recommend.roles import TableReading, is_amount
+from embedgpu.recommend.rows import Events, as_weights, opened
 from embedgpu.tabular.cells import is_missing, library_of
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import format_named, is_frame
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
     role: str
     ids: Ids
     used: int  # How many come up to the last that has an interaction. The others came from features.
-    reading: Reading
+    reading: TableReading
 
     def is_one(self, value: Any) -> bool:
         """Whether the value is a single id. A tuple is one if the model's ids are tuples."""
@@ -175,7 +175,7 @@ def weighted_ids(given: Any, axis: Axis, name: str) -> Weighted:
         given = list(given)
     if _is_table(given, axis):
         with opened(given, axis.reading) as source:
-            rows = Rows.read(source, source.choose([axis.role]))
+            rows = Events.read(source, source.choose([axis.role]))
         return Weighted(rows.ids[axis.role], rows.weights)
     if axis.is_one(given):
         return Weighted.evenly(_flat([] if is_missing(given) else _single(given), axis, name))
@@ -199,7 +199,7 @@ def listed_ids(given: Any, axis: Axis, name: str) -> np.ndarray:
         with opened(given, axis.reading) as source:
             other = "item" if axis.role == "user" else "user"
             owners = source.reading.find(other, source.table.names)
-            rows = Rows.read(source, source.choose([axis.role] if owners is None else [axis.role, other]))
+            rows = Events.read(source, source.choose([axis.role] if owners is None else [axis.role, other]))
         if owners is not None and len(Ids.distinct(rows.ids[other])) > 1:
             raise DataError(f"{name} holds for every {other} alike. Give only the table's column of {axis.role}s.")
         return rows.ids[axis.role]
@@ -319,7 +319,7 @@ class HistoryReader(NamedTuple):
             names = source.table.names
             is_one_history = self.is_one and source.reading.find(owner, names) is None
             is_one_history &= len(names) == 1 or source.reading.find(owned, names) is not None
-            rows = Rows.read(source, source.choose([owned] if is_one_history else ["user", "item"]))
+            rows = Events.read(source, source.choose([owned] if is_one_history else ["user", "item"]))
         places = np.zeros(len(rows.weights), np.int64) if is_one_history else self._places_of(rows.ids[owner], asked)
         return self._gathered(asked, places, places, self.owned.ids.find(rows.ids[owned]), rows.weights)
 

@@ -14,7 +14,7 @@ from embedgpu.errors import DataError
 from embedgpu.recommend.forms import has_default_index, is_collection, is_pandas, with_index_as_columns
 from embedgpu.recommend.ids import Ids, read_ids
 from embedgpu.recommend.interactions import as_matrix
-from embedgpu.recommend.roles import Reading
+from embedgpu.recommend.roles import TableReading
 from embedgpu.tabular.cells import is_gap
 from embedgpu.tabular.names import plain, positions_of
 from embedgpu.tabular.numbers import is_number
@@ -73,7 +73,7 @@ def _are_vectors(values: list[Any]) -> bool:
     return bool((matrix != np.floor(matrix)).any() or (np.diff(np.sort(matrix)) == 0).any(axis=1).mean() > 0.5)
 
 
-class Features(NamedTuple):
+class ItemFeatures(NamedTuple):
     """Each item's features as a text."""
 
     items: np.ndarray
@@ -81,7 +81,7 @@ class Features(NamedTuple):
     are_columns: bool  # Of a matrix, with their values as weights.
 
     @classmethod
-    def of(cls, given: Any, items: Ids, reading: Reading) -> "Features":
+    def of(cls, given: Any, items: Ids, reading: TableReading) -> "ItemFeatures":
         """`items` are the model's. `reading` knows what their column was called in `fit`."""
         if sparse.issparse(given) or (isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind in "biuf"):
             items.require_within(given.shape[0], "item", "rows of item_features")
@@ -100,19 +100,19 @@ class Features(NamedTuple):
         )
 
     @classmethod
-    def _of_matrix(cls, items: np.ndarray, matrix: Any) -> "Features":
+    def _of_matrix(cls, items: np.ndarray, matrix: Any) -> "ItemFeatures":
         rows = as_matrix(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(np.float32))).tolil()
         pairs = (zip(*row, strict=True) for row in zip(rows.rows, rows.data, strict=True))
         return cls(items, [b" ".join(b"%d:%g" % pair for pair in row) for row in pairs], are_columns=True)
 
     @classmethod
-    def _of_values(cls, items: np.ndarray, values: list[Any]) -> "Features":
+    def _of_values(cls, items: np.ndarray, values: list[Any]) -> "ItemFeatures":
         if _are_vectors(values):
             return cls._of_matrix(items, np.array(values, float))
         return cls._joined(items, list(map(_text, values)))
 
     @classmethod
-    def _of_table(cls, given: Any, reading: Reading) -> "Features":
+    def _of_table(cls, given: Any, reading: TableReading) -> "ItemFeatures":
         if is_pandas(given, 2):
             has_labels = given.index.names == [None] and given.index.dtype.kind not in "iu"
             if has_labels and _column_of_items(list(given.columns), reading) is None:
@@ -132,7 +132,7 @@ class Features(NamedTuple):
         return cls._joined(columns[item].take(has_item).ids(), list(map(b" ".join, texts)))
 
     @classmethod
-    def _joined(cls, items: np.ndarray, texts: list[bytes]) -> "Features":
+    def _joined(cls, items: np.ndarray, texts: list[bytes]) -> "ItemFeatures":
         """An item with several rows has the features of all."""
         parts: dict[Any, list[bytes]] = {}
         for item, text in zip(items.tolist(), texts, strict=True):
@@ -141,14 +141,14 @@ class Features(NamedTuple):
         return cls(np.fromiter(parts, object, len(parts)), list(map(b" ".join, parts.values())), are_columns=False)
 
 
-def _column_of_items(names: list[Any], reading: Reading) -> Any:
+def _column_of_items(names: list[Any], reading: TableReading) -> Any:
     """In a catalogue, `artist` or `album` is rather a feature, so `id` comes before such names."""
     found, ids = reading.find("item", names), positions_of("id", names)
     is_sure = found is not None and (found == reading.remembered.get("item") or plain(found).startswith("item"))
     return found if is_sure or not ids else names[ids[0]]
 
 
-def _is_of_columns(given: Mapping[Any, Any], items: Ids, reading: Reading) -> bool:
+def _is_of_columns(given: Mapping[Any, Any], items: Ids, reading: TableReading) -> bool:
     if not all(is_collection(value) and not isinstance(value, Mapping) for value in given.values()):
         return False
     names = [name for name in given if isinstance(name, str)]

@@ -16,7 +16,7 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.core.pooling import unit_rows
 from embedgpu.errors import DataError
 from embedgpu.planning.recommending import settings_for_histories
-from embedgpu.recommend.attributes import Features
+from embedgpu.recommend.attributes import ItemFeatures
 from embedgpu.recommend.features import FeatureMap
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Interactions
@@ -110,12 +110,12 @@ class Factors:
         """How many items there are up to the last that has an interaction."""
         return int(self.histories.indices.max(initial=-1)) + 1
 
-    def with_feature_map(self, features: Features, **running: Any) -> "Factors":
+    def with_feature_map(self, features: ItemFeatures, **running: Any) -> "Factors":
         numbers = self.items.find(features.items)
         vectors = np.hstack([self.inputs[numbers], self.outputs[numbers]]) * (numbers >= 0)[:, None]
         return replace(self, feature_map=FeatureMap.fitted(features, vectors, **running))
 
-    def with_items(self, features: Features) -> "Factors":
+    def with_items(self, features: ItemFeatures) -> "Factors":
         """Items that have no vectors yet get them from their features."""
         if not self.feature_map:
             raise DataError("New items need a model that was fitted with item_features.")

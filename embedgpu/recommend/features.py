@@ -7,7 +7,7 @@ import numpy as np
 from embedgpu.api import train
 from embedgpu.errors import DataError
 from embedgpu.model import Model
-from embedgpu.recommend.attributes import Features
+from embedgpu.recommend.attributes import ItemFeatures
 
 _DIM = 1024
 _RIDGE = 1.0  # Against vectors of length 1.
@@ -20,7 +20,7 @@ class FeatureMap(NamedTuple):
     weights: np.ndarray  # Its last row is the intercept.
 
     @classmethod
-    def fitted(cls, features: Features, vectors: np.ndarray, **running: Any) -> "FeatureMap":
+    def fitted(cls, features: ItemFeatures, vectors: np.ndarray, **running: Any) -> "FeatureMap":
         """`vectors` has a row for each text, which is 0 if the item has no interactions."""
         if not any(map(bytes.strip, features.texts)):
             raise DataError("item_features holds no features.")
@@ -43,7 +43,7 @@ class FeatureMap(NamedTuple):
         weights = np.linalg.solve(inputs.T @ inputs + _RIDGE * np.eye(_DIM), inputs.T @ vectors)
         return cls(reader, np.vstack([weights, vectors.mean(axis=0) - centre @ weights]).astype(np.float32))
 
-    def vectors_for(self, features: Features) -> np.ndarray:
+    def vectors_for(self, features: ItemFeatures) -> np.ndarray:
         """0 for an item none of whose features are known."""
         if features.are_columns != self.reader.settings["use_weight"]:
             raise DataError(

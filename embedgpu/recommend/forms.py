@@ -8,7 +8,7 @@ import numpy as np
 
 from embedgpu.errors import DataError
 from embedgpu.recommend.ids import Ids
-from embedgpu.recommend.roles import ROLES, Reading, are_unnamed, role_of
+from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed, role_of
 from embedgpu.tabular.cells import is_missing, library_of
 from embedgpu.tabular.opening import is_frame
 
@@ -62,7 +62,7 @@ def _of_records(rows: Iterable[Any]) -> Columns:
     return {name: [record.get(name) for record in records] for name in names}
 
 
-def _of_rows(rows: Any, reading: Reading) -> tuple[Columns, Reading]:
+def _of_rows(rows: Any, reading: TableReading) -> tuple[Columns, TableReading]:
     """Columns that are numbered from 0, and a reading in which the third and fourth are weights and times."""
     if isinstance(rows, np.ndarray) and rows.ndim == 2:
         columns = list(np.asarray(rows).T if isinstance(rows, np.matrix) else rows.T)
@@ -84,10 +84,10 @@ def _of_rows(rows: Any, reading: Reading) -> tuple[Columns, Reading]:
     are_tuples = isinstance(rows, list) and isinstance(rows[0], tuple)  # Other rows may be those of a matrix.
     if are_tuples and not (reading.columns.keys() & {"user", "item"} or 0 in claimed or 1 in claimed):
         usual |= {"user": 0, "item": 1}
-    return dict(enumerate(columns)), Reading(usual | dict(reading.columns), reading.time_format, reading.layout)
+    return dict(enumerate(columns)), TableReading(usual | dict(reading.columns), reading.time_format, reading.layout)
 
 
-def _is_pivot(frame: Any, reading: Reading) -> bool:
+def _is_pivot(frame: Any, reading: TableReading) -> bool:
     """`pivot`, `crosstab` and `unstack` name the axis of the columns."""
     if frame.columns.name is None or frame.columns.nlevels > 1 or reading.columns:
         return False
@@ -125,7 +125,7 @@ def _of_users(lists: Iterable[tuple[Any, Any]]) -> Columns:
     return {role: [row[place] for row in rows] for place, role in enumerate(ROLES[:3])}
 
 
-def is_of_columns(mapping: Mapping[Any, Any], reading: Reading, users: Ids | None = None) -> bool:
+def is_of_columns(mapping: Mapping[Any, Any], reading: TableReading, users: Ids | None = None) -> bool:
     """Whether a dictionary's keys name columns, and not users."""
     names = list(mapping)
     if reading.columns or any(reading.find(role, names) not in (None, *_among(names, users)) for role in ROLES[:2]):
@@ -142,21 +142,21 @@ def _among(names: list[Any], users: Ids | None) -> list[Any]:
     return [name for name in names if name in users] if users else []
 
 
-def as_table(data: Any, reading: Reading, users: Ids | None = None) -> tuple[Any, Reading]:
+def as_table(data: Any, reading: TableReading, users: Ids | None = None) -> tuple[Any, TableReading]:
     """What `open_table` takes, and how to read it. `users` are those that the caller expects, if it knows any."""
     if isinstance(data, str | os.PathLike):
         return data, reading
     if is_pandas(data, 2):
-        return (_of_pivot(data), Reading()) if _is_pivot(data, reading) else (with_index_as_columns(data), reading)
+        return (_of_pivot(data), TableReading()) if _is_pivot(data, reading) else (with_index_as_columns(data), reading)
     if is_pandas(data, 1):
         if data.index.nlevels > 1:  # As from groupby(["user", "item"]).size().
             return data.rename("weight").reset_index(), reading
         if data.index.name is not None:
             return with_index_as_columns(data.to_frame("ids" if data.name is None else data.name)), reading
         if not (has_default_index(data) or all(isinstance(cell, tuple) for cell in data)):
-            return _of_users(data.items()), Reading()
+            return _of_users(data.items()), TableReading()
     elif isinstance(data, Mapping) and not is_of_columns(data, reading, users):
-        return _of_users(data.items()), Reading()
+        return _of_users(data.items()), TableReading()
     elif is_frame(data):
         return data, reading
     if not is_collection(data):

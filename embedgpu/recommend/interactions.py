@@ -8,8 +8,8 @@ from scipy import sparse
 
 from embedgpu.errors import DataError
 from embedgpu.recommend.ids import Ids, Places
-from embedgpu.recommend.roles import Reading, are_unnamed
-from embedgpu.recommend.rows import Rows, as_weights, opened
+from embedgpu.recommend.roles import TableReading, are_unnamed
+from embedgpu.recommend.rows import Events, as_weights, opened
 
 log = logging.getLogger("embedgpu.data")
 
@@ -47,16 +47,16 @@ class Interactions(NamedTuple):
     columns: dict[str, Any]  # The names of the table's users, items and weights, by role.
 
     @classmethod
-    def of(cls, data: Any, reading: Reading, expected_users: Ids | None = None) -> "Interactions":
+    def of(cls, data: Any, reading: TableReading, expected_users: Ids | None = None) -> "Interactions":
         """Read a sparse matrix or a table. Times matter only to training, which expects no users."""
         if sparse.issparse(data):
-            if reading != Reading(remembered=reading.remembered):
+            if reading != TableReading(remembered=reading.remembered):
                 raise DataError("A matrix has no columns to name: its rows are users, and its columns items.")
             matrix = as_matrix(data)
             return cls(Places(np.arange(matrix.shape[0])), Places(np.arange(matrix.shape[1])), matrix, None, {})
         with opened(data, reading, expected_users) as source:
             chosen = source.choose(with_times=expected_users is None)
-            rows, unused = Rows.read(source, chosen), source.unused(chosen)
+            rows, unused = Events.read(source, chosen), source.unused(chosen)
             names = {} if are_unnamed(source.table.names) else chosen.ids | {"weight": chosen.weight}
         if unused and expected_users is None:
             log.info(f"the columns {', '.join(map(repr, unused))} are not used; weight= and time= can name one")

@@ -16,12 +16,12 @@ from embedgpu.errors import DataError, SettingsError
 from embedgpu.evaluation.metrics import recalls_and_gains
 from embedgpu.recommend import storage
 from embedgpu.recommend.arguments import Axis, HistoryReader, asked_ids, listed_ids
-from embedgpu.recommend.attributes import Features
+from embedgpu.recommend.attributes import ItemFeatures
 from embedgpu.recommend.catalogue import NO_SCORE, Catalogue
 from embedgpu.recommend.factors import RUNNING, Factors
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Interactions, matrix_of
-from embedgpu.recommend.roles import Reading
+from embedgpu.recommend.roles import TableReading
 from embedgpu.system import atomic
 
 log = logging.getLogger("embedgpu.data")
@@ -129,12 +129,12 @@ class Recommender:
     @property
     def _users(self) -> Axis:
         factors = self._fitted
-        return Axis("user", factors.users, len(factors.users), Reading(remembered=factors.columns))
+        return Axis("user", factors.users, len(factors.users), TableReading(remembered=factors.columns))
 
     @property
     def _items(self) -> Axis:
         factors = self._fitted
-        return Axis("item", factors.items, factors.used_items, Reading(remembered=factors.columns))
+        return Axis("item", factors.items, factors.used_items, TableReading(remembered=factors.columns))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -174,9 +174,9 @@ class Recommender:
         """
         keywords = {"user": user, "item": item, "weight": weight, "time": time, "time_format": time_format}
         keywords |= {"separator": separator, "encoding": encoding, "header": header, "escape": escape}
-        data, features = Interactions.of(user_items, Reading.of(keywords, "fit")), None
+        data, features = Interactions.of(user_items, TableReading.of(keywords, "fit")), None
         if item_features is not None:
-            features = Features.of(item_features, data.items, Reading(remembered=data.columns))
+            features = ItemFeatures.of(item_features, data.items, TableReading(remembered=data.columns))
         factors = Factors.trained(data, self._fixed, progress=show_progress, callback=callback and _timed(callback))
         if features:
             factors = factors.with_feature_map(features, **self._running).with_items(features)
@@ -185,7 +185,7 @@ class Recommender:
 
     def add_items(self, item_features: Any) -> None:
         """Give vectors to new items, from features like those that `fit` had."""
-        features = Features.of(item_features, self._items.ids, self._items.reading)
+        features = ItemFeatures.of(item_features, self._items.ids, self._items.reading)
         self._factors, self._catalogues = self._fitted.with_items(features), {}
 
     def recommend(
@@ -279,7 +279,7 @@ class Recommender:
         is also in the history is never recommended, so it is left out, and `already_seen` counts any such.
         """
         factors, k = self._fitted, _count(k, "k", least=1)
-        reading = replace(Reading.of(names, "evaluate"), remembered=factors.columns)
+        reading = replace(TableReading.of(names, "evaluate"), remembered=factors.columns)
         truth = Interactions.of(held_out, reading, factors.users)
         if sparse.issparse(held_out):
             factors.users.require_within(len(truth.users), "user", "rows of held_out")

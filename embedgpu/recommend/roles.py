@@ -69,7 +69,7 @@ def usual_column(role: str, names: Sequence[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TableReading:
     """The keywords that say how to read a table."""
 
     columns: Mapping[str, Any] = field(default_factory=dict)  # By role. False says that no column has it.
@@ -78,7 +78,7 @@ class Reading:
     remembered: Mapping[str, Any] = field(default_factory=dict)  # The columns of `fit`, for tables that have them.
 
     @classmethod
-    def of(cls, keywords: Mapping[str, Any], function: str) -> "Reading":
+    def of(cls, keywords: Mapping[str, Any], function: str) -> "TableReading":
         of_layout = {each.name for each in fields(Layout)}
         for name in keywords.keys() - {*ROLES, "time_format", *of_layout}:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

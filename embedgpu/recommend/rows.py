@@ -11,7 +11,7 @@ import numpy as np
 from embedgpu.errors import DataError
 from embedgpu.recommend.forms import MAY_BE_MATRIX, as_table
 from embedgpu.recommend.ids import Ids
-from embedgpu.recommend.roles import ROLES, Reading, are_unnamed
+from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import open_table
@@ -97,9 +97,9 @@ class Chosen(NamedTuple):
         return [*self.ids.values(), *([] if self.weight is None else [self.weight]), *self.times]
 
 
-class Opened(NamedTuple):
+class EventTable(NamedTuple):
     table: "Table"
-    reading: Reading
+    reading: TableReading
 
     def choose(self, roles: Sequence[str] = ROLES[:2], *, with_times: bool = False) -> Chosen:
         names, reading = list(self.table.names), self.reading
@@ -114,15 +114,15 @@ class Opened(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(data: Any, reading: Reading, users: Ids | None = None) -> Iterator[Opened]:
+def opened(data: Any, reading: TableReading, users: Ids | None = None) -> Iterator[EventTable]:
     """Open interactions of any form but a sparse matrix. `users` are those that the caller expects."""
     layout = reading.layout
     source, reading = as_table(data, reading, users)
     with open_table(source, reading.expected, layout) as table:
-        yield Opened(table, reading)
+        yield EventTable(table, reading)
 
 
-class Rows(NamedTuple):
+class Events(NamedTuple):
     """A table's rows, in order of time if they have one. Those that lack a user or an item are left out."""
 
     ids: dict[str, np.ndarray]  # By role.
@@ -130,11 +130,11 @@ class Rows(NamedTuple):
     places: np.ndarray  # In the table.
 
     @classmethod
-    def read(cls, source: Opened, chosen: Chosen) -> "Rows":
+    def read(cls, source: EventTable, chosen: Chosen) -> "Events":
         return cls.of(source, chosen, source.table.read(chosen.names))
 
     @classmethod
-    def of(cls, source: Opened, chosen: Chosen, read: Mapping[Any, "Column"]) -> "Rows":
+    def of(cls, source: EventTable, chosen: Chosen, read: Mapping[Any, "Column"]) -> "Events":
         """`read` has at least the chosen columns."""
         table, reading = source
         ids = {role: read[name] for role, name in chosen.ids.items()}
@@ -160,7 +160,7 @@ class Rows(NamedTuple):
         return cls({role: column.ids()[kept] for role, column in ids.items()}, weights, places)
 
 
-def _order_of(times: Sequence["Column"], reading: Reading) -> np.ndarray:
+def _order_of(times: Sequence["Column"], reading: TableReading) -> np.ndarray:
     try:
         return order_in_time(times, reading.time_format)
     except DataError as error:

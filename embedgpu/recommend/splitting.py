@@ -11,8 +11,8 @@ from scipy import sparse
 from embedgpu.errors import DataError
 from embedgpu.recommend.forms import is_collection, is_of_columns, is_pandas
 from embedgpu.recommend.ids import Ids, as_array
-from embedgpu.recommend.roles import ROLES, Reading, are_unnamed
-from embedgpu.recommend.rows import Chosen, Opened, Rows, opened, order_in_time
+from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed
+from embedgpu.recommend.rows import Chosen, Events, EventTable, opened, order_in_time
 from embedgpu.tabular.cells import library_of
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import positions_of
@@ -34,7 +34,7 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     A user with only one row stays in the first. `names` are the keywords of `Recommender.fit` for columns and files.
     The parts have the table's own form, and those of a file are Arrow tables.
     """
-    reading = Reading.of(names, "hold_out_last")
+    reading = TableReading.of(names, "hold_out_last")
     table = _rereadable(table, reading)
     with opened(table, reading) as source:
         chosen = source.choose(with_times=True)
@@ -42,7 +42,7 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
         others = [name for name in source.unused(chosen) if len(positions_of(name, source.table.names)) == 1]
         others = list(filter(source.table.can_read, others))
         columns = source.table.read(chosen.names + (others if is_file or lacks_times else []))
-        rows = Rows.of(source, chosen, columns)
+        rows = Events.of(source, chosen, columns)
     if len(np.unique(rows.places)) < len(rows.places):
         raise DataError("hold_out_last needs a row for each user and item, and some rows hold lists.")
     users = Ids.distinct(rows.ids["user"]).find(rows.ids["user"])
@@ -59,7 +59,7 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     return _take(table, usable[~is_held]), _take(table, held)
 
 
-def _rereadable(table: Any, reading: Reading) -> Any:
+def _rereadable(table: Any, reading: TableReading) -> Any:
     """The table in a form whose rows can be taken after it was read."""
     is_by_user = isinstance(table, Mapping) and not is_of_columns(table, reading)
     is_pivot = is_pandas(table, 2) and table.columns.name is not None and not reading.columns
@@ -95,7 +95,7 @@ def _starts_with_date(column: "Column") -> bool:
 
 
 def _refuse_hidden_times(
-    source: Opened, column: "Column", users: np.ndarray, places: np.ndarray, held: np.ndarray
+    source: EventTable, column: "Column", users: np.ndarray, places: np.ndarray, held: np.ndarray
 ) -> None:
     """Going by place is wrong if an unused column holds times, and these would hold out other rows."""
     names = source.table.names
@@ -114,7 +114,7 @@ def _refuse_hidden_times(
         )
 
 
-def _as_arrow(columns: Mapping[Any, "Column"], chosen: Chosen, source: Opened) -> Any:
+def _as_arrow(columns: Mapping[Any, "Column"], chosen: Chosen, source: EventTable) -> Any:
     """A file's columns. Ids and times are settled here, since a part alone might be read in another way."""
     import pyarrow
 
