@@ -16,6 +16,7 @@ from embedgpu.datasets.catalog import find_dataset
 from embedgpu.datasets.install import NOTES_FILE, install
 from embedgpu.errors import SettingsError
 from embedgpu.system import atomic, streams
+from embedgpu.tabular.gathering import gathered
 from embedgpu.tabular.layout import Format, separator_named
 from embedgpu.tabular.opening import format_named, open_table
 
@@ -80,8 +81,9 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
         "-relationPrefix cannot hold white space.": any(map(str.isspace, own.relation_prefix)),
         "-spaceAs needs -labels or -triples.": own.space_as != LineFormat.space and not (own.labels or own.triples),
     }
-    for refusal in filter(refusals.get, refusals):
-        raise SettingsError(refusal)
+    for refusal, applies in refusals.items():
+        if applies:
+            raise SettingsError(refusal)
     if own.group_by:
         return HistoryMaker(table, form, own.group_by, own.order_by or None, own.time_format)
     if own.triples:
@@ -91,14 +93,9 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
 
 def _pieces(lines: Iterator[bytes], compression: str | None) -> Iterator[bytes]:
     """Many lines at a time, each time compressed as a whole stream."""
-    piece = bytearray()
-    for line in lines:
-        piece += line
-        if len(piece) >= (_COMPRESSED_PIECE_SIZE if compression else _PIECE_SIZE):
-            yield streams.compress(piece, compression) if compression else bytes(piece)
-            piece.clear()
-    if piece:
-        yield streams.compress(piece, compression) if compression else bytes(piece)
+    for some in gathered(lines, len, _COMPRESSED_PIECE_SIZE if compression else _PIECE_SIZE):
+        piece = b"".join(some)
+        yield streams.compress(piece, compression) if compression else piece
 
 
 def run_convert(arguments: Arguments[ConvertFlags]) -> None:

@@ -13,7 +13,7 @@ from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.tabular.origin import TableOrigin
 
 log = logging.getLogger("embedgpu.data")
-_PROBLEMS_SHOWN = 5  # For each file.
+PROBLEMS_SHOWN = 5  # For each file.
 
 
 class Fields(NamedTuple):
@@ -53,16 +53,16 @@ class Records(abc.ABC):
 
     is_text = True  # Its result is bytes, which can be compressed.
 
-    def __init__(self, path: str, names: Names) -> None:
+    def __init__(self, origin: TableOrigin, names: Names) -> None:
         """`names` are those of the model's labels."""
-        self.path, self.names = path, names
-        self.origin = TableOrigin.of_text(path)
+        self.origin = origin
+        self.names = names
 
     @abc.abstractmethod
     def feed(self) -> Feed: ...
 
     @abc.abstractmethod
-    def finish(self, page: Page, verdicts: Labels) -> Piece:
+    def finish(self, page: Page, labels: Labels) -> Piece:
         """Put a part's records together with their labels. Any thread may call it."""
 
     def opening(self) -> bytes:
@@ -71,11 +71,6 @@ class Records(abc.ABC):
 
     def write(self, contents: Iterable[Any], file: IO[bytes]) -> None:
         file.writelines(contents)
-
-
-def first_few(rows: np.ndarray) -> list[int]:
-    """The marked rows whose problems are worth a message."""
-    return np.flatnonzero(rows)[:_PROBLEMS_SHOWN].tolist()
 
 
 class Tally:
@@ -87,7 +82,7 @@ class Tally:
         self._first_problem = ""
 
     def add(self, piece: Piece) -> None:
-        for row, problem in piece.problems[: max(0, _PROBLEMS_SHOWN - self.bad)]:
+        for row, problem in piece.problems[: max(0, PROBLEMS_SHOWN - self.bad)]:
             message = str(self._origin.fault(self.good + self.bad + self._blank + row + 1, problem))
             log.warning(message)
             self._first_problem = self._first_problem or message

@@ -8,7 +8,7 @@ from embedgpu.curation.tables import LabelledRows, TableRecords
 from embedgpu.formats.results import Names
 from embedgpu.system.streams import content_ending
 from embedgpu.tabular.delimited import DelimitedTable
-from embedgpu.tabular.lines import Record
+from embedgpu.tabular.table import Batch
 
 _LIKE_A_FORMULA = re.compile(r"'*[=+\-@]")
 
@@ -16,18 +16,15 @@ _LIKE_A_FORMULA = re.compile(r"'*[=+\-@]")
 class Delimited(TableRecords):
     _table: DelimitedTable
 
-    def __init__(
-        self, path: str, names: Names, table: DelimitedTable, fields: Fields, size: int, *, output: str,
-        has_header: bool, has_mark: bool,
-    ) -> None:  # fmt: skip
+    def __init__(self, table: DelimitedTable, names: Names, fields: Fields, output: str, *, has_mark: bool) -> None:
         """`output` is the result's name. It starts with a byte order mark if the input does, since Excel needs one."""
-        super().__init__(path, names, table, fields, size)
+        super().__init__(table, names, fields)
         for name in (fields.label, fields.score):
-            if has_header and name in map(str.strip, table.names):
-                raise fields.refuse_clash(name, path)
-        self._has_header, self._has_mark = has_header, has_mark
+            if table.layout.header and name in map(str.strip, table.names):
+                raise fields.refuse_clash(name, table.path)
+        self._has_mark = has_mark
         self._separator = table.dialect.separator
-        ending = content_ending(output or path)
+        ending = content_ending(output or table.path)
         if ending == ".tsv":
             self._separator = "\t"
         elif ending == ".csv" and self._separator == "\t":
@@ -53,15 +50,14 @@ class Delimited(TableRecords):
 
     def opening(self) -> bytes:
         text = "\ufeff" if self._has_mark else ""
-        if self._has_header:
+        if self._table.layout.header:
             text += self._row(self._table.header_text, self._table.names, [self._fields.label, self._fields.score])
         return text.encode(errors="surrogateescape")
 
-    def _content(self, records: list[Record], labelled: LabelledRows) -> bytes:
+    def _content(self, batch: Batch, labelled: LabelledRows) -> bytes:
+        records = [batch.records[row] for row in labelled.rows.tolist()]
         lines = []
-        for row, label, score in zip(
-            labelled.rows.tolist(), labelled.ids.tolist(), labelled.scores.tolist(), strict=True
-        ):
+        for record, label, score in zip(records, labelled.ids.tolist(), labelled.scores.tolist(), strict=True):
             added = ("", "") if label < 0 else (self._labels[label], f"{score:g}")
-            lines.append(self._row(records[row].text, records[row].cells, added))
+            lines.append(self._row(record.text, record.cells, added))
         return "".join(lines).encode()

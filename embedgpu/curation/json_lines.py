@@ -9,10 +9,9 @@ from embedgpu.core.texts import Texts
 from embedgpu.curation.tables import LabelledRows, TableRecords
 from embedgpu.formats import results
 from embedgpu.formats.results import Member
+from embedgpu.tabular.json_lines import have_value
 from embedgpu.tabular.table import Batch
 from embedgpu.text.escaping import constant
-
-_NULL_STARTS = list(b"nN")  # Python writes NaN for a missing value.
 
 
 class _Objects(NamedTuple):
@@ -25,8 +24,8 @@ class JsonLines(TableRecords):
     def _member(self, batch: Batch, name: str) -> Member:
         """A record may have it already, but only with no value."""
         values = batch.records.exactly(name)
-        if not np.isin(values.data[values.starts[values.lengths > 0]], _NULL_STARTS).all():
-            raise self._fields.refuse_clash(name, self.path)
+        if have_value(values).any():
+            raise self._fields.refuse_clash(name, self._table.path)
         return Member(constant(b", %s: " % json.dumps(name).encode()), values.starts, values.stops)
 
     def _records_of(self, batch: Batch) -> _Objects:

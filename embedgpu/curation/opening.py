@@ -1,7 +1,6 @@
 """Telling what an input of `classify` holds, and opening it. Plain lines do not import pyarrow."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from embedgpu.formats.results import Names
 from embedgpu.system import streams
 from embedgpu.system.signatures import is_parquet
 from embedgpu.tabular.layout import Format, Layout
-from embedgpu.tabular.opening import format_named, open_table
+from embedgpu.tabular.opening import Content, format_named, open_table, text_of
 from embedgpu.text import kinds
 from embedgpu.text.source import Source, Streamed, is_plain
 
@@ -39,8 +38,7 @@ def _is_table(path: str, head: bytes, options: RecordOptions) -> bool:
         return False
     if options.describes_a_table or is_parquet(head):
         return True
-    encoding = streams.marked_encoding(head) or streams.check_encoding(options.layout.encoding or "utf-8")
-    text = head.decode(encoding, "replace").lstrip("\ufeff").encode(errors="replace")
+    text = text_of(head, options.layout).encode(errors="replace")
     if kinds.table_kind(path, text, is_cut=len(head) == streams.HEAD_SIZE):
         return True
     # fastText's own lines are often saved under the name of a table.
@@ -55,47 +53,41 @@ def _check_output_name(path: str, output: str, form: Format | None) -> None:
         raise SettingsError(f"The output has the format of '{path}', so it should not be named '{output}'.")
 
 
-def _table_records(path: str, output: str, table: Any, head: bytes, options: RecordOptions, names: Names) -> Records:
+def _table_records(table: Any, output: str, head: bytes, options: RecordOptions, names: Names) -> Records:
     from embedgpu.curation.delimited import Delimited
     from embedgpu.curation.json_lines import JsonLines
     from embedgpu.curation.parquet import Parquet
 
-    fields, size = options.fields._replace(text=options.fields.text or "text"), Source.single(path).size
+    fields = options.fields._replace(text=options.fields.text or "text")
     if table.format is Format.JSON_LINES:
-        return JsonLines(path, names, table, fields, size)
+        return JsonLines(table, names, fields)
     if table.format not in (Format.PARQUET, Format.DELIMITED):
-        raise DataError(f"'{path}' is {table.format.value}, which has no place for a label. {_AS_LINES}")
+        raise DataError(f"'{table.path}' is {table.format.value}, which has no place for a label. {_AS_LINES}")
     if not table.has(fields.text):
         advice = "" if table.format is Format.PARQUET else f" If it has no header, give -header 0 too. {_AS_LINES}"
         columns = ", ".join(name[:40] for name in table.names[:20])
-        raise DataError(f"'{path}' has no column '{fields.text}'. Choose one with -field: {columns}.{advice}")
+        raise DataError(f"'{table.path}' has no column '{fields.text}'. Choose one with -field: {columns}.{advice}")
     if table.format is Format.PARQUET:
-        return Parquet(path, names, table, fields, size, filters=options.filters)
-    has_mark = streams.marked_encoding(head) is not None
-    return Delimited(
-        path, names, table, fields, size, output=output, has_header=options.layout.header, has_mark=has_mark
-    )
+        return Parquet(table, names, fields, filters=options.filters)
+    return Delimited(table, names, fields, output, has_mark=streams.marked_encoding(head) is not None)
 
 
 @contextlib.contextmanager
 def open_records(path: str, output: str, options: RecordOptions, names: Names, model: ModelData) -> Iterator[Records]:
     """A file, or standard input for `-`. `output` is the name of its result, and `names` are the model's labels."""
     with contextlib.ExitStack() as closing:
-        # Only the opening is inside `named_failure`, since a failure to write is not this file's.
-        with streams.named_failure(path):
-            raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))
-            head, content = streams.peeked(streams.decompressed(raw), streams.HEAD_SIZE)
-        if _is_table(path, head, options):
+        content = Content.of(path, closing)
+        if _is_table(path, content.head, options):
             expected = [options.fields.text or "text"]
             table = closing.enter_context(open_table(path, expected, options.layout, content=content))
             _check_output_name(path, output, table.format)
-            yield _table_records(path, output, table, head, options, names)
+            yield _table_records(table, output, content.head, options, names)
             return
         _check_output_name(path, output, None)
         if not options.layout.encoding and is_plain(path):
             yield PlainLines(Source(path, (path,), refused=()), names, model)
         else:
-            yield PlainLines(Streamed(path, (path,), content, options.layout.encoding, refused=()), names, model)
+            yield PlainLines(Streamed(path, (path,), content.stream, options.layout.encoding, refused=()), names, model)
 
 
 Request = RecordOptions

@@ -1,8 +1,9 @@
 """Parquet. The result has the same columns and two more, and is written a row group at a time."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from embedgpu.curation.base import Fields
 from embedgpu.curation.tables import LabelledRows, TableRecords
 from embedgpu.formats.results import Names
 from embedgpu.tabular import arrays
+from embedgpu.tabular.gathering import gathered
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.parquet import ParquetTable
 from embedgpu.tabular.table import Batch
@@ -22,28 +24,20 @@ ROW_GROUP_BYTES = 1 << 26
 _CODECS = {"UNCOMPRESSED": "NONE", "GZIP": "GZIP", "BROTLI": "BROTLI", "ZSTD": "ZSTD", "LZ4": "LZ4", "LZ4_RAW": "LZ4"}
 
 
-class _Rows(NamedTuple):
-    table: Any
-    first: int  # The place of its first row in the file, from 0.
-
-
 def _label_array(names: Names) -> Any:
     """Numbers, if all labels are such as fit one of Arrow's types, and otherwise strings."""
     labels = [name.decode(errors="replace") for name in names.strings.as_list()]
-    if not names.are_numbers.all():
-        return pa.array(labels)
-    try:
-        return pa.array(list(map(json.loads, labels)))
-    except (ValueError, OverflowError):
-        return pa.array(labels)
+    if names.are_numbers.all():
+        with contextlib.suppress(ValueError, OverflowError):
+            return pa.array(list(map(json.loads, labels)))
+    return pa.array(labels)
 
 
 def _are_int96(table: ParquetTable) -> list[bool]:
     """For each column of timestamps, nested or not, whether it has the old form of Spark and Hive."""
-    leaves = [
-        leaf for leaf in table.metadata.schema if leaf.physical_type == "INT96" or leaf.logical_type.type == "TIMESTAMP"
-    ]
-    return [leaf.physical_type == "INT96" for leaf in leaves]
+    leaves = table.metadata.schema
+    times = [leaf for leaf in leaves if leaf.physical_type == "INT96" or leaf.logical_type.type == "TIMESTAMP"]
+    return [leaf.physical_type == "INT96" for leaf in times]
 
 
 def _fields_to_write(table: ParquetTable) -> list[Any]:
@@ -66,33 +60,19 @@ def _fields_to_write(table: ParquetTable) -> list[Any]:
     return [field.with_type(arrays.with_leaves(field.type, modern)) for field in table.schema]
 
 
-def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:
-    waiting, size = [], 0
-    for table in filter(len, tables):
-        waiting.append(table)
-        size += table.nbytes
-        if size >= ROW_GROUP_BYTES:
-            yield pa.concat_tables(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield pa.concat_tables(waiting)
-
-
 class Parquet(TableRecords):
     is_text = False
     _table: ParquetTable
 
-    def __init__(
-        self, path: str, names: Names, table: ParquetTable, fields: Fields, size: int, *, filters: bool
-    ) -> None:
-        """`size` is that of the file. With `filters`, some rows may be left out."""
-        super().__init__(path, names, table, fields, table.size)
-        self._file_size = size
+    def __init__(self, table: ParquetTable, names: Names, fields: Fields, *, filters: bool) -> None:
+        """With `filters`, some rows may be left out."""
+        super().__init__(table, names, fields)
+        self._size = table.unpacked_size
         metadata = table.metadata.metadata or {}
         fold = str.lower if parquet_metadata.is_from_spark(metadata) else str  # Spark ignores the case of names.
         for name in (fields.label, fields.score):
             if fold(name) in map(fold, table.names):
-                raise fields.refuse_clash(name, path)
+                raise fields.refuse_clash(name, table.path)
         for leaf in table.metadata.schema:
             if leaf.converted_type == "INTERVAL":  # pyarrow would write it as plain bytes.
                 problem = f"has intervals in {leaf.path!r}, which cannot be copied unchanged."
@@ -108,17 +88,11 @@ class Parquet(TableRecords):
             [*_fields_to_write(table), *added], parquet_metadata.updated(metadata, added, self._index)
         )
 
-    def _stored_size(self, batch: Batch) -> int:
-        return self._file_size * len(batch) // self._table.metadata.num_rows
-
-    def _records_of(self, batch: Batch) -> _Rows:
-        return _Rows(batch.records, int(batch.places[0]) - 1)
-
-    def _content(self, records: _Rows, labelled: LabelledRows) -> Any:
+    def _content(self, batch: Batch, labelled: LabelledRows) -> Any:
         rows, lacks_label = labelled.rows, labelled.ids < 0
         if not len(rows):
-            return records.table.slice(0, 0)
-        kept = records.table.slice(rows[0], rows[-1] + 1 - rows[0])
+            return batch.records.slice(0, 0)
+        kept = batch.records.slice(rows[0], rows[-1] + 1 - rows[0])
         if len(rows) < len(kept):
             are_kept = np.zeros(len(kept), bool)
             are_kept[rows - rows[0]] = True
@@ -128,7 +102,7 @@ class Parquet(TableRecords):
             pa.array(labelled.scores, mask=lacks_label),
         ]
         if self._index:
-            added.append(pa.array(self._index.start + self._index.step * (records.first + rows)))
+            added.append(pa.array(self._index.start + self._index.step * (batch.places[rows] - 1)))
         try:
             return pa.Table.from_arrays([*kept.columns, *added], schema=self._schema)
         except pa.ArrowInvalid as error:
@@ -148,5 +122,5 @@ class Parquet(TableRecords):
             write_statistics=others,
             use_deprecated_int96_timestamps=any(are_int96) and all(are_int96),
         ) as writer:
-            for group in _row_groups(contents):
-                writer.write_table(group)
+            for tables in gathered(filter(len, contents), lambda table: table.nbytes, ROW_GROUP_BYTES):
+                writer.write_table(pa.concat_tables(tables))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.core.texts import Allocate
-from embedgpu.curation.base import Fields, Labels, Piece, Records, first_few
+from embedgpu.curation.base import PROBLEMS_SHOWN, Fields, Labels, Piece, Records
 from embedgpu.formats.results import Names
 from embedgpu.prediction.feeds import Feed, Loader, Page
-from embedgpu.tabular.table import Batch, Table
+from embedgpu.tabular.table import Batch
 from embedgpu.text.arrow import texts_of
+from embedgpu.text.source import Source
 
 
 class _Loaded(NamedTuple):
@@ -31,19 +32,15 @@ class LabelledRows(NamedTuple):
 
 
 class TableRecords(Records):
-    def __init__(self, path: str, names: Names, table: Table, fields: Fields, size: int) -> None:
-        """`size` is about that of the table in bytes, or 0 if it is not known."""
-        super().__init__(path, names)
-        self._table, self._fields, self._size = table, fields, size
-        self.origin = table.origin
+    def __init__(self, table: Any, names: Names, fields: Fields) -> None:
+        """`table` is the open `Table` of a file."""
+        super().__init__(table.origin, names)
+        self._table, self._fields = table, fields
+        self._size = Source.single(table.path).size  # About that of the table in bytes, or 0 if it is not known.
 
     def _records_of(self, batch: Batch) -> Any:
-        """What `_content` needs of a batch."""
-        return batch.records
-
-    def _stored_size(self, batch: Batch) -> int:
-        """The bytes of input that a batch stands for."""
-        return batch.size
+        """What `_content` needs of a batch. It is worked out once for all the batch's parts."""
+        return batch
 
     @abc.abstractmethod
     def _content(self, records: Any, labelled: LabelledRows) -> Any:
@@ -61,22 +58,23 @@ class TableRecords(Records):
         column = batch[self._fields.text]
         return Page(texts_of(column.texts(), allocate), _Loaded(batch, ~column.nulls(), self._records_of(batch)))
 
-    def finish(self, page: Page, verdicts: Labels) -> Piece:
+    def finish(self, page: Page, labels: Labels) -> Piece:
         loaded, part = page.origin, page.rows
         batch, are_good = loaded.batch, loaded.are_good[part]
         are_blank = np.zeros_like(are_good) if batch.blanks is None else batch.blanks[part]
         are_bad = ~are_good & ~are_blank
-        ids = np.where(are_good, verdicts.ids, -1)
-        kept = np.flatnonzero(ids >= 0) if verdicts.filters else np.arange(len(are_good))
-        labelled = LabelledRows(part.start + kept, are_good[kept], ids[kept], verdicts.scores[kept])
+        ids = np.where(are_good, labels.ids, -1)
+        kept = np.flatnonzero(ids >= 0) if labels.filters else np.arange(len(are_good))
+        labelled = LabelledRows(part.start + kept, are_good[kept], ids[kept], labels.scores[kept])
         no_text = f"has no text in {self._fields.text!r}."
+        first_bad = np.flatnonzero(are_bad)[:PROBLEMS_SHOWN].tolist()
         return Piece(
             content=self._content(loaded.records, labelled),
-            size=round(self._stored_size(batch) * len(are_good) / len(batch)),
+            size=round(batch.size * len(are_good) / len(batch)),
             good=int(are_good.sum()),
-            unknown=int((are_good & ~verdicts.known).sum()),
+            unknown=int((are_good & ~labels.known).sum()),
             written=len(kept),
             bad=int(are_bad.sum()),
             blank=int(are_blank.sum()),
-            problems=tuple((row, batch.problems.get(part.start + row, no_text)) for row in first_few(are_bad)),
+            problems=tuple((row, batch.problems.get(part.start + row, no_text)) for row in first_bad),
         )

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -46,27 +45,6 @@ def order_in_time(times: Sequence["Column"], time_format: str = "") -> np.ndarra
         values = column.times(time_format if column is times[0] else "")
         order = order[np.argsort(values[order], kind="stable")]
     return order
-
-
-def _one_by_one(column: "Column") -> tuple["Column", np.ndarray] | None:
-    """If the cells are lists: their values, and the row of each. A tuple is one id."""
-    from embedgpu.tabular import arrays
-
-    values = column.values
-    if isinstance(values, np.ndarray):
-        several = list, set, frozenset, np.ndarray
-        if not any(issubclass(kind, several) for kind in set(map(type, values))):
-            return None
-        cells = [cell if isinstance(cell, several) else [cell] for cell in values]
-        cells = [sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell for cell in cells]
-        values = np.fromiter((each for cell in cells for each in cell), object)
-        sizes = np.fromiter(map(len, cells), int)
-    elif arrays.is_list(values.type):
-        values, sizes = values.flatten(), np.diff(arrays.list_bounds(values))
-    else:
-        return None
-    rows = np.repeat(np.arange(len(column)), sizes)
-    return replace(column, values=values, places=column.places[rows]), rows
 
 
 def _refuse_matrix(users: "Column", items: "Column", width: int) -> None:
@@ -143,10 +121,11 @@ class Events(NamedTuple):
             _refuse_matrix(ids["user"], ids["item"], len(table.names))
         places = np.arange(len(next(iter(ids.values()))))
         for role in chosen.ids:
-            flattened = _one_by_one(ids[role])
-            if flattened:
-                column, rows = flattened
-                ids, places = {name: each.take(rows) for name, each in ids.items()} | {role: column}, places[rows]
+            column, bounds = ids[role].items(keeps_tuples=True)  # A tuple is one id.
+            if column is not ids[role]:
+                rows = np.repeat(np.arange(len(places)), np.diff(bounds))
+                ids = {name: each.take(rows) for name, each in ids.items()} | {role: column}
+                places = places[rows]
         gaps = np.any([column.gaps() for column in ids.values()], axis=0)
         if gaps.any():
             log.warning(f"skipped {gaps.sum():,} of {len(gaps):,} rows that lack a user or an item")

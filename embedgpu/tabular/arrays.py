@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedgpu.core.lists import offsets_of
 from embedgpu.tabular.cells import library_of
 
 _OFFSET_SIZE = 8
@@ -98,13 +99,6 @@ def offsets(texts: Any) -> np.ndarray:
     return np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, _OFFSET_SIZE * texts.offset)
 
 
-def binary_array(data: np.ndarray, bounds: np.ndarray, are_present: np.ndarray | None = None) -> Any:
-    """A large_binary array over these bytes and offsets, without a copy."""
-    validity = None if are_present is None else pa.py_buffer(np.packbits(are_present, bitorder="little"))
-    buffers = [validity, pa.py_buffer(bounds), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-
-
 def as_numpy(array: Any) -> np.ndarray:
     """Numbers, truth values or times, with 0 for a null. Arrow's own conversion makes floats of integers with nulls."""
     if array.null_count:
@@ -125,7 +119,7 @@ def are_null(array: Any) -> np.ndarray:
 
 def list_bounds(lists: Any) -> np.ndarray:
     """Where each list starts in `lists.flatten()`, and where the last one ends."""
-    return np.append(0, np.cumsum(as_numpy(pc.list_value_length(lists)), dtype=np.int64))
+    return offsets_of(as_numpy(pc.list_value_length(lists)))
 
 
 def row_sizes(array: Any) -> np.ndarray:
@@ -138,7 +132,7 @@ def row_sizes(array: Any) -> np.ndarray:
     if is_text(_without_view(kind)):
         return as_numpy(pc.binary_length(array.cast(_without_view(kind)))).astype(np.int64) + _OFFSET_SIZE
     if is_list(kind):
-        return np.diff(np.append(0, np.cumsum(row_sizes(array.flatten())))[list_bounds(array)]) + _OFFSET_SIZE
+        return np.diff(offsets_of(row_sizes(array.flatten()))[list_bounds(array)]) + _OFFSET_SIZE
     if pa.types.is_struct(kind):
         return sum(map(row_sizes, array.flatten()), np.zeros(len(array), np.int64))
     return np.full(len(array), 1 + array.nbytes // max(1, len(array)), np.int64)
@@ -146,7 +140,7 @@ def row_sizes(array: Any) -> np.ndarray:
 
 def bounded_slices(sizes: np.ndarray, most: int) -> Iterator[slice]:
     """Cut rows of these sizes into stretches of at most `most` bytes. A larger row stands alone."""
-    totals = np.append(0, np.cumsum(sizes))
+    totals = offsets_of(sizes)
     start = 0
     while start < len(sizes):
         stop = max(start + 1, int(np.searchsorted(totals, totals[start] + most, "right")) - 1)

@@ -10,6 +10,7 @@ import numpy as np
 from embedgpu.errors import DataError
 
 _WHITE_SPACE = " \t\n\f\r"  # As in Arrow's regular expressions.
+_NOT_IN_ARROW = "Object", "Int128", "UInt128"  # Types of Polars'.
 
 
 def is_missing(value: Any) -> bool:
@@ -60,14 +61,10 @@ def is_arrow_column(values: Any) -> bool:
     if library == "pandas":
         return getattr(getattr(values, "dtype", None), "storage", None) == "pyarrow"
     if library == "polars":
-        return isinstance(values, sys.modules["polars"].Series) and str(values.dtype) not in (
-            "Object",
-            "Int128",
-            "UInt128",
-        )
-    return library == "pyarrow" and isinstance(
-        values, sys.modules["pyarrow"].Array | sys.modules["pyarrow"].ChunkedArray
-    )
+        return isinstance(values, sys.modules["polars"].Series) and str(values.dtype) not in _NOT_IN_ARROW
+    if library == "pyarrow":
+        return isinstance(values, sys.modules["pyarrow"].Array | sys.modules["pyarrow"].ChunkedArray)
+    return False
 
 
 def cells_of(values: Any, name: str) -> Iterable[Any]:

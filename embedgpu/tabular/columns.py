@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedgpu.core.lists import offsets_of
 from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 from embedgpu.tabular.cells import as_id, describe_rounding, exact_limit, is_gap, is_missing
@@ -20,6 +21,7 @@ from embedgpu.tabular.origin import NOT_UTF8, TableOrigin
 from embedgpu.tabular.times import parse_times
 
 _SHOWN = 40  # Characters of a cell in a message.
+_SEVERAL = list, tuple, set, frozenset, np.ndarray
 _PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
 
 
@@ -57,6 +59,8 @@ class Column:
 
     def followed_by(self, others: Sequence["Column"]) -> "Column":
         """This column and those of later batches as one."""
+        if not others:
+            return self
         parts = [self, *others]
         values = [part.values for part in parts]
         if self._holds_objects:
@@ -86,29 +90,24 @@ class Column:
         if self._holds_objects:
             return np.fromiter(map(_is_empty, self.values), bool, len(self))
         if arrays.is_list(self.values.type):
-            items, bounds = self._items()
-            return np.diff(np.append(0, np.cumsum(~items.gaps()))[bounds]) == 0
+            items, bounds = self.items()
+            return np.diff(offsets_of(~items.gaps())[bounds]) == 0
         if arrays.is_text(self.values.type):
             return self.nulls() | arrays.as_numpy(pc.match_substring_regex(self.values, r"^\s*$"))
         return self.nulls()
 
-    def _items(self) -> tuple["Column", np.ndarray]:
-        """The single values of all rows end to end, and where each row's start. A cell that is no list is one."""
-        if self._holds_objects:
-            rows = [_in_order(cell) if _is_several(cell) else [cell] for cell in self.values]
+    def items(self, *, keeps_tuples: bool = False) -> tuple["Column", np.ndarray]:
+        """The single values of all rows end to end, and where each row's start. Without lists, that is this column."""
+        several = (list, set, frozenset, np.ndarray) if keeps_tuples else _SEVERAL
+        if self._holds_objects and any(issubclass(kind, several) for kind in set(map(type, self.values))):
+            rows = [_in_order(cell) if _is_several(cell, several) else [cell] for cell in self.values]
             values = np.fromiter((value for row in rows for value in row), object)
-            bounds = np.append(0, np.cumsum(np.fromiter(map(len, rows), np.int64, len(rows))))
-        elif arrays.is_list(self.values.type):
+            bounds = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        elif not self._holds_objects and arrays.is_list(self.values.type):
             values, bounds = self.values.flatten(), arrays.list_bounds(self.values)
         else:
             return self, np.arange(len(self) + 1)
         return replace(self, values=values, places=np.repeat(self.places, np.diff(bounds))), bounds
-
-    def _refuse_rounded_floats(self, floats: np.ndarray) -> None:
-        are_rounded = np.isfinite(floats) & (np.abs(floats) >= exact_limit(floats.dtype))
-        if are_rounded.any():
-            row = are_rounded.argmax()
-            raise self.origin.fault(self.places[row], f"has in {self.name!r} {describe_rounding(floats[row])}")
 
     @contextlib.contextmanager
     def _named_failure(self) -> Iterator[None]:
@@ -132,8 +131,8 @@ class Column:
                 raise self.origin.fault(place, f"has in {self.name!r} {describe_rounding(value)}") from None
         return ids
 
-    def _spelled(self) -> Any:
-        """Cells that are single values, as large_binary."""
+    def spelled(self) -> Any:
+        """The cells as Arrow's large_binary, with their nulls. A list or an object among them is an error."""
         if not self._holds_objects:
             kind = self.values.type
             if arrays.is_text(kind):
@@ -152,11 +151,11 @@ class Column:
         return pa.array(list(map(_spelling, values)), pa.large_binary())
 
     def _spelled_items(self) -> tuple["Column", np.ndarray]:
-        """Like `_items`, as large_binary and without the gaps."""
-        items, bounds = self._items()
-        items = replace(items, values=items._spelled())
+        """Like `items`, as large_binary and without the gaps."""
+        items, bounds = self.items()
+        items = replace(items, values=items.spelled())
         are_present = ~items.gaps()
-        return items.take(are_present), np.append(0, np.cumsum(are_present))[bounds]
+        return items.take(are_present), offsets_of(are_present)[bounds]
 
     def texts(self) -> Any:
         """Each row's text as Arrow's large_binary, empty for a null. A list's values are joined by spaces.
@@ -165,10 +164,9 @@ class Column:
         """
         if self._holds_objects or arrays.is_list(self.values.type):
             items, bounds = self._spelled_items()
-            return pc.binary_join(
-                pa.LargeListArray.from_arrays(bounds, items.values), pa.scalar(b" ", pa.large_binary())
-            )
-        texts = self._spelled()
+            lists = pa.LargeListArray.from_arrays(bounds, items.values)
+            return pc.binary_join(lists, pa.scalar(b" ", pa.large_binary()))
+        texts = self.spelled()
         return texts.fill_null(b"") if texts.null_count else texts
 
     def _as_strings(self, texts: Any) -> Any:
@@ -189,7 +187,7 @@ class Column:
     def lists(self) -> list[list[str]]:
         """Each row's values as strings: none for a gap, one for a plain cell, and any number for a list."""
         items, bounds = self._spelled_items()
-        strings = items._as_strings(items.values).to_pylist()
+        strings = items.strings()
         return [strings[start:stop] for start, stop in pairwise(bounds.tolist())]
 
     def ids(self) -> np.ndarray:
@@ -198,8 +196,9 @@ class Column:
         Texts of an untyped format are whole numbers only if all are spelled plainly, so that 007 stays as it is.
         """
         gaps = self.gaps()
-        present = self.take(~gaps) if gaps.any() else self
-        values = present._present_ids()
+        if not gaps.any():
+            return self._present_ids()
+        values = self.take(~gaps).ids()
         ids = np.full(len(self), None if values.dtype == object else 0, values.dtype)
         ids[~gaps] = values
         return ids
@@ -208,17 +207,14 @@ class Column:
         if self._holds_objects:
             return self._object_ids()
         kind = self.values.type
-        if pa.types.is_nested(kind):
-            raise self.origin.table_fault(f"has lists or objects in {self.name!r}, but an id is one value.")
         if pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0):
             integers = _as_integers(self.values)
             return self._object_ids() if integers is None else integers
         if pa.types.is_floating(kind):
             floats = arrays.as_numpy(self.values)
-            self._refuse_rounded_floats(floats)
-            if (np.isfinite(floats) & (floats == np.floor(floats))).all():
+            if ((np.abs(floats) < exact_limit(floats.dtype)) & (floats == np.floor(floats))).all():
                 return floats.astype(np.int64)
-        if self.origin.is_text:
+        if self.origin.is_text and arrays.is_text(kind):
             return self._written_ids()
         return self._object_ids()
 
@@ -329,8 +325,8 @@ def _as_single_lists(values: Any) -> Any:
     return pa.LargeListArray.from_arrays(np.arange(len(values) + 1), values, mask=values.is_null())
 
 
-def _is_several(cell: Any) -> bool:
-    return isinstance(cell, list | tuple | set | frozenset) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
+def _is_several(cell: Any, kinds: tuple[type, ...] = _SEVERAL) -> bool:
+    return isinstance(cell, kinds) and getattr(cell, "ndim", 1) > 0
 
 
 def _in_order(cell: Iterable[Any]) -> list[Any]:

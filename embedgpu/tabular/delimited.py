@@ -12,10 +12,8 @@ from embedgpu.errors import DataError
 from embedgpu.system.streams import LONGEST_LINE, check_line_length
 from embedgpu.tabular.dialect import Dialect, find_header, is_remark, number_columns
 from embedgpu.tabular.layout import Format, Layout, separator_named
-from embedgpu.tabular.lines import Line, Record, loaders_of, read_lines
-from embedgpu.tabular.names import describe_absence
-from embedgpu.tabular.origin import TableOrigin
-from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
+from embedgpu.tabular.lines import Line, Record, TextTable
+from embedgpu.tabular.names import describe_absence, positions_of
 
 log = logging.getLogger("embedgpu.data")
 _HEAD_LINES, _HEAD_SIZE = 100, 1 << 22  # The header is looked for in these.
@@ -181,17 +179,15 @@ class _ShortRows:
         return self._lack_wanted_cells or self._full_rows > self.count
 
 
-class DelimitedTable(Table):
-    """With `keep_records`, a batch's records are a list of `Record`. Only rows that hold data are records."""
-
+class DelimitedTable(TextTable):
     format = Format.DELIMITED
 
     def __init__(self, path: str, chunks: Iterable[bytes], layout: Layout, expected: Sequence[Any]) -> None:
         """`chunks` is the text as UTF-8. The header is the first line that has most of the `expected` names."""
         csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-        self.path, self.origin, self._layout = path, TableOrigin.of_text(path), layout
-        lines = read_lines(path, chunks)
-        head = _head_of(lines)
+        super().__init__(path, chunks)
+        self.layout = layout
+        head = _head_of(self._lines)
         if all(map(is_remark, head)):
             raise self.origin.table_fault(f"is empty, or starts with {_HEAD_LINES} blank lines.")
         given = Dialect(separator_named(layout.separator), has_backslashes=layout.escape == "backslash")
@@ -204,10 +200,14 @@ class DelimitedTable(Table):
         self.line_end = "\r\n" if head[header.start].text.endswith("\r\n") else "\n"
         self._first_line = header.start + 1
         self._has_titles = not all(map(is_remark, head[: header.start]))
-        self._lines = itertools.chain(head[header.stop :], lines)
+        self._lines = itertools.chain(head[header.stop :], self._lines)
+
+    def has(self, name: Any) -> bool:
+        """Whether `name` finds a column."""
+        return bool(positions_of(name, self.names))
 
     def _absence(self, name: Any) -> DataError:
-        if not self._layout.header:
+        if not self.layout.header:
             problem = describe_absence(name, self.names, "with -header 0, its columns are")
             return self.origin.table_fault(f"{problem} If it has more, give its -separator.")
         problem = describe_absence(name, self.names, f"line {self._first_line} has")
@@ -216,12 +216,14 @@ class DelimitedTable(Table):
         )
 
     def _records(self, wanted_width: int) -> Iterator[Record]:
-        """The rows, each with as many cells as there are columns."""
-        width, separator, has_header = len(self.names), self.dialect.separator, self._layout.header
+        width, separator, has_header = len(self.names), self.dialect.separator, self.layout.header
         model = "the header" if has_header else "the first row"
-        first_width, short_rows = 0, _ShortRows(width, wanted_width)
+        if self._has_titles:
+            log.info(f"{model} is on line {self._first_line}; the lines above it are skipped")
+        first_width = 0
+        short_rows = _ShortRows(width, wanted_width)
         rule = None
-        for record in _RecordReader(self, self._lines, may_change_escape=not self._layout.escape):
+        for record in _RecordReader(self, self._lines, may_change_escape=not self.layout.escape):
             line, cells, text = record
             if not any(map(str.strip, cells)):
                 continue
@@ -254,11 +256,3 @@ class DelimitedTable(Table):
                 f"rows with fewer cells than {model}: {short_rows.count:,}, the first on line "
                 f"{short_rows.first_line:,}; their last cells are empty"
             )
-
-    def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
-        positions = {name: self._position(name) for name in names}
-        if self._has_titles:
-            first = "header" if self._layout.header else "first row"
-            log.info(f"the {first} is on line {self._first_line}; the lines above it are skipped")
-        records = self._records(wanted_width=1 + max(positions.values(), default=0))
-        return loaders_of(self.path, records, positions, size, keep_records)

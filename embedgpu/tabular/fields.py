@@ -20,6 +20,11 @@ class FieldPath(NamedTuple):
     position: int  # Of the table's column.
     steps: tuple[Step, ...] = ()
 
+    @property
+    def ends_in_key(self) -> bool:
+        """Whether only the cells can say that it leads anywhere."""
+        return bool(self.steps) and isinstance(self.steps[-1], str)
+
 
 def find_path(name: Any, names: Sequence[Any], type_at: Callable[[int], Any]) -> FieldPath | None:
     """Follow a name among columns, or among a struct's fields. A name that holds the dot itself comes first.

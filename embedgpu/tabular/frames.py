@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -60,14 +59,8 @@ def as_column(values: Any, name: Any) -> Column:
     return Column(cells, name, _IN_MEMORY, np.arange(len(cells)))
 
 
-def _sizes(values: Any) -> np.ndarray:
-    if isinstance(values, np.ndarray):
-        return np.fromiter(map(sys.getsizeof, values), np.int64, len(values))
-    return arrays.row_sizes(values)
-
-
 class Frame(Table):
-    """Its rows count from 0. With `keep_records`, a batch's records are the slice of its rows."""
+    """It is in memory already, so it is one batch, without records. Its rows count from 0."""
 
     format = Format.FRAME
     origin = _IN_MEMORY
@@ -89,41 +82,18 @@ class Frame(Table):
             self.names, self._columns = frame.column_names, frame.columns
         self._stored_at = functools.cache(lambda position: _stored(self._columns[position], self.names[position]))
 
-    def _find(self, name: Any) -> FieldPath | None:
+    def _column(self, name: Any) -> Column:
         path = find_path(name, self.names, lambda position: getattr(self._stored_at(position), "type", None))
-        if path is not None and path.steps and isinstance(path.steps[-1], str):
-            cells = follow(self._stored_at(path.position), path.steps)
-            if Column(cells, name, self.origin, np.arange(len(cells))).nulls().all():
-                return None  # No row has that key.
-        return path
-
-    def has(self, name: Any) -> bool:
-        return super().has(name) or self._find(name) is not None
-
-    def _paths(self, names: Sequence[Any]) -> dict[Any, FieldPath]:
-        paths = {name: self._find(name) or FieldPath(self._position(name)) for name in names}
-        lengths = {name: len(self._stored_at(path.position)) for name, path in paths.items()}
-        if len(set(lengths.values())) > 1:
-            listing = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
-            raise DataError(f"A table's columns must be equally long, but {listing} rows.")
-        return paths
-
-    def _columns_of(self, paths: Mapping[Any, FieldPath], rows: slice) -> dict[Any, Column]:
-        columns = {}
-        for name, path in paths.items():
-            cells = follow(self._stored_at(path.position)[rows], path.steps)
-            columns[name] = Column(cells, name, self.origin, rows.start + np.arange(len(cells)))
-        return columns
+        path = path or FieldPath(self._position(name))
+        cells = follow(self._stored_at(path.position), path.steps)
+        column = Column(cells, name, self.origin, np.arange(len(cells)))
+        if path.ends_in_key and column.nulls().all():
+            raise self._absence(name)
+        return column
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
-        paths = self._paths(names)
-        sizes = np.sum([_sizes(self._stored_at(path.position)) for path in paths.values()], axis=0)
-
-        def load(rows: slice) -> Batch:
-            places = np.arange(rows.start, rows.stop)
-            return Batch(self._columns_of(paths, rows), places, int(sizes[rows].sum()), rows if keep_records else None)
-
-        return (functools.partial(load, rows) for rows in arrays.bounded_slices(sizes, size))
-
-    def read(self, names: Sequence[Any]) -> dict[Any, Column]:
-        return self._columns_of(self._paths(names), slice(0, None))
+        columns = {name: self._column(name) for name in names}
+        if len(set(map(len, columns.values()))) > 1:
+            listing = ", ".join(f"{name!r} has {len(column):,}" for name, column in columns.items())
+            raise DataError(f"A table's columns must be equally long, but {listing} rows.")
+        yield lambda: Batch(columns, columns[names[0]].places, size=0)

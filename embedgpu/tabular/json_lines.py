@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,11 @@ _CR_BETWEEN_RECORDS = re.compile(rb"\} *\r+ *\{")
 def _first_bytes(values: Texts) -> np.ndarray:
     """Each value's first byte, which tells its type, or 0 for one that is absent."""
     return np.where(values.stops > values.starts, values.data[values.starts], 0)
+
+
+def have_value(values: Texts) -> np.ndarray:
+    """Which of these JSON values are neither absent nor null."""
+    return ~np.isin(_first_bytes(values), [0, *_NULL_STARTS])
 
 
 def _only(values: Texts, are_kept: np.ndarray) -> Texts:
@@ -131,13 +137,12 @@ class _Cells(NamedTuple):
 
     def as_array(self, are_good: np.ndarray, allocate: Allocate) -> Any:
         """large_binary, or lists of that if any good row has a list. Other rows are null."""
-        firsts = _first_bytes(self.values)
-        are_present = are_good & ~np.isin(firsts, [0, *_NULL_STARTS])
-        are_lists = are_present & (firsts == OPEN_LIST)
+        are_present = are_good & have_value(self.values)
+        are_lists = are_present & (_first_bytes(self.values) == OPEN_LIST)
         if not are_lists.any():
             return json_scan.unescaped(_only(self.values, are_present), are_present, allocate)
         singles = np.flatnonzero(are_present & ~are_lists)
-        listed = np.flatnonzero(are_lists[self.owners] & ~np.isin(_first_bytes(self.items), _NULL_STARTS))
+        listed = np.flatnonzero(are_lists[self.owners] & have_value(self.items))
         owners = np.append(singles, self.owners[listed])
         starts = np.append(self.values.starts[singles], self.items.starts[listed])
         stops = np.append(self.values.stops[singles], self.items.stops[listed])
@@ -161,21 +166,22 @@ class JsonLinesTable(Table):
     def __init__(self, path: str, chunks: Iterator[bytes], is_plain: bool) -> None:
         """`chunks` is the text as UTF-8. If the file `is_plain`, each batch reads its own part of it instead."""
         self.origin = TableOrigin.of_text(path)
-        self._path, self._is_plain = path, is_plain
+        self.path = path
+        self._is_plain = is_plain
         self._chunks = chunks if is_plain else with_lf_ends(chunks, _CR_BETWEEN_RECORDS)
         self._buffers = Buffers()
         self._found: set[Any] = set()  # The names that some record has had.
 
     def _blocks(self, size: int) -> Iterator[Block]:
-        with named_failure(self._path):
+        with named_failure(self.path):
             if self._is_plain:
-                yield from file_blocks(self._path, size)
+                yield from file_blocks(self.path, size)
             else:
-                yield from stream_blocks(self._path, self._chunks, size)
+                yield from stream_blocks(self.path, self._chunks, size)
 
     @functools.cached_property
     def _first_records(self) -> JsonObjects:
-        with named_failure(self._path):
+        with named_failure(self.path):
             head = []
 
             def remembered() -> Iterator[bytes]:
@@ -183,7 +189,7 @@ class JsonLinesTable(Table):
                     head.append(chunk)
                     yield chunk
 
-            first = next(stream_blocks(self._path, remembered(), _HEAD_SIZE), None) or [b"\n"]
+            first = next(stream_blocks(self.path, remembered(), _HEAD_SIZE), None) or [b"\n"]
             self._chunks = itertools.chain(head, self._chunks)
             return JsonObjects(_lines_of(first, self._buffers.take))
 
@@ -191,23 +197,12 @@ class JsonLinesTable(Table):
     def names(self) -> list[str]:  # type: ignore[override]
         return self._first_records.keys
 
-    def has(self, name: Any) -> bool:
-        return bool(self._first_records.find(str(name), {}).lengths.any())
-
     def can_read(self, name: Any) -> bool:
         return not _Cells.of(self._first_records.find(str(name), {})).nested_rows()
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
         for block in self._blocks(size):
-            yield functools.partial(named_failure(self._path)(self._load), block, names, keep_records=keep_records)
-
-    def _loaded(self, names: Sequence[Any], size: int) -> Iterator[Batch]:
-        first_line = 1
-        for block in self._blocks(size):
-            with named_failure(self._path):
-                batch = self._load(block, names, first_line=first_line)
-            first_line += len(batch)
-            yield batch
+            yield functools.partial(named_failure(self.path)(self._load), block, names, keep_records=keep_records)
 
     def _load(self, block: Block, names: Sequence[Any], first_line: int = 1, keep_records: bool = False) -> Batch:
         records = JsonObjects(_lines_of(block, self._buffers.take))
@@ -222,15 +217,27 @@ class JsonLinesTable(Table):
         are_good[list(problems)] = False
         columns = {}
         for name, cells in found.items():
-            values, is_untyped = cells.as_array(are_good, self._buffers.take), QUOTE not in _first_bytes(cells.values)
-            columns[name] = Column(values, name, self.origin, places, is_untyped)
+            values = cells.as_array(are_good, self._buffers.take)
+            has_strings = QUOTE in _first_bytes(cells.values)
+            columns[name] = Column(values, name, self.origin, places, is_untyped=not has_strings)
         blanks = records.members.faults == BLANK
         return Batch(columns, places, sum(map(len, block)), records if keep_records else None, problems, blanks)
 
     def batches(self, names: Sequence[Any], size: int = BATCH_SIZE) -> Iterator[Batch]:
         """A key that a record lacks is a gap. One that every record lacks is an error."""
         first_keys = self.names
-        yield from super().batches(names, size)
+        first_line = 1
+        for block in self._blocks(size):
+            with named_failure(self.path):
+                batch = self._load(block, names, first_line)
+            first_line += len(batch)
+            if batch.problems:
+                row = min(batch.problems)
+                raise self.origin.fault(batch.places[row], batch.problems[row])
+            if batch.blanks is not None and batch.blanks.any():
+                columns = {name: column.take(~batch.blanks) for name, column in batch.columns.items()}
+                batch = replace(batch, columns=columns, places=batch.places[~batch.blanks], blanks=None)
+            yield batch
         if not (first_keys or self._found):
             raise self.origin.table_fault("is empty.")
         for name in names:

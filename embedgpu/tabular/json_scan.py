@@ -7,11 +7,11 @@ that, respell numbers, and do not say where a value lies; Python's own holds the
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from embedgpu.compiled.intrinsics import equal_bytes, load_word, store_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
-from embedgpu.tabular import arrays
 
 VALID, BLANK = -1, -2  # In `Members.faults`.
 QUOTE, OPEN_OBJECT, OPEN_LIST = b'"{['
@@ -271,4 +271,5 @@ def unescaped(values: Texts, are_present: np.ndarray | None = None, allocate: Al
     out = allocate(int(values.lengths.sum()) + TEXT_PADDING)
     bounds = np.zeros(values.size + 1, np.int64)
     _unescape(values, out, bounds)
-    return arrays.binary_array(out, bounds, are_present)
+    validity = None if are_present is None else pa.py_buffer(np.packbits(are_present, bitorder="little"))
+    return pa.Array.from_buffers(pa.large_binary(), values.size, [validity, pa.py_buffer(bounds), pa.py_buffer(out)])

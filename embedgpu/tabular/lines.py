@@ -1,8 +1,9 @@
-"""The numbered lines of a table of text, and batches of its rows."""
+"""The numbered lines of a table of text, and what the formats that Python parses line by line share."""
 
+import abc
 import functools
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import pyarrow as pa
 
 from embedgpu.system.streams import as_stream, named_failure
 from embedgpu.tabular.columns import Column
+from embedgpu.tabular.gathering import gathered
 from embedgpu.tabular.origin import NOT_UTF8, TableOrigin
-from embedgpu.tabular.table import Batch, Loader
+from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
 _ROW_SIZE = 16  # Counted beside a row's text, so that a batch of tiny rows has no more than Python can hold cheaply.
 
@@ -34,44 +36,46 @@ class Record(NamedTuple):
     text: str  # As it is written, without its line end, and with a separator between any two columns.
 
 
-def read_lines(path: str, chunks: Iterable[bytes]) -> Iterator[Line]:
-    """The lines of UTF-8 text, which end in LF, CR or both."""
-    origin = TableOrigin.of_text(path)
-    with named_failure(path):
-        for number, text in enumerate(io.TextIOWrapper(as_stream(chunks), "utf-8", "surrogateescape", newline=""), 1):
-            if "\0" in text:
-                raise origin.fault(number, _ZERO_BYTE)
-            if not text.isascii():
-                try:
-                    text.encode()
-                except UnicodeEncodeError:
-                    raise origin.fault(number, NOT_UTF8) from None
-            # Joined files have a mark at the start of each part, and DOS ends a file with 0x1A.
-            yield Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
+class TextTable(Table):
+    """With `keep_records`, a batch's records are a list of `Record`. Only rows that hold data are records."""
 
+    def __init__(self, path: str, chunks: Iterable[bytes]) -> None:
+        """`chunks` is the text as UTF-8, whose lines end in LF, CR or both."""
+        self.path = path
+        self.origin = TableOrigin.of_text(path)
+        self._lines = self._read_lines(chunks)
 
-def _load(path: str, records: list[Record], positions: Mapping[Any, int], size: int, keep_records: bool) -> Batch:
-    places = np.array([record.line for record in records], np.int64)
-    columns = {}
-    for name, position in positions.items():
-        with named_failure(path):
-            values = pa.array([record.cells[position] for record in records], pa.large_string())
-        columns[name] = Column(values, name, TableOrigin.of_text(path), places, is_untyped=True)
-    return Batch(columns, places, size, records if keep_records else None)
+    def _read_lines(self, chunks: Iterable[bytes]) -> Iterator[Line]:
+        with named_failure(self.path):
+            file = io.TextIOWrapper(as_stream(chunks), "utf-8", "surrogateescape", newline="")
+            for number, text in enumerate(file, 1):
+                if "\0" in text:
+                    raise self.origin.fault(number, _ZERO_BYTE)
+                if not text.isascii():
+                    try:
+                        text.encode()
+                    except UnicodeEncodeError:
+                        raise self.origin.fault(number, NOT_UTF8) from None
+                # Joined files have a mark at the start of each part, and DOS ends a file with 0x1A.
+                yield Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
 
+    @abc.abstractmethod
+    def _records(self, wanted_width: int) -> Iterator[Record]:
+        """The rows, each with a cell for every column. Only the first `wanted_width` of them will be read."""
 
-def loaders_of(
-    path: str, records: Iterable[Record], positions: Mapping[Any, int], size: int, keep_records: bool
-) -> Iterator[Loader]:
-    """Gather a file's records into batches of the columns at these positions."""
-    waiting: list[Record] = []
-    text_size = 0
-    with named_failure(path):
-        for record in records:
-            waiting.append(record)
-            text_size += len(record.text) + 1
-            if text_size + _ROW_SIZE * len(waiting) >= size:
-                yield functools.partial(_load, path, waiting, positions, text_size, keep_records)
-                waiting, text_size = [], 0
-    if waiting:
-        yield functools.partial(_load, path, waiting, positions, text_size, keep_records)
+    def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
+        positions = {name: self._position(name) for name in names}
+        records = self._records(wanted_width=1 + max(positions.values(), default=0))
+        with named_failure(self.path):
+            for some in gathered(records, lambda record: len(record.text) + _ROW_SIZE, size):
+                yield functools.partial(self._load, some, positions, keep_records)
+
+    def _load(self, records: list[Record], positions: Mapping[Any, int], keep_records: bool) -> Batch:
+        places = np.array([record.line for record in records], np.int64)
+        columns = {}
+        for name, position in positions.items():
+            with named_failure(self.path):
+                values = pa.array([record.cells[position] for record in records], pa.large_string())
+            columns[name] = Column(values, name, self.origin, places, is_untyped=True)
+        size = sum(len(record.text) + 1 for record in records)
+        return Batch(columns, places, size, records if keep_records else None)

@@ -39,9 +39,3 @@ def describe_absence(name: Any, names: Iterable[Any], where: str) -> str:
     if len(present) > _MOST_LISTED:
         listing += " and more"
     return f"has no column {name!r}; {where} {listing}.{suggestion(str(name), present)}"
-
-
-def describe_repeats(name: Any, positions: Sequence[int]) -> str:
-    """The end of a message that starts with the table."""
-    numbers = " and ".join(str(position + 1) for position in positions)
-    return f"has more than one column named {name!r}: columns {numbers}. Rename one."

@@ -1,13 +1,11 @@
 """N-Triples and N-Quads, as a table of the columns subject, predicate and object, or 1, 2 and 3."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from embedgpu.tabular.layout import Format
-from embedgpu.tabular.lines import Record, loaders_of, read_lines
-from embedgpu.tabular.origin import TableOrigin
-from embedgpu.tabular.table import BATCH_SIZE, Loader, Table
+from embedgpu.tabular.lines import Record, TextTable
 
 _IRI = r"<[^<>]*+>"
 _NODE = rf"{_IRI}|_:[^\s<>\".]++(?:\.++[^\s<>\".]++)*+"
@@ -16,29 +14,19 @@ _STATEMENT = re.compile(rf"\s*+({_NODE})\s*+({_IRI})\s*+({_NODE}|{_LITERAL})\s*+
 _NUMBERED = {"1": 0, "2": 1, "3": 2}
 
 
-class NTriplesTable(Table):
+class NTriplesTable(TextTable):
     """A term stays as it is written, with its brackets or quotes, so that a literal never merges with a node."""
 
     format = Format.N_TRIPLES
     names = "subject", "predicate", "object"
 
-    def __init__(self, path: str, chunks: Iterable[bytes]) -> None:
-        """`chunks` is the text as UTF-8."""
-        self.origin = TableOrigin.of_text(path)
-        self._path = path
-        self._lines = read_lines(path, chunks)
+    def _position(self, name: Any) -> int:
+        return _NUMBERED[name] if name in _NUMBERED else super()._position(name)
 
-    def has(self, name: Any) -> bool:
-        return name in _NUMBERED or super().has(name)
-
-    def _records(self) -> Iterator[Record]:
+    def _records(self, wanted_width: int) -> Iterator[Record]:
         for number, text in self._lines:
             statement = _STATEMENT.fullmatch(text)
             if statement:
                 yield Record(number, list(statement.groups()), text.rstrip("\r\n"))
             elif text.strip() and not text.lstrip().startswith("#"):
                 raise self.origin.fault(number, "is not N-Triples: a subject, a predicate, an object and a full stop.")
-
-    def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
-        positions = {name: _NUMBERED[name] if name in _NUMBERED else self._position(name) for name in names}
-        return loaders_of(self._path, self._records(), positions, size, keep_records)

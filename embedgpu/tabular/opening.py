@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from embedgpu.errors import DataError
 from embedgpu.system import streams
@@ -26,6 +26,7 @@ _BY_ENDING = {
     **dict.fromkeys((".csv", ".tsv"), Format.DELIMITED),
     **dict.fromkeys((".nt", ".nq"), Format.N_TRIPLES),
 }
+_DETECTED = Layout()
 _REMARK = re.compile(r"\s*($|#( |$)|//|```)")
 _OBJECT_START = re.compile(r"""\s*\{\s*(["'}]|$)""")
 _ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
@@ -55,12 +56,13 @@ def _refuse_json_array(path: str, text: str, start: re.Pattern[str]) -> None:
         raise DataError(f"'{path}' is one JSON array. Make JSON Lines of it first, as with jq -c '.[]'.")
 
 
-def _text_of(head: bytes, layout: Layout) -> str:
+def text_of(head: bytes, layout: Layout) -> str:
+    """A file's first bytes, decoded well enough to tell what it holds."""
     encoding = streams.marked_encoding(head) or streams.check_encoding(layout.encoding or "utf-8")
     return head.decode(encoding, "replace").lstrip("\ufeff")
 
 
-def recognize(path: str, head: bytes, layout: Layout = Layout()) -> Format | None:  # noqa: B008
+def recognize(path: str, head: bytes, layout: Layout = _DETECTED) -> Format | None:
     """The format that a file's first decompressed bytes show, or else its name. With None, it may be plain lines.
 
     A JSON array is refused, and so is a file that is named as Parquet and is none.
@@ -71,7 +73,7 @@ def recognize(path: str, head: bytes, layout: Layout = Layout()) -> Format | Non
     if named is Format.PARQUET:
         start = head[:40].decode(errors="replace")
         raise DataError(f"'{path}' is not Parquet: " + (f"it starts with {start!r}." if head else "it is empty."))
-    text = _text_of(head, layout)
+    text = text_of(head, layout)
     lines = [line for line in re.split("[\r\n]+", text) if not _REMARK.match(line)]
     if lines and _STATEMENT.match(lines[0]):
         return Format.N_TRIPLES
@@ -93,21 +95,35 @@ def is_frame(source: Any) -> bool:
     return hasattr(kind, "__arrow_c_stream__")
 
 
-def _seekable(path: str, content: Any, closing: contextlib.ExitStack) -> Any:
+def _seekable(path: str, stream: Any, closing: contextlib.ExitStack) -> Any:
     """Parquet is read from its end, so a pipe or a compressed file is copied to a temporary file first."""
     if streams.is_plain_file(path):
         import pyarrow
 
         return closing.enter_context(pyarrow.OSFile(os.fsencode(path)))
     copy = closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(content, copy)
+    shutil.copyfileobj(stream, copy)
     return copy
 
 
+class Content(NamedTuple):
+    """A file's decompressed bytes."""
+
+    head: bytes  # Enough to show what it holds.
+    stream: Any  # From the start.
+
+    @classmethod
+    def of(cls, path: str, closing: contextlib.ExitStack) -> "Content":
+        """Unlike `streams.open_input`, it does not take the caller's later failures, as in writing, for its own."""
+        with streams.named_failure(path):
+            raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))  # noqa: SIM115
+            return cls(*streams.peeked(streams.decompressed(raw), streams.HEAD_SIZE))
+
+
 def _open_file(
-    path: str, content: Any, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
+    path: str, content: Content, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
 ) -> "Table":
-    head, content = streams.peeked(content, streams.HEAD_SIZE)
+    head, stream = content
     if not is_parquet(head) and format_named(path) is not Format.PARQUET:
         for start, kind in _NOT_TABLES.items():
             if re.match(start, head):
@@ -115,14 +131,14 @@ def _open_file(
     form = recognize(path, head, layout)
     if form is None:
         if layout.header:
-            _refuse_json_array(path, _text_of(head, layout), _ARRAY)
+            _refuse_json_array(path, text_of(head, layout), _ARRAY)
         form = Format.DELIMITED
     layout.refuse_unused(f"'{path}'", form)
     if form is Format.PARQUET:
         from embedgpu.tabular.parquet import ParquetTable
 
-        return ParquetTable(path, _seekable(path, content, closing))
-    chunks = streams.utf8_chunks(path, content, layout.encoding or None)
+        return ParquetTable(path, _seekable(path, stream, closing))
+    chunks = streams.utf8_chunks(path, stream, layout.encoding or None)
     if form is Format.JSON_LINES:
         from embedgpu.tabular.json_lines import JsonLinesTable
 
@@ -138,16 +154,12 @@ def _open_file(
 
 @contextlib.contextmanager
 def open_table(
-    source: Any,
-    expected: Sequence[Any] = (),
-    layout: Layout = Layout(),  # noqa: B008
-    *,
-    content: Any = None,
+    source: Any, expected: Sequence[Any] = (), layout: Layout = _DETECTED, *, content: Content | None = None
 ) -> Iterator["Table"]:
     """Open a data frame, a file that may be compressed, or standard input for `-`.
 
-    The header of a CSV is the first line with most of the `expected` names. `content` is the file's decompressed
-    stream, from its start, if the caller has opened it already.
+    The header of a CSV is the first line with most of the `expected` names. `content` is for a caller that has opened
+    the file already.
     """
     if is_frame(source):
         from embedgpu.tabular.frames import Frame
@@ -161,10 +173,6 @@ def open_table(
         )
     path = os.fsdecode(source)
     with contextlib.ExitStack() as closing:
-        # Only the opening is inside `named_failure`: the caller's own failures, as in writing, are not this file's.
         with streams.named_failure(path):
-            if content is None:
-                raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))
-                content = streams.decompressed(raw)
-            table = _open_file(path, content, expected, layout, closing)
+            table = _open_file(path, content or Content.of(path, closing), expected, layout, closing)
         yield table

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import operator
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,9 @@ from embedgpu.system.threads import ordered_map
 from embedgpu.tabular import arrays
 from embedgpu.tabular.columns import Column
 from embedgpu.tabular.fields import FieldPath, find_path, follow
+from embedgpu.tabular.gathering import gathered
 from embedgpu.tabular.layout import Format
+from embedgpu.tabular.names import positions_of
 from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
@@ -43,10 +47,11 @@ class ParquetTable(Table):
     format = Format.PARQUET
 
     def __init__(self, path: str, source: Any) -> None:
-        """`source` is the path of a plain file, or a binary file that can seek."""
+        """`source` is a binary file that can seek."""
         self.origin = TableOrigin(f"'{path}'", "Row")
-        self._path, self._source = path, source
+        self.path, self._source = path, source
         with self._named_damage():
+            self._file_size = source.seek(0, os.SEEK_END)
             self.metadata = pq.read_metadata(source)
             self._leaves = list(self.metadata.schema)
             self._groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
@@ -61,7 +66,7 @@ class ParquetTable(Table):
                 next(file.reader.iter_batches(0, [group], use_threads=False), None)
         self.names = self._stored_schema.names
         self._has_dictionaries = any(map(arrays.holds_dictionary, self._stored_schema.types))
-        self.size = sum(group.total_byte_size for group in self._groups)  # The sizes of its batches add up to this.
+        self.unpacked_size = sum(group.total_byte_size for group in self._groups)
 
     @functools.cached_property
     def schema(self) -> Any:
@@ -71,7 +76,7 @@ class ParquetTable(Table):
 
     @contextlib.contextmanager
     def _named_damage(self) -> Iterator[None]:
-        with named_failure(self._path):
+        with named_failure(self.path):
             try:
                 yield
             except MemoryError:
@@ -119,7 +124,7 @@ class ParquetTable(Table):
 
     def _find(self, name: Any) -> FieldPath | None:
         path = find_path(name, self.names, lambda position: arrays.without_views(self._stored_schema[position].type))
-        if path is not None and path.steps and isinstance(path.steps[-1], str):
+        if path is not None and path.ends_in_key:
             column = self.names[path.position]
             cells = (follow(batch[column], path.steps) for batch in self._reads([column], BATCH_SIZE))
             if all(each.null_count == len(each) for each in cells):
@@ -127,7 +132,8 @@ class ParquetTable(Table):
         return path
 
     def has(self, name: Any) -> bool:
-        return super().has(name) or self._find(name) is not None
+        """Whether `name` finds a column, or a field in one."""
+        return bool(positions_of(name, self.names)) or self._find(name) is not None
 
     def _longest_value(self, group: int, leaf: int) -> int:
         """The size of the longest value in a column chunk's dictionary. Reading one row loads all of that."""
@@ -181,35 +187,23 @@ class ParquetTable(Table):
                 if missing:
                     raise OSError(f"its row group {group + 1:,} is damaged")
 
-    def _cut(self, read: Any, size: int) -> Iterator[tuple[Any, int]]:
-        """Slices of at most `size` decoded bytes, or of one row, each with its size."""
-        if not self._has_dictionaries and read.get_total_buffer_size() <= size:
-            yield read, read.get_total_buffer_size()
-            return
-        sizes = sum(map(arrays.row_sizes, read.columns), np.zeros(len(read), np.int64))
-        check_line_length(self._path, int(sizes.max(initial=0)), "record")
-        for rows in arrays.bounded_slices(sizes, size):
-            yield read[rows], int(sizes[rows].sum())
-
-    def _pieces(self, names: list[str] | None, size: int) -> Iterator[list[Any]]:
-        """Record batches that together have at most `size` decoded bytes, or one row."""
-        waiting: list[Any] = []
-        waiting_size = 0
+    def _pieces(self, names: list[str] | None, size: int) -> Iterator[tuple[Any, int]]:
+        """Record batches of at most `size` decoded bytes, or of one row, each with its size."""
         for read in self._reads(names, size * 7 // 8):  # With room to spare, so that few need cutting.
-            for piece, piece_size in self._cut(read, size):
-                if waiting and waiting_size + piece_size > size:
-                    yield waiting
-                    waiting, waiting_size = [], 0
-                waiting.append(piece)
-                waiting_size += piece_size
-        if waiting:
-            yield waiting
+            if not self._has_dictionaries and read.get_total_buffer_size() <= size:
+                yield read, read.get_total_buffer_size()
+                continue
+            sizes = sum(map(arrays.row_sizes, read.columns), np.zeros(len(read), np.int64))
+            check_line_length(self.path, int(sizes.max(initial=0)), "record")
+            for rows in arrays.bounded_slices(sizes, size):
+                yield read[rows], int(sizes[rows].sum())
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
         paths = {name: self._find(name) or FieldPath(self._position(name)) for name in names}
         stored = None if keep_records else list(dict.fromkeys(self.names[path.position] for path in paths.values()))
         first = 1
-        for pieces in self._pieces(stored, size):
+        for with_sizes in gathered(self._pieces(stored, size), operator.itemgetter(1), size):
+            pieces = [piece for piece, _ in with_sizes]
             rows = sum(map(len, pieces))
             yield functools.partial(self._load, pieces, paths, np.arange(first, first + rows), keep_records)
             first += rows
@@ -223,5 +217,5 @@ class ParquetTable(Table):
             name: Column(follow(records[self.names[path.position]], path.steps), name, self.origin, places)
             for name, path in paths.items()
         }
-        size = self.size * len(places) // max(1, self.metadata.num_rows)
+        size = self._file_size * len(places) // max(1, self.metadata.num_rows)
         return Batch(columns, places, size, records if keep_records else None)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 from embedgpu.errors import DataError
 from embedgpu.tabular.columns import Column
 from embedgpu.tabular.layout import Format
-from embedgpu.tabular.names import describe_absence, describe_repeats, positions_of
+from embedgpu.tabular.names import describe_absence, positions_of
 from embedgpu.tabular.origin import TableOrigin
 
 BATCH_SIZE = 1 << 20  # In bytes.
@@ -53,28 +53,13 @@ class Table(abc.ABC):
         In JSON Lines each batch's places start at 1, since no one has counted the lines before it.
         """
 
-    def _loaded(self, names: Sequence[Any], size: int) -> Iterator[Batch]:
-        """The batches one after another, with their places in the table."""
-        return (load() for load in self.loaders(names, size))
-
-    def has(self, name: Any) -> bool:
-        """Whether `name` finds a column."""
-        return bool(positions_of(name, self.names))
-
     def can_read(self, name: Any) -> bool:
         """Whether a column can be read whole. In JSON Lines, only the fields of an object can."""
         return True
 
     def batches(self, names: Sequence[Any], size: int = BATCH_SIZE) -> Iterator[Batch]:
         """The named columns, about `size` bytes of the table at a time. A bad record is an error."""
-        for batch in self._loaded(names, size):
-            if batch.problems:
-                row = min(batch.problems)
-                raise self.origin.fault(batch.places[row], batch.problems[row])
-            if batch.blanks is not None and batch.blanks.any():
-                columns = {name: column.take(~batch.blanks) for name, column in batch.columns.items()}
-                batch = replace(batch, columns=columns, places=batch.places[~batch.blanks], blanks=None)
-            yield batch
+        return (load() for load in self.loaders(names, size))
 
     def read(self, names: Sequence[Any]) -> dict[Any, Column]:
         """The named columns, whole."""
@@ -93,5 +78,6 @@ class Table(abc.ABC):
         if not positions:
             raise self._absence(name)
         if len(positions) > 1:
-            raise self.origin.table_fault(describe_repeats(name, positions))
+            numbers = " and ".join(str(position + 1) for position in positions)
+            raise self.origin.table_fault(f"has more than one column named {name!r}: columns {numbers}. Rename one.")
         return positions[0]

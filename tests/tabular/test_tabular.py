@@ -139,7 +139,7 @@ def test_any_table_gives_the_same_columns_in_every_form(form, rows, size):
     assert [text for batch in batches for text in batch["Text"].strings()] == [row["text"] or "" for row in rows]
     ids = [cell for batch in batches for cell in batch["ID"].lists()]
     assert ids == [[] if row["id"] is None else [str(row["id"])] for row in rows]
-    assert size > 1 or len(batches) == len(rows)
+    assert len(batches) == 1 if table.format is Format.FRAME else size > 1 or len(batches) == len(rows)
 
 
 NESTED = [
