@@ -10,6 +10,7 @@ from embedgpu.errors import DataError
 from embedgpu.evaluation import unknowns
 from embedgpu.evaluation.holdout import Holdout
 from embedgpu.evaluation.setup import measure
+from embedgpu.planning.defaults import Kind
 from embedgpu.prediction.candidates import Candidates, fingerprints
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.quantization.quantizing import renumbered
@@ -17,7 +18,6 @@ from embedgpu.text.inputs import Input
 from embedgpu.text.joining import only_lines
 from embedgpu.tuning.metric import Metric
 from embedgpu.tuning.split import HELD_OUT_SHARE, MOST_SCORED
-from embedgpu.tuning.starts import Kind
 from embedgpu.tuning.task import Task
 
 _MOST_DOCUMENTS = 10_000  # From each part of the data, as candidates.

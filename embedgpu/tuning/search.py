@@ -15,13 +15,14 @@ from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
 from embedgpu.evaluation.setup import require_testable
+from embedgpu.planning.defaults import Keywords, Kind, good_settings, kind_of
 from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
 from embedgpu.tuning.metric import MICRO_F1, metric_named
 from embedgpu.tuning.pace import Clock, Governor, TooSlow
 from embedgpu.tuning.split import Splitter
-from embedgpu.tuning.starts import Keywords, Kind, kind_of, knobs_of, starts_for, turned
+from embedgpu.tuning.starts import knobs_of, turned
 from embedgpu.tuning.task import Task
 
 try:
@@ -109,7 +110,8 @@ class Search:
         self._metric = self._asked_metric or (MICRO_F1 if has_negatives else metric_named(self._kind.value))
         if self._metric.needs_classifier and not settings.traits.is_classifier:
             raise SettingsError(f"{self._metric.name} is a metric for `supervised`. Use precision@K or recall@K.")
-        known = starts_for(self._kind, bench.model, bench.corpus, has_gpu(settings), self._task)
+        fixed, size = self._task.fixed, self._task.model_size
+        known = good_settings(self._kind, bench.model, bench.corpus, fixed, on_gpu=has_gpu(settings), model_size=size)
         starts = list(map(self._allowed, known))
         return [start for place, start in enumerate(starts) if start not in starts[:place]]
 
@@ -119,7 +121,7 @@ class Search:
         if task.continues:
             decided |= _READING | {"idf", "init_rand_sd"}
             decided |= {name for name, spec in SPECS.items() if spec.on_load is OnLoad.FIXED}
-            decided |= {"loss"} if task.objective != "starspace" else set()
+            decided |= {"loss"} if self.run.settings.traits.is_fasttext else set()
         decided |= _READING if self.run.is_prepared else set()
         decided |= {"dim", "tokenizer"} if task.fixed.get("pretrained_vectors") else set()
         decided |= {"minn", "maxn", "tokenizer"} if decided & {"minn", "maxn", "spm_model"} else set()
@@ -129,9 +131,9 @@ class Search:
         return {name: value for name, value in start.items() if not task.specs[name].is_idle(whole)}
 
     def _whole(self, chosen: Keywords) -> Any:
-        if self._task.objective == "starspace":
-            return dataclasses.replace(self.run.model.settings, **chosen)
-        return SupervisedOptions(**chosen | self._task.fixed)
+        if self.run.settings.traits.is_fasttext:
+            return SupervisedOptions(**chosen | self._task.fixed)
+        return dataclasses.replace(self.run.model.settings, **chosen)
 
     def _search(self, starts: list[Keywords]) -> Keywords:
         try:

@@ -11,8 +11,8 @@ from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.evaluation.splits import draw_groups, linked
+from embedgpu.planning.defaults import Kind
 from embedgpu.prediction.candidates import fingerprints
-from embedgpu.tuning.starts import Kind
 
 HELD_OUT_SHARE = 0.2  # Of the lines, and of the items in a held-out history.
 MOST_SCORED = 10_000  # Lines.
