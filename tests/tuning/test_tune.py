@@ -104,13 +104,16 @@ KINDS = {
     "several labels": (topic_lines(300, 0, labels=2), {}, "precision@1", "idf"),
     "weights": (topic_lines(300, 0, weighted=True), {"use_weight": True, "loss": "hinge"}, "precision@1", "margin"),
 }
+# Guessing scores about 0.2 on histories and the graph, and at most 0.1 on the others.
+FLOORS = {"graph": 0.3, "articles": 0.35, "pairs": 0.4, "several labels": 0.5}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_data_has_its_metric_and_its_start(kind, caplog):
     text, keywords, metric, setting = KINDS[kind]
-    tuning = embedgpu.tune(text.splitlines(), trials=5, dim=16, **keywords).tuning
-    assert tuning.metric == metric and tuning.trials[0].keywords[setting] and tuning.score > 0.05
+    tuning = embedgpu.tune(text.splitlines(), trials=5, dim=16, deterministic=True, **keywords).tuning
+    assert tuning.metric == metric and tuning.trials[0].keywords[setting]
+    assert tuning.score > FLOORS.get(kind, 0.7)
     caplog.clear()
     embedgpu.train(text.splitlines(), **tuning.keywords)
     assert "no effect" not in caplog.text
