@@ -12,7 +12,6 @@ import numpy as np
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.flags import Arguments, UsageError, parse_value
 from embedgpu.cli.inference import lines_to_predict
-from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import show
 from embedgpu.console.streams import emit
@@ -43,20 +42,19 @@ def _open(arguments: Arguments, must_classify: bool = False) -> Model:
     require_device(Flags(**arguments.given))
     path = arguments.positional[0]
     opened = files.load(path, arguments.settings)
-    model = Model(opened.model)
-    if model.predictor.model.settings.traits.tool is not Tool.FASTTEXT:
+    if not opened.model.settings.traits.is_fasttext:
         raise SettingsError(f"'{path}' is not one of fastText's models. Leave out the word `fasttext`.")
-    if must_classify and not model.predictor.model.settings.traits.is_classifier:
+    if must_classify and not opened.model.settings.traits.is_classifier:
         raise SettingsError("The model needs to be supervised for prediction.")
-    return as_fasttext_reads(model, (after_loading(opened) | arguments.settings).get("label"))
+    return as_fasttext_reads(Model(opened.model), (after_loading(opened) | arguments.settings).get("label"))
 
 
 def _listing(words: list[str], usual: int) -> tuple[int, float]:
     """K and the threshold."""
-    k, threshold = (*words, *[str(usual), "0"][len(words) :])
-    if not (count := parse_value(SPECS["k"], k)):
+    k = parse_value(SPECS["k"], words[0]) if words else usual
+    if not k:
         raise UsageError("K must be 1 or more, or -1 for all.")
-    return count, parse_value(SPECS["threshold"], threshold)
+    return k, parse_value(SPECS["threshold"], words[1]) if len(words) > 1 else 0.0
 
 
 def _names(model: Model, rows: np.ndarray) -> list[bytes]:
@@ -154,15 +152,17 @@ def run_analogies(arguments: Arguments) -> None:
 
 
 def run_dump(arguments: Arguments) -> None:
-    if (part := arguments.positional[1]) not in ("args", "dict", "input", "output"):
+    part = arguments.positional[1]
+    if part not in ("args", "dict", "input", "output"):
         raise UsageError(f"What to dump must be args, dict, input or output, not {part!r}.")
-    data = (model := _open(arguments)).predictor.model
-    dictionary = data.dictionary
+    model = _open(arguments)
+    data = model.predictor.model
     if part == "args":
         values = (show(getattr(value, "name", value)) for value in map(as_arguments(model).get, _DUMPED))
         lines = (f"{name} {_DUMPED_NAMES.get(value, value)}\n" for name, value in zip(_DUMPED, values, strict=True))
         emit("".join(lines).encode())
     elif part == "dict":
+        dictionary = data.dictionary
         kinds = [b"word"] * dictionary.word_count + [b"label"] * dictionary.label_count
         entries = zip(dictionary.symbols.as_list(), dictionary.counts.tolist(), kinds, strict=True)
         emit(b"%d\n" % len(dictionary) + b"".join(b"%b %d %b\n" % entry for entry in entries))

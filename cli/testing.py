@@ -7,7 +7,6 @@ from typing import Any
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import QUERYING
 from embedgpu.cli.flags import Arguments, warn_of_unused
-from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.console import transcript
 from embedgpu.console.streams import emit, say, status_on_stderr
@@ -77,7 +76,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     source, known = _test_sources(flags)
     top_k = bool(flags.all_metrics or flags.json or flags.held_out)
     model, kind, _ = transcript.load_model(flags.model, _test_settings(arguments, flags), flags.verbose)
-    if model.settings.traits.tool is Tool.FASTTEXT:  # It came through a pipe, or compressed.
+    if model.settings.traits.is_fasttext:  # It came through a pipe, or compressed.
         return _test_fasttext(arguments, flags, model)
     if not flags.prediction_file:
         idle = {"k": flags.k, "exclude_lhs": flags.exclude_lhs}

@@ -15,7 +15,7 @@ from embedgpu.errors import SettingsError, TrainingInterrupted
 from embedgpu.system import atomic, signals
 from embedgpu.training.bar import can_show_bar
 from embedgpu.training.run import Given
-from embedgpu.tuning.search import Search
+from embedgpu.tuning.search import Tuner
 from embedgpu.tuning.task import Task
 
 log = logging.getLogger("embedgpu")
@@ -25,19 +25,20 @@ def _tune(task: Task, own: TuneFlags, *, is_autotune: bool = False, is_quiet: bo
     """After Ctrl-C, the best model so far is saved as an interrupted one. For autotune it is the result."""
     if own.trials_file:
         atomic.check_output(own.trials_file, task.paths)
-    search = Search(task, own.metric or None, own.seconds or None, own.trials or None, can_show_bar() and not is_quiet)
-    suffix, interrupt = "", None
+    shows_bar = can_show_bar() and not is_quiet
+    tuner = Tuner(task, own.metric or None, own.seconds or None, own.trials or None, shows_bar)
+    interrupt = None
     try:
-        search.find()
+        tuner.find()
     except TrainingInterrupted as caught:
-        suffix, interrupt = ("", None) if is_autotune else (".interrupted", caught)
-    tuning = search.tuning
+        interrupt = None if is_autotune else caught
+    tuning = tuner.tuning
     with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
         if tuning.score is not None and not is_quiet:
             say(f"Best {tuning.metric} on held-out data, of {len(tuning.trials)} trials: {tuning.score:.4g}")
         if not is_quiet:
             say("To train this model again:", f"  {tuning.command}")
-        saved = search.run.save(search.model, suffix)
+        saved = tuner.run.save(tuner.model, ".interrupted" if interrupt else "")
         if own.trials_file:
             stored = dataclasses.asdict(copy.deepcopy(tuning))  # Like a pickle, the copy holds no paths.
             atomic.write_files({own.trials_file: [json.dumps(stored, indent=1).encode(), b"\n"]})

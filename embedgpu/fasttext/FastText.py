@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 import embedgpu
-from embedgpu.config.objectives import Tool
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import hash_of
 from embedgpu.core.symbols import pack_strings
@@ -85,7 +84,7 @@ class _FastText:
     def __init__(self, model_path: FilePath | None = None, args: Any = None) -> None:
         if model_path is not None:
             opened = files.load(model_path, {})
-            if opened.model.settings.traits.tool is not Tool.FASTTEXT:
+            if not opened.model.settings.traits.is_fasttext:
                 raise embedgpu.ModelFileError(f"{model_path} has wrong file format! `embedgpu.load` opens it.")
             self._become(Model(opened.model), arguments.after_loading(opened))
         self.set_args(args)
@@ -152,14 +151,15 @@ class _FastText:
         return max(-1, self.get_word_id(label) - self._data.dictionary.word_count)
 
     def get_subword_id(self, subword: str) -> int:
-        if not (buckets := self._data.settings.ngram_rows):
+        buckets = self._data.settings.ngram_rows
+        if not buckets:
             raise ValueError("This model has no n-grams.")
         return self._data.dictionary.word_count + hash_of(encoded(subword)) % buckets
 
     def get_subwords(self, word: str, on_unicode_error: str = "strict") -> tuple[list[str], np.ndarray]:
         """The word if it is known, and its character n-grams, with their rows of the input matrix."""
         found, dictionary = lookup.subwords(encoded(word), self._data), self._data.dictionary
-        rows = [row - dictionary.label_count * (row >= len(dictionary)) for _, row in found]
+        rows = [row if row < len(dictionary) else row - dictionary.label_count for _, row in found]
         return [name.decode(errors=on_unicode_error) for name, _ in found], np.array(rows)
 
     def get_line(self, text: Any, on_unicode_error: str = "strict") -> tuple[list[Any], list[Any]]:
@@ -197,10 +197,8 @@ class _FastText:
 
     def set_matrices(self, input_matrix: np.ndarray, output_matrix: np.ndarray) -> None:
         """They must have as many rows as the model's, and may have any number of columns."""
-        data, (inputs, outputs) = (
-            self.f.model.predictor.model,
-            (np.array(it, np.float32, order="C") for it in (input_matrix, output_matrix)),
-        )
+        data = self.f.model.predictor.model
+        inputs, outputs = (np.array(each, np.float32, order="C") for each in (input_matrix, output_matrix))
         regions, dim = data.tables.regions, inputs.shape[-1]
         shapes = (regions.words + regions.buckets, dim), (len(data.output_rows()[0]), dim)
         if self.is_quantized() or (inputs.shape, outputs.shape) != shapes:

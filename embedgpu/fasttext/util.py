@@ -29,8 +29,10 @@ def find_nearest_neighbor(
 ) -> Any:
     """The row of `vectors` that has the highest product with the query and is not banned. `cossims` gets them all."""
     scores = np.matmul(vectors, query, out=cossims).copy()
-    while (best := scores.argmax()) in ban_set and scores[best] > -np.inf:
+    best = scores.argmax()
+    while best in ban_set and scores[best] > -np.inf:
         scores[best] = -np.inf
+        best = scores.argmax()
     return best
 
 
@@ -54,7 +56,10 @@ def download_model(lang_id: str, if_exists: str = "strict", dimension: Any = Non
         raise ValueError("lang_id must be a code such as 'en'. The vectors have 300 numbers; see reduce_model.")
     name = f"cc.{lang_id}.300.bin"
     if Path(name).exists() and if_exists != "overwrite":
-        return name if if_exists == "ignore" else print(f"{name} exists. Give if_exists='overwrite' to replace it.")
+        if if_exists == "ignore":
+            return name
+        print(f"{name} exists. Give if_exists='overwrite' to replace it.")
+        return None
     with urllib.request.urlopen(f"{_VECTORS_ADDRESS}/{name}.gz", timeout=60) as reply, atomic.replacing(name) as file:
         shutil.copyfileobj(gzip.GzipFile(fileobj=reply), file)
     return name

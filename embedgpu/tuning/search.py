@@ -61,14 +61,15 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-class Search:
+class Tuner:
     model: ModelData  # These two come from `find`, also after Ctrl-C.
     tuning: Tuning
 
     def __init__(
         self, task: Task, metric: str | None, seconds: float | None, trials: int | None, shows_bar: bool
     ) -> None:
-        self._task, self._asked_metric = task, None if metric is None else metric_named(metric)
+        self._task = task
+        self._asked_metric = None if metric is None else metric_named(metric)
         with _quietly():
             self.run = task.run({}, Observer())  # It checks and saves.
         self.run.check(task.paths, is_quantized=task.model_size is not None)
@@ -184,7 +185,8 @@ class Search:
         """That for the settings which decide how text is read, and the other settings."""
         names = _READING | ({"idf"} if self._task.basedoc is not None else set())
         reading = {name: value for name, value in chosen.items() if name in names}
-        if (key := tuple(sorted(reading.items()))) not in self._benches:
+        key = tuple(sorted(reading.items()))
+        if key not in self._benches:
             self._benches[key] = self._cleanup.enter_context(Bench(self._task, self._task.run(reading, Observer())))
         bench = self._benches[key]
         bench.prepare(self._splitter)
@@ -193,7 +195,8 @@ class Search:
 
     def _try(self, chosen: Keywords, least_share: float = 0) -> float | None:
         """Train and score a model, with fewer epochs if the time asks for that."""
-        (bench, changes), started = self._bench(chosen), working_time()
+        bench, changes = self._bench(chosen)
+        started = working_time()
         epochs, seconds = changes.get("epoch", bench.model.settings.epoch), self._trial_seconds
         try:
             try:
@@ -251,3 +254,6 @@ class Search:
         self.tuning = Tuning(
             self._metric.name, score, keywords, self._task.command(keywords, model), tuple(self._trials)
         )
+
+
+Search = Tuner  # As `api` calls it.
