@@ -61,14 +61,20 @@ class Cursor:
     def peek(self, size: int) -> bytes:
         return self.data[self.position : self.position + size].tobytes()
 
-    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        if self.remaining < layout.size:
-            raise Damaged("it is cut short in its header")
-        self.position += layout.size
-        return layout.unpack_from(self.data.data, self.position - layout.size)
+    def take(self, size: int, part: str) -> np.ndarray:
+        """The next bytes, which belong to that `part` of the file."""
+        if self.remaining < size:
+            raise Damaged(f"it is cut short in {part}")
+        self.position += size
+        return self.data[self.position - size : self.position]
 
-    def entries(self, size: int) -> tuple[Strings, np.ndarray, np.ndarray]:
-        """Symbols, counts and types."""
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        return layout.unpack(self.take(layout.size, "its header").data)
+
+    def entries(self, size: int, words: int, labels: int) -> tuple[Strings, np.ndarray, np.ndarray]:
+        """The symbols, counts and types of a dictionary whose header gives these sizes."""
+        if min(words, labels) < 0 or not 0 < size == words + labels:
+            raise Damaged("its header is damaged")
         if size * _ENTRY_TAIL <= self.remaining:
             ends, counts = np.empty(size, np.int64), np.empty(size, np.int64)
             if _read_entries(self.data, self.position, ends, counts):

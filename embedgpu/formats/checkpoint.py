@@ -1,11 +1,10 @@
 """A checkpoint: a safetensors model, with the optimiser's state and the run's position beside it."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +13,15 @@ from embedgpu.core.history import Position
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import ModelFileError
 from embedgpu.formats import framing, tensors
-from embedgpu.formats.contents import Damaged, require_known_version
-from embedgpu.formats.reading import read_whole
+from embedgpu.formats.contents import Damaged, as_damage, refused_as, require_known_version
 from embedgpu.system import atomic
-from embedgpu.system.mapping import map_file
+from embedgpu.system.mapping import bytes_of
 from embedgpu.system.paths import FilePath
-from embedgpu.system.streams import describe_failure
 from embedgpu.system.threads import usable_threads
 
 VERSION = 1
 _KIND = "embedgpu_checkpoint"
+_REFUSAL = "-checkpoint '{}' cannot be used"
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,8 @@ def write(
 
 def least_size(model: ModelData) -> int:
     """Of the tables, their best copy and Adagrad's two sums for each row."""
-    return 4 * model.tables.shape[0] * (model.settings.dim * (1 + model.settings.keep_best) + 2)
+    copies = 2 if model.settings.keep_best else 1
+    return 4 * model.tables.shape[0] * (copies * model.settings.dim + 2)
 
 
 def _typed(kind: Any, values: dict[str, Any]) -> Any:
@@ -71,7 +70,7 @@ def _typed(kind: Any, values: dict[str, Any]) -> Any:
 def _progress(metadata: Mapping[str, str]) -> tuple[Record, Position]:
     if _KIND not in metadata:
         raise Damaged("it is not a checkpoint")
-    with framing.as_damage():
+    with as_damage():
         description = json.loads(metadata[_KIND])
         require_known_version(description["version"], VERSION)
         record, position = _typed(Record, description["record"]), _typed(Position, description["position"])
@@ -82,38 +81,25 @@ def _progress(metadata: Mapping[str, str]) -> tuple[Record, Position]:
     return record, position
 
 
-def _parse(data: np.ndarray, threads: int) -> Checkpoint:
-    framed = framing.Framed(data)
-    record, position = _progress(framed.metadata)
-    model = tensors.read(data)
-    if model.seal:
-        model.seal.verify(threads)
-    values, squares = model.tables.values, framed.tensor("squares", np.float32, 2)
-    best = framed.tensor("best", np.float32, 2) if record.best_epoch >= 0 else None
-    rows = len(values) * values.shape[1]
-    if squares.shape != (rows, 2) or (best is not None and best.shape != (rows, values.shape[2])):
-        raise Damaged("its tensors do not fit together")
-    return Checkpoint(record, position, values, squares, best)
-
-
-@contextlib.contextmanager
-def _opened(path: FilePath) -> Iterator[BinaryIO]:
-    try:
-        with Path(path).open("rb") as file:
-            yield file
-    except (Damaged, OSError) as error:
-        cause = describe_failure(error) if isinstance(error, OSError) else error
-        raise ModelFileError(f"-checkpoint '{path}' cannot be used: {cause}.") from error
-
-
 def is_finished(path: FilePath) -> bool:
-    """It reads only the header."""
-    with _opened(path) as file:
+    """Whether the run that wrote it has ended. It reads only the header."""
+    with refused_as(ModelFileError, _REFUSAL.format(path)), Path(path).open("rb") as file:
         return _progress(framing.read_metadata(file))[0].finished
 
 
 def read(path: FilePath, settings: Settings) -> Checkpoint:
     """It is verified, also where -mmap maps it."""
     threads = usable_threads(settings.thread)
-    with _opened(path) as file:
-        return _parse(map_file(file) if settings.mmap else read_whole(file, threads), threads)
+    with refused_as(ModelFileError, _REFUSAL.format(path)), Path(path).open("rb") as file:
+        data = bytes_of(file, threads, mapped=settings.mmap)
+        framed = framing.Framed(data)
+        record, position = _progress(framed.metadata)
+        model = tensors.read(data)
+        if model.seal:
+            model.seal.verify(threads)
+        squares = framed.tensor("squares", np.float32, 2)
+        best = framed.tensor("best", np.float32, 2) if record.best_epoch >= 0 else None
+        sides, rows, dim = model.tables.values.shape
+        if squares.shape != (sides * rows, 2) or (best is not None and best.shape != (sides * rows, dim)):
+            raise Damaged("its tensors do not fit together")
+    return Checkpoint(record, position, model.tables.values, squares, best)

@@ -26,7 +26,7 @@ def crc_of(data: np.ndarray, threads: int) -> int:
     """The CRC-32 of an array of bytes."""
     parts = [data[part] for part in chunks(len(data), _PART_BYTES)]
     total = 0
-    for part, crc in zip(parts, ordered_map(crc32, parts, max(1, min(threads, len(parts)))), strict=True):
+    for part, crc in zip(parts, ordered_map(crc32, parts, threads), strict=True):
         total = crc32_combine(total, crc, len(part))
     return total
 

@@ -1,8 +1,9 @@
 """What the model formats have in common."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.history import Epoch
 from embedgpu.core.symbols import Strings
 from embedgpu.core.tables import Tables
-from embedgpu.errors import SettingsError
+from embedgpu.errors import EmbedGPUError, SettingsError
 
 # It rises with anything that an earlier reader cannot use, such as a new setting or a new value of one.
 FORMAT_VERSION = 2
@@ -25,6 +26,26 @@ _CR = ord("\r")
 
 class Damaged(Exception):
     """What is wrong with a file. The loader adds the file's name."""
+
+
+@contextlib.contextmanager
+def as_damage(problem: str = "its header is damaged") -> Iterator[None]:
+    """For a block that uses a file's values, whose types and sizes may be anything."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise Damaged(problem) from error
+
+
+@contextlib.contextmanager
+def refused_as(kind: type[EmbedGPUError], if_damaged: str, if_unreadable: str = "") -> Iterator[None]:
+    """Turn a failure into one of our errors, whose message opens with these words. They may be the same for both."""
+    try:
+        yield
+    except Damaged as error:
+        raise kind(f"{if_damaged}: {error}.") from error
+    except OSError as error:
+        raise kind(f"{if_unreadable or if_damaged}: {error.strerror or error}.") from error
 
 
 class Seal(NamedTuple):
@@ -65,7 +86,8 @@ def describe(stored: dict[str, Any], dictionary: Dictionary, history: Sequence[E
 
 
 def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list[Epoch]]:
-    try:
+    """The settings, the spelling and the history in what `describe` gave."""
+    with as_damage("its stored settings are cut short or damaged"):
         description = json.loads(text)
         require_known_version(description["version"], FORMAT_VERSION)
         if description.keys() - _KEYS:
@@ -79,8 +101,6 @@ def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list
         ]
         spelling: dict[str, Any] = {name: bool(description["spelling"][name]) for name in _SPELLING}
         return stored, Spelling(**spelling), history
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-        raise Damaged("its stored settings are cut short or damaged") from error
 
 
 def checked_settings(stored: dict[str, Any]) -> Settings:

@@ -23,18 +23,8 @@ MAGIC = struct.pack("<i", 793712314)
 _VERSION = 12
 _VERSION_WITHOUT_SUBWORD_CLASSIFIERS = 11
 _INTEGERS = (
-    "dim",
-    "ws",
-    "epoch",
-    "min_count",
-    "neg_search_limit",
-    "ngrams",
-    "loss",
-    "objective",
-    "bucket",
-    "minn",
-    "maxn",
-)
+    "dim", "ws", "epoch", "min_count", "neg_search_limit", "ngrams", "loss", "objective", "bucket", "minn", "maxn",
+)  # fmt: skip
 _HEADER = struct.Struct("<i12id")  # The version, those integers, lrUpdateRate and t.
 _SIZES = struct.Struct("<iiiqq")  # Symbols, words, labels, tokens, and the buckets left by pruning or -1.
 HEADER_BYTES = len(MAGIC) + _HEADER.size + _SIZES.size
@@ -103,21 +93,21 @@ def _read_settings(cursor: Cursor) -> dict[str, Any]:
 
 
 def read(data: np.ndarray) -> Contents:
-    stored = _read_settings(cursor := Cursor(data, len(MAGIC)))
+    cursor = Cursor(data, len(MAGIC))
+    stored = _read_settings(cursor)
     settings = contents.checked_settings(stored)
     size, words, labels, token_count, kept = cursor.unpack(_SIZES)
-    if min(words, labels) < 0 or not 0 < size == words + labels:
-        raise Damaged("its header is damaged")
-    symbols, counts, types = cursor.entries(size)
+    symbols, counts, types = cursor.entries(size, words, labels)
     if not np.array_equal(types, np.arange(size) >= words):
         raise Damaged("its dictionary is damaged")
     dictionary, tables = matrices.read(cursor, Dictionary(symbols, counts, words, token_count), settings, kept)
+    bare = Contents(stored, dictionary, tables, [])
     if not trailer.is_at(data, cursor.position):  # Like fastText, it ignores what another program has added.
         if cursor.remaining and not data[cursor.position :].any():
             raise Damaged("its end is filled with zeros, as after an unfinished copy or download")
-        return Contents(stored, dictionary, tables, [])
-    ours = trailer.read(data, cursor.position)
+        return bare
+    ours = trailer.read(data, cursor.position, bare)
     if ours.stored.keys() != set(_IN_TRAILER) or (settings.ngram_rows and ours.stored["bucket"] != settings.bucket):
         raise Damaged("its stored settings are damaged")
     contents.checked_settings(stored | ours.stored)
-    return Contents(stored | ours.stored, dictionary.with_spelling(ours.spelling), tables, ours.history, ours.seal)
+    return ours._replace(stored=stored | ours.stored)

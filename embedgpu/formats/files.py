@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,10 @@ from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions
 from embedgpu.errors import ModelFileError, OutputError, SettingsError
 from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
-from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.formats.contents import Contents, Damaged, refused_as
 from embedgpu.formats.names import Format, Targets, lacking_in_text, with_tsv, with_vec
-from embedgpu.formats.reading import read_whole
 from embedgpu.system import atomic, streams
-from embedgpu.system.mapping import is_mapped, map_file
+from embedgpu.system.mapping import bytes_of, first_bytes, is_mapped
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import available_cores, usable_threads
 from embedgpu.system.timing import phase
@@ -117,14 +116,11 @@ def _is_binary(head: bytes) -> bool:
 
 def _bytes_of(path: FilePath, settings: Settings) -> np.ndarray:
     """Only a plain file can be mapped."""
-    is_plain = streams.is_plain_file(path)
     with Path(path).open("rb") as file:
-        if is_plain:
-            size = os.fstat(file.fileno()).st_size
-            if settings.mmap and size:
-                return map_file(file)
+        if streams.is_plain_file(path):
             is_fasttext = file.read(len(fasttext.MAGIC)) == fasttext.MAGIC
-            return read_whole(file, usable_threads(settings.thread), fasttext.aligned_byte(size) if is_fasttext else 0)
+            aligned_byte = fasttext.aligned_byte(os.fstat(file.fileno()).st_size) if is_fasttext else 0
+            return bytes_of(file, usable_threads(settings.thread), mapped=settings.mmap, aligned_byte=aligned_byte)
         head, content = streams.peeked(streams.decompressed(file), _HEAD_SIZE)
         whole, chunks = bytearray(), streams.chunks_of(content)
         for chunk in chunks if _is_binary(head) else streams.limited(path, chunks):
@@ -152,12 +148,12 @@ def _read(data: np.ndarray, path: FilePath, settings: Settings) -> tuple[Content
 
 def holds_fasttext(path: FilePath | None) -> bool:
     """Whether a plain file holds a model with one of fastText's objectives. It reads only the header."""
+    head = first_bytes(path, _HEAD_SIZE)
+    if head.startswith(fasttext.MAGIC):
+        return True
     with contextlib.suppress(OSError, ValueError, Damaged):
-        if path and Path(path).is_file():
+        if path and framing.recognises(head):
             with Path(path).open("rb") as file:
-                if file.read(len(fasttext.MAGIC)) == fasttext.MAGIC:
-                    return True
-                file.seek(0)
                 return "objective" in tensors.stored_settings(framing.read_metadata(file))
     return False
 
@@ -169,14 +165,8 @@ def merged_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Sett
     return make_settings(merged)
 
 
-@contextlib.contextmanager
-def _named_damage(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except Damaged as error:
-        raise ModelFileError(f"{subject} cannot be loaded: {error}.") from error
-    except OSError as error:
-        raise ModelFileError(f"{subject} cannot be opened: {streams.describe_failure(error)}.") from error
+def _named_damage(subject: str) -> contextlib.AbstractContextManager[None]:
+    return refused_as(ModelFileError, f"{subject} cannot be loaded", f"{subject} cannot be opened")
 
 
 def _origin(data: np.ndarray, contents: Contents, kind: Format, subject: str, threads: int) -> Origin:

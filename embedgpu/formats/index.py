@@ -1,10 +1,8 @@
 """The file of an `Index`: a safetensors container with the candidates' names, bags and vectors."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +10,8 @@ import numpy as np
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
 from embedgpu.formats import checksums, framing
-from embedgpu.formats.contents import Damaged, require_known_version
-from embedgpu.system.streams import named_failure
+from embedgpu.formats.contents import Damaged, as_damage, require_known_version
+from embedgpu.system.mapping import first_bytes
 from embedgpu.system.threads import usable_threads
 
 VERSION = 1
@@ -32,10 +30,7 @@ class Stored(NamedTuple):
 
 def holds_index(path: Any) -> bool:
     """Whether it starts as an index does, but for one damaged byte at most. Otherwise it would be read as text."""
-    if not (isinstance(path, str | os.PathLike) and Path(path).is_file()):
-        return False
-    with named_failure(os.fspath(path)), Path(path).open("rb") as file:
-        head = file.read(8 + len(_HEAD))[8:]
+    head = first_bytes(path, 8 + len(_HEAD))[8:]
     return len(head) == len(_HEAD) and sum(ours != theirs for ours, theirs in zip(_HEAD, head, strict=True)) <= 1
 
 
@@ -62,7 +57,7 @@ def encode(stored: Stored, model: ModelData) -> Iterator[Any]:
 
 def read(data: np.ndarray, model: ModelData) -> Stored:
     framed = framing.Framed(data)
-    with framing.as_damage():
+    with as_damage():
         description = json.loads(framed.metadata[_KIND])
         require_known_version(description["version"], VERSION)
         if not checksums.verify(framed, usable_threads(model.settings.thread)):

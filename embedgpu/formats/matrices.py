@@ -61,11 +61,7 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
 
 
 def _take(cursor: Cursor, dtype: str, rows: int, columns: int) -> np.ndarray:
-    size = np.dtype(dtype).itemsize * rows * columns
-    if cursor.remaining < size:
-        raise Damaged("it is cut short in a matrix")
-    cursor.position += size
-    return cursor.data[cursor.position - size : cursor.position].view(dtype).reshape(rows, columns)
+    return cursor.take(np.dtype(dtype).itemsize * rows * columns, "a matrix").view(dtype).reshape(rows, columns)
 
 
 def _require_shape(rows: int, columns: int, needed: int, dim: int) -> None:

@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -22,11 +22,10 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.shards import cut_into_shards
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import checksums, contents, framing
-from embedgpu.formats.contents import Damaged
+from embedgpu.formats.contents import Damaged, as_damage, refused_as
 from embedgpu.formats.names import require_fitting_name
-from embedgpu.formats.reading import read_whole, version_of
 from embedgpu.system import atomic
-from embedgpu.system.mapping import map_file
+from embedgpu.system.mapping import bytes_of, first_bytes, version_of
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.paths import FilePath
 from embedgpu.system.streams import named_failure
@@ -142,11 +141,7 @@ def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Diction
 
 def is_prepared(path: FilePath) -> bool:
     """Only a regular file can be one, so nothing is taken from a pipe."""
-    with contextlib.suppress(OSError, TypeError, ValueError):
-        if os.fspath(path) != "-" and Path(path).is_file():
-            with Path(path).open("rb") as file:
-                return framing.recognises(file.read(16))
-    return False
+    return framing.recognises(first_bytes(path, 16)) and os.fspath(path) != "-"
 
 
 def holds_corpus(path: FilePath) -> bool:
@@ -185,32 +180,23 @@ class Prepared(Input):
 
     def __init__(self, path: FilePath, share: Share = Share()) -> None:  # noqa: B008
         self.name, self.paths, self._share = os.fspath(path), (os.fspath(path),), share
-        self._stays_mapped = False
-        with self._named_damage(), Path(path).open("rb") as file:
-            self._status, self._metadata = os.fstat(file.fileno()), framing.read_metadata(file)
+        self._refusal = f"Input file '{self.name}' cannot be read"
+        self._when_mapped: os.stat_result | None = None
+        with refused_as(DataError, self._refusal), Path(path).open("rb") as file:
+            self._metadata = framing.read_metadata(file)
             if _KIND not in self._metadata:
                 raise Damaged("it is a safetensors file, but neither text nor a prepared corpus")
             self.stored, self._spelling, _ = contents.parse_description(self._metadata[_KIND])
             self._settings = contents.checked_settings(self.stored)
 
-    @contextlib.contextmanager
-    def _named_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except Damaged as error:
-            raise DataError(f"Input file '{self.name}' cannot be read: {error}.") from error
-
-    def _should_map(self, settings: Settings) -> bool:
-        """Preparing is how users ask to train on more than memory holds. A rank maps it only to copy its part."""
-        memory = host_memory_limit() or math.inf
-        return settings.mmap or self._share.parts > 1 or self._status.st_size > _MOST_MEMORY_SHARE * memory
-
     def _contents(self, settings: Settings) -> framing.Framed:
-        threads = usable_threads(settings.thread)
+        """Preparing is how users ask to train on more than memory holds. A rank maps it only to copy its part."""
         with named_failure(self.name), Path(self.name).open("rb") as file:
-            self._status = os.fstat(file.fileno())
-            self._stays_mapped = self._should_map(settings)
-            framed = framing.Framed(map_file(file) if self._stays_mapped else read_whole(file, threads))
+            status = os.fstat(file.fileno())
+            is_large = status.st_size > _MOST_MEMORY_SHARE * (host_memory_limit() or math.inf)
+            mapped = settings.mmap or self._share.parts > 1 or is_large
+            self._when_mapped = status if mapped else None
+            framed = framing.Framed(bytes_of(file, usable_threads(settings.thread), mapped=mapped))
         if framed.metadata != self._metadata:
             raise Damaged("it was replaced after the run began")
         return framed
@@ -218,9 +204,8 @@ class Prepared(Input):
     def require_unchanged(self) -> None:
         """Refuse the results of a mapped corpus that something has written into. Renaming over it does no harm."""
         with contextlib.suppress(OSError):
-            now = Path(self.name).stat()
-            was_written = os.path.samestat(now, self._status) and version_of(now) != version_of(self._status)
-            if self._stays_mapped and was_written:
+            before, now = self._when_mapped, Path(self.name).stat()
+            if before and os.path.samestat(before, now) and version_of(before) != version_of(now):
                 raise DataError(f"Input file '{self.name}' was changed while it was in use.")
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -238,15 +223,16 @@ class Prepared(Input):
                 )
         return self.stored | dict(given)
 
-    def _part_of(self, corpus: Corpus, share: Share, threads: int) -> Corpus:
-        with framing.as_damage("its index of lines"):
-            shards = cut_into_shards(corpus, share.parts, seed=0)
-        if len(shards) < share.parts:
-            raise DataError(f"'{self.name}' has too few lines for {share.parts} processes.")
-        size = shards[share.number].nbytes
-        require_memory(size, host_memory_limit(), f"A part of '{self.name}'", "this machine", "Use more hosts.")
-        with framing.as_damage("its index of lines"):
-            return shards[share.number].gather(np.empty(size, np.uint8), usable_threads(threads))
+    def _own_part(self, corpus: Corpus, threads: int) -> Corpus:
+        """A copy of this process's lines."""
+        with as_damage("its index of lines is damaged"):
+            shards = cut_into_shards(corpus, self._share.parts, seed=0)
+        if len(shards) < self._share.parts:
+            raise DataError(f"'{self.name}' has too few lines for {self._share.parts} processes.")
+        own = shards[self._share.number]
+        require_memory(own.nbytes, host_memory_limit(), f"A part of '{self.name}'", "this machine", "Use more hosts.")
+        with as_damage("its index of lines is damaged"):
+            return own.gather(np.empty(own.nbytes, np.uint8), threads)
 
     def part(self, share: Share) -> "Prepared":
         return self if share.parts == 1 else Prepared(self.name, share)
@@ -267,24 +253,24 @@ class Prepared(Input):
 
     @phase("checking the prepared corpus")
     def read(self, settings: Settings) -> tuple[Dictionary, Corpus]:
-        share, threads = self._share, settings.thread
-        with self._named_damage():
+        threads = usable_threads(settings.thread)
+        with refused_as(DataError, self._refusal):
             framed = self._contents(settings)
             dictionary = copy.deepcopy(framed.dictionary(self._spelling, self._settings))
-            self.has_checksums = checksums.verify(framed, usable_threads(threads))
+            self.has_checksums = checksums.verify(framed, threads)
             if self.has_checksums:
                 framed.require_only(_NAMES)
             dtypes = (dtype for _, dtype in Extent(0, 0, 0, False, False).arrays())
             corpus = Corpus(*map(framed.tensor, Corpus._fields, dtypes))
-            limits = len(dictionary) + self._settings.ngram_rows, self._settings.needs.items
             aligned = len(corpus.weights) in (0, len(corpus.tokens)) and len(corpus.line_weights) in (0, corpus.lines)
-            if share.parts > 1 and aligned and corpus.lines > 0:
-                corpus = self._part_of(corpus, share, threads)
+            if not (aligned and corpus.lines > 0):
+                raise Damaged("its examples are damaged")
+            if self._share.parts > 1:
+                corpus = self._own_part(corpus, threads)
+            limits = len(dictionary) + self._settings.ngram_rows, self._settings.needs.items
             parts = chunks(corpus.lines, _LINES_PER_CHECK)
-            checks = ordered_map(
-                lambda part: _is_sound(corpus, part.start, part.stop, *limits), parts, usable_threads(threads)
-            )
-            if not (aligned and corpus.lines > 0 and all(checks)):
+            checks = ordered_map(lambda part: _is_sound(corpus, part.start, part.stop, *limits), parts, threads)
+            if not (corpus.lines > 0 and all(checks)):
                 raise Damaged("its examples are damaged")
         self.require_unchanged()
         return dictionary, corpus

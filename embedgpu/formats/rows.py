@@ -42,14 +42,12 @@ def _format(table: np.ndarray, dim: int, first: int, stop: int, names: Strings, 
 def _formatted(table: np.ndarray, dim: int, rows: int, names: Strings, separator: int, threads: int) -> Iterator[Any]:
     def format_part(part: slice) -> np.ndarray:
         name_bytes = names.starts[part.stop] - names.starts[part.start] if names.size else 0
-        out = np.empty(
-            (part.stop - part.start) * (dim * (MAX_NUMBER_LENGTH + 1) + 2) + name_bytes + 2 * PADDING, np.uint8
-        )
+        row_bytes = dim * (MAX_NUMBER_LENGTH + 1) + 2
+        out = np.empty((part.stop - part.start) * row_bytes + name_bytes + 2 * PADDING, np.uint8)
         size = _format(table, dim, part.start, part.stop, names, separator, out)
-        return out[int(separator == _COMMA and part.start == 0) : size]
+        return out[1:size] if separator == _COMMA and part.start == 0 else out[:size]  # No comma before the first row.
 
-    parts = list(chunks(rows, _NUMBERS_PER_TASK // dim))
-    return ordered_map(format_part, parts, max(1, min(threads, len(parts))))
+    return ordered_map(format_part, list(chunks(rows, _NUMBERS_PER_TASK // dim)), threads)
 
 
 def format_named_rows(table: np.ndarray, dim: int, names: Strings, separator: bytes, threads: int) -> Iterator[Any]:
@@ -81,7 +79,7 @@ def find_all(text: np.ndarray, start: int, byte: int, threads: int) -> np.ndarra
         return np.flatnonzero(text[start + part.start : start + part.stop] == byte) + start + part.start
 
     parts = list(chunks(len(text) - start, _BYTES_PER_TASK))
-    return np.concatenate([np.empty(0, np.int64), *ordered_map(search, parts, max(1, min(threads, len(parts))))])
+    return np.concatenate([np.empty(0, np.int64), *ordered_map(search, parts, threads)])
 
 
 @inlined
@@ -117,7 +115,7 @@ def _parse(text: np.ndarray, starts: np.ndarray, stops: np.ndarray, commas: bool
 
 
 def parse_rows(
-    text: np.ndarray, starts: np.ndarray, stops: np.ndarray, commas: bool, out: np.ndarray, threads: int
+    text: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray, threads: int, *, commas: bool
 ) -> Fault | None:
     """Fill each row of `out` from text[start:stop]. Returns the first fault."""
 
@@ -125,6 +123,5 @@ def parse_rows(
         kind, row = _parse(text, starts[part], stops[part], commas, out[part])
         return Fault(kind, part.start + row)
 
-    parts = list(chunks(len(out), _NUMBERS_PER_TASK // out.shape[1]))
-    faults = ordered_map(parse_part, parts, max(1, min(threads, len(parts))))
+    faults = ordered_map(parse_part, list(chunks(len(out), _NUMBERS_PER_TASK // out.shape[1])), threads)
     return next((fault for fault in faults if fault.kind), None)

@@ -25,6 +25,7 @@ _FIXED_PART = struct.Struct("<9i??c")
 _LENGTH = struct.Struct("<Q")
 _SIZES = struct.Struct("<iiiiq")  # batchSize, symbols, words, labels, tokens.
 _LONGEST_NAME = 16
+_OPEN, _CLOSE, _COMMA = b"(),"
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
@@ -58,7 +59,7 @@ class _Reader(Cursor):
         (length,) = self.unpack(_LENGTH)
         if length > _LONGEST_NAME:
             raise Damaged("its header is damaged")
-        return self.unpack(struct.Struct(f"{length}s"))[0].decode(errors="replace")
+        return self.take(length, "its header").tobytes().decode(errors="replace")
 
     def tables(self, sides: int, height: int, dim: int) -> np.ndarray:
         opening = b"[%d,%d](" % (height, dim)
@@ -66,18 +67,17 @@ class _Reader(Cursor):
             raise Damaged("its dictionary is damaged")
         if self.peek(len(opening)) != opening[: self.remaining]:
             raise Damaged(f"its table does not have the {height} rows of {dim} that its header calls for")
-        closings = rows.find_all(self.data, self.position, ord(")"), self.threads)
+        closings = rows.find_all(self.data, self.position, _CLOSE, self.threads)
         if 2 * sides * height * dim > self.remaining or len(closings) < sides * (height + 1):
             raise Damaged("it is cut short in its table")
         storage = empty_storage(sides, height, dim)
         for table, ends in zip(storage, closings[: sides * (height + 1)].reshape(sides, -1), strict=True):
             stops, starts = ends[:-1], np.concatenate([[self.position + len(opening) + 1], ends[:-2] + 3])
             framed = self.peek(len(opening)) == opening and (starts < stops).all() and ends[-1] == ends[-2] + 1
-            if not (
-                framed and (self.data[starts - 1] == ord("(")).all() and (self.data[stops[:-1] + 1] == ord(",")).all()
-            ):
+            if not (framed and (self.data[starts - 1] == _OPEN).all() and (self.data[stops[:-1] + 1] == _COMMA).all()):
                 raise Damaged("its table is damaged")
-            if fault := rows.parse_rows(self.data, starts, stops, True, table, self.threads):
+            fault = rows.parse_rows(self.data, starts, stops, table, self.threads, commas=True)
+            if fault:
                 raise Damaged(f"row {fault.row} of its table does not hold {dim} finite numbers")
             self.position = int(ends[-1]) + 1
         return storage
@@ -95,21 +95,17 @@ def read(data: np.ndarray, threads: int) -> Contents:
         stored[name] = max(least, stored[name])
     stored |= {"minn": 0, "maxn": 0, "tokenizer": "space"}
     settings = contents.checked_settings(stored)
-    if min(word_count, label_count) < 0 or not 0 < size == word_count + label_count:
-        raise Damaged("its header is damaged")
-    symbols, counts, types = reader.entries(size)
+    symbols, counts, types = reader.entries(size, word_count, label_count)
     if types.max() > 1 or types.sum() != label_count:
         raise Damaged("its dictionary is damaged")
     storage = reader.tables(1 if share_emb else 2, size + settings.ngram_rows, settings.dim)
     symbols, counts = contents.words_first(symbols, counts, types == 1, storage)
-
-    if trailer.is_at(data, reader.position) or reader.peek(reader.remaining).strip():
-        ours = trailer.read(data, reader.position)
-        stored = ours.stored | stored
-        if contents.checked_settings(stored).traits.tool is not Tool.STARSPACE:
-            raise Damaged("its stored settings are damaged")
-    else:
-        ours = trailer.Trailer({}, contents.starspace_spelling(symbols, empty_tokens=True), [], None)
-    dictionary = Dictionary(symbols, counts, word_count, token_count, ours.spelling)
-    tables = Tables(storage, settings.dim, Regions.of(dictionary, settings))
-    return Contents(stored, dictionary, tables, ours.history, ours.seal)
+    spelling = contents.starspace_spelling(symbols, empty_tokens=True)
+    dictionary = Dictionary(symbols, counts, word_count, token_count, spelling)
+    bare = Contents(stored, dictionary, Tables(storage, settings.dim, Regions.of(dictionary, settings)), [])
+    if not (trailer.is_at(data, reader.position) or reader.peek(reader.remaining).strip()):
+        return bare
+    ours = trailer.read(data, reader.position, bare)
+    if contents.checked_settings(ours.stored | stored).traits.tool is not Tool.STARSPACE:
+        raise Damaged("its stored settings are damaged")
+    return ours._replace(stored=ours.stored | stored)

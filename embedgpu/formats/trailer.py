@@ -6,27 +6,18 @@ It holds what their formats have no place for. Its last key is the CRC-32 of eve
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from embedgpu.core.dictionary import Spelling
-from embedgpu.core.history import Epoch
 from embedgpu.formats import checksums, contents
-from embedgpu.formats.contents import Damaged, Seal
+from embedgpu.formats.contents import Contents, Damaged, Seal
 
 _START = b"\nembedgpu "
 _END = b'"checksum": "%08x"}\n'
 _END_PATTERN = re.compile(rb'"checksum": "([0-9a-f]{8})"\}\n')
 _END_BYTES = len(_END % 0)
 _FLOAT_BYTES = 4
-
-
-class Trailer(NamedTuple):
-    stored: dict[str, Any]
-    spelling: Spelling
-    history: list[Epoch]
-    seal: Seal | None  # Format version 1 has no checksum.
 
 
 def _before_checksum(description: dict[str, Any]) -> bytes:
@@ -60,11 +51,12 @@ def is_at(data: np.ndarray, start: int) -> bool:
     return bool(_seal_of(data) or (head.strip() and _START.startswith(head)))
 
 
-def read(data: np.ndarray, start: int) -> Trailer:
+def read(data: np.ndarray, start: int, bare: Contents) -> Contents:
+    """What the file holds before the trailer, with the trailer's settings, spelling, history and checksum."""
     if data[start : start + len(_START)].tobytes() != _START:
         raise Damaged("what follows its table is cut short or damaged")
     text, seal = data[start + len(_START) :].tobytes(), _seal_of(data)
     stored, spelling, history = contents.parse_description(text)
-    if not seal and json.loads(text)["version"] != 1:
+    if not seal and json.loads(text)["version"] != 1:  # Version 1 has no checksum.
         raise Damaged("the checksum at its end is cut short or damaged")
-    return Trailer(stored, spelling, history, seal)
+    return Contents(stored, bare.dictionary.with_spelling(spelling), bare.tables, history, seal)

@@ -153,7 +153,7 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
     too_short = np.flatnonzero(stops - symbol_ends < 2 * dim)
     readable = int(too_short[0]) if len(too_short) else len(starts)
     storage = empty_storage(1, readable, dim)
-    fault = rows.parse_rows(data, symbol_ends[:readable], stops[:readable], False, storage[0], threads)
+    fault = rows.parse_rows(data, symbol_ends[:readable], stops[:readable], storage[0], threads, commas=False)
     if fault or len(too_short):
         row = fault.row if fault else readable
         problem = (

@@ -1,9 +1,18 @@
-"""Files as arrays, without reading them."""
+"""A file's bytes as an array: mapped, or read so that nothing can change them afterwards."""
 
+import contextlib
 import mmap
+import os
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+
+from embedgpu.system.memory import host_memory_limit, require_memory
+from embedgpu.system.threads import chunks, for_each
+
+_ALIGNMENT = 64
+_PART_BYTES = 1 << 23
 
 
 class _Mapping:
@@ -19,8 +28,49 @@ class _Mapping:
         self.__array_interface__ = self._bytes.__array_interface__ | {"data": (self._bytes.ctypes.data, False)}
 
 
-def map_file(file: BinaryIO) -> np.ndarray:
-    return np.asarray(_Mapping(file))
+def version_of(status: os.stat_result) -> tuple[int, int]:
+    """What changes when something writes into a file."""
+    return status.st_size, status.st_mtime_ns
+
+
+def _read_at(file: BinaryIO, offset: int, target: memoryview) -> None:
+    while target:
+        if hasattr(os, "preadv"):
+            size = os.preadv(file.fileno(), [target], offset)
+        else:
+            file.seek(offset)
+            size = file.readinto(target)  # type: ignore[attr-defined]
+        if not size:
+            raise OSError("it became shorter while it was read")
+        offset += size
+        target = target[size:]
+
+
+def bytes_of(file: BinaryIO, threads: int, *, mapped: bool, aligned_byte: int = 0) -> np.ndarray:
+    """Map a regular file, or read it in parallel parts so that the byte at `aligned_byte` starts a cache line."""
+    before = os.fstat(file.fileno())
+    size = before.st_size
+    if mapped and size:
+        return np.asarray(_Mapping(file))
+    remedy = "With -mmap 1, a safetensors or .bin file is used where it lies."
+    require_memory(size, host_memory_limit(), f"Reading '{file.name}'", "this machine", remedy)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -(memory.ctypes.data + aligned_byte) % _ALIGNMENT
+    data = memory[start : start + size]
+    parts = list(chunks(size, _PART_BYTES))
+    for_each(lambda part: _read_at(file, part.start, data[part].data), parts, threads if hasattr(os, "preadv") else 1)
+    if version_of(os.fstat(file.fileno())) != version_of(before):
+        raise OSError("it was changed while it was read")
+    return data
+
+
+def first_bytes(path: Any, size: int) -> bytes:
+    """The start of a regular file that can be read. Anything else gives none, so nothing is taken from a pipe."""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(size)
+    return b""
 
 
 def _mapping_of(array: Any) -> _Mapping | None:

@@ -189,17 +189,13 @@ def is_plain_file(path: FilePath) -> bool:
         return not _unpack(file)[1]
 
 
-def describe_failure(error: OSError) -> str:
-    return error.strerror or str(error)
-
-
 @contextlib.contextmanager
 def named_failure(path: FilePath) -> Iterator[None]:
     """Turn a failure to read into one of our errors, which names the file."""
     try:
         yield
     except OSError as error:
-        raise DataError(f"Input file '{path}' cannot be read: {describe_failure(error)}.") from error
+        raise DataError(f"Input file '{path}' cannot be read: {error.strerror or error}.") from error
     except ResourceError:
         raise
     except MemoryError as error:
