@@ -120,7 +120,7 @@ extern "C" __global__ void number_symbols(Text text, i64 count, const i64* order
     for (i64 i = 0; i < token.size; ++i) out[starts[id] + i] = token.bytes[i];
 }
 
-// These three are as in embedgpu/text/assemble.py and build.py.
+// These three are as in embedgpu/text/assemble.py, and `Plan` in build.py.
 struct Needs {
     bool words;
     int items;
@@ -137,7 +137,7 @@ struct Grouping {
     int end_row;
 };
 
-struct Plan {
+struct AssemblyPlan {
     const int* rows;
     const i64* subword_starts;  // Null without subwords.
     const int* subwords;
@@ -162,7 +162,7 @@ struct Arrays {
 // reaches the next segment's share.
 struct Assembler {
     const Text& text;
-    const Plan& plan;
+    const AssemblyPlan& plan;
     Arrays out;
     Extent at, limit;
 
@@ -258,7 +258,8 @@ struct Assembler {
 
 // `extents` has an Extent for each segment, and one more. With `measures`, a segment writes its size to the next one's.
 // Otherwise they have been summed up, and it fills its share of the arrays.
-extern "C" __global__ void assemble(Text text, i64 first_segment, Plan plan, i64* extents, bool measures, Arrays out) {
+extern "C" __global__ void assemble(Text text, i64 first_segment, AssemblyPlan plan, i64* extents, bool measures,
+                                    Arrays out) {
     const i64 segment = first_segment + thread_index();
     if (segment * SEGMENT_BYTES >= text.size) return;
     Extent* own = reinterpret_cast<Extent*>(extents) + segment;

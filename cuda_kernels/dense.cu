@@ -1,8 +1,8 @@
 // Training against every output, in waves. embedgpu/backends/cpu/dense.py is the twin.
 //
-// A block owns one tile of the wave while its inputs are projected, differentiated and moved, and a subwarp owns an
-// example or a portion of its input. In between, all blocks share the two products of products.cuh. Last, a subwarp owns
-// an output, and moves it by the whole wave's gradient. The blocks meet after each of these phases.
+// A block owns one tile of the wave while its inputs are projected, differentiated and updated, and a subwarp owns an
+// example or a portion of its input. In between, all blocks share the two products of products.cuh. Last, a subwarp
+// owns an output, and updates it by the whole wave's gradient. The blocks meet after each of these phases.
 //
 // The host defines the names in capitals; see embedgpu/backends/gpu/shape.py.
 #include "products.cuh"
@@ -14,16 +14,16 @@ constexpr float LOAD_BUDGET = 4;       // How far a wave may move them. embedgpu
 
 // Where the phases leave their results for one another.
 struct DenseWorkspace {
-    u32* inputs;      // Packs of the wave's examples. An example's rider is its energy.
-    u32* outputs;     // Packs of the outputs. Their riders are 1, and so add up to the mass of the weights.
-    float* partials;  // COLUMNS for each split and example: its sums, and after the rider's their exponent and loss.
-    u64* pushes;      // COLUMNS for each output, in fixed point: its gradient, and as the rider its load.
+    u32* inputs;        // Fragments of the wave's examples. An example's rider is its mean square.
+    u32* outputs;       // Fragments of the outputs. Their riders are 1, and so add up to the mass of the weights.
+    float* partials;    // COLUMNS for each split and example: its sums, and after the rider's their exponent and loss.
+    u64* output_grads;  // COLUMNS for each output, in fixed point: its gradient, and as the rider its load.
 };
 
-__device__ inline Pack* packs(u32* words) { return reinterpret_cast<Pack*>(words); }
+__device__ inline Fragment* fragments(u32* words) { return reinterpret_cast<Fragment*>(words); }
 
-__device__ inline float* partial(const DenseWorkspace& board, const Division& division, int split, int example) {
-    return board.partials + (i64(split) * division.queries + example) * COLUMNS;
+__device__ inline float* partial(const DenseWorkspace& dense, const Division& division, int split, int example) {
+    return dense.partials + (i64(split) * division.queries + example) * COLUMNS;
 }
 
 __device__ inline Vector read_row(const Weights& weights, i64 row) {
@@ -47,9 +47,9 @@ __device__ inline void for_each_output(const Lexicon& lexicon, const Weights& we
               output < lexicon.outputs);
 }
 
-__device__ inline void pack_output(const DenseWorkspace& board, int output, const Vector& vector, bool exists) {
+__device__ inline void put_output(const DenseWorkspace& dense, int output, const Vector& vector, bool exists) {
     const float factor = COSINE ? unit_factor(vector.dot(vector)) : 1;
-    if (exists) pack(packs(board.outputs), output, vector, factor, 1);
+    if (exists) put_in_fragment(fragments(dense.outputs), output, vector, factor, 1);
 }
 
 // What all outputs make of an example. The true vector and mass are 2^exponent times these.
@@ -58,14 +58,14 @@ struct Expectation {
     float mass = 0, exponent = IGNORED, loss = 0;
 };
 
-__device__ inline Expectation join_splits(const DenseWorkspace& board, const Division& division, int example) {
+__device__ inline Expectation join_splits(const DenseWorkspace& dense, const Division& division, int example) {
     Expectation whole;
     for (int split = subwarp_lane(); split < division.splits; split += LANES)
-        whole.exponent = fmaxf(whole.exponent, __ldcg(partial(board, division, split, example) + RIDER + 2));
+        whole.exponent = fmaxf(whole.exponent, __ldcg(partial(dense, division, split, example) + RIDER + 2));
     whole.exponent = subwarp_max(whole.exponent);
 #pragma unroll 4
     for (int split = 0; split < division.splits; ++split) {
-        const float4* chunks = reinterpret_cast<float4*>(partial(board, division, split, example));
+        const float4* chunks = reinterpret_cast<float4*>(partial(dense, division, split, example));
         const float4 end = __ldcg(chunks + CHUNKS);
         const float factor = power_of_two(end.z - whole.exponent);
         for_my_chunks(
@@ -90,8 +90,8 @@ __device__ inline void for_each_counted_answer(const Sampler& sampler, const Bag
 // The products treated every output as a negative. This adds the answers, which are few, in full precision. It leaves
 // the example's gradient in the place of its right side, and returns its weighted loss.
 __device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule,
-                                      const DenseWorkspace& board, const Division& division, Tile& tile, float rate, int example,
-                                      bool exists) {
+                                      const DenseWorkspace& dense, const Division& division, Tile& tile, float rate,
+                                      int example, bool exists) {
     const int number = blockIdx.x * TILE + example;
     const bool usable = exists && is_usable(tile, example);
     const Bag bag = usable ? tile.bags[TILE + example] : Bag{};
@@ -101,68 +101,69 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
     });
 
     constexpr bool SOFTMAX = LOSS == FULL_SOFTMAX;
-    Expectation expected = join_splits(board, division, number);
+    Expectation expected = join_splits(dense, division, number);
     Vector& gradient = expected.vector;
     const Vector input = tile_vector(tile, example);
-    const float log_mass = (expected.exponent + log2f(expected.mass)) * (1 / LOG2_E), energy = tile.energies[example];
+    const float log_mass = (expected.exponent + log2f(expected.mass)) * (1 / LOG2_E),
+                mean_square = tile.mean_squares[example];
     const float scale = SOFTMAX ? answers / expected.mass : power_of_two(expected.exponent);
     for_my_chunks([&](int slot, int) { gradient.chunks[slot] = scale * gradient.chunks[slot]; });
-    float loss = expected.loss, error = scale * expected.mass;  // The sum of the pulls' sizes.
+    float loss = expected.loss, error = scale * expected.mass;  // The L1 norm of the score gradients.
     for_each_counted_answer(sampler, bag, [&](int row) {
         const Vector answer = row < 0 ? Vector{} : read_row(weights, weights.rhs_offset + row);
         const float unit = COSINE ? unit_factor(answer.dot(answer)) : 1,
-                    score = input.dot(answer) * unit * rule.sharpness;
+                    score = input.dot(answer) * unit * rule.inverse_temperature;
         if (row < 0) return;
         const float chance = SOFTMAX ? answers * __expf(score - log_mass) : fminf(sigmoid(score), 1 - LEAST_CHANCE);
-        const float extra_pull = fabsf(chance - 1) - chance;
-        loss += SOFTMAX ? log_mass - score : logistic_loss(chance - 1) - logistic_loss(chance), error += extra_pull;
+        const float extra_error = fabsf(chance - 1) - chance;
+        loss += SOFTMAX ? log_mass - score : logistic_loss(chance - 1) - logistic_loss(chance), error += extra_error;
         for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], -unit, answer.chunks[slot]); });
         if (!rule.learns || weight == 0) return;
-        u64* push = board.pushes + i64(row - sampler.lexicon.first_output) * COLUMNS;
+        u64* sums = dense.output_grads + i64(row - sampler.lexicon.first_output) * COLUMNS;
         for_my_chunks([&](int slot, int chunk) {
-            const float4 pull = -weight * input.chunks[slot];
-            u64* own = push + 4 * chunk;
-            add_fixed(own, pull.x), add_fixed(own + 1, pull.y), add_fixed(own + 2, pull.z), add_fixed(own + 3, pull.w);
+            const float4 term = -weight * input.chunks[slot];
+            u64* own = sums + 4 * chunk;
+            add_fixed(own, term.x), add_fixed(own + 1, term.y), add_fixed(own + 2, term.z), add_fixed(own + 3, term.w);
         });
-        if (subwarp_lane() == 0) add_fixed(push + RIDER, weight * energy * extra_pull);
+        if (subwarp_lane() == 0) add_fixed(sums + RIDER, weight * mean_square * extra_error);
     });
     keep_turning_part(gradient, input);
     const float square = gradient.dot(gradient);
     if (!exists) return 0;
     for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
     if (subwarp_lane()) return 0;
-    offset_of(packs(board.inputs), number) = weight == 0 ? -IGNORED
-                                             : SOFTMAX   ? log_mass * LOG2_E - log2f(answers * weight)
-                                                         : -log2f(weight);
+    offset_of(fragments(dense.inputs), number) = weight == 0 ? -IGNORED
+                                                 : SOFTMAX   ? log_mass * LOG2_E - log2f(answers * weight)
+                                                             : -log2f(weight);
     finish_gradient(tile, example, square, error, answers, rate);
-    tile.answer_pulls[example] = weight;
-    return weight == 0 ? 0 : weight * fmaxf(0, loss) + 0 * (loss + square + energy);  // A NaN must show.
+    tile.answer_grads[example] = weight;
+    return weight == 0 ? 0 : weight * fmaxf(0, loss) + 0 * (loss + square + mean_square);  // A NaN must show.
 }
 
-__device__ inline void move_inputs(const Sampler& sampler, const Weights& weights, const Rule& rule, const Tile& tile,
-                                   float rate, u32* touched_count) {
+__device__ inline void update_inputs(const Sampler& sampler, const Weights& weights, const Rule& rule, const Tile& tile,
+                                     float rate, u32* touched_count) {
     for_each_claimed<TILE * PORTIONS>(claimed_to_update, [&](int task, bool exists) {
         const int example = task / PORTIONS;
-        const float weight = exists ? tile.answer_pulls[example] : 0;
+        const float weight = exists ? tile.answer_grads[example] : 0;
         const Direction direction = {tile_vector(tile, TILE + example),
-                                     weight == 0 ? 0 : weight * share_of(tile, example), tile.energies[TILE + example]};
+                                     weight == 0 ? 0 : weight * share_of(tile, example),
+                                     tile.mean_squares[TILE + example]};
         step_bag(sampler, weights, rule, tile, example, task % PORTIONS, direction, rate, touched_count);
     });
 }
 
-// An output's load is the sum of its pulls' sizes, each times its example's energy. It bounds how far a step moves
-// scores.
-__device__ inline void move_outputs(const Sampler& sampler, const Weights& weights, const Rule& rule,
-                                    const DenseWorkspace& board, float rate) {
+// An output's load sums |score gradient| times each input's mean square. It bounds how far a step moves scores.
+__device__ inline void update_outputs(const Sampler& sampler, const Weights& weights, const Rule& rule,
+                                      const DenseWorkspace& dense, float rate) {
     for_each_output(sampler.lexicon, weights, [&](int output, i64 row, bool exists) {
-        u64* push = board.pushes + i64(exists ? output : 0) * COLUMNS;
-        const auto sum = [&](int column) { return as_float(__ldcg(push + column)); };
+        u64* sums = dense.output_grads + i64(exists ? output : 0) * COLUMNS;
+        const auto sum = [&](int column) { return as_float(__ldcg(sums + column)); };
         Vector vector = read_row(weights, row);
         Vector gradient = read_vector([&](int chunk) {
             return float4{sum(4 * chunk), sum(4 * chunk + 1), sum(4 * chunk + 2), sum(4 * chunk + 3)};
         });
         float* state = row_state(weights, row).squares + 1;
-        const float before = __ldcg(state), moved = rate * rule.sharpness * fmaxf(0, sum(RIDER)) * DIM;
+        const float before = __ldcg(state), moved = rate * rule.inverse_temperature * fmaxf(0, sum(RIDER)) * DIM;
         keep_turning_part(gradient, vector);
         const float after =
             before + (ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : (moved - before) / REMEMBERED_WAVES);
@@ -172,27 +173,28 @@ __device__ inline void move_outputs(const Sampler& sampler, const Weights& weigh
         for_my_chunks([&](int slot, int) { add_scaled(vector.chunks[slot], -step, gradient.chunks[slot]); });
         const float factor = shrinkage(vector.dot(vector), row < weights.rows ? rule.max_norm : NO_CAP);
         for_my_chunks([&](int slot, int) { vector.chunks[slot] = factor * vector.chunks[slot]; });
-        pack_output(board, output, vector, exists);
+        put_output(dense, output, vector, exists);
         __syncwarp();  // All lanes have read the load and the state.
         if (!exists) return;
         for_my_chunks([&](int slot, int chunk) {
             *chunk_address(weights, row, chunk) = vector.chunks[slot];
-            reinterpret_cast<uint4*>(push)[2 * chunk] = reinterpret_cast<uint4*>(push)[2 * chunk + 1] = {};
+            reinterpret_cast<uint4*>(sums)[2 * chunk] = reinterpret_cast<uint4*>(sums)[2 * chunk + 1] = {};
         });
-        if (subwarp_lane() == 0) *state = after, push[RIDER] = 0;
+        if (subwarp_lane() == 0) *state = after, sums[RIDER] = 0;
     });
 }
 
 // As `train` in train.cu. All blocks take part in the products, also those that have no tile in a wave.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     train(Sampler sampler, Weights weights, Rule rule, i64 first, i64 stop, i64 first_epoch, u32* counters,
-          double* losses, float* spill, DenseWorkspace board) {
+          double* losses, float* spill, DenseWorkspace dense) {
     extern __shared__ float4 shared[];
     __shared__ Wave both[2];  // This wave and the next.
     Tile& tile = my_tile(shared, spill);
-    Pack *stages = reinterpret_cast<Pack*>(shared + (SPILL ? 0 : TILE_BYTES / 16)), *inputs = packs(board.inputs);
+    Fragment *stages = reinterpret_cast<Fragment*>(shared + (SPILL ? 0 : TILE_BYTES / 16)),
+             *inputs = fragments(dense.inputs);
     const bool leader = threadIdx.x == THREADS - 1;
-    Meeting meeting = {counters + ARRIVED};
+    GridBarrier barrier = {counters + ARRIVED};
     const auto prepare = [&](const Wave& wave) {
         if (wave.first + blockIdx.x < wave.stop) sample(sampler, wave.place, tile);
     };
@@ -200,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     prepare(both[0]);
     for_each_output(sampler.lexicon, weights, [&](int output, i64 row, bool exists) {
-        pack_output(board, output, read_row(weights, row), exists);
+        put_output(dense, output, read_row(weights, row), exists);
     });
     __syncthreads();
     for (int odd = 0; both[odd].first < stop; odd ^= 1) {
@@ -213,49 +215,52 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             __syncthreads();
             for_each_by_subwarp(subwarp_index(), TILE, [&](int example, bool exists) {
                 if (exists)
-                    pack(inputs, blockIdx.x * TILE + example, tile_vector(tile, example), 1, tile.energies[example]);
+                    put_in_fragment(inputs, blockIdx.x * TILE + example, tile_vector(tile, example), 1,
+                                    tile.mean_squares[example]);
             });
         }
-        meeting.arrive();
+        barrier.arrive();
         if (leader) both[!odd].start_at(sampler, rule, wave.stop, stop);
-        meeting.wait();
+        barrier.wait();
 
         const Division forward(examples, sampler.lexicon.outputs);
-        sum_keys(inputs, packs(board.outputs), forward, rule.sharpness, stages, [&](const Result& result) {
-            *reinterpret_cast<float2*>(partial(board, forward, result.split, result.query) + result.column) =
-                result.column == RIDER + 2 ? float2{result.exponent, result.loss} : result.sums;
-        });
+        sum_keys(inputs, fragments(dense.outputs), forward, rule.inverse_temperature, stages,
+                 [&](const Result& result) {
+                     *reinterpret_cast<float2*>(partial(dense, forward, result.split, result.query) + result.column) =
+                         result.column == RIDER + 2 ? float2{result.exponent, result.loss} : result.sums;
+                 });
         if (!DETERMINISTIC) sweep(weights, rule, wave.first / rule.tiles_at_once);
         if (leader && blockIdx.x == 0) counters[TOUCHED] = 0;
-        meeting.meet();
+        barrier.sync();
 
         float loss = 0;
         for_each_by_subwarp(subwarp_index(), has_tile ? TILE : 0, [&](int example, bool exists) {
-            loss += differentiate(sampler, weights, rule, board, forward, tile, rate, example, exists);
+            loss += differentiate(sampler, weights, rule, dense, forward, tile, rate, example, exists);
         });
         loss = warp_sum(loss);
         if (warp_lane() == 0 && loss != 0) atomicAdd(losses + (wave.place.epoch - first_epoch), on_grid(loss));
-        meeting.meet();
+        barrier.sync();
 
         if (rule.learns) {
-            if (has_tile) move_inputs(sampler, weights, rule, tile, rate, counters + TOUCHED);
+            if (has_tile) update_inputs(sampler, weights, rule, tile, rate, counters + TOUCHED);
             const Division backward(sampler.lexicon.outputs, examples);
-            sum_keys(packs(board.outputs), inputs, backward, rule.sharpness, stages, [&](const Result& result) {
-                u64* push = board.pushes + i64(result.query) * COLUMNS + result.column;
-                const float factor = power_of_two(result.exponent);
-                if (result.column <= RIDER) add_fixed(push, factor * result.sums.x);
-                if (result.column < RIDER) add_fixed(push + 1, factor * result.sums.y);
-            });
+            sum_keys(fragments(dense.outputs), inputs, backward, rule.inverse_temperature, stages,
+                     [&](const Result& result) {
+                         u64* sums = dense.output_grads + i64(result.query) * COLUMNS + result.column;
+                         const float factor = power_of_two(result.exponent);
+                         if (result.column <= RIDER) add_fixed(sums, factor * result.sums.x);
+                         if (result.column < RIDER) add_fixed(sums + 1, factor * result.sums.y);
+                     });
         }
-        meeting.arrive();
+        barrier.arrive();
         prepare(both[!odd]);
-        meeting.wait();
+        barrier.wait();
 
         if (!rule.learns) continue;
         // In `train`, an output can be an input too. fastText's never are, so its next wave need not wait for them.
         if (DETERMINISTIC) commit(weights, rule.max_norm, rule.width_share, __ldcg(counters + TOUCHED));
-        if (DETERMINISTIC && !FASTTEXT) meeting.meet();
-        move_outputs(sampler, weights, rule, board, rate);
-        if (DETERMINISTIC || !FASTTEXT) meeting.meet();
+        if (DETERMINISTIC && !FASTTEXT) barrier.sync();
+        update_outputs(sampler, weights, rule, dense, rate);
+        if (DETERMINISTIC || !FASTTEXT) barrier.sync();
     }
 }

@@ -1,8 +1,7 @@
-// From one example's scores to its loss and the pull on each negative. A subwarp owns the example.
+// From one example's scores to its loss and its score gradients. A subwarp owns the example.
 // embedgpu/backends/cpu/losses.py is the twin.
 //
-// Each function replaces the scores with the negatives' coefficients. A negative that must be
-// ignored scores IGNORED.
+// Each function replaces the scores with the loss's derivatives by them. A negative to be ignored scores IGNORED.
 #pragma once
 #include "subwarp.cuh"
 
@@ -14,7 +13,7 @@ constexpr float MOST_ERROR_PER_ANSWER = 8;  // A softmax has at most 2.
 
 struct Outcome {
     float loss;
-    float answer_pull;  // 0 if there is no update.
+    float answer_grad;  // 0 if there is no update.
 };
 
 struct Scores {
@@ -43,15 +42,15 @@ __device__ inline Outcome hinge(float answer, Scores scores, float margin, int l
             if (scores.exist) scores.values[j] = is_picked;
         });
     }
-    const float pull = __fdividef(1, violators);
-    if (violators > 1) scores.for_each([&](float& score) { score *= pull; });
+    const float score_grad = __fdividef(1, violators);
+    if (violators > 1) scores.for_each([&](float& score) { score *= score_grad; });
     return {subwarp_sum(loss) * (1.f / NEGATIVES), violators ? -1.f : 0.f};
 }
 
-__device__ inline Outcome softmax(float answer, Scores scores, float sharpness) {
+__device__ inline Outcome softmax(float answer, Scores scores, float inverse_temperature) {
     float highest = IGNORED, rival_mass = 0;
-    answer *= sharpness;
-    scores.for_each([&](float& score) { highest = fmaxf(highest, score *= sharpness); });
+    answer *= inverse_temperature;
+    scores.for_each([&](float& score) { highest = fmaxf(highest, score *= inverse_temperature); });
     highest = subwarp_max(highest);
     const bool has_rivals = highest != IGNORED;
     highest = fmaxf(highest, answer);
@@ -59,14 +58,14 @@ __device__ inline Outcome softmax(float answer, Scores scores, float sharpness) 
     rival_mass = subwarp_sum(rival_mass);
     const float mass = rival_mass + __expf(answer - highest), share = 1 / mass;
     scores.for_each([&](float& score) { score *= share; });
-    // A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
+    // A softmax that is sure of its answer has a gradient of exactly 0, and still feeds Adagrad.
     return {logf(mass) + highest - answer, has_rivals ? fminf(-rival_mass * share, -1e-30f) : 0.f};
 }
 
 __device__ inline float sigmoid(float score) { return __fdividef(1, 1 + __expf(-fmaxf(score, -60))); }
 
-// A pull is the chance that the model gave to the wrong side.
-__device__ inline float logistic_loss(float pull) { return -__logf(fmaxf(1 - fabsf(pull), LEAST_CHANCE)); }
+// The size of a logistic score gradient is the chance that the model gave to the wrong side.
+__device__ inline float logistic_loss(float score_grad) { return -__logf(fmaxf(1 - fabsf(score_grad), LEAST_CHANCE)); }
 
 __device__ inline void sigmoids(Scores scores) {
     scores.for_each([&](float& score) { score = fminf(sigmoid(score), 1 - LEAST_CHANCE); });
@@ -74,12 +73,12 @@ __device__ inline void sigmoids(Scores scores) {
 
 __device__ inline float logistic_losses(Scores scores) {
     float loss = 0;
-    scores.for_each([&](float pull) { loss += logistic_loss(pull); });
+    scores.for_each([&](float score_grad) { loss += logistic_loss(score_grad); });
     return subwarp_sum(loss);
 }
 
-// The tile's negatives stand in for `wanted` of the example's own. fastText writes each push before it scores the next
-// negative, so pushes on an output that it draws many times grow weaker. At full force, the earlier ones would on
+// The tile's negatives stand in for `wanted` of the example's own. fastText updates each negative before it scores the
+// next, so the updates of an output that it draws many times grow weaker. At full size, the earlier ones would on
 // average have lowered that score by `relief`.
 __device__ inline float sampled_negatives(Scores scores, float wanted, float relief) {
     int usable = 0;
@@ -98,8 +97,8 @@ __device__ inline float in_turn(float moved, int steps) {
     return excess > 1 ? fmaxf(__fdividef(1 + __logf(excess), excess), __fdividef(1, steps)) : 1;
 }
 
-// The factor on an input's gradient under one-vs-all. `error` is the sum of its pulls' sizes. A run starts out wrong
-// about every output alike. The outputs must learn that, or it makes the inputs huge.
+// The factor on an input's gradient under one-vs-all. `error` is the L1 norm of its score gradients. A run starts out
+// wrong about every output alike. The outputs must learn that, or it makes the inputs huge.
 __device__ inline float clipping(float error, int answers) {
     const float most = MOST_ERROR_PER_ANSWER * answers;
     return error > most ? most / error : 1;

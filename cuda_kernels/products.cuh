@@ -10,7 +10,7 @@
 #include "losses.cuh"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int QUERIES_PER_WARP = 16, PACK = 32;
+constexpr int QUERIES_PER_WARP = 16, FRAGMENT = 32;
 constexpr int STEPS = (CHUNKS + 3) / 4;  // Of 16 dimensions.
 // A key brings a number of its own, which is summed like its components, in the column after them.
 constexpr int RIDER = 4 * CHUNKS;
@@ -23,17 +23,18 @@ constexpr float LOG2_E = 1.44269504f;
 // and are scaled anew only when one passes 2^15.
 constexpr float USUAL_EXPONENT = 6, LARGEST_EXPONENT = 15;
 
-// PACK vectors as halves, twice, in the order in which the lanes need them. Unused places hold 0.
-struct Pack {
-    uint4 by_row[2][STEPS][32];   // For 16 vectors and a step: a chunk of vector g, then of vector g + 8.
-    uint4 by_column[STRIPS][32];  // For a strip: column g of vectors 2t and 2t + 1 in each eight.
-    float2 offsets[PACK / 2];     // What is taken from the exponent of a key's weights.
+// FRAGMENT vectors as halves, twice, in the order in which the lanes need them. Unused places hold 0.
+struct Fragment {
+    uint4 by_row[2][STEPS][32];    // For 16 vectors and a step: a chunk of vector g, then of vector g + 8.
+    uint4 by_column[STRIPS][32];   // For a strip: column g of vectors 2t and 2t + 1 in each eight.
+    float2 offsets[FRAGMENT / 2];  // What is taken from the exponent of a key's weights.
 };
-static_assert(sizeof(Pack) == PACK_BYTES, "the host and the kernel disagree on a pack");
+static_assert(sizeof(Fragment) == FRAGMENT_BYTES, "the host and the kernel disagree on a fragment");
 
-__device__ inline void pack(Pack* packs, int number, const Vector& vector, float factor, float rider) {
-    Pack& own = packs[number / PACK];
-    const int place = number % PACK;
+__device__ inline void put_in_fragment(Fragment* fragments, int number, const Vector& vector, float factor,
+                                       float rider) {
+    Fragment& own = fragments[number / FRAGMENT];
+    const int place = number % FRAGMENT;
     const auto put = [&](int column, u32 half) {
         uint4& holder = own.by_column[column / 8][column % 8 * 4 + place % 8 / 2];
         reinterpret_cast<unsigned short*>(&holder)[place / 8 * 2 + place % 2] = half;
@@ -48,19 +49,19 @@ __device__ inline void pack(Pack* packs, int number, const Vector& vector, float
     if (subwarp_lane() == 0) put(RIDER, halves(rider, 0));
 }
 
-__device__ inline float& offset_of(Pack* packs, int number) {
-    return reinterpret_cast<float*>(packs[number / PACK].offsets)[number % PACK];
+__device__ inline float& offset_of(Fragment* fragments, int number) {
+    return reinterpret_cast<float*>(fragments[number / FRAGMENT].offsets)[number % FRAGMENT];
 }
 
 // How the work is shared out. Where queries are too few to occupy every block, the keys are split too.
 struct Division {
-    int queries, keys, warps, packs, splits, groups;
+    int queries, keys, warps, fragments, splits, groups;
 
     __device__ Division(int queries, int keys) : queries(queries), keys(keys) {
         const int blocks = gridDim.x;
-        warps = (queries + QUERIES_PER_WARP - 1) / QUERIES_PER_WARP, packs = (keys + PACK - 1) / PACK;
+        warps = (queries + QUERIES_PER_WARP - 1) / QUERIES_PER_WARP, fragments = (keys + FRAGMENT - 1) / FRAGMENT;
         const int fewest = (warps + WARPS - 1) / WARPS * PANELS;
-        splits = max(1, min(blocks / fewest, packs / 2));
+        splits = max(1, min(blocks / fewest, fragments / 2));
         const int rounds = (fewest * splits + blocks - 1) / blocks;
         groups = min(warps, rounds * blocks / (splits * PANELS));
     }
@@ -74,22 +75,23 @@ struct Sums {
 };
 
 struct Queries {
-    const uint4* packed;
+    const uint4* source;
     uint4 held[HELD_STEPS + 1];
 
     __device__ uint4 load(int step) const {
-        const uint4 rows = packed[32 * step];
+        const uint4 rows = source[32 * step];
         return {rows.x, rows.z, rows.y, rows.w};
     }
 
-    __device__ Queries(const Pack* packs, int warp) : packed(packs[warp / 2].by_row[warp % 2][0] + warp_lane()) {
+    __device__ Queries(const Fragment* fragments, int warp)
+        : source(fragments[warp / 2].by_row[warp % 2][0] + warp_lane()) {
 #pragma unroll
         for (int step = 0; step < HELD_STEPS; ++step) held[step] = load(step);
     }
 };
 
 // scores[i] is for keys 8i + 2t and 8i + 2t + 1.
-__device__ inline void score_pack(float4 (&scores)[4], const Queries& queries, const Pack& keys) {
+__device__ inline void score_fragment(float4 (&scores)[4], const Queries& queries, const Fragment& keys) {
 #pragma unroll(HELD_STEPS ? STEPS : 8)
     for (int step = 0; step < STEPS; ++step) {
         const uint4 rows = HELD_STEPS ? queries.held[step] : queries.load(step);
@@ -103,9 +105,10 @@ __device__ inline void score_pack(float4 (&scores)[4], const Queries& queries, c
 }
 
 // Replaces each score with the binary logarithm of its weight. Only the first `count` keys exist.
-__device__ inline void take_exponents(float4 (&scores)[4], Sums& sums, const Pack& keys, int count, float sharpness) {
+__device__ inline void take_exponents(float4 (&scores)[4], Sums& sums, const Fragment& keys, int count,
+                                      float inverse_temperature) {
     const auto exponent = [&](float score, float offset, float& loss) {
-        score *= sharpness * LOG2_E;
+        score *= inverse_temperature * LOG2_E;
         if (LOSS != ONE_VS_ALL) return score - offset;
         const float bend = __log2f(1 + power_of_two(-fabsf(score)));
         if (offset == 0) loss += fminf(fmaxf(score, 0) + bend, -log2f(LEAST_CHANCE));
@@ -146,11 +149,11 @@ __device__ inline void keep_in_range(Sums& sums, const float4 (&exponents)[4]) {
         each = {each.x * factors[0], each.y * factors[0], each.z * factors[1], each.w * factors[1]};
 }
 
-__device__ inline void add_pack(Sums& sums, const Queries& queries, const Pack& keys, int count, int panel,
-                                float sharpness) {
+__device__ inline void add_fragment(Sums& sums, const Queries& queries, const Fragment& keys, int count, int panel,
+                                    float inverse_temperature) {
     float4 scores[4] = {};
-    score_pack(scores, queries, keys);
-    take_exponents(scores, sums, keys, count, sharpness);
+    score_fragment(scores, queries, keys);
+    take_exponents(scores, sums, keys, count, inverse_temperature);
     keep_in_range(sums, scores);
     const auto weights = [&](float even, float odd, int row) {
         return halves(power_of_two(even - sums.exponents[row]), power_of_two(odd - sums.exponents[row]));
@@ -167,24 +170,26 @@ __device__ inline void add_pack(Sums& sums, const Queries& queries, const Pack& 
     }
 }
 
-// Calls visit(pack, its number) for packs [first, stop). The block copies them to `stages`, which is shared memory,
-// STAGED_PACKS at a time. With two STAGES it fills one while it reads the other, and with none it reads global memory.
+// Calls visit(fragment, its number) for fragments [first, stop). The block copies them to `stages`, which is shared
+// memory, STAGED_FRAGMENTS at a time. With two STAGES it fills one while it reads the other, and with none it reads
+// global memory.
 template <class Visit>
-__device__ inline void for_each_pack(const Pack* packs, int first, int stop, Pack* stages, Visit visit) {
+__device__ inline void for_each_fragment(const Fragment* fragments, int first, int stop, Fragment* stages,
+                                         Visit visit) {
     const auto fill = [&](int stage, int start) {
-        uint4* target = reinterpret_cast<uint4*>(stages + stage * STAGED_PACKS);
-        for (int i = threadIdx.x; i < min(STAGED_PACKS, stop - start) * (PACK_BYTES / 16); i += THREADS)
-            start_copy(target + i, reinterpret_cast<const uint4*>(packs + start) + i);
+        uint4* target = reinterpret_cast<uint4*>(stages + stage * STAGED_FRAGMENTS);
+        for (int i = threadIdx.x; i < min(STAGED_FRAGMENTS, stop - start) * (FRAGMENT_BYTES / 16); i += THREADS)
+            start_copy(target + i, reinterpret_cast<const uint4*>(fragments + start) + i);
     };
     if (STAGES == 2) fill(0, first);
-    for (int start = first, stage = 0; start < stop; start += STAGED_PACKS, stage ^= STAGES == 2) {
+    for (int start = first, stage = 0; start < stop; start += STAGED_FRAGMENTS, stage ^= STAGES == 2) {
         if (STAGES == 1) __syncthreads(), fill(0, start);
         finish_copies();
         __syncthreads();
-        if (STAGES == 2) fill(!stage, start + STAGED_PACKS);
-        const Pack* batch = STAGES ? stages + stage * STAGED_PACKS : packs + start;
+        if (STAGES == 2) fill(!stage, start + STAGED_FRAGMENTS);
+        const Fragment* batch = STAGES ? stages + stage * STAGED_FRAGMENTS : fragments + start;
 #pragma unroll 1
-        for (int i = 0; i < min(STAGED_PACKS, stop - start); ++i) visit(batch[i], start + i);
+        for (int i = 0; i < min(STAGED_FRAGMENTS, stop - start); ++i) visit(batch[i], start + i);
     }
     __syncthreads();
 }
@@ -197,8 +202,8 @@ struct Result {
 };
 
 template <class Emit>
-__device__ inline void sum_keys(const Pack* all_queries, const Pack* keys, const Division& division, float sharpness,
-                                Pack* stages, Emit emit) {
+__device__ inline void sum_keys(const Fragment* all_queries, const Fragment* keys, const Division& division,
+                                float inverse_temperature, Fragment* stages, Emit emit) {
     const auto share = [](int count, int part, int parts) { return int(i64(count) * part / parts); };
     for (int task = blockIdx.x; task < division.groups * division.splits * PANELS; task += gridDim.x) {
         const int panel = task % PANELS, group = task / PANELS % division.groups,
@@ -207,12 +212,13 @@ __device__ inline void sum_keys(const Pack* all_queries, const Pack* keys, const
         const bool has_queries = warp < share(division.warps, group + 1, division.groups);
         const Queries queries(all_queries, has_queries ? warp : 0);
         Sums sums;
-        const int first = share(division.packs, split, division.splits);
-        for_each_pack(keys, first, share(division.packs, split + 1, division.splits), stages,
-                      [&](const Pack& pack, int number) {
-                          if (has_queries)
-                              add_pack(sums, queries, pack, division.keys - number * PACK, panel, sharpness);
-                      });
+        const int first = share(division.fragments, split, division.splits);
+        for_each_fragment(keys, first, share(division.fragments, split + 1, division.splits), stages,
+                          [&](const Fragment& fragment, int number) {
+                              if (has_queries)
+                                  add_fragment(sums, queries, fragment, division.keys - number * FRAGMENT, panel,
+                                               inverse_temperature);
+                          });
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             const int query = warp * QUERIES_PER_WARP + warp_lane() / 4 + 8 * row;

@@ -15,26 +15,26 @@ struct Draw {
     i64 zero_stop;
 };
 
-extern "C" __global__ void draw_rows(float* table, i64 rows, int width, Draw recipe) {
+extern "C" __global__ void draw_rows(float* table, i64 rows, int stride, Draw recipe) {
     const i64 row = warp_index();
     const u64 key = draw(draw(recipe.seed, -1), row);
     const bool is_zero = row >= recipe.random_rows || (recipe.first_zero <= row && row < recipe.zero_stop);
-    for (int column = warp_lane(); row < rows && column < width; column += 32) {
+    for (int column = warp_lane(); row < rows && column < stride; column += 32) {
         const u64 bits = draw(key, column);
         const float value = recipe.terms[bits % TERMS] + recipe.terms[TERMS + (bits >> 32) % TERMS];
-        table[row * width + column] = is_zero || column >= recipe.dim ? 0 : value;
+        table[row * stride + column] = is_zero || column >= recipe.dim ? 0 : value;
     }
 }
 
 // Sets found[0] if there is a NaN or an infinity.
-extern "C" __global__ void find_overflow(const float* table, i64 rows, int width, bool* found) {
+extern "C" __global__ void find_overflow(const float* table, i64 rows, int stride, bool* found) {
     const i64 row = warp_index();
-    for (int column = warp_lane(); row < rows && column < width; column += 32)
-        if (0 * table[row * width + column] != 0) *found = true;
+    for (int column = warp_lane(); row < rows && column < stride; column += 32)
+        if (0 * table[row * stride + column] != 0) *found = true;
 }
 
-extern "C" __global__ void copy_columns(const float* table, i64 rows, int width, int columns, float* out) {
+extern "C" __global__ void copy_columns(const float* table, i64 rows, int stride, int columns, float* out) {
     const i64 row = warp_index();
     for (int column = warp_lane(); row < rows && column < columns; column += 32)
-        out[row * columns + column] = table[row * width + column];
+        out[row * columns + column] = table[row * stride + column];
 }

@@ -119,7 +119,9 @@ __device__ inline i64 line_of_item(const Corpus& corpus, i64 item) {
 __device__ inline Example item_pair(const Corpus& corpus, int mode, i64 line, u64 key, i64 number) {
     const i64* starts = corpus.bag_starts;
     const i64 words = corpus.line_starts[line], end = corpus.line_starts[line + 1], first = words + 1;
-    const i64 picked = number >= 0 ? number + line + 1 : mode == 4 ? first + 1 : first + below(draw(key, 0), end - first);
+    const i64 picked = number >= 0 ? number + line + 1
+                       : mode == 4 ? first + 1
+                                   : first + below(draw(key, 0), end - first);
     const Bag item = span(starts[picked], starts[picked + 1]);
     if (mode == 0) return {span(starts[words], starts[first]), item};
     if (mode == 1) return {spans(starts[words], starts[picked], starts[picked + 1], starts[end]), item};

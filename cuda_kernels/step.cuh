@@ -1,8 +1,8 @@
 // The middle of a tile's step: its TILE examples are scored against its NEGATIVES negatives, and the scores become the
-// directions in which its bags move. embedgpu/backends/cpu/step.py is the twin.
+// directions of its bags' updates. embedgpu/backends/cpu/step.py is the twin.
 //
-// A block owns the tile. A thread owns a patch of the score matrix while scoring. A subwarp (subwarp.cuh) owns one example
-// while taking the loss, and one bag while updating.
+// A block owns the tile. A thread owns a patch of the score matrix while scoring. A subwarp (subwarp.cuh) owns one
+// example while taking the loss, and one bag while updating.
 #pragma once
 #include "tile.cuh"
 
@@ -32,7 +32,7 @@ __device__ inline void score(Tile& tile) {
                 const bool ignored =
                     !EVERY_OUTPUT && (tile.bags[negative(x)].size == 0 ||
                                       tile.fingerprints[negative(x)] == tile.fingerprints[TILE + example(y)]);
-                tile.pulls[example(y)][negative(x) - FIRST_NEGATIVE] = ignored ? IGNORED : sums[y][x];
+                tile.score_grads[example(y)][negative(x) - FIRST_NEGATIVE] = ignored ? IGNORED : sums[y][x];
             }
     }
 }
@@ -41,20 +41,20 @@ __device__ inline void add_tile_vector(Vector& sum, float factor, const Tile& ti
     for_my_chunks([&](int slot, int chunk) { add_scaled(sum.chunks[slot], factor, tile.vectors[index][chunk]); });
 }
 
-// Adds the negatives, each times its coefficient.
+// Adds the negatives, each times its score gradient.
 __device__ inline void add_negatives(Vector& sum, const Tile& tile, int example, bool exists) {
     for_each_passing<NEGATIVES>(
-        [&](int j) { return exists && fabsf(tile.pulls[example][j]) > (FASTTEXT ? SMALLEST_PUSH : 0); },
-        [&](int j) { add_tile_vector(sum, tile.pulls[example][j], tile, FIRST_NEGATIVE + j); });
+        [&](int j) { return exists && fabsf(tile.score_grads[example][j]) > (FASTTEXT ? SMALLEST_SCORE_GRAD : 0); },
+        [&](int j) { add_tile_vector(sum, tile.score_grads[example][j], tile, FIRST_NEGATIVE + j); });
 }
 
 #if OBJECTIVE
 // fastText scores each feature of the right side as an answer of its own. Leaves the example's gradient in the
-// place of that side's vector, with its energy.
+// place of that side's vector, with its mean square.
 __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
                                     float rate, int example, bool exists, bool usable) {
-    const Scores scores = {tile.pulls[example], usable};
-    const float left_square = tile.energies[example] * DIM;
+    const Scores scores = {tile.score_grads[example], usable};
+    const float left_square = tile.mean_squares[example] * DIM;
     const Bag bag = usable ? tile.bags[TILE + example] : Bag{};
     const auto for_each_answer_row = [&](auto visit) {
         for_each_answer(sampler, bag, [&](Entry answer, int) { visit(answer.row); });
@@ -77,11 +77,11 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
             Vector answer;
             if (row >= 0)
                 answer = read_vector([&](int chunk) { return read_chunk(weights, weights.rhs_offset + row, chunk); });
-            const float pull = -turn * sigmoid(-turn * left.dot(answer));
+            const float score_grad = -turn * sigmoid(-turn * left.dot(answer));
             if (row < 0) return;
-            for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], pull, answer.chunks[slot]); });
-            if (subwarp_lane() == 0) tile.own_pulls[example][answers] = pull;
-            loss += logistic_loss(pull), ++answers;
+            for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], score_grad, answer.chunks[slot]); });
+            if (subwarp_lane() == 0) tile.own_grads[example][answers] = score_grad;
+            loss += logistic_loss(score_grad), ++answers;
         });
         loss += sampled_negatives(scores, rule.negatives_per_answer * answers, rule.repeats * rate * left_square / 2);
     } else {
@@ -93,7 +93,7 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     add_negatives(gradient, tile, example, usable);
     const float square = gradient.dot(gradient);
     float error = 0;
-    scores.for_each([&](float pull) { error += fabsf(pull); });
+    scores.for_each([&](float score_grad) { error += fabsf(score_grad); });
     error = subwarp_sum(error);
     if (exists)
         for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
@@ -102,9 +102,10 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
 }
 #else
 // For -popularity. Corrects the negatives' scores, and returns the change to the answer's. A negative that is the
-// answer is ignored, so the answer counts once more for each: without that, the commonest labels would gain without end.
+// answer is ignored, so the answer counts once more for each: without that, the commonest labels would gain without
+// end.
 __device__ inline float correct_for_draws(const Lexicon& lexicon, const Tile& tile, Scores scores, int example,
-                                          float sharpness) {
+                                          float inverse_temperature) {
     const auto correction = [&](int bag) {
         return __ldg(lexicon.corrections + (-1 - tile.bags[bag].start - lexicon.first_output));
     };
@@ -114,21 +115,21 @@ __device__ inline float correct_for_draws(const Lexicon& lexicon, const Tile& ti
         score -= correction(FIRST_NEGATIVE + int(&score - scores.values));
     });
     twins = subwarp_sum(twins);
-    return scores.exist ? __logf(1 + twins) / sharpness - correction(TILE + example) : 0;
+    return scores.exist ? __logf(1 + twins) / inverse_temperature - correction(TILE + example) : 0;
 }
 
 __device__ inline Outcome take_loss(const Sampler& sampler, const Weights&, const Rule& rule, Tile& tile, float,
                                     int example, bool, bool usable) {
     float answer = tile_vector(tile, example).dot(tile_vector(tile, TILE + example));
-    const Scores scores = {tile.pulls[example], usable};
-    if (CORRECTED) answer += correct_for_draws(sampler.lexicon, tile, scores, example, rule.sharpness);
-    const Outcome outcome = LOSS == SAMPLED_SOFTMAX ? softmax(answer, scores, rule.sharpness)
+    const Scores scores = {tile.score_grads[example], usable};
+    if (CORRECTED) answer += correct_for_draws(sampler.lexicon, tile, scores, example, rule.inverse_temperature);
+    const Outcome outcome = LOSS == SAMPLED_SOFTMAX ? softmax(answer, scores, rule.inverse_temperature)
                                                     : hinge(answer, scores, rule.margin, rule.max_violators);
-    return {outcome.loss + 0 * answer, outcome.answer_pull};  // A NaN violates no margin, but must show.
+    return {outcome.loss + 0 * answer, outcome.answer_grad};  // A NaN violates no margin, but must show.
 }
 #endif
 
-// Turns scores into coefficients. Returns this warp's share of the tile's loss, in its first lane.
+// Turns scores into their gradients. Returns this warp's share of the tile's loss, in its first lane.
 __device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
                                       float rate) {
     float loss = 0;
@@ -136,7 +137,7 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
         const bool usable = exists && is_usable(tile, example) && tile.weights[example] != 0;
         const Outcome outcome = take_loss(sampler, weights, rule, tile, rate, example, exists, usable);
         if (!exists || subwarp_lane()) return;
-        tile.answer_pulls[example] = outcome.answer_pull;
+        tile.answer_grads[example] = outcome.answer_grad;
         if (usable) loss += tile.weights[example] * outcome.loss;
     });
     for (int step = 16; step >= LANES; step /= 2) loss += __shfl_xor_sync(WHOLE_WARP, loss, step);
@@ -144,38 +145,38 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
 }
 
 __device__ inline Direction left_direction(const Tile& tile, int example, bool exists) {
-    const float answer_pull = exists ? tile.answer_pulls[example] : 0;
-    if (!__any_sync(WHOLE_WARP, answer_pull != 0)) return {};
+    const float answer_grad = exists ? tile.answer_grads[example] : 0;
+    if (!__any_sync(WHOLE_WARP, answer_grad != 0)) return {};
 #if OBJECTIVE
-    const float factor = answer_pull * tile.weights[example] * tile.shares[example];
-    return {tile_vector(tile, TILE + example), factor, tile.energies[TILE + example]};
+    const float factor = answer_grad * tile.weights[example] * tile.shares[example];
+    return {tile_vector(tile, TILE + example), factor, tile.mean_squares[TILE + example]};
 #else
     Vector gradient;
-    add_tile_vector(gradient, answer_pull, tile, TILE + example);
-    add_negatives(gradient, tile, example, answer_pull != 0);
-    return {gradient, answer_pull != 0 ? tile.weights[example] : 0, ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : 0};
+    add_tile_vector(gradient, answer_grad, tile, TILE + example);
+    add_negatives(gradient, tile, example, answer_grad != 0);
+    return {gradient, answer_grad != 0 ? tile.weights[example] : 0, ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : 0};
 #endif
 }
 
 __device__ inline Direction right_direction(const Tile& tile, int example, bool exists) {
-    const float factor = exists && !EVERY_OUTPUT ? tile.weights[example] * tile.answer_pulls[example] : 0;
-    return {tile_vector(tile, example), factor, tile.energies[example]};
+    const float factor = exists && !EVERY_OUTPUT ? tile.weights[example] * tile.answer_grads[example] : 0;
+    return {tile_vector(tile, example), factor, tile.mean_squares[example]};
 }
 
-// All pushes on a negative as one, or in the serial mode those of a single example.
+// A negative's whole gradient, or in the serial mode the term of a single example.
 __device__ inline Direction negative_direction(const Tile& tile, int j, bool exists, int only, float rate) {
     Direction direction;
     float sum = 0;
     int count = 0;
-    const auto pushes = [&](int example) {
-        return exists && (!SERIAL || example == only) && tile.answer_pulls[example] != 0 &&
-               rate * fabsf(tile.pulls[example][j]) > SMALLEST_PUSH;
+    const auto takes_part = [&](int example) {
+        return exists && (!SERIAL || example == only) && tile.answer_grads[example] != 0 &&
+               rate * fabsf(tile.score_grads[example][j]) > SMALLEST_SCORE_GRAD;
     };
-    for_each_passing<TILE>(pushes, [&](int example) {
-        const float push = tile.weights[example] * tile.pulls[example][j];
-        add_tile_vector(direction.vector, push, tile, example);
-        direction.energy += (FASTTEXT ? fabsf(push) : 1) * tile.energies[example];
-        direction.factor = 1, sum += push, ++count;
+    for_each_passing<TILE>(takes_part, [&](int example) {
+        const float factor = tile.weights[example] * tile.score_grads[example][j];
+        add_tile_vector(direction.vector, factor, tile, example);
+        direction.mean_square += (FASTTEXT ? fabsf(factor) : 1) * tile.mean_squares[example];
+        direction.factor = 1, sum += factor, ++count;
     });
     if (LOSS == NEGATIVE_SAMPLING)
         direction.factor *= in_turn(rate * direction.vector.dot(direction.vector) / sum, count);

@@ -70,21 +70,22 @@ __device__ inline void add_to_row(const Weights& weights, i64 row, float factor,
 }
 
 // Adds to one of a row's Adagrad sums, and returns the factor on the update.
-__device__ inline float adagrad_factor(const Weights& weights, i64 row, int side, float energy, bool active) {
+__device__ inline float adagrad_factor(const Weights& weights, i64 row, int side, float mean_square, bool active) {
     float* squares = row_state(weights, row).squares;
 #if DETERMINISTIC
     if (!active) return 0;
-    add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, energy);
+    add_fixed(weights.sums + row * SUMS_PER_ROW + 4 * CHUNKS + side, mean_square);
     const float2 before = __ldcg(reinterpret_cast<float2*>(squares));
-    return rsqrtf((side ? before.y : before.x) + energy + ADAGRAD_EPSILON) * reach(before.x + before.y, energy);
+    return rsqrtf((side ? before.y : before.x) + mean_square + ADAGRAD_EPSILON) *
+           reach(before.x + before.y, mean_square);
 #else
     float before = 0;
     // Lanes that share a row get their turns in no fixed order, unless they go one by one.
     for (int turn = 0; turn < (SERIAL ? LANES : 1); ++turn) {
-        if (active && (!SERIAL || turn == subwarp_lane())) before = atomicAdd(squares + side, energy);
+        if (active && (!SERIAL || turn == subwarp_lane())) before = atomicAdd(squares + side, mean_square);
         if (SERIAL) __syncwarp();
     }
-    return rsqrtf(before + energy + ADAGRAD_EPSILON);
+    return rsqrtf(before + mean_square + ADAGRAD_EPSILON);
 #endif
 }
 

@@ -1,7 +1,7 @@
-// How a tile meets the table: its bags are drawn and projected, and in the end their rows are moved.
+// How a tile meets the table: its bags are drawn and projected, and in the end their rows are updated.
 //
-// A block owns the tile. A thread owns one draw while sampling. A subwarp (subwarp.cuh) owns one bag while projecting and
-// moving, or one of the PORTIONS into which a long left side is cut.
+// A block owns the tile. A thread owns one draw while sampling. A subwarp (subwarp.cuh) owns one bag while projecting
+// and updating, or one of the PORTIONS into which a long left side is cut.
 #pragma once
 #include "losses.cuh"
 #include "sampler.cuh"
@@ -10,7 +10,7 @@
 struct Rule {
     float length_power;
     float margin;
-    float sharpness;
+    float inverse_temperature;
     float negatives_per_answer;
     float repeats;
     int max_violators;
@@ -32,7 +32,7 @@ constexpr int BAGS = 2 * TILE + NEGATIVES;  // Left sides, right sides, negative
 constexpr int FIRST_NEGATIVE = 2 * TILE;
 constexpr float SMALLEST_NORM = 1.f / (1 << 23);
 constexpr float NO_CAP = 3e38f;
-constexpr float SMALLEST_PUSH = 1e-8f;
+constexpr float SMALLEST_SCORE_GRAD = 1e-8f;
 constexpr float FEWEST_REMEMBERED = 16;
 
 static_assert(PORTIONS == 1 || !(SUBWORDS || WINDOWS), "these draw by a word's place in the whole bag");
@@ -65,15 +65,15 @@ struct Tile {
     float4 portions[TILE * PORTIONS][CHUNKS | 1];  // Their sums,
     int portion_sizes[TILE * PORTIONS];            // and how many features went into each.
 #endif
-    Bag bags[BAGS];                    // Size 0 once dropout has left nothing.
-    u32 fingerprints[BAGS];            // Equal for equal bags.
-    float energies[BAGS];              // Each vector's squared length divided by DIM.
-    float pulls[TILE][NEGATIVES | 1];  // Scores, and then coefficients.
-    float answer_pulls[TILE];
+    Bag bags[BAGS];                          // Size 0 once dropout has left nothing.
+    u32 fingerprints[BAGS];                  // Equal for equal bags.
+    float mean_squares[BAGS];                // Each vector's squared length divided by DIM.
+    float score_grads[TILE][NEGATIVES | 1];  // Scores, and then their gradients.
+    float answer_grads[TILE];
     float weights[TILE];
 #if OBJECTIVE
     float shares[TILE];              // The part of its gradient that each feature of a left side takes.
-    float own_pulls[TILE][ANSWERS];  // On each of its sampled answers, or of the nodes above them.
+    float own_grads[TILE][ANSWERS];  // Score gradients of its sampled answers, or of the nodes above them.
 #endif
 };
 static_assert(sizeof(Tile) <= TILE_BYTES, "the host reserves too little for a tile");
@@ -180,7 +180,7 @@ __device__ inline void put_in_tile(const Pool& pool, const Rule& rule, Tile& til
     if (subwarp_lane()) return;
     if (pool.size == 0) tile.bags[index].size = 0;
     tile.fingerprints[index] = pool.fingerprint;
-    tile.energies[index] = square * factor * factor * (1.f / DIM);
+    tile.mean_squares[index] = square * factor * factor * (1.f / DIM);
 #if OBJECTIVE
     if (index < TILE) tile.shares[index] = OBJECTIVE == SUPERVISED ? factor : 1;
 #endif
@@ -235,7 +235,7 @@ __device__ inline bool is_usable(const Tile& tile, int example) {
     return tile.bags[example].size && (NEEDS_NO_ANSWER || tile.bags[TILE + example].size);
 }
 
-// For a gradient that stands in the place of the example's right side. `error` is the sum of its pulls' sizes.
+// For a gradient that stands in the place of the example's right side. `error` is the L1 norm of its score gradients.
 __device__ inline void finish_gradient(Tile& tile, int example, float square, float error, int answers, float rate) {
     answers = max(1, answers);
 #if OBJECTIVE
@@ -243,7 +243,7 @@ __device__ inline void finish_gradient(Tile& tile, int example, float square, fl
     if (LOSS == ONE_VS_ALL) tile.shares[example] *= clipping(error, answers);
 #endif
     // An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
-    tile.energies[TILE + example] = square / fmaxf(1, error / (2 * answers)) * (1.f / DIM);
+    tile.mean_squares[TILE + example] = square / fmaxf(1, error / (2 * answers)) * (1.f / DIM);
 }
 
 __device__ inline float share_of(const Tile& tile, int example) {
@@ -254,11 +254,11 @@ __device__ inline float share_of(const Tile& tile, int example) {
 #endif
 }
 
-// What a bag's features move against.
+// What a bag's rows are stepped against.
 struct Direction {
     Vector vector;
-    float factor = 0;  // 0 if they stay.
-    float energy = 0;  // What Adagrad adds to their sums. For fastText, how far a whole step moves scores, over DIM.
+    float factor = 0;       // 0 if they stay.
+    float mean_square = 0;  // Adagrad sums it. For fastText, how far a whole step moves scores, over DIM.
 };
 
 __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, const Rule& rule, const Tile& tile,
@@ -273,25 +273,26 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
 #if OBJECTIVE
         const u32 kept = subwarp_ballot(entry.row >= 0);
         if (entry.row >= 0 && side && index < FIRST_NEGATIVE)
-            entry.factor = tile.own_pulls[index - TILE][answers + votes_before_me(kept)];
+            entry.factor = tile.own_grads[index - TILE][answers + votes_before_me(kept)];
         answers += __popc(kept);
 #endif
         const i64 row = first_row + max(entry.row, 0);
         const float2 traffic = __ldg(&row_state(weights, row).traffic);
         const float stands_for = fmaxf(1, traffic.y * rule.width_share);
-        float crowd = traffic.x * rule.width_share;
+        float crowding = traffic.x * rule.width_share;
         // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
         if (feature_bits(~bag.dropout_key, place) * 0x1p-32f * stands_for > 1) entry = {};
         if (DETERMINISTIC && entry.row >= 0) mark_touched(weights, row, touched_count);
         entry.factor *= -rate * direction.factor;
-        if (FASTTEXT && crowd > 0 && entry.row >= 0) {
-            const float moved = fabsf(entry.factor) * direction.energy * DIM;
-            const float share = stands_for / (2 * crowd + FEWEST_REMEMBERED);
+        if (FASTTEXT && crowding > 0 && entry.row >= 0) {
+            const float moved = fabsf(entry.factor) * direction.mean_square * DIM;
+            const float share = stands_for / (2 * crowding + FEWEST_REMEMBERED);
             const float mean = remember(weights, row, side, moved, share);
-            crowd = DETERMINISTIC ? 1 : crowd * (mean * (1 / SCORE_BUDGET));  // Waves have `joint_damping`.
+            crowding = DETERMINISTIC ? 1 : crowding * (mean * (1 / SCORE_BUDGET));  // Waves have `joint_damping`.
         }
-        entry.factor *= __fdividef(stands_for, fmaxf(1, crowd));
-        if (ADAGRAD) entry.factor *= adagrad_factor(weights, row, side, direction.energy * stands_for, entry.row >= 0);
+        entry.factor *= __fdividef(stands_for, fmaxf(1, crowding));
+        if (ADAGRAD)
+            entry.factor *= adagrad_factor(weights, row, side, direction.mean_square * stands_for, entry.row >= 0);
         scatter(weights, first_row, entry, direction.vector);
     });
 }

@@ -7,7 +7,7 @@
 #include "schedule.cuh"
 #include "step.cuh"
 
-// From a tile's bags to its coefficients. Returns what `differentiate` does.
+// From a tile's bags to its score gradients. Returns what `differentiate` does.
 __device__ inline float assess(const Sampler& sampler, const Weights& weights, const Rule& rule, Tile& tile,
                                float rate) {
     project(sampler, weights, rule, tile);
@@ -49,7 +49,7 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
     __shared__ Wave both[2];  // This wave and the next.
     __shared__ double tile_loss;
     const bool leader = threadIdx.x == THREADS - 1;
-    Meeting meeting = {launch.counters + ARRIVED};
+    GridBarrier barrier = {launch.counters + ARRIVED};
     const auto prepare = [&](const Wave& wave) {
         if (wave.first + blockIdx.x < wave.stop) sample(sampler, wave.place, tile);
     };
@@ -70,12 +70,12 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
                 atomicAdd(launch.losses + (both[odd].place.epoch - launch.first_epoch), tile_loss), tile_loss = 0;
             if (rule.learns) update(sampler, weights, rule, tile, rate, touched);
         }
-        meeting.arrive();
+        barrier.arrive();
         prepare(both[!odd]);
-        meeting.wait();
+        barrier.wait();
         commit(weights, rule.max_norm, rule.width_share, __ldcg(touched));
         if (leader && blockIdx.x == 0) launch.counters[odd ? TOUCHED : TOUCHED_BY_ODD_WAVES] = 0;
-        meeting.meet();
+        barrier.sync();
     }
 }
 

@@ -15,7 +15,7 @@ __device__ inline void mark_touched(const Weights& weights, i64 row, u32* count)
 }
 
 // A barrier for the whole grid, in two halves, with room between them for work that does not read the table.
-struct Meeting {
+struct GridBarrier {
     u32* arrived;
     u32 expected = 0;
 
@@ -34,7 +34,7 @@ struct Meeting {
         __syncthreads();
     }
 
-    __device__ void meet() { arrive(), wait(); }
+    __device__ void sync() { arrive(), wait(); }
 };
 
 __device__ inline float as_float(u64 sum) {
@@ -47,13 +47,14 @@ __device__ inline float as_float(u64 sum) {
 __device__ inline float joint_damping(const Weights& weights, i64 row, float before, float added, float width_share) {
     if (ADAGRAD) return reach(before, added);
     if (!OBJECTIVE) return 1;
-    const float crowd = __ldg(&row_state(weights, row).traffic).x * width_share;
-    return fmaxf(1, crowd * (before + added) * (1 / SCORE_BUDGET));
+    const float crowding = __ldg(&row_state(weights, row).traffic).x * width_share;
+    return fmaxf(1, crowding * (before + added) * (1 / SCORE_BUDGET));
 }
 
 __device__ inline void commit(const Weights& weights, float max_norm, float width_share, u32 count) {
     // Neighbours in the list go to different blocks, so that a short list still occupies them all.
-    for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += SUBWARPS * gridDim.x) {
+    for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count);
+         i += SUBWARPS * gridDim.x) {
         const i64 row = i < count ? __ldcg(weights.touched + i) : -1;
         u64* sums = weights.sums + row * SUMS_PER_ROW;
         Vector vector;

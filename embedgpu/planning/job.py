@@ -1,7 +1,7 @@
 """A training job: its rule, its tiles, and how crowded its hot rows are.
 
-Examples in flight all read a row before any of them writes it, so their updates add up unchecked. `width.py` limits
-how many there are, and the step damps the rows on which they still crowd.
+Examples in flight all read a row before any of them writes it, so their updates add up unchecked. `stride.py` limits
+how many there are, and the step damps the rows on which they still crowding.
 """
 
 from dataclasses import dataclass, field
@@ -33,15 +33,15 @@ SCORE_BUDGET = 2.0
 _BARELY_CROWDED = 1.01
 FEWEST_REMEMBERED = 16  # The writes in a row's running mean, besides twice those in flight.
 REMEMBERED_WAVES = 4.0  # In the running mean of an output, which the dense step writes once a wave.
-# The same budget for such an output's load. Its pulls up and down balance, and both count there, but only one of the
-# two kinds grows with the score.
+# The same budget for such an output's load. Its positive and negative score gradients balance, and both count there,
+# but only one of the two kinds grows with the score.
 LOAD_BUDGET = 2 * SCORE_BUDGET
 SMALLEST_TILE, LARGEST_TILE = 8, 32
-_RATE_OF_ONE_PUSH = 0.25  # At a higher rate, a push on a shared negative counts as several.
+_RATE_OF_ONE_UPDATE = 0.25  # At a higher rate, an update of a shared negative counts as several.
 _FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
 ADAGRAD_EPSILON = 1e-6
-SMALLEST_PUSH = 1e-8  # StarSpace leaves a negative alone when rate times coefficient is below this.
+SMALLEST_SCORE_GRAD = 1e-8  # StarSpace leaves a negative alone when rate times score gradient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
 _CPU_FLOATS_PER_DRAW = 1600  # Finding an example's bags misses the cache, and takes as long as this many.
 _SAMPLE_BYTES = 1 << 24  # Of a large corpus, only so much is profiled.
@@ -60,7 +60,7 @@ class Rule(NamedTuple):
     negatives_per_answer: np.float32  # In negative sampling.
     repeats: np.float32  # See `Job.repeats`.
     margin: np.float32
-    sharpness: np.float32
+    inverse_temperature: np.float32
     max_violators: int
     adagrad: bool
     max_norm: np.float32
@@ -71,7 +71,7 @@ class Rule(NamedTuple):
     learns: bool  # Validation only measures.
     serial: bool
     # The trainer sets these for each stage.
-    width_share: np.float32  # Of the full width, at which crowding is counted.
+    width_share: np.float32  # Of the full concurrency, at which crowding is counted.
     tiles_at_once: int = 1
 
     @classmethod
@@ -86,7 +86,7 @@ class Rule(NamedTuple):
             negatives_per_answer=np.float32(settings.neg_search_limit),
             repeats=np.float32(job.repeats),
             margin=np.float32(settings.margin),
-            sharpness=np.float32(settings.sharpness),
+            inverse_temperature=np.float32(settings.sharpness),
             max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
             max_norm=np.float32(settings.norm),
@@ -115,7 +115,7 @@ class Job:
     squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
     rarity: Rarity | None = None
     negatives_from: Corpus | None = None  # The corpus, followed by lines that serve only as negatives.
-    width_limit: int | None = None  # In examples, after a wider run has diverged.
+    width_limit: int | None = None  # In examples, after a run with more in flight has diverged.
 
     def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
         return Sampler.of(corpus, self.settings, tile_size, self.lexicon)
@@ -141,10 +141,10 @@ class Job:
         )
 
     @property
-    def safe_width(self) -> int:
+    def safe_concurrency(self) -> int:
         """The most examples that may be in flight."""
-        width = safe_width(self.settings, self.census.examples, self.profile.spacing)
-        return 1 if self.serial else min(width, self.width_limit or width)
+        safe = safe_width(self.settings, self.census.examples, self.profile.spacing)
+        return 1 if self.serial else min(safe, self.width_limit or safe)
 
     def is_dense(self, fewest_outputs: float) -> bool:
         """Whether a wave's examples are scored against every output together, in matrix products.
@@ -157,14 +157,14 @@ class Job:
 
     def tile_size(self, preferred: int = LARGEST_TILE) -> int:
         """A tile is at least a batch. It is larger where that saves projecting negatives and costs no quality."""
-        batch, width = min(self.settings.batch_size, self.census.examples), self.safe_width
+        batch, concurrency = min(self.settings.batch_size, self.census.examples), self.safe_concurrency
         if self.settings.training_loss.code == NEGATIVE_SAMPLING:
-            # An example with several answers may push each shared negative several times.
-            pushes = self.profile.rhs_size * self.settings.neg_search_limit / self.negatives
-            pushes *= max(1, self.settings.lr / _RATE_OF_ONE_PUSH)
-            preferred = min(preferred, int(LARGEST_TILE / max(1, pushes)))
-        affordable = max(SMALLEST_TILE, min(preferred, width // _FEWEST_TILES_IN_FLIGHT))
-        largest = min(affordable, 2 * width, max(2 * SMALLEST_TILE, 4 * self.negatives))
+            # An example with several answers may update each shared negative several times.
+            updates = self.profile.rhs_size * self.settings.neg_search_limit / self.negatives
+            updates *= max(1, self.settings.lr / _RATE_OF_ONE_UPDATE)
+            preferred = min(preferred, int(LARGEST_TILE / max(1, updates)))
+        affordable = max(SMALLEST_TILE, min(preferred, concurrency // _FEWEST_TILES_IN_FLIGHT))
+        largest = min(affordable, 2 * concurrency, max(2 * SMALLEST_TILE, 4 * self.negatives))
         return batch if self.serial else max(batch, 1 << largest.bit_length() - 1)
 
     @property
@@ -187,7 +187,7 @@ class Job:
         settings, profile = self.settings, self.profile
         stale = 0 if self.serial else stale + max(0, tile_size - settings.batch_size)
         if settings.traits.measures_steps:
-            # Where every example pushes every output, even one tile's write is the sum of many.
+            # Where every example updates every output, even one tile's write is the sum of many.
             is_summed = (profile.noise > 0) & (settings.training_loss.scores_every_output and stale > 0)
             return np.maximum(self.writes(tile_size) * stale, _BARELY_CROWDED * is_summed)
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)

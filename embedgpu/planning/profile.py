@@ -22,7 +22,7 @@ class Profile:
     rows: np.ndarray  # The rows seen, numbered through both tables, most frequent first.
     frequency: np.ndarray  # How often one example updates each, other than as one of fastText's negatives.
     noise: np.ndarray  # The chance that one of fastText's negatives is that row.
-    heat: np.ndarray  # Like `frequency`, with each update counted by the force that its feature's weight gives it.
+    heat: np.ndarray  # Like `frequency`, with each update scaled as its feature's weight scales it.
     lhs_size: float
     rhs_size: float
     negative_size: float
@@ -36,7 +36,7 @@ class Profile:
 
 def _draw_spans(sampler: Sampler) -> np.ndarray:
     """Shape (tiles, role, examples, span, edge)."""
-    # An example's pushes on its negatives add up to one update at most, so it counts one negative.
+    # An example's gradients for its negatives add up to one update at most, so it counts one negative.
     drawing = sampler.with_tile_size(_TILE)._replace(negatives=_TILE, every_output=False)
     draws, spans = Draws.empty(drawing), np.empty((_TILES, drawing.bags, 4), np.int64)
     # Steps of the golden ratio meet pair tiles and word tiles in their true proportion.
@@ -50,7 +50,7 @@ def _draw_spans(sampler: Sampler) -> np.ndarray:
 class _Features(NamedTuple):
     rows: np.ndarray
     shares: np.ndarray  # How many of the drawn features each one stands for.
-    forces: np.ndarray
+    scales: np.ndarray
 
 
 def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int) -> _Features:
@@ -60,24 +60,24 @@ def _features(sampler: Sampler, settings: Settings, spans: np.ndarray, role: int
     every = total // _FEATURES + 1
     positions = expand_ranges(starts, stops - starts, every)
     rows = np.where(positions < 0, -1 - positions, corpus.tokens[np.maximum(0, positions)])
-    shares, forces = np.full(len(rows), total / max(1, len(rows))), np.ones(len(rows))
+    shares, scales = np.full(len(rows), total / max(1, len(rows))), np.ones(len(rows))
     if len(corpus.weights):
         weights = np.where(positions < 0, 1, np.abs(corpus.weights[np.maximum(0, positions)], dtype=np.float64))
         # Under dot, a large weight lengthens both the step and the vector that the other side steps along.
-        forces = weights if settings.cosine else weights * np.maximum(1, weights)
+        scales = weights if settings.cosine else weights * np.maximum(1, weights)
     if sampler.objective == SUPERVISED and role == 0:  # Its gradient is shared out among the features.
-        forces /= (stops - starts)[np.searchsorted(np.cumsum(stops - starts), every * np.arange(len(rows)), "right")]
+        scales /= (stops - starts)[np.searchsorted(np.cumsum(stops - starts), every * np.arange(len(rows)), "right")]
     if sampler.objective >= SKIPGRAM and (role == 0) == (sampler.objective == CBOW):  # A context.
         shares *= np.where(positions < 0, 1, 1 - lexicon.discards[rows] / 2**32)
     if lexicon.expanded and (role == 0 or not settings.traits.outputs):
         words = rows < lexicon.expanded
         subwords, lengths = Lists(lexicon.subword_starts, lexicon.subwords).joined(rows[words])
         rows = np.append(rows[~words], subwords)
-        shares, forces = (np.append(each[~words], np.repeat(each[words], lengths)) for each in (shares, forces))
+        shares, scales = (np.append(each[~words], np.repeat(each[words], lengths)) for each in (shares, scales))
     if len(lexicon.path_starts) and role == 1:
         nodes, lengths = Lists(lexicon.path_starts, lexicon.paths).joined(rows - lexicon.first_output)
-        rows, shares, forces = np.maximum(nodes, -1 - nodes), np.repeat(shares, lengths), np.repeat(forces, lengths)
-    return _Features(rows, shares, forces)
+        rows, shares, scales = np.maximum(nodes, -1 - nodes), np.repeat(shares, lengths), np.repeat(scales, lengths)
+    return _Features(rows, shares, scales)
 
 
 def _noise(sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
@@ -96,11 +96,11 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
         features = _features(sampler, settings, spans[:, role], role)
         rows.append(features.rows + np.int64(rhs_offset if role else 0))
         shares.append(features.shares * (1 - dropout) / (_TILES * _TILE if role == 2 else examples))
-        heats.append(shares[-1] * features.forces)
+        heats.append(shares[-1] * features.scales)
         sizes.append(float(shares[-1].sum()))
     has_noise = settings.traits.outputs and sampler.negatives
     outputs, chances = _noise(sampler) if has_noise else (np.empty(0, int), np.empty(0))
-    if settings.traits.outputs:  # Its negatives are known exactly. Their pushes balance the pulls on the answers.
+    if settings.traits.outputs:  # Its negatives are known exactly. Their gradients balance those of the answers.
         rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
         shares[1] *= not sampler.every_output  # An answer is then one of the negatives.
     distinct, which = np.unique(np.concatenate(rows), return_inverse=True)

@@ -322,7 +322,7 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     for bag in range(2 * size, len(draws.lines)):
         index = place * sampler.negatives + bag - 2 * size
         if sampler.objective != STARSPACE:
-            # A whole tile pushes each negative, so an output that chance drew too often would be pushed far too low.
+            # A whole tile updates each negative, so an output that chance drew too often would score far too low.
             draws.keys[bag] = spread(negatives, index)
         else:
             # Spread evenly, a label would always meet the same rivals in a softmax.

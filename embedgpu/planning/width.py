@@ -1,7 +1,6 @@
-"""How many examples a run may have in flight, and how it widens at its start.
+"""A run's concurrency: how many examples it may have in flight, and how that grows at its start.
 
-Examples in flight read the table before any of them writes it. `docs/architecture.md` gives the reasons and the
-measurements behind the constants.
+Examples in flight read the table before any of them writes it. `docs/hogwild.md` gives the reasons for the constants.
 """
 
 import sys
@@ -13,11 +12,11 @@ from embedgpu.config.settings import Settings
 # A run reads what it has written at least this many times.
 ROUNDS = 2048  # Under dot, a row's length feeds back into the steps of others, and so does any error in it.
 COSINE_ROUNDS = 512
-SAMPLED_SOFTMAX_ROUNDS = 4096  # Each example moves every negative, so examples meet however sparse the data is.
+SAMPLED_SOFTMAX_ROUNDS = 4096  # Each example updates every negative, so examples meet however sparse the data is.
 SPARSE_ROUNDS = 256  # Examples that seldom meet on a row lose little by not seeing one another.
 SPARSE_SPACING = 1000  # They seldom meet if so many pass between two updates of the typical row.
 ROUNDS_PER_EPOCH = 4
-LEAD = 8  # While a run widens, it has finished at least this many times as many tiles as it has in flight.
+LEAD = 8  # While that grows, it has finished at least this many times as many tiles as it has in flight.
 _GROWTH = 4  # From one stage to the next.
 
 
@@ -43,11 +42,11 @@ def stage_at(settings: Settings, tile: int, most_tiles: int) -> Stage:
     """Under dot, a run whose first steps can be far longer than its rows starts one tile at a time.
 
     Those steps then see one another. Adagrad's first step on a row is a whole one, however small the gradient.
-    fastText starts out wrong about every negative alike, and caps no length. Other runs start at their full width.
+    fastText starts out wrong about every negative alike, and caps no length. Other runs start at full concurrency.
     """
-    width = 1 if (settings.adagrad or not settings.traits.caps_rows) and not settings.cosine else most_tiles
-    while width < most_tiles:
-        if tile < (stop := LEAD * _GROWTH * width):
-            return Stage(width, stop)
-        width *= _GROWTH
+    tiles = 1 if (settings.adagrad or not settings.traits.caps_rows) and not settings.cosine else most_tiles
+    while tiles < most_tiles:
+        if tile < (stop := LEAD * _GROWTH * tiles):
+            return Stage(tiles, stop)
+        tiles *= _GROWTH
     return Stage(most_tiles, sys.maxsize)

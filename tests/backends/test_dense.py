@@ -20,7 +20,7 @@ from embedgpu.training.trainer import Trainer
 
 
 class UndampedInputs(Job):
-    safe_width = 150
+    safe_concurrency = 150
 
     def is_dense(self, fewest_outputs):
         return True
@@ -133,7 +133,7 @@ def test_scores_that_lie_far_apart(backend):
         {"capability": 75, "vector_atomics": False},
         {"stages": 0, "spill": True},
         {"stages": 1},
-        {"staged_packs": 1, "threads": 64, "most_strips": 2},
+        {"staged_fragments": 1, "threads": 64, "most_strips": 2},
     ],
     ids=str,
 )

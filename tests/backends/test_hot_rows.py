@@ -47,11 +47,11 @@ def add_ones_and_merge(weights, rule, copies, thread):
         merge_copies(weights, rule.max_norm, copies, thread)
 
 
-def adding_ones(row, width):
+def adding_ones(row, stride):
     """An update that adds 1 to the row, WRITES times."""
     rows = np.full(WRITES, row)
-    moves, forces = np.array([[0, WRITES, 1, 0], [0, 0, -1, 0]]), np.float32([[-1, 0], [0, 0]])
-    return Update(rows, rows * width, np.ones(WRITES, np.float32), np.ones(width, np.float32), moves, forces)
+    bag_updates, scales = np.array([[0, WRITES, 1, 0], [0, 0, -1, 0]]), np.float32([[-1, 0], [0, 0]])
+    return Update(rows, rows * stride, np.ones(WRITES, np.float32), np.ones(stride, np.float32), bag_updates, scales)
 
 
 def share_kept(weights, row, work):
@@ -61,7 +61,7 @@ def share_kept(weights, row, work):
         for _ in range(9):
             weights.table[:] = 0
             list(pool.map(work, range(2)))
-            shares.append(weights.table[row * weights.width] / (2 * WRITES))
+            shares.append(weights.table[row * weights.stride] / (2 * WRITES))
     return np.median(shares)
 
 
@@ -76,13 +76,13 @@ def test_rows_that_every_tile_writes_are_guarded_and_rare_words_are_not(run):
 def test_a_warm_row_is_locked_only_where_threads_often_meet(cold_rows, racers, locked):
     writes = np.append(0.1, np.full(cold_rows, 0.0002))
     job = SimpleNamespace(writes=lambda tile_size: writes, profile=SimpleNamespace(rows=np.arange(len(writes))))
-    hot = find_hot_rows(job, np.zeros(len(writes)), tile_size=8, interval=1, racers=racers, width=16)
+    hot = find_hot_rows(job, np.zeros(len(writes)), tile_size=8, interval=1, racers=racers, stride=16)
     assert (hot.copied, hot.locked, hot.rows.tolist()) == (0, locked, [0] * locked)
 
 
 def test_two_threads_keep_their_updates_of_a_locked_row(run):
     weights, rule, words = run
-    copies, update = Copies.empty(weights), adding_ones(words, weights.width)
+    copies, update = Copies.empty(weights), adding_ones(words, weights.stride)
     assert share_kept(weights, words, lambda thread: write(weights, rule, copies, update)) > 0.99
 
 
@@ -98,5 +98,5 @@ def test_two_threads_keep_their_merges_of_a_copied_row(run):
 def test_a_lock_that_is_never_given_back_holds_nobody_up(run):
     weights, rule, words = run
     weights.locks[:] = 1
-    write(weights, rule, Copies.empty(weights), adding_ones(words, weights.width))
-    assert weights.table[words * weights.width] == WRITES
+    write(weights, rule, Copies.empty(weights), adding_ones(words, weights.stride))
+    assert weights.table[words * weights.stride] == WRITES

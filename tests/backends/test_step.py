@@ -142,7 +142,7 @@ def test_serial_step_with_option(backend, option):
 class OneTileAtATime(Job):
     """The production step, with nothing else in flight."""
 
-    safe_width = 1
+    safe_concurrency = 1
 
     def tile_size(self, preferred=None):
         return 21
@@ -218,7 +218,7 @@ def test_long_sums_of_fasttexts_steps_are_shortened(backend, objective):
 
 
 class OneCrowdedTile(Job):
-    safe_width = 1
+    safe_concurrency = 1
 
     def tile_size(self, preferred=None):
         return 32
@@ -274,8 +274,8 @@ def test_kernel_paths_that_other_cards_and_jobs_take(change):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kib", "brief"), [(64, True), (99, False)])
-def test_a_tile_of_dim_300_fits_a_small_card(kib, brief):
+@pytest.mark.parametrize(("kib", "bf16"), [(64, True), (99, False)])
+def test_a_tile_of_dim_300_fits_a_small_card(kib, bf16):
     """A bfloat16 has two decimal digits."""
     gpu = open_backend("gpu", 1).gpu
     card = copy.copy(gpu)
@@ -283,11 +283,11 @@ def test_a_tile_of_dim_300_fits_a_small_card(kib, brief):
 
     def make_engine(job, tables):
         shape = choose_shape(job, card)
-        assert not shape.spill and shape.brief >= brief
+        assert not shape.spill and shape.brief >= bf16
         return GpuEngine(gpu, job, tables, shape)
 
     settings = {"loss": "softmax", "adagrad": False, "dim": 300, "neg_search_limit": 37, "lr": 0.005}
-    assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, 2e-3 if brief else 1e-4, **settings)
+    assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, 2e-3 if bf16 else 1e-4, **settings)
 
 
 @pytest.mark.parametrize("loss", ["ns", "softmax", "hs"])

@@ -1,4 +1,4 @@
-"""The rules that keep a wide run as good as a narrow one. Each test also shows that its rule is needed.
+"""The rules that keep a highly concurrent run as good as a serial one. Each test also shows that its rule is needed.
 
 A deterministic run on the CPU stands in for the GPU: up to 64 tiles read the table before any of them writes it.
 """
@@ -16,7 +16,7 @@ from embedgpu.planning import job
 from embedgpu.planning.width import Stage
 from embedgpu.training import trainer
 
-WIDE = {"device": "cpu", "deterministic": True, "thread": 1, "dim": 16}
+CONCURRENT = {"device": "cpu", "deterministic": True, "thread": 1, "dim": 16}
 SGD_DOT = {"adagrad": False, "similarity": "dot", "neg_search_limit": 5}
 
 
@@ -35,7 +35,7 @@ def write_texts(count, shares, length=12, on_topic=0.3, words=20, test_shares=No
 def accuracy(train, **settings):
     """A run that diverges scores 0, since the second start that it would get hides the first."""
     try:
-        metrics = train("train.txt", **WIDE | settings).evaluate("test.txt", k=1, device="cpu")
+        metrics = train("train.txt", **CONCURRENT | settings).evaluate("test.txt", k=1, device="cpu")
     except embedgpu.DivergenceError:
         return 0
     return metrics.hit_at_1 if train is embedgpu.train else metrics.precision_at_k
@@ -46,7 +46,7 @@ def no_second_start(monkeypatch):
     monkeypatch.setattr("embedgpu.training.fit.Beginning", lambda model: None)
 
 
-def set_width(monkeypatch, examples):
+def set_concurrency(monkeypatch, examples):
     monkeypatch.setattr(job, "safe_width", lambda *_: examples)
 
 
@@ -58,15 +58,15 @@ def skewed():
     write_texts(10_000, 1 / np.arange(1, 101), length=20, on_topic=0.15)
 
 
-def test_a_small_job_runs_narrow(monkeypatch, skewed):
+def test_a_small_job_has_few_examples_in_flight(monkeypatch, skewed):
     ruled = accuracy(embedgpu.train, **SKEWED)
-    set_width(monkeypatch, 10_000)
+    set_concurrency(monkeypatch, 10_000)
     assert accuracy(embedgpu.train, **SKEWED) < ruled - 0.1 > 0.5
 
 
 def test_one_thread_does_as_well_with_whole_tiles_as_with_single_batches(monkeypatch, skewed):
     tiles = accuracy(embedgpu.train, **SKEWED, deterministic=False)
-    set_width(monkeypatch, 1)
+    set_concurrency(monkeypatch, 1)
     assert tiles > accuracy(embedgpu.train, **SKEWED, deterministic=False) - 0.02 > 0.6
 
 
@@ -81,14 +81,14 @@ def test_one_thread_does_as_well_with_whole_tiles_as_with_single_batches(monkeyp
 )
 def test_crowded_rows_are_damped(monkeypatch, train, settings):
     write_texts(20_000, [1] * 4, length=30, on_topic=0.1)
-    set_width(monkeypatch, 2048)
+    set_concurrency(monkeypatch, 2048)
     ruled = accuracy(train, **settings)
     assert ruled > 0.75
     monkeypatch.setattr(job.Job, "crowding", lambda job, *_: np.zeros(len(job.profile.rows)))
     assert accuracy(train, **settings) < ruled - 0.05
 
 
-def start_at_full_width(monkeypatch):
+def start_at_full_concurrency(monkeypatch):
     monkeypatch.setattr(trainer, "stage_at", lambda settings, tile, most_tiles: Stage(most_tiles, sys.maxsize))
 
 
@@ -96,7 +96,7 @@ def ignore_repeated_negatives(monkeypatch):
     monkeypatch.setattr(job.Job, "repeats", 0)
 
 
-@pytest.mark.parametrize("remove_rule", [start_at_full_width, ignore_repeated_negatives])
+@pytest.mark.parametrize("remove_rule", [start_at_full_concurrency, ignore_repeated_negatives])
 def test_hundreds_of_negatives_among_few_labels(monkeypatch, remove_rule):
     write_texts(8000, [1] * 4)
     settings = {"loss": "ns", "neg": 500, "lr": 1, "epoch": 10}
@@ -116,10 +116,12 @@ def test_hundreds_of_negatives_among_many_labels(device):
 def test_a_rare_class_is_found_as_often_as_by_one_example_at_a_time(monkeypatch, device):
     write_texts(30_000, [99, 1], on_topic=0.15, words=200, test_shares=[0, 1])
     # On a GPU, one deterministic run lands anywhere between 0.24 and 0.38.
-    wide = np.median([accuracy(embedgpu.supervised, lr=1, epoch=25, device=device, seed=seed) for seed in range(7)])
-    set_width(monkeypatch, 1)
-    narrow = accuracy(embedgpu.supervised, lr=1, epoch=25)
-    assert wide > narrow - 0.03 > 0.2
+    concurrent = np.median(
+        [accuracy(embedgpu.supervised, lr=1, epoch=25, device=device, seed=seed) for seed in range(7)]
+    )
+    set_concurrency(monkeypatch, 1)
+    serial = accuracy(embedgpu.supervised, lr=1, epoch=25)
+    assert concurrent > serial - 0.03 > 0.2
 
 
 def test_a_thread_that_was_put_aside_lands_its_steps_before_the_rate_has_halved(monkeypatch):
@@ -127,13 +129,13 @@ def test_a_thread_that_was_put_aside_lands_its_steps_before_the_rate_has_halved(
     write_texts(2000, [1] * 4)
     train_tiles, idle, delays = engine.train_tiles, threading.Semaphore(0), []
 
-    def late(sampler, weights, rule, work, update, crew, thread, first, tile):
+    def late(sampler, weights, rule, work, update, barrier, thread, first, tile):
         if thread:
             idle.acquire()
-            now, then = (rule.start_rate - each * rule.rate_drop for each in (crew.stop, tile))
-            delays.extend([now / then] if crew.stop - first > rule.tiles_at_once else [])
-        result = train_tiles(sampler, weights, rule, work, update, crew, thread, first, tile)
-        if not thread and crew.threads > 1:
+            now, then = (rule.start_rate - each * rule.rate_drop for each in (barrier.stop, tile))
+            delays.extend([now / then] if barrier.stop - first > rule.tiles_at_once else [])
+        result = train_tiles(sampler, weights, rule, work, update, barrier, thread, first, tile)
+        if not thread and barrier.threads > 1:
             idle.release()
         return result
 
@@ -143,7 +145,7 @@ def test_a_thread_that_was_put_aside_lands_its_steps_before_the_rate_has_halved(
     assert 0.49 < min(delays) < 0.6
 
 
-def test_one_tile_that_pushes_every_output_is_damped(monkeypatch):
+def test_one_tile_that_updates_every_output_is_damped(monkeypatch):
     write_texts(12_000, 1 / np.arange(1, 301), length=3, on_topic=0.6)
     monkeypatch.setattr(engine, "_DENSE_OUTPUTS_PER_THREAD", sys.maxsize)
     settings = {"loss": "ova", "lr": 1, "epoch": 10, "deterministic": False}

@@ -11,18 +11,18 @@ def project(table, bag, settings):
 
 
 class Trainer:
-    def __init__(self, tables, settings, merge_pushes=False, counts=None):
+    def __init__(self, tables, settings, sum_negatives=False, counts=None):
         """`counts` are the dictionary's, for -popularity."""
-        self.settings, self.merge_pushes, self.counts = settings, merge_pushes, counts
+        self.settings, self.sum_negatives, self.counts = settings, sum_negatives, counts
         self.storage = tables.values.astype(float)
         self.tables = self.storage[0], self.storage[-1]
         self.squares = np.zeros((2, tables.rows))
 
-    def _step(self, side, bag, direction, energy, rate):
+    def _step(self, side, bag, direction, square, rate):
         for row, weight in bag:
             step = rate * weight
             if self.settings.adagrad:
-                self.squares[side, row] += energy / self.settings.dim
+                self.squares[side, row] += square / self.settings.dim
                 step /= np.sqrt(self.squares[side, row] + 1e-6)
             self.tables[side][row] -= step * direction
 
@@ -32,8 +32,8 @@ class Trainer:
             return 0
         return np.log(np.sqrt(self.counts[bag[0][0]]) / copies) * self.settings.temperature
 
-    def _coefficients(self, answer, scores, drawn):
-        """The loss, the answer's coefficient and the negatives' coefficients."""
+    def _score_grads(self, answer, scores, drawn):
+        """The loss, and the score gradients of the answer and of the negatives."""
         if self.settings.loss == "softmax":
             logits = np.array([answer, *scores.values()]) / (self.settings.temperature or 1)
             logs = logits - np.logaddexp.reduce(logits)
@@ -53,24 +53,24 @@ class Trainer:
             scores = {j: u @ z for j, z in enumerate(rivals) if negatives[j] and negatives[j] != right}
             scores = {j: score - self._correction(negatives[j]) for j, score in scores.items()}
             answer = u @ v - self._correction(right, 1 + negatives.count(right))
-            loss, answer_pull, pulls = self._coefficients(answer, scores, len(negatives))
-            if pulls:
+            loss, answer_grad, score_grads = self._score_grads(answer, scores, len(negatives))
+            if score_grads:
                 total += weight * loss
-                gradient = answer_pull * v + sum(pull * rivals[j] for j, pull in pulls.items())
-                updates.append((left, right, weight, u, gradient, answer_pull, pulls))
-        for left, right, weight, u, gradient, answer_pull, _ in updates:
+                gradient = answer_grad * v + sum(score_grad * rivals[j] for j, score_grad in score_grads.items())
+                updates.append((left, right, weight, u, gradient, answer_grad, score_grads))
+        for left, right, weight, u, gradient, answer_grad, _ in updates:
             self._step(0, left, gradient, gradient @ gradient, rate * weight)
-            self._step(1, right, u, u @ u, rate * weight * answer_pull)
+            self._step(1, right, u, u @ u, rate * weight * answer_grad)
         for j, bag in enumerate(negatives):
-            pushes = [
-                (weight * pulls[j] * u, u @ u)
-                for _, _, weight, u, _, _, pulls in updates
-                if rate * pulls.get(j, 0) > 1e-8
+            terms = [
+                (weight * score_grads[j] * u, u @ u)
+                for _, _, weight, u, _, _, score_grads in updates
+                if rate * score_grads.get(j, 0) > 1e-8
             ]
-            if self.merge_pushes and pushes:
-                pushes = [(sum(push for push, _ in pushes), sum(energy for _, energy in pushes))]
-            for push, energy in pushes:
-                self._step(1, bag, push, energy, rate)
+            if self.sum_negatives and terms:
+                terms = [(sum(term for term, _ in terms), sum(square for _, square in terms))]
+            for term, square in terms:
+                self._step(1, bag, term, square, rate)
         return total
 
 
@@ -84,13 +84,13 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def clipped(gradient, pulls, answers):
-    return gradient / max(1, np.abs(pulls).sum() / (8 * max(1, answers)))
+def clipped(gradient, score_grads, answers):
+    return gradient / max(1, np.abs(score_grads).sum() / (8 * max(1, answers)))
 
 
-def in_turn(total, force, steps, rate):
+def in_turn(total, size, steps, rate):
     """A sum of steps, shortened for having been taken one after another."""
-    excess = max(1, rate * (total @ total) / force / 2)
+    excess = max(1, rate * (total @ total) / size / 2)
     return total * max((1 + np.log(excess)) / excess, 1 / steps)
 
 
@@ -115,7 +115,7 @@ class FastTextTrainer:
         self.settings, self.table = settings, tables.rows_of_both[:, : settings.dim].astype(float)
         self.repeats, self.serial, self.paths = repeats, serial, paths
 
-    def _pulls(self, hidden, answers, negatives, rate):
+    def _score_grads(self, hidden, answers, negatives, rate):
         """The loss, and its derivatives by the scores of the answers and of the negatives, which may include them."""
         scores, own = self.table[negatives] @ hidden, self.table[answers] @ hidden
         truth = np.equal.outer(negatives, answers).sum(axis=1)
@@ -132,7 +132,7 @@ class FastTextTrainer:
 
     def batch(self, pairs, negatives, rate):
         total, change = 0.0, np.zeros_like(self.table)
-        is_sampled, pushes = self.settings.loss == "ns", [[] for _ in negatives]
+        is_sampled, terms = self.settings.loss == "ns", [[] for _ in negatives]
         for inputs, answers in pairs:
             if inputs and (answers or self.settings.learns_from_no_label):
                 hidden = self.table[inputs].mean(axis=0)
@@ -141,7 +141,7 @@ class FastTextTrainer:
                     right = sigmoid(turns * (self.table[answers] @ hidden))
                     loss, on_answers, on_negatives = -np.log(right).sum(), turns * (right - 1), np.empty(0)
                 else:
-                    loss, on_answers, on_negatives = self._pulls(hidden, answers, negatives, rate)
+                    loss, on_answers, on_negatives = self._score_grads(hidden, answers, negatives, rate)
                 total += loss
                 gradient = on_answers @ self.table[answers] + on_negatives @ self.table[negatives]
                 if self.settings.objective == "skipgram":
@@ -151,12 +151,12 @@ class FastTextTrainer:
                 np.add.at(change, inputs, gradient / (len(inputs) if self.settings.objective == "supervised" else 1))
                 np.add.at(change, answers, np.outer(on_answers, hidden))
                 for place in np.flatnonzero(rate * np.abs(on_negatives) > 1e-8):
-                    pushes[place].append((on_negatives[place], hidden))
-        for row, own in zip(negatives, pushes, strict=True):
-            push = sum(force * hidden for force, hidden in own)
+                    terms[place].append((on_negatives[place], hidden))
+        for row, own in zip(negatives, terms, strict=True):
+            gradient = sum(size * hidden for size, hidden in own)
             if own and is_sampled and not self.serial:
-                push = in_turn(push, sum(force for force, _ in own), len(own), rate)
-            change[row] += push
+                gradient = in_turn(gradient, sum(size for size, _ in own), len(own), rate)
+            change[row] += gradient
         self.table -= rate * change
         return total
 
@@ -172,7 +172,7 @@ class DenseTrainer:
     def _turning(self, gradient, unit):
         return gradient - (gradient @ unit) * unit if self.settings.cosine else gradient
 
-    def _pulls(self, scores, answers):
+    def _score_grads(self, scores, answers):
         truth = np.equal.outer(self.outputs, answers).sum(axis=1)
         if self.settings.loss == "ova":
             losses = np.minimum(np.logaddexp(0, np.where(truth, -scores, scores)), np.log(1e6))
@@ -188,31 +188,31 @@ class DenseTrainer:
 
     def wave(self, pairs, weights, rate):
         """Returns the summed loss."""
-        settings, total, moves = self.settings, 0.0, []
-        sharpness = 1 / (settings.temperature or (0.1 if settings.cosine else 1))
+        settings, total, updates = self.settings, 0.0, []
+        inverse_temperature = 1 / (settings.temperature or (0.1 if settings.cosine else 1))
         outputs = np.array([project(self.table, [(row, 1)], settings) for row in self.outputs])
-        pushes, loads = np.zeros_like(outputs), np.zeros(len(outputs))
+        output_grads, loads = np.zeros_like(outputs), np.zeros(len(outputs))
         for (left, right), weight in zip(pairs, weights, strict=True):
             weight *= np.prod([max(0, each) for _, each in right])
             if left and (right or settings.learns_from_no_label) and weight:
                 hidden = project(self.table, left, settings)
-                loss, pulls = self._pulls(sharpness * outputs @ hidden, [row for row, _ in right])
+                loss, score_grads = self._score_grads(inverse_temperature * outputs @ hidden, [row for row, _ in right])
                 total += weight * loss
-                pushes += weight * np.outer(pulls, hidden)
-                loads += weight * np.abs(pulls) * (hidden @ hidden)
-                gradient = self._turning(pulls @ outputs, hidden)
+                output_grads += weight * np.outer(score_grads, hidden)
+                loads += weight * np.abs(score_grads) * (hidden @ hidden)
+                gradient = self._turning(score_grads @ outputs, hidden)
                 if settings.objective == "skipgram":
-                    gradient = in_turn(gradient, np.abs(pulls).sum() + len(right), len(right), rate)
+                    gradient = in_turn(gradient, np.abs(score_grads).sum() + len(right), len(right), rate)
                 if settings.loss == "ova":
-                    gradient = clipped(gradient, pulls, len(right))
-                moves.append((left, gradient, weight / (len(left) if settings.objective == "supervised" else 1)))
-        for left, gradient, share in moves:
+                    gradient = clipped(gradient, score_grads, len(right))
+                updates.append((left, gradient, weight / (len(left) if settings.objective == "supervised" else 1)))
+        for left, gradient, share in updates:
             for row, weight in left:
                 self._step(0, row, gradient, rate * share * weight)
-        for row, unit, push, load in zip(self.outputs, outputs, pushes, loads, strict=True):
+        for row, unit, gradient, load in zip(self.outputs, outputs, output_grads, loads, strict=True):
             damping = 1
             if not settings.adagrad:
-                self.states[1, row] += (rate * sharpness * load - self.states[1, row]) / 4
-                damping = max(1, self.states[1, row] / 4, rate * sharpness * load / 4)
-            self._step(1, row, self._turning(push, unit), rate / damping)
+                self.states[1, row] += (rate * inverse_temperature * load - self.states[1, row]) / 4
+                damping = max(1, self.states[1, row] / 4, rate * inverse_temperature * load / 4)
+            self._step(1, row, self._turning(gradient, unit), rate / damping)
         return total

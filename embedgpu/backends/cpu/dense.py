@@ -1,16 +1,16 @@
 """Training against every output, in waves. `cuda_kernels/dense.cu` is the twin.
 
 A thread owns some of a wave's tiles while their inputs are projected and their gradients finished, some parts of the
-outputs in between, and last some of the rows that the inputs move. The threads meet after each of these phases.
+outputs in between, and last some of the rows of the inputs. The threads meet after each of these phases.
 """
 
 import numpy as np
 
 from embedgpu.backends.cpu.features import list_features
-from embedgpu.backends.cpu.outputs import DenseWorkspace, Part, move_outputs, score, take_pulls
+from embedgpu.backends.cpu.outputs import DenseWorkspace, OutputRange, differentiate_scores, score, update_outputs
 from embedgpu.backends.cpu.rows import dot, keep_turning_part
 from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Barrier, end_of_wave, on_grid, wait_for_all
-from embedgpu.backends.cpu.step import add_left_move, finish_gradient, is_usable, project
+from embedgpu.backends.cpu.step import add_left_update, finish_gradient, is_usable, project
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
 from embedgpu.backends.cpu.writing import apply_update
 from embedgpu.compiled.intrinsics import observe, synchronize
@@ -22,10 +22,10 @@ from embedgpu.planning.sampling import Sampler, draw_tile
 
 @helper
 def _post_inputs(
-    board: DenseWorkspace, width: int, rule: Rule, rate: np.float32, work: Workspace, out: Update, tile: int
+    dense: DenseWorkspace, stride: int, rule: Rule, rate: np.float32, work: Workspace, out: Update, tile: int
 ) -> None:
-    """Put a projected tile on the board. Each example gets a move, which still lacks its direction."""
-    size = len(work.answer_pulls)
+    """Hand a projected tile to the other threads. Each example gets an update, which still lacks its direction."""
+    size = len(work.answer_grads)
     for example in range(size):
         number, weight = tile * size + example, work.draws.weights[example]
         first, stop = work.bag_starts[size + example], work.bag_starts[size + example + 1]
@@ -33,86 +33,93 @@ def _post_inputs(
             weight *= max(np.float32(0), out.feature_weights[answer])
         if not is_usable(rule, work, example):
             weight = np.float32(0)
-        board.answers[number, 0], board.answers[number, 1], board.answers[number, 2] = tile, first, stop
-        board.weights[number], board.energies[number] = weight, weight * work.energies[example]
-        for column in range(0, width, LANES):
-            store(board.inputs, number * width + column, splat(weight) * load(out.vectors, example * width + column))
+        dense.answers[number, 0], dense.answers[number, 1], dense.answers[number, 2] = tile, first, stop
+        dense.weights[number], dense.mean_squares[number] = weight, weight * work.mean_squares[example]
+        for column in range(0, stride, LANES):
+            store(dense.inputs, number * stride + column, splat(weight) * load(out.vectors, example * stride + column))
         for column in range(rule.dim):
-            board.columns[column * board.pitch + number] = rule.sharpness * out.vectors[example * width + column]
-        add_left_move(rule, work, example, (size + example) * width, np.float32(0), rate * weight, out, example)
-    out.moves[size, 2] = -1
+            dense.columns[column * dense.pitch + number] = (
+                rule.inverse_temperature * out.vectors[example * stride + column]
+            )
+        add_left_update(rule, work, example, (size + example) * stride, np.float32(0), rate * weight, out, example)
+    out.bag_updates[size, 2] = -1
 
 
 @helper
 def _collect_gradients(
-    board: DenseWorkspace, width: int, rule: Rule, rate: np.float32, size: int, out: Update, tile: int
+    dense: DenseWorkspace, stride: int, rule: Rule, rate: np.float32, size: int, out: Update, tile: int
 ) -> float:
-    """Add up what the parts found for a tile's examples, and complete their moves. Returns the summed loss."""
+    """Add up what the parts found for a tile's examples, and complete their updates. Returns the summed loss."""
     total_loss = 0.0
     for example in range(size):
-        number, gradient = tile * size + example, (size + example) * width
-        if board.weights[number] == 0:
-            out.moves[example, 1] = out.moves[example, 0]
+        number, gradient = tile * size + example, (size + example) * stride
+        if dense.weights[number] == 0:
+            out.bag_updates[example, 1] = out.bag_updates[example, 0]
             continue
         loss = error = np.float32(0)
-        for column in range(0, width, LANES):
+        for column in range(0, stride, LANES):
             whole = splat(np.float32(0))
-            for part in range(len(board.losses)):
-                whole += load(board.gradients, (part * board.pitch + number) * width + column)
+            for part in range(len(dense.losses)):
+                whole += load(dense.gradients, (part * dense.pitch + number) * stride + column)
             store(out.vectors, gradient + column, whole)
-        for part in range(len(board.losses)):
-            loss, error = loss + board.losses[part, number], error + board.errors[part, number]
+        for part in range(len(dense.losses)):
+            loss, error = loss + dense.losses[part, number], error + dense.errors[part, number]
         if rule.cosine:
-            keep_turning_part(out.vectors, gradient, out.vectors, example * width, width)
-        square = dot(out.vectors, gradient, gradient, width)
-        answers = board.answers[number, 2] - board.answers[number, 1]
-        out.forces[example, 1] = finish_gradient(rule, rate, out, gradient, width, square, error, answers)
-        total_loss += board.weights[number] * loss + np.float32(0) * board.energies[number]  # A NaN must show.
+            keep_turning_part(out.vectors, gradient, out.vectors, example * stride, stride)
+        square = dot(out.vectors, gradient, gradient, stride)
+        answers = dense.answers[number, 2] - dense.answers[number, 1]
+        out.scales[example, 1] = finish_gradient(rule, rate, out, gradient, stride, square, error, answers)
+        total_loss += dense.weights[number] * loss + np.float32(0) * dense.mean_squares[number]  # A NaN must show.
     return on_grid(total_loss)
 
 
 @compiled
 def train_waves(
-    board: DenseWorkspace, sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Barrier,
-    thread: int, first: int,
+    dense: DenseWorkspace, sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update,
+    barrier: Barrier, thread: int, first: int,
 ) -> tuple[int, int]:  # fmt: skip
     """As `train_tiles` does in waves. The sampler draws no negatives."""
-    per_epoch, size, width = sampler.pair_tiles + sampler.word_tiles, sampler.tile_size, weights.width
-    outputs, parts = sampler.lexicon.outputs, len(board.losses)
+    per_epoch, size, stride = sampler.pair_tiles + sampler.word_tiles, sampler.tile_size, weights.stride
+    outputs, parts = sampler.lexicon.outputs, len(dense.losses)
     first_row = weights.rhs_offset + sampler.lexicon.first_output
-    while first < crew.stop:
-        tiles, rate = end_of_wave(crew, first, per_epoch) - first, np.float32(rule.start_rate - first * rule.rate_drop)
-        for tile in range(thread, tiles, crew.threads):
+    while first < barrier.stop:
+        tiles, rate = (
+            end_of_wave(barrier, first, per_epoch) - first,
+            np.float32(rule.start_rate - first * rule.rate_drop),
+        )
+        for tile in range(thread, tiles, barrier.threads):
             out = update_at(updates, tile)
             draw_tile(sampler, first + tile, work.draws)
             features = list_features(sampler, weights, rule, work, out)
             if features:
-                synchronize(crew.counters, FEATURES_NEEDED, features)
+                synchronize(barrier.counters, FEATURES_NEEDED, features)
                 break
             project(weights, rule, work, out)
-            _post_inputs(board, width, rule, rate, work, out, tile)
-        for number in range(tiles * size, board.pitch if thread == 0 else 0):
-            board.energies[number] = 0
-        wait_for_all(crew)
-        features = observe(crew.counters, FEATURES_NEEDED)
-        if features or observe(crew.counters, ABANDONED):
+            _post_inputs(dense, stride, rule, rate, work, out, tile)
+        for number in range(tiles * size, dense.pitch if thread == 0 else 0):
+            dense.mean_squares[number] = 0
+        wait_for_all(barrier)
+        features = observe(barrier.counters, FEATURES_NEEDED)
+        if features or observe(barrier.counters, ABANDONED):
             return first, features
         for scoring in (True, False):
-            for number in range(thread, parts, crew.threads):
-                part = Part(number, outputs * number // parts, outputs * (number + 1) // parts, first_row, tiles * size)
+            for number in range(thread, parts, barrier.threads):
+                part = OutputRange(
+                    number, outputs * number // parts, outputs * (number + 1) // parts, first_row, tiles * size
+                )
                 if scoring:
-                    score(board, weights, rule, updates, part)
+                    score(dense, weights, rule, updates, part)
                 else:
-                    take_pulls(board, rule, updates, part)
+                    differentiate_scores(dense, rule, updates, part)
                     if rule.learns:
-                        move_outputs(board, weights, rule, rate, part)
-            wait_for_all(crew)
-        for tile in range(thread, tiles, crew.threads):
-            loss = _collect_gradients(board, width, rule, rate, size, update_at(updates, tile), tile)
-            crew.losses[thread, first // per_epoch - crew.first_epoch] += loss
-        wait_for_all(crew)
-        for tile in range(tiles if rule.learns and not observe(crew.counters, ABANDONED) else 0):
-            apply_update(weights, rule, work.copies, update_at(updates, tile), thread, crew.threads)
-        wait_for_all(crew)
+                        update_outputs(dense, weights, rule, rate, part)
+            wait_for_all(barrier)
+        for tile in range(thread, tiles, barrier.threads):
+            loss = _collect_gradients(dense, stride, rule, rate, size, update_at(updates, tile), tile)
+            barrier.losses[thread, first // per_epoch - barrier.first_epoch] += loss
+        wait_for_all(barrier)
+        for tile in range(tiles if rule.learns and not observe(barrier.counters, ABANDONED) else 0):
+            apply_update(weights, rule, work.copies, update_at(updates, tile), thread, barrier.threads)
+        wait_for_all(barrier)
         first += tiles
-    return crew.stop, 0
+    return barrier.stop, 0

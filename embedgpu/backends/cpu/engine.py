@@ -48,9 +48,9 @@ class CpuEngine:
         size, threads, interval = self.tile_size, self._threads, self._merge_interval(self.most_tiles)
         self.first_slice = threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
         self._capped_rows, self._max_norm = tables.rows * settings.traits.caps_rows, np.float32(settings.norm)
-        rows, width = tables.rows_of_both.shape
+        rows, stride = tables.rows_of_both.shape
         crowding = job.crowding((self.most_tiles - interval) * size, size)
-        hot = find_hot_rows(job, crowding, size, interval, racers=1 if self.in_waves else threads, width=width)
+        hot = find_hot_rows(job, crowding, size, interval, racers=1 if self.in_waves else threads, stride=stride)
         slots = np.full(rows, -1, np.int16)
         slots[hot.rows] = np.arange(len(hot.rows))
         self._weights = Weights(
@@ -61,11 +61,11 @@ class CpuEngine:
             copied_rows=hot.rows[: hot.copied],
             locks=np.zeros((hot.copied + hot.locked, CACHE_LINE_BYTES // 8), np.int64),
             touched=np.zeros(rows if settings.distributed else 0, np.uint8),
-            width=width,
+            stride=stride,
             rhs_offset=tables.rhs_offset,
         )
         self._stacked = self.most_tiles if self.in_waves else 1
-        scratch = self._scratch_bytes(job, width)
+        scratch = self._scratch_bytes(job, stride)
         require_memory(scratch, host_memory_limit(), "The threads' scratch space", "this machine", job.cure_for_scratch)
         self._workspaces: dict[tuple[int, int], Workspace] = {}
         self._updates: dict[tuple[int, int], Update] = {}
@@ -76,15 +76,17 @@ class CpuEngine:
     def _plan(self, job: Job, threads: int) -> None:
         """Choose the size of a tile, and how many tiles and threads work at once."""
         self.in_waves = job.settings.deterministic
-        share = job.safe_width // (_THREADS_OF_A_WAVE if self.in_waves else threads)
+        share = job.safe_concurrency // (_THREADS_OF_A_WAVE if self.in_waves else threads)
         self.tile_size = job.tile_size(min(LARGEST_TILE, share))
-        widest = max(1, job.safe_width // self.tile_size)
-        self._threads = threads = min(threads, widest, _MOST_TILES_PER_WAVE if self.in_waves else threads)
-        self.most_tiles = min(widest, _MOST_TILES_PER_WAVE) if self.in_waves else threads * self._merge_interval(widest)
+        safe_tiles = max(1, job.safe_concurrency // self.tile_size)
+        self._threads = threads = min(threads, safe_tiles, _MOST_TILES_PER_WAVE if self.in_waves else threads)
+        self.most_tiles = (
+            min(safe_tiles, _MOST_TILES_PER_WAVE) if self.in_waves else threads * self._merge_interval(safe_tiles)
+        )
 
-    def _scratch_bytes(self, job: Job, width: int) -> int:
+    def _scratch_bytes(self, job: Job, stride: int) -> int:
         vectors = max(self._stacked, self._threads) * (3 * self.tile_size + job.negatives)
-        return 4 * width * vectors + self._threads * 12 * job.negatives * self.tile_size
+        return 4 * stride * vectors + self._threads * 12 * job.negatives * self.tile_size
 
     def _merge_interval(self, tiles_at_once: int) -> int:
         """How many tiles a thread trains on its own copies of the hottest rows."""
@@ -134,21 +136,21 @@ class CpuEngine:
         key = 0 if self.in_waves else thread, staged.negatives
         if features or key not in self._updates:
             room = 2 * features + _FIRST_FEATURES
-            self._updates[key] = Update.stack(self._stacked, staged, self._weights.width, room, rule.serial)
+            self._updates[key] = Update.stack(self._stacked, staged, self._weights.stride, room, rule.serial)
         return self._updates[key]
 
     @uninterrupted()
-    def _on_all_threads(self, work: Callable[[int], R], crew: Barrier) -> R:
+    def _on_all_threads(self, work: Callable[[int], R], barrier: Barrier) -> R:
         workers = []
         try:
-            for thread in range(crew.threads):
+            for thread in range(barrier.threads):
                 workers.append(self._pool.submit(work, thread))
             return [worker.result() for worker in as_completed(workers)][0]  # noqa: RUF015
         finally:
-            crew.counters[ABANDONED] = 1
+            barrier.counters[ABANDONED] = 1
             wait(workers)
 
-    def _next_meeting(self, rule: Rule, first: int, stop: int) -> int:
+    def _next_barrier(self, rule: Rule, first: int, stop: int) -> int:
         """Threads wait for one another whenever the rate has halved.
 
         On a busy machine a thread can be put aside in the middle of a tile. Its long steps must not land after the
@@ -173,18 +175,18 @@ class CpuEngine:
             common, tile, features = (staged, self._weights, rule, self._workspaces[key]), first + thread, 0
             while True:
                 update = self._update(staged, rule, thread, features)
-                tile, features = self._train_tiles(*common, update, crew, thread, first, tile)
+                tile, features = self._train_tiles(*common, update, barrier, thread, first, tile)
                 if self.in_waves or not features:
                     return tile, features
 
         needed = 0
         while first < stop:
             self._update(staged, rule, 0, needed)
-            crew = Barrier(
-                *pace, self._next_meeting(rule, first, stop), epochs.start, np.zeros(COUNTERS, np.int64), losses
+            barrier = Barrier(
+                *pace, self._next_barrier(rule, first, stop), epochs.start, np.zeros(COUNTERS, np.int64), losses
             )
-            reached, needed = self._on_all_threads(work, crew)
-            first = reached if needed else crew.stop
+            reached, needed = self._on_all_threads(work, barrier)
+            first = reached if needed else barrier.stop
         return losses[:, : len(epochs)].sum(axis=0)
 
 
@@ -194,11 +196,11 @@ class DenseCpuEngine(CpuEngine):
     def __init__(self, job: Job, tables: Tables) -> None:
         super().__init__(job, tables)
         examples = self.most_tiles * self.tile_size
-        self._board = DenseWorkspace.empty(examples, job.lexicon.outputs, self._parts, self._weights.width)
+        self._dense = DenseWorkspace.empty(examples, job.lexicon.outputs, self._parts, self._weights.stride)
 
     def _plan(self, job: Job, threads: int) -> None:
         outputs = job.lexicon.outputs
-        examples = min(job.safe_width, _LARGEST_DENSE_WAVE, max(LARGEST_TILE, _MOST_SCORES // outputs))
+        examples = min(job.safe_concurrency, _LARGEST_DENSE_WAVE, max(LARGEST_TILE, _MOST_SCORES // outputs))
         self.in_waves, self.tile_size = True, min(SMALLEST_TILE, examples)
         self.most_tiles = examples // self.tile_size
         # The parts decide the order of sums.
@@ -206,12 +208,12 @@ class DenseCpuEngine(CpuEngine):
         self._parts = max(1, min(wanted, outputs // _SMALLEST_PART))
         self._threads = min(threads, max(self._parts, self.most_tiles))
 
-    def _scratch_bytes(self, job: Job, width: int) -> int:
+    def _scratch_bytes(self, job: Job, stride: int) -> int:
         examples = self.most_tiles * self.tile_size + 2 * LANES
-        return 4 * (job.lexicon.outputs * (width + examples) + (self._parts + 6) * examples * width)
+        return 4 * (job.lexicon.outputs * (stride + examples) + (self._parts + 6) * examples * stride)
 
     def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
-        return train_waves(self._board, *arguments[:-1])
+        return train_waves(self._dense, *arguments[:-1])
 
     def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
         return super().run(staged._replace(negatives=0), rule, first, stop)

@@ -102,7 +102,7 @@ def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspac
             row = out.rows[feature] = out.rows[feature] + first_row
             slot = weights.slots[np.uint64(row)] if len(weights.copied_rows) else -1
             is_copied = 0 <= slot < len(weights.copied_rows)
-            out.offsets[feature] = work.copies.offset + slot * weights.width if is_copied else row * weights.width
+            out.offsets[feature] = work.copies.offset + slot * weights.stride if is_copied else row * weights.stride
             if bag >= size and sampler.negatives:
                 place = np.int64(feature) - first
                 mixed = (row + 0x9E3779B9 * (float_bits(out.feature_weights[feature]) + place)) * 0x2C1B3C6D

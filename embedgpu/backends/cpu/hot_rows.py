@@ -32,11 +32,11 @@ def _needs_a_lock(writes: np.ndarray, is_copied: np.ndarray, racers: int) -> np.
     return chances > _CHANCE_THAT_NEEDS_A_LOCK
 
 
-def find_hot_rows(job: Job, crowding: np.ndarray, tile_size: int, interval: int, racers: int, width: int) -> HotRows:
+def find_hot_rows(job: Job, crowding: np.ndarray, tile_size: int, interval: int, racers: int, stride: int) -> HotRows:
     """`racers` threads write the table at once, and each merges its copies after `interval` tiles."""
     writes = job.writes(tile_size)
     is_copied = writes * (interval * tile_size) >= _HOT_UPDATES_PER_MERGE
-    most_copied = _MOST_COPIED_BYTES // (4 * width) if racers > 1 else 0
+    most_copied = _MOST_COPIED_BYTES // (4 * stride) if racers > 1 else 0
     is_copied &= np.cumsum(is_copied) <= most_copied
     is_locked = _needs_a_lock(writes, is_copied, racers)
     copied, locked = np.flatnonzero(is_copied), np.flatnonzero(is_locked)

@@ -1,8 +1,8 @@
-"""From one example's scores to its loss and the pull on each negative. `cuda_kernels/losses.cuh` is the twin.
+"""From one example's scores to its loss and its score gradients. `cuda_kernels/losses.cuh` is the twin.
 
-StarSpace's two list the negatives that take part in `picked`, with their coefficients in `pulls`, and return
-(loss, how many were picked, the answer's coefficient). fastText's replace the scores with the coefficients, and
-return the loss. A negative that must be ignored scores -inf.
+A score gradient is the derivative of the loss by one score. StarSpace's two losses list the negatives that take part in
+`picked`, with theirs in `score_grads`, and return (loss, how many were picked, the answer's score gradient).
+fastText's replace the scores with their gradients, and return the loss. A negative that must be ignored scores -inf.
 """
 
 import numpy as np
@@ -21,7 +21,7 @@ _MOST_ERROR_PER_ANSWER = np.float32(8)  # A softmax has at most 2.
 @inlined
 def hinge(
     answer: np.float32, scores: np.ndarray, count: int, margin: np.float32, limit: int,
-    picked: np.ndarray, pulls: np.ndarray,
+    picked: np.ndarray, score_grads: np.ndarray,
 ) -> tuple[np.float32, int, np.float32]:  # fmt: skip
     loss, violators = np.float32(0), 0
     for first in range(0, count, LANES):
@@ -35,30 +35,35 @@ def hinge(
                 picked[violators] = negative
                 violators += 1
     for i in range(violators):
-        pulls[i] = np.float32(1) / np.float32(violators)
+        score_grads[i] = np.float32(1) / np.float32(violators)
     return loss / np.float32(count), violators, np.float32(-1)
 
 
 @inlined
 def softmax(
-    answer: np.float32, scores: np.ndarray, count: int, sharpness: np.float32, picked: np.ndarray, pulls: np.ndarray
+    answer: np.float32,
+    scores: np.ndarray,
+    count: int,
+    inverse_temperature: np.float32,
+    picked: np.ndarray,
+    score_grads: np.ndarray,
 ) -> tuple[np.float32, int, np.float32]:
-    answer *= sharpness
+    answer *= inverse_temperature
     highest, rivals = answer, 0
     for negative in range(count):
-        scores[negative] *= sharpness
+        scores[negative] *= inverse_temperature
         highest = max(highest, scores[negative])
     for first in range(0, count, LANES):
-        store(pulls, first, exp(load(scores, first) + splat(-highest)))
+        store(score_grads, first, exp(load(scores, first) + splat(-highest)))
     rival_mass = np.float32(0)
     for negative in range(count):
         if scores[negative] != IGNORED:
-            picked[rivals], pulls[rivals] = negative, pulls[negative]
-            rival_mass += pulls[rivals]
+            picked[rivals], score_grads[rivals] = negative, score_grads[negative]
+            rival_mass += score_grads[rivals]
             rivals += 1
     mass = rival_mass + np.exp(answer - highest)
     for i in range(rivals):
-        pulls[i] /= mass
+        score_grads[i] /= mass
     return np.log(mass) + highest - answer, rivals, -rival_mass / mass
 
 
@@ -76,19 +81,19 @@ def sigmoids(scores: np.ndarray, count: int) -> None:
 
 
 @inlined
-def chance_of_right(pull: np.float32) -> np.float32:
-    """A pull is the chance that the model gave to the wrong side."""
-    return max(_ONE - abs(pull), _LEAST_CHANCE)
+def chance_of_right(score_grad: np.float32) -> np.float32:
+    """The size of a logistic score gradient is the chance that the model gave to the wrong side."""
+    return max(_ONE - abs(score_grad), _LEAST_CHANCE)
 
 
 @inlined
-def logistic_loss(pulls: np.ndarray, first: int, stop: int) -> np.float32:
-    """One logarithm serves many pulls."""
+def logistic_loss(score_grads: np.ndarray, first: int, stop: int) -> np.float32:
+    """One logarithm serves many scores."""
     loss = 0.0
     for start in range(first, stop, 2 * LANES):
         chance = np.float64(1)
         for i in range(np.uint64(start), np.uint64(min(stop, start + 2 * LANES))):
-            chance *= chance_of_right(pulls[i])
+            chance *= chance_of_right(score_grads[i])
         loss -= np.log(chance)
     return np.float32(loss)
 
@@ -97,8 +102,8 @@ def logistic_loss(pulls: np.ndarray, first: int, stop: int) -> np.float32:
 def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32, relief: np.float32) -> np.float32:
     """The tile's negatives stand in for `wanted` of the example's own.
 
-    fastText writes each push before it scores the next negative, so pushes on an output that it draws many times
-    grow weaker. At full force, the earlier ones would on average have lowered that score by `relief`.
+    fastText updates each negative before it scores the next, so the updates of an output that it draws many times
+    grow weaker. At full size, the earlier ones would on average have lowered that score by `relief`.
     """
     usable = 0
     for i in range(count):
@@ -123,7 +128,7 @@ def in_turn(moved: np.float32, steps: int) -> np.float32:
 
 @inlined
 def clipping(error: np.float32, answers: int) -> np.float32:
-    """The factor on an input's gradient under one-vs-all. `error` is the sum of its pulls' sizes.
+    """The factor on an input's gradient under one-vs-all. `error` is the L1 norm of its score gradients.
 
     A run starts out wrong about every output alike. The outputs must learn that, or it makes the inputs huge.
     """

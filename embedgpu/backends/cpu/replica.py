@@ -21,20 +21,20 @@ def _reach(squares: np.ndarray, row: int, added: np.float32, adagrad: bool) -> n
 
 @compiled
 def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray, adagrad: bool) -> None:
-    width = now.width
+    stride = now.stride
     for i in range(len(rows)):
         row, change, squares = rows[i], out[i], splat(ZERO)
         for table in (now.table, before.table):
-            prefetch_row(table, rows[min(i + 4, len(rows) - 1)] * width, width)
+            prefetch_row(table, rows[min(i + 4, len(rows) - 1)] * stride, stride)
         for side in range(2):
-            change[width + side] = now.squares[row, side] - before.squares[row, side]
-        reach = splat(_reach(before.squares, row, change[width] + change[width + 1], adagrad))
-        for column in range(0, width, LANES):
-            place = row * width + column
+            change[stride + side] = now.squares[row, side] - before.squares[row, side]
+        reach = splat(_reach(before.squares, row, change[stride] + change[stride + 1], adagrad))
+        for column in range(0, stride, LANES):
+            place = row * stride + column
             difference = reach * (load(now.table, place) + splat(np.float32(-1)) * load(before.table, place))
             store(change, column, difference)
             squares += difference * difference
-        change[width + 2], change[width + 3] = total(squares), 1
+        change[stride + 2], change[stride + 3] = total(squares), 1
 
 
 @compiled
@@ -48,19 +48,19 @@ def _merge(
     max_norm: np.float32,
     adagrad: bool,
 ) -> None:
-    width = now.width
+    stride = now.stride
     for i in range(len(rows)):
         row, change = rows[i], sums[i]
-        together, apart = dot(change, 0, 0, width), change[width + 2]
+        together, apart = dot(change, 0, 0, stride), change[stride + 2]
         factor = max(least[i], apart / together) if together > apart else np.float32(1)
-        factor /= _reach(before.squares, row, change[width] + change[width + 1], adagrad)
-        square = add_scaled(before.table, row * width, change, 0, factor, width)
+        factor /= _reach(before.squares, row, change[stride] + change[stride + 1], adagrad)
+        square = add_scaled(before.table, row * stride, change, 0, factor, stride)
         if row < capped:
-            cap_length(before.table, row * width, width, square, max_norm)
-        for column in range(row * width, (row + 1) * width, LANES):
+            cap_length(before.table, row * stride, stride, square, max_norm)
+        for column in range(row * stride, (row + 1) * stride, LANES):
             store(now.table, column, load(before.table, column))
         for side in range(2):
-            added = change[width + side] if adagrad else change[width + side] / change[width + 3]
+            added = change[stride + side] if adagrad else change[stride + side] / change[stride + 3]
             now.squares[row, side] = before.squares[row, side] = before.squares[row, side] + added
 
 
@@ -75,7 +75,7 @@ class CpuReplica:
         require_memory(weights.table.nbytes, host_memory_limit(), "Merging the tables", "this machine", remedy)
         self._now, self._cap, self._adagrad = weights, (capped_rows, max_norm), adagrad
         self._before = weights._replace(table=weights.table.copy(), squares=weights.squares.copy())
-        self._buffer = np.empty((0, weights.width + CHANGE_EXTRAS), np.float32)
+        self._buffer = np.empty((0, weights.stride + CHANGE_EXTRAS), np.float32)
 
     def changed_rows(self) -> np.ndarray:
         changed, self._now.touched[:] = self._now.touched.copy(), 0

@@ -11,57 +11,57 @@ ZERO = np.float32(0)
 
 
 @inlined
-def prefetch_row(data: np.ndarray, row: int, width: int) -> None:
-    for column in range(0, width, LANES):
+def prefetch_row(data: np.ndarray, row: int, stride: int) -> None:
+    for column in range(0, stride, LANES):
         prefetch(data, row + column)
 
 
 @inlined
-def prefetch_row_to_write(data: np.ndarray, row: int, width: int) -> None:
-    for column in range(0, width, LANES):
+def prefetch_row_to_write(data: np.ndarray, row: int, stride: int) -> None:
+    for column in range(0, stride, LANES):
         prefetch_to_write(data, row + column)
 
 
 @inlined
-def dot_across(first: np.ndarray, a: int, second: np.ndarray, b: int, width: int) -> np.float32:
+def dot_across(first: np.ndarray, a: int, second: np.ndarray, b: int, stride: int) -> np.float32:
     sums = splat(ZERO)
-    for column in range(0, width, LANES):
+    for column in range(0, stride, LANES):
         sums += load(first, a + column) * load(second, b + column)
     return total(sums)
 
 
 @inlined
-def dot(data: np.ndarray, a: int, b: int, width: int) -> np.float32:
-    return dot_across(data, a, data, b, width)
+def dot(data: np.ndarray, a: int, b: int, stride: int) -> np.float32:
+    return dot_across(data, a, data, b, stride)
 
 
 @inlined
-def dot_with_four(data: np.ndarray, a: int, first: int, width: int, out: np.ndarray, index: int) -> None:
+def dot_with_four(data: np.ndarray, a: int, first: int, stride: int, out: np.ndarray, index: int) -> None:
     """The products of row `a` with four neighbouring rows."""
     s0 = s1 = s2 = s3 = splat(ZERO)
-    for column in range(0, width, LANES):
+    for column in range(0, stride, LANES):
         left = load(data, a + column)
         s0 += left * load(data, first + column)
-        s1 += left * load(data, first + width + column)
-        s2 += left * load(data, first + 2 * width + column)
-        s3 += left * load(data, first + 3 * width + column)
+        s1 += left * load(data, first + stride + column)
+        s2 += left * load(data, first + 2 * stride + column)
+        s3 += left * load(data, first + 3 * stride + column)
     store_totals(out, index, (s0, s1, s2, s3))
 
 
 @inlined
-def scale_row(data: np.ndarray, row: int, width: int, factor: np.float32) -> None:
-    for column in range(row, row + width, LANES):
+def scale_row(data: np.ndarray, row: int, stride: int, factor: np.float32) -> None:
+    for column in range(row, row + stride, LANES):
         store(data, column, load(data, column) * splat(factor))
 
 
 @inlined
 def weighted_sum(
-    source: np.ndarray, rows: np.ndarray, weights: np.ndarray, start: int, stop: int, width: int,
+    source: np.ndarray, rows: np.ndarray, weights: np.ndarray, start: int, stop: int, stride: int,
     out: np.ndarray, target: int,
 ) -> np.float32:  # fmt: skip
     """Sum rows[start:stop], each times its weight, into a row of `out`. Returns the sum's squared length."""
     squares, column = splat(ZERO), 0
-    while column + 4 * LANES <= width:
+    while column + 4 * LANES <= stride:
         s0 = s1 = s2 = s3 = splat(ZERO)
         for i in range(np.uint64(start), np.uint64(stop)):
             row, weight = rows[i] + column, splat(weights[i])
@@ -73,9 +73,9 @@ def weighted_sum(
         store(out, target + column + 3 * LANES, s3)
         squares += (s0 * s0 + s1 * s1) + (s2 * s2 + s3 * s3)
         column += 4 * LANES
-    if column < width:
+    if column < stride:
         # One to three vectors are left. Doing the last one more than once is cheaper than a loop for each case.
-        second, third = min(LANES, width - LANES - column), width - LANES - column
+        second, third = min(LANES, stride - LANES - column), stride - LANES - column
         s0 = s1 = s2 = splat(ZERO)
         for i in range(np.uint64(start), np.uint64(stop)):
             row, weight = rows[i] + column, splat(weights[i])
@@ -90,11 +90,11 @@ def weighted_sum(
 
 @inlined
 def add_scaled(
-    table: np.ndarray, row: int, source: np.ndarray, direction: int, factor: np.float32, width: int
+    table: np.ndarray, row: int, source: np.ndarray, direction: int, factor: np.float32, stride: int
 ) -> np.float32:
     """Add a multiple of a direction to a row. Returns the row's new squared length."""
     squares = splat(ZERO)
-    for column in range(0, width, LANES):
+    for column in range(0, stride, LANES):
         value = load(table, row + column) + splat(factor) * load(source, direction + column)
         store(table, row + column, value)
         squares += value * value
@@ -113,12 +113,12 @@ def unit_factor(square: np.float32) -> np.float32:
 
 
 @inlined
-def keep_turning_part(data: np.ndarray, gradient: int, units: np.ndarray, unit: int, width: int) -> None:
+def keep_turning_part(data: np.ndarray, gradient: int, units: np.ndarray, unit: int, stride: int) -> None:
     """Under cosine, only the part of a gradient that turns a vector counts."""
-    add_scaled(data, gradient, units, unit, -dot_across(data, gradient, units, unit, width), width)
+    add_scaled(data, gradient, units, unit, -dot_across(data, gradient, units, unit, stride), stride)
 
 
 @inlined
-def cap_length(table: np.ndarray, row: int, width: int, square: np.float32, max_norm: np.float32) -> None:
+def cap_length(table: np.ndarray, row: int, stride: int, square: np.float32, max_norm: np.float32) -> None:
     if square > max_norm * max_norm:
-        scale_row(table, row, width, max_norm * inverse_length(square))
+        scale_row(table, row, stride, max_norm * inverse_length(square))

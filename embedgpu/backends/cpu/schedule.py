@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.backends.cpu.features import list_features
-from embedgpu.backends.cpu.step import differentiate, list_moves, project
+from embedgpu.backends.cpu.step import differentiate, list_updates, project
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
 from embedgpu.backends.cpu.writing import apply_update, merge_copies
 from embedgpu.compiled.intrinsics import give_way, observe, synchronize
@@ -36,9 +36,9 @@ class Barrier(NamedTuple):
 
 
 @inlined
-def wait_for_all(crew: Barrier) -> None:
-    arrivals, spins = (synchronize(crew.counters, ARRIVED, 1) // crew.threads + 1) * crew.threads, 0
-    while observe(crew.counters, ARRIVED) < arrivals and not observe(crew.counters, ABANDONED):
+def wait_for_all(barrier: Barrier) -> None:
+    arrivals, spins = (synchronize(barrier.counters, ARRIVED, 1) // barrier.threads + 1) * barrier.threads, 0
+    while observe(barrier.counters, ARRIVED) < arrivals and not observe(barrier.counters, ABANDONED):
         spins += 1
         give_way(spins > _SPINS_BEFORE_GIVING_WAY)
 
@@ -49,14 +49,14 @@ def on_grid(loss: float) -> float:
 
 
 @inlined
-def end_of_wave(crew: Barrier, first: int, per_epoch: int) -> int:
+def end_of_wave(barrier: Barrier, first: int, per_epoch: int) -> int:
     place = first % per_epoch
-    return min(crew.stop, first - place + min(per_epoch, (place // crew.wave + 1) * crew.wave))
+    return min(barrier.stop, first - place + min(per_epoch, (place // barrier.wave + 1) * barrier.wave))
 
 
 @compiled
 def train_tiles(
-    sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, crew: Barrier, thread: int,
+    sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, updates: Update, barrier: Barrier, thread: int,
     first: int, tile: int,
 ) -> tuple[int, int]:  # fmt: skip
     """Train on the tiles from `first` on, starting with `tile`. In waves, all threads share `updates`.
@@ -65,12 +65,12 @@ def train_tiles(
     """
     per_epoch, done, features = sampler.pair_tiles + sampler.word_tiles, 0, 0
     merge_copies(weights, rule.max_norm, work.copies, thread)
-    while first < crew.stop and not observe(crew.counters, ABANDONED):
-        end, loss = crew.stop, 0.0
-        if crew.wave:
-            end, tile = end_of_wave(crew, first, per_epoch), first + thread
-        while tile < end and not observe(crew.counters, ABANDONED):
-            out = update_at(updates, tile - first if crew.wave else 0)
+    while first < barrier.stop and not observe(barrier.counters, ABANDONED):
+        end, loss = barrier.stop, 0.0
+        if barrier.wave:
+            end, tile = end_of_wave(barrier, first, per_epoch), first + thread
+        while tile < end and not observe(barrier.counters, ABANDONED):
+            out = update_at(updates, tile - first if barrier.wave else 0)
             draw_tile(sampler, tile, work.draws)
             features = list_features(sampler, weights, rule, work, out)
             if features:
@@ -78,32 +78,32 @@ def train_tiles(
             rate = np.float32(rule.start_rate - tile * rule.rate_drop)
             project(weights, rule, work, out)
             tile_loss = on_grid(differentiate(sampler, weights, rule, rate, work, out))
-            list_moves(sampler, weights.width, rule, rate, work, out)
-            if crew.wave:
+            list_updates(sampler, weights.stride, rule, rate, work, out)
+            if barrier.wave:
                 loss += tile_loss
             else:
-                crew.losses[thread, tile // per_epoch - crew.first_epoch] += tile_loss
+                barrier.losses[thread, tile // per_epoch - barrier.first_epoch] += tile_loss
                 apply_update(weights, rule, work.copies, out, 0, 1)
                 done += 1
-                if done % crew.merge_interval == 0:
+                if done % barrier.merge_interval == 0:
                     merge_copies(weights, rule.max_norm, work.copies, thread)
-            tile = first + crew.threads + synchronize(crew.counters, CLAIMED, 1)
-        if not crew.wave:
+            tile = first + barrier.threads + synchronize(barrier.counters, CLAIMED, 1)
+        if not barrier.wave:
             merge_copies(weights, rule.max_norm, work.copies, thread)
             return tile, features
         if features:
-            synchronize(crew.counters, FEATURES_NEEDED, features)
-        wait_for_all(crew)
-        features = observe(crew.counters, FEATURES_NEEDED)
+            synchronize(barrier.counters, FEATURES_NEEDED, features)
+        wait_for_all(barrier)
+        features = observe(barrier.counters, FEATURES_NEEDED)
         if features:
             return first, features
-        if observe(crew.counters, ABANDONED):
+        if observe(barrier.counters, ABANDONED):
             break
-        crew.losses[thread, first // per_epoch - crew.first_epoch] += loss
+        barrier.losses[thread, first // per_epoch - barrier.first_epoch] += loss
         if thread == 0:
-            crew.counters[CLAIMED] = 0
+            barrier.counters[CLAIMED] = 0
         for slot in range(end - first):
-            apply_update(weights, rule, work.copies, update_at(updates, slot), thread, crew.threads)
-        wait_for_all(crew)
+            apply_update(weights, rule, work.copies, update_at(updates, slot), thread, barrier.threads)
+        wait_for_all(barrier)
         first = end
-    return crew.stop, 0
+    return barrier.stop, 0

@@ -26,7 +26,7 @@ from embedgpu.config.objectives import (
     STARSPACE,
     SUPERVISED,
 )
-from embedgpu.planning.job import SMALLEST_PUSH, Rule
+from embedgpu.planning.job import SMALLEST_SCORE_GRAD, Rule
 from embedgpu.planning.sampling import Sampler
 
 _CACHED_FLOATS = 1 << 17  # A smaller table stays in cache without prefetching.
@@ -35,17 +35,17 @@ _ONE = np.float32(1)
 
 @helper
 def project(weights: Weights, rule: Rule, work: Workspace, out: Update) -> None:
-    width, size, fetched = weights.width, len(work.answer_pulls), 0
+    stride, size, fetched = weights.stride, len(work.answer_grads), 0
     features = work.bag_starts[-1] if len(weights.table) > _CACHED_FLOATS else 0
     for bag in range(len(work.fingerprints)):
         start, stop = work.bag_starts[bag], work.bag_starts[bag + 1]
         while fetched < min(stop + ROWS_AHEAD, features):
-            prefetch_row(weights.table, out.offsets[fetched], width)
+            prefetch_row(weights.table, out.offsets[fetched], stride)
             fetched += 1
         if rule.objective != STARSPACE and size <= bag < 2 * size:  # Each of its answers is scored on its own.
             continue
         square = weighted_sum(
-            weights.table, out.offsets, out.feature_weights, start, stop, width, out.vectors, bag * width
+            weights.table, out.offsets, out.feature_weights, start, stop, stride, out.vectors, bag * stride
         )
         if rule.cosine:
             factor = unit_factor(square)
@@ -54,8 +54,8 @@ def project(weights: Weights, rule: Rule, work: Workspace, out: Update) -> None:
         else:
             factor = np.float32(stop - start) ** -rule.length_power
         if factor != 1:
-            scale_row(out.vectors, bag * width, width, factor)
-        work.energies[bag] = square * factor * factor / np.float32(rule.dim)
+            scale_row(out.vectors, bag * stride, stride, factor)
+        work.mean_squares[bag] = square * factor * factor / np.float32(rule.dim)
 
 
 @inlined
@@ -67,14 +67,14 @@ def _size_of(work: Workspace, bag: int) -> int:
 def is_usable(rule: Rule, work: Workspace, example: int) -> bool:
     """It needs an input and an answer. To a one-vs-all classifier, a text without one is a negative for every label."""
     needs_no_answer = rule.objective == SUPERVISED and rule.loss == ONE_VS_ALL
-    return _size_of(work, example) > 0 and (needs_no_answer or _size_of(work, len(work.answer_pulls) + example) > 0)
+    return _size_of(work, example) > 0 and (needs_no_answer or _size_of(work, len(work.answer_grads) + example) > 0)
 
 
 @inlined
-def _score(sampler: Sampler, width: int, example: int, any_empty: bool, work: Workspace, out: Update) -> None:
+def _score(sampler: Sampler, stride: int, example: int, any_empty: bool, work: Workspace, out: Update) -> None:
     size, negatives = sampler.tile_size, sampler.negatives
     for first in range(0, negatives, 4):
-        dot_with_four(out.vectors, example * width, (2 * size + first) * width, width, work.scores, first)
+        dot_with_four(out.vectors, example * stride, (2 * size + first) * stride, stride, work.scores, first)
     work.scores[negatives] = work.scores[negatives + 1] = work.scores[negatives + 2] = IGNORED
     fingerprint, rivals = work.fingerprints[size + example], work.fingerprints[2 * size :]
     for negative in range(0 if sampler.every_output else negatives):
@@ -85,7 +85,7 @@ def _score(sampler: Sampler, width: int, example: int, any_empty: bool, work: Wo
 
 
 @inlined
-def _correct_for_draws(sampler: Sampler, work: Workspace, example: int, sharpness: np.float32) -> np.float32:
+def _correct_for_draws(sampler: Sampler, work: Workspace, example: int, inverse_temperature: np.float32) -> np.float32:
     """For -popularity. Corrects the negatives' scores, and returns the change to the answer's.
 
     A negative that is the answer is ignored, so the answer counts once more for each: without that, the commonest
@@ -95,15 +95,15 @@ def _correct_for_draws(sampler: Sampler, work: Workspace, example: int, sharpnes
     for negative in range(np.uint64(sampler.negatives)):
         twins += int(work.scores[negative] == IGNORED)
         work.scores[negative] -= work.corrections[np.uint64(sampler.tile_size) + negative]
-    return np.log(np.float32(1 + twins)) / sharpness - work.corrections[example]
+    return np.log(np.float32(1 + twins)) / inverse_temperature - work.corrections[example]
 
 
 @inlined
 def _fasttext_loss(
     sampler: Sampler, weights: Weights, rule: Rule, rate: np.float32, example: int, work: Workspace, out: Update
 ) -> tuple[np.float32, int]:
-    """Like StarSpace's losses. Sampled answers leave their pulls as their weights, and their sum as their vector."""
-    width, negatives, bag = weights.width, sampler.negatives, sampler.tile_size + example
+    """Like StarSpace's losses. Sampled answers leave score gradients as their weights, and the sum as their vector."""
+    stride, negatives, bag = weights.stride, sampler.negatives, sampler.tile_size + example
     first, stop, first_output = (
         work.bag_starts[bag],
         work.bag_starts[bag + 1],
@@ -111,12 +111,12 @@ def _fasttext_loss(
     )
     if rule.loss in (NEGATIVE_SAMPLING, HIERARCHICAL_SOFTMAX):
         for answer in range(first, stop):
-            score = dot_across(weights.table, out.offsets[answer], out.vectors, example * width, width)
+            score = dot_across(weights.table, out.offsets[answer], out.vectors, example * stride, stride)
             turn = out.feature_weights[answer]
             out.feature_weights[answer] = -turn * losses.sigmoid(-turn * score)
-        weighted_sum(weights.table, out.offsets, out.feature_weights, first, stop, width, out.vectors, bag * width)
+        weighted_sum(weights.table, out.offsets, out.feature_weights, first, stop, stride, out.vectors, bag * stride)
         loss = losses.logistic_loss(out.feature_weights, first, stop)
-        relief = rule.repeats * rate * work.energies[example] * np.float32(rule.dim / 2)
+        relief = rule.repeats * rate * work.mean_squares[example] * np.float32(rule.dim / 2)
         wanted = rule.negatives_per_answer * np.float32(stop - first)
         loss += losses.sampled_negatives(work.scores, negatives, wanted, relief)
     elif rule.loss == FULL_SOFTMAX:
@@ -127,17 +127,17 @@ def _fasttext_loss(
         raise NotImplementedError("the step lacks this loss")
     count = 0
     for negative in range(negatives):
-        work.picked[count], work.pulls[count] = negative, work.scores[negative]
-        count += int(abs(work.scores[negative]) > np.float32(SMALLEST_PUSH))
+        work.picked[count], work.score_grads[count] = negative, work.scores[negative]
+        count += int(abs(work.scores[negative]) > np.float32(SMALLEST_SCORE_GRAD))
     return loss, count
 
 
 @inlined
 def finish_gradient(
-    rule: Rule, rate: np.float32, out: Update, gradient: int, width: int, square: np.float32, error: np.float32,
+    rule: Rule, rate: np.float32, out: Update, gradient: int, stride: int, square: np.float32, error: np.float32,
     answers: int,
 ) -> np.float32:  # fmt: skip
-    """Returns its energy. `error` is the sum of its pulls' sizes."""
+    """Returns its mean square. `error` is the L1 norm of the example's score gradients."""
     if rule.objective != STARSPACE:
         answers = max(1, answers)
         factor = _ONE
@@ -146,7 +146,7 @@ def finish_gradient(
         if rule.loss == ONE_VS_ALL:
             factor *= losses.clipping(error, answers)
         if factor < 1:
-            scale_row(out.vectors, gradient, width, factor)
+            scale_row(out.vectors, gradient, stride, factor)
             square *= factor
         # An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
         square /= max(_ONE, error / np.float32(2 * answers))
@@ -157,103 +157,122 @@ def finish_gradient(
 def differentiate(
     sampler: Sampler, weights: Weights, rule: Rule, rate: np.float32, work: Workspace, out: Update
 ) -> float:
-    """Score each example, and leave its gradient and its pushes. Returns the summed loss."""
-    size, negatives, bags, width = sampler.tile_size, sampler.negatives, len(work.fingerprints), weights.width
+    """Score each example, and leave its gradient and its terms of the negatives' gradients. Returns the summed loss."""
+    size, negatives, bags, stride = sampler.tile_size, sampler.negatives, len(work.fingerprints), weights.stride
     total_loss, any_empty = 0.0, False
     for negative in range(negatives):
-        work.push_counts[negative] = work.push_sums[negative] = work.push_energies[negative] = 0
+        work.term_counts[negative] = work.term_sums[negative] = work.term_squares[negative] = 0
         any_empty |= _size_of(work, 2 * size + negative) == 0
     corrections, first_output = sampler.lexicon.corrections, weights.rhs_offset + sampler.lexicon.first_output
     for bag in range(size, bags if len(corrections) else 0):
         if _size_of(work, bag):
             work.corrections[bag - size] = corrections[out.rows[work.bag_starts[bag]] - first_output]
     for example in range(size):
-        work.answer_pulls[example] = 0
-        weight, left, right = work.draws.weights[example], example * width, (size + example) * width
+        work.answer_grads[example] = 0
+        weight, left, right = work.draws.weights[example], example * stride, (size + example) * stride
         if weight == 0 or not is_usable(rule, work, example):
             continue
-        _score(sampler, width, example, any_empty, work, out)
+        _score(sampler, stride, example, any_empty, work, out)
         if rule.objective != STARSPACE:
-            (loss, count), answer_pull = _fasttext_loss(sampler, weights, rule, rate, example, work, out), _ONE
-            answer = work.energies[example] + (work.scores[0] if negatives else np.float32(0))
+            (loss, count), answer_grad = _fasttext_loss(sampler, weights, rule, rate, example, work, out), _ONE
+            answer = work.mean_squares[example] + (work.scores[0] if negatives else np.float32(0))
         else:
-            answer = dot(out.vectors, left, right, width)
+            answer = dot(out.vectors, left, right, stride)
             if rule.loss == HINGE:
-                loss, count, answer_pull = losses.hinge(
-                    answer, work.scores, negatives, rule.margin, rule.max_violators, work.picked, work.pulls
+                loss, count, answer_grad = losses.hinge(
+                    answer, work.scores, negatives, rule.margin, rule.max_violators, work.picked, work.score_grads
                 )
             elif rule.loss == SAMPLED_SOFTMAX:
                 if len(corrections):
-                    answer += _correct_for_draws(sampler, work, example, rule.sharpness)
-                loss, count, answer_pull = losses.softmax(
-                    answer, work.scores, negatives, rule.sharpness, work.picked, work.pulls
+                    answer += _correct_for_draws(sampler, work, example, rule.inverse_temperature)
+                loss, count, answer_grad = losses.softmax(
+                    answer, work.scores, negatives, rule.inverse_temperature, work.picked, work.score_grads
                 )
             else:
                 raise NotImplementedError("the step lacks this loss")
-            # A softmax that is sure of its answer pulls with exactly 0, and still feeds Adagrad.
-            answer_pull = min(answer_pull, np.float32(-1e-30))
+            # A softmax that is sure of its answer has a gradient of exactly 0, and still feeds Adagrad.
+            answer_grad = min(answer_grad, np.float32(-1e-30))
         total_loss += weight * loss + np.float32(0) * answer  # A NaN violates no margin, but must show.
         if not rule.learns or (count == 0 and (rule.objective == STARSPACE or sampler.every_output)):
             continue
         error = np.float32(0)
         for i in range(count):
-            negative, error = work.picked[i], error + abs(work.pulls[i])
-            work.picked[i] = (2 * size + negative) * width
-            if rate * abs(work.pulls[i]) > np.float32(SMALLEST_PUSH):
-                slot = negative * (size + 1) + work.push_counts[negative]  # An odd pitch spreads over the cache.
-                work.pushers[slot], work.pushes[slot] = left, weight * work.pulls[i]
-                share = _ONE if rule.objective == STARSPACE else abs(work.pushes[slot])
-                work.push_sums[negative] += share
-                work.push_energies[negative] += share * work.energies[example]
-                work.push_counts[negative] += 1
-        work.picked[count], work.pulls[count], work.answer_pulls[example] = right, answer_pull, answer_pull
+            negative, error = work.picked[i], error + abs(work.score_grads[i])
+            work.picked[i] = (2 * size + negative) * stride
+            if rate * abs(work.score_grads[i]) > np.float32(SMALLEST_SCORE_GRAD):
+                slot = negative * (size + 1) + work.term_counts[negative]  # An odd pitch spreads over the cache.
+                work.term_vectors[slot], work.term_factors[slot] = left, weight * work.score_grads[i]
+                share = _ONE if rule.objective == STARSPACE else abs(work.term_factors[slot])
+                work.term_sums[negative] += share
+                work.term_squares[negative] += share * work.mean_squares[example]
+                work.term_counts[negative] += 1
+        work.picked[count], work.score_grads[count], work.answer_grads[example] = right, answer_grad, answer_grad
         terms, gradient = count + int(not sampler.every_output), bags + example
-        square = weighted_sum(out.vectors, work.picked, work.pulls, 0, terms, width, out.vectors, gradient * width)
+        square = weighted_sum(
+            out.vectors, work.picked, work.score_grads, 0, terms, stride, out.vectors, gradient * stride
+        )
         answers = _size_of(work, size + example)
-        work.energies[gradient] = finish_gradient(rule, rate, out, gradient * width, width, square, error, answers)
+        work.mean_squares[gradient] = finish_gradient(
+            rule, rate, out, gradient * stride, stride, square, error, answers
+        )
     return total_loss
 
 
 @inlined
-def _add_move(
-    work: Workspace, bag: int, direction: int, energy: np.float32, rate: np.float32, out: Update, move: int
+def _add_update(
+    work: Workspace, bag: int, direction: int, mean_square: np.float32, rate: np.float32, out: Update, number: int
 ) -> int:
-    out.moves[move, 0], out.moves[move, 1] = work.bag_starts[bag], work.bag_starts[bag + 1]
-    out.moves[move, 2], out.moves[move, 3] = LHS if bag < len(work.answer_pulls) else RHS, direction
-    out.forces[move, 0], out.forces[move, 1] = rate, energy
-    return move + 1
+    out.bag_updates[number, 0], out.bag_updates[number, 1] = work.bag_starts[bag], work.bag_starts[bag + 1]
+    out.bag_updates[number, 2], out.bag_updates[number, 3] = LHS if bag < len(work.answer_grads) else RHS, direction
+    out.scales[number, 0], out.scales[number, 1] = rate, mean_square
+    return number + 1
 
 
 @inlined
-def add_left_move(
-    rule: Rule, work: Workspace, bag: int, direction: int, energy: np.float32, rate: np.float32, out: Update, move: int
+def add_left_update(
+    rule: Rule,
+    work: Workspace,
+    bag: int,
+    direction: int,
+    mean_square: np.float32,
+    rate: np.float32,
+    out: Update,
+    number: int,
 ) -> int:
     """In `supervised`, the features share the gradient."""
     share = np.float32(_size_of(work, bag)) if rule.objective == SUPERVISED else _ONE
-    return _add_move(work, bag, direction, energy, rate / share, out, move)
+    return _add_update(work, bag, direction, mean_square, rate / share, out, number)
 
 
 @helper
-def list_moves(sampler: Sampler, width: int, rule: Rule, rate: np.float32, work: Workspace, out: Update) -> None:
-    size, bags, move = sampler.tile_size, len(work.fingerprints), 0
+def list_updates(sampler: Sampler, stride: int, rule: Rule, rate: np.float32, work: Workspace, out: Update) -> None:
+    size, bags, number = sampler.tile_size, len(work.fingerprints), 0
     for example in range(size):
-        if work.answer_pulls[example] != 0:
+        if work.answer_grads[example] != 0:
             step, gradient = rate * work.draws.weights[example], bags + example
-            move = add_left_move(rule, work, example, gradient * width, work.energies[gradient], step, out, move)
+            number = add_left_update(
+                rule, work, example, gradient * stride, work.mean_squares[gradient], step, out, number
+            )
             if not sampler.every_output:
-                step *= work.answer_pulls[example]
-                move = _add_move(work, size + example, example * width, work.energies[example], step, out, move)
+                step *= work.answer_grads[example]
+                number = _add_update(
+                    work, size + example, example * stride, work.mean_squares[example], step, out, number
+                )
     for negative in range(sampler.negatives):
         bag, start = 2 * size + negative, negative * (size + 1)
-        stop = start + work.push_counts[negative]
+        stop = start + work.term_counts[negative]
         if rule.serial:  # StarSpace's order.
-            for push in range(start, stop):
-                energy = work.energies[work.pushers[push] // width]
-                move = _add_move(work, bag, work.pushers[push], energy, rate * work.pushes[push], out, move)
-        elif start < stop:  # All its pushes as one, in the place of its vector.
-            square = weighted_sum(out.vectors, work.pushers, work.pushes, start, stop, width, out.vectors, bag * width)
+            for term in range(start, stop):
+                mean_square = work.mean_squares[work.term_vectors[term] // stride]
+                number = _add_update(
+                    work, bag, work.term_vectors[term], mean_square, rate * work.term_factors[term], out, number
+                )
+        elif start < stop:  # Its whole gradient as one update, in the place of its vector.
+            square = weighted_sum(
+                out.vectors, work.term_vectors, work.term_factors, start, stop, stride, out.vectors, bag * stride
+            )
             step = rate
             if rule.loss == NEGATIVE_SAMPLING:
-                step *= losses.in_turn(rate * square / work.push_sums[negative], stop - start)
-            move = _add_move(work, bag, bag * width, work.push_energies[negative], step, out, move)
-    out.moves[move, 2] = -1
+                step *= losses.in_turn(rate * square / work.term_sums[negative], stop - start)
+            number = _add_update(work, bag, bag * stride, work.term_squares[negative], step, out, number)
+    out.bag_updates[number, 2] = -1

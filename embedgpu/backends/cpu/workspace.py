@@ -24,7 +24,7 @@ class Weights(NamedTuple):
     copied_rows: np.ndarray  # int64: the rows of the first slots, of which each thread has a copy.
     locks: np.ndarray  # int64 (slots, 8): a cache line for each copied or locked row. It starts with 1 while held.
     touched: np.ndarray  # uint8 (rows,): 1 if written since the processes last merged. Empty in a process on its own.
-    width: int
+    stride: int  # Floats from one row to the next.
     rhs_offset: int  # The first row of the right-hand table.
 
 
@@ -37,40 +37,40 @@ class Copies(NamedTuple):
 
     @classmethod
     def empty(cls, weights: Weights) -> "Copies":
-        values = aligned_zeros(2 * len(weights.copied_rows) * weights.width)
+        values = aligned_zeros(2 * len(weights.copied_rows) * weights.stride)
         offset = (values.ctypes.data - weights.table.ctypes.data) // values.itemsize
         return cls(values, np.zeros((2, len(weights.copied_rows), 2), np.float32), offset)
 
 
 class Update(NamedTuple):
-    """What a tile does to the table. A move steps the features of one bag against one of the vectors."""
+    """What a tile does to the table. Each update steps the rows of one bag against one of the vectors."""
 
     # The tile's features after dropout, bag after bag.
     rows: np.ndarray
     offsets: np.ndarray  # Of each row in the flat table.
     feature_weights: np.ndarray
     vectors: np.ndarray  # Flat: one for each bag, and then one gradient for each example.
-    moves: np.ndarray  # int64 (moves + 1, 4): first feature, stop, side, offset of the vector. Side -1 ends the list.
-    forces: np.ndarray  # float32 (moves + 1, 2): the rate, and the energy of the move.
+    bag_updates: np.ndarray  # int64 (updates + 1, 4): first feature, stop, side (-1 ends the list), vector's offset.
+    scales: np.ndarray  # float32 (updates + 1, 2): the rate, and the gradient's mean square.
 
     @classmethod
-    def stack(cls, tiles: int, sampler: Sampler, width: int, features: int, serial: bool) -> "Update":
+    def stack(cls, tiles: int, sampler: Sampler, stride: int, features: int, serial: bool) -> "Update":
         """Room for several tiles: each array has one more dimension."""
-        moves = sampler.bags + sampler.negatives * sampler.tile_size * serial + 1
+        most = sampler.bags + sampler.negatives * sampler.tile_size * serial + 1
         return cls(
             rows=np.zeros((tiles, features + ROWS_AHEAD), np.int64),
             offsets=np.zeros((tiles, features + ROWS_AHEAD), np.int64),
             feature_weights=np.empty((tiles, features + ROWS_AHEAD), np.float32),
-            vectors=aligned_zeros(tiles, (sampler.bags + sampler.tile_size + 4) * width),
-            moves=np.zeros((tiles, moves, 4), np.int64),
-            forces=np.zeros((tiles, moves, 2), np.float32),
+            vectors=aligned_zeros(tiles, (sampler.bags + sampler.tile_size + 4) * stride),
+            bag_updates=np.zeros((tiles, most, 4), np.int64),
+            scales=np.zeros((tiles, most, 2), np.float32),
         )
 
 
 @inlined
 def update_at(stack: Update, i: int) -> Update:
     features = stack.rows[i], stack.offsets[i], stack.feature_weights[i]
-    return Update(*features, stack.vectors[i], stack.moves[i], stack.forces[i])
+    return Update(*features, stack.vectors[i], stack.bag_updates[i], stack.scales[i])
 
 
 class Workspace(NamedTuple):
@@ -81,19 +81,19 @@ class Workspace(NamedTuple):
     # Per bag.
     bag_starts: np.ndarray
     fingerprints: np.ndarray  # Equal for equal bags.
-    energies: np.ndarray  # Each vector's squared length divided by dim.
+    mean_squares: np.ndarray  # Each vector's squared length divided by dim.
     corrections: np.ndarray  # For the answers and the negatives: see `Lexicon`.
     # One example at a time.
     scores: np.ndarray
     picked: np.ndarray
-    pulls: np.ndarray
-    # What the examples leave for the moves.
-    answer_pulls: np.ndarray  # 0 where there is no update.
-    push_counts: np.ndarray  # Per negative: how many examples push it,
-    pushers: np.ndarray  # their vectors,
-    pushes: np.ndarray  # how hard,
-    push_sums: np.ndarray  # for fastText the sum of that,
-    push_energies: np.ndarray  # and the sum of their energies, for fastText each times its push.
+    score_grads: np.ndarray
+    # What the examples leave for the updates.
+    answer_grads: np.ndarray  # The score gradient of each answer. 0 where there is no update.
+    term_counts: np.ndarray  # A negative's gradient has a term for each example that takes part: their number,
+    term_vectors: np.ndarray  # their vectors,
+    term_factors: np.ndarray  # their weighted score gradients,
+    term_sums: np.ndarray  # for fastText the sum of those,
+    term_squares: np.ndarray  # and the sum of their mean squares, for fastText each times its factor.
 
     @classmethod
     def empty(cls, sampler: Sampler, weights: Weights) -> "Workspace":
@@ -103,15 +103,15 @@ class Workspace(NamedTuple):
             copies=Copies.empty(weights),
             bag_starts=np.zeros(sampler.bags + 1, np.int64),
             fingerprints=np.zeros(sampler.bags, np.uint32),
-            energies=np.zeros(sampler.bags + size, np.float32),
+            mean_squares=np.zeros(sampler.bags + size, np.float32),
             corrections=np.zeros(size + negatives, np.float32),
             scores=np.full(negatives + 2 * LANES, IGNORED),
             picked=np.zeros(negatives + 1, np.int64),
-            pulls=np.zeros(negatives + LANES, np.float32),
-            answer_pulls=np.zeros(size, np.float32),
-            push_counts=np.zeros(negatives, np.int64),
-            pushers=np.zeros(negatives * (size + 1), np.int64),
-            pushes=np.zeros(negatives * (size + 1), np.float32),
-            push_sums=np.zeros(negatives, np.float32),
-            push_energies=np.zeros(negatives, np.float32),
+            score_grads=np.zeros(negatives + LANES, np.float32),
+            answer_grads=np.zeros(size, np.float32),
+            term_counts=np.zeros(negatives, np.int64),
+            term_vectors=np.zeros(negatives * (size + 1), np.int64),
+            term_factors=np.zeros(negatives * (size + 1), np.float32),
+            term_sums=np.zeros(negatives, np.float32),
+            term_squares=np.zeros(negatives, np.float32),
         )

@@ -37,24 +37,28 @@ def _unlock(locks: np.ndarray, slot: int) -> None:
 
 
 @inlined
-def move_row(
+def update_row(
     weights: Weights, offset: int, vectors: np.ndarray, direction: int, step: np.float32, capped: bool,
     max_norm: np.float32,
 ) -> None:  # fmt: skip
-    square = add_scaled(weights.table, offset, vectors, direction, -step, weights.width)
+    square = add_scaled(weights.table, offset, vectors, direction, -step, weights.stride)
     if capped:
-        cap_length(weights.table, offset, weights.width, square, max_norm)
+        cap_length(weights.table, offset, weights.stride, square, max_norm)
 
 
 @helper
 def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, owner: int, owners: int) -> None:
-    """Move the rows that belong to one of `owners` threads."""
-    for move in range(len(update.moves)):
-        side, direction = update.moves[move, 2], update.moves[move, 3]
+    """Update the rows that belong to one of `owners` threads."""
+    for number in range(len(update.bag_updates)):
+        side, direction = update.bag_updates[number, 2], update.bag_updates[number, 3]
         if side < 0:
             return
-        rate, energy, capped = update.forces[move, 0], update.forces[move, 1], side == LHS or weights.rhs_offset == 0
-        for feature in range(np.uint64(update.moves[move, 0]), np.uint64(update.moves[move, 1])):
+        rate, mean_square, capped = (
+            update.scales[number, 0],
+            update.scales[number, 1],
+            side == LHS or weights.rhs_offset == 0,
+        )
+        for feature in range(np.uint64(update.bag_updates[number, 0]), np.uint64(update.bag_updates[number, 1])):
             row, offset = update.rows[feature], update.offsets[feature]
             if owners > 1 and _place_of(row, owners) != owner:
                 continue
@@ -64,37 +68,37 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
             is_copied = 0 <= slot < len(weights.copied_rows)
             squares, place = (copies.squares[0], np.int64(slot)) if is_copied else (weights.squares, row)
             if slot >= 0 and weights.crowding[slot] > 0:
-                crowd = weights.crowding[slot] * rule.width_share
+                crowding = weights.crowding[slot] * rule.width_share
                 if rule.objective != STARSPACE:
-                    moved = abs(step) * energy * np.float32(rule.dim)
-                    memory = crowd + crowd + np.float32(FEWEST_REMEMBERED)
+                    moved = abs(step) * mean_square * np.float32(rule.dim)
+                    memory = crowding + crowding + np.float32(FEWEST_REMEMBERED)
                     squares[place, side] += (moved - squares[place, side]) / memory
-                    crowd *= squares[place, side] / np.float32(SCORE_BUDGET)
-                step /= max(np.float32(1), crowd)
+                    crowding *= squares[place, side] / np.float32(SCORE_BUDGET)
+                step /= max(np.float32(1), crowding)
             if rule.adagrad:
                 prefetch(weights.squares, 2 * update.rows[feature + np.uint64(4)] if owners == 1 else 0)
-                seen = squares[place, side] = squares[place, side] + energy
+                seen = squares[place, side] = squares[place, side] + mean_square
                 step /= np.sqrt(seen + np.float32(ADAGRAD_EPSILON))
             if step == 0:
                 continue
             if len(weights.copied_rows) <= slot < len(weights.locks):
-                prefetch_row_to_write(weights.table, offset, weights.width)
+                prefetch_row_to_write(weights.table, offset, weights.stride)
                 _lock(weights.locks, slot)
-                move_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
+                update_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
                 _unlock(weights.locks, slot)
             else:  # One shared call between two tests of the lock would slow down the usual case.
-                move_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
+                update_row(weights, offset, update.vectors, direction, step, capped, rule.max_norm)
 
 
 @inlined
 def _merge_copy(weights: Weights, max_norm: np.float32, copies: Copies, slot: int) -> None:
-    width, row = weights.width, weights.copied_rows[slot]
-    mine, before = slot * width, (len(weights.copied_rows) + slot) * width
-    if add_scaled(copies.values, before, copies.values, mine, np.float32(-1), width) != 0:
+    stride, row = weights.stride, weights.copied_rows[slot]
+    mine, before = slot * stride, (len(weights.copied_rows) + slot) * stride
+    if add_scaled(copies.values, before, copies.values, mine, np.float32(-1), stride) != 0:
         capped = weights.rhs_offset == 0 or row < weights.rhs_offset
-        move_row(weights, row * width, copies.values, before, np.float32(1), capped, max_norm)
-    for column in range(0, width, LANES):
-        value = load(weights.table, row * width + column)
+        update_row(weights, row * stride, copies.values, before, np.float32(1), capped, max_norm)
+    for column in range(0, stride, LANES):
+        value = load(weights.table, row * stride + column)
         store(copies.values, mine + column, value)
         store(copies.values, before + column, value)
     for side in range(2):
@@ -107,7 +111,7 @@ def _merge_copy(weights: Weights, max_norm: np.float32, copies: Copies, slot: in
 @helper
 def merge_copies(weights: Weights, max_norm: np.float32, copies: Copies, thread: int) -> None:
     """Add what this thread changed in its copies to the shared rows, and copy those anew."""
-    width, count = weights.width, len(weights.copied_rows)
+    stride, count = weights.stride, len(weights.copied_rows)
     size = max(1, min(_LARGEST_STRIPE, count // _FEWEST_STRIPES))
     stripes = (count + size - 1) // size
     first_stripe = _place_of(thread, stripes)  # Threads that all began at the first would queue behind one another.
@@ -116,12 +120,12 @@ def merge_copies(weights: Weights, max_norm: np.float32, copies: Copies, thread:
         stop = min(count, start + size)
         _lock(weights.locks, start)
         for slot in range(start, stop):
-            prefetch_row_to_write(weights.table, weights.copied_rows[min(slot + 2, stop - 1)] * width, width)
+            prefetch_row_to_write(weights.table, weights.copied_rows[min(slot + 2, stop - 1)] * stride, stride)
             _merge_copy(weights, max_norm, copies, slot)
         _unlock(weights.locks, start)
 
 
 @compiled
 def cap_rows(weights: Weights, start: int, stop: int, max_norm: np.float32) -> None:
-    for offset in range(start * weights.width, stop * weights.width, weights.width):
-        cap_length(weights.table, offset, weights.width, dot(weights.table, offset, offset, weights.width), max_norm)
+    for offset in range(start * weights.stride, stop * weights.stride, weights.stride):
+        cap_length(weights.table, offset, weights.stride, dot(weights.table, offset, offset, weights.stride), max_norm)

@@ -44,7 +44,7 @@ class _Text(NamedTuple):
     notes: Any
 
 
-class _Plan(NamedTuple):
+class _AssemblyPlan(NamedTuple):
     rows: Any
     subword_starts: Any
     subwords: Any
@@ -135,7 +135,7 @@ class _Reader:
     def corpus(self, plan: Plan, prefix: bytes) -> _Arrays:
         gpu, (starts, subwords) = self._gpu, plan.subwords
         arrays = plan.rows, starts if len(subwords) else starts[:0], subwords, padded(prefix)
-        staged = gpu.upload_fields(_Plan(*arrays, len(prefix), plan.grouping))
+        staged = gpu.upload_fields(_AssemblyPlan(*arrays, len(prefix), plan.grouping))
         extents = gpu.zeros((self._segments + 1, len(_Arrays._fields)), np.int64)
         self._on_segments("assemble", staged, extents, True, self._arrays(0, 0, 0, 0))
         extents.set(summed := extents.get().cumsum(axis=0))

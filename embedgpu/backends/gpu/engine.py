@@ -10,7 +10,7 @@ from embedgpu.backends.gpu.corpus import TokensOnGpu
 from embedgpu.backends.gpu.device import WARP, Gpu
 from embedgpu.backends.gpu.replica import GpuReplica
 from embedgpu.backends.gpu.rows import GpuRows, on_gpu
-from embedgpu.backends.gpu.shape import Shape, choose_shape, packed_columns
+from embedgpu.backends.gpu.shape import Shape, choose_shape, fragment_columns
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables, require_room
 from embedgpu.distributed.group import Group
@@ -26,7 +26,7 @@ _HOT_FREQUENCY = 1e-3
 _FEWEST_HOT_ROWS = 1024
 MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
-_PACK = 32  # See `products.cuh`.
+_FRAGMENT = 32  # See `products.cuh`.
 _QUERIES_PER_WARP = 16
 _COUNTERS = 128  # See `Counter` in `waves.cuh`.
 
@@ -52,7 +52,7 @@ class DenseWorkspace(NamedTuple):
     inputs: Any
     outputs: Any
     partials: Any
-    pushes: Any
+    output_grads: Any
 
 
 def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndarray:
@@ -92,7 +92,7 @@ class GpuEngine:
             self.first_slice = max(self.most_tiles, int(work / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
-            self._scratch = [self._allocate_spill(), *([self._allocate_board()] if shape.dense else [])]
+            self._scratch = [self._allocate_spill(), *([self._allocate_dense()] if shape.dense else [])]
             if job.squares is None:
                 self._cap_all_rows()
             gpu.cupy.cuda.Device().synchronize()
@@ -104,10 +104,10 @@ class GpuEngine:
         elif self.shape.spill:
             resident = min(resident, _MAX_SPILL_BYTES // self.shape.tile_bytes)
         if not self.in_waves:
-            return max(1, min(resident, job.safe_width // self.shape.tile))
+            return max(1, min(resident, job.safe_concurrency // self.shape.tile))
         # An epoch ends a wave, and a short last wave would take as long as a full one.
         tiles = job.census.tiles(self.shape.tile)
-        waves = math.ceil(tiles / min(resident, math.ceil(job.safe_width / self.shape.tile)))
+        waves = math.ceil(tiles / min(resident, math.ceil(job.safe_concurrency / self.shape.tile)))
         return math.ceil(tiles / waves)
 
     def _allocate_spill(self) -> Any:
@@ -117,10 +117,10 @@ class GpuEngine:
         )
         return self._gpu.empty(size // 4, np.float32)
 
-    def _allocate_board(self) -> DenseWorkspace:
+    def _allocate_dense(self) -> DenseWorkspace:
         gpu, shape, outputs = self._gpu, self.shape, self._job.lexicon.outputs
-        examples, columns = self.most_tiles * shape.tile, packed_columns(self._job.settings)
-        words = [-(-vectors // _PACK) * shape.pack_bytes // 4 for vectors in (examples, outputs)]
+        examples, columns = self.most_tiles * shape.tile, fragment_columns(self._job.settings)
+        words = [-(-vectors // _FRAGMENT) * shape.fragment_bytes // 4 for vectors in (examples, outputs)]
         partials = max(examples, gpu.multiprocessors * shape.threads // WARP * _QUERIES_PER_WARP)
         size, what = 4 * sum(words) + (4 * partials + 8 * outputs) * columns, f"Scoring {outputs:,} outputs"
         require_memory(size, gpu.free_memory(), what, f"GPU {gpu.index}", self._job.cure_for_scratch)
@@ -128,24 +128,24 @@ class GpuEngine:
             inputs=gpu.zeros(words[0], np.uint32),
             outputs=gpu.zeros(words[1], np.uint32),
             partials=gpu.empty((partials, columns), np.float32),
-            pushes=gpu.zeros((outputs, columns), np.uint64),
+            output_grads=gpu.zeros((outputs, columns), np.uint64),
         )
 
     def _sweep_quota(self) -> int:
-        """A narrow run leaves subwarps idle while a tile is drawn, and each of them can cap a row at no cost."""
+        """With few tiles in flight, subwarps idle while a tile is drawn, and each can cap a row at no cost."""
         shape, profile = self.shape, self._job.profile
         idle = shape.threads // shape.lanes if self.most_tiles <= self._gpu.multiprocessors else 1
         return max(idle, int(shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24)))
 
     def _upload_weights(self, job: Job) -> Weights:
         gpu, tables, profile = self._gpu, self._tables, job.profile
-        rows, width = tables.shape
+        rows, stride = tables.shape
         hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)]
         hot = hot[: max(_FEWEST_HOT_ROWS, self.most_tiles * self.tile_size)]
         is_swept = self._capped_rows > 0 and not self.shape.deterministic  # A wave caps rows as it commits them.
         summed = rows if self.shape.deterministic else 0  # The rows that need integer sums.
         sums_per_row = -(-tables.dim // 4) * 4 + 4  # As SUMS_PER_ROW in `table.cuh`.
-        size = 8 * summed * (sums_per_row + 1) + 4 * rows * width
+        size = 8 * summed * (sums_per_row + 1) + 4 * rows * stride
         remedy = "Lower -dim, or use -device cpu."
         require_memory(size, gpu.free_memory(), "A deterministic run on this table", f"GPU {gpu.index}", remedy)
         return Weights(

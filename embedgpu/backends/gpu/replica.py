@@ -22,7 +22,7 @@ class _Arrays(NamedTuple):
     states: Any
     old_table: Any
     old_states: Any
-    width: int
+    stride: int
     adagrad: bool
 
 

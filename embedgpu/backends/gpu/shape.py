@@ -15,7 +15,7 @@ _LARGEST_BATCH = 256
 _SMALL_TILE = 16
 _SHORTEST_PORTION = 8  # Features, in a left side of average length.
 _FEWEST_DENSE_OUTPUTS = 32
-_MOST_STAGED_PACKS = 4
+_MOST_STAGED_FRAGMENTS = 4
 _DENSE_THREADS = 256  # Each may then have 255 registers.
 
 
@@ -58,14 +58,14 @@ class Shape(NamedTuple):
     brief: bool = False  # The tile keeps its vectors as bfloat16.
     loads_in_flight: int = 4  # float4 loads that a lane starts before it needs the first.
     # For `products.cuh`.
-    pack_bytes: int = 0
+    fragment_bytes: int = 0
     stages: int = 0  # Places in shared memory for the keys,
-    staged_packs: int = 1  # each for so many packs.
+    staged_fragments: int = 1  # each for so many fragments.
     most_strips: int = 40  # Whose sums a warp keeps in registers.
 
     @property
     def shared_bytes(self) -> int:
-        return (0 if self.spill else self.tile_bytes) + self.stages * self.staged_packs * self.pack_bytes
+        return (0 if self.spill else self.tile_bytes) + self.stages * self.staged_fragments * self.fragment_bytes
 
 
 def _power_of_two_from(value: float) -> int:
@@ -82,16 +82,16 @@ def _chunks(settings: Settings) -> int:
     return -(-settings.dim // 4)
 
 
-def tile_bytes(job: Job, tile: int, negatives: int, brief: bool = False, portions: int = 1) -> int:
+def tile_bytes(job: Job, tile: int, negatives: int, bf16: bool = False, portions: int = 1) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
     pitch = _chunks(job.settings) | 1
-    per_bag = (8 if brief else 16) * pitch + _BAG_BYTES + 8
+    per_bag = (8 if bf16 else 16) * pitch + _BAG_BYTES + 8
     per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(job)) * bool(job.settings.traits.outputs))
     of_portions = tile * portions * (16 * pitch + 4) + 32 if portions > 1 else 0
     return -(-((2 * tile + negatives) * per_bag + tile * per_example + of_portions) // 16) * 16
 
 
-def packed_columns(settings: Settings) -> int:
+def fragment_columns(settings: Settings) -> int:
     """COLUMNS in `products.cuh`."""
     return 8 * (_chunks(settings) // 2 + 1)
 
@@ -119,21 +119,21 @@ def _preferred_tile(job: Job, share: float, beyond_l2: bool) -> int:
 
 
 def _fitted(job: Job, preferred: int, room: int) -> tuple[int, bool]:
-    """The largest tile that fits in shared memory, and whether its vectors must be brief for that."""
+    """The largest tile that fits in shared memory, and whether its vectors must be bfloat16 for that."""
     sizes = [min(preferred, job.tile_size(size)) for size in (LARGEST_TILE, _SMALL_TILE, SMALLEST_TILE)]
-    for tile, brief in [(preferred, False), *((size, True) for size in sizes if not job.serial)]:
-        if tile_bytes(job, tile, job.negatives, brief) <= room:
-            return tile, brief
+    for tile, bf16 in [(preferred, False), *((size, True) for size in sizes if not job.serial)]:
+        if tile_bytes(job, tile, job.negatives, bf16) <= room:
+            return tile, bf16
     return sizes[1], False
 
 
 def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
     settings, profile, negatives, chunks = job.settings, job.profile, job.negatives, _chunks(job.settings)
-    share = job.safe_width / card.multiprocessors
+    share = job.safe_concurrency / card.multiprocessors
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
-    tile, brief = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
-    tile, brief = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("brief", brief)
-    size = tile_bytes(job, tile, negatives, brief)
+    tile, bf16 = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
+    tile, bf16 = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("brief", bf16)
+    size = tile_bytes(job, tile, negatives, bf16)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(
@@ -141,7 +141,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     )
     # A subwarp is at least wide enough for its registers, and for long bags, and wider if threads would idle.
     portions = _portions(job, threads // min(32, _power_of_two_from(chunks)), tile)
-    is_cut = settings.traits.is_classifier and tile_bytes(job, tile, negatives, brief, portions) <= room
+    is_cut = settings.traits.is_classifier and tile_bytes(job, tile, negatives, bf16, portions) <= room
     portions = tuning.get("portions", portions if is_cut else 1)
     spare = _power_of_two_from(threads / (2 * tile + negatives)) if portions == 1 else 1
     for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
@@ -149,9 +149,9 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "tile": tile,
         "negatives": negatives,
         "portions": portions,
-        "brief": brief,
+        "brief": bf16,
         "spill": size > room,
-        "tile_bytes": tile_bytes(job, tile, negatives, brief, portions),
+        "tile_bytes": tile_bytes(job, tile, negatives, bf16, portions),
         "threads": threads,
         "lanes": min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare)),
         "blocks_per_multiprocessor": max(1, resident_threads // threads),
@@ -160,16 +160,16 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
 
 def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
     """One block for each multiprocessor."""
-    chunks, columns = _chunks(job.settings), packed_columns(job.settings)
-    tile = tuning.get("tile") or min(LARGEST_TILE, -(-job.safe_width // card.multiprocessors))
+    chunks, columns = _chunks(job.settings), fragment_columns(job.settings)
+    tile = tuning.get("tile") or min(LARGEST_TILE, -(-job.safe_concurrency // card.multiprocessors))
     threads = tuning.get("threads") or _DENSE_THREADS
     spare = min(_power_of_two_from(chunks), _power_of_two_from(threads / tile / 2))
     lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4), spare))
     portions = tuning.get("portions") or _portions(job, threads // lanes, tile)
-    size, pack_bytes = tile_bytes(job, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
+    size, fragment_bytes = tile_bytes(job, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
     # The products need shared memory more than the tile does.
-    stages = min(2, room // pack_bytes)
-    spill = size + stages * pack_bytes > room
+    stages = min(2, room // fragment_bytes)
+    spill = size + stages * fragment_bytes > room
     return {
         "tile": tile,
         "negatives": 0,
@@ -178,10 +178,10 @@ def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "threads": threads,
         "lanes": lanes,
         "blocks_per_multiprocessor": 1,
-        "pack_bytes": pack_bytes,
+        "fragment_bytes": fragment_bytes,
         "spill": spill,
         "stages": stages,
-        "staged_packs": min(_MOST_STAGED_PACKS, (room - size * (not spill)) // (2 * pack_bytes)) or 1,
+        "staged_fragments": min(_MOST_STAGED_FRAGMENTS, (room - size * (not spill)) // (2 * fragment_bytes)) or 1,
     }
 
 

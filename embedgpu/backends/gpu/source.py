@@ -1,6 +1,6 @@
 """Kernel sources, and the checked packing of their arguments.
 
-`RawKernel` passes whatever it is given, so a wrong dtype, stride or scalar width corrupts memory silently.
+`RawKernel` passes whatever it is given, so a wrong dtype, stride or scalar size corrupts memory silently.
 Here the parameter list is read from the CUDA source itself, and every argument is checked against it.
 """
 
