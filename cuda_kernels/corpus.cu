@@ -58,7 +58,7 @@ __device__ inline void for_each_line(const Text& text, i64 segment, Read read) {
     while (position < stop) {
         const u8* head = text.bytes + position;
         const bool has_byte_order_mark = head[0] == 0xEF && head[1] == 0xBB && head[2] == 0xBF;
-        position = read(position + 3 * has_byte_order_mark) + 1;
+        position = read(position + (has_byte_order_mark ? 3 : 0)) + 1;
     }
 }
 

@@ -26,10 +26,6 @@ __device__ inline float* partial(const DenseWorkspace& dense, const Division& di
     return dense.partials + (i64(split) * division.queries + example) * COLUMNS;
 }
 
-__device__ inline Vector read_row(const Weights& weights, i64 row) {
-    return read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });
-}
-
 // Under cosine, only the part of a gradient that turns a vector counts.
 __device__ inline void keep_turning_part(Vector& gradient, const Vector& vector) {
     if (!COSINE) return;
@@ -40,7 +36,6 @@ __device__ inline void keep_turning_part(Vector& gradient, const Vector& vector)
 // Calls visit(output, its row, exists) for each output, in one subwarp of the grid.
 template <class Visit>
 __device__ inline void for_each_output(const Lexicon& lexicon, const Weights& weights, Visit visit) {
-    constexpr int SUBWARPS_PER_WARP = 32 / LANES;
     int output = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * SUBWARPS_PER_WARP + subwarp_index() % SUBWARPS_PER_WARP;
     for (; __any_sync(WHOLE_WARP, output < lexicon.outputs); output += SUBWARPS * gridDim.x)
         visit(output, weights.rhs_offset + lexicon.first_output + min(output, lexicon.outputs - 1),
@@ -104,19 +99,20 @@ __device__ inline float differentiate(const Sampler& sampler, const Weights& wei
     Expectation expected = join_splits(dense, division, number);
     Vector& gradient = expected.vector;
     const Vector input = tile_vector(tile, example);
-    const float log_mass = (expected.exponent + log2f(expected.mass)) * (1 / LOG2_E),
-                mean_square = tile.mean_squares[example];
+    const float log_mass = (expected.exponent + log2f(expected.mass)) * (1 / LOG2_E);
+    const float mean_square = tile.mean_squares[example];
     const float scale = SOFTMAX ? answers / expected.mass : power_of_two(expected.exponent);
     for_my_chunks([&](int slot, int) { gradient.chunks[slot] = scale * gradient.chunks[slot]; });
     float loss = expected.loss, error = scale * expected.mass;  // The L1 norm of the score gradients.
     for_each_counted_answer(sampler, bag, [&](int row) {
         const Vector answer = row < 0 ? Vector{} : read_row(weights, weights.rhs_offset + row);
-        const float unit = COSINE ? unit_factor(answer.dot(answer)) : 1,
-                    score = input.dot(answer) * unit * rule.inverse_temperature;
+        const float unit = COSINE ? unit_factor(answer.dot(answer)) : 1;
+        const float score = input.dot(answer) * unit * rule.inverse_temperature;
         if (row < 0) return;
         const float chance = SOFTMAX ? answers * __expf(score - log_mass) : fminf(sigmoid(score), 1 - LEAST_CHANCE);
         const float extra_error = fabsf(chance - 1) - chance;
-        loss += SOFTMAX ? log_mass - score : logistic_loss(chance - 1) - logistic_loss(chance), error += extra_error;
+        loss += SOFTMAX ? log_mass - score : logistic_loss(chance - 1) - logistic_loss(chance);
+        error += extra_error;
         for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], -unit, answer.chunks[slot]); });
         if (!rule.learns || weight == 0) return;
         u64* sums = dense.output_grads + i64(row - sampler.lexicon.first_output) * COLUMNS;
@@ -191,23 +187,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     extern __shared__ float4 shared[];
     __shared__ Wave both[2];  // This wave and the next.
     Tile& tile = my_tile(shared, spill);
-    Fragment *stages = reinterpret_cast<Fragment*>(shared + (SPILL ? 0 : TILE_BYTES / 16)),
-             *inputs = fragments(dense.inputs);
+    Fragment* stages = reinterpret_cast<Fragment*>(shared + (SPILL ? 0 : TILE_BYTES / 16));
+    Fragment *inputs = fragments(dense.inputs), *outputs = fragments(dense.outputs);
     const bool leader = threadIdx.x == THREADS - 1;
     GridBarrier barrier = {counters + ARRIVED};
-    const auto prepare = [&](const Wave& wave) {
-        if (wave.first + blockIdx.x < wave.stop) sample(sampler, wave.place, tile);
-    };
     if (leader) both[0].start_at(sampler, rule, first, stop);
     __syncthreads();
-    prepare(both[0]);
+    both[0].prepare(sampler, tile);
     for_each_output(sampler.lexicon, weights, [&](int output, i64 row, bool exists) {
         put_output(dense, output, read_row(weights, row), exists);
     });
     __syncthreads();
     for (int odd = 0; both[odd].first < stop; odd ^= 1) {
         const Wave& wave = both[odd];
-        const bool has_tile = wave.first + blockIdx.x < wave.stop;
+        const bool has_tile = wave.has_tile();
         const int examples = (wave.stop - wave.first) * TILE;
         const float rate = rule.start_rate - wave.first * rule.rate_drop;
         if (has_tile) {
@@ -224,11 +217,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         barrier.wait();
 
         const Division forward(examples, sampler.lexicon.outputs);
-        sum_keys(inputs, fragments(dense.outputs), forward, rule.inverse_temperature, stages,
-                 [&](const Result& result) {
-                     *reinterpret_cast<float2*>(partial(dense, forward, result.split, result.query) + result.column) =
-                         result.column == RIDER + 2 ? float2{result.exponent, result.loss} : result.sums;
-                 });
+        sum_keys(inputs, outputs, forward, rule.inverse_temperature, stages, [&](const Result& result) {
+            *reinterpret_cast<float2*>(partial(dense, forward, result.split, result.query) + result.column) =
+                result.column == RIDER + 2 ? float2{result.exponent, result.loss} : result.sums;
+        });
         if (!DETERMINISTIC) sweep(weights, rule, wave.first / rule.tiles_at_once);
         if (leader && blockIdx.x == 0) counters[TOUCHED] = 0;
         barrier.sync();
@@ -244,16 +236,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         if (rule.learns) {
             if (has_tile) update_inputs(sampler, weights, rule, tile, rate, counters + TOUCHED);
             const Division backward(sampler.lexicon.outputs, examples);
-            sum_keys(fragments(dense.outputs), inputs, backward, rule.inverse_temperature, stages,
-                     [&](const Result& result) {
-                         u64* sums = dense.output_grads + i64(result.query) * COLUMNS + result.column;
-                         const float factor = power_of_two(result.exponent);
-                         if (result.column <= RIDER) add_fixed(sums, factor * result.sums.x);
-                         if (result.column < RIDER) add_fixed(sums + 1, factor * result.sums.y);
-                     });
+            sum_keys(outputs, inputs, backward, rule.inverse_temperature, stages, [&](const Result& result) {
+                u64* sums = dense.output_grads + i64(result.query) * COLUMNS + result.column;
+                const float factor = power_of_two(result.exponent);
+                if (result.column <= RIDER) add_fixed(sums, factor * result.sums.x);
+                if (result.column < RIDER) add_fixed(sums + 1, factor * result.sums.y);
+            });
         }
         barrier.arrive();
-        prepare(both[!odd]);
+        both[!odd].prepare(sampler, tile);
         barrier.wait();
 
         if (!rule.learns) continue;

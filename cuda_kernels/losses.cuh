@@ -1,5 +1,5 @@
 // From one example's scores to its loss and its score gradients. A subwarp owns the example.
-// embedgpu/backends/cpu/losses.py is the twin.
+// embedgpu/backends/cpu/losses.py is the twin, and gives the reasons for `relief`, `in_turn` and `clipping`.
 //
 // Each function replaces the scores with the loss's derivatives by them. A negative to be ignored scores IGNORED.
 #pragma once
@@ -77,9 +77,7 @@ __device__ inline float logistic_losses(Scores scores) {
     return subwarp_sum(loss);
 }
 
-// The tile's negatives stand in for `wanted` of the example's own. fastText updates each negative before it scores the
-// next, so the updates of an output that it draws many times grow weaker. At full size, the earlier ones would on
-// average have lowered that score by `relief`.
+// The tile's negatives stand in for `wanted` of the example's own. `relief` weakens those that fastText would repeat.
 __device__ inline float sampled_negatives(Scores scores, float wanted, float relief) {
     int usable = 0;
     scores.for_each([&](float score) { usable += score != IGNORED; });
@@ -90,15 +88,13 @@ __device__ inline float sampled_negatives(Scores scores, float wanted, float rel
     return loss;
 }
 
-// The factor on a sum of steps that fastText takes one after another, if the whole sum would move scores so far. Each
-// step weakens the next, so a long sum grows only as its logarithm. It is never less than one step.
+// The factor on a sum of steps that fastText takes one after another, if the whole sum would move scores so far.
 __device__ inline float in_turn(float moved, int steps) {
     const float excess = moved / SCORE_BUDGET;
     return excess > 1 ? fmaxf(__fdividef(1 + __logf(excess), excess), __fdividef(1, steps)) : 1;
 }
 
-// The factor on an input's gradient under one-vs-all. `error` is the L1 norm of its score gradients. A run starts out
-// wrong about every output alike. The outputs must learn that, or it makes the inputs huge.
+// The factor on an input's gradient under one-vs-all. `error` is the L1 norm of its score gradients.
 __device__ inline float clipping(float error, int answers) {
     const float most = MOST_ERROR_PER_ANSWER * answers;
     return error > most ? most / error : 1;

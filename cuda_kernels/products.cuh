@@ -206,19 +206,18 @@ __device__ inline void sum_keys(const Fragment* all_queries, const Fragment* key
                                 float inverse_temperature, Fragment* stages, Emit emit) {
     const auto share = [](int count, int part, int parts) { return int(i64(count) * part / parts); };
     for (int task = blockIdx.x; task < division.groups * division.splits * PANELS; task += gridDim.x) {
-        const int panel = task % PANELS, group = task / PANELS % division.groups,
-                  split = task / PANELS / division.groups;
+        const int panel = task % PANELS, group = task / PANELS % division.groups;
+        const int split = task / PANELS / division.groups;
         const int warp = share(division.warps, group, division.groups) + threadIdx.x / 32;
         const bool has_queries = warp < share(division.warps, group + 1, division.groups);
         const Queries queries(all_queries, has_queries ? warp : 0);
         Sums sums;
         const int first = share(division.fragments, split, division.splits);
-        for_each_fragment(keys, first, share(division.fragments, split + 1, division.splits), stages,
-                          [&](const Fragment& fragment, int number) {
-                              if (has_queries)
-                                  add_fragment(sums, queries, fragment, division.keys - number * FRAGMENT, panel,
-                                               inverse_temperature);
-                          });
+        const int stop = share(division.fragments, split + 1, division.splits);
+        for_each_fragment(keys, first, stop, stages, [&](const Fragment& fragment, int number) {
+            if (has_queries)
+                add_fragment(sums, queries, fragment, division.keys - number * FRAGMENT, panel, inverse_temperature);
+        });
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             const int query = warp * QUERIES_PER_WARP + warp_lane() / 4 + 8 * row;

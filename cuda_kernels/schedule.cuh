@@ -44,6 +44,12 @@ struct Wave {
         stop = min(last_stop, number - within + min(tiles, (within / rule.tiles_at_once + 1) * rule.tiles_at_once));
         place = locate_tile(sampler, number + blockIdx.x);
     }
+
+    __device__ bool has_tile() const { return first + blockIdx.x < stop; }
+
+    __device__ void prepare(const Sampler& sampler, Tile& tile) const {
+        if (has_tile()) sample(sampler, place, tile);
+    }
 };
 
 // Caps every row of the left-hand table. A subwarp owns a row.

@@ -14,7 +14,8 @@ __device__ inline void score(Tile& tile) {
     constexpr int HEIGHT = TILE * NEGATIVES >= 2 * THREADS ? 4 : TILE * NEGATIVES >= THREADS ? 2 : 1;
     constexpr int WIDTH = TILE * NEGATIVES >= 5 * THREADS ? 2 : 1;
     constexpr int DOWN = (TILE + HEIGHT - 1) / HEIGHT, ACROSS = NEGATIVES ? (NEGATIVES + WIDTH - 1) / WIDTH : 1;
-    for (int patch = threadIdx.x; NEGATIVES && patch < DOWN * ACROSS; patch += THREADS) {
+    if (NEGATIVES == 0) return;
+    for (int patch = threadIdx.x; patch < DOWN * ACROSS; patch += THREADS) {
         const auto example = [&](int y) { return min(patch / ACROSS * HEIGHT + y, TILE - 1); };
         const auto negative = [&](int x) { return FIRST_NEGATIVE + min(patch % ACROSS + x * ACROSS, NEGATIVES - 1); };
         float sums[HEIGHT][WIDTH] = {};
@@ -101,9 +102,7 @@ __device__ inline Outcome take_loss(const Sampler& sampler, const Weights& weigh
     return {loss + 0 * (square + left_square), float(usable)};
 }
 #else
-// For -popularity. Corrects the negatives' scores, and returns the change to the answer's. A negative that is the
-// answer is ignored, so the answer counts once more for each: without that, the commonest labels would gain without
-// end.
+// For -popularity. Corrects the negatives' scores, and returns the change to the answer's. The twin says why.
 __device__ inline float correct_for_draws(const Lexicon& lexicon, const Tile& tile, Scores scores, int example,
                                           float inverse_temperature) {
     const auto correction = [&](int bag) {

@@ -8,7 +8,7 @@
 
 constexpr int CHUNKS = (DIM + 3) / 4;  // A chunk is one float4 of a row.
 constexpr int CHUNKS_PER_LANE = (CHUNKS + LANES - 1) / LANES;
-constexpr int SUBWARPS = THREADS / LANES;
+constexpr int SUBWARPS = THREADS / LANES, SUBWARPS_PER_WARP = 32 / LANES;
 
 __device__ inline int subwarp_index() { return threadIdx.x / LANES; }
 
@@ -24,7 +24,6 @@ __device__ inline void for_each_by_subwarp(int place, int count, Visit visit) {
 // The same for work of unequal length: a warp that is done claims the next. `claimed` is shared, and starts at 0.
 template <int COUNT, class Visit>
 __device__ inline void for_each_claimed(int& claimed, Visit visit) {
-    constexpr int SUBWARPS_PER_WARP = 32 / LANES;
     for (int i = subwarp_index(); __any_sync(WHOLE_WARP, i < COUNT);) {
         visit(min(i, COUNT - 1), i < COUNT);
         if (COUNT <= SUBWARPS) return;
@@ -42,14 +41,10 @@ __device__ inline int votes_before_me(u32 ballot) { return __popc(ballot & ((1u 
 
 template <class T>
 __device__ inline T subwarp_sum(T value) {
-    for (int step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
-    return value;
+    return warp_sum<LANES>(value);
 }
 
-__device__ inline float subwarp_max(float value) {
-    for (int step = LANES / 2; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, step));
-    return value;
-}
+__device__ inline float subwarp_max(float value) { return warp_max<LANES>(value); }
 
 __device__ inline float4 operator*(float a, float4 x) { return {a * x.x, a * x.y, a * x.z, a * x.w}; }
 

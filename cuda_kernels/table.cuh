@@ -47,6 +47,10 @@ __device__ inline float4 read_chunk(const Weights& weights, i64 row, int chunk) 
     return __ldcg(chunk_address(weights, row, chunk));
 }
 
+__device__ inline Vector read_row(const Weights& weights, i64 row) {
+    return read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });
+}
+
 __device__ inline void add_to_row(const Weights& weights, i64 row, float factor, const Vector& direction) {
     for_my_chunks([&](int slot, int chunk) {
         const float4 change = factor * direction.chunks[slot];
@@ -57,8 +61,7 @@ __device__ inline void add_to_row(const Weights& weights, i64 row, float factor,
         add_fixed(sums + 2 * CHUNKS, change.z);
         add_fixed(sums + 3 * CHUNKS, change.w);
 #elif VECTOR_ATOMICS
-        float4* target = chunk_address(weights, row, chunk);
-        atomicAdd(target, change);
+        atomicAdd(chunk_address(weights, row, chunk), change);
 #else
         float4* target = chunk_address(weights, row, chunk);
         atomicAdd(&target->x, change.x);
@@ -113,7 +116,7 @@ __device__ inline void scatter(const Weights& weights, i64 first_row, Entry mine
 // Shrinks a row to `max_norm`. Only one subwarp may cap a row at a time. A negative row means none.
 __device__ inline void cap_row(const Weights& weights, i64 row, float max_norm) {
     Vector vector;
-    if (row >= 0) vector = read_vector([&](int chunk) { return read_chunk(weights, row, chunk); });
+    if (row >= 0) vector = read_row(weights, row);
     const float factor = shrinkage(vector.dot(vector), max_norm);
     if (factor == 1) return;
     if (DETERMINISTIC)

@@ -50,12 +50,9 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
     __shared__ double tile_loss;
     const bool leader = threadIdx.x == THREADS - 1;
     GridBarrier barrier = {launch.counters + ARRIVED};
-    const auto prepare = [&](const Wave& wave) {
-        if (wave.first + blockIdx.x < wave.stop) sample(sampler, wave.place, tile);
-    };
     if (leader) both[0].start_at(sampler, rule, launch.first, launch.stop), tile_loss = 0;
     __syncthreads();
-    prepare(both[0]);
+    both[0].prepare(sampler, tile);
     __syncthreads();
     for (int odd = 0; both[odd].first < launch.stop; odd ^= 1) {
         const i64 number = both[odd].first + blockIdx.x;
@@ -71,7 +68,7 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
             if (rule.learns) update(sampler, weights, rule, tile, rate, touched);
         }
         barrier.arrive();
-        prepare(both[!odd]);
+        both[!odd].prepare(sampler, tile);
         barrier.wait();
         commit(weights, rule.max_norm, rule.width_share, __ldcg(touched));
         if (leader && blockIdx.x == 0) launch.counters[odd ? TOUCHED : TOUCHED_BY_ODD_WAVES] = 0;

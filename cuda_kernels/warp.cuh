@@ -6,16 +6,18 @@ constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
 
 __device__ inline i64 warp_index() { return (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32; }
 
-template <class T>
+__device__ inline int warp_lane() { return threadIdx.x % 32; }
+
+// This and `warp_max` reduce within each group of GROUP neighbouring lanes.
+template <int GROUP = 32, class T>
 __device__ inline T warp_sum(T value) {
-    for (int step = 16; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
+    for (int step = GROUP / 2; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
     return value;
 }
 
-__device__ inline int warp_lane() { return threadIdx.x % 32; }
-
+template <int GROUP = 32>
 __device__ inline float warp_max(float value) {
-    for (int step = 16; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, step));
+    for (int step = GROUP / 2; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, step));
     return value;
 }
 

@@ -68,10 +68,10 @@ class Rule(NamedTuple):
     drop_rhs: int
     start_rate: float
     rate_drop: float  # Per tile.
-    learns: bool  # Validation only measures.
     serial: bool
+    learns: bool = True  # Validation only measures.
     # The trainer sets these for each stage.
-    width_share: np.float32  # Of the full concurrency, at which crowding is counted.
+    width_share: np.float32 = np.float32(1)  # Of the full concurrency, at which crowding is counted.
     tiles_at_once: int = 1
 
     @classmethod
@@ -94,9 +94,7 @@ class Rule(NamedTuple):
             drop_rhs=0 if settings.ranks_among_labels else int(settings.dropout_rhs * 2**32),
             start_rate=settings.lr,
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
-            learns=True,
             serial=job.serial,
-            width_share=np.float32(1),
         )
 
 
@@ -136,9 +134,8 @@ class Job:
     @property
     def nbytes(self) -> int:
         """The corpus and its index of word examples."""
-        return self.corpus.nbytes + (
-            8 * self.corpus.lines + 4 * self.census.words // INDEX_STEP if self.census.words else 0
-        )
+        index = 8 * self.corpus.lines + 4 * self.census.words // INDEX_STEP if self.census.words else 0
+        return self.corpus.nbytes + index
 
     @property
     def safe_concurrency(self) -> int:
@@ -189,7 +186,7 @@ class Job:
         if settings.traits.measures_steps:
             # Where every example updates every output, even one tile's write is the sum of many.
             is_summed = (profile.noise > 0) & (settings.training_loss.scores_every_output and stale > 0)
-            return np.maximum(self.writes(tile_size) * stale, _BARELY_CROWDED * is_summed)
+            return np.maximum(self.writes(tile_size) * stale, np.where(is_summed, _BARELY_CROWDED, 0))
         allowed = (ADAGRAD_RATE_BUDGET if settings.adagrad else SGD_RATE_BUDGET) / max(settings.lr, settings.term_lr)
         heat = profile.frequency if settings.adagrad else profile.heat
         return stale * np.minimum(heat / allowed, np.minimum(1, profile.frequency) / FEWEST_STALE_UPDATES)
@@ -225,6 +222,7 @@ class Job:
 
 
 def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
+    """Count and profile the examples with which a model is to be trained."""
     settings, lexicon = model.settings, Lexicon.of(model)
     for examples in filter(None, (corpus, validation)):
         if settings.has_word_examples and not Census.of([examples], settings).words:

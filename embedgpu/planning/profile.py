@@ -40,9 +40,9 @@ def _draw_spans(sampler: Sampler) -> np.ndarray:
     drawing = sampler.with_tile_size(_TILE)._replace(negatives=_TILE, every_output=False)
     draws, spans = Draws.empty(drawing), np.empty((_TILES, drawing.bags, 4), np.int64)
     # Steps of the golden ratio meet pair tiles and word tiles in their true proportion.
-    stride = int(0.618 * drawing.tiles) | 1
+    step = int(0.618 * drawing.tiles) | 1
     for tile in range(_TILES):
-        draw_tile(drawing, tile * stride, draws)
+        draw_tile(drawing, tile * step, draws)
         spans[tile] = draws.spans
     return spans.reshape(_TILES, 3, _TILE, 2, 2)
 
@@ -102,7 +102,8 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
     outputs, chances = _noise(sampler) if has_noise else (np.empty(0, int), np.empty(0))
     if settings.traits.outputs:  # Its negatives are known exactly. Their gradients balance those of the answers.
         rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
-        shares[1] *= not sampler.every_output  # An answer is then one of the negatives.
+        if sampler.every_output:  # An answer is then one of the negatives.
+            shares[1][:] = 0
     distinct, which = np.unique(np.concatenate(rows), return_inverse=True)
     frequency, heat = (np.bincount(which, np.concatenate(each)) for each in (shares, heats))
     noise = np.bincount(which[len(which) - len(outputs) :], chances, len(distinct))

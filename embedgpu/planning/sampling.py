@@ -32,7 +32,9 @@ def _tile_counts(pairs: int, words: int, tile_size: int) -> tuple[int, int]:
 
 
 def _count_pairs(corpus: Corpus, settings: Settings) -> int:
-    return corpus.items if settings.visits_every_item else corpus.lines * settings.mode.has_pairs
+    if settings.visits_every_item:
+        return corpus.items
+    return corpus.lines if settings.mode.has_pairs else 0
 
 
 class Census(NamedTuple):
@@ -47,10 +49,11 @@ class Census(NamedTuple):
         pairs = words = word_batches = 0
         for corpus in corpora:
             pairs += _count_pairs(corpus, settings)
-            for part in chunks(corpus.lines if settings.has_word_examples else 0, 1 << 20):
-                counts = words_per_line(
-                    corpus.line_starts[part.start : part.stop + 1] - corpus.line_starts[0], corpus.bag_starts, settings
-                )
+            if not settings.has_word_examples:
+                continue
+            for part in chunks(corpus.lines, 1 << 20):
+                line_starts = corpus.line_starts[part.start : part.stop + 1] - corpus.line_starts[0]
+                counts = words_per_line(line_starts, corpus.bag_starts, settings)
                 words += int(counts.sum())
                 word_batches -= int((-counts // settings.batch_size).sum())
         return cls(pairs, words, -(-pairs // settings.batch_size) + word_batches)
@@ -92,11 +95,11 @@ class Sampler(NamedTuple):
     label_doc: bool
     window: int
     word_weight: np.float32
-    tile_size: int
     negatives: int
-    pair_tiles: int
-    word_tiles: int
     seed: np.uint64
+    tile_size: int = 0  # `with_tile_size` sets these three.
+    pair_tiles: int = 0
+    word_tiles: int = 0
 
     @classmethod
     def of(cls, corpus: Corpus, settings: Settings, tile_size: int = 1, lexicon: Lexicon | None = None) -> "Sampler":
@@ -120,10 +123,7 @@ class Sampler(NamedTuple):
             label_doc=settings.label_doc,
             window=settings.ws,
             word_weight=np.float32(settings.word_weight if pairs else 1),
-            tile_size=0,
             negatives=count_negatives(settings, lexicon, pairs or words),
-            pair_tiles=0,
-            word_tiles=0,
             seed=np.uint64(settings.seed),
         ).with_tile_size(tile_size)
 
@@ -292,6 +292,7 @@ def _put(spans: np.ndarray, bag: int, value: Spans) -> None:
 
 @compiled
 def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
+    """Fill `draws` with the examples and negatives of the tile with this number."""
     corpus, size = sampler.corpus, sampler.tile_size
     tiles = sampler.pair_tiles + sampler.word_tiles
     epoch, place = number // tiles, number % tiles
@@ -335,9 +336,10 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     for bag in range(len(draws.lines)):
         if not size <= bag < 2 * size and draws.lines[bag] >= 0:
             prefetch(corpus.bag_starts, corpus.line_starts[draws.lines[bag]] + 1)
-    for i in range(size if sampler.objective >= SKIPGRAM else 0):
-        if draws.lines[i] >= 0:
-            prefetch(corpus.tokens, corpus.bag_starts[corpus.line_starts[draws.lines[i]]] + draws.lines[size + i])
+    if sampler.objective >= SKIPGRAM:
+        for i in range(size):
+            if draws.lines[i] >= 0:
+                prefetch(corpus.tokens, corpus.bag_starts[corpus.line_starts[draws.lines[i]]] + draws.lines[size + i])
 
     for i in range(size):
         line = draws.lines[i]
@@ -371,7 +373,8 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
             spans = _word_negative(sampler, line, key) if of_words else _negative(corpus, sampler.mode, line, key)
         _put(draws.spans, bag, spans)
         draws.dropout_keys[bag] = np.uint32(key)
-    for bag in range(2 * size if sampler.draws_outputs else len(draws.spans)):
+    bags_of_tokens = 2 * size if sampler.draws_outputs else len(draws.spans)
+    for bag in range(bags_of_tokens):
         for span in (0, 2):
             start, stop = draws.spans[bag, span], draws.spans[bag, span + 1]
             for position in range(start, min(stop, start + _PREFETCHED_TOKENS), 16):

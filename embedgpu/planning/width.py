@@ -46,7 +46,8 @@ def stage_at(settings: Settings, tile: int, most_tiles: int) -> Stage:
     """
     tiles = 1 if (settings.adagrad or not settings.traits.caps_rows) and not settings.cosine else most_tiles
     while tiles < most_tiles:
-        if tile < (stop := LEAD * _GROWTH * tiles):
+        stop = LEAD * _GROWTH * tiles
+        if tile < stop:
             return Stage(tiles, stop)
         tiles *= _GROWTH
     return Stage(most_tiles, sys.maxsize)

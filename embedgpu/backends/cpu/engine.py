@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from embedgpu.system.mapping import is_mapped
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.threads import chunks, usable_threads
 
-R = TypeVar("R")
 _EXAMPLES_PER_MERGE = 256
 _THREADS_OF_A_WAVE = 16  # What its tiles are sized for, since the real number must not change the result.
 _MOST_TILES_PER_WAVE = 64
@@ -47,7 +46,8 @@ class CpuEngine:
         self._plan(job, usable_threads(settings.thread))
         size, threads, interval = self.tile_size, self._threads, self._merge_interval(self.most_tiles)
         self.first_slice = threads * max(1, int(_FLOATS_PER_FIRST_SLICE / job.floats_per_example(size) / size))
-        self._capped_rows, self._max_norm = tables.rows * settings.traits.caps_rows, np.float32(settings.norm)
+        self._capped_rows = tables.rows if settings.traits.caps_rows else 0
+        self._max_norm = np.float32(settings.norm)
         rows, stride = tables.rows_of_both.shape
         crowding = job.crowding((self.most_tiles - interval) * size, size)
         hot = find_hot_rows(job, crowding, size, interval, racers=1 if self.in_waves else threads, stride=stride)
@@ -140,7 +140,7 @@ class CpuEngine:
         return self._updates[key]
 
     @uninterrupted()
-    def _on_all_threads(self, work: Callable[[int], R], barrier: Barrier) -> R:
+    def _on_all_threads(self, work: Callable[[int], tuple[int, int]], barrier: Barrier) -> tuple[int, int]:
         workers = []
         try:
             for thread in range(barrier.threads):
@@ -167,26 +167,28 @@ class CpuEngine:
         epochs = staged.epochs_of(first, stop)
         losses = np.zeros((self._threads, len(epochs) + _CACHE_LINE))
         tiles = rule.tiles_at_once
-        pace = min(self._threads, tiles), tiles * self.in_waves, self._merge_interval(tiles)
+        threads, interval = min(self._threads, tiles), self._merge_interval(tiles)
+        wave = tiles if self.in_waves else 0
 
         def work(thread: int) -> tuple[int, int]:
-            if (key := (thread, staged.negatives)) not in self._workspaces:
+            key = thread, staged.negatives
+            if key not in self._workspaces:
                 self._workspaces[key] = Workspace.empty(staged, self._weights)
-            common, tile, features = (staged, self._weights, rule, self._workspaces[key]), first + thread, 0
+            workspace, tile, features = self._workspaces[key], first + thread, 0
             while True:
                 update = self._update(staged, rule, thread, features)
-                tile, features = self._train_tiles(*common, update, barrier, thread, first, tile)
+                arguments = staged, self._weights, rule, workspace, update, barrier, thread, first, tile
+                tile, features = self._train_tiles(*arguments)
                 if self.in_waves or not features:
                     return tile, features
 
         needed = 0
         while first < stop:
             self._update(staged, rule, 0, needed)
-            barrier = Barrier(
-                *pace, self._next_barrier(rule, first, stop), epochs.start, np.zeros(COUNTERS, np.int64), losses
-            )
+            end = self._next_barrier(rule, first, stop)
+            barrier = Barrier(threads, wave, interval, end, epochs.start, np.zeros(COUNTERS, np.int64), losses)
             reached, needed = self._on_all_threads(work, barrier)
-            first = reached if needed else barrier.stop
+            first = reached if needed else end
         return losses[:, : len(epochs)].sum(axis=0)
 
 

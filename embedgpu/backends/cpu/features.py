@@ -72,8 +72,9 @@ def _list_paths(sampler: Sampler, start: int, stop: int, key: np.uint32, out: Up
 
 @helper
 def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, out: Update) -> int:
-    """Returns 0, or if the features do not fit in `out`, how many there may be."""
-    spans, size, lexicon, count, most = work.draws.spans, sampler.tile_size, sampler.lexicon, np.uint64(0), 0
+    """List the rows of each bag in `out`. Returns 0, or if they do not fit, how many there may be."""
+    spans, size, lexicon = work.draws.spans, sampler.tile_size, sampler.lexicon
+    count, most = np.uint64(0), 0
     for bag in range(len(spans)):
         most += spans[bag, 1] - spans[bag, 0] + spans[bag, 3] - spans[bag, 2]
         if lexicon.expanded and bag < size and spans[bag, 0] < spans[bag, 1]:
@@ -97,7 +98,8 @@ def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspac
     if work.bag_starts[-1] + ROWS_AHEAD > len(out.rows):
         return work.bag_starts[-1]
     for bag in range(len(spans)):
-        first_row, first, fingerprint = 0 if bag < size else weights.rhs_offset, work.bag_starts[bag], np.uint32(0)
+        first_row = 0 if bag < size else weights.rhs_offset
+        first, fingerprint = work.bag_starts[bag], np.uint32(0)
         for feature in range(np.uint64(first), np.uint64(work.bag_starts[bag + 1])):
             row = out.rows[feature] = out.rows[feature] + first_row
             slot = weights.slots[np.uint64(row)] if len(weights.copied_rows) else -1

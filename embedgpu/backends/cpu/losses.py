@@ -7,13 +7,13 @@ fastText's replace the scores with their gradients, and return the loss. A negat
 
 import numpy as np
 
+from embedgpu.backends.cpu.rows import ONE, ZERO
 from embedgpu.compiled.intrinsics import trailing_zeros
 from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES, at_least, exp, load, splat, store, total
 from embedgpu.planning.job import SCORE_BUDGET
 
 IGNORED = np.float32(-np.inf)
-_ONE = np.float32(1)
 _LEAST_CHANCE = np.float32(1e-6)
 _MOST_ERROR_PER_ANSWER = np.float32(8)  # A softmax has at most 2.
 
@@ -23,7 +23,7 @@ def hinge(
     answer: np.float32, scores: np.ndarray, count: int, margin: np.float32, limit: int,
     picked: np.ndarray, score_grads: np.ndarray,
 ) -> tuple[np.float32, int, np.float32]:  # fmt: skip
-    loss, violators = np.float32(0), 0
+    loss, violators = ZERO, 0
     for first in range(0, count, LANES):
         violating = at_least(load(scores, first), splat(answer - margin))
         while violating and violators < limit:
@@ -35,19 +35,15 @@ def hinge(
                 picked[violators] = negative
                 violators += 1
     for i in range(violators):
-        score_grads[i] = np.float32(1) / np.float32(violators)
+        score_grads[i] = ONE / np.float32(violators)
     return loss / np.float32(count), violators, np.float32(-1)
 
 
 @inlined
 def softmax(
-    answer: np.float32,
-    scores: np.ndarray,
-    count: int,
-    inverse_temperature: np.float32,
-    picked: np.ndarray,
-    score_grads: np.ndarray,
-) -> tuple[np.float32, int, np.float32]:
+    answer: np.float32, scores: np.ndarray, count: int, inverse_temperature: np.float32,
+    picked: np.ndarray, score_grads: np.ndarray,
+) -> tuple[np.float32, int, np.float32]:  # fmt: skip
     answer *= inverse_temperature
     highest, rivals = answer, 0
     for negative in range(count):
@@ -55,7 +51,7 @@ def softmax(
         highest = max(highest, scores[negative])
     for first in range(0, count, LANES):
         store(score_grads, first, exp(load(scores, first) + splat(-highest)))
-    rival_mass = np.float32(0)
+    rival_mass = ZERO
     for negative in range(count):
         if scores[negative] != IGNORED:
             picked[rivals], score_grads[rivals] = negative, score_grads[negative]
@@ -69,7 +65,7 @@ def softmax(
 
 @inlined
 def sigmoid(score: np.float32) -> np.float32:
-    return _ONE / (_ONE + np.exp(-score))
+    return ONE / (ONE + np.exp(-score))
 
 
 @inlined
@@ -77,13 +73,13 @@ def sigmoids(scores: np.ndarray, count: int) -> None:
     for first in range(0, count, LANES):
         store(scores, first, exp(load(scores, first)))
     for i in range(np.uint64(count)):
-        scores[i] = min(scores[i] / (_ONE + scores[i]), _ONE - _LEAST_CHANCE)
+        scores[i] = min(scores[i] / (ONE + scores[i]), ONE - _LEAST_CHANCE)
 
 
 @inlined
 def chance_of_right(score_grad: np.float32) -> np.float32:
     """The size of a logistic score gradient is the chance that the model gave to the wrong side."""
-    return max(_ONE - abs(score_grad), _LEAST_CHANCE)
+    return max(ONE - abs(score_grad), _LEAST_CHANCE)
 
 
 @inlined
@@ -112,7 +108,7 @@ def sampled_negatives(scores: np.ndarray, count: int, wanted: np.float32, relief
     weight = wanted / np.float32(max(1, usable))
     loss = weight * logistic_loss(scores, 0, count)
     for i in range(np.uint64(count)):
-        scores[i] *= weight / (_ONE + relief * scores[i])
+        scores[i] *= weight / (ONE + relief * scores[i])
     return loss
 
 
@@ -123,7 +119,7 @@ def in_turn(moved: np.float32, steps: int) -> np.float32:
     Each step weakens the next, so a long sum grows only as its logarithm. It is never less than one step.
     """
     excess = moved / np.float32(SCORE_BUDGET)
-    return max((_ONE + np.log(excess)) / excess, _ONE / np.float32(steps)) if excess > 1 else _ONE
+    return max((ONE + np.log(excess)) / excess, ONE / np.float32(steps)) if excess > 1 else ONE
 
 
 @inlined
@@ -133,7 +129,7 @@ def clipping(error: np.float32, answers: int) -> np.float32:
     A run starts out wrong about every output alike. The outputs must learn that, or it makes the inputs huge.
     """
     most = _MOST_ERROR_PER_ANSWER * np.float32(answers)
-    return most / error if error > most else _ONE
+    return most / error if error > most else ONE
 
 
 @inlined
@@ -141,13 +137,13 @@ def one_vs_all(scores: np.ndarray, count: int, answers: np.ndarray, first_output
     sigmoids(scores, count)
     for row in answers:
         if scores[row - first_output] >= 0:  # A repeated answer counts once.
-            scores[row - first_output] -= _ONE
+            scores[row - first_output] -= ONE
     return logistic_loss(scores, 0, count)
 
 
 @inlined
 def full_softmax(scores: np.ndarray, count: int, answers: np.ndarray, first_output: int) -> np.float32:
-    highest, loss, masses = IGNORED, np.float32(0), splat(np.float32(0))
+    highest, loss, masses = IGNORED, ZERO, splat(ZERO)
     for i in range(np.uint64(count)):
         highest = max(highest, scores[i])
     for row in answers:
@@ -161,5 +157,5 @@ def full_softmax(scores: np.ndarray, count: int, answers: np.ndarray, first_outp
     for first in range(0, count, LANES):
         store(scores, first, load(scores, first) * splat(np.float32(len(answers)) / total(masses)))
     for row in answers:
-        scores[row - first_output] -= _ONE
+        scores[row - first_output] -= ONE
     return loss + np.float32(len(answers)) * np.log(total(masses))

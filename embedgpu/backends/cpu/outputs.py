@@ -10,7 +10,7 @@ import numpy as np
 
 from embedgpu.backends.cpu import losses
 from embedgpu.backends.cpu.products import HEIGHT, Matrix, add_product
-from embedgpu.backends.cpu.rows import dot, keep_turning_part, unit_factor
+from embedgpu.backends.cpu.rows import ONE, ZERO, dot, keep_turning_part, unit_factor
 from embedgpu.backends.cpu.workspace import RHS, Update, Weights
 from embedgpu.backends.cpu.writing import update_row
 from embedgpu.compiled.jit import helper, inlined
@@ -21,7 +21,6 @@ from embedgpu.planning.job import ADAGRAD_EPSILON, LOAD_BUDGET, REMEMBERED_WAVES
 
 _BLOCK = 8 * HEIGHT  # Outputs whose rows and scores stay in cache through a product.
 _NEGLIGIBLE = np.float32(1e-11)  # Smaller score gradients would lead to denormal numbers, which are slow.
-_ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 class DenseWorkspace(NamedTuple):
@@ -68,8 +67,10 @@ class DenseWorkspace(NamedTuple):
 
 
 class OutputRange(NamedTuple):
+    """One of the parts into which the outputs are cut."""
+
     number: int
-    first: int  # Its range of outputs.
+    first: int
     stop: int
     first_row: int  # That of output 0.
     examples: int  # In this wave.
@@ -78,12 +79,12 @@ class OutputRange(NamedTuple):
 @inlined
 def _clear(data: np.ndarray, start: int, count: int) -> None:
     for i in range(start, start + count, LANES):
-        store(data, i, splat(_ZERO))
+        store(data, i, splat(ZERO))
 
 
 @helper
 def score(dense: DenseWorkspace, weights: Weights, rule: Rule, updates: Update, part: OutputRange) -> None:
-    """In a softmax, it also takes the exponentials and their mass within the part."""
+    """Score the wave's examples against a part. In a softmax, also take the exponentials and their mass."""
     stride, pitch, examples = weights.stride, dense.pitch, np.uint64(part.examples)
     highest, masses, loss = dense.highest[part.number], dense.masses[part.number], dense.losses[part.number]
     for i in range(examples):
@@ -92,14 +93,12 @@ def score(dense: DenseWorkspace, weights: Weights, rule: Rule, updates: Update, 
         count = min(_BLOCK, part.stop - first)
         for output in range(first, first + count):
             row = (part.first_row + output) * stride
-            factor = splat(unit_factor(dot(weights.table, row, row, stride)) if rule.cosine else _ONE)
+            factor = splat(unit_factor(dot(weights.table, row, row, stride)) if rule.cosine else ONE)
             for column in range(0, stride, LANES):
                 store(dense.outputs, output * stride + column, factor * load(weights.table, row + column))
             _clear(dense.scores, output * pitch, part.examples)
-        scores, outputs = (
-            Matrix(dense.scores, first * pitch, pitch, 1),
-            Matrix(dense.outputs, first * stride, stride, 1),
-        )
+        scores = Matrix(dense.scores, first * pitch, pitch, 1)
+        outputs = Matrix(dense.outputs, first * stride, stride, 1)
         add_product(scores, outputs, Matrix(dense.columns, 0, pitch, 1), count, rule.dim, part.examples)
         for output in range(first, first + count):
             own = dense.scores[output * pitch :]
@@ -113,7 +112,7 @@ def score(dense: DenseWorkspace, weights: Weights, rule: Rule, updates: Update, 
                 loss[i] -= dense.scores[(row - part.first_row) * pitch + i]
     for output in range(part.first, part.stop):
         for column in range(0, part.examples, LANES):
-            mass = exp(load(dense.scores, output * pitch + column) + splat(-_ONE) * load(highest, column))
+            mass = exp(load(dense.scores, output * pitch + column) + splat(-ONE) * load(highest, column))
             store(dense.scores, output * pitch + column, mass)
             store(masses, column, load(masses, column) + mass)
 
@@ -127,7 +126,7 @@ def _softmax(dense: DenseWorkspace, part: OutputRange) -> None:
         for highest in dense.highest:
             for i in range(np.uint64(first), np.uint64(first + LANES)):
                 factors[i] = highest[i] if highest[i] > factors[i] else factors[i]
-        lowered, mass = splat(-_ONE) * load(factors, first), splat(_ZERO)
+        lowered, mass = splat(-ONE) * load(factors, first), splat(ZERO)
         for other in range(len(dense.highest)):
             mass += load(dense.masses[other], first) * exp(load(dense.highest[other], first) + lowered)
         store(dense.errors[part.number], first, mass)
@@ -136,12 +135,12 @@ def _softmax(dense: DenseWorkspace, part: OutputRange) -> None:
         if part.number == 0:
             dense.losses[0, i] += answers * (factors[i] + np.log(mass))
         factor = answers * np.exp(dense.highest[part.number, i] - factors[i]) / mass
-        factors[i] = _ZERO if factor < _NEGLIGIBLE else factor
+        factors[i] = ZERO if factor < _NEGLIGIBLE else factor
     for output in range(part.first, part.stop):
         score_grads = dense.scores[output * dense.pitch :]
         for i in range(np.uint64(part.examples)):
             score_grad = score_grads[i] * factors[i]
-            score_grads[i] = _ZERO if score_grad < _NEGLIGIBLE else score_grad
+            score_grads[i] = ZERO if score_grad < _NEGLIGIBLE else score_grad
 
 
 @helper
@@ -159,9 +158,11 @@ def differentiate_scores(dense: DenseWorkspace, rule: Rule, updates: Update, par
         for row in updates.rows[dense.answers[i, 0], dense.answers[i, 1] : dense.answers[i, 2]]:
             place = (row - part.first_row) * pitch + i
             if part.first <= row - part.first_row < part.stop and not (is_ova and dense.scores[place] < 0):
-                dense.scores[place] -= _ONE  # In one-vs-all, a repeated answer counts once.
+                dense.scores[place] -= ONE  # In one-vs-all, a repeated answer counts once.
+    if not is_ova:
+        return
     chances = dense.chances[part.number]
-    for first in range(part.first, part.stop if is_ova else 0, _BLOCK):  # One logarithm serves a block.
+    for first in range(part.first, part.stop, _BLOCK):  # One logarithm serves a block.
         for i in range(examples):
             chances[i] = 1
         for output in range(first, min(first + _BLOCK, part.stop)):
@@ -177,7 +178,7 @@ def _update_output(
     dense: DenseWorkspace, weights: Weights, rule: Rule, rate: np.float32, part: OutputRange, output: int, gradient: int
 ) -> None:
     """An output's load sums |score gradient| times each input's mean square. It bounds how far a step moves scores."""
-    stride, row, errors, loads = weights.stride, part.first_row + output, dense.errors[part.number], splat(_ZERO)
+    stride, row, errors, loads = weights.stride, part.first_row + output, dense.errors[part.number], splat(ZERO)
     for column in range(0, part.examples, LANES):
         sizes = magnitude(load(dense.scores, output * dense.pitch + column))
         store(errors, column, load(errors, column) + sizes)
@@ -192,7 +193,7 @@ def _update_output(
         moved = rate * rule.inverse_temperature * total(loads) * np.float32(rule.dim)
         state += (moved - state) / np.float32(REMEMBERED_WAVES)
         # The mean alone would let a rare label's answer overshoot, and the whole next wave would be wrong about it.
-        step = rate / max(_ONE, max(state, moved) / np.float32(LOAD_BUDGET))
+        step = rate / max(ONE, max(state, moved) / np.float32(LOAD_BUDGET))
     weights.squares[row, RHS] = state
     capped = weights.rhs_offset == 0
     update_row(weights, row * stride, dense.output_grads, gradient, step, capped, rule.max_norm)
@@ -202,7 +203,7 @@ def _update_output(
 
 @helper
 def update_outputs(dense: DenseWorkspace, weights: Weights, rule: Rule, rate: np.float32, part: OutputRange) -> None:
-    """It also leaves the part's share of each example's gradient."""
+    """Step the part's outputs, and leave its share of each example's gradient."""
     stride, pitch = weights.stride, dense.pitch
     gradients = Matrix(dense.gradients, part.number * pitch * stride, stride, 1)
     output_grads = Matrix(dense.output_grads, part.number * _BLOCK * stride, stride, 1)

@@ -20,10 +20,10 @@ class Matrix(NamedTuple):
 
 
 @inlined
-def _add_block(out: Matrix, a: Matrix, b: Matrix, row: int, last: int, column: int, depth: int, wide: bool) -> None:
-    """Rows past the last one repeat it, which is cheaper than a loop for each height."""
+def _add_block(out: Matrix, a: Matrix, b: Matrix, row: int, last: int, column: int, depth: int, vectors: int) -> None:
+    """It is one or two `vectors` wide. Rows past the last one repeat it, which spares a loop for each height."""
     rows = row, min(row + 1, last), min(row + 2, last), min(row + 3, last), min(row + 4, last), min(row + 5, last)
-    at, second = out.start + column, LANES * int(wide)
+    at, second = out.start + column, LANES * (vectors - 1)
     s0, t0 = load(out.data, at + rows[0] * out.down), load(out.data, at + rows[0] * out.down + second)
     s1, t1 = load(out.data, at + rows[1] * out.down), load(out.data, at + rows[1] * out.down + second)
     s2, t2 = load(out.data, at + rows[2] * out.down), load(out.data, at + rows[2] * out.down + second)
@@ -31,11 +31,8 @@ def _add_block(out: Matrix, a: Matrix, b: Matrix, row: int, last: int, column: i
     s4, t4 = load(out.data, at + rows[4] * out.down), load(out.data, at + rows[4] * out.down + second)
     s5, t5 = load(out.data, at + rows[5] * out.down), load(out.data, at + rows[5] * out.down + second)
     for step in range(depth):
-        low, high = (
-            load(b.data, b.start + step * b.down + column),
-            load(b.data, b.start + step * b.down + column + second),
-        )
-        left = a.start + step * a.across
+        left, right = a.start + step * a.across, b.start + step * b.down + column
+        low, high = load(b.data, right), load(b.data, right + second)
         x0, x1 = splat(a.data[np.uint64(left + rows[0] * a.down)]), splat(a.data[np.uint64(left + rows[1] * a.down)])
         x2, x3 = splat(a.data[np.uint64(left + rows[2] * a.down)]), splat(a.data[np.uint64(left + rows[3] * a.down)])
         x4, x5 = splat(a.data[np.uint64(left + rows[4] * a.down)]), splat(a.data[np.uint64(left + rows[5] * a.down)])
@@ -48,7 +45,7 @@ def _add_block(out: Matrix, a: Matrix, b: Matrix, row: int, last: int, column: i
     lows, highs = (s0, s1, s2, s3, s4, s5), (t0, t1, t2, t3, t4, t5)
     for i in range(HEIGHT):
         store(out.data, at + rows[i] * out.down, lows[i])
-        if wide:
+        if vectors == 2:
             store(out.data, at + rows[i] * out.down + LANES, highs[i])
 
 
@@ -58,9 +55,9 @@ def add_product(out: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, column
     column = 0
     while FITS_A_REGISTER and column + LANES < columns:
         for row in range(0, rows, HEIGHT):
-            _add_block(out, a, b, row, rows - 1, column, depth, True)
+            _add_block(out, a, b, row, rows - 1, column, depth, 2)
         column += 2 * LANES
     while column < columns:
         for row in range(0, rows, HEIGHT):
-            _add_block(out, a, b, row, rows - 1, column, depth, False)
+            _add_block(out, a, b, row, rows - 1, column, depth, 1)
         column += LANES

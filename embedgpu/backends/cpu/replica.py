@@ -3,8 +3,9 @@
 import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
-from embedgpu.backends.cpu.rows import ZERO, add_scaled, cap_length, dot, prefetch_row
+from embedgpu.backends.cpu.rows import ONE, ZERO, dot, prefetch_row
 from embedgpu.backends.cpu.workspace import Weights
+from embedgpu.backends.cpu.writing import update_row
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, total
 from embedgpu.distributed.group import Group
@@ -16,7 +17,7 @@ from embedgpu.system.memory import host_memory_limit, require_memory
 def _reach(squares: np.ndarray, row: int, added: np.float32, adagrad: bool) -> np.float32:
     """Adagrad's steps over a stretch that adds this much to a row's sums are inversely proportional to this."""
     before = squares[row, 0] + squares[row, 1] + np.float32(ADAGRAD_EPSILON)
-    return np.sqrt(before) + np.sqrt(before + added) if adagrad else np.float32(1)
+    return np.sqrt(before) + np.sqrt(before + added) if adagrad else ONE
 
 
 @compiled
@@ -39,24 +40,16 @@ def _gather(now: Weights, before: Weights, rows: np.ndarray, out: np.ndarray, ad
 
 @compiled
 def _merge(
-    now: Weights,
-    before: Weights,
-    rows: np.ndarray,
-    least: np.ndarray,
-    sums: np.ndarray,
-    capped: int,
-    max_norm: np.float32,
-    adagrad: bool,
-) -> None:
+    now: Weights, before: Weights, rows: np.ndarray, least: np.ndarray, sums: np.ndarray, capped: int,
+    max_norm: np.float32, adagrad: bool,
+) -> None:  # fmt: skip
     stride = now.stride
     for i in range(len(rows)):
         row, change = rows[i], sums[i]
         together, apart = dot(change, 0, 0, stride), change[stride + 2]
-        factor = max(least[i], apart / together) if together > apart else np.float32(1)
+        factor = max(least[i], apart / together) if together > apart else ONE
         factor /= _reach(before.squares, row, change[stride] + change[stride + 1], adagrad)
-        square = add_scaled(before.table, row * stride, change, 0, factor, stride)
-        if row < capped:
-            cap_length(before.table, row * stride, stride, square, max_norm)
+        update_row(before, row * stride, change, 0, -factor, row < capped, max_norm)
         for column in range(row * stride, (row + 1) * stride, LANES):
             store(now.table, column, load(before.table, column))
         for side in range(2):
@@ -78,12 +71,14 @@ class CpuReplica:
         self._buffer = np.empty((0, weights.stride + CHANGE_EXTRAS), np.float32)
 
     def changed_rows(self) -> np.ndarray:
-        changed, self._now.touched[:] = self._now.touched.copy(), 0
+        changed = self._now.touched.copy()
+        self._now.touched[:] = 0
         return changed
 
     def merge(self, rows: np.ndarray, least: np.ndarray) -> None:
         if len(rows) > len(self._buffer):
             self._buffer = np.empty((len(rows), self._buffer.shape[1]), np.float32)
-        _gather(self._now, self._before, rows, changes := self._buffer[: len(rows)], self._adagrad)
+        changes = self._buffer[: len(rows)]
+        _gather(self._now, self._before, rows, changes, self._adagrad)
         self._group.add_up(changes)
         _merge(self._now, self._before, rows, least, changes, *self._cap, self._adagrad)

@@ -7,7 +7,7 @@ from embedgpu.compiled.jit import inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, store_totals, total
 from embedgpu.core.pooling import SMALLEST_NORM
 
-ZERO = np.float32(0)
+ZERO, ONE = np.float32(0), np.float32(1)
 
 
 @inlined
@@ -84,6 +84,7 @@ def weighted_sum(
         store(out, target + column, s0)
         store(out, target + column + second, s1)
         store(out, target + column + third, s2)
+        # A vector that was done twice counts once.
         squares += s0 * s0 + splat(np.float32(second > 0)) * s1 * s1 + splat(np.float32(third > second)) * s2 * s2
     return total(squares)
 
@@ -104,7 +105,7 @@ def add_scaled(
 @inlined
 def inverse_length(square: np.float32) -> np.float32:
     """NaN if the square has overflowed. The true 0 would wipe out the row and hide the divergence."""
-    return np.float32(1) / np.sqrt(square) + ZERO * square
+    return ONE / np.sqrt(square) + ZERO * square
 
 
 @inlined

@@ -5,6 +5,8 @@ import numpy as np
 from embedgpu.backends.cpu import losses
 from embedgpu.backends.cpu.losses import IGNORED
 from embedgpu.backends.cpu.rows import (
+    ONE,
+    ZERO,
     dot,
     dot_across,
     dot_with_four,
@@ -30,11 +32,11 @@ from embedgpu.planning.job import SMALLEST_SCORE_GRAD, Rule
 from embedgpu.planning.sampling import Sampler
 
 _CACHED_FLOATS = 1 << 17  # A smaller table stays in cache without prefetching.
-_ONE = np.float32(1)
 
 
 @helper
 def project(weights: Weights, rule: Rule, work: Workspace, out: Update) -> None:
+    """Sum and normalise the rows of each bag, into `out.vectors`."""
     stride, size, fetched = weights.stride, len(work.answer_grads), 0
     features = work.bag_starts[-1] if len(weights.table) > _CACHED_FLOATS else 0
     for bag in range(len(work.fingerprints)):
@@ -50,7 +52,7 @@ def project(weights: Weights, rule: Rule, work: Workspace, out: Update) -> None:
         if rule.cosine:
             factor = unit_factor(square)
         elif stop - start <= 1:
-            factor = _ONE
+            factor = ONE
         else:
             factor = np.float32(stop - start) ** -rule.length_power
         if factor != 1:
@@ -77,11 +79,13 @@ def _score(sampler: Sampler, stride: int, example: int, any_empty: bool, work: W
         dot_with_four(out.vectors, example * stride, (2 * size + first) * stride, stride, work.scores, first)
     work.scores[negatives] = work.scores[negatives + 1] = work.scores[negatives + 2] = IGNORED
     fingerprint, rivals = work.fingerprints[size + example], work.fingerprints[2 * size :]
-    for negative in range(0 if sampler.every_output else negatives):
-        work.scores[negative] = IGNORED if rivals[negative] == fingerprint else work.scores[negative]
-    for negative in range(negatives if any_empty else 0):
-        if _size_of(work, 2 * size + negative) == 0:
-            work.scores[negative] = IGNORED
+    if not sampler.every_output:
+        for negative in range(negatives):
+            work.scores[negative] = IGNORED if rivals[negative] == fingerprint else work.scores[negative]
+    if any_empty:
+        for negative in range(negatives):
+            if _size_of(work, 2 * size + negative) == 0:
+                work.scores[negative] = IGNORED
 
 
 @inlined
@@ -104,11 +108,8 @@ def _fasttext_loss(
 ) -> tuple[np.float32, int]:
     """Like StarSpace's losses. Sampled answers leave score gradients as their weights, and the sum as their vector."""
     stride, negatives, bag = weights.stride, sampler.negatives, sampler.tile_size + example
-    first, stop, first_output = (
-        work.bag_starts[bag],
-        work.bag_starts[bag + 1],
-        weights.rhs_offset + sampler.lexicon.first_output,
-    )
+    first, stop = work.bag_starts[bag], work.bag_starts[bag + 1]
+    first_output = weights.rhs_offset + sampler.lexicon.first_output
     if rule.loss in (NEGATIVE_SAMPLING, HIERARCHICAL_SOFTMAX):
         for answer in range(first, stop):
             score = dot_across(weights.table, out.offsets[answer], out.vectors, example * stride, stride)
@@ -126,7 +127,7 @@ def _fasttext_loss(
     else:
         raise NotImplementedError("the step lacks this loss")
     count = 0
-    for negative in range(negatives):
+    for negative in range(negatives):  # Without a branch: the next one overwrites one that is negligible.
         work.picked[count], work.score_grads[count] = negative, work.scores[negative]
         count += int(abs(work.scores[negative]) > np.float32(SMALLEST_SCORE_GRAD))
     return loss, count
@@ -137,10 +138,10 @@ def finish_gradient(
     rule: Rule, rate: np.float32, out: Update, gradient: int, stride: int, square: np.float32, error: np.float32,
     answers: int,
 ) -> np.float32:  # fmt: skip
-    """Returns its mean square. `error` is the L1 norm of the example's score gradients."""
+    """Limit an input's gradient, and return its mean square. `error` is the L1 norm of its score gradients."""
     if rule.objective != STARSPACE:
         answers = max(1, answers)
-        factor = _ONE
+        factor = ONE
         if rule.objective == SKIPGRAM:
             factor = losses.in_turn(rate * square / (error + np.float32(answers)), answers)
         if rule.loss == ONE_VS_ALL:
@@ -149,7 +150,7 @@ def finish_gradient(
             scale_row(out.vectors, gradient, stride, factor)
             square *= factor
         # An example that is wrong about many outputs alike has a long gradient, but no more curvature for it.
-        square /= max(_ONE, error / np.float32(2 * answers))
+        square /= max(ONE, error / np.float32(2 * answers))
     return square / np.float32(rule.dim)
 
 
@@ -164,9 +165,10 @@ def differentiate(
         work.term_counts[negative] = work.term_sums[negative] = work.term_squares[negative] = 0
         any_empty |= _size_of(work, 2 * size + negative) == 0
     corrections, first_output = sampler.lexicon.corrections, weights.rhs_offset + sampler.lexicon.first_output
-    for bag in range(size, bags if len(corrections) else 0):
-        if _size_of(work, bag):
-            work.corrections[bag - size] = corrections[out.rows[work.bag_starts[bag]] - first_output]
+    if len(corrections):
+        for bag in range(size, bags):
+            if _size_of(work, bag):
+                work.corrections[bag - size] = corrections[out.rows[work.bag_starts[bag]] - first_output]
     for example in range(size):
         work.answer_grads[example] = 0
         weight, left, right = work.draws.weights[example], example * stride, (size + example) * stride
@@ -174,8 +176,9 @@ def differentiate(
             continue
         _score(sampler, stride, example, any_empty, work, out)
         if rule.objective != STARSPACE:
-            (loss, count), answer_grad = _fasttext_loss(sampler, weights, rule, rate, example, work, out), _ONE
-            answer = work.mean_squares[example] + (work.scores[0] if negatives else np.float32(0))
+            loss, count = _fasttext_loss(sampler, weights, rule, rate, example, work, out)
+            answer_grad = ONE
+            answer = work.mean_squares[example] + (work.scores[0] if negatives else ZERO)
         else:
             answer = dot(out.vectors, left, right, stride)
             if rule.loss == HINGE:
@@ -192,36 +195,34 @@ def differentiate(
                 raise NotImplementedError("the step lacks this loss")
             # A softmax that is sure of its answer has a gradient of exactly 0, and still feeds Adagrad.
             answer_grad = min(answer_grad, np.float32(-1e-30))
-        total_loss += weight * loss + np.float32(0) * answer  # A NaN violates no margin, but must show.
+        total_loss += weight * loss + ZERO * answer  # A NaN violates no margin, but must show.
         if not rule.learns or (count == 0 and (rule.objective == STARSPACE or sampler.every_output)):
             continue
-        error = np.float32(0)
+        error = ZERO
         for i in range(count):
             negative, error = work.picked[i], error + abs(work.score_grads[i])
             work.picked[i] = (2 * size + negative) * stride
             if rate * abs(work.score_grads[i]) > np.float32(SMALLEST_SCORE_GRAD):
                 slot = negative * (size + 1) + work.term_counts[negative]  # An odd pitch spreads over the cache.
                 work.term_vectors[slot], work.term_factors[slot] = left, weight * work.score_grads[i]
-                share = _ONE if rule.objective == STARSPACE else abs(work.term_factors[slot])
+                share = ONE if rule.objective == STARSPACE else abs(work.term_factors[slot])
                 work.term_sums[negative] += share
                 work.term_squares[negative] += share * work.mean_squares[example]
                 work.term_counts[negative] += 1
         work.picked[count], work.score_grads[count], work.answer_grads[example] = right, answer_grad, answer_grad
-        terms, gradient = count + int(not sampler.every_output), bags + example
-        square = weighted_sum(
-            out.vectors, work.picked, work.score_grads, 0, terms, stride, out.vectors, gradient * stride
-        )
+        terms = count if sampler.every_output else count + 1  # Among all outputs, the answer is picked already.
+        gradient = (bags + example) * stride
+        square = weighted_sum(out.vectors, work.picked, work.score_grads, 0, terms, stride, out.vectors, gradient)
         answers = _size_of(work, size + example)
-        work.mean_squares[gradient] = finish_gradient(
-            rule, rate, out, gradient * stride, stride, square, error, answers
-        )
+        work.mean_squares[bags + example] = finish_gradient(rule, rate, out, gradient, stride, square, error, answers)
     return total_loss
 
 
 @inlined
-def _add_update(
+def add_update(
     work: Workspace, bag: int, direction: int, mean_square: np.float32, rate: np.float32, out: Update, number: int
 ) -> int:
+    """Write update `number`, which steps a bag against the vector at `direction`. Returns the next number."""
     out.bag_updates[number, 0], out.bag_updates[number, 1] = work.bag_starts[bag], work.bag_starts[bag + 1]
     out.bag_updates[number, 2], out.bag_updates[number, 3] = LHS if bag < len(work.answer_grads) else RHS, direction
     out.scales[number, 0], out.scales[number, 1] = rate, mean_square
@@ -229,50 +230,35 @@ def _add_update(
 
 
 @inlined
-def add_left_update(
-    rule: Rule,
-    work: Workspace,
-    bag: int,
-    direction: int,
-    mean_square: np.float32,
-    rate: np.float32,
-    out: Update,
-    number: int,
-) -> int:
-    """In `supervised`, the features share the gradient."""
-    share = np.float32(_size_of(work, bag)) if rule.objective == SUPERVISED else _ONE
-    return _add_update(work, bag, direction, mean_square, rate / share, out, number)
+def input_rate(rule: Rule, work: Workspace, example: int, rate: np.float32) -> np.float32:
+    """The rate for each row of an example's input. In `supervised`, they share the gradient."""
+    return rate / np.float32(_size_of(work, example)) if rule.objective == SUPERVISED else rate
 
 
 @helper
 def list_updates(sampler: Sampler, stride: int, rule: Rule, rate: np.float32, work: Workspace, out: Update) -> None:
-    size, bags, number = sampler.tile_size, len(work.fingerprints), 0
+    """Turn the gradients that `differentiate` left into updates: of each input and answer, then of each negative."""
+    size, bags, count = sampler.tile_size, len(work.fingerprints), 0
     for example in range(size):
         if work.answer_grads[example] != 0:
             step, gradient = rate * work.draws.weights[example], bags + example
-            number = add_left_update(
-                rule, work, example, gradient * stride, work.mean_squares[gradient], step, out, number
-            )
+            input_step = input_rate(rule, work, example, step)
+            count = add_update(work, example, gradient * stride, work.mean_squares[gradient], input_step, out, count)
             if not sampler.every_output:
                 step *= work.answer_grads[example]
-                number = _add_update(
-                    work, size + example, example * stride, work.mean_squares[example], step, out, number
-                )
+                count = add_update(work, size + example, example * stride, work.mean_squares[example], step, out, count)
+    inputs, factors = work.term_vectors, work.term_factors
     for negative in range(sampler.negatives):
         bag, start = 2 * size + negative, negative * (size + 1)
         stop = start + work.term_counts[negative]
         if rule.serial:  # StarSpace's order.
             for term in range(start, stop):
-                mean_square = work.mean_squares[work.term_vectors[term] // stride]
-                number = _add_update(
-                    work, bag, work.term_vectors[term], mean_square, rate * work.term_factors[term], out, number
-                )
+                mean_square = work.mean_squares[inputs[term] // stride]
+                count = add_update(work, bag, inputs[term], mean_square, rate * factors[term], out, count)
         elif start < stop:  # Its whole gradient as one update, in the place of its vector.
-            square = weighted_sum(
-                out.vectors, work.term_vectors, work.term_factors, start, stop, stride, out.vectors, bag * stride
-            )
+            square = weighted_sum(out.vectors, inputs, factors, start, stop, stride, out.vectors, bag * stride)
             step = rate
             if rule.loss == NEGATIVE_SAMPLING:
                 step *= losses.in_turn(rate * square / work.term_sums[negative], stop - start)
-            number = _add_update(work, bag, bag * stride, work.term_squares[negative], step, out, number)
-    out.bag_updates[number, 2] = -1
+            count = add_update(work, bag, bag * stride, work.term_squares[negative], step, out, count)
+    out.bag_updates[count, 2] = -1

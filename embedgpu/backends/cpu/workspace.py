@@ -56,7 +56,7 @@ class Update(NamedTuple):
     @classmethod
     def stack(cls, tiles: int, sampler: Sampler, stride: int, features: int, serial: bool) -> "Update":
         """Room for several tiles: each array has one more dimension."""
-        most = sampler.bags + sampler.negatives * sampler.tile_size * serial + 1
+        most = sampler.bags + (sampler.negatives * sampler.tile_size if serial else 0) + 1
         return cls(
             rows=np.zeros((tiles, features + ROWS_AHEAD), np.int64),
             offsets=np.zeros((tiles, features + ROWS_AHEAD), np.int64),

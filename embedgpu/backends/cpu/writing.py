@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embedgpu.backends.cpu.rows import add_scaled, cap_length, dot, prefetch_row_to_write
+from embedgpu.backends.cpu.rows import ONE, ZERO, add_scaled, cap_length, dot, prefetch_row_to_write
 from embedgpu.backends.cpu.workspace import LHS, Copies, Update, Weights
 from embedgpu.compiled.intrinsics import exchange, observe, prefetch, publish
 from embedgpu.compiled.jit import compiled, helper, inlined
@@ -53,11 +53,8 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
         side, direction = update.bag_updates[number, 2], update.bag_updates[number, 3]
         if side < 0:
             return
-        rate, mean_square, capped = (
-            update.scales[number, 0],
-            update.scales[number, 1],
-            side == LHS or weights.rhs_offset == 0,
-        )
+        rate, mean_square = update.scales[number, 0], update.scales[number, 1]
+        capped = side == LHS or weights.rhs_offset == 0
         for feature in range(np.uint64(update.bag_updates[number, 0]), np.uint64(update.bag_updates[number, 1])):
             row, offset = update.rows[feature], update.offsets[feature]
             if owners > 1 and _place_of(row, owners) != owner:
@@ -74,7 +71,7 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
                     memory = crowding + crowding + np.float32(FEWEST_REMEMBERED)
                     squares[place, side] += (moved - squares[place, side]) / memory
                     crowding *= squares[place, side] / np.float32(SCORE_BUDGET)
-                step /= max(np.float32(1), crowding)
+                step /= max(ONE, crowding)
             if rule.adagrad:
                 prefetch(weights.squares, 2 * update.rows[feature + np.uint64(4)] if owners == 1 else 0)
                 seen = squares[place, side] = squares[place, side] + mean_square
@@ -96,7 +93,7 @@ def _merge_copy(weights: Weights, max_norm: np.float32, copies: Copies, slot: in
     mine, before = slot * stride, (len(weights.copied_rows) + slot) * stride
     if add_scaled(copies.values, before, copies.values, mine, np.float32(-1), stride) != 0:
         capped = weights.rhs_offset == 0 or row < weights.rhs_offset
-        update_row(weights, row * stride, copies.values, before, np.float32(1), capped, max_norm)
+        update_row(weights, row * stride, copies.values, before, ONE, capped, max_norm)
     for column in range(0, stride, LANES):
         value = load(weights.table, row * stride + column)
         store(copies.values, mine + column, value)
@@ -104,7 +101,7 @@ def _merge_copy(weights: Weights, max_norm: np.float32, copies: Copies, slot: in
     for side in range(2):
         if copies.squares[0, slot, side] != copies.squares[1, slot, side]:
             change = copies.squares[0, slot, side] - copies.squares[1, slot, side]
-            weights.squares[row, side] = max(np.float32(0), weights.squares[row, side] + change)
+            weights.squares[row, side] = max(ZERO, weights.squares[row, side] + change)
         copies.squares[0, slot, side] = copies.squares[1, slot, side] = weights.squares[row, side]
 
 

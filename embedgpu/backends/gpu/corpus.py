@@ -1,6 +1,7 @@
 """Reading a training text on a GPU. The host only moves the bytes there, and makes the dictionary."""
 
 import os
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,23 +28,14 @@ _UPLOADING_THREADS = 6
 _SEGMENTS_PER_LAUNCH = 1 << 18  # A launch must be too short for a desktop's watchdog.
 _BYTES_PER_FIRST_SLOT, _FEWEST_SLOTS, _SLOT_GROWTH = 256, 1 << 16, 8
 _SLOT_WORDS = 4
+_MEASURE, _FILL = True, False  # The two passes of `assemble`.
 
 
 class Unsuited(Exception):
     """The host must read this text."""
 
 
-# These three are the structs of `corpus.cu`.
-class _Text(NamedTuple):
-    bytes: Any
-    size: int
-    ends_lines: bool
-    slots: Any
-    mask: int
-    listed: Any
-    notes: Any
-
-
+# These two are structs of `corpus.cu`.
 class _AssemblyPlan(NamedTuple):
     rows: Any
     subword_starts: Any
@@ -75,7 +67,8 @@ class TokensOnGpu:
 
 
 def corpus_constants(ends_lines: bool) -> dict[str, int]:
-    return {"separators": sum(1 << byte for byte in b"\0\t\n\r " + b"\v\f" * ends_lines)}
+    separators = b"\0\t\n\r \v\f" if ends_lines else b"\0\t\n\r "
+    return {"separators": sum(1 << byte for byte in separators)}
 
 
 def _upload(gpu: Gpu, blocks: list[Block], threads: int) -> Any:
@@ -85,7 +78,8 @@ def _upload(gpu: Gpu, blocks: list[Block], threads: int) -> Any:
     text = gpu.empty(starts[-1], np.uint8)
 
     def send(number: int) -> None:
-        copy_block(blocks[number], (page := gpu.buffers.take(starts[number + 1] - starts[number])).data)
+        page = gpu.buffers.take(starts[number + 1] - starts[number])
+        copy_block(blocks[number], page.data)
         with gpu.own_stream():
             text[starts[number] : starts[number + 1]].set(page)
             gpu.finish()
@@ -100,18 +94,18 @@ class _Reader:
         size = len(text) - len(END_TOKEN) - PADDING
         self._segments, self._symbols = blocks_for(size, SEGMENT_BYTES), 0
         slots = max(_FEWEST_SLOTS, 1 << (size // _BYTES_PER_FIRST_SLOT).bit_length())
+        self._text = SimpleNamespace(bytes=text, size=size, ends_lines=settings.traits.ends_lines)  # See `Text`.
         while True:
-            table = gpu.zeros((slots, _SLOT_WORDS), np.uint64), slots - 1, gpu.empty(slots // 2, np.int64)
-            self._text = _Text(text, size, settings.traits.ends_lines, *table, gpu.zeros(2, np.uint64))
+            self._text.slots, self._text.mask = gpu.zeros((slots, _SLOT_WORDS), np.uint64), slots - 1
+            self._text.listed, self._text.notes = gpu.empty(slots // 2, np.int64), gpu.zeros(2, np.uint64)
             self._on_segments("count_symbols")
             if self._symbols < slots // 2:
                 return
             slots *= _SLOT_GROWTH
 
     def _launch(self, name: str, threads: int, *arguments: Any) -> None:
-        self._gpu.kernel("corpus.cu", name, self._constants).launch(
-            blocks_for(threads), THREADS, self._text, *arguments
-        )
+        kernel = self._gpu.kernel("corpus.cu", name, self._constants)
+        kernel.launch(blocks_for(threads), THREADS, self._text, *arguments)
 
     def _on_segments(self, name: str, *arguments: Any) -> None:
         for part in chunks(self._segments, _SEGMENTS_PER_LAUNCH):
@@ -123,7 +117,8 @@ class _Reader:
     def vocabulary(self) -> Vocabulary:
         """In the order of first occurrence."""
         gpu, count = self._gpu, self._symbols
-        self._launch("describe_symbols", count, count, described := gpu.empty((3, count), np.int64))
+        described = gpu.empty((3, count), np.int64)
+        self._launch("describe_symbols", count, count, described)
         places, sizes, counts = described.get()
         order = np.argsort(places)
         starts = offsets_of(sizes[order])
@@ -137,9 +132,11 @@ class _Reader:
         arrays = plan.rows, starts if len(subwords) else starts[:0], subwords, padded(prefix)
         staged = gpu.upload_fields(_AssemblyPlan(*arrays, len(prefix), plan.grouping))
         extents = gpu.zeros((self._segments + 1, len(_Arrays._fields)), np.int64)
-        self._on_segments("assemble", staged, extents, True, self._arrays(0, 0, 0, 0))
-        extents.set(summed := extents.get().cumsum(axis=0))
-        self._on_segments("assemble", staged, extents, False, out := self._arrays(*summed[-1].tolist()))
+        self._on_segments("assemble", staged, extents, _MEASURE, self._arrays(0, 0, 0, 0))
+        summed = extents.get().cumsum(axis=0)
+        extents.set(summed)
+        out = self._arrays(*summed[-1].tolist())
+        self._on_segments("assemble", staged, extents, _FILL, out)
         return out
 
     def _arrays(self, tokens: int, bags: int, lines: int, verdicts: int) -> _Arrays:
@@ -162,9 +159,7 @@ def read_training_data(gpu: Gpu, source: Source, settings: Settings) -> tuple[Di
         gpu.release_memory()
         report_examples(source.name, joined(blocks[0])[:HEAD_SIZE], source.line_number, out.verdicts.get(), settings)
         # A corpus that leaves training too little room is streamed from the host.
-        stays = (
-            gpu.free_memory() > 4 * training_bytes(sum(Regions.of(dictionary, settings)), settings) + out.tokens.nbytes
-        )
-        tokens: Any = TokensOnGpu(gpu, out.tokens) if stays else out.tokens.get()
+        needed = 4 * training_bytes(sum(Regions.of(dictionary, settings)), settings) + out.tokens.nbytes
+        tokens: Any = TokensOnGpu(gpu, out.tokens) if gpu.free_memory() > needed else out.tokens.get()
         unweighted = np.empty(0, np.float32)
         return dictionary, Corpus(tokens, unweighted, out.bag_starts.get(), out.line_starts.get(), unweighted)

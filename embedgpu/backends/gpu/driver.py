@@ -18,8 +18,8 @@ def _library() -> ctypes.CDLL | None:
 
 def driver_cuda_version() -> int:
     """The newest CUDA that the driver supports, as 12040 for 12.4; 0 without a driver."""
-    version = ctypes.c_int(0)
-    if driver := _library():
+    driver, version = _library(), ctypes.c_int(0)
+    if driver:
         driver.cuDriverGetVersion(ctypes.byref(version))
     return version.value
 
@@ -44,7 +44,8 @@ def start_context_in_background(index: int) -> None:
 
     def start() -> None:
         with contextlib.suppress(AttributeError):
-            if (driver := _library()) and driver.cuInit(0) == 0:
+            driver = _library()
+            if driver and driver.cuInit(0) == 0:
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index)
 
     threading.Thread(target=start, name="embedgpu-cuda-start").start()

@@ -1,7 +1,8 @@
 """Training on a GPU. Corpus, tables and losses stay there; each slice is one launch."""
 
 import math
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -24,46 +25,23 @@ _COPY_BYTES_PER_SECOND = 4e9  # Gathering a shard on the host and sending it: we
 _USABLE_MEMORY_SHARE = 0.95
 _HOT_FREQUENCY = 1e-3
 _FEWEST_HOT_ROWS = 1024
-MOST_WRITES_IN_FLIGHT = 256  # On one row.
+_MOST_WRITES_IN_FLIGHT = 256  # On one row.
 _MAX_SPILL_BYTES = 1 << 30
 _FRAGMENT = 32  # See `products.cuh`.
 _QUERIES_PER_WARP = 16
 _COUNTERS = 128  # See `Counter` in `waves.cuh`.
 
 
-class Weights(NamedTuple):
-    """See `table.cuh`."""
-
-    table: Any
-    row_states: Any
-    sweep_order: Any
-    rows: int
-    hot_rows: int
-    rhs_offset: int
-    sweep_quota: int
-    sums: Any
-    marks: Any
-    touched: Any
-
-
-class DenseWorkspace(NamedTuple):
-    """See `dense.cu`."""
-
-    inputs: Any
-    outputs: Any
-    partials: Any
-    output_grads: Any
-
-
 def _row_states(job: Job, stale: int, tile_size: int, tables: Tables) -> np.ndarray:
     """See `RowState`. Rows that are not crowded get 0, which spares fastText's their running means."""
-    crowding, stands_for = job.crowding(stale, tile_size), stale * job.profile.frequency / MOST_WRITES_IN_FLIGHT
+    crowding = job.crowding(stale, tile_size)
+    stands_for = stale * job.profile.frequency / _MOST_WRITES_IN_FLIGHT
     if not job.settings.traits.measures_steps:  # A write that stands for several is still no longer than a whole step.
         stands_for = np.minimum(stands_for, crowding)
     states = np.zeros((tables.shape[0], 4), np.float32)
     if job.squares is not None or job.rarity:
         states[:, 2:] = job.first_squares(len(states))
-    states[job.profile.rows, :2] = np.stack([crowding * (crowding > 1), np.maximum(1, stands_for)], axis=1)
+    states[job.profile.rows, :2] = np.stack([np.where(crowding > 1, crowding, 0), np.maximum(1, stands_for)], axis=1)
     return states
 
 
@@ -79,20 +57,20 @@ class GpuEngine:
         self.shape = shape = shape or choose_shape(job, gpu)
         self.tile_size, self._max_norm = shape.tile, job.settings.norm
         self.in_waves = shape.deterministic or shape.dense
-        self._capped_rows = tables.rows * job.settings.traits.caps_rows
+        self._capped_rows = tables.rows if job.settings.traits.caps_rows else 0
         with gpu.active():
             require_room(sum(tables.regions), job.settings, gpu.free_memory(), f"GPU {gpu.index}")
             source = "dense.cu" if shape.dense else "train.cu"
             self._train, self._cap_rows = (gpu.kernel(source, name, shape._asdict()) for name in ("train", "cap_rows"))
             self._train.reserve_shared_memory(shape.shared_bytes)
             self.most_tiles = self._count_blocks(job)
-            work = (
-                _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self.most_tiles) / job.floats_per_example(shape.tile)
-            )
-            self.first_slice = max(self.most_tiles, int(work / shape.tile))
+            floats = _FLOATS_PER_FIRST_SLICE * min(gpu.multiprocessors, self.most_tiles)
+            self.first_slice = max(self.most_tiles, int(floats / job.floats_per_example(shape.tile) / shape.tile))
             self._copies = gpu.cupy.cuda.Stream(non_blocking=True)
             self._weights = self._upload_weights(job)
-            self._scratch = [self._allocate_spill(), *([self._allocate_dense()] if shape.dense else [])]
+            self._scratch = [self._allocate_spill()]
+            if shape.dense:
+                self._scratch.append(self._allocate_dense())
             if job.squares is None:
                 self._cap_all_rows()
             gpu.cupy.cuda.Device().synchronize()
@@ -110,21 +88,23 @@ class GpuEngine:
         waves = math.ceil(tiles / min(resident, math.ceil(job.safe_concurrency / self.shape.tile)))
         return math.ceil(tiles / waves)
 
+    def _require_memory(self, size: int, what: str, remedy: str) -> None:
+        require_memory(size, self._gpu.free_memory(), what, f"GPU {self._gpu.index}", remedy)
+
     def _allocate_spill(self) -> Any:
         size = self.most_tiles * self.shape.tile_bytes if self.shape.spill else 0  # A block without a tile uses none.
-        require_memory(
-            size, self._gpu.free_memory(), "Scratch space", f"GPU {self._gpu.index}", self._job.cure_for_scratch
-        )
+        self._require_memory(size, "Scratch space", self._job.cure_for_scratch)
         return self._gpu.empty(size // 4, np.float32)
 
-    def _allocate_dense(self) -> DenseWorkspace:
+    def _allocate_dense(self) -> SimpleNamespace:
+        """The `DenseWorkspace` of `dense.cu`."""
         gpu, shape, outputs = self._gpu, self.shape, self._job.lexicon.outputs
         examples, columns = self.most_tiles * shape.tile, fragment_columns(self._job.settings)
         words = [-(-vectors // _FRAGMENT) * shape.fragment_bytes // 4 for vectors in (examples, outputs)]
         partials = max(examples, gpu.multiprocessors * shape.threads // WARP * _QUERIES_PER_WARP)
-        size, what = 4 * sum(words) + (4 * partials + 8 * outputs) * columns, f"Scoring {outputs:,} outputs"
-        require_memory(size, gpu.free_memory(), what, f"GPU {gpu.index}", self._job.cure_for_scratch)
-        return DenseWorkspace(
+        size = 4 * sum(words) + (4 * partials + 8 * outputs) * columns
+        self._require_memory(size, f"Scoring {outputs:,} outputs", self._job.cure_for_scratch)
+        return SimpleNamespace(
             inputs=gpu.zeros(words[0], np.uint32),
             outputs=gpu.zeros(words[1], np.uint32),
             partials=gpu.empty((partials, columns), np.float32),
@@ -137,7 +117,8 @@ class GpuEngine:
         idle = shape.threads // shape.lanes if self.most_tiles <= self._gpu.multiprocessors else 1
         return max(idle, int(shape.tile * max(0.5, (profile.lhs_size + profile.rhs_size) / 24)))
 
-    def _upload_weights(self, job: Job) -> Weights:
+    def _upload_weights(self, job: Job) -> SimpleNamespace:
+        """The `Weights` of `table.cuh`."""
         gpu, tables, profile = self._gpu, self._tables, job.profile
         rows, stride = tables.shape
         hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)]
@@ -146,9 +127,8 @@ class GpuEngine:
         summed = rows if self.shape.deterministic else 0  # The rows that need integer sums.
         sums_per_row = -(-tables.dim // 4) * 4 + 4  # As SUMS_PER_ROW in `table.cuh`.
         size = 8 * summed * (sums_per_row + 1) + 4 * rows * stride
-        remedy = "Lower -dim, or use -device cpu."
-        require_memory(size, gpu.free_memory(), "A deterministic run on this table", f"GPU {gpu.index}", remedy)
-        return Weights(
+        self._require_memory(size, "A deterministic run on this table", "Lower -dim, or use -device cpu.")
+        return SimpleNamespace(
             table=on_gpu(gpu, tables),
             row_states=gpu.upload(_row_states(job, (self.most_tiles - 1) * self.tile_size, self.tile_size, tables)),
             sweep_order=gpu.upload(_sweep_order(hot, tables.rows) if is_swept else np.empty(0, np.int32)),
@@ -163,8 +143,8 @@ class GpuEngine:
 
     def corpus_room(self, corpus: Corpus) -> int:
         with self._gpu.active():
-            is_there = isinstance(corpus.tokens, TokensOnGpu)
-            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory()) + is_there * corpus.tokens.nbytes
+            already_there = corpus.tokens.nbytes if isinstance(corpus.tokens, TokensOnGpu) else 0
+            return int(_USABLE_MEMORY_SHARE * self._gpu.free_memory()) + already_there
 
     def epoch_seconds(self, job: Job) -> float:
         work = job.census.examples * job.floats_per_example(self.tile_size)

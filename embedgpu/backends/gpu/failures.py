@@ -1,5 +1,6 @@
 """Turning CuPy's failures into a cause and a remedy."""
 
+import contextlib
 import importlib.metadata
 
 from embedgpu.backends.gpu.driver import driver_cuda_version, suitable_extra
@@ -15,10 +16,8 @@ def cupy_distributions() -> dict[str, str]:
     """The installed CuPy wheels and their versions."""
     found = {}
     for name in ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x"):
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return found
 
 
@@ -27,18 +26,21 @@ def cuda_release(version: int) -> str:
 
 
 def explain(error: BaseException) -> str:
+    """The likely cause of an error from CuPy and its remedy, as a clause for a message."""
     text = f"{type(error).__name__}: {error}"
     lower_case = text.lower()
     if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
         remedy = f"CuPy is not installed. Run {install_command()}"
         return remedy if driver_cuda_version() else f"{remedy}. Also, {NO_DRIVER}"
-    if len(wheels := cupy_distributions()) > 1:
+    wheels = cupy_distributions()
+    if len(wheels) > 1:
         return f"several CuPy wheels are installed ({', '.join(wheels)}). Uninstall them all, then install only one"
     if isinstance(error, AttributeError | TypeError):
         installed = "".join(f"{name} {release}" for name, release in wheels.items()) or "this CuPy"
         return f"{installed} may not suit embedgpu, which is made for CuPy 14 ({_first_line(text)})"
     if "insufficientdriver" in lower_case:
-        if not (version := driver_cuda_version()):
+        version = driver_cuda_version()
+        if not version:
             return NO_DRIVER
         return (
             f"the NVIDIA driver, for CUDA {cuda_release(version)}, is too old for this CuPy. "

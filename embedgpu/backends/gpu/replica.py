@@ -2,28 +2,17 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from embedgpu.backends.base import CHANGE_EXTRAS
-from embedgpu.backends.gpu.device import WARP, Gpu
+from embedgpu.backends.gpu.device import THREADS, WARP, Gpu, blocks_for
 from embedgpu.distributed.group import Group
 from embedgpu.system.memory import require_memory
 
 log = logging.getLogger("embedgpu")
-_THREADS = 256
-
-
-class _Arrays(NamedTuple):
-    """See `Replica` in `merge.cu`."""
-
-    table: Any
-    states: Any
-    old_table: Any
-    old_states: Any
-    stride: int
-    adagrad: bool
 
 
 def _way_of_adding(gpu: Gpu, group: Group) -> tuple[str, Callable[[Any], None]]:
@@ -51,24 +40,27 @@ class GpuReplica:
         with gpu.active():
             size, remedy = table.nbytes + states.nbytes, "Lower -dim or -bucket."
             require_memory(size, gpu.free_memory(), "Merging the tables", f"GPU {gpu.index}", remedy)
-            self._arrays = _Arrays(table, states, table.copy(), states.copy(), table.shape[-1], adagrad)
+            # The `Replica` of `merge.cu`.
+            self._arrays = SimpleNamespace(table=table, states=states, stride=table.shape[-1], adagrad=adagrad)
+            self._arrays.old_table, self._arrays.old_states = table.copy(), states.copy()
             self._buffer = gpu.empty((0, table.shape[-1] + CHANGE_EXTRAS), np.float32)
             self._kernels = {name: gpu.kernel("merge.cu", name) for name in ("find_changed", "gather", "merge")}
         self.route, self._add_up = _way_of_adding(gpu, group)
 
     def _launch(self, name: str, rows: int, *arguments: Any) -> None:
-        self._kernels[name].launch(-(-rows * WARP // _THREADS), _THREADS, self._arrays, *arguments)
+        self._kernels[name].launch(blocks_for(rows * WARP), THREADS, self._arrays, *arguments)
 
     def changed_rows(self) -> np.ndarray:
         with self._gpu.active():
-            self._launch("find_changed", self._rows, self._rows, changed := self._gpu.empty(self._rows, np.bool_))
+            changed = self._gpu.empty(self._rows, np.bool_)
+            self._launch("find_changed", self._rows, self._rows, changed)
             return changed.get().view(np.uint8)
 
     def merge(self, rows: np.ndarray, least: np.ndarray) -> None:
         with self._gpu.active():
             if len(rows) > len(self._buffer):
                 self._buffer = self._gpu.empty((len(rows) + len(rows) // 4, self._buffer.shape[1]), np.float32)
-            common = self._gpu.upload(rows), len(rows), self._buffer[: len(rows)]
-            self._launch("gather", len(rows), *common)
-            self._add_up(common[-1])
-            self._launch("merge", len(rows), *common, self._gpu.upload(least), *self._cap)
+            listed, changes = self._gpu.upload(rows), self._buffer[: len(rows)]
+            self._launch("gather", len(rows), listed, len(rows), changes)
+            self._add_up(changes)
+            self._launch("merge", len(rows), listed, len(rows), changes, self._gpu.upload(least), *self._cap)

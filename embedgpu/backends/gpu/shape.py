@@ -35,13 +35,11 @@ class Shape(NamedTuple):
     dim: int
     row_stride: int
     tile: int
-    negatives: int
     portions: int  # Into which a left side is cut.
     tile_bytes: int
     spill: bool  # The tile does not fit in shared memory.
     threads: int
     lanes: int  # Of a subwarp.
-    blocks_per_multiprocessor: int  # What the compiler leaves registers for.
     capability: int
     vector_atomics: bool
     cosine: bool
@@ -55,6 +53,8 @@ class Shape(NamedTuple):
     dropout: bool
     serial: bool
     deterministic: bool
+    negatives: int = 0  # The dense step draws none.
+    blocks_per_multiprocessor: int = 1  # What the compiler leaves registers for.
     brief: bool = False  # The tile keeps its vectors as bfloat16.
     loads_in_flight: int = 4  # float4 loads that a lane starts before it needs the first.
     # For `products.cuh`.
@@ -86,7 +86,8 @@ def tile_bytes(job: Job, tile: int, negatives: int, bf16: bool = False, portions
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
     pitch = _chunks(job.settings) | 1
     per_bag = (8 if bf16 else 16) * pitch + _BAG_BYTES + 8
-    per_example = 4 * ((negatives | 1) + 2 + (1 + _most_answers(job)) * bool(job.settings.traits.outputs))
+    for_fasttext = 1 + _most_answers(job) if job.settings.traits.outputs else 0
+    per_example = 4 * ((negatives | 1) + 2 + for_fasttext)
     of_portions = tile * portions * (16 * pitch + 4) + 32 if portions > 1 else 0
     return -(-((2 * tile + negatives) * per_bag + tile * per_example + of_portions) // 16) * 16
 
@@ -170,18 +171,17 @@ def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     # The products need shared memory more than the tile does.
     stages = min(2, room // fragment_bytes)
     spill = size + stages * fragment_bytes > room
+    room_for_stages = room if spill else room - size
     return {
         "tile": tile,
-        "negatives": 0,
         "portions": portions,
         "tile_bytes": size,
         "threads": threads,
         "lanes": lanes,
-        "blocks_per_multiprocessor": 1,
         "fragment_bytes": fragment_bytes,
         "spill": spill,
         "stages": stages,
-        "staged_fragments": min(_MOST_STAGED_FRAGMENTS, (room - size * (not spill)) // (2 * fragment_bytes)) or 1,
+        "staged_fragments": min(_MOST_STAGED_FRAGMENTS, room_for_stages // (2 * fragment_bytes)) or 1,
     }
 
 
