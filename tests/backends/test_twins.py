@@ -14,6 +14,15 @@ import embedgpu
 from embedgpu import cli, cuda_kernels, datasets
 
 KERNELS = Path(cuda_kernels.__file__).parent
+# Constants are paired by name, so without this list one that is renamed on one side would no longer be compared.
+SHARED = """
+    ADAGRAD_EPSILON BLANK BY_SIGMOID BY_SOFTMAX CBOW CHANCE_OFFSET CHANGE_EXTRAS CODES DAMAGED EMPTY END_TOKEN_SIZE
+    EXAMPLES FEWEST_REMEMBERED FNV_PRIME FNV_START FRAGMENT FULL_SOFTMAX GOLDEN HIERARCHICAL_SOFTMAX HINGE INDEX_STEP
+    KEY_MULTIPLIER KNOWN LEAST_CHANCE LOAD_BUDGET LONGEST_NGRAM LOSS_GRID MIX_A MIX_B MOST_ERROR_PER_ANSWER
+    NEGATIVE_DRAWS NEGATIVE_SAMPLING NGRAM_MULTIPLIER NO_ITEM NO_WORD ONE_ITEM ONE_VS_ALL ORDER PLACE_STEP
+    PRUNING_MARGIN QUERIES_PER_WARP RAW REMEMBERED_WAVES ROTATION SAMPLED_SOFTMAX SCORE_BUDGET SEGMENT_BYTES SIDE
+    SIGMOID_REACH SIGMOID_STEPS SKIPGRAM SMALLEST_NORM SMALLEST_SCORE_GRAD STARSPACE SUPERVISED TERMS UNKNOWN USABLE
+"""
 
 
 def cuda_constants():
@@ -40,12 +49,16 @@ def python_constants():
 
 
 def test_constants_of_the_same_name_agree():
-    in_python, compared = list(python_constants()), set()
+    in_python = list(python_constants())
     for name, value in cuda_constants():
         for twin in (twin for twin_name, twin in in_python if twin_name == name):
             assert twin == (np.float32(value) if isinstance(twin, np.float32) else value), name
-            compared.add(name)
-    assert compared >= {"ADAGRAD_EPSILON", "CBOW", "CHANGE_EXTRAS", "LOSS_GRID", "MIX_B", "ONE_VS_ALL", "ROTATION"}
+
+
+def test_no_shared_constant_has_lost_its_twin():
+    paired = dict(cuda_constants()).keys() & dict(python_constants()).keys()
+    assert set(SHARED.split()) - paired == set(), "these are no longer defined by the same name in Python and CUDA"
+    assert paired - set(SHARED.split()) == set(), "add these to SHARED"
 
 
 BUGS = {
