@@ -22,6 +22,11 @@ _CHECKED_LINES = 1 << 12
 _LONG_RECORD = 1 << 16  # A shorter one is not worth checking against the limit.
 _LINE_ENDS = "\r\n"
 _DRAWN = re.compile(r"[-+:|\s]*")
+# What the shells of databases, Spark and pandas print under a table.
+_FOOTER = re.compile(
+    r"\((\d+) rows?( affected)?\)|\(\d+ row\(s\) affected\)|\[\d+ rows x \d+ columns\]|only showing top \d+ rows?"
+    r"|\d+ (rows?|record\(s\)) (in set|selected)(, \d+ warnings?)?\.?( \([\w. ]+\))?|Time: [\d.,]+ ms( \(.*\))?"
+)
 
 
 def _head_of(lines: Iterator[Line]) -> list[Line]:
@@ -37,6 +42,12 @@ def _head_of(lines: Iterator[Line]) -> list[Line]:
 def _is_rule(cells: list[str]) -> bool:
     """Whether a row is the line of dashes that Markdown and database shells draw under a header."""
     return all(map(_DRAWN.fullmatch, cells)) and any("---" in cell for cell in cells)
+
+
+def _is_footer(record: Record, width: int, rows_above: int) -> bool:
+    """In a table of one column such a line may also be data, so there it must give the right number of rows."""
+    footer = _FOOTER.fullmatch(record.text.strip())
+    return footer is not None and (width > 1 or footer[1] == str(rows_above))
 
 
 class _RecordReader:
@@ -215,27 +226,35 @@ class DelimitedTable(TextTable):
             f"{problem} If it has no header, give -header 0." if str(name).isdigit() else problem
         )
 
+    def _data_rows(self) -> Iterator[Record]:
+        """Without blank rows, repeats of the header, the line under it, and footers."""
+        width, has_header = len(self.names), self.layout.header
+        rule = None
+        rows = 0
+        for record in _RecordReader(self, self._lines, may_change_escape=not self.layout.escape):
+            line, cells, text = record
+            if not any(map(str.strip, cells)) or text == rule:
+                continue
+            if has_header and width > 1 and cells == self.names:
+                log.info(f"line {line:,} repeats the header and is skipped")
+            elif has_header and not rows and _is_rule(cells) and (width > 1 or len(text) >= len(self.header_text)):
+                log.info(f"line {line:,} only underlines the header; it and its repeats are skipped")
+                rule = text
+            elif (len(cells) < width or width == 1) and _is_footer(record, width, rows):
+                log.info(f"line {line:,} is a footer and is skipped")
+            else:
+                rows += 1
+                yield record
+
     def _records(self, wanted_width: int) -> Iterator[Record]:
-        width, separator, has_header = len(self.names), self.dialect.separator, self.layout.header
-        model = "the header" if has_header else "the first row"
+        width, separator = len(self.names), self.dialect.separator
+        model = "the header" if self.layout.header else "the first row"
         if self._has_titles:
             log.info(f"{model} is on line {self._first_line}; the lines above it are skipped")
         first_width = 0
         short_rows = _ShortRows(width, wanted_width)
-        rule = None
-        for record in _RecordReader(self, self._lines, may_change_escape=not self.layout.escape):
+        for record in self._data_rows():
             line, cells, text = record
-            if not any(map(str.strip, cells)):
-                continue
-            if has_header and width > 1 and cells == self.names:
-                log.info(f"line {line:,} repeats the header and is skipped")
-                continue
-            if text == rule:
-                continue
-            if has_header and width > 1 and not first_width and _is_rule(cells):
-                log.info(f"line {line:,} only underlines the header; it and its repeats are skipped")
-                rule = text
-                continue
             first_width = first_width or len(cells)
             short_rows.add(record)
             spare = len(cells) - width

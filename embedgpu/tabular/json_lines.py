@@ -151,6 +151,15 @@ class _Cells(NamedTuple):
         return pa.LargeListArray.from_arrays(bounds, items, mask=pa.array(~are_present))
 
 
+def _form_of_pandas(table: JsonObjects) -> str | None:
+    """Which `orient` of `to_json` gives an object with these members, if any does."""
+    if "data" in table.keys and ("columns" in table.keys or "schema" in table.keys):
+        return "'split'" if "columns" in table.keys else "'table'"
+    inner = JsonObjects(Texts(table.texts.data, table.members.starts, table.members.stops))
+    is_grid = inner.are_objects.all() and len(inner.members.owners) == len(table.keys) * len(inner.keys) > 0
+    return "'columns' or 'index'" if is_grid and (len(table.keys) > 1 or inner.keys[0].isdecimal()) else None
+
+
 def _lines_of(block: Block, allocate: Allocate) -> Texts:
     data = allocate(sum(map(len, block)) + TEXT_PADDING)
     copy_block(block, data.data)
@@ -199,6 +208,19 @@ class JsonLinesTable(Table):
 
     def can_read(self, name: Any) -> bool:
         return not _Cells.of(self._first_records.find(str(name), {})).nested_rows()
+
+    def refuse_whole_table(self, expected: Sequence[Any]) -> None:
+        """Raise if it is one object in which pandas has put all rows, unless an `expected` name can be read from it."""
+        records = self._first_records
+        if records.are_objects.sum() != 1:
+            return
+        if any(records.find(str(name), {}).lengths.any() and self.can_read(name) for name in expected):
+            return
+        form = _form_of_pandas(records)
+        if form:
+            raise self.origin.table_fault(
+                f"is one JSON object, in pandas' {form} form. Save it with to_json(orient='records', lines=True)."
+            )
 
     def loaders(self, names: Sequence[Any], size: int = BATCH_SIZE, keep_records: bool = False) -> Iterator[Loader]:
         for block in self._blocks(size):

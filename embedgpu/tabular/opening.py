@@ -142,7 +142,10 @@ def _open_file(
     if form is Format.JSON_LINES:
         from embedgpu.tabular.json_lines import JsonLinesTable
 
-        return JsonLinesTable(path, chunks, is_plain=not layout.encoding and has_plain_lines(path))
+        table = JsonLinesTable(path, chunks, is_plain=not layout.encoding and has_plain_lines(path))
+        if "\n" not in text_of(head, layout).strip():
+            table.refuse_whole_table(expected)
+        return table
     if form is Format.N_TRIPLES:
         from embedgpu.tabular.ntriples import NTriplesTable
 

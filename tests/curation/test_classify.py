@@ -52,6 +52,16 @@ def assert_labelled(records, model):
     assert records == RECORDS
 
 
+def test_a_footer_gets_no_label(cli):
+    result = cli("classify m.bin -field text", stdin=f"id|text\n1|{TEXTS[0].split()[0]}\n(1 row)\n".encode())
+    assert [line.split(b"|")[0] for line in result.out.splitlines()] == [b"id", b"1"]
+
+
+def test_a_whole_table_in_one_json_object_is_refused(cli):
+    result = cli("classify m.bin", stdin=b'{"text":{"0":"a b","1":"c"}}', expect=1)
+    assert "pandas' 'columns'" in result.err and not result.out
+
+
 def test_plain_lines(cli, device, model):
     lines = "".join(text.replace("\n", " ") + "\r\n" for text in TEXTS).encode()
     found = model.predict(TEXTS, 1)

@@ -433,6 +433,47 @@ def test_other_dashes_are_data(rows):
     assert texts_and_labels("\n".join(["text,label", *rows])) == columns
 
 
+@pytest.mark.parametrize(
+    "footer",
+    [
+        "(2 rows)",
+        "(1 row)\n\nTime: 0.412 ms",
+        "\r\n(2 rows affected)",
+        "2 rows in set, 1 warning (0.00 sec)",
+        "2 rows selected.",
+        "  2 record(s) selected.",
+        "only showing top 2 rows",
+        "[2 rows x 2 columns]",
+    ],
+)
+def test_a_footer_is_no_row(footer):
+    table = f" text | label\n------+-------\n good | pos\n bad  | neg\n{footer}\n"
+    assert texts_and_labels(table) == [["good", "bad"], ["pos", "neg"]]
+    assert texts_and_labels(2 * table) == [["good", "bad"] * 2, ["pos", "neg"] * 2]
+
+
+def test_a_row_that_only_resembles_a_footer_is_data():
+    rows = ["(2 rows),a", '"(2 rows)"', "(2 stars)"]
+    assert texts_and_labels("\n".join(["text,label", *rows]))[0] == ["(2 rows)", "(2 rows)", "(2 stars)"]
+
+
+def test_under_one_column_a_footer_must_count_the_rows():
+    assert read(saved(" text \n------\n good\n (5 rows)\n(2 rows)\n"), "text").strings() == ["good", "(5 rows)"]
+
+
+@pytest.mark.parametrize("rows", [2, 50_000])
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_whole_table_in_one_json_object_is_refused_by_its_form(orient, rows):
+    pd.DataFrame({"text": ["some words"] * rows, "label": "a"}).to_json("a.json", orient=orient)
+    with pytest.raises(DataError, match=f"is one JSON object, in pandas' .*'{orient}'.* form.*lines=True"):
+        read("a.json", "text")
+
+
+def test_one_record_that_resembles_a_whole_table_is_read():
+    assert read(saved('{"columns": [1], "data": [2], "text": "a"}'), "text").strings() == ["a"]
+    assert read(saved('{"en": {"text": "a"}, "de": {"text": "b"}}'), "de.text").strings() == ["b"]
+
+
 def test_csv_keeps_its_records_as_they_are_written():
     with open_table(saved('Title\r\n"text";n;m\r\n"a\nb";1;2;\r\n\r\nc\r\n'), ["text"]) as table:
         (batch,) = (load() for load in table.loaders(["text"], keep_records=True))
