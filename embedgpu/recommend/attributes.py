@@ -1,4 +1,4 @@
-"""Items' features in their many forms, each made into a text."""
+"""Items' features in their many forms, made into texts or into one sparse matrix."""
 
 import hashlib
 import math
@@ -74,11 +74,10 @@ def _are_vectors(values: list[Any]) -> bool:
 
 
 class ItemFeatures(NamedTuple):
-    """Each item's features as a text."""
+    """Some items, and the features of each."""
 
     items: np.ndarray
-    texts: list[bytes]
-    are_columns: bool  # Of a matrix, with their values as weights.
+    values: Any  # A list of texts, or a sparse matrix with a row for each item.
 
     @classmethod
     def of(cls, given: Any, items: Ids, reading: TableReading) -> "ItemFeatures":
@@ -101,9 +100,7 @@ class ItemFeatures(NamedTuple):
 
     @classmethod
     def _of_matrix(cls, items: np.ndarray, matrix: Any) -> "ItemFeatures":
-        rows = as_matrix(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(np.float32))).tolil()
-        pairs = (zip(*row, strict=True) for row in zip(rows.rows, rows.data, strict=True))
-        return cls(items, [b" ".join(b"%d:%g" % pair for pair in row) for row in pairs], are_columns=True)
+        return cls(items, as_matrix(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(np.float32))))
 
     @classmethod
     def _of_values(cls, items: np.ndarray, values: list[Any]) -> "ItemFeatures":
@@ -138,7 +135,7 @@ class ItemFeatures(NamedTuple):
         for item, text in zip(items.tolist(), texts, strict=True):
             if item is not None:
                 parts.setdefault(item, []).append(text)
-        return cls(np.fromiter(parts, object, len(parts)), list(map(b" ".join, parts.values())), are_columns=False)
+        return cls(np.fromiter(parts, object, len(parts)), list(map(b" ".join, parts.values())))
 
 
 def _column_of_items(names: list[Any], reading: TableReading) -> Any:

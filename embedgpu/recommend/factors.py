@@ -112,7 +112,8 @@ class Factors:
 
     def with_feature_map(self, features: ItemFeatures, **running: Any) -> "Factors":
         numbers = self.items.find(features.items)
-        vectors = np.hstack([self.inputs[numbers], self.outputs[numbers]]) * (numbers >= 0)[:, None]
+        vectors = np.hstack([self.inputs[numbers], self.outputs[numbers]])
+        vectors[numbers < 0] = 0
         return replace(self, feature_map=FeatureMap.fitted(features, vectors, **running))
 
     def with_items(self, features: ItemFeatures) -> "Factors":

@@ -1,6 +1,7 @@
 """A recommender as plain values, for a pickle, and those as an `.npz` file that has no pickle in it."""
 
 import io
+import itertools
 import json
 import zipfile
 import zlib
@@ -13,11 +14,11 @@ from embedgpu.errors import DataError, ModelFileError
 from embedgpu.formats.contents import Damaged, require_known_version
 from embedgpu.model import Model
 from embedgpu.recommend.factors import Factors
-from embedgpu.recommend.features import FeatureMap
+from embedgpu.recommend.features import FeatureMap, Projection
 from embedgpu.recommend.ids import Ids
 
 State = dict[str, Any]
-VERSION = 2  # It added the names of the table's columns, and to a pickle its checksum.
+VERSION = 2  # It added the names of the table's columns, `Projection`, and to a pickle its checksum.
 _DESCRIPTION = "embedgpu_recommender"  # The array that has, as JSON, all that is no array.
 # `zipfile` raises RuntimeError for a member that claims to be encrypted, or compressed in an unknown way.
 _ARCHIVE_FAILURES = ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
@@ -30,8 +31,11 @@ def state_of(fixed: dict[str, Any], factors: Factors | None) -> State:
         state |= {name: getattr(factors, name) for name in ("usual_weight", "inputs", "outputs", "keywords", "columns")}
         state |= {name: getattr(factors.histories, name) for name in ("data", "indices", "indptr")}
     if factors and factors.feature_map:
-        reader, weights = factors.feature_map
-        state |= {"feature_reader": np.frombuffer(reader.__getstate__()["file"], np.uint8), "feature_weights": weights}
+        encoder, state["feature_weights"] = factors.feature_map
+        if isinstance(encoder, Projection):
+            state["feature_columns"], state["feature_vectors"] = encoder
+        else:
+            state["feature_reader"] = np.frombuffer(encoder.__getstate__()["file"], np.uint8)
     return state
 
 
@@ -64,26 +68,36 @@ def unpickled(state: State) -> tuple[dict[str, Any], Factors | None]:
         raise ModelFileError(f"The pickle of a recommender cannot be loaded: {error}.") from error
 
 
+def _feature_encoder_in(state: State) -> Model | Projection:
+    if "feature_columns" in state:
+        return Projection(state["feature_columns"], state["feature_vectors"])
+    model = Model.__new__(Model)
+    model.__setstate__({"file": state["feature_reader"].tobytes(), "coverage": None})
+    if model.settings["use_weight"]:  # Older files keep a projection as a model whose words are the columns' numbers.
+        return Projection(np.array(model.words, np.int64), model.lhs_table[: len(model.words)])
+    return model
+
+
 def _factors_in(state: State) -> Factors | None:
     if "users" not in state:
         return None
-    users, items, feature_map = Ids.restored(state["users"]), Ids.restored(state["items"]), None
+    users, items = Ids.restored(state["users"]), Ids.restored(state["items"])
     histories = sparse.csr_array((state["data"], state["indices"], state["indptr"]), (len(users), len(items)))
     histories.check_format()
     inputs, outputs = (np.asarray(state[name], np.float32) for name in ("inputs", "outputs"))
     if not inputs.shape == outputs.shape == (len(items), state["keywords"]["dim"]):
         raise Damaged("its vectors do not fit its items")
-    if "feature_reader" in state or "feature_weights" in state:
-        reader = Model.__new__(Model)
-        reader.__setstate__({"file": state["feature_reader"].tobytes(), "coverage": None})
-        feature_map = FeatureMap(reader, state["feature_weights"])
+    feature_map = None
+    if any(name.startswith("feature_") for name in state):
+        feature_map = FeatureMap(_feature_encoder_in(state), state["feature_weights"])
     usual_weight, keywords, columns = state["usual_weight"], state["keywords"], state.get("columns", {})
     return Factors(users, items, histories, usual_weight, inputs, outputs, keywords, feature_map, columns)
 
 
 def write(file: IO[bytes], state: State) -> None:
-    for ids in (ids for name in ("users", "items") if isinstance(ids := state.get(name), list)):
-        for name in (name for name in ids if not isinstance(name, str | int | float)):
+    lists_of_ids = [state[name] for name in ("users", "items") if isinstance(state.get(name), list)]
+    for name in itertools.chain(*lists_of_ids):
+        if not isinstance(name, str | int | float):
             raise DataError(f"A file keeps ids that are numbers or strings, and not {name!r}. Pickle this model.")
     arrays: State = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
     description = json.dumps({name: value for name, value in state.items() if name not in arrays})
