@@ -11,7 +11,7 @@ from embedgpu.cli.commands import ConvertFlags, DatasetFlags
 from embedgpu.cli.flags import Arguments, UsageError
 from embedgpu.console.streams import emit, say
 from embedgpu.curation.relations import HistoryMaker, TripleMaker
-from embedgpu.curation.training_lines import LineFormat, LineMaker
+from embedgpu.curation.training_lines import LineFormat, LineMaker, spelling_of
 from embedgpu.datasets.catalog import find_dataset
 from embedgpu.datasets.install import NOTES_FILE, install
 from embedgpu.errors import SettingsError
@@ -63,14 +63,18 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
     form = LineFormat(
         text=() if own.group_by else _column_names(chosen[0], own.text or own.triples),
         labels=_column_names("-labels", own.labels) if own.labels else (),
-        label_separator=separator_named(own.label_sep) or None,
-        weight=own.weight or None,
+        label_separator=separator_named(own.label_sep),
+        weight=own.weight,
         label_prefix=own.label,
         label_doc=own.file_format == "labelDoc",
         space=own.space_as,
     )
     has_three_columns = len(form.text) == len(form.columns) == 3
+    is_one_word = spelling_of(form.space).split() == [form.space]
     refusals = {
+        "-labelSep needs -labels.": own.label_sep and not own.labels,
+        "-weight cannot go with -fileFormat labelDoc, whose lines have no weights.": own.weight and form.label_doc,
+        f"-spaceAs cannot be empty or hold white space, as {form.space!r} does.": not is_one_word,
         "-orderBy needs -groupBy.": own.order_by and not own.group_by,
         "-timeFormat needs -orderBy.": own.time_format and not own.order_by,
         "-usersOf needs -groupBy.": own.users_of and not own.group_by,
@@ -85,7 +89,7 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
         if applies:
             raise SettingsError(refusal)
     if own.group_by:
-        return HistoryMaker(table, form, own.group_by, own.order_by or None, own.time_format)
+        return HistoryMaker(table, form, own.group_by, own.order_by, own.time_format)
     if own.triples:
         return TripleMaker(table, form, own.relation_prefix)
     return LineMaker(table, form)

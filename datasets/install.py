@@ -90,10 +90,7 @@ def install(dataset: Dataset, folder: Path, archive: FilePath | None = None) -> 
     """Write the data set and the notes on its source. Returns the number of examples in each file."""
     _check_folder(dataset, folder, archive)
     splits = _from_address(dataset) if archive is None else _from_file(dataset, archive)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OutputError(f"Cannot create the folder '{folder}': {error.strerror}.") from error
+    atomic.make_folder(folder)
     contents: dict[FilePath, list[bytes]] = {
         folder / name: [b"\n".join(lines), b"\n"] for name, lines in splits.items()
     }

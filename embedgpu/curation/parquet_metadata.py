@@ -57,7 +57,8 @@ def range_index(metadata: Metadata, taken: list[str], rows: int) -> RangeIndex |
 def updated(metadata: Metadata, added: list[Any], index: RangeIndex | None) -> Metadata:
     """A file's metadata, once it has the `added` fields of Arrow's. One of them may hold the `index`."""
     metadata = {key: value for key, value in metadata.items() if key not in _OTHER_SCHEMAS}
-    if spark := _parsed(metadata, _SPARK, "fields"):
+    spark = _parsed(metadata, _SPARK, "fields")
+    if spark:
         spark["fields"] += [
             {"name": field.name, "type": _SPARK_TYPES[str(field.type)], "nullable": True, "metadata": {}}
             for field in added

@@ -59,6 +59,7 @@ class Receipt:
 
     def issue(self) -> None:
         """Call it once the result is on the disk, under its own name."""
-        if path := self._path():
+        path = self._path()
+        if path:
             atomic.make_folder(path.parent)
             atomic.touch(path)

@@ -19,7 +19,7 @@ REVERSE = "reverse"  # Goes before a relation that is asked from its tail.
 class HistoryMaker(LineMaker):
     """A line for each user, with the user's items as labels. It holds every interaction in memory."""
 
-    def __init__(self, table: str, form: LineFormat, user: str, time: str | None, time_format: str = "") -> None:
+    def __init__(self, table: str, form: LineFormat, user: str, time: str, time_format: str) -> None:
         super().__init__(table, form)
         self._user, self._time, self._time_format = user, time, time_format
         self._chosen_users: list[str] | None = None

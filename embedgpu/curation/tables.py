@@ -16,12 +16,6 @@ from embedgpu.text.arrow import texts_of
 from embedgpu.text.source import Source
 
 
-class _Loaded(NamedTuple):
-    batch: Batch
-    are_good: np.ndarray
-    records: Any  # From `_records_of`.
-
-
 class LabelledRows(NamedTuple):
     """The rows of a batch that are to be written, with their labels."""
 
@@ -38,12 +32,8 @@ class TableRecords(Records):
         self._table, self._fields = table, fields
         self._size = Source.single(table.path).size  # About that of the table in bytes, or 0 if it is not known.
 
-    def _records_of(self, batch: Batch) -> Any:
-        """What `_content` needs of a batch. It is worked out once for all the batch's parts."""
-        return batch
-
     @abc.abstractmethod
-    def _content(self, records: Any, labelled: LabelledRows) -> Any:
+    def _content(self, batch: Batch, labelled: LabelledRows) -> Any:
         """Some of a batch's records with their labels, for `write`."""
 
     def feed(self) -> Feed:
@@ -55,12 +45,11 @@ class TableRecords(Records):
 
     def _load(self, load_batch: Any, allocate: Allocate) -> Page:
         batch = load_batch()
-        column = batch[self._fields.text]
-        return Page(texts_of(column.texts(), allocate), _Loaded(batch, ~column.nulls(), self._records_of(batch)))
+        return Page(texts_of(batch[self._fields.text].texts(), allocate), batch)
 
     def finish(self, page: Page, labels: Labels) -> Piece:
-        loaded, part = page.origin, page.rows
-        batch, are_good = loaded.batch, loaded.are_good[part]
+        batch, part = page.origin, page.rows
+        are_good = ~batch[self._fields.text].take(part).nulls()
         are_blank = np.zeros_like(are_good) if batch.blanks is None else batch.blanks[part]
         are_bad = ~are_good & ~are_blank
         ids = np.where(are_good, labels.ids, -1)
@@ -69,7 +58,7 @@ class TableRecords(Records):
         no_text = f"has no text in {self._fields.text!r}."
         first_bad = np.flatnonzero(are_bad)[:PROBLEMS_SHOWN].tolist()
         return Piece(
-            content=self._content(loaded.records, labelled),
+            content=self._content(batch, labelled),
             size=round(batch.size * len(are_good) / len(batch)),
             good=int(are_good.sum()),
             unknown=int((are_good & ~labels.known).sum()),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from embedgpu.config.specs import FLOAT32_MAX
-from embedgpu.errors import DataError, SettingsError
+from embedgpu.errors import DataError
 from embedgpu.tabular.numbers import DecimalMarks
 
 if TYPE_CHECKING:  # They import pyarrow.
@@ -29,23 +29,15 @@ class LineFormat:
 
     text: tuple[str, ...]
     labels: tuple[str, ...] = ()
-    label_separator: str | None = None
-    weight: str | None = None
+    label_separator: str = ""
+    weight: str = ""
     label_prefix: str = "__label__"
     label_doc: bool = False
     space: str = "_"  # What stands for one in a label, which must be one word.
 
-    def __post_init__(self) -> None:
-        if self.label_separator is not None and not (self.labels and self.label_separator):
-            raise SettingsError("-labelSep needs -labels, and cannot be empty.")
-        if self.weight is not None and self.label_doc:
-            raise SettingsError("-weight cannot go with -fileFormat labelDoc, whose lines have no weight of their own.")
-        if _words(self.space) != [self.space]:
-            raise SettingsError(f"-spaceAs cannot be empty or hold white space, as {self.space!r} does.")
-
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*self.text, *self.labels, *([] if self.weight is None else [self.weight]))
+        return (*self.text, *self.labels, *filter(None, [self.weight]))
 
 
 class Row(NamedTuple):
@@ -90,7 +82,8 @@ class LineMaker:
         prefix, safe = self._form.label_prefix, _without_marker(word)
         if safe.startswith(prefix) or safe.lower().startswith(prefix):  # -normalizeText lowers the case first.
             safe = self._escape + safe
-        self._escaped += safe != word
+        if safe != word:
+            self._escaped += 1
         return safe
 
     def _document(self, values: list[str]) -> str:
@@ -122,8 +115,8 @@ class LineMaker:
 
     def _labels(self, row: Row) -> list[str]:
         values = [value for column in self._form.labels for value in row.cells[column]]
-        if separator := self._form.label_separator:
-            values = [part for value in values for part in value.split(separator)]
+        if self._form.label_separator:
+            values = [part for value in values for part in value.split(self._form.label_separator)]
         spellings = map(spelling_of, values)
         return list(dict.fromkeys(self._label(spelling, row) for spelling in spellings if spelling))
 
@@ -157,7 +150,7 @@ class LineMaker:
         form = self._form
         for batch in batches:
             lines = list(map(self._line, rows_of(batch, (*form.text, *form.labels))))
-            if form.weight is None:
+            if not form.weight:
                 yield from filter(None, lines)
                 continue
             usable = [position for position, line in enumerate(lines) if line]

@@ -12,11 +12,11 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.errors import DataError
+from embedgpu.recommend.events import as_weights, opened
 from embedgpu.recommend.forms import fields_of, has_default_index, is_collection, is_pandas
 from embedgpu.recommend.ids import Ids, read_ids
 from embedgpu.recommend.interactions import as_matrix, matrix_of
 from embedgpu.recommend.roles import TableReading, is_amount
-from embedgpu.recommend.rows import Events, as_weights, opened
 from embedgpu.tabular.cells import is_missing, library_of
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import format_named, is_frame
@@ -158,12 +158,6 @@ def _holds_weights(series: Any, axis: Axis, name: str) -> bool:
     )
 
 
-def _of_mapping(given: Mapping[Any, Any], axis: Axis, name: str) -> Weighted:
-    if any(map(is_collection, given.values())):
-        raise DataError(f"The dictionary in {name} must map {axis.role}s to weights, and holds lists.")
-    return Weighted(_flat(given, axis, name), as_weights(list(given.values())))
-
-
 def weighted_ids(given: Any, axis: Axis, name: str) -> Weighted:
     """One id, a list, a dictionary or Series of weights, a table with a column of the ids, or a sparse row."""
     if sparse.issparse(given):
@@ -175,12 +169,14 @@ def weighted_ids(given: Any, axis: Axis, name: str) -> Weighted:
         given = list(given)
     if _is_table(given, axis):
         with opened(given, axis.reading) as source:
-            rows = Events.read(source, source.choose([axis.role]))
+            rows = source.events(source.choose([axis.role]))
         return Weighted(rows.ids[axis.role], rows.weights)
     if axis.is_one(given):
         return Weighted.evenly(_flat([] if is_missing(given) else _single(given), axis, name))
     if isinstance(given, Mapping):
-        return _of_mapping(given, axis, name)
+        if any(map(is_collection, given.values())):
+            raise DataError(f"The dictionary in {name} must map {axis.role}s to weights, and holds lists.")
+        return Weighted(_flat(given, axis, name), as_weights(list(given.values())))
     if is_pandas(given, 1) and _holds_weights(given, axis, name):
         present = given.dropna()
         return Weighted(_flat(present.index, axis, name), as_weights(present.tolist()))
@@ -198,9 +194,8 @@ def listed_ids(given: Any, axis: Axis, name: str) -> np.ndarray:
     if _is_table(given, axis):
         with opened(given, axis.reading) as source:
             other = "item" if axis.role == "user" else "user"
-            owners = source.reading.find(other, source.table.names)
-            rows = Events.read(source, source.choose([axis.role] if owners is None else [axis.role, other]))
-        if owners is not None and len(Ids.distinct(rows.ids[other])) > 1:
+            rows = source.events(source.choose([axis.role, other] if source.has(other) else [axis.role]))
+        if other in rows.ids and len(Ids.distinct(rows.ids[other])) > 1:
             raise DataError(f"{name} holds for every {other} alike. Give only the table's column of {axis.role}s.")
         return rows.ids[axis.role]
     names, weights = weighted_ids(given, axis, name)
@@ -316,10 +311,9 @@ class HistoryReader(NamedTuple):
     def _of_table(self, given: Any) -> Histories:
         asked, owner, owned = Ids.distinct(self.asked), self.owners.role, self.owned.role
         with opened(given, self.owned.reading, asked) as source:
-            names = source.table.names
-            is_one_history = self.is_one and source.reading.find(owner, names) is None
-            is_one_history &= len(names) == 1 or source.reading.find(owned, names) is not None
-            rows = Events.read(source, source.choose([owned] if is_one_history else ["user", "item"]))
+            lacks_owners = self.is_one and not source.has(owner)
+            is_one_history = lacks_owners and (len(source.table.names) == 1 or source.has(owned))
+            rows = source.events(source.choose([owned] if is_one_history else ["user", "item"]))
         places = np.zeros(len(rows.weights), np.int64) if is_one_history else self._places_of(rows.ids[owner], asked)
         return self._gathered(asked, places, places, self.owned.ids.find(rows.ids[owned]), rows.weights)
 

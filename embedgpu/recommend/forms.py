@@ -78,9 +78,8 @@ def _of_rows(rows: Any, reading: TableReading) -> tuple[Columns, TableReading]:
     if {"user", "item"} <= {role_of(cell) for cell in first_row if isinstance(cell, str)}:
         raise DataError("The first row is a header. Give the file's path, or make dictionaries of the rows.")
     claimed = [name for name in reading.columns.values() if name is not False]
-    usual = {role: place for place, role in enumerate(ROLES[: len(columns)]) if place >= 2 and place not in claimed}
-    if len(columns) > len(ROLES):
-        usual = {}
+    roles = ROLES[: len(columns)] if len(columns) <= len(ROLES) else ()
+    usual = {role: place for place, role in enumerate(roles) if place >= 2 and place not in claimed}
     are_tuples = isinstance(rows, list) and isinstance(rows[0], tuple)  # Other rows may be those of a matrix.
     if are_tuples and not (reading.columns.keys() & {"user", "item"} or 0 in claimed or 1 in claimed):
         usual |= {"user": 0, "item": 1}

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.errors import DataError
+from embedgpu.recommend.events import as_weights, opened
 from embedgpu.recommend.ids import Ids, Places
 from embedgpu.recommend.roles import TableReading, are_unnamed
-from embedgpu.recommend.rows import Events, as_weights, opened
 
 log = logging.getLogger("embedgpu.data")
 
@@ -56,15 +56,17 @@ class Interactions(NamedTuple):
             return cls(Places(np.arange(matrix.shape[0])), Places(np.arange(matrix.shape[1])), matrix, None, {})
         with opened(data, reading, expected_users) as source:
             chosen = source.choose(with_times=expected_users is None)
-            rows, unused = Events.read(source, chosen), source.unused(chosen)
-            names = {} if are_unnamed(source.table.names) else chosen.ids | {"weight": chosen.weight}
+            rows = source.events(chosen)
+        unused = source.unused(chosen)
         if unused and expected_users is None:
             log.info(f"the columns {', '.join(map(repr, unused))} are not used; weight= and time= can name one")
         users, items = Ids.distinct(rows.ids["user"]), Ids.distinct(rows.ids["item"])
         owners, owned = users.find(rows.ids["user"]), items.find(rows.ids["item"])
-        matrix, moments = matrix_of(owners, owned, rows.weights, (len(users), len(items))), None
+        matrix = matrix_of(owners, owned, rows.weights, (len(users), len(items)))
+        moments = None
         if chosen.times:
             pairs, firsts = np.unique(owners * len(items) + owned, return_index=True)
             entries = matrix.tocoo()
             moments = firsts[np.searchsorted(pairs, entries.row * np.int64(len(items)) + entries.col)]
+        names = {} if are_unnamed(source.table.names) else chosen.ids | {"weight": chosen.weight}
         return cls(users, items, matrix, moments, {role: name for role, name in names.items() if type(name) is str})

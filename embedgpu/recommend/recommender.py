@@ -174,7 +174,8 @@ class Recommender:
         """
         keywords = {"user": user, "item": item, "weight": weight, "time": time, "time_format": time_format}
         keywords |= {"separator": separator, "encoding": encoding, "header": header, "escape": escape}
-        data, features = Interactions.of(user_items, TableReading.of(keywords, "fit")), None
+        data = Interactions.of(user_items, TableReading.of(keywords, "fit"))
+        features = None
         if item_features is not None:
             features = ItemFeatures.of(item_features, data.items, TableReading(remembered=data.columns))
         factors = Factors.trained(data, self._fixed, progress=show_progress, callback=callback and _timed(callback))
@@ -251,25 +252,25 @@ class Recommender:
         selves: np.ndarray | None = None,
     ) -> Found:  # fmt: skip
         """Numbers and scores, among the vectors that have this name in `Factors`."""
-        factors, settings = self._fitted, Settings(**self._running)
-        count, (banned, among) = _count(count, "N", least=0), choice
-        if among is not None:
-            catalogue = Catalogue(getattr(factors, name), settings, among)
-        else:
-            if name not in self._catalogues:
-                self._catalogues[name] = Catalogue(getattr(factors, name), settings)
+        vectors = getattr(self._fitted, name)
+        banned, among = choice
+        if among is None and name in self._catalogues:
             catalogue = self._catalogues[name]
-        count = min(count, len(getattr(factors, name)) if among is None else len(catalogue.numbers))
+        else:
+            catalogue = Catalogue(vectors, Settings(**self._running), among)
+        if among is None:
+            self._catalogues[name] = catalogue
+        count = min(_count(count, "N", least=0), len(vectors) if among is None else len(catalogue.numbers))
         numbers, scores = catalogue.best(queries, count, banned, owned)
         if selves is not None:
             is_blank = ~queries.any(axis=1)  # Nothing is like that of which nothing is known.
             numbers[is_blank], scores[is_blank] = -1, NO_SCORE
             may_stand = np.isin(selves, catalogue.numbers) & ~np.isin(selves, banned)
             _put_first(np.where(may_stand, selves, -1), numbers, scores)
-        for row in np.flatnonzero((numbers < 0).any(axis=1)) if among is not None else ():
-            # A list to rank comes back whole, with what was filtered at its end.
-            gaps = numbers[row] < 0
-            numbers[row, gaps] = np.setdiff1d(catalogue.numbers, numbers[row])[: gaps.sum()]
+        if among is not None:  # A list to rank comes back whole, with what was filtered at its end.
+            for row in np.flatnonzero((numbers < 0).any(axis=1)):
+                gaps = numbers[row] < 0
+                numbers[row, gaps] = np.setdiff1d(catalogue.numbers, numbers[row])[: gaps.sum()]
         return numbers, scores
 
     def evaluate(self, held_out: Any, k: int = 20, **names: Any) -> dict[str, float]:
@@ -310,7 +311,8 @@ class Recommender:
         """Write an `.npz` file. As in `implicit`, a path without that ending gets it."""
         if not isinstance(fileobj_or_path, str | os.PathLike):
             return storage.write(fileobj_or_path, self._state())
-        atomic.check_output(path := _with_ending(fileobj_or_path))
+        path = _with_ending(fileobj_or_path)
+        atomic.check_output(path)
         with atomic.replacing(path) as file:
             storage.write(file, self._state())
 

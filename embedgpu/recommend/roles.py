@@ -26,13 +26,13 @@ def _usual_names(role: str, synonyms: str, abbreviations: str) -> list[list[str]
 
 
 # Of each role's lists, the first counts that has one of the table's names.
-USUAL_NAMES = {
+_USUAL_NAMES = {
     "user": _usual_names("user", _USERS, "uid"),
     "item": _usual_names("item", _ITEMS, "iid sku asin isbn"),
     "weight": [["weight"]],
     "time": [["time", "timestamp"], ["datetime", "ts", "event_time", "unix_time", "created_at"], ["date"]],
 }
-_ROLE_OF = {plain(name): role for role, lists in USUAL_NAMES.items() for names in lists for name in names}
+_ROLE_OF = {plain(name): role for role, lists in _USUAL_NAMES.items() for names in lists for name in names}
 # These are never ids. They are weights only if the user says so, since a low rating may mean a dislike.
 _AMOUNTS = {"rating", "ratings", "score", "stars", "count", "plays", "playcount", "clicks", "views", "quantity"}
 _AMOUNTS |= {"amount", "value", "price", "confidence", "weights"}
@@ -56,9 +56,9 @@ def are_unnamed(names: Sequence[Any]) -> bool:
     return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
-def usual_column(role: str, names: Sequence[Any]) -> Any:
+def _usual_column(role: str, names: Sequence[Any]) -> Any:
     """The one of the names that is usual for a role, or None."""
-    for usual in USUAL_NAMES[role]:
+    for usual in _USUAL_NAMES[role]:
         found = sorted({position for name in usual for position in positions_of(name, names)})
         if len(found) > 1:
             listing = " and ".join(repr(names[position]) for position in found)
@@ -96,8 +96,11 @@ class TableReading:
     @property
     def expected(self) -> list[Any]:
         """The names by which the header of a CSV can be told from a title above it."""
-        given = [name for role in ROLES for name in self._given(role)] + list(self.remembered.values())
-        return given + [name for lists in USUAL_NAMES.values() for names in lists for name in names]
+        return [*self._all_given, *self.remembered.values(), *_ROLE_OF]
+
+    @property
+    def _all_given(self) -> list[Any]:
+        return [name for role in ROLES for name in self._given(role)]
 
     def _given(self, role: str) -> list[Any]:
         name = self.columns.get(role, False)
@@ -109,14 +112,14 @@ class TableReading:
         """The column that is given for a role, or that has the name that `fit` had or a usual one. Otherwise None."""
         if role in self.columns:
             return None if self.columns[role] is False else self.columns[role]
-        claimed = {plain(name) for each in ROLES for name in self._given(each)}
+        claimed = set(map(plain, self._all_given))
         free = [name for name in names if plain(name) not in claimed]
         if role in self.remembered:
             name = self.remembered[role]
             if positions_of(name, free) or positions_of(str(name).partition(".")[0], free):
                 return name
         claimed = {plain(name) for name in self.remembered.values()}
-        return usual_column(role, [name for name in free if plain(name) not in claimed])
+        return _usual_column(role, [name for name in free if plain(name) not in claimed])
 
     def find_times(self, names: Sequence[Any]) -> list[Any]:
         """The columns to sort by, with the most significant first."""
@@ -132,7 +135,7 @@ class TableReading:
         """The columns of one or both of "user" and "item". Only unnamed ones are taken by their place."""
         chosen = {role: self.find(role, names) for role in roles}
         claimed = {plain(name) for name in chosen.values() if name is not None}
-        claimed |= {plain(name) for role in ROLES for name in self._given(role)} | _ROW_NUMBERS
+        claimed |= set(map(plain, self._all_given)) | _ROW_NUMBERS
         free = [name for name in names if plain(name) not in claimed and not (role_of(name) or is_amount(name))]
         missing = [role for role in roles if chosen[role] is None]
         is_only_choice = len(missing) == len(free) == 1

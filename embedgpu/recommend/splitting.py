@@ -9,12 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.errors import DataError
+from embedgpu.recommend.events import Chosen, EventTable, opened, order_in_time
 from embedgpu.recommend.forms import is_collection, is_of_columns, is_pandas
 from embedgpu.recommend.ids import Ids, as_array
 from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed
-from embedgpu.recommend.rows import Chosen, Events, EventTable, opened, order_in_time
 from embedgpu.tabular.cells import library_of
-from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import positions_of
 from embedgpu.tabular.opening import is_frame
 
@@ -38,11 +37,12 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     table = _rereadable(table, reading)
     with opened(table, reading) as source:
         chosen = source.choose(with_times=True)
-        is_file, lacks_times = isinstance(table, str | os.PathLike), not chosen.times and "time" not in reading.columns
+        is_file = isinstance(table, str | os.PathLike)
+        lacks_times = not chosen.times and "time" not in reading.columns
         others = [name for name in source.unused(chosen) if len(positions_of(name, source.table.names)) == 1]
         others = list(filter(source.table.can_read, others))
         columns = source.table.read(chosen.names + (others if is_file or lacks_times else []))
-        rows = Events.of(source, chosen, columns)
+        rows = source.events(chosen, columns)
     if len(np.unique(rows.places)) < len(rows.places):
         raise DataError("hold_out_last needs a row for each user and item, and some rows hold lists.")
     users = Ids.distinct(rows.ids["user"]).find(rows.ids["user"])
@@ -54,7 +54,7 @@ def hold_out_last(table: Any, **names: Any) -> tuple[Any, Any]:
     is_held = np.isin(usable, held)
     if is_file:
         in_order = sorted(columns, key=lambda name: positions_of(name, source.table.names))
-        table = _as_arrow({name: columns[name].take(usable) for name in in_order}, chosen, source)
+        table = _as_arrow({name: columns[name].take(usable) for name in in_order}, chosen, source.reading.time_format)
         return table.filter(~is_held), table.filter(is_held)
     return _take(table, usable[~is_held]), _take(table, held)
 
@@ -114,19 +114,19 @@ def _refuse_hidden_times(
         )
 
 
-def _as_arrow(columns: Mapping[Any, "Column"], chosen: Chosen, source: EventTable) -> Any:
+def _as_arrow(columns: Mapping[Any, "Column"], chosen: Chosen, time_format: str) -> Any:
     """A file's columns. Ids and times are settled here, since a part alone might be read in another way."""
     import pyarrow
 
-    arrays, is_text = {}, source.table.format is not Format.PARQUET
+    arrays = {}
     for name, column in columns.items():
         values = column.values
         if name in chosen.ids.values():
             values = column.ids()
         elif name in chosen.times:
-            times = column.times(source.reading.time_format if name == chosen.times[0] else "")
+            times = column.times(time_format if name == chosen.times[0] else "")
             values = values if times.dtype == object else times
-        elif is_text and values.type == pyarrow.large_binary():
+        elif column.origin.is_text and values.type == pyarrow.large_binary():
             values = pyarrow.array(column.strings(), pyarrow.large_string(), mask=column.nulls())
         arrays[str(name)] = values
     return pyarrow.table(arrays)

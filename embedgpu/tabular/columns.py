@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import pairwise
@@ -169,20 +169,19 @@ class Column:
         texts = self.spelled()
         return texts.fill_null(b"") if texts.null_count else texts
 
-    def _as_strings(self, texts: Any) -> Any:
-        """This column's `texts` as large_string."""
+    def _as_strings(self) -> Any:
+        """`texts` as large_string."""
+        texts = self.texts()
         try:
             return texts.cast(pa.large_string())
         except pa.ArrowInvalid:
-            row = next(
-                row for row, text in enumerate(texts.to_pylist()) if text.decode(errors="ignore").encode() != text
-            )
+            are_utf8 = [text.decode(errors="ignore").encode() == text for text in texts.to_pylist()]
             problem = NOT_UTF8 if self.origin.is_text else f"has bytes in {self.name!r} that are not UTF-8."
-            raise self.origin.fault(self.places[row], problem) from None
+            raise self.origin.fault(self.places[are_utf8.index(False)], problem) from None
 
     def strings(self) -> list[str]:
         """`texts` as Python's strings."""
-        return list(self._as_strings(self.texts()).to_pylist())
+        return list(self._as_strings().to_pylist())
 
     def lists(self) -> list[list[str]]:
         """Each row's values as strings: none for a gap, one for a plain cell, and any number for a list."""
@@ -220,7 +219,7 @@ class Column:
 
     def _written_ids(self) -> np.ndarray:
         """The ids of a file of text."""
-        strings = self._as_strings(self.values)
+        strings = self._as_strings()
         if self.is_untyped:
             strings = pc.utf8_trim_whitespace(strings)
             # pandas writes integers with a gap among them as 7.0.
@@ -245,16 +244,12 @@ class Column:
             raise self.origin.table_fault(f"has lists or objects in {self.name!r}, but an id is one value.")
         return np.fromiter(values, object, len(values))
 
-    @contextlib.contextmanager
-    def _distinct_strings(self) -> Iterator[tuple[list[str], np.ndarray]]:
-        """The distinct texts in order of first use, and each row's place among them.
-
-        An `UnreadableText` inside the block becomes an error about the first row that has that text.
-        """
-        encoded = self._as_strings(self.texts()).dictionary_encode()
+    def _parsed(self, parse: Callable[[list[str]], np.ndarray]) -> np.ndarray:
+        """Parse each distinct text once. An `UnreadableText` becomes an error about the first row that has it."""
+        encoded = self._as_strings().dictionary_encode()
         distinct, codes = encoded.dictionary.to_pylist(), arrays.as_numpy(encoded.indices)
         try:
-            yield distinct, codes
+            return parse(distinct)[codes]
         except UnreadableText as error:
             raise self.fault(int((codes == distinct.index(error.text)).argmax()), error.reason) from None
 
@@ -267,8 +262,7 @@ class Column:
         elif _is_number(self.values.type):
             return np.asarray(self.values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
         marks = marks or DecimalMarks()
-        with self._distinct_strings() as (texts, codes):
-            return np.array([_number(text, marks) for text in texts], np.float64)[codes]
+        return self._parsed(lambda texts: np.array([_number(text, marks) for text in texts], np.float64))
 
     def times(self, time_format: str = "", setting: str = "time_format") -> np.ndarray:
         """Values that sort as the times do: datetime64 in UTC for dates, and exact numbers for numbers.
@@ -281,8 +275,7 @@ class Column:
         typed = self._typed_times(time_format)
         if typed is not None:
             return typed
-        with self._distinct_strings() as (texts, codes):
-            return parse_times(texts, time_format, setting)[codes]
+        return self._parsed(lambda texts: parse_times(texts, time_format, setting))
 
     def _typed_times(self, time_format: str) -> np.ndarray | None:
         """The times, if no text has to be parsed in Python."""

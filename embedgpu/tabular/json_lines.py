@@ -53,6 +53,7 @@ class JsonObjects:
         encoded = keys.dictionary_encode()
         self.keys = [key.decode(errors="surrogateescape") for key in encoded.dictionary.to_pylist()]
         self._key_numbers = arrays.as_numpy(encoded.indices)
+        self._values_by_key: dict[str, Texts] = {}  # Each part of a batch asks for the same.
 
     @functools.cached_property
     def _plain_keys(self) -> list[str]:
@@ -74,7 +75,9 @@ class JsonObjects:
 
     def exactly(self, key: str) -> Texts:
         """Each row's value, as JSON, of the key that is spelled just so."""
-        return self._values(self._with_keys([each == key for each in self.keys]))
+        if key not in self._values_by_key:
+            self._values_by_key[key] = self._values(self._with_keys([each == key for each in self.keys]))
+        return self._values_by_key[key]
 
     def _named(self, name: str, problems: dict[int, str]) -> Texts:
         """Like `exactly`, but in a row without that key, one that differs in case or spacing counts."""

@@ -29,7 +29,6 @@ _BY_ENDING = {
 _DETECTED = Layout()
 _REMARK = re.compile(r"\s*($|#( |$)|//|```)")
 _OBJECT_START = re.compile(r"""\s*\{\s*(["'}]|$)""")
-_ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 _ARRAY = re.compile(r"\s*\[\s*[{\[]")
 _STATEMENT = re.compile(r'\s*(<[^<>\s]+>|_:\S+)\s+<[^<>\s]+>\s+(<|_:|").*\.\s*$')
 _NOT_TABLES = {
@@ -49,40 +48,36 @@ def format_named(path: str) -> Format | None:
     return _BY_ENDING.get(streams.content_ending(path))
 
 
-def _refuse_json_array(path: str, text: str, start: re.Pattern[str]) -> None:
-    first_line, _, rest = text.strip().partition("\n")
-    is_one_bad_record = first_line.rstrip().endswith("]") and rest.lstrip().startswith("{")
-    if start.match(text) and not is_one_bad_record:
-        raise DataError(f"'{path}' is one JSON array. Make JSON Lines of it first, as with jq -c '.[]'.")
-
-
 def text_of(head: bytes, layout: Layout) -> str:
     """A file's first bytes, decoded well enough to tell what it holds."""
     encoding = streams.marked_encoding(head) or streams.check_encoding(layout.encoding or "utf-8")
     return head.decode(encoding, "replace").lstrip("\ufeff")
 
 
-def recognize(path: str, head: bytes, layout: Layout = _DETECTED) -> Format | None:
-    """The format that a file's first decompressed bytes show, or else its name. With None, it may be plain lines.
-
-    A JSON array is refused, and so is a file that is named as Parquet and is none.
-    """
+def recognize(path: str, head: bytes, layout: Layout = _DETECTED) -> Format:
+    """The format that a file's first decompressed bytes show, or else its name. What is no table is refused."""
     if is_parquet(head):
         return Format.PARQUET
     named = format_named(path)
     if named is Format.PARQUET:
         start = head[:40].decode(errors="replace")
         raise DataError(f"'{path}' is not Parquet: " + (f"it starts with {start!r}." if head else "it is empty."))
+    for signature, kind in _NOT_TABLES.items():
+        if re.match(signature, head):
+            raise DataError(f"'{path}' is {kind}.")
     text = text_of(head, layout)
     lines = [line for line in re.split("[\r\n]+", text) if not _REMARK.match(line)]
     if lines and _STATEMENT.match(lines[0]):
         return Format.N_TRIPLES
-    if layout.header:
-        _refuse_json_array(path, text, _ARRAY if named else _ARRAY_OF_OBJECTS)
+    if lines and layout.header:
         objects = sum(line.startswith('{"') and line.rstrip().endswith("}") for line in lines)
-        if lines and (_OBJECT_START.match(lines[0]) or (named is None and 2 * objects > len(lines))):
+        if _OBJECT_START.match(lines[0]) or (named is None and 2 * objects > len(lines)):
             return Format.JSON_LINES
-    return named
+        first_line, _, rest = text.strip().partition("\n")
+        is_one_bad_record = first_line.rstrip().endswith("]") and rest.lstrip().startswith("{")
+        if _ARRAY.match(text) and not is_one_bad_record:
+            raise DataError(f"'{path}' is one JSON array. Make JSON Lines of it first, as with jq -c '.[]'.")
+    return named or Format.DELIMITED
 
 
 def is_frame(source: Any) -> bool:
@@ -124,15 +119,7 @@ def _open_file(
     path: str, content: Content, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
 ) -> "Table":
     head, stream = content
-    if not is_parquet(head) and format_named(path) is not Format.PARQUET:
-        for start, kind in _NOT_TABLES.items():
-            if re.match(start, head):
-                raise DataError(f"'{path}' is {kind}.")
     form = recognize(path, head, layout)
-    if form is None:
-        if layout.header:
-            _refuse_json_array(path, text_of(head, layout), _ARRAY)
-        form = Format.DELIMITED
     layout.refuse_unused(f"'{path}'", form)
     if form is Format.PARQUET:
         from embedgpu.tabular.parquet import ParquetTable

@@ -83,10 +83,6 @@ def _formatted_time(text: str, time_format: str, setting: str) -> int:
         raise UnreadableText(text, f"which does not fit {setting} {time_format!r}.") from None
 
 
-def _fit_int64(numbers: Sequence[int]) -> bool:
-    return min(numbers, default=0) > -(2**63) and max(numbers, default=0) < 2**63
-
-
 def parse_times(texts: Sequence[str], time_format: str, setting: str) -> np.ndarray:
     """One column's times, as datetime64 in UTC, as int64 or as exact decimals. Raises `UnreadableText`.
 
@@ -102,6 +98,6 @@ def parse_times(texts: Sequence[str], time_format: str, setting: str) -> np.ndar
         return np.array(numbers, object)
     else:
         times = _dates(texts, setting)
-    if _fit_int64(times):
+    if max(map(abs, times), default=0) < 2**63:
         return np.array(times, "datetime64[ns]")
     return np.array([time // 1000 for time in times], "datetime64[us]")

@@ -500,8 +500,8 @@ def test_a_quoted_cell_may_span_only_so_many_lines(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "head", "form"),
     [
-        ("-", b"plain words, and more\n", None),
-        ("-", b"[[a link]] in a text\n{braces}\n", None),
+        ("-", b"plain words, and more\n", Format.DELIMITED),
+        ("-", b"[a link] in a text\n{braces}\n", Format.DELIMITED),
         ("a.CSV.gz", b"plain words\n", Format.DELIMITED),
         ("a.csv", b'{"text": "a"}', Format.JSON_LINES),
         ("-", '{"text": "a"}'.encode("utf-16"), Format.JSON_LINES),

@@ -75,9 +75,22 @@ class Chosen(NamedTuple):
         return [*self.ids.values(), *([] if self.weight is None else [self.weight]), *self.times]
 
 
+class Events(NamedTuple):
+    """A table's rows, in order of time if they have one. Those that lack a user or an item are left out."""
+
+    ids: dict[str, np.ndarray]  # By role.
+    weights: np.ndarray
+    places: np.ndarray  # In the table.
+
+
 class EventTable(NamedTuple):
+    """An open table of interactions, and how to read it."""
+
     table: "Table"
     reading: TableReading
+
+    def has(self, role: str) -> bool:
+        return self.reading.find(role, self.table.names) is not None
 
     def choose(self, roles: Sequence[str] = ROLES[:2], *, with_times: bool = False) -> Chosen:
         names, reading = list(self.table.names), self.reading
@@ -90,32 +103,11 @@ class EventTable(NamedTuple):
         used = set(map(plain, chosen.names))
         return [name for name in self.table.names if plain(name) not in used]
 
-
-@contextlib.contextmanager
-def opened(data: Any, reading: TableReading, users: Ids | None = None) -> Iterator[EventTable]:
-    """Open interactions of any form but a sparse matrix. `users` are those that the caller expects."""
-    layout = reading.layout
-    source, reading = as_table(data, reading, users)
-    with open_table(source, reading.expected, layout) as table:
-        yield EventTable(table, reading)
-
-
-class Events(NamedTuple):
-    """A table's rows, in order of time if they have one. Those that lack a user or an item are left out."""
-
-    ids: dict[str, np.ndarray]  # By role.
-    weights: np.ndarray
-    places: np.ndarray  # In the table.
-
-    @classmethod
-    def read(cls, source: EventTable, chosen: Chosen) -> "Events":
-        return cls.of(source, chosen, source.table.read(chosen.names))
-
-    @classmethod
-    def of(cls, source: EventTable, chosen: Chosen, read: Mapping[Any, "Column"]) -> "Events":
-        """`read` has at least the chosen columns."""
-        table, reading = source
-        ids = {role: read[name] for role, name in chosen.ids.items()}
+    def events(self, chosen: Chosen, columns: Mapping[Any, "Column"] | None = None) -> Events:
+        """Read the chosen columns, unless they are among `columns`."""
+        table, reading = self
+        columns = columns or table.read(chosen.names)
+        ids = {role: columns[name] for role, name in chosen.ids.items()}
         is_by_place = are_unnamed(table.names) and not chosen.ids.keys() <= reading.columns.keys()
         if is_by_place and len(ids) == 2 and table.format is Format.FRAME:
             _refuse_matrix(ids["user"], ids["item"], len(table.names))
@@ -131,12 +123,20 @@ class Events(NamedTuple):
             log.warning(f"skipped {gaps.sum():,} of {len(gaps):,} rows that lack a user or an item")
         kept = np.flatnonzero(~gaps)
         if chosen.times:
-            kept = kept[_order_of([read[name].take(places[kept]) for name in chosen.times], reading)]
+            kept = kept[_order_of([columns[name].take(places[kept]) for name in chosen.times], reading)]
         places = places[kept]
         weights = np.ones(len(kept), np.float32)
         if chosen.weight is not None:
-            weights = _weights(read[chosen.weight].take(places))
-        return cls({role: column.ids()[kept] for role, column in ids.items()}, weights, places)
+            weights = _weights(columns[chosen.weight].take(places))
+        return Events({role: column.ids()[kept] for role, column in ids.items()}, weights, places)
+
+
+@contextlib.contextmanager
+def opened(data: Any, reading: TableReading, users: Ids | None = None) -> Iterator[EventTable]:
+    """Open interactions of any form but a sparse matrix. `users` are those that the caller expects."""
+    source, of_source = as_table(data, reading, users)
+    with open_table(source, of_source.expected, reading.layout) as table:
+        yield EventTable(table, of_source)
 
 
 def _order_of(times: Sequence["Column"], reading: TableReading) -> np.ndarray:
