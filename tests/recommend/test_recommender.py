@@ -170,6 +170,25 @@ def test_features_can_be_a_matrix():
     assert set(fitted(matrix, features=features).similar_items(items[-1], N=5)[0][1:] // PER_GENRE) == {0}
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_a_stored_model_places_new_rows_of_features_whatever_their_scale_and_unknown_columns(scale):
+    items = np.arange(GENRES * PER_GENRE)
+    features = sparse.csr_array((np.ones(len(items)), (items, 10**6 * (items // PER_GENRE))))
+    fitted(as_matrix(plays()), features=features).save("model")
+    model, new = Recommender.load("model"), len(items)
+    model.add_items(sparse.csr_array(([scale] * 3, ([new, new, new + 1], [10**6, 2**30, 5]))))
+    assert set(model.similar_items(new, N=5)[0][1:] // PER_GENRE) == {1}
+    assert not model.item_factors[new + 1].any()
+    with pytest.raises(embedgpu.DataError, match="the form that those of `fit` had"):
+        model.add_items({new + 2: "words"})
+
+
+def test_a_file_of_version_1_places_rows_of_features_as_its_release_did():
+    model = Recommender.load(FIXTURE.with_name("recommender_matrix_v1.npz"))
+    model.add_items(sparse.csr_array(([1, 2, 3, 1], ([10, 10, 11, 11], [10, 7, 2, 11]))))
+    np.testing.assert_allclose(model.item_factors[10:], [[0.91287, -0.40826], [-0.89070, -0.45459]], atol=1e-4)
+
+
 def test_evaluation_counts_each_users_last_item():
     training, last = hold_out_last(plays())
     assert (len(training), set(last.time)) == (5 * USERS, {5})
