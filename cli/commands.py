@@ -144,6 +144,7 @@ class Command(NamedTuple):
     uses: Set[str] | None = None  # Any other setting gets a warning. With None, the command sees to that.
     objective: str = ""  # For fastText's commands, whose options stand in the place of the settings.
     reads: tuple[int, ...] | range = (0,)  # The positional arguments that name files to read.
+    by_position: tuple[str, ...] = ()  # The settings that its positional arguments give, as in fastText's test.
     writes: tuple[str, ...] = ("output",)  # The flags that name files to write. Any other flag's file is read.
 
     @property
@@ -171,7 +172,7 @@ COMMANDS = {
         writes=("model", "checkpoint")),
     "test": Command("testing", "-testFile FILE -model MODEL [flags], or MODEL FILE [K [THRESHOLD]]",
         "rank a test set's answers", range(5), required=("testFile", "model"), reads=(),
-        writes=("prediction_file", "json")),
+        by_position=("model", "test_file", "k", "threshold"), writes=("prediction_file", "json")),
     "supervised": _fasttext("supervised", "train fastText's classifier")._replace(own=AutotuneFlags),
     "quantize": Command("fasttext", "-output NAME [-input FILE -cutoff ROWS -retrain] [flags]",
         "shrink a classifier from NAME.bin to NAME.ftz",

@@ -59,14 +59,14 @@ run_skipgram, run_cbow = (functools.partial(_run, name) for name in ("skipgram",
 
 
 def run_supervised(arguments: Arguments[AutotuneFlags]) -> None:
-    warn_of_idle(own := arguments.own)
-    if not own.autotune_validation:
+    warn_of_idle(arguments.own)
+    if not arguments.own.autotune_validation:
         return _run("supervised", arguments)
     from embedgpu.cli.tune import autotune
 
     arguments.give_warnings()
-    with status_on_stderr(True):
-        autotune(own, arguments.given)
+    with status_on_stderr(wanted=True):
+        autotune(arguments.own, arguments.given)
 
 
 def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:

@@ -41,6 +41,11 @@ class Arguments(Generic[Own]):
     def settings(self) -> dict[str, Any]:
         return only_settings(self.given)
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """Those of the settings and the command's own flags that are neither empty nor zero."""
+        return {name: value for name, value in (self.given | vars(self.own)).items() if value}
+
     def give_warnings(self) -> None:
         for warning in self.warnings:
             log.warning(warning)
@@ -61,13 +66,18 @@ def parse_value(spec: Spec, text: str) -> Any:
 
 def _leading_number(spec: Spec, text: str) -> str:
     """fastText reads as much of a value as makes a number. A value that is one as it stands, such as 1e3, stays."""
-    if spec.kind not in ("integer", "number") or not (number := _NUMBER.match(text.strip())):
+    number = _NUMBER.match(text.strip())
+    if spec.kind not in ("integer", "number") or not number:
         return text
     if spec.kind == "integer" and not (number[0] == text.strip() and float(text).is_integer()):
         number = _INTEGER.match(text.strip())
     elif "0x" in text.lower():  # It reads a fraction in hexadecimal too, which is refused here.
         return text
     return number[0] if number else text
+
+
+def _unexpected(word: str) -> UsageError:
+    return UsageError(f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value.")
 
 
 def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Arguments[Any]:
@@ -83,6 +93,10 @@ def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Argumen
         if used.strip() != text.strip():
             warnings.append(f"-{flag} {text} is read as {used}, as fastText reads it")
         (own if flag in own_specs else given)[by_flag[flag].name] = parse_value(by_flag[flag], used)
+    for name, word in zip(command.by_position, positional, strict=False):
+        if name in given:
+            raise _unexpected(word)
+        given[name] = parse_value(command.specs[name], word)
     return Arguments(positional, given, command.own(**own), warnings)
 
 
@@ -95,7 +109,7 @@ def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) 
             raise HelpWanted
         if not re.match(r"--?[^-0-9]", word):
             if len(positional) + 1 >= command.positional.stop:
-                raise UsageError(f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value.")
+                raise _unexpected(word)
             positional.append(word)
             continue
         flag = word.removeprefix("-").removeprefix("-")
@@ -108,7 +122,8 @@ def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) 
         text = "1" if flag in SWITCHES else next(remaining, None)
         takes_anything = command.objective and flag == "label"
         if text is None or (text.startswith("-") and text.lstrip("-") in by_flag and not takes_anything):
-            raise UsageError(f"{word} needs a value{', such as 1' * (by_flag[flag].kind == 'boolean')}.")
+            example = ", such as 1" if by_flag[flag].kind == "boolean" else ""
+            raise UsageError(f"{word} needs a value{example}.")
         texts[flag] = text
     if len(positional) < command.positional.start:
         raise UsageError("An argument is missing.")
@@ -116,8 +131,8 @@ def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) 
 
 
 def require(arguments: Arguments[Any], command: Command) -> None:
-    specs, values = command.specs | specs_of(command.own), arguments.given | vars(arguments.own)
-    present = {specs[name].flag for name, value in values.items() if value}
+    specs = command.specs | specs_of(command.own)
+    present = {specs[name].flag for name in arguments.values}
     if missing := [f"-{flag}" for flag in command.required if flag not in present]:
         raise UsageError(f"{' and '.join(missing)} must be given.")
 

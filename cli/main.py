@@ -17,7 +17,7 @@ from embedgpu.cli.commands import COMMANDS, OWN, QuantizeFlags
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
 from embedgpu.config.fasttext import OPTIONS, Options
 from embedgpu.config.objectives import OBJECTIVES
-from embedgpu.config.settings import SPECS, Flags
+from embedgpu.config.settings import Flags
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.console import streams
 from embedgpu.errors import EmbedGPUError
@@ -31,7 +31,8 @@ def overview(group: str = "") -> str:
     """A `group` is the first word of some commands, with its space."""
     summaries = {name.removeprefix(group): each.summary for name, each in COMMANDS.items() if name.startswith(group)}
     summaries = {name: summary for name, summary in summaries.items() if " " not in name}
-    summaries |= {} if group else {"fasttext": "all of fastText's commands, with its arguments and output"}
+    if not group:
+        summaries["fasttext"] = "all of fastText's commands, with its arguments and output"
     listing = "\n".join(f"  {name:{2 + max(map(len, summaries))}}{summary}" for name, summary in summaries.items())
     ending = f"`embedgpu {group}COMMAND -h` lists the flags."
     return f"usage: embedgpu {group}COMMAND [arguments]\n\nCommands:\n{listing}\n\n{ending}"
@@ -51,26 +52,13 @@ def usage(name: str) -> str:
     return text
 
 
-def _parse(name: str, words: Sequence[str]) -> flags.Arguments:
-    arguments = flags.parse(words, COMMANDS[name])
-    if name == "test":  # As fastText's test is called.
-        for setting, word in zip(("model", "test_file", "k", "threshold"), arguments.positional, strict=False):
-            if setting in arguments.given:
-                raise flags.UsageError(
-                    f"Unexpected argument {word!r}. Flags start with a dash, and each takes one value."
-                )
-            arguments.given[setting] = flags.parse_value(SPECS[setting], word)
-    flags.require(arguments, COMMANDS[name])
-    return arguments
-
-
 def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
     """The log, and CUDA if it will be needed, before anything slow is imported."""
     command, own = COMMANDS[name], arguments.own
     chosen: Options | Flags
     if command.objective:
         chosen, text = OPTIONS[command.objective](**arguments.given), own.input
-        streams.show_log(own.verbose > 2, own.debug, quiet=own.verbose <= 0)
+        streams.show_log(verbose=own.verbose > 2, debug=own.debug, quiet=own.verbose <= 0)
     else:
         chosen = Flags(**arguments.given)
         text = chosen.train_file
@@ -89,8 +77,9 @@ def _set_up(name: str, arguments: flags.Arguments[Any]) -> None:
 def _dispatch(name: str, words: Sequence[str]) -> int:
     command, debug, inputs = COMMANDS[name], False, ""
     try:
-        arguments = _parse(name, words)
-        debug = (arguments.given | vars(arguments.own)).get("debug", False)
+        arguments = flags.parse(words, command)
+        flags.require(arguments, command)
+        debug = "debug" in arguments.values
         inputs = paths.describe_inputs(name, arguments)
         paths.check_no_loss(name, arguments)
         _set_up(name, arguments)
@@ -124,7 +113,9 @@ def _why_unknown(name: str, group: str) -> str:
 
 
 def main(words: Sequence[str]) -> int:
-    name = both if (both := " ".join(words[:2])) in COMMANDS else words[0] if words else ""
+    name = " ".join(words[:2])
+    if name not in COMMANDS:
+        name = " ".join(words[:1])
     if name in COMMANDS:
         try:
             with signals.as_interrupts():
@@ -137,7 +128,8 @@ def main(words: Sequence[str]) -> int:
     group, name = ("fasttext ", " ".join(words[1:2])) if name == "fasttext" else ("", name)
     streams.say(overview(group))
     if name in ("help", *flags.HELP_FLAGS):
-        streams.say(*() if group else ("\nThe flags of train and test:", flags.flag_help()))
+        if not group:
+            streams.say("\nThe flags of train and test:", flags.flag_help())
         return 0
     streams.remark(f"embedgpu: error: {_why_unknown(name, group)}")
     return 1

@@ -14,13 +14,9 @@ _TEXTS_THAT_ARE_PATHS = ("archive", "users_of")
 _MOST_NAMED = 4
 
 
-def _values(arguments: Arguments[Any]) -> dict[str, Any]:
-    return {name: value for name, value in (arguments.given | vars(arguments.own)).items() if value}
-
-
 def _outputs(name: str, arguments: Arguments[Any]) -> dict[str, str]:
     """By flag. `-json -` and the like name no file."""
-    values = _values(arguments)
+    values = arguments.values
     outputs = {flag: values[flag] for flag in COMMANDS[name].writes if values.get(flag, "-") != "-"}
     if name == "export":
         outputs["output"] = arguments.positional[1]
@@ -29,7 +25,7 @@ def _outputs(name: str, arguments: Arguments[Any]) -> dict[str, str]:
 
 def _inputs(name: str, arguments: Arguments[Any]) -> dict[object, str]:
     """By flag or by place. Standard input is always among them."""
-    command, values = COMMANDS[name], _values(arguments)
+    command, values = COMMANDS[name], arguments.values
     specs = command.specs | specs_of(command.own)
     inputs: dict[object, str] = {"stdin": "-"}
     for flag, value in values.items():

@@ -69,14 +69,18 @@ class args:
         vars(self)[name] = value
         self._assigned.add(name)
 
-    def _given(self, assigned_only: bool = False) -> dict[str, Any]:
-        flags = self._assigned & _SPECS.keys() if assigned_only else _SPECS
-        return {_SPECS[flag].name: _SPECS[flag].check(getattr(self, flag)) for flag in flags}
 
-    def _adopt(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if value is not None and name not in _NOT_OFFERED:
-                vars(self)[SPECS[name].flag] = value
+def _values(arguments: args, assigned_only: bool = False) -> dict[str, Any]:
+    """The flags' checked values, under the names of their settings."""
+    flags = vars(arguments)["_assigned"] & _SPECS.keys() if assigned_only else _SPECS
+    return {_SPECS[flag].name: _SPECS[flag].check(getattr(arguments, flag)) for flag in flags}
+
+
+def _adopt(arguments: args, values: Mapping[str, Any]) -> None:
+    """Show a model's settings in `arguments`, without counting them as assigned."""
+    for name, value in values.items():
+        if value is not None and name not in _NOT_OFFERED:
+            vars(arguments)[SPECS[name].flag] = value
 
 
 class starSpace:
@@ -91,10 +95,10 @@ class starSpace:
         self._searchers: dict[Any, Any] = {}
 
     def init(self) -> None:
-        path, given = self._required("trainFile"), only_settings(self._args._given(assigned_only=True))
+        path, given = self._required("trainFile"), only_settings(_values(self._args, assigned_only=True))
         run = Run(Given(path), given | {"init_model": None}, observer=transcript.Transcript(self._flags()))
         run.read()
-        self._args._adopt(run.keywords)
+        _adopt(self._args, run.keywords)
         self._use(run.model)
         self._corpora[_corpus_key(path, run.settings)] = run.examples.corpus
         if run.settings.validation_file and run.examples.validation:
@@ -180,10 +184,11 @@ class starSpace:
         transcript.saved({path: kind})
 
     def _flags(self) -> Flags:
-        return Flags(**self._args._given())
+        return Flags(**_values(self._args))
 
     def _required(self, flag: str) -> FilePath:
-        if not (path := getattr(self._args, flag)):
+        path = getattr(self._args, flag)
+        if not path:
             raise SettingsError(f"Set args.{flag} first.")
         return path
 
@@ -197,11 +202,11 @@ class starSpace:
         if self._data is None:
             raise SettingsError("There is no model yet. Call init(), initFromSavedModel() or initFromTsv() first.")
         fixed = {name: value for name, value in self._data.settings.stored().items() if name in _STRUCTURAL}
-        return self._data.with_settings(make_settings(only_settings(self._args._given()) | fixed | {"spm_model": None}))
+        return self._data.with_settings(make_settings(only_settings(_values(self._args)) | fixed | {"spm_model": None}))
 
     def _load(self, path: FilePath) -> None:
         flags, previous = self._flags(), self._data
-        given = only_settings(self._args._given(assigned_only=True))
+        given = only_settings(_values(self._args, assigned_only=True))
         opened = transcript.load_model(path, given, flags.verbose, for_training=True)
         model = opened.model
         if model.settings.traits.is_fasttext:
@@ -213,10 +218,11 @@ class starSpace:
         else:
             if not (flags.train_file and self._args.isTrain):
                 files.require_all_rows(path, opened)
-            self._args._adopt(model.settings.stored())
+            _adopt(self._args, model.settings.stored())
         self._use(model)
         self._loaded_from = path
-        if data := flags.train_file if self._args.isTrain else flags.test_file:
+        data = flags.train_file if self._args.isTrain else flags.test_file
+        if data:
             self._examples(data)
 
     def _examples(self, path: FilePath, for_testing: bool = False) -> Corpus:

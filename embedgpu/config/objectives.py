@@ -21,7 +21,12 @@ class Loss(NamedTuple):
     scores_every_output: bool = False  # Instead of sampled negatives.
     takes_every_label: bool = False  # As an answer, instead of one label that is drawn from the line.
     follows_paths: bool = False  # An answer stands for the nodes above it in a tree, and there are no negatives.
+    has_margin: bool = False  # Only the negatives that score within -margin of the answer count.
     is_softmax: bool = False  # An output's probability depends on the scores of all the others.
+
+    @property
+    def is_sampled_softmax(self) -> bool:
+        return self.is_softmax and not self.scores_every_output
 
     @property
     def sums_to_one(self) -> bool:
@@ -69,7 +74,7 @@ _STARSPACE = Objective(
     code=STARSPACE,
     tool=Tool.STARSPACE,
     losses={
-        "hinge": Loss(HINGE, 0.2),
+        "hinge": Loss(HINGE, 0.2, has_margin=True),
         "softmax": Loss(SAMPLED_SOFTMAX, 0.5, is_softmax=True),
         "fullSoftmax": _FULL_SOFTMAX,
     },

@@ -31,8 +31,8 @@ _PREFIX = Constraint("a prefix without spaces", lambda value: re.fullmatch(r"[^ 
 _SEPARATOR = Constraint("one character other than a space", lambda value: re.match(r"[^ \t\r\n\0]", value))
 _DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
 _FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
-_HINGE = without("-loss hinge", lambda it: it.loss == "hinge")
-_SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss == "fullSoftmax")
+_HINGE = without("-loss hinge", lambda it: it.loss_traits.has_margin)
+_SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss_traits.scores_every_output)
 _FIXED, _INHERITED, _TRAINED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.TRAINED
 
 FORMAT_NAMES = "auto", "starspace", "fasttext", "safetensors", "tsv", "vec", "word2vec"
@@ -126,10 +126,10 @@ class Settings:
     temperature: float = setting(0.0, "temperature", _TRAINING,
         "a softmax divides the scores by this; 0 means 0.1 for cosine with fullSoftmax or popularity, and otherwise 1",
         Constraint("0, or 0.001 or more", lambda value: value == 0 or value >= 0.001), _TRAINED,
-        idle=without("-loss softmax or fullSoftmax", lambda it: it.loss != "hinge"))
+        idle=without("-loss softmax or fullSoftmax", lambda it: it.loss_traits.is_softmax))
     popularity: bool = setting(False, "popularity", _TRAINING,
         "correct the softmax for how often each negative is drawn, so that popular labels rank higher", None, _TRAINED,
-        idle=without("-loss softmax", lambda it: it.loss == "softmax"))
+        idle=without("-loss softmax", lambda it: it.loss_traits.is_sampled_softmax))
     margin: float = setting(0.05, "margin", _TRAINING,
         "margin of the hinge loss", None, _TRAINED, idle=_HINGE)
     neg_search_limit: int = setting(50, "negSearchLimit", _TRAINING,
@@ -204,10 +204,12 @@ class Settings:
         return OBJECTIVES[self.objective]
 
     @property
+    def loss_traits(self) -> Loss:
+        return self.traits.losses[self.loss]
+
+    @property
     def training_loss(self) -> Loss:
-        if self.loss not in self.traits.losses:
-            raise SettingsError(f"A {self.objective} model cannot be trained with -loss {self.loss}.")
-        loss = self.traits.losses[self.loss]
+        """The `loss_traits`, if the other settings allow training with that loss."""
         if self.log_counts and self.has_word_examples:
             raise SettingsError("-logCounts cannot go with -trainMode 5 or -trainWord, which need the words in order.")
         if self.ranks_among_labels and not self.answers_are_labels:
@@ -216,7 +218,7 @@ class Settings:
                 "label, which it is not with -trainMode 2 or 5, -trainWord or -fileFormat labelDoc. Use -loss softmax "
                 "alone, with a -temperature such as 0.1."
             )
-        return loss
+        return self.loss_traits
 
     @property
     def answers_are_labels(self) -> bool:
@@ -225,11 +227,11 @@ class Settings:
     @property
     def ranks_among_labels(self) -> bool:
         """Whether `train` takes a softmax over every label, or estimates one."""
-        return self.loss == "fullSoftmax" or self.corrects_for_draws
+        return (self.loss_traits.scores_every_output and not self.traits.is_fasttext) or self.corrects_for_draws
 
     @property
     def corrects_for_draws(self) -> bool:
-        return self.popularity and self.loss == "softmax"
+        return self.popularity and self.loss_traits.is_sampled_softmax
 
     @property
     def learns_from_no_label(self) -> bool:

@@ -69,7 +69,8 @@ def _to_stderr(line: str) -> None:
 
 class _Remarks(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _to_stderr(f"embedgpu: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}")
+        kind = "warning: " if record.levelno >= logging.WARNING else ""
+        _to_stderr(f"embedgpu: {kind}{record.getMessage()}")
 
 
 _HANDLER = _Remarks()

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS, Flags, Settings
 from embedgpu.config.specs import show
 from embedgpu.console.progress import ConsoleObserver
@@ -36,7 +35,7 @@ def arguments(settings: Settings) -> None:
 
 
 def loaded_arguments(settings: Settings) -> None:
-    if settings.traits.tool is Tool.STARSPACE:
+    if not settings.traits.is_fasttext:
         say("------Loaded model args:")
         arguments(settings)
 
@@ -51,11 +50,10 @@ def _sizes(dictionary: Dictionary) -> tuple[str, str]:
 def _shape(model: ModelData, verbose: bool) -> None:
     if verbose:
         say("Initialized model weights. Model size :", f"matrix : {model.tables.rows} {model.settings.dim}")
-    for first, stop in ((0, model.dictionary.word_count), (model.dictionary.word_count, len(model.dictionary))):
-        for row in range(first, min(stop, first + _DEBUG_SYMBOLS) if log.isEnabledFor(logging.DEBUG) else first):
-            log.debug(
-                f"row {row}: {quote(model.dictionary.symbols.at(row))}, seen {model.dictionary.counts[row]:,} times"
-            )
+    if log.isEnabledFor(logging.DEBUG):
+        dictionary, rows = model.dictionary, range(len(model.dictionary))
+        for row in (*rows[: dictionary.word_count][:_DEBUG_SYMBOLS], *rows[dictionary.word_count :][:_DEBUG_SYMBOLS]):
+            log.debug(f"row {row}: {quote(dictionary.symbols.at(row))}, seen {dictionary.counts[row]:,} times")
 
 
 def examples_loaded(name: str, examples: int) -> None:
@@ -104,7 +102,7 @@ def load_model(path: FilePath, given: Mapping[str, Any], verbose: bool, *, for_t
 
 def _model_loaded(path: FilePath, opened: Opened, given_dim: int, verbose: bool) -> None:
     model = opened.model
-    if model.settings.traits.tool is Tool.FASTTEXT:  # StarSpace's report of it would be untrue.
+    if model.settings.traits.is_fasttext:  # StarSpace's report of it would be untrue.
         _shape(model, verbose)
         return
     if opened.format.is_complete:

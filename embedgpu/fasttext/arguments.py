@@ -45,7 +45,8 @@ class Args(types.SimpleNamespace):
 def named(names: list[str], values: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for spelled, value in (*zip(names, values, strict=False), *keywords.items()):
-        if (name := _OTHER_NAMES.get(spelled, spelled)) not in names:
+        name = _OTHER_NAMES.get(spelled, spelled)
+        if name not in names:
             raise TypeError(f"unexpected keyword argument '{name}'")
         if name in given:
             raise TypeError(f"multiple values for argument '{name}'")
@@ -58,11 +59,13 @@ def trained(objective: str, given: Mapping[str, Any]) -> embedgpu.Model:
     if objective not in OPTIONS:
         raise ValueError("Unrecognized model name")
     options = {_OPTION_OF[name]: value for name, value in given.items()}
-    data, progress = options.pop("input", ""), None if options.pop("verbose", 2) > 1 else False
+    data = options.pop("input", "")
+    progress = None if options.pop("verbose", 2) > 1 else False
     search = {name: value for name in _AUTOTUNE.values() if (value := options.pop(name, None))}
     if "autotune_modelsize" in search:
         search["autotune_modelsize"] = str(search["autotune_modelsize"])
-    check_fields(autotune := AutotuneFlags(**search))
+    autotune = AutotuneFlags(**search)
+    check_fields(autotune)
     warn_of_idle(autotune)
     if not autotune.autotune_validation:
         return getattr(embedgpu, objective)(data, progress=progress, **options)

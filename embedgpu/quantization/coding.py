@@ -91,5 +91,5 @@ def _codebook(matrix: Matrix, run: int, as_directions: bool, backend: Backend, s
 def coded(matrix: Matrix, run: int, has_lengths: bool, backend: Backend, seed: int, threads: int) -> Coded:
     """It needs `CODES` rows or more."""
     codebook = functools.partial(_codebook, backend=backend, seed=seed, threads=threads)
-    lengths = codebook([lengths_of(matrix, threads)[:, None]], 1, False) if has_lengths else None
-    return Coded(codebook(matrix, min(run, matrix[0].shape[1]), has_lengths), lengths)
+    lengths = codebook([lengths_of(matrix, threads)[:, None]], 1, as_directions=False) if has_lengths else None
+    return Coded(codebook(matrix, min(run, matrix[0].shape[1]), as_directions=has_lengths), lengths)

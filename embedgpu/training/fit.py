@@ -62,13 +62,8 @@ class _Fitting:
         self.is_open = True
         engine = self.trainer.engine
         log.debug(f"tiles of {engine.tile_size} examples, {engine.most_tiles * engine.tile_size:,} examples in flight")
-        self._layout = [
-            self._backend.hardware,
-            engine.tile_size,
-            engine.most_tiles,
-            self.trainer.tiles,
-            job.width_limit,
-        ]
+        shape = engine.tile_size, engine.most_tiles, self.trainer.tiles
+        self._layout = [self._backend.hardware, *shape, job.width_limit]  # As a checkpoint records it.
 
     def train(self, observer: Observer) -> None:
         while True:
@@ -102,7 +97,8 @@ class _Fitting:
         if self._group.is_distributed:
             self.trainer = MergingTrainer(self._local, self._group, self._model.tables.shape[0])
         tiles = self.trainer.tiles
-        if position := checkpoints.position(self._layout, tiles) if checkpoints else Position(tiles=tiles):
+        position = checkpoints.position(self._layout, tiles) if checkpoints else Position(tiles=tiles)
+        if position:
             hooks = Hooks(
                 before_epoch=self._save_epoch if settings.save_every_epoch else None,
                 after_epoch=self._after_epoch if self._review or settings.keep_best else None,
@@ -134,9 +130,8 @@ class _Fitting:
 
     def _after_epoch(self, epoch: Epoch) -> bool:
         settings, best = self._model.settings, self._best
-        is_best = settings.keep_best and (
-            not best or (epoch.validation_error or 0) < (best.epoch.validation_error or 0)
-        )
+        improves = not best or (epoch.validation_error or 0) < (best.epoch.validation_error or 0)
+        is_best = settings.keep_best and improves
         if is_best or self._review:
             self.write_back()
         if is_best:

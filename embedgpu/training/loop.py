@@ -69,7 +69,8 @@ class EpochLoop:
             self._account(trainer.train(first, stop), stop)
             if stop - first >= size:
                 size = max(trainer.fewest_tiles, int(size * min(8, SLICE_SECONDS / (time.perf_counter() - before))))
-            if ending := self._pause(signals):
+            ending = self._pause(signals)
+            if ending:
                 return ending
         return Ending.FINISHED
 
@@ -123,10 +124,12 @@ class EpochLoop:
         at, validation, validation_error = self._at, self._trainer.job.validation, None
         if validation is not None:
             validation_error = self._trainer.validate() / Census.of([validation], self._settings).batches
-            at.worse_epochs += validation_error > at.best_validation
+            if validation_error > at.best_validation:
+                at.worse_epochs += 1
             at.best_validation = min(at.best_validation, validation_error)
         at.epoch_loss = 0.0
-        self._history.append(epoch := Epoch(len(self._history), self._error, validation_error))
+        epoch = Epoch(len(self._history), self._error, validation_error)
+        self._history.append(epoch)
         self._observer.epoch_ended(epoch)
         self._asked_to_stop = bool(self._hooks.after_epoch and self._hooks.after_epoch(epoch))
 

@@ -53,15 +53,13 @@ def check_checkpoint(settings: Settings) -> None:
     """Before any work: no unfinished run is overwritten."""
     if settings.resume and not settings.checkpoint:
         raise SettingsError("-resume needs -checkpoint, the file to carry on from.")
-    if settings.checkpoint and not Path(settings.checkpoint).exists():
-        require_fitting_name(settings.checkpoint, "A checkpoint")
-    if settings.checkpoint and Path(settings.checkpoint).exists():
-        atomic.refuse_stream(settings.checkpoint, "a checkpoint is read again")
-        finished = checkpoint.is_finished(settings.checkpoint)
-        if not (finished or settings.resume):
-            raise SettingsError(
-                f"'{settings.checkpoint}' holds an unfinished run. Add -resume 1, or delete it to start anew."
-            )
+    path = settings.checkpoint
+    if path and Path(path).exists():
+        atomic.refuse_stream(path, "a checkpoint is read again")
+        if not (checkpoint.is_finished(path) or settings.resume):
+            raise SettingsError(f"'{path}' holds an unfinished run. Add -resume 1, or delete it to start anew.")
+    elif path:
+        require_fitting_name(path, "A checkpoint")
 
 
 class Checkpoints:
@@ -86,10 +84,12 @@ class Checkpoints:
             raise self._refusal(f"rank {found.index(False)} does not see it. Put it on a shared file system")
         settings = self._model.settings
         last = checkpoint.read(self._path, settings)
-        if (objective := last.record.flags.get("objective", "starspace")) != settings.objective:
+        objective = last.record.flags.get("objective", "starspace")
+        if objective != settings.objective:
             raise self._refusal(f"it is of a {objective} run")
         for name, value in _flags(settings).items():
-            if (then := last.record.flags.get(name, value)) != value:
+            then = last.record.flags.get(name, value)
+            if then != value:
                 raise self._refusal(f"it has {settings.flag_of(name)} {then}, and this run has {value}")
         if len(last.record.data) != len(self._data):
             raise self._refusal(f"{len(last.record.data)} processes wrote it, and this run has {len(self._data)}")
@@ -112,9 +112,9 @@ class Checkpoints:
 
     def restore(self) -> tuple[np.ndarray | None, Best | None]:
         """Put the checkpoint's tables and history in the model. Returns Adagrad's sums and the best epoch."""
-        if not (last := self._last):
+        model, last = self._model, self._last
+        if not last:
             return None, None
-        model = self._model
         model.tables.values[:] = last.values
         model.history[:] = [Epoch(index, *errors) for index, errors in enumerate(last.record.history)]
         best = None if last.best is None else Best(model.history[last.record.best_epoch], np.array(last.best))

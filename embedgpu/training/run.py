@@ -67,17 +67,10 @@ def _detached(loaded: ModelData) -> ModelData:
     return replace(loaded, dictionary=copy.deepcopy(loaded.dictionary))
 
 
-def _require_same_tool(old: ModelData, settings: Settings) -> None:
-    if old.settings.traits.tool is not settings.traits.tool:
-        raise SettingsError(
-            "StarSpace's training cannot continue a fastText model. Start from its word vectors: give -initModel "
-            "its .vec file, which `embedgpu export` writes."
-        )
-
-
 def _continued_classifier(options: Mapping[str, Any], start: ModelData | None) -> ModelData | None:
     """It is loaded before anything else, since its settings are the defaults of fastText's options."""
-    if path := SPECS["init_model"].check(options.get("init_model")):
+    path = SPECS["init_model"].check(options.get("init_model"))
+    if path:
         start = _detached(files.load(path, {}).model)
     if start and not start.settings.traits.is_classifier:
         raise SettingsError("-initModel must be a model of `supervised`. Give word vectors as -pretrainedVectors.")
@@ -176,8 +169,7 @@ class Run(contextlib.AbstractContextManager):
         if self._documents and (continues or not settings.idf):
             log.warning("training uses -basedoc only for a new model with -idf 1")
         if continues:
-            old = without_idle_settings(*self._model_to_continue(), self.keywords)
-            return from_model(data, old, grows_for_labels=self._grows_for_labels)
+            return from_model(data, self._model_to_continue(), grows_for_labels=self._grows_for_labels)
         if isinstance(settings, FastTextSettings) and settings.pretrained_vectors:
             vectors = files.load(settings.pretrained_vectors, {"label": settings.label, "thread": settings.thread})
             return from_vectors(data, settings, vectors.model)
@@ -187,17 +179,24 @@ class Run(contextlib.AbstractContextManager):
             return from_rarity(data, settings, documents, self._group)
         return from_scratch(data, settings)
 
-    def _model_to_continue(self) -> tuple[ModelData, Mapping[str, Any]]:
-        """It has the run's explicit settings. Also returns those that it had stored."""
-        if old := self._continued:
-            _require_same_tool(old, self.settings)
+    def _model_to_continue(self) -> ModelData:
+        """With the run's explicit settings."""
+        old, path = self._continued, self.settings.init_model
+        if old:
             stored = old.settings.stored()
-            return old.with_settings(files.merged_settings(stored, self.keywords)), stored
-        assert self.settings.init_model
-        opened = files.load(self.settings.init_model, self.keywords, for_training=True)
-        self._observer.loaded(self.settings.init_model, opened)
-        _require_same_tool(opened.model, self.settings)
-        return _detached(opened.model), opened.stored
+        else:
+            assert path
+            opened = files.load(path, self.keywords, for_training=True)
+            self._observer.loaded(path, opened)
+            old, stored = _detached(opened.model), opened.stored
+        if old.settings.traits.tool is not self.settings.traits.tool:
+            raise SettingsError(
+                "StarSpace's training cannot continue a fastText model. Start from its word vectors: give -initModel "
+                "its .vec file, which `embedgpu export` writes."
+            )
+        if self._continued:  # Loading has done this for a file.
+            old = old.with_settings(files.merged_settings(stored, self.keywords))
+        return without_idle_settings(old, stored, self.keywords)
 
     def fit(
         self, model: ModelData, review: Review | None = None, *, observer: Observer | None = None, fetch: bool = True

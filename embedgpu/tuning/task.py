@@ -32,7 +32,8 @@ _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
 
 def _in_bytes(size: Any) -> int:
-    if not (parts := re.fullmatch(r"([0-9]{1,18})([kmg]?)", str(size).lower())):
+    parts = re.fullmatch(r"([0-9]{1,18})([kmg]?)", str(size).lower())
+    if not parts:
         raise SettingsError(
             f"The model's size must be a whole number, with k, M or G after it or not, and not {size!r}."
         )

@@ -146,6 +146,17 @@ def test_starwrap_keeps_the_ngrams_when_the_tsv_is_loaded_second():
     np.testing.assert_array_equal(space.getDocVector("café crème", " "), before)
 
 
+def test_starwrap_writes_its_model_only_between_epochs_and_never_over_its_data():
+    small, text = {"trainFile": "data", "dim": 4, "epoch": 2, "device": "cpu"}, topic_lines(50, 0)
+    Path("data").write_text(text)
+    wrapped(**small, model="data").train()
+    with pytest.raises(embedgpu.OutputError, match="also an input"):
+        wrapped(**small, model="data", saveEveryEpoch=True).train()
+    assert Path("data").read_text() == text
+    wrapped(**small, model="m", saveEveryEpoch=True, saveTempModel=True).train()
+    assert sorted(map(str, Path().glob("m*"))) == ["m_epoch1", "m_epoch1.tsv"]
+
+
 def test_starwrap_args_refuse_unknown_names():
     with pytest.raises(AttributeError, match="Did you mean trainFile"):
         starwrap.args().trainfile = "x"

@@ -11,6 +11,7 @@ from helpers import load, metrics_of, symbols, table, topic_lines
 import embedgpu
 from embedgpu.backends.cpu.engine import CpuEngine
 from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.model import Model
@@ -189,6 +190,12 @@ def test_trials_share_one_corpus_and_equal_separate_runs(topics, device, monkeyp
             run.fit(trial)
             np.testing.assert_array_equal(Model(trial).lhs_table, expected)
     assert staged.count(Corpus) == 1
+
+
+@pytest.mark.parametrize(("name", "loss"), OBJECTIVES["supervised"].losses.items())
+def test_a_loss_says_whether_its_probabilities_sum_to_one(topics, name, loss):
+    model = embedgpu.supervised("train.txt", loss=name, dim=4, epoch=0, device="cpu")
+    assert (model.predict(["w1_1"], k=-1).scores.sum() == pytest.approx(1, abs=0.01)) == loss.sums_to_one
 
 
 def test_one_threads_history_does_not_depend_on_the_clock(topics, monkeypatch):
