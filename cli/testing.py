@@ -20,6 +20,7 @@ from embedgpu.formats import files
 from embedgpu.prediction.candidates import Candidates
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
 from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
 
@@ -48,11 +49,15 @@ def run_test(arguments: Arguments) -> None:
             atomic.write_files({flags.json: [text]})
 
 
+def _input_at(path: FilePath, flags: Flags) -> TextInput:
+    return TextInput(Source.single(path).read_with(flags))
+
+
 def _test_sources(flags: Flags) -> tuple[TextInput, list[TextInput]]:
     """The test set and the true examples, once the outputs and the device have been checked."""
     assert flags.test_file
     source = TextInput.at(flags.test_file, flags)
-    known = [TextInput(Source.single(path).read_with(flags)) for path in flags.filter_by.split(",") if path]
+    known = [_input_at(path, flags) for path in flags.filter_by.split(",") if path]
     inputs = [flags.model, flags.basedoc, flags.held_out, *(path for each in (source, *known) for path in each.paths)]
     for path in filter(None, (flags.prediction_file, None if flags.json == "-" else flags.json)):
         atomic.check_output(path, inputs)
@@ -94,9 +99,9 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
             transcript.loaded_arguments(model.settings)
         transcript.candidates(candidates, flags.basedoc)
 
-    held_out: TextInput | str | None = flags.held_out or None
-    if flags.held_out and flags.held_out != holdout.LAST:
-        held_out = TextInput(Source.single(flags.held_out).read_with(flags))
+    held_out: TextInput | str | None = None
+    if flags.held_out:
+        held_out = holdout.LAST if flags.held_out == holdout.LAST else _input_at(flags.held_out, flags)
     # The first rule gives the metrics that flags ask for, and the last one those that StarSpace prints.
     rules = [Rule.OWN] if top_k else []
     if not held_out:

@@ -91,7 +91,7 @@ class Evaluator:
 
     def _add_as_fasttext(self, corpus: Corpus) -> None:
         tally, threshold = self.tallies[Rule.FASTTEXT], self._conditions.threshold
-        truth = self._truth(corpus, corpus.are_items & ~unknown_items(corpus))
+        truth = self._truth(corpus, corpus.are_items & (np.diff(corpus.bag_starts) > 0))
         tally.add_truth(truth)
         self._list(tally, _texts(corpus), truth, 0.0 if threshold == NO_THRESHOLD else threshold)
 
