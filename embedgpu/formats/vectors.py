@@ -120,9 +120,8 @@ def as_contents(symbols: Strings, storage: np.ndarray, name: str, label_prefix: 
     symbols, counts = contents.words_first(symbols, np.ones(symbols.size, np.int64), is_label, storage)
     spelling = contents.starspace_spelling(symbols, empty_tokens=bool((np.diff(symbols.starts) == 0).any()))
     dictionary = Dictionary(symbols, counts, int((~is_label).sum()), symbols.size, spelling)
-    return Contents(
-        {"dim": dim}, dictionary, Tables(storage, dim, Regions(dictionary.word_count, dictionary.label_count)), []
-    )
+    tables = Tables(storage, dim, Regions(dictionary.word_count, dictionary.label_count))
+    return Contents({"dim": dim}, dictionary, tables, [])
 
 
 def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tuple[Contents, bool]:
@@ -136,7 +135,9 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
         raise Damaged("it is empty")
     # A first line of two integers is a header, unless the rest shows that it is a row of one number.
     header = re.fullmatch(rb"(\d{1,18})[ \t](\d{1,18})\s*", head[0])
+    has_header = False
     if header and len(head) > 1 and (len(head[1].split()) != 2 or header.groups() == (b"%d" % (len(starts) - 1), b"1")):
+        has_header = True
         starts, stops, numbers = starts[1:], stops[1:], numbers[1:]
         if int(header[1]) != len(starts):
             raise Damaged(f"its first line announces {int(header[1]):,} rows, and it has {len(starts):,}")
@@ -156,13 +157,12 @@ def read(data: np.ndarray, name: str, label_prefix: bytes, threads: int) -> tupl
     fault = rows.parse_rows(data, symbol_ends[:readable], stops[:readable], storage[0], threads, commas=False)
     if fault or len(too_short):
         row = fault.row if fault else readable
-        problem = (
-            "a value that is not a finite number" if fault and fault.kind == rows.BAD_NUMBER else f"not {dim} numbers"
-        )
+        is_bad_number = fault and fault.kind == rows.BAD_NUMBER
+        problem = "a value that is not a finite number" if is_bad_number else f"not {dim} numbers"
         line = quote(data[starts[row] : stops[row]].tobytes())
         kind = "" if row else "it is not a StarSpace, fastText or safetensors model, and as text, "
         raise Damaged(f"{kind}line {numbers[row]} has {problem}: {line}")
     if not data[-1:].tobytes().isspace():  # A number that has lost digits is still a number.
         raise Damaged("it stops at its last number, which may be cut short. If the file is whole, end its last line")
 
-    return as_contents(gather_strings(data, starts, symbol_ends), storage, name, label_prefix), first_row is not head[0]
+    return as_contents(gather_strings(data, starts, symbol_ends), storage, name, label_prefix), has_header
