@@ -14,7 +14,6 @@ from embedgpu.core.quantized import QuantizedTables
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
 from embedgpu.formats.prepared import Prepared, holds_corpus
-from embedgpu.formats.projector import save_for_projector
 from embedgpu.system import atomic
 from embedgpu.system.memory import format_size
 
@@ -33,7 +32,7 @@ def run_export(arguments: Arguments[ExportFlags]) -> None:
     source, target = arguments.positional
     name = arguments.own.format
     if name == "projector":
-        written = save_for_projector(_open(arguments).model, target, [source])
+        written = files.save_for_projector(_open(arguments).model, target, [source])
     else:
         files.check_target(target)
         atomic.check_output(target, [source])

@@ -79,6 +79,15 @@ def save(model: ModelData, targets: Targets) -> None:
         atomic.write_large_files({path: _WRITERS[kind](model, threads) for path, kind in targets.items()})
 
 
+def save_for_projector(model: ModelData, folder: FilePath, inputs: Iterable[FilePath]) -> list[FilePath]:
+    """Write the Embedding Projector's files into a folder, and list them. None may replace one of the `inputs`."""
+    atomic.make_folder(folder)
+    contents: dict[FilePath, Any] = {Path(folder, name): each for name, each in vectors.projector_files(model).items()}
+    atomic.check_outputs(contents, inputs)
+    atomic.write_files(contents)
+    return list(contents)
+
+
 def _remove_for(path: FilePath, successors: Iterable[FilePath]) -> None:
     """They reach the disk first, so that a power failure cannot take both."""
     try:

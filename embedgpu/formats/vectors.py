@@ -1,9 +1,9 @@
-"""A symbol and its vector on each line: StarSpace's TSV, and word2vec's text with its `count dim` header."""
+"""Vectors as text: StarSpace's TSV, word2vec's with its `count dim` header, and the Embedding Projector's files."""
 
 import codecs
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from embedgpu.text.kinds import require_text
 log = logging.getLogger("embedgpu")
 _COMPOSED_AT_ONCE = 1 << 23  # Numbers.
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
+_CONFIG = b'embeddings {\n  tensor_name: "embedgpu"\n  tensor_path: "vectors.tsv"\n  metadata_path: "metadata.tsv"\n}\n'
 
 
 def _symbols_without(model: ModelData, forbidden: bytes, format_name: str) -> Strings:
@@ -66,6 +67,24 @@ def encode_output(model: ModelData, threads: int) -> Iterator[Any]:
     symbols = _symbols_without(model, b" \t\n", ".output").take(which)
     yield b"%d %d\n" % (symbols.size, model.settings.dim)
     yield from rows.format_named_rows(np.ascontiguousarray(table), model.settings.dim, symbols, b" ", threads)
+
+
+def _metadata_line(model: ModelData, row: int) -> bytes:
+    name = " ".join(str(model.name_of(row)).encode(errors="surrogateescape").decode(errors="backslashreplace").split())
+    kind = "word" if row < model.dictionary.word_count else "label"
+    return f"{name or '(empty)'}\t{kind}\t{model.dictionary.counts[row]}\n".encode()
+
+
+def projector_files(model: ModelData) -> dict[str, Iterable[bytes]]:
+    """The name and the lines of each file of TensorFlow's Embedding Projector."""
+    count = len(model.dictionary)
+    vectors = (
+        b"%s\n" % line[1:]
+        for part in chunks(count, 4096)
+        for line in rows.format_numbers(model.symbol_vectors(np.arange(part.start, part.stop)), b"\t")
+    )
+    metadata = [b"symbol\tkind\tcount\n", *(_metadata_line(model, row) for row in range(count))]
+    return {"vectors.tsv": vectors, "metadata.tsv": metadata, "projector_config.pbtxt": [_CONFIG]}
 
 
 @compiled
