@@ -110,7 +110,8 @@ def peeked(stream: Any, size: int, interactive: bool = False) -> tuple[bytes, An
         head = stream.read(size)
         stream.seek(-len(head), os.SEEK_CUR)
         return head, stream
-    head, taken = b"", []
+    head = b""
+    taken: list[bytes] = []
     while len(head) < size and not (interactive and b"\n" in head):
         more = stream.read1(CHUNK_SIZE)
         if not more:
