@@ -66,7 +66,8 @@ def _task(arguments: Arguments[ClassifyFlags], model: Model, model_file: str | N
         return None
     flags = arguments.given | dataclasses.asdict(arguments.own)
     decisive = sorted((name, value) for name, value in flags.items() if name not in _WITHOUT_EFFECT_ON_RESULTS)
-    return embedgpu.__version__, model_identity, data.dictionary.spelling.tokenizer, decisive
+    tokenizer = data.dictionary.spelling.tokenizer
+    return embedgpu.__version__, model_identity, tokenizer.definition if tokenizer else b"", decisive
 
 
 @contextlib.contextmanager

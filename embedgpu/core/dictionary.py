@@ -9,6 +9,7 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
 from embedgpu.core.symbols import END_TOKEN, Lookup, Ranges, Strings, SymbolTable
+from embedgpu.core.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Spelling:
     carriage_returns: bool = False  # CR is an ordinary byte.
     literal: bool = False  # Labels came apart from the text, in which nothing was markup.
     integer_labels: bool = False
-    tokenizer: bytes = field(default=b"", repr=False)  # What cuts its words: a SentencePiece model, or `WORDS`.
+    tokenizer: Tokenizer | None = None  # Without one, the words are not cut.
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,8 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import PADDING, Strings
 from embedgpu.formats.contents import Damaged
-from embedgpu.formats.tokenizer import without_paths
-from embedgpu.text.sentencepiece import processor_of
-from embedgpu.text.words import WORDS
+from embedgpu.text.sentencepiece import SentencePiece
+from embedgpu.text.words import Words
 
 _LENGTH = struct.Struct("<Q")
 _DTYPE_NAMES: dict[np.dtype, str] = {
@@ -57,8 +56,8 @@ def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, TensorType]) ->
 
 
 def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
-    symbols, tokenizer = dictionary.symbols, np.frombuffer(without_paths(dictionary.spelling.tokenizer), np.uint8)
-    return ({"tokenizer": tokenizer} if len(tokenizer) else {}) | {
+    symbols, tokenizer = dictionary.symbols, dictionary.spelling.tokenizer
+    return ({"tokenizer": np.frombuffer(tokenizer.stored(), np.uint8)} if tokenizer else {}) | {
         "sizes": np.array([dictionary.word_count, dictionary.token_count], np.int64),
         "counts": dictionary.counts,
         "symbol_starts": symbols.starts,
@@ -134,10 +133,9 @@ class Framed:
             self.rows_as_bytes(name)
         if settings.tokenizer == "sentencepiece":
             with as_damage("its tokenizer"):
-                spelling = replace(spelling, tokenizer=self.tensor("tokenizer", np.uint8).tobytes())
-                processor_of(spelling.tokenizer)
+                spelling = replace(spelling, tokenizer=SentencePiece(self.tensor("tokenizer", np.uint8).tobytes()))
         elif settings.tokenizer == "words":
-            spelling = replace(spelling, tokenizer=WORDS)
+            spelling = replace(spelling, tokenizer=Words())
         sizes, counts, starts = (self.tensor(name, np.int64) for name in ("sizes", "counts", "symbol_starts"))
         symbols = Strings(self.tensor("symbol_bytes", np.uint8), starts)
         if not symbols.data[:-PADDING].all():  # The symbols come after the tables, and never hold a NUL.

@@ -17,7 +17,6 @@ from embedgpu.core.texts import EMPTY, KNOWN, UNKNOWN, Reading, Texts
 from embedgpu.errors import ModelFileError
 
 R = TypeVar("R")
-WORD_START = "\u2581".encode()  # How SentencePiece marks the first piece of a word.
 
 
 class GivenVectors(NamedTuple):
@@ -64,9 +63,9 @@ def contents_of(bags: Bags, model: ModelData, only_words: bool = False) -> np.nd
     """`KNOWN` for a bag with a word, a label or a character n-gram. Word n-grams alone say nothing."""
     last = model.tables.regions.span("words" if only_words else "buckets" if model.settings.maxn else "labels")
     end_row = model.dictionary.end_row if model.settings.traits.ends_lines else -1
-    start_row = -1
-    if model.settings.tokenizer == "sentencepiece":  # It cuts this piece off a word in a script that it does not know.
-        start_row = int(model.dictionary.find(pack_strings([WORD_START]).keyed())[0])
+    tokenizer, start_row = model.dictionary.spelling.tokenizer, -1
+    if tokenizer and tokenizer.word_start:
+        start_row = int(model.dictionary.find(pack_strings([tokenizer.word_start]).keyed())[0])
     _find_contents(bags, last.stop, end_row, start_row, out := np.empty(bags.size, np.uint8))
     return out
 

@@ -16,7 +16,7 @@ from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.errors import DataError
 from embedgpu.prediction import ranking
 from embedgpu.prediction.batches import subwords_per_byte
-from embedgpu.prediction.encoder import WORD_START, DeviceEncoder, finite
+from embedgpu.prediction.encoder import DeviceEncoder, finite
 from embedgpu.prediction.feeds import stretches, text_sizes
 from embedgpu.prediction.queries import Lines, bags_of_words, tokenize_lines
 from embedgpu.prediction.ranking import Ranker
@@ -34,8 +34,8 @@ def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
     """The row of the word, or else of the label, that is spelled exactly so, or -1."""
     dictionary, strings = model.dictionary, pack_strings(names)
     rows = dictionary.find(strings.keyed())
-    if model.settings.tokenizer == "sentencepiece":  # "ring" is to be cut, even if it is also the end of "during".
-        rows[(rows < dictionary.word_count) & ~strings.start_with(WORD_START)] = -1
+    if dictionary.spelling.tokenizer:  # "ring" is to be cut, even if it is also a piece that ends "during".
+        rows[(rows < dictionary.word_count) & ~strings.start_with(dictionary.spelling.tokenizer.word_start)] = -1
     if dictionary.spelling.literal and dictionary.label_count:
         unknown, prefix = np.flatnonzero(rows < 0), os.fsencode(model.settings.label)
         rows[unknown] = [dictionary.find_label(names[place], prefix) for place in unknown.tolist()]

@@ -16,8 +16,8 @@ from embedgpu.core.symbols import pack_strings
 from embedgpu.system.blocks import Block, joined
 from embedgpu.text.build import Plan, build_corpus
 from embedgpu.text.diagnose import describe_unusable_weight
+from embedgpu.text.pieces import cut_into_pieces
 from embedgpu.text.scan import Splitting
-from embedgpu.text.sentencepiece import cut_into_pieces
 from embedgpu.text.source import Source
 from embedgpu.text.tokens import Tokenized, tokenize
 

@@ -14,9 +14,9 @@ from embedgpu.core.subwords import ngram_rows
 from embedgpu.errors import DataError
 from embedgpu.system.threads import for_each, ordered_map
 from embedgpu.text.assemble import IGNORED_LABEL, Grouping, Subwords, assemble
+from embedgpu.text.pieces import are_words
 from embedgpu.text.scan import Scratch, Splitting
-from embedgpu.text.sentencepiece import are_words
-from embedgpu.text.tokens import Part, Tokenized, Vocabulary
+from embedgpu.text.tokens import ScannedBlock, Tokenized, Vocabulary
 
 Allocator = Callable[[Extent], Corpus]
 
@@ -83,7 +83,7 @@ def build_corpus(text: Tokenized, plan: Plan, threads: int, allocate: Allocator 
 
     translations = dict(zip(text.numberings, ordered_map(translation, text.numberings.values(), threads), strict=True))
 
-    def assembled(part: Part) -> tuple[Corpus, np.ndarray]:
+    def assembled(part: ScannedBlock) -> tuple[Corpus, np.ndarray]:
         return assemble(part.kept.stream(), part.lines, *translations[part.numbering], scratch)
 
     def measure(number: int) -> tuple[Extent, np.ndarray]:

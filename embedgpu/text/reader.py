@@ -14,26 +14,28 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus, Extent
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import Strings, pack_strings
+from embedgpu.core.tokenizer import Tokenizer
 from embedgpu.errors import DataError
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
 from embedgpu.text import diagnose, sentencepiece
 from embedgpu.text.assemble import BLANK, OVERFLOW, USABLE, VERDICTS
 from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
+from embedgpu.text.pieces import are_words, cut_into_pieces
 from embedgpu.text.scan import Splitting
 from embedgpu.text.source import Excerpt, Source, in_groups
 from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
-from embedgpu.text.words import WORDS
+from embedgpu.text.words import Words
 
 log = logging.getLogger("embedgpu.data")
 PART_BYTES = 1 << 25  # Of a test set that is read in parts.
-Learner = Callable[[Strings, np.ndarray, Settings], bytes]  # From words and their counts to a SentencePiece model.
+Learner = Callable[[Strings, np.ndarray, Settings], Tokenizer]  # It takes words and their counts.
 
 
 def new_spelling(settings: Settings, spelling: Spelling = Spelling()) -> Spelling:  # noqa: B008
     if settings.spm_model:
-        return replace(spelling, tokenizer=sentencepiece.read_tokenizer(settings.spm_model))
-    return replace(spelling, tokenizer=WORDS) if settings.tokenizer == "words" else spelling
+        return replace(spelling, tokenizer=sentencepiece.SentencePiece.read(settings.spm_model))
+    return replace(spelling, tokenizer=Words()) if settings.tokenizer == "words" else spelling
 
 
 def tokenize_source(
@@ -41,7 +43,8 @@ def tokenize_source(
     learn: Learner = sentencepiece.learn, queries: bool = False,
 ) -> tuple[Tokenized, Spelling]:  # fmt: skip
     """The spelling gains a tokenizer if the settings call for one and it has none."""
-    if learns := settings.tokenizer == "sentencepiece" and not spelling.tokenizer:
+    learns = settings.tokenizer == "sentencepiece" and not spelling.tokenizer
+    if learns:
         sentencepiece.check_vocab_size(settings)
     threads, splitting = usable_threads(settings.thread), Splitting.of(settings, spelling, free_text, queries)
     blocks = source.blocks(cr_ends_line=not spelling.carriage_returns, threads=threads)
@@ -52,11 +55,11 @@ def tokenize_source(
     if text.unusable_weight:
         log.warning(diagnose.describe_unusable_weight(text.unusable_weight))
     if learns:
-        words = np.flatnonzero(sentencepiece.are_words(text.seen.strings, splitting))
+        words = np.flatnonzero(are_words(text.seen.strings, splitting))
         spelling = replace(spelling, tokenizer=learn(text.seen.strings.take(words), text.seen.counts[words], settings))
-    return sentencepiece.cut_into_pieces(
-        text, spelling.tokenizer, splitting, settings
-    ) if spelling.tokenizer else text, spelling
+    if spelling.tokenizer:
+        text = cut_into_pieces(text, spelling.tokenizer, splitting, settings)
+    return text, spelling
 
 
 def _count_verdicts(name: str, locate: Callable[[int], int], verdicts: np.ndarray) -> np.ndarray:

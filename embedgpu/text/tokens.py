@@ -62,9 +62,7 @@ class Vocabulary(NamedTuple):
 
 
 @dataclass
-class Part:
-    """One block."""
-
+class ScannedBlock:
     kept: Kept
     lines: int
     numbering: int  # Which of `Tokenized.numberings` its ids follow.
@@ -74,7 +72,7 @@ class Part:
 class Tokenized:
     name: str
     seen: Vocabulary
-    parts: dict[int, Part]
+    parts: dict[int, ScannedBlock]
     numberings: dict[int, np.ndarray]  # Each maps a thread's ids to places in `seen`.
     empty_tokens: bool
     loose_weights: int
@@ -89,7 +87,7 @@ class _Local:
 
     number: int
     table: SymbolTable = field(default_factory=SymbolTable)
-    parts: list[tuple[Part, Stored]] = field(default_factory=list)
+    parts: list[tuple[ScannedBlock, Stored]] = field(default_factory=list)
     first_places: list[np.ndarray] = field(default_factory=list)  # Block by block: (block << 32) + order within it.
 
 
@@ -163,7 +161,7 @@ def tokenize(
 ) -> Tokenized:
     scratch, vocabularies, head = Scratch(), _Vocabularies(), b""
 
-    def scan_block(numbered: tuple[int, Block]) -> tuple[Findings, Part]:
+    def scan_block(numbered: tuple[int, Block]) -> tuple[Findings, ScannedBlock]:
         nonlocal head
         (number, block), local = numbered, vocabularies.mine()
         if number == 0:
@@ -171,11 +169,11 @@ def tokenize(
         known = len(local.table)
         stream, findings = scan(block, splitting, scratch, local.table)
         local.first_places.append((number << 32) + np.arange(len(local.table) - known, dtype=np.int64))
-        part = Part(stored := keep(stream), findings.lines, local.number)
+        part = ScannedBlock(stored := keep(stream), findings.lines, local.number)
         local.parts.append((part, stored))
         return findings, part
 
-    parts: dict[int, Part] = {}
+    parts: dict[int, ScannedBlock] = {}
     line, loose_weights, unusable_weight = 1, 0, b""
     for findings, part in ordered_map(scan_block, enumerate(blocks), threads):
         line += findings.lines

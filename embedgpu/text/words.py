@@ -1,14 +1,13 @@
 """`-tokenizer words`: folding case, and splitting off punctuation, in any script."""
 
-import itertools
 import unicodedata
+from dataclasses import dataclass
 
 import numpy as np
 
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import Strings
 
-WORDS = b"words"  # In `Spelling.tokenizer`, where this rule needs no model.
 _JOINERS = "\u200c\u200d"  # They decide how Persian and Indic words are spelled.
 _EMOJI_STYLES = "\ufe0e\ufe0f"
 _ZERO_WIDTH_SPACE = "\u200b"  # It separates words in Thai, Khmer and Burmese.
@@ -44,11 +43,19 @@ def _split(token: bytes) -> list[str]:
     return list(filter(None, (piece.strip(_JOINERS) for piece in pieces)))
 
 
-def split_words(tokens: Strings) -> tuple[Lists, list[bytes]]:
-    """Each token's pieces, as places in a list of their names."""
-    split, places = list(map(_split, tokens.as_list())), dict[str, int]()
-    items = np.fromiter(
-        (places.setdefault(piece, len(places)) for piece in itertools.chain.from_iterable(split)), np.int32
-    )
-    lists = Lists(offsets_of(np.fromiter(map(len, split), np.int64)), items)
-    return lists, [piece.encode(errors="surrogateescape") for piece in places]
+@dataclass(frozen=True)
+class Words:
+    """A `Tokenizer`. It is a rule, and has nothing to learn."""
+
+    definition = b"words"
+    word_start = b""
+
+    def stored(self) -> bytes:
+        return self.definition
+
+    def pieces(self, words: Strings, threads: int) -> tuple[Lists, list[bytes]]:
+        split = [_split(word) for word in words.as_list()]
+        places: dict[str, int] = {}
+        items = np.array([places.setdefault(piece, len(places)) for pieces in split for piece in pieces], np.int32)
+        lists = Lists(offsets_of(np.fromiter(map(len, split), np.int64)), items)
+        return lists, [piece.encode(errors="surrogateescape") for piece in places]

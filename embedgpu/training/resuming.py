@@ -39,8 +39,8 @@ def _flags(settings: Settings) -> dict[str, Any]:
 
 def _digest(model: ModelData, corpus: Corpus, validation: Corpus | None) -> str:
     known = framing.dictionary_tensors(model.dictionary)
-    if "tokenizer" in known:  # As it was given, which is how every checkpoint has digested it.
-        known["tokenizer"] = np.frombuffer(model.dictionary.spelling.tokenizer, np.uint8)
+    if model.dictionary.spelling.tokenizer:  # As it was given, which is how every checkpoint has digested it.
+        known["tokenizer"] = np.frombuffer(model.dictionary.spelling.tokenizer.definition, np.uint8)
     arrays = [*known.values(), *corpus, *(validation or ())]
     stretches = (array[part] for array in arrays for part in chunks(len(array), _DIGESTED_AT_ONCE))
     digests = ordered_map(

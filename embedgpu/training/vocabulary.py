@@ -6,6 +6,7 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
 from embedgpu.core.dictionary import Spelling
 from embedgpu.core.symbols import Strings, SymbolTable
+from embedgpu.core.tokenizer import Tokenizer
 from embedgpu.distributed.group import Group
 from embedgpu.text import sentencepiece
 from embedgpu.text.inputs import Input
@@ -30,7 +31,7 @@ class _Pooled(Input):
         return _Pooled(self._own.part(share), self._group)
 
     def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
-        def learn_from_all(words: Strings, counts: np.ndarray, settings: Settings) -> bytes:
+        def learn_from_all(words: Strings, counts: np.ndarray, settings: Settings) -> Tokenizer:
             words, counts = _pooled(self._group, words, counts)
             return self._group.from_leader(lambda: learn(words, counts, settings))
 

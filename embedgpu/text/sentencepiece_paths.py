@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from embedgpu.text.words import WORDS
-
 # Field numbers of sentencepiece_model.proto. TrainerSpec has input, model_prefix and seed_sentencepieces_file, and
 # each of the two NormalizerSpecs has normalization_rule_tsv. Cutting text uses none of them.
 _PATHS_IN = {2: (1, 2, 54), 3: (6,), 5: (6,)}
@@ -48,8 +46,6 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
 
 
 def without_paths(tokenizer: bytes) -> bytes:
-    if tokenizer == WORDS:
-        return tokenizer
     parts = []
     for number, field, value in _fields(tokenizer):
         if number in _PATHS_IN:

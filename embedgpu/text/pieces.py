@@ -1,0 +1,62 @@
+"""Cutting a text that has been scanned. The tokenizer sees each distinct word once."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+
+from embedgpu.config.settings import Settings
+from embedgpu.core.lists import Lists, offsets_of
+from embedgpu.core.symbols import END_TOKEN, Strings, SymbolTable, pack_strings
+from embedgpu.core.tokenizer import Tokenizer
+from embedgpu.system.threads import usable_threads
+from embedgpu.text.scan import NOT_IN_NGRAMS, Splitting, Stream, hash_strings
+from embedgpu.text.tokens import Kept, ScannedBlock, Tokenized, Vocabulary
+
+_NOT_A_LABEL = "\u2060".encode()  # Goes before a piece that happens to start like a label.
+
+
+def are_words(strings: Strings, splitting: Splitting) -> np.ndarray:
+    labels = strings.start_with(splitting.label_prefix.tobytes()) & (not splitting.literal)
+    return ~(labels | strings.equal(END_TOKEN) & splitting.end_token)
+
+
+class _CutWhenRead:
+    """A block's stream with each word replaced by its pieces, which share the word's weight."""
+
+    def __init__(self, kept: Kept, places: np.ndarray, pieces: Lists, hashes: np.ndarray) -> None:
+        self._kept, self._places, self._pieces, self._hashes = kept, places, pieces, hashes
+
+    def stream(self) -> Stream:
+        old = self._kept.stream()
+        tokens, repeats = old.ids >= 0, np.ones(len(old.ids), np.int64)
+        pieces, repeats[tokens] = self._pieces.joined(self._places[old.ids[tokens]])
+        new = Stream(*(np.repeat(array, repeats) if len(array) else array for array in old))
+        new.ids[new.ids >= 0] = pieces
+        if len(new.hashes):
+            new.hashes[new.ids >= 0] = self._hashes[pieces]
+        return new
+
+
+def cut_into_pieces(text: Tokenized, tokenizer: Tokenizer, splitting: Splitting, settings: Settings) -> Tokenized:
+    """The same text, as if it had been written in pieces."""
+    seen, prefix, threads = text.seen, os.fsencode(settings.label), usable_threads(settings.thread)
+    is_word = are_words(seen.strings, splitting)
+    words = seen.strings.take(np.flatnonzero(is_word))
+    encoded, names = tokenizer.pieces(words, threads)
+    spelled = pack_strings(_NOT_A_LABEL + name if name.startswith(prefix) else name for name in names)
+    symbols = spelled.followed_by(seen.strings.take(np.flatnonzero(~is_word)))
+    lengths = np.zeros(seen.size, np.int64)
+    lengths[is_word] = np.diff(encoded.starts)
+    whole = np.where(is_word, -1, len(names) + np.cumsum(~is_word) - 1)
+    pieces = Lists(offsets_of(lengths), encoded.items).led_by(whole)
+    table = SymbolTable()
+    counts = np.bincount(pieces.items, np.repeat(seen.counts, np.diff(pieces.starts)), symbols.size).astype(np.int64)
+    pieces = pieces._replace(items=table.add(symbols.keyed(), counts)[pieces.items])
+    hashes = np.where(table.strings.start_with(prefix), NOT_IN_NGRAMS, hash_strings(table.strings))
+    parts = {
+        number: ScannedBlock(_CutWhenRead(part.kept, text.numberings[part.numbering], pieces, hashes), part.lines, 0)
+        for number, part in text.parts.items()
+    }
+    vocabulary = Vocabulary(table.strings, table.keys, table.counts)
+    return replace(text, seen=vocabulary, parts=parts, numberings={0: np.arange(len(table), dtype=np.int32)})
