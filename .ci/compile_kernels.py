@@ -17,7 +17,7 @@ from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.config.fasttext import implied_settings
 from embedgpu.config.settings import make_settings
 from embedgpu.core.corpus import Corpus
-from embedgpu.core.texts import Reading
+from embedgpu.core.encoder import Reading
 from embedgpu.planning.job import Job
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile

@@ -179,12 +179,14 @@ def run_classify(arguments: Arguments[ClassifyFlags]) -> None:
         require_device(flags, group.local_rank)
         predictor = Predictor(model.predictor.model, group.local_rank)
         fields = Fields(own.field, own.label_field, own.score_field)
-        classifier = Classifier(predictor, model._label_index, fields, keep, flags.threshold, own.layout, flags.lines)
+        classifier = Classifier(predictor, fields, keep, flags.threshold, own.layout, flags.lines)
         task = _task(arguments, model, model_file)
         pending = group.from_leader(lambda: _not_done(jobs, task))
         mine = pending[group.share.number :: group.share.parts]
         shows_bar = group.leads and bool(own.output or not sys.stdout.isatty())
-        done = _classify_all(classifier, mine, task, predictor.threads, shows_bar=shows_bar, goes_on=len(inputs) > 1)
+        done = _classify_all(
+            classifier, mine, task, predictor.devices.threads, shows_bar=shows_bar, goes_on=len(inputs) > 1
+        )
         counts = sum(group.gather(done), Counter())
     remark(_summary(counts, len(jobs) - len(pending), filters=bool(keep)))
     if counts["failed"]:

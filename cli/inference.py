@@ -20,10 +20,8 @@ from embedgpu.formats import results
 from embedgpu.model import Model
 from embedgpu.prediction import feeds
 from embedgpu.prediction.feeds import Page
-from embedgpu.prediction.pipeline import Pipeline
 from embedgpu.prediction.queries import read_lines
 from embedgpu.prediction.ranking import NUMBERS_PER_BATCH, Found
-from embedgpu.prediction.search import Search
 from embedgpu.system import atomic
 from embedgpu.system.streams import compress, compression_named, content_ending
 from embedgpu.system.threads import chunks
@@ -58,7 +56,9 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
     output, flags = arguments.own.output, Flags(**arguments.given)
     as_json, compression = _is_for_json(arguments.own), compression_named(output or "")
     model, source = _open(arguments)
-    search = Search(model.predictor, model._index_of(flags.basedoc), flags.k, flags.threshold, flags.exclude_input)
+    predictor = model.predictor
+    index = predictor.labels if flags.basedoc is None else predictor.index(flags.basedoc)
+    search = predictor.search(index, flags.k, flags.threshold, exclude_input=flags.exclude_input)
     names, feed = search.names_for_writing(), lines_to_predict(model, source)
 
     def finish(page: Page, found: Found) -> bytes | memoryview:
@@ -67,7 +67,7 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
         text = results.listings(page.inputs, names, ids, scores, found.known, as_json).data
         return compress(text, compression) if compression else text
 
-    lines = Pipeline(model.predictor, None, search, feed).results(finish)
+    lines = predictor.stream(search, feed, finish)
     if output:
         ending = [compress(b"", compression)] if compression else []  # A compressed file is never empty.
         atomic.write_files({output: itertools.chain(lines, ending)})
@@ -82,7 +82,7 @@ def _vectors(model: Model, source: Source, side: str) -> Iterator[np.ndarray]:
         most = NUMBERS_PER_BATCH // model.dim
         return (model.word_vectors(words[part]) for words in batches for part in chunks(len(words), most))
     feed = feeds.of_lines(source, model.predictor.model)
-    return Pipeline(model.predictor, None, model._embedding(side), feed).results(lambda page, vectors: vectors)
+    return model.predictor.stream(model.predictor.embedding(side), feed, lambda page, vectors: vectors)
 
 
 def _npy_header(rows: int, dim: int) -> bytes:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from embedgpu.backends.choice import interactive_backend
 from embedgpu.cli.flags import Arguments, parse_count
 from embedgpu.config.objectives import Tool
 from embedgpu.console import transcript
@@ -17,18 +16,18 @@ from embedgpu.formats.files import Opened
 from embedgpu.formats.rows import format_numbers
 from embedgpu.prediction import lookup
 from embedgpu.prediction.candidates import Candidates
-from embedgpu.prediction.encoder import DeviceEncoder
-from embedgpu.prediction.probabilities import ranker_of
-from embedgpu.prediction.queries import Lines, bags_of, bags_of_sentences, read_lines
+from embedgpu.prediction.index import CandidateIndex
+from embedgpu.prediction.predictor import Predictor, Scored
+from embedgpu.prediction.queries import NumberedLines, bags_of, bags_of_sentences, read_lines
 from embedgpu.text.source import Source
 
 log = logging.getLogger("embedgpu")
 _PROMPT = b"Enter some text: "
 
 
-def _open(arguments: Arguments) -> tuple[Opened, DeviceEncoder]:
+def _open(arguments: Arguments) -> tuple[Opened, Predictor]:
     opened = transcript.load_model(arguments.positional[0], arguments.settings, arguments.given.get("verbose", False))
-    return opened, DeviceEncoder(interactive_backend(opened.model.settings), opened.model)
+    return opened, Predictor(opened.model)
 
 
 def _announce_labels(opened: Opened) -> None:
@@ -36,11 +35,11 @@ def _announce_labels(opened: Opened) -> None:
         transcript.candidates(Candidates.labels(opened.model), None)
 
 
-def _query_bags(lines: Lines, model: ModelData) -> Bags:
+def _query_bags(lines: NumberedLines, model: ModelData) -> Bags:
     return bags_of(lines, model, tab_separates=model.settings.traits.ends_lines)
 
 
-def _converse(model: ModelData, answer: Callable[[Lines], Iterable[bytes]]) -> None:
+def _converse(model: ModelData, answer: Callable[[NumberedLines], Iterable[bytes]]) -> None:
     """Answer each line of standard input, up to an empty one."""
     emit(_PROMPT)
     for lines in read_lines(Source.single("-"), model):
@@ -55,27 +54,26 @@ def _converse(model: ModelData, answer: Callable[[Lines], Iterable[bytes]]) -> N
 def run_embed_doc(arguments: Arguments) -> None:
     path = arguments.positional[1] if len(arguments.positional) > 1 else "-"
     source = Source.single(path)
-    opened, encoder = _open(arguments)
+    opened, predictor = _open(arguments)
     _announce_labels(opened)
     if len(arguments.positional) == 1:
         say("Input your sentence / document now:")
     for lines in read_lines(source, opened.model):
-        vectors = encoder.vectors(bags_of(lines, opened.model, optional_weights=True))
+        vectors = predictor.vectors(bags_of(lines, opened.model, optional_weights=True))
         pairs = zip(lines.texts, format_numbers(vectors, b" "), strict=True)
         emit(b"".join(b"%s\n%s \n" % (text, numbers[1:]) for text, numbers in pairs))
 
 
 def run_query_nn(arguments: Arguments) -> None:
     k = parse_count("K", arguments.positional[1]) if len(arguments.positional) > 1 else 5
-    opened, encoder = _open(arguments)
+    opened, predictor = _open(arguments)
     model = opened.model
     _announce_labels(opened)
     transcript.loaded_arguments(model.settings)
-    neighbours = lookup.Neighbours(encoder)
 
-    def answer(lines: Lines) -> Iterable[bytes]:
+    def answer(lines: NumberedLines) -> Iterable[bytes]:
         bags = bags_of_sentences(lines.texts, model) if model.settings.traits.outputs else _query_bags(lines, model)
-        return (neighbour_lines(model, scored) for scored in neighbours.of(bags, k))
+        return (neighbour_lines(model, scored) for scored in predictor.neighbours(bags, k))
 
     _converse(model, answer)
 
@@ -83,19 +81,19 @@ def run_query_nn(arguments: Arguments) -> None:
 def run_query_predict(arguments: Arguments) -> None:
     k = parse_count("K", arguments.positional[1])
     basedoc = arguments.positional[2] if len(arguments.positional) > 2 else None
-    (model, kind, _), encoder = _open(arguments)
+    (model, kind, _), predictor = _open(arguments)
     candidates = Candidates.of(model, basedoc)
     if kind.is_complete:
         transcript.candidates(candidates, basedoc)
         transcript.loaded_arguments(model.settings)
     transcript.candidates(candidates, basedoc)
-    ranker = ranker_of(encoder, candidates.bags, candidates.are_labels)
+    searched = CandidateIndex(model, candidates).as_peers_answer()
     spell = BagSpeller(model.dictionary).cached(candidates.bags)
 
-    def listing(scored: lookup.Scored) -> bytes:
+    def listing(scored: Scored) -> bytes:
         return b"".join(b"%d[%g]: %s\n" % (i, score, spell(index)) for i, (index, score) in enumerate(scored)) + b"\n"
 
-    _converse(model, lambda lines: map(listing, lookup.best_candidates(ranker, _query_bags(lines, model), k)))
+    _converse(model, lambda lines: map(listing, predictor.best(searched, _query_bags(lines, model), k)))
 
 
 def run_print_ngrams(arguments: Arguments) -> None:

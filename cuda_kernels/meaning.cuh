@@ -1,5 +1,5 @@
 // What a token of a query stands for: its row and its character n-grams. Each function is the work of one thread.
-// `Reading` in embedgpu/core/texts.py explains the fields, and the macros of the same names.
+// `Reading` in embedgpu/core/encoder.py explains the fields, and the macros of the same names.
 #pragma once
 #include "tokens.cuh"
 

@@ -2,9 +2,8 @@
 //
 // Vectors are rows of `width` floats: for scoring a multiple of 16, padded with zeros.
 #include "heap.cuh"
-#include "warp.cuh"
+#include "pooling.cuh"
 
-constexpr float SMALLEST_NORM = 1.f / (1 << 23);
 constexpr double CHANCE_OFFSET = 1e-5, PRUNING_MARGIN = 1.001;
 constexpr int SIGMOID_REACH = 8, SIGMOID_STEPS = 32;
 enum Link { RAW, BY_SOFTMAX, BY_SIGMOID };
@@ -53,12 +52,11 @@ struct Window {
 };
 
 // A warp owns a bag, and a thread every 32nd column of it. A block is only a group of warps.
-extern "C" __global__ void project(const float* table, i64 table_width, Bags bags, int dim, bool cosine,
-                                   float length_power, float* out, i64 width) {
+extern "C" __global__ void project(const float* table, i64 table_width, Bags bags, int dim, Pooling pooling,
+                                   float* out, i64 width) {
     const i64 bag = warp_index();
     if (bag >= bags.size) return;
     const i64* spans = bags.spans + 4 * bag;
-    float square = 0;
     for (int column = threadIdx.x % 32; column < dim; column += 32) {
         float sum = 0;
         for (int span = 0; span < 4; span += 2)
@@ -66,11 +64,8 @@ extern "C" __global__ void project(const float* table, i64 table_width, Bags bag
             for (i64 i = spans[span]; i < spans[span + 1]; ++i)
                 sum += (bags.weights ? bags.weights[i] : 1.f) * table[bags.tokens[i] * table_width + column];
         out[bag * width + column] = sum;
-        square += sum * sum;
     }
-    const float size = max(spans[1] - spans[0] + spans[3] - spans[2], 1ll), length = sqrtf(warp_sum(square));
-    const float divisor = cosine ? fmaxf(length, SMALLEST_NORM) : powf(size, length_power);
-    for (int column = threadIdx.x % 32; column < dim; column += 32) out[bag * width + column] /= divisor;
+    normalize(out + bag * width, dim, spans[1] - spans[0] + spans[3] - spans[2], pooling);
 }
 
 // A thread owns a query; warps and blocks own nothing. It sums in the order that `score` does, so that a

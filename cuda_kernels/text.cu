@@ -4,9 +4,9 @@
 // tokens and the word n-grams that start in it, and reads on past its end to finish them.
 #include "subwarp.cuh"
 #include "meaning.cuh"
+#include "pooling.cuh"
 
 constexpr int LONGEST_NGRAM = 64;
-constexpr double SMALLEST_NORM = 1. / (1 << 23);
 constexpr int ROWS_IN_FLIGHT = LANES == 1 || CHUNKS_PER_LANE > 4 ? 1 : 4;
 enum Contents { EMPTY, UNKNOWN, KNOWN, DAMAGED };
 
@@ -18,7 +18,7 @@ struct Texts {
 };
 
 // Both have rows of PITCH floats. A frequent word's row is already summed with those of its character n-grams.
-struct Rows {
+struct SummedRows {
     const float* table;
     const float* summed;
     const int* summed_sizes;
@@ -48,7 +48,7 @@ struct Bag {
     }
 
     // Each thread brings a token. The warp then spells out one at a time, with a thread for each n-gram.
-    __device__ void add_tokens(Token token, Meaning meaning, Reading reading, Rows rows) {
+    __device__ void add_tokens(Token token, Meaning meaning, Reading reading, SummedRows rows) {
         is_known |= meaning.row >= 0 && meaning.row != reading.end_row;
         const bool is_summed = meaning.has_subwords && 0 <= meaning.row && meaning.row < rows.summed_count;
         add(rows.table, is_summed ? -1 : meaning.row);
@@ -69,7 +69,7 @@ struct Bag {
     }
 
     // The same, but each word counts as its unit vector. A subwarp is then a whole warp.
-    __device__ void add_unit_words(Token token, Meaning meaning, Reading reading, Rows rows) {
+    __device__ void add_unit_words(Token token, Meaning meaning, Reading reading, SummedRows rows) {
         for (u32 words = __ballot_sync(WHOLE_WARP, meaning.is_word); words; words &= words - 1) {
             const bool is_mine = warp_lane() == __ffs(words) - 1;
             Bag word;
@@ -99,7 +99,7 @@ __device__ inline i64 text_of(i64 segment, Texts texts) {
 // A warp owns a segment. A thread owns one of 32 bytes while the warp looks for tokens, and then one of 32 tokens.
 // A block is only a group of warps.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sum_segments(Texts texts, Reading reading, Rows rows, Partials out) {
+    sum_segments(Texts texts, Reading reading, SummedRows rows, Partials out) {
     constexpr int QUEUE = 64, RING = 2 * LONGEST_NGRAM;
     __shared__ i64 queues[THREADS / 32][QUEUE];  // Rings of where tokens start,
     __shared__ int rings[THREADS / 32][RING];    // and of words' hashes.
@@ -176,8 +176,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // A warp owns a text, and a thread every 32nd column of its vector. A block is only a group of warps.
-extern "C" __global__ void join_segments(Texts texts, Partials partials, bool cosine, double length_power, float* out,
-                                         i64 width, u8* contents) {
+extern "C" __global__ void join_segments(Texts texts, Partials partials, Pooling pooling, float* out, i64 width,
+                                         u8* contents) {
     const i64 text = warp_index();
     if (text >= texts.count) return;
     const i64 first = texts.plan[3 * text + 2];
@@ -187,16 +187,12 @@ extern "C" __global__ void join_segments(Texts texts, Partials partials, bool co
         features += note / 4, notes |= note;
     }
     float* vector = out + text * width;
-    double square = 0;
     for (int column = warp_lane(); column < width; column += 32) {
         double sum = 0;
         for (i64 segment = first; segment < stop && column < DIM; ++segment)
             sum += partials.sums[segment * 4 * CHUNKS + column];
         vector[column] = sum;
-        square += double(vector[column]) * vector[column];
     }
-    square = warp_sum(square);
-    const float divisor = cosine ? fmax(sqrt(square), SMALLEST_NORM) : pow(double(max(features, 1ll)), length_power);
-    for (int column = warp_lane(); column < DIM; column += 32) vector[column] /= divisor;
+    const double square = normalize(vector, DIM, features, pooling);
     if (warp_lane() == 0) contents[text] = 0 * square != 0 ? DAMAGED : notes & 2 ? KNOWN : features ? UNKNOWN : EMPTY;
 }

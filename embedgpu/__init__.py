@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from embedgpu.core.history import Coverage, Epoch, Trial, Tuning
     from embedgpu.evaluation.metrics import LabelScores, Metrics
     from embedgpu.model import Model
-    from embedgpu.prediction.search import Index, Predictions
+    from embedgpu.prediction.index import Index, Predictions
 
 __version__ = "0.3.0"
 __all__ = [
@@ -68,8 +68,8 @@ _LAZY_MODULES = {
     "LabelScores": "evaluation.metrics",
     "Metrics": "evaluation.metrics",
     "Model": "model",
-    "Index": "prediction.search",
-    "Predictions": "prediction.search",
+    "Index": "prediction.index",
+    "Predictions": "prediction.index",
 }
 
 

@@ -1,8 +1,6 @@
 """A trained model."""
 
 import functools
-import os
-from collections import deque
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -13,22 +11,17 @@ from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS
 from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.history import Coverage, Epoch, Tuning
-from embedgpu.core.model_data import ModelData
+from embedgpu.core.model_data import Label, ModelData
 from embedgpu.core.pooling import unit_rows
 from embedgpu.core.quantized import QuantizedTables
-from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Side
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.evaluation import setup
-from embedgpu.evaluation.metrics import Label, Metrics
+from embedgpu.evaluation.metrics import Metrics
 from embedgpu.formats import files
-from embedgpu.formats.index import holds_index
-from embedgpu.prediction import feeds, lookup
-from embedgpu.prediction.candidates import Candidates, listed
-from embedgpu.prediction.pipeline import Embedding, Pipeline
+from embedgpu.prediction import lookup
+from embedgpu.prediction.index import CandidateIndex, Index, Predictions
 from embedgpu.prediction.predictor import Predictor
-from embedgpu.prediction.search import Index, Predictions, Search
-from embedgpu.prediction.shortcut import Shortcut, single_text
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.tabular.cells import cells_of
@@ -61,8 +54,6 @@ class Model:
     def __init__(self, data: ModelData, coverage: Coverage | None = None, tuning: Tuning | None = None) -> None:
         self._data = data
         self.predictor = Predictor(data)
-        self._indexes: dict[str, Index] = {}
-        self._shortcuts: dict[Side, list[Shortcut]] = {side: [] for side in Side}  # The idle ones.
         self.coverage = coverage
         """After continued training: how much of the data the starting model knew."""
         self.tuning = tuning
@@ -148,42 +139,13 @@ class Model:
         device: str | None = None,
         on_gpu: bool = False,
     ) -> Any:
-        """An (n, dim) float32 array: inputs with side "lhs", candidates with "rhs". `on_gpu` gives a CuPy array."""
-        predictor, question = self.predictor, self._embedding(side)
-        if labels is None and not on_gpu and (text := single_text(texts, predictor, device)) is not None:
-            return self._embed_one(text, question.side)
-        feed = feeds.of_arguments(self._data, texts, labels)
-        question = question if labels is None else question._replace(reading=None)
+        """An (n, dim) float32 array with a vector for each text. `labels` adds labels to each text.
+
+        Side "lhs" embeds them as inputs, and "rhs" as candidates. `on_gpu` gives a CuPy array.
+        """
         if on_gpu:
-            if device == "cpu":
-                raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
-            choices = predictor.resolve(device), self._data.settings.device, "gpu"
-            (load,) = feed.loaders(feed.size)
-            queries = question.read(load(lambda size: np.empty(size, np.uint8)).inputs).queries
-            gpu = next(each for each in choices if each.startswith("gpu"))
-            return predictor.run(gpu, 0, lambda encoder: encoder.embed(queries, question.side, False)[0].array)
-        vectors = np.empty((feed.count, self.dim), np.float32)
-        deque(
-            Pipeline(predictor, device, question, feed).results(lambda page, part: np.copyto(vectors[page.rows], part)),
-            0,
-        )
-        return vectors
-
-    def _embedding(self, side: str) -> Embedding:
-        if side not in ("lhs", "rhs"):
-            raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
-        if side == "rhs" and self._data.settings.traits.outputs:
-            raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
-        return Embedding(self._data, self.predictor.reading, Side.RIGHT if side == "rhs" else Side.LEFT)
-
-    def _embed_one(self, text: bytes, side: Side) -> np.ndarray:
-        try:
-            shortcut = self._shortcuts[side].pop()
-        except IndexError:
-            shortcut = self.predictor.run("cpu", 0, lambda encoder: Shortcut(encoder, side))
-        vector = shortcut.embed(text).copy()
-        self._shortcuts[side].append(shortcut)
-        return vector
+            return self.predictor.embed_on_gpu(texts, labels, side, device)
+        return self.predictor.embed(texts, labels, side, device)
 
     def word_vectors(self, words: str | Iterable[Label] | Iterable[bytes]) -> np.ndarray:
         """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
@@ -207,29 +169,14 @@ class Model:
     def analogies(self, a: str, b: str, c: str, k: int = 5, *, device: str | None = None) -> Predictions:
         """The k other words nearest to a - b + c, as with "berlin", "germany" and "france"."""
         first, second, third = unit_rows(self.word_vectors([a, b, c]))
-        return self._words_near(first - second + third, [a, b, c], k, device)
-
-    def _words_near(self, vector: np.ndarray, banned: list[Any], k: int, device: str | None = None) -> Predictions:
-        more = k if _count(k) < 0 else min(k + len(banned), INT32_MAX)
-        found = self.nearest(vectors=vector[None], k=more, among="words", exclude_input=False, device=device)
-        rows = self._data.dictionary.find(pack_strings(map(encoded, banned)).keyed())
-        kept = np.flatnonzero(~np.isin(found.indices[0], rows[rows >= 0]))[: k if k >= 0 else None]
-        return Predictions(found.labels[:, kept], found.scores[:, kept], found.indices[:, kept], found.known)
+        return self.predictor.words_near(first - second + third, [a, b, c], _count(k), device)
 
     def index(self, documents: FilePath | Iterable[Label], *, device: str | None = None) -> Index:
         """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`.
 
         Given a file that `Index.save` wrote, it loads that.
         """
-        if isinstance(documents, str | os.PathLike) and holds_index(documents):
-            candidates, names = Candidates.from_index_file(documents, self._data)
-            name_of = dict(zip(candidates.indices.tolist(), names, strict=True)).__getitem__
-        else:
-            texts = listed(documents, self._data)
-            candidates, name_of = Candidates.from_list(texts, self._data), texts.__getitem__
-        index = Index(self._data, candidates, name_of)
-        self.predictor.run(device, 0, index._ranker)
-        return index
+        return Index(self.predictor.index(documents, device))
 
     def predict(
         self,
@@ -249,12 +196,14 @@ class Model:
         """
         if exclude_input and vectors is not None:
             raise SettingsError("exclude_input needs texts or labels: a vector holds nothing to leave out.")
-        index, k, least = self._index_of(candidates, device), _count(k), _threshold(threshold)
-        is_plain = labels is None and vectors is None and not exclude_input and not index._not_offered.size
-        if is_plain and (text := single_text(texts, self.predictor, device)) is not None:
-            return index._search_one(self.predictor, text, k, least)
-        search = Search(self.predictor, index, k, least, exclude_input, vectors is not None, labels is not None)
-        return search.predictions(device, feeds.of_arguments(self._data, texts, labels, vectors))
+        if candidates is None:
+            index = self.predictor.labels
+        else:
+            index = self._own(candidates) if isinstance(candidates, Index) else self.predictor.index(candidates, device)
+        return self.predictor.predict(
+            index, texts, _count(k), _threshold(threshold), device,
+            labels=labels, vectors=vectors, exclude_input=exclude_input,
+        )  # fmt: skip
 
     def nearest(
         self,
@@ -275,11 +224,10 @@ class Model:
             if among == "labels":
                 raise SettingsError("A fastText model's labels are outputs, not neighbours of words. Use predict.")
             among = "words"
-        index, feed = self._symbols(among, Side.LEFT), feeds.of_arguments(self._data, texts, labels, vectors)
-        search = Search(
-            self.predictor, index, _count(k), _threshold(threshold), exclude_input, has_labels=labels is not None
-        )
-        return search.predictions(device, feed)
+        return self.predictor.predict(
+            self.predictor.symbols(among, Side.LEFT), texts, _count(k), _threshold(threshold), device,
+            labels=labels, vectors=vectors, exclude_input=exclude_input,
+        )  # fmt: skip
 
     def evaluate(
         self,
@@ -309,7 +257,7 @@ class Model:
             self.predictor,
             data,
             labels=labels,
-            basedoc=self._own(basedoc)._candidates if isinstance(basedoc, Index) else basedoc,
+            basedoc=self._own(basedoc).candidates if isinstance(basedoc, Index) else basedoc,
             k=_count(k),
             filter_by=filter_by,
             exclude_input=exclude_input,
@@ -321,30 +269,7 @@ class Model:
             held_out=held_out,
         )
 
-    @functools.cached_property
-    def _label_index(self) -> Index:
-        index = self._symbols("labels", Side.RIGHT)
-        if self._data.settings.label_doc or self._data.settings.traits.learns_words or not len(index):
-            raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
-        return index
-
-    def _index_of(self, candidates: Index | FilePath | Iterable[Label] | None, device: str | None = None) -> Index:
-        if candidates is None:
-            return self._label_index
-        return self._own(candidates) if isinstance(candidates, Index) else self.index(candidates, device=device)
-
-    def _own(self, index: Index) -> Index:
-        if index._model is not self._data:
+    def _own(self, index: Index) -> CandidateIndex:
+        if index.content.model is not self._data:
             raise SettingsError("These candidates were embedded by another model.")
-        return index
-
-    def _symbols(self, among: str, side: Side) -> Index:
-        """Rows as candidates. On the right-hand side, indices count from the first label."""
-        key, dictionary = f"{among} {side}", self._data.dictionary
-        if key not in self._indexes:
-            first = dictionary.word_count if among == "labels" else 0
-            rows = np.arange(first, dictionary.word_count if among == "words" else len(dictionary))
-            skip, name_of = first if side is Side.RIGHT else 0, self._data.name_of
-            candidates = Candidates(self._data.symbol_bags(rows), True, rows - skip)
-            self._indexes[key] = Index(self._data, candidates, lambda index: name_of(skip + index), side)
-        return self._indexes[key]
+        return index.content

@@ -1,5 +1,5 @@
 """Pickles of version 0.1 name this module."""
 
-from embedgpu.prediction.search import Predictions
+from embedgpu.prediction.index import Predictions
 
 __all__ = ["Predictions"]

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.encoder import Encoder, Reading
 from embedgpu.core.exclusions import Exclusions
-from embedgpu.core.model_data import ModelData
+from embedgpu.core.pooling import Pooling
 from embedgpu.core.tables import Rows, Tables
-from embedgpu.core.texts import Reading, Texts
+from embedgpu.core.texts import Texts
 from embedgpu.core.tree import Tree
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job, Rule
@@ -86,6 +86,7 @@ class DeviceTable(NamedTuple):
     """A table in the backend's own memory, for as long as this is kept."""
 
     rows: Any
+    dim: int
 
 
 class Vectors(NamedTuple):
@@ -96,7 +97,7 @@ class Vectors(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """What to list for each query."""
+    """Which of a query's best candidates to list, and how to report their scores."""
 
     k: int
     link: int = RAW
@@ -121,7 +122,7 @@ class Ranking(NamedTuple):
 class Reader(Protocol):
     """A table and a dictionary on a device."""
 
-    def embed(self, texts: Texts, settings: Settings, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+    def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
         """Like `Backend.project`. Also gives, on the host, a byte for what each text holds: `KNOWN` and so on."""
 
 
@@ -149,12 +150,13 @@ class Backend(Protocol):
     def lane(self) -> AbstractContextManager[object]:
         """For one of several threads that each bring a batch. It gets one core of the CPU, or a stream of a GPU."""
 
-    def place(self, rows: Rows) -> DeviceTable: ...
+    def place(self, rows: Rows, dim: int) -> DeviceTable: ...
 
-    def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
+    def project(self, table: DeviceTable, bags: Bags, pooling: Pooling, padded: bool = True) -> Vectors:
         """Sum and normalise each bag's rows. A scorer needs `padded`."""
 
-    def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> Reader: ...
+    def reader(self, table: DeviceTable, encoder: Encoder, reading: Reading) -> Reader:
+        """`reading` is the encoder's, or a variation of it."""
 
     def from_host(self, vectors: np.ndarray) -> Vectors: ...
 

@@ -90,11 +90,6 @@ def has_gpu(settings: Settings) -> bool:
     return Backends(settings).run(None, math.inf, lambda backend: backend.device != "cpu")
 
 
-def interactive_backend(settings: Settings) -> Backend:
-    """For queries that come a few at a time, where `auto` means the CPU."""
-    return open_backend("cpu" if settings.device == "auto" else settings.device, settings.thread)
-
-
 class Backends:
     """Backends that are opened once, and the rule of `auto`."""
 

@@ -12,12 +12,13 @@ from embedgpu.core.corpus import Bags
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
 from embedgpu.core.lists import Lists
-from embedgpu.core.pooling import pool
+from embedgpu.core.pooling import MEAN, SUM, Pooling, pool
 from embedgpu.core.rarity import Rarity
 from embedgpu.core.subwords import ngram_rows
 from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.system.threads import chunks, for_each, usable_threads
 
+Label = str | int
 _FOLDED_AT_ONCE = 1 << 19  # Floats.
 
 
@@ -71,14 +72,18 @@ class ModelData:
 
     def symbol_vectors(self, rows: np.ndarray) -> np.ndarray:
         """What stands for each symbol in a bag: with character n-grams, their sum, or for fastText their mean."""
-        return self.sums(self.symbol_bags(rows), length_power=float(self.settings.traits.averages_subwords))
+        return self.word_sums(self.symbol_bags(rows))
 
-    def sums(self, bags: Bags, length_power: float) -> np.ndarray:
-        """Each bag's left-hand rows, summed and divided by their number to a power."""
-        if device := self.tables.on_device:
-            return device.sums(bags, length_power)
+    def word_sums(self, bags: Bags) -> np.ndarray:
+        """The vectors of words, from a bag of rows for each."""
+        return self.sums(bags, MEAN if self.settings.traits.averages_subwords else SUM)
+
+    def sums(self, bags: Bags, pooling: Pooling = SUM) -> np.ndarray:
+        """Each bag's left-hand rows, pooled where the table is."""
+        if self.tables.on_device:
+            return self.tables.on_device.sums(bags, pooling)
         threads = usable_threads(self.settings.thread)
-        return pool(self.tables.of_side(Side.LEFT), bags, self.tables.dim, False, length_power, threads)
+        return pool(self.tables.of_side(Side.LEFT), bags, self.tables.dim, pooling, threads)
 
     def input_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The two stretches of fastText's input matrix: the words' rows, and the buckets'."""
@@ -139,7 +144,7 @@ class ModelData:
             model.tables.values[:, rows[span]] = values
         return replace(model, is_untrained=False)
 
-    def name_of(self, row: int) -> str | int:
+    def name_of(self, row: int) -> Label:
         """A symbol as it was given: a label that came from memory has no prefix."""
         name, spelling = self.dictionary.symbols.at(row), self.dictionary.spelling
         if row >= self.dictionary.word_count and spelling.literal:

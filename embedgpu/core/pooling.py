@@ -1,8 +1,11 @@
 """From bags to vectors, on the CPU."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
 from embedgpu.core.tables import Rows
 from embedgpu.system.threads import chunks, for_each
@@ -11,11 +14,25 @@ SMALLEST_NORM = 2.0**-23
 _BAGS_PER_TASK = 1024
 
 
+class Pooling(NamedTuple):
+    """How the sum of a bag's rows is normalised. `cuda_kernels/pooling.cuh` is the twin."""
+
+    cosine: bool  # It is divided by its length,
+    length_power: float  # or else by the number of rows to this power.
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Pooling":
+        return cls(settings.cosine, float(settings.p))
+
+
+SUM, MEAN = Pooling(cosine=False, length_power=0.0), Pooling(cosine=False, length_power=1.0)
+
+
 @inlined
-def normalize(vector: np.ndarray, size: int, cosine: bool, length_power: float) -> None:
-    """Divide a sum of `size` rows by its length under cosine, and otherwise by their number to a power."""
-    divisor = float(max(size, 1)) ** length_power
-    if cosine:
+def normalize(vector: np.ndarray, size: int, pooling: Pooling) -> None:
+    """`vector` is the sum of `size` rows."""
+    divisor = float(max(size, 1)) ** pooling.length_power
+    if pooling.cosine:
         square = 0.0
         for column in range(len(vector)):
             square += np.float64(vector[column]) * np.float64(vector[column])
@@ -25,7 +42,7 @@ def normalize(vector: np.ndarray, size: int, cosine: bool, length_power: float) 
 
 
 @compiled
-def _pool(rows: Rows, bags: Bags, cosine: bool, length_power: float, out: np.ndarray) -> None:
+def _pool(rows: Rows, bags: Bags, pooling: Pooling, out: np.ndarray) -> None:
     for bag in range(len(bags.spans)):
         vector, size = out[bag], 0
         for span in (0, 2):
@@ -39,14 +56,14 @@ def _pool(rows: Rows, bags: Bags, cosine: bool, length_power: float, out: np.nda
                 size += 1
                 for column in range(len(vector)):
                     vector[column] += weight * row[column]
-        normalize(vector, size, cosine, length_power)
+        normalize(vector, size, pooling)
 
 
-def pool(rows: Rows, bags: Bags, dim: int, cosine: bool, length_power: float, threads: int) -> np.ndarray:
+def pool(rows: Rows, bags: Bags, dim: int, pooling: Pooling, threads: int) -> np.ndarray:
     """Sum each bag's rows, and normalise the sum."""
     out, parts = np.zeros((bags.size, dim), np.float32), list(chunks(bags.size, _BAGS_PER_TASK))
     threads = max(1, min(threads, len(parts)))
-    for_each(lambda part: _pool(rows, bags.take(part), cosine, length_power, out[part]), parts, threads)
+    for_each(lambda part: _pool(rows, bags.take(part), pooling, out[part]), parts, threads)
     return out
 
 

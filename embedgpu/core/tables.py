@@ -4,7 +4,7 @@ import enum
 import functools
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from embedgpu.errors import SettingsError
 from embedgpu.system.mapping import release_pages
 from embedgpu.system.memory import host_memory_limit, require_memory
 from embedgpu.system.threads import chunks, for_each, ordered_map, usable_threads
+
+if TYPE_CHECKING:
+    from embedgpu.core.pooling import Pooling
 
 ELEMENT = np.float32
 ROW_ALIGNMENT = 16  # Elements: one cache line, so that two rows never share one.
@@ -125,7 +128,7 @@ class DeviceRows(Protocol):
     def values(self, rows: slice) -> np.ndarray:
         """Contiguous, and without their padding."""
 
-    def sums(self, bags: Bags, length_power: float) -> np.ndarray: ...
+    def sums(self, bags: Bags, pooling: "Pooling") -> np.ndarray: ...
 
     def are_finite(self) -> bool: ...
 

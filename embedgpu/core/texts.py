@@ -1,6 +1,5 @@
-"""Raw texts, and the rules by which a device turns them into a model's rows without the host's reader."""
+"""Raw texts, end to end in one array."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,15 +8,8 @@ import numpy as np
 from embedgpu.compiled.intrinsics import equal_bytes, load_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.core.lists import offsets_of
-from embedgpu.core.model_data import ModelData
-from embedgpu.core.symbols import END_TOKEN, Lookup, padded
 
 TEXT_PADDING = 64  # Line ends are searched so many bytes at a time.
-LONGEST_NGRAM = 64  # In words or in characters, for a device.
-NGRAM_MULTIPLIER = 116049371
-# What a query holds: no feature at all; only word n-grams or fastText's end of a line; a known word or a subword;
-# a row that is not finite.
-EMPTY, UNKNOWN, KNOWN, DAMAGED = range(4)
 _LF, _CR, _SPACE = b"\n\r "
 Allocate = Callable[[int], np.ndarray]
 
@@ -118,57 +110,3 @@ def _write_lines(texts: Texts, out: np.ndarray) -> int:
         target[stop - start] = _LF
         size += stop - start + 1
     return size
-
-
-class Reading(NamedTuple):
-    """How a model reads a query. `backends/cpu/reading.py` and `cuda_kernels/text.cu` both follow it."""
-
-    lookup: Lookup
-    marks: np.ndarray  # fastText's word for the end of a line, and then the prefix of labels.
-    prefix_size: int
-    separators: int  # A bit for each byte up to the space.
-    word_count: int
-    first_bucket: int
-    end_row: int
-    ngrams: int
-    minn: int
-    maxn: int
-    bucket: int
-    bucket_places: np.ndarray  # As in `Dictionary`.
-    pruned: bool
-    fasttext: bool  # A label is no feature. The word </s> has no subwords.
-    ends_lines: bool  # That word is added to each text.
-    unit_words: bool  # As in skipgram and cbow, a text is the mean of its words' unit vectors.
-    literal: bool  # These two are as in `Spelling`.
-    empty_tokens: bool
-
-    @classmethod
-    def of(cls, model: ModelData) -> "Reading | None":
-        """None if the model's text needs the host's reader."""
-        settings, dictionary, traits = model.settings, model.dictionary, model.settings.traits
-        spelling, prefix = dictionary.spelling, os.fsencode(settings.label)
-        if spelling.tokenizer or settings.use_weight or settings.normalize_text or settings.log_counts:
-            return None
-        if settings.maxn < 0 or max(settings.maxn, settings.ngrams) > LONGEST_NGRAM:
-            return None
-        separators = b" \t\n\r" + b"\v\f" * traits.ends_lines + b"\0" * (not traits.learns_words)
-        return cls(
-            lookup=dictionary.lookup,
-            marks=padded(END_TOKEN + prefix),
-            prefix_size=len(prefix),
-            separators=sum(1 << byte for byte in separators),
-            word_count=dictionary.word_count,
-            first_bucket=len(dictionary),
-            end_row=dictionary.end_row if traits.ends_lines else -1,
-            ngrams=1 if traits.learns_words or not settings.ngram_rows else settings.ngrams,
-            minn=max(1, settings.minn),
-            maxn=settings.maxn,
-            bucket=settings.ngram_rows,
-            bucket_places=dictionary.bucket_places,
-            pruned=len(dictionary.bucket_places) > 0,
-            fasttext=traits.ends_lines,
-            ends_lines=traits.is_classifier,
-            unit_words=traits.learns_words,
-            literal=spelling.literal,
-            empty_tokens=spelling.empty_tokens and not traits.ends_lines,
-        )

@@ -12,17 +12,15 @@ from embedgpu.curation.lines import Lines
 from embedgpu.curation.opening import Request, open_records
 from embedgpu.errors import SettingsError
 from embedgpu.prediction.feeds import Page, require_words
-from embedgpu.prediction.pipeline import Pipeline
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.prediction.ranking import Found
-from embedgpu.prediction.search import Index, Search
 from embedgpu.system.streams import compress, compression_named
 from embedgpu.tabular.layout import Layout
 
 
 class Classifier:
     def __init__(
-        self, predictor: Predictor, labels: Index, fields: Fields, keep: Sequence[str] = (), threshold: float = -np.inf,
+        self, predictor: Predictor, fields: Fields, keep: Sequence[str] = (), threshold: float = -np.inf,
         layout: Layout | None = None, as_lines: bool = False,
     ) -> None:  # fmt: skip
         """Without a field for the text, an input's name and content say whether it is a table."""
@@ -32,8 +30,9 @@ class Classifier:
             raise SettingsError("-field, -labelField and -scoreField must name three different fields.")
         if as_lines and self._request.describes_a_table:
             raise SettingsError("Plain lines have no -field, -separator, -header or -escape. Leave out -lines.")
+        labels = predictor.labels
         require_words(self._model)
-        self._search = Search(predictor, labels, self._rivals(threshold, len(labels)) if keep else 1, threshold)
+        self._search = predictor.search(labels, self._rivals(threshold, len(labels)) if keep else 1, threshold)
         self._names = self._search.names_for_writing()
         self._is_kept = np.zeros(len(labels) + 1, bool) if keep else None  # The last is for the id -1.
         if self._is_kept is not None:
@@ -44,7 +43,7 @@ class Classifier:
         settings = self._model.settings
         if threshold == -np.inf:
             return 1
-        sums_to_one = settings.traits.is_classifier and settings.loss in ("softmax", "hs")
+        sums_to_one = settings.traits.is_classifier and settings.training_loss.sums_to_one
         return int(1 / threshold) + 1 if sums_to_one and threshold * labels > 1 else labels
 
     def _label_id(self, name: str) -> int:
@@ -87,10 +86,12 @@ class Classifier:
             return piece._replace(content=packed(piece.content))
 
         has_host_work = bool(compression) or not isinstance(records, Lines)
-        pipeline = Pipeline(self._predictor, None, self._search, records.feed(), threads, job_size, has_host_work)
-        if opening := records.opening():
+        job = {"threads": threads, "job_size": job_size, "has_host_work": has_host_work}
+        pieces = self._predictor.stream(self._search, records.feed(), finish, None, **job)
+        opening = records.opening()
+        if opening:
             yield packed(opening)
-        for piece in pipeline.results(finish):
+        for piece in pieces:
             tally.add(piece)
             advance(piece.size)
             yield piece.content

@@ -1,7 +1,7 @@
 """What stands for fastText's C++ object, which programs reach as `model.f`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,17 @@ import numpy as np
 
 from embedgpu.fasttext.arguments import Args, as_arguments
 from embedgpu.model import Model
-from embedgpu.prediction.search import Index
-from embedgpu.prediction.shortcut import LONGEST_TEXT, RankingShortcut, Shortcut
+from embedgpu.prediction.index import CandidateIndex
+from embedgpu.prediction.ranking import Found
+from embedgpu.prediction.shortcut import MOST_BYTES, Shortcuts
 from embedgpu.text.cells import encoded
 
-_MOST_ONE_BY_ONE = 32  # So many texts take the short way in less time than a batch needs to start.
 _WHOLE_WORD: dict[str, Any] = {"separators": 0, "ends_lines": False, "unit_words": False, "ngrams": 1}
 Listed = tuple[list[str], list[float]]
+
+
+def _first_listing(found: Found) -> tuple[list[int], list[float]]:
+    return found.ranking.top_ids.tolist()[0], found.ranking.top_scores.tolist()[0]
 
 
 def as_fasttext_reads(model: Model, prefix: str | None) -> Model:
@@ -36,9 +40,9 @@ class Native:
         """`given` has the keywords that it was trained with and that no model keeps, such as paths."""
         self.model, self.given = model, given
         self.queried = as_fasttext_reads(model, given.get("label"))
-        self._data, self._reads_bytes = self.queried.predictor.model, self.queried.predictor.reading is not None
-        self._idle: tuple[list[RankingShortcut], ...] = [], []  # For texts without the end of a line, and with it.
-        self._idle_for_words: list[Shortcut] = []
+        self._predictor, self._data = self.queried.predictor, self.queried.predictor.model
+        self._is_fusable = self._predictor.encoder.is_fusable
+        self._shortcuts: dict[bool, Shortcuts] = {}  # By whether a text has the end of a line.
         self._label_names: dict[str, list[str]] = {}
 
     def names(self, rows: np.ndarray, errors: str) -> list[str]:
@@ -57,45 +61,36 @@ class Native:
         return self._label_names[errors]
 
     @functools.cached_property
-    def _labels(self) -> Index:
-        return self.queried._label_index._as_in_fasttext()
+    def _labels(self) -> CandidateIndex:
+        return self._predictor.labels.as_peers_answer()
 
-    def _on_cpu(self, make: Callable[[Any], Any]) -> Any:
-        return self.queried.predictor.run("cpu", 0, make)
+    def _new_shortcuts(self, has_end: bool) -> Shortcuts:
+        self._shortcuts[has_end] = self._predictor.shortcuts(self._labels, ends_lines=has_end)
+        return self._shortcuts[has_end]
 
     def best(self, text: bytes, k: int, threshold: float, errors: str, has_end: bool = True) -> Listed:
         """One line's labels and probabilities. The word for the end of a line is added only if it `has_end`."""
-        names, idle = self._label_names.get(errors) or self.label_names(errors), self._idle[has_end]
+        names = self._label_names.get(errors) or self.label_names(errors)
         if k < -1 or not k:
             self.require_listing(k)
-        if not self._reads_bytes:
-            (labels,), (scores,) = self._best_of_many([text], k, threshold, errors)
-            return labels, scores.tolist()
-        try:
-            shortcut = (idle if len(text) <= LONGEST_TEXT else []).pop()
-        except IndexError:
-            ranker, longest = self._on_cpu(self._labels._ranker), max(LONGEST_TEXT, len(text))
-            shortcut = RankingShortcut(ranker, longest, ends_lines=has_end)
-        ranking = shortcut.rank(text, k, threshold)[0]
-        (ids,), (scores,) = ranking.top_ids.tolist(), ranking.top_scores.tolist()
-        if len(text) <= LONGEST_TEXT:
-            idle.append(shortcut)
+        if not self._is_fusable:
+            (labels,), (listed_scores,) = self.best_of_each([text], k, threshold, errors)
+            return labels, listed_scores.tolist()
+        shortcuts = self._shortcuts.get(has_end) or self._new_shortcuts(has_end)
+        ids, scores = shortcuts.rank([text], len(text), k, threshold, _first_listing)
         if ids and ids[-1] < 0:
             del scores[ids.index(-1) :], ids[ids.index(-1) :]
         return [names[each] for each in ids], scores
 
-    def _best_of_many(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
-        names = self.label_names(errors)
-        found = self.queried.predict(texts, k, candidates=self._labels, threshold=threshold)
+    def best_of_each(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
+        self.require_listing(k)
+        names, found = self.label_names(errors), self._predictor.predict(self._labels, texts, k, threshold)
         labels = [[names[each] for each in ids if each >= 0] for ids in found.indices.tolist()]
         return labels, [scores[: len(listed)] for scores, listed in zip(found.scores, labels, strict=True)]
 
-    def best_of_each(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
-        self.require_listing(k)
-        if len(texts) > _MOST_ONE_BY_ONE:
-            return self._best_of_many(texts, k, threshold, errors)
-        found = [self.best(encoded(text), k, threshold, errors) for text in texts]
-        return [labels for labels, _ in found], [np.array(scores, np.float32) for _, scores in found]
+    @functools.cached_property
+    def _word_shortcuts(self) -> Shortcuts:
+        return self._predictor.shortcuts(**_WHOLE_WORD)
 
     @functools.cached_property
     def _marked(self) -> tuple[bytes, frozenset[bytes]]:
@@ -105,16 +100,10 @@ class Native:
 
     def word_vector(self, word: Any) -> np.ndarray:
         text, (prefix, labels) = encoded(word), self._marked
-        is_plain = 0 < len(text) <= LONGEST_TEXT and text[-1] not in b"\r\n"
-        if not (is_plain and self._reads_bytes) or text.startswith(prefix) or text in labels:
+        is_plain = 0 < len(text) <= MOST_BYTES and text[-1] not in b"\r\n"
+        if not (is_plain and self._is_fusable) or text.startswith(prefix) or text in labels:
             return self.queried.word_vectors([text])[0]
-        try:
-            shortcut = self._idle_for_words.pop()
-        except IndexError:
-            shortcut = self._on_cpu(lambda encoder: Shortcut(encoder, **_WHOLE_WORD))
-        vector = shortcut.embed(text)[0].copy()
-        self._idle_for_words.append(shortcut)
-        return vector
+        return self._word_shortcuts.embed([text], len(text))[0]
 
     # The rest have fastText's names.
 

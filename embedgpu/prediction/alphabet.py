@@ -55,9 +55,13 @@ def _has_a_familiar_word(kinds: np.ndarray, data: np.ndarray, position: int, sto
 
 
 @compiled
-def _find_familiar(kinds: np.ndarray, texts: Texts, out: np.ndarray) -> None:
+def find_familiar(kinds: np.ndarray, texts: Texts, out: np.ndarray) -> bool:
+    """Returns whether all are."""
+    are_all = True
     for text in range(len(out)):
         out[text] = _has_a_familiar_word(kinds, texts.data, texts.starts[text], texts.stops[text])
+        are_all &= out[text]
+    return are_all
 
 
 class Alphabet(NamedTuple):
@@ -91,7 +95,7 @@ class Alphabet(NamedTuple):
 
     def _are_familiar(self, texts: Texts) -> np.ndarray:
         out = np.empty(texts.size, bool)
-        _find_familiar(self.kinds, texts, out)
+        find_familiar(self.kinds, texts, out)
         return out
 
     def foreign(self, texts: Texts) -> np.ndarray:

@@ -14,11 +14,11 @@ from embedgpu.compiled.intrinsics import float_bits
 from embedgpu.compiled.jit import compiled
 from embedgpu.compiled.random import draw
 from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.encoder import KNOWN
 from embedgpu.core.exclusions import Kinds, Owned
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.pooling import pool
+from embedgpu.core.pooling import Pooling, pool
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import KNOWN
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats import index as index_file
 from embedgpu.formats.contents import Damaged
@@ -74,7 +74,8 @@ def listed(documents: FilePath | Iterable[Any], model: ModelData) -> list[Any]:
 def _read(source: Source, model: ModelData) -> tuple[Bags, np.ndarray]:
     """A bag for each line, and which lines are not blank."""
     corpus, verdicts = read_documents(source, model.settings, model.dictionary)
-    if not (kept := (verdicts != BLANK) | (np.diff(corpus.bag_starts) > 0)).any():
+    kept = (verdicts != BLANK) | (np.diff(corpus.bag_starts) > 0)
+    if not kept.any():
         raise DataError(f"There are no candidates: '{source.name}' is empty.")
     return Bags.of_corpus(corpus), kept
 
@@ -107,7 +108,7 @@ def _with_rows(bags: Bags, rows: np.ndarray) -> Bags:
     added = Bags.of_rows(rows[chosen])
     spans = bags.spans.copy()
     spans[chosen] = added.spans + len(bags.tokens)
-    weights = np.append(bags.weights, np.ones(added.size * bool(len(bags.weights)), np.float32))
+    weights = np.append(bags.weights, np.ones(added.size, np.float32)) if len(bags.weights) else bags.weights
     return Bags(np.append(bags.tokens, added.tokens), weights, spans)
 
 
@@ -187,9 +188,8 @@ class Candidates:
     def embedded(self, model: ModelData) -> np.ndarray:
         if self.vectors is not None:
             return self.vectors
-        settings = model.by_angle().settings
-        rows = model.tables.of_side(Side.RIGHT)
-        return pool(rows, self.bags, settings.dim, settings.cosine, settings.p, usable_threads(settings.thread))
+        rows, pooling = model.tables.of_side(Side.RIGHT), Pooling.of(model.by_angle().settings)
+        return pool(rows, self.bags, model.settings.dim, pooling, usable_threads(model.settings.thread))
 
     def keys(self, bags: Bags) -> np.ndarray:
         """What identifies a bag with a candidate: its first label, or its whole content."""

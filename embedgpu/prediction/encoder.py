@@ -1,6 +1,7 @@
-"""A model's tables on a device, where queries become vectors."""
+"""A model's encoder on a device, where queries become vectors."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -8,13 +9,16 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from embedgpu.backends.base import Backend, DeviceTable, Reader, Vectors
+from embedgpu.backends.choice import Backends
 from embedgpu.compiled.jit import compiled
 from embedgpu.core.corpus import Bags
+from embedgpu.core.encoder import EMPTY, KNOWN, UNKNOWN, Encoder
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.symbols import pack_strings
+from embedgpu.core.pooling import Pooling
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import EMPTY, KNOWN, UNKNOWN, Reading, Texts
+from embedgpu.core.texts import Texts
 from embedgpu.errors import ModelFileError
+from embedgpu.system.threads import usable_threads
 
 R = TypeVar("R")
 
@@ -62,19 +66,17 @@ def _find_contents(bags: Bags, known_below: int, end_row: int, start_row: int, o
 def contents_of(bags: Bags, model: ModelData, only_words: bool = False) -> np.ndarray:
     """`KNOWN` for a bag with a word, a label or a character n-gram. Word n-grams alone say nothing."""
     last = model.tables.regions.span("words" if only_words else "buckets" if model.settings.maxn else "labels")
-    end_row = model.dictionary.end_row if model.settings.traits.ends_lines else -1
-    tokenizer, start_row = model.dictionary.spelling.tokenizer, -1
-    if tokenizer and tokenizer.word_start:
-        start_row = int(model.dictionary.find(pack_strings([tokenizer.word_start]).keyed())[0])
-    _find_contents(bags, last.stop, end_row, start_row, out := np.empty(bags.size, np.uint8))
+    encoder, out = Encoder(model), np.empty(bags.size, np.uint8)
+    _find_contents(bags, last.stop, encoder.end_row, encoder.start_row, out)
     return out
 
 
-class DeviceEncoder:
+class DeviceEncoder(Encoder):
     """Each table goes to the device once, when it is first needed."""
 
     def __init__(self, backend: Backend, model: ModelData) -> None:
-        self.backend, self.model = backend, model
+        super().__init__(model)
+        self.backend = backend
         self._made: dict[object, Any] = {}
         self._lock = threading.RLock()
 
@@ -87,7 +89,7 @@ class DeviceEncoder:
     def by_angle(self) -> "DeviceEncoder":
         """With the same tables, for comparing inputs with one another."""
         other = copy.copy(self)
-        other.model = self.model.by_angle()
+        other.pooling = Pooling.of(self.model.by_angle().settings)
         return other
 
     def folded(self) -> "DeviceEncoder":
@@ -96,23 +98,23 @@ class DeviceEncoder:
 
     def _table(self, side: Side) -> DeviceTable:
         side = Side.LEFT if self.model.settings.share_emb else side
-        return self._once(("table", side), lambda: self.backend.place(self.model.tables.of_side(side)))
+        return self._once(("table", side), lambda: self.backend.place(self.model.tables.of_side(side), self.dim))
 
     def reader(self, side: Side, **rules: Any) -> Reader:
+        """The fused steps. `rules` are changes to the `Reading`."""
+
         def make() -> Reader:
-            reading = Reading.of(self.model)
-            assert reading, "this model's texts are read on the host"
-            return self.backend.reader(self._table(side), reading._replace(**rules), self.model)
+            return self.backend.reader(self._table(side), self, self.reading._replace(**rules))
 
         return self._once(("reader", side, *rules.items()), make)
 
     def project(self, bags: Bags, side: Side = Side.LEFT, padded: bool = True) -> Vectors:
-        return self.backend.project(self._table(side), bags, self.model.settings, padded)
+        return self.backend.project(self._table(side), bags, self.pooling, padded)
 
     def embed(self, queries: Queries, side: Side = Side.LEFT, padded: bool = True) -> tuple[Vectors, np.ndarray]:
         """The vectors on the device, and on the host what each query holds: `KNOWN` and so on."""
         if isinstance(queries, Texts):
-            return self.reader(side).embed(queries, self.model.settings, padded)
+            return self.reader(side).embed(queries, self.pooling, padded)
         if isinstance(queries, Bags):
             return self.project(queries, side, padded), contents_of(queries, self.model)
         contents = np.where(queries.values.any(axis=1), np.uint8(KNOWN), np.uint8(UNKNOWN))
@@ -121,3 +123,25 @@ class DeviceEncoder:
     def vectors(self, queries: Queries, side: Side = Side.LEFT) -> np.ndarray:
         """On the host."""
         return finite(self.backend.to_host(self.embed(queries, side, padded=False)[0]))
+
+
+class Devices:
+    """A model's encoder on each device that it is used on."""
+
+    def __init__(self, model: ModelData, backends: Backends) -> None:
+        self._model, self._backends = model, backends
+        self._encoders: dict[str, DeviceEncoder] = {}
+        self.resolve = backends.resolve
+
+    @functools.cached_property
+    def threads(self) -> int:
+        return usable_threads(self._model.settings.thread)
+
+    def _on(self, backend: Backend) -> DeviceEncoder:
+        if backend.name not in self._encoders:
+            self._encoders.setdefault(backend.name, DeviceEncoder(backend, self._model))
+        return self._encoders[backend.name]
+
+    def run(self, device: str | None, cpu_seconds: float, work: Callable[[DeviceEncoder], R]) -> R:
+        """As in `Backends.run`."""
+        return self._backends.run(device, cpu_seconds, lambda backend: work(self._on(backend)))

@@ -1,25 +1,20 @@
-"""Questions to a model about single lines: their vectors, neighbours, best candidates and n-gram rows."""
+"""Questions about single words: their vectors, their subwords and the rows of their n-grams."""
 
 import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from embedgpu.core.corpus import Bags
+from embedgpu.core.encoder import NGRAM_MULTIPLIER, Encoder
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.subwords import named_ngrams
 from embedgpu.core.symbols import pack_strings
-from embedgpu.core.tables import Side
-from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.errors import DataError
 from embedgpu.prediction import ranking
-from embedgpu.prediction.batches import subwords_per_byte
-from embedgpu.prediction.encoder import DeviceEncoder, finite
+from embedgpu.prediction.encoder import finite
 from embedgpu.prediction.feeds import stretches, text_sizes
-from embedgpu.prediction.queries import Lines, bags_of_words, tokenize_lines
-from embedgpu.prediction.ranking import Ranker
+from embedgpu.prediction.queries import NumberedLines, bags_of_words, tokenize_lines
 from embedgpu.text.cells import spelled
 from embedgpu.text.diagnose import quote
 from embedgpu.text.in_memory import one_line
@@ -27,7 +22,7 @@ from embedgpu.text.scan import LINE_END, NOT_IN_NGRAMS
 
 log = logging.getLogger("embedgpu")
 _NUMBERS_PER_WORD = 32  # Its offsets and spans.
-Scored = list[tuple[int, float]]
+Scored = list[tuple[int, float]]  # Candidates and their scores, from the best down.
 
 
 def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
@@ -45,12 +40,13 @@ def _own_rows(names: list[bytes], model: ModelData) -> np.ndarray:
 def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
     """A symbol of the model gives its own vector, whatever it holds. Anything else is read as text."""
     out = np.empty((len(words), model.settings.dim), np.float32)
-    numbers = text_sizes(words) * (1 + subwords_per_byte(model.settings)) + _NUMBERS_PER_WORD + model.settings.dim
+    numbers = text_sizes(words) * (1 + Encoder(model).subwords_per_byte) + _NUMBERS_PER_WORD + model.settings.dim
     for part in stretches(numbers, ranking.NUMBERS_PER_BATCH):
-        rows = _own_rows(names := list(map(spelled, words[part])), model)
+        names = list(map(spelled, words[part]))
+        rows = _own_rows(names, model)
         out[part][rows >= 0] = model.symbol_vectors(rows[rows >= 0])
         others = bags_of_words([one_line(names[place]) for place in np.flatnonzero(rows < 0).tolist()], model)
-        out[part][rows < 0] = model.sums(others, length_power=float(model.settings.traits.averages_subwords))
+        out[part][rows < 0] = model.word_sums(others)
         finite(out[part])
     return out
 
@@ -58,35 +54,19 @@ def word_vectors(words: list[Any], model: ModelData) -> np.ndarray:
 def subwords(word: bytes, model: ModelData) -> list[tuple[bytes, int]]:
     pieces, found = [word], []
     if model.dictionary.spelling.tokenizer:
-        text, _ = tokenize_lines(Lines([one_line(word)], "the word", 1), model, end_token=False, obeys_end_token=False)
+        text, _ = tokenize_lines(
+            NumberedLines([one_line(word)], "the word", 1), model, end_token=False, obeys_end_token=False
+        )
         ids = text.parts[0].kept.stream().ids
         pieces = text.seen.strings.take(text.numberings[text.parts[0].numbering][ids[ids >= 0]]).as_list()
     for piece, row in zip(pieces, model.dictionary.find(pack_strings(pieces).keyed()).tolist(), strict=True):
-        found += [(piece, row)] * (row >= 0) + named_ngrams(piece, model.settings, model.dictionary)
+        if row >= 0:
+            found.append((piece, row))
+        found += named_ngrams(piece, model.settings, model.dictionary)
     return found
 
 
-def best_candidates(ranker: Ranker, queries: Bags, k: int) -> Iterator[Scored]:
-    """For each query, (candidate, score) from the best down; later candidates first among equals."""
-    for _, (listed, _) in ranker.batches(queries, ranker.listing(k)):
-        for ids, scores in zip(listed.top_ids, listed.top_scores, strict=True):
-            yield [pair for pair in zip(ids.tolist(), scores.tolist(), strict=True) if pair[0] >= 0]
-
-
-class Neighbours:
-    """Searches all symbols by their left-hand rows; earlier symbols first among equals."""
-
-    def __init__(self, encoder: DeviceEncoder) -> None:
-        self._last = len(encoder.model.dictionary) - 1
-        symbols = encoder.model.symbol_bags(np.arange(self._last, -1, -1))
-        self._ranker = Ranker(encoder.by_angle(), symbols, Side.LEFT)
-
-    def of(self, queries: Bags, k: int) -> Iterator[Scored]:
-        found = best_candidates(self._ranker, queries, k)
-        return ([(self._last - place, score) for place, score in scored] for scored in found)
-
-
-def ngram_row(line: Lines, model: ModelData) -> int:
+def ngram_row(line: NumberedLines, model: ModelData) -> int:
     """The row that training uses for the word or n-gram on one line."""
     text, (rows, _, _) = tokenize_lines(line, model, tab_separates=False, end_token=False)
     stream, where = text.parts[0].kept.stream(), f"line {line.first_number}"

@@ -8,17 +8,11 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from embedgpu.backends.base import Backend
-from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Side
-from embedgpu.core.texts import Reading
-from embedgpu.prediction import batches, ranking
+from embedgpu.prediction import ranking
 from embedgpu.prediction.batches import Batch
-from embedgpu.prediction.encoder import DeviceEncoder
+from embedgpu.prediction.encoder import DeviceEncoder, Devices
 from embedgpu.prediction.feeds import Feed, Inputs, Loader, Page, stretches
-from embedgpu.prediction.predictor import Predictor
 from embedgpu.system.threads import eager_map
 
 T = TypeVar("T", covariant=True)
@@ -28,9 +22,6 @@ _PAGE_BYTES_OF_ALL_THREADS = 1 << 28
 _THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and pin more memory.
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
-_NUMBERS_PER_QUERY = 32  # Its offsets and spans.
-_BYTES_PER_WORD, _SECONDS_PER_FEATURE, _SECONDS_PER_QUERY = 6, 3e-8, 1e-7
-_UNREMEMBERED = 0.15  # The share of words whose character n-grams a thread has not summed lately.
 _COPYING_SPEED = 8e9  # Bytes a second, to a GPU.
 
 
@@ -43,19 +34,6 @@ class Cost(NamedTuple):
     numbers_per_query: int
     table_bytes: int
 
-    @classmethod
-    def of(cls, model: ModelData, dim: int, is_raw: bool, scores: int = 0, numbers: int = 0) -> "Cost":
-        """Each query gets so many `scores`, and its result has so many `numbers`."""
-        ngrams, subwords = model.settings.ngrams, batches.subwords_per_byte(model.settings)
-        features = ngrams / _BYTES_PER_WORD + subwords * (_UNREMEMBERED if is_raw else 1)
-        return cls(
-            seconds_per_byte=features * (_SECONDS_PER_FEATURE + dim / ranking.PROJECTION_SPEED),
-            seconds_per_query=_SECONDS_PER_QUERY + scores * (dim + 8) / ranking.SCORING_SPEED,
-            numbers_per_byte=0 if is_raw else ngrams + subwords,
-            numbers_per_query=_NUMBERS_PER_QUERY + numbers,
-            table_bytes=4 * dim * model.tables.rows,
-        )
-
 
 class Question(Protocol[T]):
     """`size` is that of all the inputs, in bytes, as far as it is known."""
@@ -65,23 +43,6 @@ class Question(Protocol[T]):
     def read(self, inputs: Inputs) -> Batch: ...
 
     def on(self, encoder: DeviceEncoder, size: int) -> Callable[[Batch], T]: ...
-
-
-class Embedding(NamedTuple):
-    """The question for the inputs' vectors."""
-
-    model: ModelData
-    reading: Reading | None
-    side: Side
-
-    def cost(self, size: int) -> Cost:
-        return Cost.of(self.model, self.model.settings.dim, bool(self.reading), numbers=self.model.settings.dim)
-
-    def read(self, inputs: Inputs) -> Batch:
-        return batches.read(inputs, self.model, self.reading)
-
-    def on(self, encoder: DeviceEncoder, size: int) -> Callable[[Batch], np.ndarray]:
-        return lambda batch: encoder.vectors(batch.queries, self.side)
 
 
 class _Part(NamedTuple):
@@ -94,15 +55,17 @@ class Pipeline(Generic[T]):
     """One question about one feed."""
 
     def __init__(
-        self, predictor: Predictor, device: str | None, question: Question[T], feed: Feed, threads: int = 0,
+        self, devices: Devices, device: str | None, question: Question[T], feed: Feed, *, threads: int = 0,
         job_size: int = 0, has_host_work: bool = False,
     ) -> None:  # fmt: skip
         """`job_size` counts the bytes of all feeds, if there are more: they share the start of a GPU.
 
         `has_host_work` says that loading or finishing does more than copy bytes.
         """
-        self._predictor, self._device, self._question, self._feed = predictor, predictor.resolve(device), question, feed
-        self._threads, self._size, self._cpu_seconds = threads or predictor.threads, max(feed.size, job_size), 0.0
+        self._devices, self._device = devices, devices.resolve(device)
+        self._question, self._feed = question, feed
+        self._threads = threads or devices.threads
+        self._size, self._cpu_seconds = max(feed.size, job_size), 0.0
         self._backend = self._choose(0)
         if self._backend.lane_speed > 1 and not (has_host_work or question.cost(self._size).numbers_per_byte):
             self._threads = min(self._threads, _THREADS_THAT_COPY)
@@ -111,9 +74,9 @@ class Pipeline(Generic[T]):
         """The estimate only grows, so `auto` moves to a GPU at most once."""
         cost = self._question.cost(self._size)
         seconds = self._size * (cost.seconds_per_byte + queries_per_byte * cost.seconds_per_query)
-        saved = seconds / self._predictor.threads - (self._size + cost.table_bytes) / _COPYING_SPEED
+        saved = seconds / self._devices.threads - (self._size + cost.table_bytes) / _COPYING_SPEED
         self._cpu_seconds = max(self._cpu_seconds, saved)
-        return self._predictor.run(self._device, self._cpu_seconds, lambda encoder: encoder.backend)
+        return self._devices.run(self._device, self._cpu_seconds, lambda encoder: encoder.backend)
 
     def _page_size(self) -> int:
         """A little under a buffer's size, to leave room for the end of a line."""
@@ -128,10 +91,11 @@ class Pipeline(Generic[T]):
         """Cut so that every thread has work, and so that a part's results are small."""
         seen = 0
         for page in pages:
-            if not (count := (inputs := page.inputs).size):
+            count, lengths = page.inputs.size, page.inputs.lengths
+            if not count:
                 continue
-            lengths = inputs.lengths
-            seen += (size := int(lengths.sum()) + count)
+            size = int(lengths.sum()) + count
+            seen += size
             self._size = max(self._size, seen)
             self._backend = self._choose(count / size)
             cost, queries = self._question.cost(self._size), self._size * count / size
@@ -155,7 +119,7 @@ class Pipeline(Generic[T]):
                 with contextlib.nullcontext() if is_alone else encoder.backend.lane():
                     return ask(batch)
 
-            return finish(part.page, self._predictor.run(self._device, part.cpu_seconds, work))
+            return finish(part.page, self._devices.run(self._device, part.cpu_seconds, work))
 
         loaders, is_alone = self._feed.loaders(self._page_size()), self._threads == 1
         parts: Iterable[_Part]

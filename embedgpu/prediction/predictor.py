@@ -1,44 +1,247 @@
-"""A model on whichever devices it is asked on."""
+"""The one way from a query to its answer: embed, score, and list the best.
+
+A few texts take a shortcut on the CPU, and anything larger goes through the pipeline on either device.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import TypeVar
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-from embedgpu.backends.base import Backend
+import numpy as np
+
 from embedgpu.backends.choice import Backends
-from embedgpu.core.model_data import ModelData
-from embedgpu.core.texts import Reading
+from embedgpu.config.settings import Settings
+from embedgpu.config.specs import INT32_MAX
+from embedgpu.core.corpus import Bags
+from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.encoder import EMPTY, KNOWN, Encoder
+from embedgpu.core.model_data import Label, ModelData
+from embedgpu.core.symbols import pack_strings
+from embedgpu.core.tables import Regions, Side, Tables
+from embedgpu.errors import SettingsError
+from embedgpu.formats.index import holds_index
+from embedgpu.prediction import feeds
 from embedgpu.prediction.alphabet import Alphabet
-from embedgpu.prediction.encoder import DeviceEncoder
-from embedgpu.system.threads import usable_threads
+from embedgpu.prediction.candidates import Candidates, listed
+from embedgpu.prediction.encoder import Devices
+from embedgpu.prediction.feeds import Feed, Page
+from embedgpu.prediction.index import CandidateIndex, Predictions
+from embedgpu.prediction.lookup import Scored
+from embedgpu.prediction.pipeline import Pipeline, Question
+from embedgpu.prediction.questions import Embedding, Search
+from embedgpu.prediction.ranking import Found
+from embedgpu.prediction.shortcut import MOST_BYTES, MOST_TEXTS, Shortcuts
+from embedgpu.system.paths import FilePath
+from embedgpu.text.cells import encoded
 
+T = TypeVar("T")
 R = TypeVar("R")
+_MOST_PRODUCTS = 1 << 24  # Multiply-adds in scoring several texts. With more, further threads pay.
+_TEXT = (str, bytes)
 
 
 class Predictor:
-    """One for each device that a model is used on."""
+    """Every interface asks a model through this. Any number of threads may share it."""
 
-    def __init__(self, model: ModelData, turn: int = 0) -> None:
-        """The processes on a host take the GPUs by their `turn`."""
-        self.model, self._backends = model, Backends(model.settings, turn=turn)
-        self._made: dict[str, DeviceEncoder] = {}
-        self.resolve = self._backends.resolve
+    def __init__(self, model: ModelData, turn: int = 0, announce: bool = False) -> None:
+        """The processes on a host take the GPUs by their `turn`. With `announce`, the log names the device."""
+        self.model, self.encoder = model, Encoder(model)
+        self.devices = Devices(model, Backends(model.settings, announce=announce, turn=turn))
+        self.resolve, self.run = self.devices.resolve, self.devices.run
+        self._symbols: dict[tuple[str, Side], CandidateIndex] = {}
+        self._embedding_shortcuts: dict[Side, Shortcuts] = {}
+
+    @classmethod
+    def of_vectors(cls, settings: Settings) -> "Predictor":
+        """Without a model, for queries and candidates that are vectors already."""
+        nothing = Dictionary(pack_strings([]), np.empty(0, np.int64), word_count=0, token_count=0)
+        return cls(ModelData(settings, nothing, Tables.zeros(Regions(words=0), settings)))
 
     @functools.cached_property
-    def threads(self) -> int:
-        return usable_threads(self.model.settings.thread)
-
-    @functools.cached_property
-    def reading(self) -> Reading | None:
-        return Reading.of(self.model)
-
-    @functools.cached_property
-    def alphabet(self) -> Alphabet | None:
+    def _alphabet(self) -> Alphabet | None:
         return Alphabet.of(self.model)
 
-    def _on(self, backend: Backend) -> DeviceEncoder:
-        return self._made.get(backend.name) or self._made.setdefault(backend.name, DeviceEncoder(backend, self.model))
+    # What queries are ranked against.
 
-    def run(self, device: str | None, cpu_seconds: float, work: Callable[[DeviceEncoder], R]) -> R:
-        """As in `Backends.run`."""
-        return self._backends.run(device, cpu_seconds, lambda backend: work(self._on(backend)))
+    @functools.cached_property
+    def labels(self) -> CandidateIndex:
+        settings = self.model.settings
+        if settings.label_doc or settings.traits.learns_words or not self.model.dictionary.label_count:
+            raise SettingsError("This model has no labels to predict. Give it candidates, or -basedoc.")
+        return self.symbols("labels", Side.RIGHT)
+
+    def symbols(self, among: str, side: Side) -> CandidateIndex:
+        """The "words", the "labels" or "all". On the right-hand side, indices count from the first label."""
+        dictionary, name_of = self.model.dictionary, self.model.name_of
+        if (among, side) not in self._symbols:
+            first = dictionary.word_count if among == "labels" else 0
+            rows = np.arange(first, dictionary.word_count if among == "words" else len(dictionary))
+            skipped = first if side is Side.RIGHT else 0
+            candidates = Candidates(self.model.symbol_bags(rows), are_labels=True, indices=rows - skipped)
+            index = CandidateIndex(self.model, candidates, lambda place: name_of(skipped + place), side=side)
+            self._symbols[among, side] = index
+        return self._symbols[among, side]
+
+    def index(self, documents: FilePath | Iterable[Label], device: str | None = None) -> CandidateIndex:
+        """Of documents or labels, of the lines of a file, or from a saved index. They are embedded now."""
+        if isinstance(documents, str | os.PathLike) and holds_index(documents):
+            candidates, names = Candidates.from_index_file(documents, self.model)
+            name_of = dict(zip(candidates.indices.tolist(), names, strict=True)).__getitem__
+        else:
+            texts = listed(documents, self.model)
+            candidates, name_of = Candidates.from_list(texts, self.model), texts.__getitem__
+        index = CandidateIndex(self.model, candidates, name_of)
+        self.run(device, 0, index.ranker)
+        return index
+
+    # A few texts.
+
+    @functools.cached_property
+    def _has_shortcut(self) -> bool:
+        dictionary = self.model.dictionary
+        return self.encoder.is_fusable and bool(dictionary.word_count or not dictionary.spelling.literal)
+
+    def _few(self, texts: Any, device: str | None) -> tuple[list[bytes], int] | None:
+        """Their bytes and the number of those, if they can take the short way."""
+        if not self._has_shortcut or self.resolve(device).startswith("gpu"):
+            return None
+        if isinstance(texts, _TEXT):
+            texts = (texts,)
+        elif not (isinstance(texts, list | tuple) and 0 < len(texts) <= MOST_TEXTS):
+            return None
+        few, size = [], 0
+        for text in texts:
+            if not isinstance(text, _TEXT) or len(text) > MOST_BYTES:
+                return None
+            text = encoded(text)
+            size += len(text)
+            if size > MOST_BYTES or (self.encoder.has_weight_markers and b"__weight__" in text):
+                return None
+            few.append(text)
+        return few, size
+
+    def shortcuts(self, index: CandidateIndex | None = None, side: Side = Side.LEFT, **rules: Any) -> Shortcuts:
+        """New ones, that rank an index or else only embed. `rules` are changes to the model's `Reading`."""
+        if index is None:
+            return self.run("cpu", 0, lambda encoder: Shortcuts(encoder, side, **rules))
+        ranker = self.run("cpu", 0, index.ranker)
+        return Shortcuts(ranker.encoder, side, ranker, self._alphabet if index.needed == KNOWN else None, **rules)
+
+    # Any number of inputs.
+
+    def embedding(self, side: str = "lhs") -> Embedding:
+        if side not in ("lhs", "rhs"):
+            raise SettingsError(f"side must be 'lhs' or 'rhs', not {side!r}")
+        if side == "rhs" and self.model.settings.traits.outputs:
+            raise SettingsError("A fastText model embeds only inputs. Its output vectors are in rhs_table.")
+        return Embedding(self.encoder, Side.RIGHT if side == "rhs" else Side.LEFT)
+
+    def search(
+        self, index: CandidateIndex, k: int, threshold: float = -np.inf, *, exclude_input: bool = False,
+        by_vector: bool = False, has_labels: bool = False,
+    ) -> Search:  # fmt: skip
+        return Search(
+            self.encoder, self._alphabet, index, k, threshold,
+            exclude_input=exclude_input, by_vector=by_vector, has_labels=has_labels,
+        )  # fmt: skip
+
+    def stream(
+        self, question: Question[T], feed: Feed, finish: Callable[[Page, T], R], device: str | None = None, **job: Any
+    ) -> Iterator[R]:
+        """What `finish` makes of each part's answer, in order. `job` has the keywords of `Pipeline`."""
+        return Pipeline(self.devices, device, question, feed, **job).results(finish)
+
+    def embed(self, texts: Any, labels: Any = None, side: str = "lhs", device: str | None = None) -> np.ndarray:
+        question = self.embedding(side)
+        few = self._few(texts, device) if labels is None else None
+        if few:
+            if question.side not in self._embedding_shortcuts:
+                self._embedding_shortcuts[question.side] = self.shortcuts(side=question.side)
+            return self._embedding_shortcuts[question.side].embed(*few)
+        feed = feeds.of_arguments(self.model, texts, labels)
+        vectors = np.empty((feed.count, self.encoder.dim), np.float32)
+
+        def fill(page: Page, part: np.ndarray) -> None:
+            vectors[page.rows] = part
+
+        deque(self.stream(question._replace(as_bags=labels is not None), feed, fill, device), maxlen=0)
+        return vectors
+
+    def embed_on_gpu(self, texts: Any, labels: Any, side: str, device: str | None) -> Any:
+        """Like `embed`, as a CuPy array."""
+        question, feed = self.embedding(side), feeds.of_arguments(self.model, texts, labels)
+        if device == "cpu":
+            raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
+        gpu = next(each for each in (self.resolve(device), self.resolve(None), "gpu") if each.startswith("gpu"))
+        (load,) = feed.loaders(feed.size)
+        queries = question.read(load(lambda size: np.empty(size, np.uint8)).inputs).queries
+        return self.run(gpu, 0, lambda encoder: encoder.embed(queries, question.side, padded=False)[0].array)
+
+    def predict(
+        self, index: CandidateIndex, texts: Any, k: int, threshold: float = -np.inf, device: str | None = None, *,
+        labels: Any = None, vectors: Any = None, exclude_input: bool = False,
+    ) -> Predictions:  # fmt: skip
+        """The k best candidates for each text, with its `labels` if there are any, or for each of `vectors`."""
+        is_plain = labels is None and vectors is None and not exclude_input
+        few = self._few(texts, device) if is_plain and index.side is Side.RIGHT else None
+        if few and not index.not_offered.size:
+            texts, size = few
+            if len(texts) == 1 or len(texts) * index.candidates.size * self.encoder.dim <= _MOST_PRODUCTS:
+                if index.shortcuts is None:
+                    index.shortcuts = self.shortcuts(index)
+                return index.shortcuts.rank(texts, size, k, threshold, index.predictions)
+        feed = feeds.of_arguments(self.model, texts, labels, vectors)
+        search = self.search(
+            index,
+            k,
+            threshold,
+            exclude_input=exclude_input,
+            by_vector=vectors is not None,
+            has_labels=labels is not None,
+        )
+        shape = feed.count, search.k
+        out = Predictions(
+            np.empty(shape, object), np.empty(shape, np.float32), np.empty(shape, np.int64), np.empty(feed.count, bool)
+        )
+
+        def fill(page: Page, found: Found) -> None:
+            ids, rows = found.ranking.top_ids, page.rows
+            out.labels[rows], out.indices[rows] = index.names_of(ids), index.indices.take(ids)
+            out.scores[rows], out.known[rows] = found.ranking.top_scores, found.known
+
+        deque(self.stream(search, feed, fill, device), maxlen=0)
+        return out
+
+    def words_near(self, vector: np.ndarray, banned: list[Any], k: int, device: str | None = None) -> Predictions:
+        """The k words nearest to one vector, other than those that are `banned`."""
+        more = k if k < 0 else min(k + len(banned), INT32_MAX)
+        found = self.predict(self.symbols("words", Side.LEFT), None, more, device=device, vectors=vector[None])
+        rows = self.model.dictionary.find(pack_strings(map(encoded, banned)).keyed())
+        kept = np.flatnonzero(~np.isin(found.indices[0], rows[rows >= 0]))[: k if k >= 0 else None]
+        return Predictions(found.labels[:, kept], found.scores[:, kept], found.indices[:, kept], found.known)
+
+    # Bags, for StarSpace's own tools. Their lines come a few at a time, so `auto` means the CPU.
+
+    def vectors(self, bags: Bags) -> np.ndarray:
+        return self.run(None, 0, lambda encoder: encoder.vectors(bags))
+
+    def best(self, index: CandidateIndex, bags: Bags, k: int) -> Iterator[Scored]:
+        """For each bag, (candidate, score) from the best down. Among equals, later candidates come first."""
+        ranker = self.run(None, 0, index.ranker)
+        for _, (ranking, _) in ranker.batches(bags, ranker.listing(k)):
+            for ids, scores in zip(ranking.top_ids.tolist(), ranking.top_scores.tolist(), strict=True):
+                yield [pair for pair in zip(ids, scores, strict=True) if pair[0] >= 0]
+
+    @functools.cached_property
+    def _reversed_symbols(self) -> CandidateIndex:
+        rows = np.arange(len(self.model.dictionary))[::-1]
+        candidates = Candidates(self.model.symbol_bags(rows), are_labels=True, indices=rows)
+        return CandidateIndex(self.model, candidates, side=Side.LEFT, needed=EMPTY)
+
+    def neighbours(self, bags: Bags, k: int) -> Iterator[Scored]:
+        """For each bag, (row, score) of the nearest symbols. Among equals, earlier symbols come first."""
+        last = len(self.model.dictionary) - 1
+        for scored in self.best(self._reversed_symbols, bags, k):
+            yield [(last - place, score) for place, score in scored]

@@ -4,9 +4,9 @@ import numpy as np
 
 from embedgpu.backends.base import BY_SIGMOID, BY_SOFTMAX, CHANCE_OFFSET, Ranking, Scorer, TopK, Vectors
 from embedgpu.core.corpus import Bags
+from embedgpu.core.encoder import UNKNOWN
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import EMPTY, UNKNOWN
 from embedgpu.core.tree import Tree
 from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors
 from embedgpu.prediction.ranking import Ranker
@@ -16,7 +16,7 @@ class LabelRanker(Ranker):
     def __init__(self, encoder: DeviceEncoder, labels: Bags) -> None:
         # From the end of the line alone, fastText predicts what is usual. A model without `</s>` predicts nothing.
         super().__init__(encoder, labels, needed=UNKNOWN)
-        self.link = BY_SOFTMAX if encoder.model.settings.loss == "softmax" else BY_SIGMOID
+        self.link = BY_SOFTMAX if encoder.model.settings.training_loss.is_softmax else BY_SIGMOID
 
 
 class TreeRanker(LabelRanker):
@@ -68,11 +68,10 @@ def ranker_of(
     candidates: Bags | GivenVectors,
     are_outputs: bool,
     side: Side = Side.RIGHT,
-    needed: int = EMPTY,
 ) -> Ranker:
     """`are_outputs` says that the candidates are all the labels. A fastText model compares anything else by angle."""
     settings = encoder.model.settings
     if not (are_outputs and settings.traits.is_classifier):
-        return Ranker(encoder.by_angle(), candidates, side, needed)
+        return Ranker(encoder.by_angle(), candidates, side)
     assert isinstance(candidates, Bags)
     return (TreeRanker if settings.training_loss.follows_paths else LabelRanker)(encoder, candidates)

@@ -24,7 +24,7 @@ from embedgpu.text.tokens import Tokenized, tokenize
 log = logging.getLogger("embedgpu.data")
 
 
-class Lines(NamedTuple):
+class NumberedLines(NamedTuple):
     """Some lines of an input, without their ends."""
 
     texts: list[bytes]
@@ -32,18 +32,18 @@ class Lines(NamedTuple):
     first_number: int
 
 
-def read_lines(source: Source, model: ModelData, interactive: bool = True) -> Iterator[Lines]:
+def read_lines(source: Source, model: ModelData, interactive: bool = True) -> Iterator[NumberedLines]:
     keep_cr, number = model.dictionary.spelling.carriage_returns, 1
     for block in source.read_with(model.settings).blocks(cr_ends_line=not keep_cr, interactive=interactive):
         text = joined(block)
         texts = (text if keep_cr else text.replace(b"\r\n", b"\n")).split(b"\n")[:-1]
         if codecs.BOM_UTF8 in text and not model.settings.traits.ends_lines:
             texts = [line.removeprefix(codecs.BOM_UTF8) for line in texts]
-        yield Lines(texts, source.name, number)
+        yield NumberedLines(texts, source.name, number)
         number += len(texts)
 
 
-def tokenize_lines(lines: Lines, model: ModelData, **changes: Any) -> tuple[Tokenized, Plan]:
+def tokenize_lines(lines: NumberedLines, model: ModelData, **changes: Any) -> tuple[Tokenized, Plan]:
     """The lines as one block, and what becomes of each of their distinct tokens."""
     settings, spelling = model.settings, model.dictionary.spelling
     splitting = Splitting.of(settings, spelling, free_text=True, queries=True)._replace(**changes)
@@ -57,7 +57,7 @@ def tokenize_lines(lines: Lines, model: ModelData, **changes: Any) -> tuple[Toke
 
 
 def _with_optional_weights(
-    lines: Lines, model: ModelData, whole: Tokenized, whole_rows: np.ndarray
+    lines: NumberedLines, model: ModelData, whole: Tokenized, whole_rows: np.ndarray
 ) -> tuple[Tokenized, Plan]:
     """Read `word:2` as a weighted word, unless the model knows it as a word of its own. `rev:3e7a` has no weight."""
     cut, plan = tokenize_lines(lines, model, use_weight=True, optional_weights=True)
@@ -69,7 +69,7 @@ def _with_optional_weights(
     return cut, plan._replace(rows=np.concatenate([plan.rows, whole_rows]))
 
 
-def bags_of(lines: Lines, model: ModelData, optional_weights: bool = False, **changes: Any) -> Bags:
+def bags_of(lines: NumberedLines, model: ModelData, optional_weights: bool = False, **changes: Any) -> Bags:
     """One bag for each line. An empty line gives an empty bag, or to fastText's classifier the end of a line."""
     if model.settings.traits.learns_words:
         return bags_of_sentences(lines.texts, model)
@@ -88,7 +88,7 @@ def bags_of_sentences(texts: list[bytes], model: ModelData) -> Bags:
     places: dict[bytes, int] = {}
     sentences = [[places.setdefault(word, len(places)) for word in text.split()] for text in texts]
     words = bags_of_words(list(places), model)
-    lengths = np.linalg.norm(model.sums(words, length_power=0), axis=1)
+    lengths = np.linalg.norm(model.sums(words), axis=1)
     which = np.fromiter(itertools.chain.from_iterable(sentences), np.int64)
     owners = np.repeat(np.arange(len(texts)), list(map(len, sentences)))[lengths[which] > 0]
     which = which[lengths[which] > 0]
@@ -113,5 +113,5 @@ def bags_of_words(words: list[bytes], model: ModelData) -> Bags:
     """One bag for each word: its own row and its subwords' rows."""
     if model.settings.traits.ends_lines and not model.dictionary.spelling.tokenizer:
         return _bags_of_whole_words(words, model)
-    text, plan = tokenize_lines(Lines(words, "the words", 1), model, end_token=False, obeys_end_token=False)
+    text, plan = tokenize_lines(NumberedLines(words, "the words", 1), model, end_token=False, obeys_end_token=False)
     return Bags.of_corpus(build_corpus(text, plan._replace(grouping=plan.grouping._replace(ngrams=1)), 1).corpus)

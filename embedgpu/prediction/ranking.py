@@ -1,6 +1,5 @@
 """Ranking queries against candidates on a backend, in batches."""
 
-import copy
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,10 +8,10 @@ import numpy as np
 from embedgpu.backends.base import RAW, Ranking, Scorer, TopK, Vectors
 from embedgpu.compiled.jit import compiled
 from embedgpu.core.corpus import Bags
+from embedgpu.core.encoder import DAMAGED, EMPTY, KNOWN
 from embedgpu.core.exclusions import Exclusions, Mask
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import DAMAGED, EMPTY, KNOWN
 from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors, Queries, finite, refuse_damage
 from embedgpu.system.threads import chunks, usable_threads
 
@@ -69,12 +68,6 @@ class Ranker:
         self.encoder, self.size, self.needed = encoder, candidates.size, needed
         self.scorer = self._scorer_of(encoder.embed(candidates, side)[0])
 
-    def needing(self, needed: int) -> "Ranker":
-        """With the same candidates, and another demand on what a query must hold."""
-        other = copy.copy(self)
-        other.needed = needed
-        return other
-
     def _scorer_of(self, candidates: Vectors) -> Scorer:
         return self.encoder.backend.scorer(candidates)
 
@@ -102,22 +95,20 @@ class Ranker:
     ) -> Iterator[tuple[slice, Found]]:  # fmt: skip
         """Like `rank`, for a stretch of the queries at a time, in bounded memory."""
         most = NUMBERS_PER_BATCH // self._numbers_per_query(listing, bool(answers or excluded))
-        for part, left_out in (
-            excluded.batches(most) if excluded else ((each, None) for each in chunks(queries.size, most))
-        ):
+        parts = excluded.batches(most) if excluded else ((each, None) for each in chunks(queries.size, most))
+        for part, left_out in parts:
             vectors, contents = self.encoder.embed(queries.take(part))
             left_out = left_out if left_out and len(left_out.ids) else None
             ranking = self._rank_batch(vectors, listing, answers and answers.take(part), left_out)
             if isinstance(queries, Bags):  # A reader checks its texts itself.
                 finite(ranking.answer_scores if answers else self.encoder.backend.to_host(vectors))
-            if not settle(
-                contents, self.needed, ranking.top_scores, ranking.top_ids, known := np.empty_like(contents, bool)
-            ):
+            known = np.empty_like(contents, bool)
+            if not settle(contents, self.needed, ranking.top_scores, ranking.top_ids, known):
                 refuse_damage()
             yield part, Found(ranking, known)
 
     def _numbers_per_query(self, listing: TopK, has_answers_or_exclusions: bool) -> int:
-        return self.encoder.model.settings.dim + NUMBERS_PER_PLACE * listing.k
+        return self.encoder.dim + NUMBERS_PER_PLACE * listing.k
 
     def _rank_batch(
         self, queries: Vectors, listing: TopK, answers: Bags | None, excluded: Exclusions | None

@@ -1,8 +1,7 @@
-"""The short way for a single text: the CPU's own compiled functions, bound once to buffers that are used again."""
+"""The short way for a few texts: the CPU's compiled functions, bound once to buffers that are used again."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,70 +10,121 @@ from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer
 from embedgpu.compiled.jit import bound
+from embedgpu.core.encoder import DAMAGED
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import DAMAGED, TEXT_PADDING, Texts
-from embedgpu.prediction.batches import has_weight_markers
+from embedgpu.core.texts import TEXT_PADDING, Texts
+from embedgpu.prediction.alphabet import Alphabet, find_familiar
 from embedgpu.prediction.encoder import DeviceEncoder, refuse_damage
-from embedgpu.prediction.predictor import Predictor
 from embedgpu.prediction.ranking import Found, Ranker, settle
-from embedgpu.text.cells import encoded
 
-LONGEST_TEXT = 1 << 16
-_LISTINGS_KEPT = 8
-_TEXT = (str, bytes)
-
-
-def single_text(texts: Any, predictor: Predictor, device: str | None) -> bytes | None:
-    """Its bytes, if it can take the short way."""
-    text = texts[0] if type(texts) is list and len(texts) == 1 else texts
-    if not isinstance(text, _TEXT) or len(text) > LONGEST_TEXT or not (reading := predictor.reading):
-        return None
-    if predictor.resolve(device).startswith("gpu") or (reading.literal and not reading.word_count):
-        return None
-    text = encoded(text)
-    return None if len(text) > LONGEST_TEXT or (has_weight_markers(reading) and b"__weight__" in text) else text
+R = TypeVar("R")
+MOST_TEXTS, MOST_BYTES = 64, 1 << 16  # More are worth the start of a pipeline.
+_MOST_KEPT_PLACES = 1 << 18  # In the listings of all the calls that stay bound.
+_PLACES_PER_CALL = 1 << 10  # What a call's other buffers count as.
 
 
-class Shortcut:
-    """It serves one thread at a time, and its results are valid until the next call."""
+class _Call(NamedTuple):
+    """The steps for one number of texts and one kind of listing, and where they leave their results."""
 
-    def __init__(
-        self, encoder: DeviceEncoder, side: Side = Side.LEFT, longest: int = LONGEST_TEXT, **rules: Any
-    ) -> None:
-        """`rules` are changes to the model's `Reading`."""
-        reader, settings = encoder.reader(side, **rules), encoder.model.settings
+    embed: Callable[[], None]
+    texts: Texts
+    vectors: np.ndarray
+    contents: bytearray
+    score: Any = None
+    settle: Any = None
+    are_familiar: Any = None
+    found: Any = None
+
+
+class _Shortcut:
+    """It serves one thread at a time."""
+
+    def __init__(self, owner: "Shortcuts", room: int) -> None:
+        reader = owner.encoder.reader(owner.side, **owner.rules)
         assert isinstance(reader, CpuReader)
-        texts = Texts(np.zeros(longest + TEXT_PADDING, np.uint8), np.zeros(1, np.int64), np.zeros(1, np.int64))
-        self.texts = texts  # It holds the latest text.
-        self._bytes, self._stops = texts.data.data, texts.stops.data
-        self._vector, self._contents = np.empty((1, settings.dim), np.float32), np.empty(1, np.uint8)
-        self._embed = bound(*reader.call(texts, settings, reader.scratch(), self._vector, self._contents))
+        self._owner, self._reader, self._scratch = owner, reader, reader.scratch()
+        self._data, self._offsets = np.zeros(room + TEXT_PADDING, np.uint8), np.zeros(MOST_TEXTS + 1, np.int64)
+        self._bytes, self._stops = self._data.data, self._offsets[1:].data
+        self._calls: dict[tuple[int, int | None, float], _Call] = {}
+        self._kept_places = 0
 
-    def embed(self, text: bytes) -> np.ndarray:
-        self._bytes[: len(text)], self._stops[0] = text, len(text)
-        self._embed()
-        return refuse_damage() if self._contents[0] == DAMAGED else self._vector
-
-
-class RankingShortcut(Shortcut):
-    def __init__(self, ranker: Ranker, longest: int = LONGEST_TEXT, **rules: Any) -> None:
-        super().__init__(ranker.encoder, Side.LEFT, longest, **rules)
-        self._bound = functools.lru_cache(_LISTINGS_KEPT)(
-            functools.partial(_bind, ranker, self._vector, self._contents)
+    def _bind(self, count: int, k: int | None, threshold: float) -> _Call:
+        encoder, ranker, alphabet = self._owner.encoder, self._owner.ranker, self._owner.alphabet
+        texts = Texts(self._data, self._offsets[:count], self._offsets[1 : count + 1])
+        vectors, contents = np.empty((count, encoder.dim), np.float32), bytearray(count)
+        as_array = np.frombuffer(contents, np.uint8)
+        embed = bound(*self._reader.call(texts, encoder.pooling, self._scratch, vectors, as_array))
+        if ranker is None or k is None:
+            return _Call(embed, texts, vectors, contents)
+        assert isinstance(ranker.scorer, CpuScorer | CpuTreeScorer)
+        top_k = ranker.listing(k, threshold)
+        out, known = Ranking.empty(count, top_k.k, has_answers=False), np.empty(count, bool)
+        self._kept_places += out.top_ids.size + _PLACES_PER_CALL
+        if self._kept_places > _MOST_KEPT_PLACES:
+            self._calls, self._kept_places = {}, out.top_ids.size
+        return _Call(
+            embed,
+            texts,
+            vectors,
+            contents,
+            score=bound(*ranker.scorer.call(vectors, top_k, out)),
+            settle=bound(settle, as_array, ranker.needed, out.top_scores, out.top_ids, known),
+            are_familiar=alphabet and bound(find_familiar, alphabet.kinds, texts, np.empty(count, bool)),
+            found=Found(out, known),
         )
 
-    def rank(self, text: bytes, k: int, threshold: float) -> Found:
-        score, is_sound, found = self._bound(k, threshold)
-        self.embed(text)
-        score()
-        return found if is_sound() else refuse_damage()
+    def embed(self, texts: list[bytes], k: int | None, threshold: float) -> _Call:
+        key = len(texts), k, threshold
+        call = self._calls.get(key)
+        if call is None:
+            call = self._bind(*key)
+            self._calls[key] = call
+        start = 0
+        for number, text in enumerate(texts):
+            stop = self._stops[number] = start + len(text)
+            self._bytes[start:stop] = text
+            start = stop
+        call.embed()
+        return call
 
 
-def _bind(
-    ranker: Ranker, vector: np.ndarray, contents: np.ndarray, k: int, threshold: float
-) -> tuple[Callable[[], None], Callable[[], bool], Found]:
-    assert isinstance(ranker.scorer, CpuScorer | CpuTreeScorer)
-    listing = ranker.listing(k, threshold)
-    out, known = Ranking.empty(1, listing.k, False), np.empty(1, bool)
-    score = bound(*ranker.scorer.call(vector, listing, out))
-    return score, bound(settle, contents, ranker.needed, out.top_scores, out.top_ids, known), Found(out, known)
+class Shortcuts:
+    """Any number of threads may ask at once, each about at most `MOST_TEXTS` texts of `size` bytes in all."""
+
+    def __init__(
+        self, encoder: DeviceEncoder, side: Side = Side.LEFT, ranker: Ranker | None = None,
+        alphabet: Alphabet | None = None, **rules: Any,
+    ) -> None:  # fmt: skip
+        """`rules` are changes to the model's `Reading`."""
+        self.encoder, self.side, self.ranker, self.alphabet, self.rules = encoder, side, ranker, alphabet, rules
+        self._idle: list[_Shortcut] = []
+
+    def _take(self, size: int) -> _Shortcut:
+        try:
+            return self._idle.pop() if size <= MOST_BYTES else _Shortcut(self, size)
+        except IndexError:
+            return _Shortcut(self, MOST_BYTES)
+
+    def embed(self, texts: list[bytes], size: int) -> np.ndarray:
+        shortcut = self._take(size)
+        call = shortcut.embed(texts, None, 0)
+        if DAMAGED in call.contents:
+            refuse_damage()
+        vectors = call.vectors.copy()
+        if size <= MOST_BYTES:
+            self._idle.append(shortcut)
+        return vectors
+
+    def rank(self, texts: list[bytes], size: int, k: int, threshold: float, finish: Callable[[Found], R]) -> R:
+        """What `finish` is given is valid only until it returns."""
+        shortcut = self._take(size)
+        call = shortcut.embed(texts, k, threshold)
+        call.score()
+        if not call.settle():
+            refuse_damage()
+        if self.alphabet and not call.are_familiar():
+            call.found.forget(self.alphabet.foreign(call.texts))
+        result = finish(call.found)
+        if size <= MOST_BYTES:
+            self._idle.append(shortcut)
+        return result

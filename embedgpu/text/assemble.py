@@ -10,8 +10,8 @@ from embedgpu.config.objectives import Needs
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.encoder import NGRAM_MULTIPLIER
 from embedgpu.core.subwords import place_of
-from embedgpu.core.texts import NGRAM_MULTIPLIER
 from embedgpu.text.scan import FIELD_END, LINE_END, NOT_IN_NGRAMS, WEIGHT_TOKEN, Scratch, Stream, translate
 
 FAST_TEXT, LABEL_DOC, FREE_TEXT = range(3)

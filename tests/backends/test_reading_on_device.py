@@ -11,8 +11,9 @@ import reference
 import embedgpu
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.reading import SEGMENT_BYTES
+from embedgpu.core.encoder import Encoder
 from embedgpu.core.tables import Side
-from embedgpu.core.texts import Reading, Texts
+from embedgpu.core.texts import Texts
 from embedgpu.prediction import batches
 from embedgpu.prediction.encoder import DeviceEncoder
 
@@ -74,7 +75,7 @@ def raw(texts):
 
 def assert_as_on_the_host(backend, model, texts, side=Side.LEFT):
     vectors, contents = DeviceEncoder(backend, model).embed(raw(texts), side)
-    bags = batches.read(raw(texts), model, None).queries
+    bags = batches.read(raw(texts), Encoder(model), as_bags=True).queries
     expected, expected_contents = DeviceEncoder(open_backend("cpu", 1), model).embed(bags, side)
     np.testing.assert_allclose(backend.to_host(vectors), expected.array, atol=3e-5, rtol=3e-5)
     np.testing.assert_array_equal(contents, expected_contents)
@@ -101,7 +102,7 @@ def test_empty_tokens_of_an_old_model_count(backend):
     model = model_named("n-grams")
     spelling = dataclasses.replace(model.dictionary.spelling, empty_tokens=True)
     model = dataclasses.replace(model, dictionary=model.dictionary.with_spelling(spelling))
-    assert Reading.of(model).empty_tokens
+    assert Encoder(model).reading.empty_tokens
     assert_as_on_the_host(backend, model, [b"a  oak", b" a", b"a ", b"  ", b"a\t\toak" + b" " * SEGMENT_BYTES, b""])
 
 

@@ -12,12 +12,10 @@ from embedgpu.backends.cpu.engine import engine_for
 from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer
-from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
-from embedgpu.core.model_data import ModelData
-from embedgpu.core.pooling import pool
+from embedgpu.core.encoder import Encoder, Reading
+from embedgpu.core.pooling import Pooling, pool
 from embedgpu.core.tables import Rows, Tables
-from embedgpu.core.texts import Reading
 from embedgpu.core.tree import Tree
 from embedgpu.planning.job import Job
 from embedgpu.system.buffers import Buffers
@@ -47,14 +45,14 @@ class CpuBackend:
     def _threads(self) -> int:
         return getattr(self._lane, "threads", self._all_threads)
 
-    def place(self, rows: Rows) -> DeviceTable:
-        return DeviceTable(rows)
+    def place(self, rows: Rows, dim: int) -> DeviceTable:
+        return DeviceTable(rows, dim)
 
-    def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        return Vectors(pool(table.rows, bags, settings.dim, settings.cosine, settings.p, self._threads()), settings.dim)
+    def project(self, table: DeviceTable, bags: Bags, pooling: Pooling, padded: bool = True) -> Vectors:
+        return Vectors(pool(table.rows, bags, table.dim, pooling, self._threads()), table.dim)
 
-    def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> CpuReader:
-        return CpuReader(table.rows, reading, model.settings.dim)
+    def reader(self, table: DeviceTable, encoder: Encoder, reading: Reading) -> CpuReader:
+        return CpuReader(table.rows, reading, table.dim)
 
     def from_host(self, vectors: np.ndarray) -> Vectors:
         return Vectors(vectors, vectors.shape[1])

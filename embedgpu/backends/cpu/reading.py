@@ -13,12 +13,12 @@ from embedgpu.backends.cpu.rows import ZERO, dot, prefetch_row, scale_row
 from embedgpu.compiled.intrinsics import load_word, multiply_high, prefetch, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.simd import LANES, load, load_some, splat, store, total
-from embedgpu.config.settings import Settings
-from embedgpu.core.pooling import normalize
+from embedgpu.core.encoder import DAMAGED, EMPTY, KNOWN, LONGEST_NGRAM, NGRAM_MULTIPLIER, UNKNOWN, Reading
+from embedgpu.core.pooling import Pooling, normalize
 from embedgpu.core.subwords import list_ngrams, place_of
 from embedgpu.core.symbols import END_TOKEN_SIZE, find_symbol, is_end_token, key_of, prefetch_symbol, token_hash
 from embedgpu.core.tables import Rows, aligned_zeros, row_stride
-from embedgpu.core.texts import DAMAGED, EMPTY, KNOWN, LONGEST_NGRAM, NGRAM_MULTIPLIER, UNKNOWN, Reading, Texts, trimmed
+from embedgpu.core.texts import Texts, trimmed
 
 _TOKENS_PER_GROUP = 32
 _ROWS_PER_LIST = 128
@@ -93,9 +93,8 @@ def _list_row(table: np.ndarray, dim: int, rows: np.ndarray, count: int, row: in
 def _look_up(reading: Reading, key: np.uint64, data: np.ndarray, start: int, stop: int) -> tuple[int, bool]:
     """The token's own row or -1, and whether it counts as a word in n-grams."""
     row = find_symbol(reading.lookup, key, data, start, stop)
-    if (
-        reading.unit_words
-    ):  # fastText's table has no rows for labels, so a label's id leads to one of the first buckets.
+    if reading.unit_words:
+        # fastText's table has no rows for labels, so a label's id leads to one of the first buckets.
         bucket = row - reading.word_count
         return row if bucket < 0 else reading.first_bucket + bucket if bucket < reading.bucket else -1, True
     if reading.literal:
@@ -224,7 +223,7 @@ def _sum_text(
 
 @compiled
 def _embed(
-    texts: Texts, reading: Reading, table: np.ndarray, scratch: _Scratch, cosine: bool, length_power: float,
+    texts: Texts, reading: Reading, table: np.ndarray, scratch: _Scratch, pooling: Pooling,
     out: np.ndarray, contents: np.ndarray,
 ) -> None:  # fmt: skip
     dim, text_sum = out.shape[1], scratch.sums[len(scratch.words)]
@@ -236,7 +235,7 @@ def _embed(
             faults += load(text_sum, column) * splat(ZERO)
         for column in range(dim):
             vector[column] = text_sum[column]
-        normalize(vector, features, cosine, length_power)
+        normalize(vector, features, pooling)
         contents[text] = DAMAGED if total(faults) != 0 else KNOWN if is_known else UNKNOWN if features else EMPTY
 
 
@@ -254,14 +253,15 @@ class CpuReader:
             return _Scratch.empty(self._reading, self._dim)
 
     def call(
-        self, texts: Texts, settings: Settings, scratch: _Scratch, out: np.ndarray, contents: np.ndarray
+        self, texts: Texts, pooling: Pooling, scratch: _Scratch, out: np.ndarray, contents: np.ndarray
     ) -> tuple[Any, ...]:
         """The compiled function that fills `out` and `contents`, and its arguments."""
-        return _embed, texts, self._reading, self._table, scratch, settings.cosine, settings.p, out, contents
+        return _embed, texts, self._reading, self._table, scratch, pooling, out, contents
 
-    def embed(self, texts: Texts, settings: Settings, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+    def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
         out, contents = np.empty((texts.size, self._dim), np.float32), np.empty(texts.size, np.uint8)
-        function, *arguments = self.call(texts, settings, scratch := self.scratch(), out, contents)
+        scratch = self.scratch()
+        function, *arguments = self.call(texts, pooling, scratch, out, contents)
         function(*arguments)
         self._idle.append(scratch)
         return Vectors(out, self._dim), contents

@@ -11,11 +11,10 @@ from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.backends.gpu.rows import pool
-from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
-from embedgpu.core.model_data import ModelData
+from embedgpu.core.encoder import Encoder, Reading
+from embedgpu.core.pooling import SUM, Pooling
 from embedgpu.core.tables import Rows, Tables, row_stride
-from embedgpu.core.texts import Reading
 from embedgpu.core.tree import Tree
 from embedgpu.planning.job import Job
 from embedgpu.system.memory import require_memory
@@ -48,7 +47,7 @@ class GpuBackend:
             yield
             self.gpu.finish()
 
-    def place(self, rows: Rows) -> DeviceTable:
+    def place(self, rows: Rows, dim: int) -> DeviceTable:
         with self._for_every_lane():
             size = rows.table.nbytes + rows.apart.nbytes
             require_memory(size, self.gpu.free_memory(), "The model's table", self.name, "Use -device cpu.")
@@ -56,19 +55,19 @@ class GpuBackend:
             for part in filter(len, rows.in_order()):
                 table[filled : filled + len(part)].set(part)
                 filled += len(part)
-            return DeviceTable(table)
+            return DeviceTable(table, dim)
 
-    def project(self, table: DeviceTable, bags: Bags, settings: Settings, padded: bool = True) -> Vectors:
-        dim, width = settings.dim, row_stride(settings.dim) if padded else settings.dim
+    def project(self, table: DeviceTable, bags: Bags, pooling: Pooling, padded: bool = True) -> Vectors:
+        stride = row_stride(table.dim) if padded else table.dim
         with self.gpu.active():
-            return Vectors(pool(self.gpu, table.rows, bags, dim, settings.cosine, settings.p, width), dim)
+            return Vectors(pool(self.gpu, table.rows, bags, table.dim, pooling, stride), table.dim)
 
-    def reader(self, table: DeviceTable, reading: Reading, model: ModelData) -> GpuReader:
-        words = model.symbol_bags(np.arange(min(_SUMMED_WORDS, reading.word_count) if reading.maxn else 0))
+    def reader(self, table: DeviceTable, encoder: Encoder, reading: Reading) -> GpuReader:
+        words = encoder.model.symbol_bags(np.arange(min(_SUMMED_WORDS, reading.word_count) if reading.maxn else 0))
         with self._for_every_lane():
-            summed = pool(self.gpu, table.rows, words, model.settings.dim, False, 0, table.rows.shape[1])
+            summed = pool(self.gpu, table.rows, words, table.dim, SUM, stride=table.rows.shape[1])
             sizes = self.gpu.upload((words.spans[:, 1] - words.spans[:, 0]).astype(np.int32))
-            return GpuReader(self.gpu, SummedRows(table.rows, summed, sizes, words.size), reading, model.settings.dim)
+            return GpuReader(self.gpu, SummedRows(table.rows, summed, sizes, words.size), reading, table.dim)
 
     def from_host(self, vectors: np.ndarray) -> Vectors:
         dim = vectors.shape[1]

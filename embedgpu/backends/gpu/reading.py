@@ -7,9 +7,10 @@ import numpy as np
 from embedgpu.backends.base import Vectors
 from embedgpu.backends.gpu.device import THREADS, WARP, Gpu, blocks_for
 from embedgpu.compiled.jit import compiled
-from embedgpu.config.settings import Settings
+from embedgpu.core.encoder import Reading
+from embedgpu.core.pooling import Pooling
 from embedgpu.core.tables import row_stride
-from embedgpu.core.texts import Reading, Texts, trimmed
+from embedgpu.core.texts import Texts, trimmed
 
 SEGMENT_BYTES = 2048
 _FIXED_AT_COMPILING = ["separators", "ngrams", "minn", "maxn", "bucket", "pruned", "fasttext", "ends_lines"]
@@ -60,17 +61,15 @@ class GpuReader:
         constants = text_constants(reading, dim, rows.table.shape[1])
         self._sum, self._join = (gpu.kernel("text.cu", name, constants) for name in ("sum_segments", "join_segments"))
 
-    def embed(self, texts: Texts, settings: Settings, padded: bool = True) -> tuple[Vectors, np.ndarray]:
-        gpu, count, span, width = self._gpu, texts.size, texts.span, row_stride(self._dim) if padded else self._dim
+    def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+        gpu, count, span, stride = self._gpu, texts.size, texts.span, row_stride(self._dim) if padded else self._dim
         with gpu.active():
             plan = gpu.buffers.take(8 * 3 * (count + 1)).view(np.int64).reshape(-1, 3)
             segments = plan_segments(texts, self._reading.fasttext, span.start, plan)
             batch = _Texts(gpu.upload(texts.data[span]), gpu.upload(plan), count, segments)
             sums = gpu.empty((segments, 4 * blocks_for(self._dim, 4)), np.float32)
             partials = _Partials(sums, gpu.empty(segments, np.int64))
-            out, contents = gpu.empty((count, width), np.float32), gpu.empty(count, np.uint8)
+            out, contents = gpu.empty((count, stride), np.float32), gpu.empty(count, np.uint8)
             self._sum.launch(blocks_for(segments * WARP), THREADS, batch, self._reading, self._rows, partials)
-            self._join.launch(
-                blocks_for(count * WARP), THREADS, batch, partials, settings.cosine, settings.p, out, width, contents
-            )
+            self._join.launch(blocks_for(count * WARP), THREADS, batch, partials, pooling, out, stride, contents)
             return Vectors(out, self._dim), contents.get()

@@ -7,6 +7,7 @@ import numpy as np
 from embedgpu.backends.gpu.device import THREADS, WARP, Gpu, blocks_for
 from embedgpu.core.corpus import Bags
 from embedgpu.core.initial import Draw
+from embedgpu.core.pooling import Pooling
 from embedgpu.core.tables import Tables
 from embedgpu.system.memory import require_memory
 
@@ -25,13 +26,14 @@ def on_gpu(gpu: Gpu, tables: Tables) -> Any:
     return table
 
 
-def pool(gpu: Gpu, table: Any, bags: Bags, dim: int, cosine: bool, length_power: float, width: int) -> Any:
-    if (size := 4 * bags.size * width) > _CHECKED_FROM:
+def pool(gpu: Gpu, table: Any, bags: Bags, dim: int, pooling: Pooling, stride: int) -> Any:
+    size = 4 * bags.size * stride
+    if size > _CHECKED_FROM:
         require_memory(size, gpu.free_memory(), f"Embedding {bags.size:,} bags", f"GPU {gpu.index}", "Use -device cpu.")
-    out = gpu.zeros((bags.size, width), np.float32)
+    out = gpu.zeros((bags.size, stride), np.float32)
     gpu.kernel("rank.cu", "project").launch(
         blocks_for(bags.size * WARP), THREADS, table, table.shape[1], gpu.upload_fields(bags.trimmed()), dim,
-        cosine, length_power, out, width,
+        pooling, out, stride,
     )  # fmt: skip
     return out
 
@@ -56,9 +58,9 @@ class GpuRows:
             _on_rows(gpu, "copy_columns", table, self._dim, out := gpu.empty((len(table), self._dim), np.float32))
             return self._fetched(out)
 
-    def sums(self, bags: Bags, length_power: float) -> np.ndarray:
+    def sums(self, bags: Bags, pooling: Pooling) -> np.ndarray:
         with self._gpu.active(), self._gpu.own_stream():
-            return pool(self._gpu, self._table, bags, self._dim, False, length_power, self._dim).get()
+            return pool(self._gpu, self._table, bags, self._dim, pooling, self._dim).get()
 
     def are_finite(self) -> bool:
         with self._gpu.active():

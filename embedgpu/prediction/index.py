@@ -1,0 +1,123 @@
+"""Candidates that are embedded once, and the results of searching them."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from embedgpu.core.encoder import EMPTY, KNOWN, UNKNOWN
+from embedgpu.core.model_data import Label, ModelData
+from embedgpu.core.tables import Side
+from embedgpu.formats import index as index_file
+from embedgpu.formats.names import require_fitting_name
+from embedgpu.prediction.candidates import Candidates
+from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors
+from embedgpu.prediction.probabilities import ranker_of
+from embedgpu.prediction.ranking import Found, Ranker
+from embedgpu.prediction.shortcut import Shortcuts
+from embedgpu.system import atomic
+from embedgpu.system.paths import FilePath
+
+_NAMED_AT_ONCE = 1 << 12
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """One row for each input, best first. A place without a candidate holds None, NaN and -1."""
+
+    __module__ = "embedgpu"  # Pickles name the public path.
+    labels: np.ndarray  # object (n, k): the labels, symbols or documents, as they were given.
+    scores: np.ndarray  # float32 (n, k): for a supervised model's labels, probabilities.
+    indices: np.ndarray  # int64 (n, k): each one's place among the candidates.
+    known: np.ndarray  # bool (n,): False for an input without a known word.
+
+    def __len__(self) -> int:
+        return len(self.known)
+
+
+class CandidateIndex:
+    """Candidates with their names, and their vectors on each device that has searched them."""
+
+    def __init__(
+        self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label] = int, *,
+        side: Side = Side.RIGHT, needed: int = KNOWN,
+    ) -> None:  # fmt: skip
+        """`name_of` takes a candidate's index. A query gets candidates only if it holds what is `needed`."""
+        self.model, self.candidates, self.side, self.needed = model, candidates, side, needed
+        self._are_outputs = candidates.are_labels and side is Side.RIGHT
+        self.classifies = self._are_outputs and model.settings.traits.is_classifier
+        self.not_offered = np.flatnonzero(candidates.indices < 0)
+        self.indices = np.append(candidates.indices, -1)  # The last element is for the id -1, here and in the names.
+        self._name_of, self._names = name_of, np.full(len(self.indices), None, object)
+        self._lacks_name: np.ndarray | None = self.indices >= 0
+        self._rankers: dict[DeviceEncoder, Ranker] = {}
+        self._lock = threading.Lock()
+        self.shortcuts: Shortcuts | None = None  # The predictor makes them when they are first needed.
+        if candidates.size <= _NAMED_AT_ONCE:
+            self.all_names()
+
+    def __len__(self) -> int:
+        return self.candidates.size - len(self.not_offered)
+
+    def as_peers_answer(self) -> "CandidateIndex":
+        """They answer a text without a known word too: fastText from the end of its line, and StarSpace always."""
+        needed = UNKNOWN if self.classifies else EMPTY
+        return CandidateIndex(self.model, self.candidates, self._name_of, side=self.side, needed=needed)
+
+    def ranker(self, encoder: DeviceEncoder) -> Ranker:
+        with self._lock:
+            if encoder not in self._rankers:
+                bags, vectors = self.candidates.bags, self.candidates.vectors
+                candidates = bags if vectors is None or self.classifies else GivenVectors(vectors)
+                self._rankers[encoder] = ranker_of(encoder, candidates, self._are_outputs, self.side)
+                self._rankers[encoder].needed = self.needed
+            return self._rankers[encoder]
+
+    def names_of(self, ids: np.ndarray) -> np.ndarray:
+        """Among many candidates, each name is made when it is first listed."""
+        lacks_name = self._lacks_name
+        if lacks_name is not None:
+            for candidate in set(ids[lacks_name.take(ids)].tolist()):
+                self._names[candidate] = self._name_of(int(self.indices[candidate]))
+                lacks_name[candidate] = False
+        return self._names.take(ids)
+
+    def all_names(self) -> list[Any]:
+        names = self.names_of(np.arange(self.candidates.size)).tolist()
+        self._lacks_name = None
+        return names
+
+    def predictions(self, found: Found) -> Predictions:
+        """They share no memory with `found`."""
+        ids = found.ranking.top_ids.astype(np.intp)
+        return Predictions(
+            self.names_of(ids), found.ranking.top_scores.copy(), self.indices.take(ids), found.known.copy()
+        )
+
+
+class Index:
+    """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one, or loads it."""
+
+    def __init__(self, content: CandidateIndex) -> None:
+        self.content = content
+
+    def __len__(self) -> int:
+        return len(self.content)
+
+    def __repr__(self) -> str:
+        return f"<embedgpu.Index: {len(self):,} candidates>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An Index cannot be pickled. Use its method save, and give the file to Model.index.")
+
+    def save(self, path: FilePath) -> None:
+        """Write the documents and their vectors to the file `path`, atomically. `Model.index` loads it."""
+        model, candidates = self.content.model, self.content.candidates
+        require_fitting_name(path, "An index")
+        atomic.check_output(path)
+        model.origin.verify()
+        names, vectors = self.content.all_names(), candidates.embedded(model)
+        stored = index_file.Stored(candidates.bags, candidates.are_labels, candidates.indices, names, vectors)
+        atomic.write_files({path: index_file.encode(stored, model)})
