@@ -66,7 +66,7 @@ def small_cards(bench: Bench) -> Iterator[Row]:
         dictionary, corpus = TextInput.at(bench.data / folder / "train.txt", settings).read(settings)
         job = plan_job(model := ModelData.untrained(settings, dictionary), corpus)
         whole = GpuEngine(gpu, job, model.tables)
-        spilled = {"tile": whole.shape.tile, "brief": False, "spill": True, "stages": 0}
+        spilled = {"tile": whole.shape.tile, "bf16": False, "spill": True, "stages": 0}
         yield {"job": name, "card": gpu.name, "examples_per_s": examples_per_second(whole, job)}
         for card, limits in CARDS.items():
             for tuning in ({}, spilled):

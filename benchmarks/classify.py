@@ -64,7 +64,7 @@ def model_file(bench: Bench, work: Work) -> Path:
 def _ours(bench: Bench, work: Work, path: Path, device: str, threads: int) -> Row:
     """From the file to the written results, once the model is on the device. The median of three."""
     model = embedgpu.load(model_file(bench, work), mmap=True, device=device, thread=threads)
-    classifier = Classifier(model.predictor, model._label_index, Fields("", "label", "score"))
+    classifier = Classifier(model.predictor, Fields("", "label", "score"))
 
     def classify() -> None:
         with (bench.scratch / "out").open("wb") as file:

@@ -24,6 +24,7 @@ from embedgpu.distributed.group import Group
 from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.formats import results
 from embedgpu.formats.prepared import prepare
+from embedgpu.planning.defaults import Kind
 from embedgpu.planning.job import plan_job
 from embedgpu.system.caches import is_writable
 from embedgpu.system.memory import format_size
@@ -33,7 +34,6 @@ from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
 from embedgpu.text.source import Source
 from embedgpu.tuning.split import Splitter
-from embedgpu.tuning.starts import Kind
 
 
 def _row(name: str, value: object) -> None:

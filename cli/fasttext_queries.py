@@ -25,10 +25,8 @@ from embedgpu.formats import files
 from embedgpu.model import Model
 from embedgpu.prediction import lookup
 from embedgpu.prediction.feeds import Page
-from embedgpu.prediction.pipeline import Pipeline
 from embedgpu.prediction.queries import read_lines
 from embedgpu.prediction.ranking import Found
-from embedgpu.prediction.search import Search
 from embedgpu.system.threads import chunks
 from embedgpu.text.source import Source
 
@@ -79,7 +77,7 @@ def _test(arguments: Arguments, *, by_label: bool) -> None:
 def _predict(with_scores: bool, arguments: Arguments) -> None:
     (k, threshold), model = _listing(arguments.positional[2:], 1), _open(arguments, must_classify=True)
     names = np.array([*_names(model, model.predictor.model.tables.regions.ids("labels")), b""], object)
-    search = Search(model.predictor, model._label_index._as_in_fasttext(), k, threshold)
+    search = model.predictor.search(model.predictor.labels.as_peers_answer(), k, threshold)
     search.names_for_writing()  # It makes the parts small enough for their text.
     feed = lines_to_predict(model, Source.single(arguments.positional[1]))
 
@@ -91,7 +89,7 @@ def _predict(with_scores: bool, arguments: Arguments) -> None:
         lines = cells[:, 0].tolist() if search.k == 1 else [b" ".join(filter(None, row)) for row in cells.tolist()]
         return b"\n".join([*lines, b""])
 
-    for lines in Pipeline(model.predictor, None, search, feed).results(finish):
+    for lines in model.predictor.stream(search, feed, finish):
         emit(lines)
 
 
@@ -115,8 +113,8 @@ def run_print_word_vectors(arguments: Arguments) -> None:
 
 def run_print_sentence_vectors(arguments: Arguments) -> None:
     model = _open(arguments)
-    pipeline = Pipeline(model.predictor, None, model._embedding("lhs"), lines_to_predict(model, Source.single("-")))
-    for vectors in pipeline.results(lambda page, vectors: vectors):
+    feed = lines_to_predict(model, Source.single("-"))
+    for vectors in model.predictor.stream(model.predictor.embedding(), feed, lambda page, vectors: vectors):
         for part in chunks(len(vectors), _NUMBERS_AT_ONCE // model.dim):
             emit(_vector_lines(vectors[part]))
 
@@ -124,7 +122,7 @@ def run_print_sentence_vectors(arguments: Arguments) -> None:
 def run_print_ngrams(arguments: Arguments) -> None:
     data = _open(arguments).predictor.model
     found = lookup.subwords(os.fsencode(arguments.positional[1]), data)
-    vectors = data.sums(Bags.of_rows(np.array([row for _, row in found], np.int64)), length_power=0)
+    vectors = data.sums(Bags.of_rows(np.array([row for _, row in found], np.int64)))
     emit(_vector_lines(vectors, [name for name, _ in found]))
 
 
@@ -141,7 +139,9 @@ def _converse(model: Model, prompt: bytes, size: int, answer: Any) -> None:
 
 def run_nn(arguments: Arguments) -> None:
     (k, _), model = _listing(arguments.positional[1:], 10), _open(arguments)
-    _converse(model, b"Query word? ", 1, lambda word: model._words_near(model.word_vectors([word])[0], [word], k))
+    _converse(
+        model, b"Query word? ", 1, lambda word: model.predictor.words_near(model.word_vectors([word])[0], [word], k)
+    )
 
 
 def run_analogies(arguments: Arguments) -> None:

@@ -144,7 +144,7 @@ def run() -> NoReturn:
     code = main(sys.argv[1:])
     if "mpi4py.MPI" in sys.modules:  # The launcher takes a rank that skips its shutdown for a crash.
         sys.exit(code)
-    atexit._run_exitfuncs()
+    atexit._run_exitfuncs()  # noqa: SLF001
     for stream in (sys.stdout, sys.stderr):
         if stream:
             stream.flush()

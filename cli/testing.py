@@ -107,7 +107,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     if not held_out:
         rules.append(Rule.STARSPACE)
     tallies = measure(
-        Predictor(model), source, rules, _conditions(flags, flags.k),
+        Predictor(model, announce=True), source, rules, _conditions(flags, flags.k),
         basedoc=candidates, filter_by=known, held_out=held_out, when_read=when_read,
     )  # fmt: skip
     if top_k:
@@ -129,7 +129,7 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
     rules = [Rule.OWN] if needs_own else []
     if not known:  # fastText has no filtered test, so that prints our own numbers.
         rules.append(Rule.FASTTEXT)
-    tallies = measure(Predictor(model), source, rules, _conditions(flags, k), filter_by=known)
+    tallies = measure(Predictor(model, announce=True), source, rules, _conditions(flags, k), filter_by=known)
     printed = tallies[-1]
     precision = printed.metrics().precision_at_k if known else printed.precision()
     say(f"N\t{printed.listed_examples}", f"P@{k}\t{precision:.3g}", f"R@{k}\t{printed.recall():.3g}")

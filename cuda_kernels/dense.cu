@@ -249,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
         if (!rule.learns) continue;
         // In `train`, an output can be an input too. fastText's never are, so its next wave need not wait for them.
-        if (DETERMINISTIC) commit(weights, rule.max_norm, rule.width_share, __ldcg(counters + TOUCHED));
+        if (DETERMINISTIC) commit(weights, rule.max_norm, rule.concurrency_share, __ldcg(counters + TOUCHED));
         if (DETERMINISTIC && !FASTTEXT) barrier.sync();
         update_outputs(sampler, weights, rule, dense, rate);
         if (DETERMINISTIC || !FASTTEXT) barrier.sync();

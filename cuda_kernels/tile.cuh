@@ -20,7 +20,7 @@ struct Rule {
     double start_rate;
     double rate_drop;
     bool learns;
-    float width_share;
+    float concurrency_share;
     int tiles_at_once;
 };
 
@@ -37,7 +37,7 @@ constexpr float FEWEST_REMEMBERED = 16;
 
 static_assert(PORTIONS == 1 || !(SUBWORDS || WINDOWS), "these draw by a word's place in the whole bag");
 
-#if BRIEF
+#if BF16
 // Four numbers as bfloat16, for a card whose shared memory is too small for the tile otherwise.
 struct __align__(8) Chunk {
     u32 xy, zw;
@@ -278,8 +278,8 @@ __device__ inline void step_bag(const Sampler& sampler, const Weights& weights, 
 #endif
         const i64 row = first_row + max(entry.row, 0);
         const float2 traffic = __ldg(&row_state(weights, row).traffic);
-        const float stands_for = fmaxf(1, traffic.y * rule.width_share);
-        float crowding = traffic.x * rule.width_share;
+        const float stands_for = fmaxf(1, traffic.y * rule.concurrency_share);
+        float crowding = traffic.x * rule.concurrency_share;
         // Atomics on one address queue up, so the hottest rows get a random sample of their updates.
         if (feature_bits(~bag.dropout_key, place) * 0x1p-32f * stands_for > 1) entry = {};
         if (DETERMINISTIC && entry.row >= 0) mark_touched(weights, row, touched_count);

@@ -70,7 +70,7 @@ __device__ inline void waves(const Sampler& sampler, const Weights& weights, con
         barrier.arrive();
         both[!odd].prepare(sampler, tile);
         barrier.wait();
-        commit(weights, rule.max_norm, rule.width_share, __ldcg(touched));
+        commit(weights, rule.max_norm, rule.concurrency_share, __ldcg(touched));
         if (leader && blockIdx.x == 0) launch.counters[odd ? TOUCHED : TOUCHED_BY_ODD_WAVES] = 0;
         barrier.sync();
     }

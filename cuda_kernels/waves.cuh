@@ -44,14 +44,15 @@ __device__ inline float as_float(u64 sum) {
 
 // What divides the sum of a wave's updates of a row. Those could not see what the others added to the row's `squares`,
 // so they could not tell that they were many. Only one side of a row is in use under fastText's objectives.
-__device__ inline float joint_damping(const Weights& weights, i64 row, float before, float added, float width_share) {
+__device__ inline float joint_damping(const Weights& weights, i64 row, float before, float added,
+                                      float concurrency_share) {
     if (ADAGRAD) return reach(before, added);
     if (!OBJECTIVE) return 1;
-    const float crowding = __ldg(&row_state(weights, row).traffic).x * width_share;
+    const float crowding = __ldg(&row_state(weights, row).traffic).x * concurrency_share;
     return fmaxf(1, crowding * (before + added) * (1 / SCORE_BUDGET));
 }
 
-__device__ inline void commit(const Weights& weights, float max_norm, float width_share, u32 count) {
+__device__ inline void commit(const Weights& weights, float max_norm, float concurrency_share, u32 count) {
     // Neighbours in the list go to different blocks, so that a short list still occupies them all.
     for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count);
          i += SUBWARPS * gridDim.x) {
@@ -65,7 +66,8 @@ __device__ inline void commit(const Weights& weights, float max_norm, float widt
             added = {as_float(__ldcg(sums + 4 * CHUNKS)), as_float(__ldcg(sums + 4 * CHUNKS + 1))};
         }
         if (row >= 0) {
-            const float damping = joint_damping(weights, row, before.x + before.y, added.x + added.y, width_share);
+            const float damping =
+                joint_damping(weights, row, before.x + before.y, added.x + added.y, concurrency_share);
             vector = read_vector([&](int chunk) {
                 const auto sum = [&](int component) { return as_float(__ldcg(sums + component * CHUNKS + chunk)); };
                 float4 value = read_chunk(weights, row, chunk);

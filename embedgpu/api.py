@@ -142,7 +142,7 @@ def tune(
     validation_labels: Any = None, sample_weight: Any = None, basedoc: Any = None, progress: bool | None = None,
     model_size: int | str | None = None, **fixed: Any,
 ) -> Model:  # fmt: skip
-    """Search for good settings, and return the best model. Its `tuning` has the trials and the command that trains it.
+    """Tuner for good settings, and return the best model. Its `tuning` has the trials and the command that trains it.
 
     objective: "starspace" tunes `train`, and "supervised" that function. Their arguments mean the same here.
     validation_data, validation_labels: What trials are scored on. Without them, a part of the data is held out.
@@ -154,7 +154,7 @@ def tune(
 
     Ctrl-C raises `TrainingInterrupted`, whose `model` is the best so far.
     """
-    from embedgpu.tuning.search import Search
+    from embedgpu.tuning.search import Tuner
     from embedgpu.tuning.task import Task
 
     if objective not in ("starspace", "supervised"):
@@ -171,7 +171,7 @@ def tune(
         fixed.setdefault("train_mode", 1)
     start, validation = _take_model(fixed), _validation(validation_data, validation_labels, fixed)
     task = Task(objective, Given(data, labels, sample_weight), validation, fixed, filter_by, basedoc, start, model_size)
-    search = Search(task, metric, seconds, trials, _shows_bar(progress))
+    search = Tuner(task, metric, seconds, trials, _shows_bar(progress))
     try:
         search.find()
     except TrainingInterrupted as interrupt:

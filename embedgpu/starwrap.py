@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.backends.choice import interactive_backend
 from embedgpu.config.settings import READING_SETTINGS, SPECS, Flags, Settings, make_settings, only_settings
 from embedgpu.config.specs import NOT_NEGATIVE, suggestion
 from embedgpu.console import transcript
@@ -19,15 +18,16 @@ from embedgpu.console.transcript import neighbour_lines
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
-from embedgpu.evaluation import evaluation
+from embedgpu.evaluation.evaluator import Conditions, Rule
+from embedgpu.evaluation.setup import measure, require_testable
 from embedgpu.formats import files
-from embedgpu.prediction import lookup
 from embedgpu.prediction.candidates import Candidates
-from embedgpu.prediction.encoder import DeviceEncoder
-from embedgpu.prediction.queries import Lines, bags_of
-from embedgpu.prediction.ranking import Ranker
+from embedgpu.prediction.index import CandidateIndex
+from embedgpu.prediction.predictor import Predictor
+from embedgpu.prediction.queries import NumberedLines, bags_of
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
+from embedgpu.text.cells import encoded
 from embedgpu.text.inputs import TextInput
 from embedgpu.text.source import Source
 from embedgpu.training.run import Given, Run
@@ -92,7 +92,8 @@ class starSpace:
         self._loaded_from: FilePath | None = None
         self._corpora: dict[Any, Corpus] = {}
         self._candidates: dict[FilePath | None, Candidates] = {}
-        self._searchers: dict[Any, Any] = {}
+        self._kept_predictor: Predictor | None = None
+        self._index: CandidateIndex | None = None
 
     def init(self) -> None:
         path, given = self._required("trainFile"), only_settings(_values(self._args, assigned_only=True))
@@ -123,7 +124,6 @@ class starSpace:
         with Run(keywords=keywords, observer=transcript.Transcript(self._flags())) as run:
             run.check([os.fspath(path)])
             run.use(self._examples(path), self._examples(validation) if validation else None)
-            self._searchers.clear()
             try:
                 run.fit(model)
             except KeyboardInterrupt:
@@ -133,31 +133,34 @@ class starSpace:
 
     def evaluate(self) -> None:
         flags, model = self._flags(), self._model()
-        evaluation.require_testable(model.settings)
+        require_testable(model.settings)
         if flags.prediction_file:
             atomic.check_output(flags.prediction_file, [flags.test_file, flags.basedoc, self._loaded_from])
-        request = evaluation.Request(flags.k, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
+        conditions = Conditions(flags.k, -np.inf, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
         corpus = self._examples(self._required("testFile"), for_testing=True)
         self.loadBaseDocs()
-        transcript.metrics(evaluation.evaluate_as_starspace(model, [corpus], self._current_candidates(), request))
+        (tally,) = measure(self._predictor(), corpus, [Rule.STARSPACE], conditions, basedoc=self._current_candidates())
+        transcript.metrics(tally.metrics())
 
     def loadBaseDocs(self) -> None:
         self._candidates.clear()
-        self._searchers.clear()
         transcript.candidates(self._current_candidates(), self._args.basedoc)
 
     def getDocVector(self, text: str | bytes, sep: str | bytes) -> Matrix:
-        return self._searcher("encoder").vectors(self._bag(text, sep))
+        return self._predictor().vectors(self._bag(text, sep))
 
     def nearestNeighbor(self, text: str | bytes, k: int) -> None:
-        (scored,) = self._searcher("symbols").of(self._bag(text, " "), _COUNT.check(k))
+        (scored,) = self._predictor().neighbours(self._bag(text, " "), _COUNT.check(k))
         emit(neighbour_lines(self._model(), scored))
 
     def predictTags(self, text: str | bytes, k: int) -> dict[str, float]:
         self._args.K = k = _COUNT.check(k)
         dictionary, candidates = self._model().dictionary, self._current_candidates()
         tags: dict[str, float] = {}
-        for index, score in next(lookup.best_candidates(self._searcher("candidates"), self._bag(text, " "), k)):
+        predictor = self._predictor()
+        if not self._index or self._index.candidates is not candidates or self._index.model is not predictor.model:
+            self._index = CandidateIndex(predictor.model, candidates).as_peers_answer()
+        for index, score in next(predictor.best(self._index, self._bag(text, " "), k)):
             rows = [row for row in candidates.bags.rows(index) if row < len(dictionary)]
             tags.setdefault(
                 dictionary.symbols.at(rows[0]).decode(errors="surrogateescape") if rows else "__label_unk", score
@@ -194,8 +197,8 @@ class starSpace:
 
     def _use(self, model: ModelData) -> None:
         self._data = model
-        for cache in (self._corpora, self._candidates, self._searchers):
-            cache.clear()
+        self._corpora.clear()
+        self._candidates.clear()
 
     def _model(self) -> ModelData:
         """The model with the present `args`, except for those that shape its tables."""
@@ -239,29 +242,21 @@ class starSpace:
             self._candidates[basedoc] = Candidates.of(self._model(), basedoc)
         return self._candidates[basedoc]
 
-    def _searcher(self, kind: str) -> Any:
-        """The encoder, or projected symbols or candidates, kept until the model or a setting changes."""
-        model = self._model()
-        key = kind, model.settings, self._args.basedoc
-        if key not in self._searchers:
-            if kind == "encoder":
-                self._searchers[key] = DeviceEncoder(interactive_backend(model.settings), model)
-            elif kind == "symbols":
-                self._searchers[key] = lookup.Neighbours(self._searcher("encoder"))
-            else:
-                self._searchers[key] = Ranker(self._searcher("encoder"), self._current_candidates().bags)
-        return self._searchers[key]
+    def _predictor(self) -> Predictor:
+        """It is kept until the model or a setting changes."""
+        model, kept = self._model(), self._kept_predictor
+        if not (kept and kept.model.tables is model.tables and kept.model.settings == model.settings):
+            kept = self._kept_predictor = Predictor(model)
+        return kept
 
     def _bag(self, text: str | bytes, separators: str | bytes) -> Bags:
-        line, breaks = (
-            each.encode(errors="surrogateescape") if isinstance(each, str) else each for each in (text, separators)
-        )
+        line, breaks = encoded(text), encoded(separators)
         model = self._model()
         breaks += b"\n" if model.dictionary.spelling.carriage_returns else b"\r\n"
         if b" " not in breaks:  # No symbol holds a space, so a token with one must stay unknown.
             line = line.replace(b" ", b"\x1f")
         line = line.translate(bytes.maketrans(breaks, b" " * len(breaks)))
-        return bags_of(Lines([line], "the text", 1), model, tab_separates=False)
+        return bags_of(NumberedLines([line], "the text", 1), model, tab_separates=False)
 
 
 def _corpus_key(path: FilePath, settings: Settings) -> tuple[Any, ...]:

@@ -31,7 +31,7 @@ def with_full_softmax() -> Iterator[Setting]:
 
 
 def with_own_score(setting: Setting, data: Path) -> Setting:
-    with mock.patch("embedgpu.planning.job.safe_width", lambda *_: 1):
+    with mock.patch("embedgpu.planning.job.safe_concurrency", lambda *_: 1):
         scores = [score_once(data, train_here, setting, seed, {"device": "cpu", "thread": 1}) for seed in (0, 1)]
     return setting._replace(peer=round(mean(scores), 4))
 

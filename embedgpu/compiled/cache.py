@@ -24,7 +24,7 @@ from numba.core import caching, compiler, serialize
 
 from embedgpu.system import atomic
 from embedgpu.system.caches import cache_folder, is_writable
-from embedgpu.system.interrupts import uninterrupted
+from embedgpu.system.signals import uninterrupted
 
 KEPT_GENERATIONS = 8  # Several installations may share the cache.
 _PACKAGE = Path(__file__).parent.parent

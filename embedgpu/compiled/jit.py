@@ -11,7 +11,7 @@ from numba.core import event
 
 from embedgpu.compiled.cache import FunctionCache
 from embedgpu.errors import SettingsError
-from embedgpu.system.interrupts import uninterrupted
+from embedgpu.system.signals import uninterrupted
 from embedgpu.system.timing import compiling
 
 F = TypeVar("F", bound=Callable[..., Any])

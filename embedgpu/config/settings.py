@@ -243,7 +243,7 @@ class Settings:
         return self.every_item and self.mode.picks_an_item
 
     @property
-    def sharpness(self) -> float:
+    def inverse_temperature(self) -> float:
         """What a softmax multiplies the scores by."""
         return 1 / (self.temperature or (0.1 if self.cosine and self.ranks_among_labels else 1))
 

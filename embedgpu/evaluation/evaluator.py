@@ -8,10 +8,10 @@ import numpy as np
 
 from embedgpu.backends.base import Ranking
 from embedgpu.core.corpus import Bags, Corpus
+from embedgpu.core.encoder import KNOWN
 from embedgpu.core.exclusions import Mask, Owned
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.texts import KNOWN
 from embedgpu.evaluation.holdout import Holdout
 from embedgpu.evaluation.prediction_file import PredictionFile
 from embedgpu.evaluation.tally import Tally, Truth

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-Label = str | int
+from embedgpu.core.model_data import Label
 
 
 @dataclass(frozen=True)

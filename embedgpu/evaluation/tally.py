@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.core.lists import Lists
-from embedgpu.core.model_data import ModelData
-from embedgpu.evaluation.metrics import Label, LabelScores, Metrics, recalls_and_gains
+from embedgpu.core.model_data import Label, ModelData
+from embedgpu.evaluation.metrics import LabelScores, Metrics, recalls_and_gains
 from embedgpu.prediction.candidates import Candidates
 
 ALL_LABELS = -1  # In the place of a label's number.

@@ -15,9 +15,8 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.lists import offsets_of
-from embedgpu.core.model_data import ModelData
+from embedgpu.core.model_data import Label, ModelData
 from embedgpu.errors import DataError
-from embedgpu.evaluation.metrics import Label
 from embedgpu.text.assemble import BLANK, NO_ITEM, ONE_ITEM, USABLE, VERDICTS
 from embedgpu.text.in_memory import LabelledTexts
 from embedgpu.text.inputs import Input

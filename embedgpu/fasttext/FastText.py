@@ -212,7 +212,7 @@ class _FastText:
         return list(zip(found.scores[is_listed].tolist(), self.f.names(found.indices[is_listed], errors), strict=True))
 
     def get_nearest_neighbors(self, word: str, k: int = 10, on_unicode_error: str = "strict") -> Pairs:
-        return self._pairs(self.f.queried._words_near(self.f.word_vector(word), [word], k), on_unicode_error)
+        return self._pairs(self.f.queried.predictor.words_near(self.f.word_vector(word), [word], k), on_unicode_error)
 
     def get_analogies(self, wordA: str, wordB: str, wordC: str, k: int = 10, on_unicode_error: str = "strict") -> Pairs:
         return self._pairs(self.f.queried.analogies(wordA, wordB, wordC, k), on_unicode_error)
@@ -273,7 +273,8 @@ def load_model(path: FilePath) -> _FastText:
 def _trained(objective: str, given: dict[str, Any]) -> _FastText:
     model = _FastText()
     with _as_in_fasttext():
-        model._become(arguments.trained(objective, given), arguments.beside_model(given))
+        # Its class is of this module, and has no public name that fastText's lacks.
+        model._become(arguments.trained(objective, given), arguments.beside_model(given))  # noqa: SLF001
     return model
 
 

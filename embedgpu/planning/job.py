@@ -16,10 +16,10 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity
 from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
+from embedgpu.planning.concurrency import safe_concurrency
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile, sample_profile
 from embedgpu.planning.sampling import INDEX_STEP, Census, Sampler, count_negatives
-from embedgpu.planning.width import safe_width
 from embedgpu.system.threads import usable_threads
 
 # The rates of the updates in flight on one row may add up to this. Adagrad bears more than plain SGD, because
@@ -71,7 +71,7 @@ class Rule(NamedTuple):
     serial: bool
     learns: bool = True  # Validation only measures.
     # The trainer sets these for each stage.
-    width_share: np.float32 = np.float32(1)  # Of the full concurrency, at which crowding is counted.
+    concurrency_share: np.float32 = np.float32(1)  # Of the full concurrency, at which crowding is counted.
     tiles_at_once: int = 1
 
     @classmethod
@@ -86,7 +86,7 @@ class Rule(NamedTuple):
             negatives_per_answer=np.float32(settings.neg_search_limit),
             repeats=np.float32(job.repeats),
             margin=np.float32(settings.margin),
-            inverse_temperature=np.float32(settings.sharpness),
+            inverse_temperature=np.float32(settings.inverse_temperature),
             max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
             max_norm=np.float32(settings.norm),
@@ -113,7 +113,7 @@ class Job:
     squares: np.ndarray | None = None  # When resuming: Adagrad's sums, float32 (rows, 2).
     rarity: Rarity | None = None
     negatives_from: Corpus | None = None  # The corpus, followed by lines that serve only as negatives.
-    width_limit: int | None = None  # In examples, after a run with more in flight has diverged.
+    concurrency_limit: int | None = None  # In examples, after a run with more in flight has diverged.
 
     def sampler(self, corpus: Corpus, tile_size: int) -> Sampler:
         return Sampler.of(corpus, self.settings, tile_size, self.lexicon)
@@ -140,8 +140,8 @@ class Job:
     @property
     def safe_concurrency(self) -> int:
         """The most examples that may be in flight."""
-        safe = safe_width(self.settings, self.census.examples, self.profile.spacing)
-        return 1 if self.serial else min(safe, self.width_limit or safe)
+        safe = safe_concurrency(self.settings, self.census.examples, self.profile.spacing)
+        return 1 if self.serial else min(safe, self.concurrency_limit or safe)
 
     def is_dense(self, fewest_outputs: float) -> bool:
         """Whether a wave's examples are scored against every output together, in matrix products.

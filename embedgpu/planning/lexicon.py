@@ -60,6 +60,6 @@ class Lexicon(NamedTuple):
             lexicon = lexicon._replace(path_starts=starts, paths=rows)
         shares = (np.sqrt(counts) * _NOISE_PRECISION).astype(np.int64)
         if settings.corrects_for_draws:
-            corrections = np.log(shares / _NOISE_PRECISION) / settings.sharpness
+            corrections = np.log(shares / _NOISE_PRECISION) / settings.inverse_temperature
             lexicon = lexicon._replace(corrections=corrections.astype(np.float32))
         return lexicon._replace(noise=offsets_of(shares))

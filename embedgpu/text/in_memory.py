@@ -73,7 +73,7 @@ class LabelledTexts(Input):
         self.texts = blanks if texts is None else list(map(one_line, cells_of(texts, "The text input")))
         self.items = items or Items.none(len(self.texts))
         self.weights = np.ones(len(self.texts), np.float32) if sample_weight is None else _weights(sample_weight)
-        self._rows = range(len(self.texts))
+        self.rows = range(len(self.texts))
         for name, values in (("labels", self.items.sizes), ("sample weights", self.weights)):
             if len(values) != len(self.texts):
                 raise DataError(f"There are {len(self.texts):,} texts and {len(values):,} {name}.")
@@ -84,7 +84,7 @@ class LabelledTexts(Input):
     def take(self, rows: slice) -> "LabelledTexts":
         part = copy.copy(self)
         part.texts, part.items, part.weights = self.texts[rows], self.items.take(rows), self.weights[rows]
-        part._rows = self._rows[rows]
+        part.rows = self.rows[rows]
         return part
 
     def part(self, share: Share) -> "LabelledTexts":
@@ -103,7 +103,7 @@ class LabelledTexts(Input):
         if len(self.items.weights) and settings.traits.outputs:
             raise DataError("fastText's objectives have no weights on labels. Give lists, or use sample_weight.")
         source = (
-            self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self._rows)
+            self._texts_and_documents() if settings.label_doc else LinesInMemory(self.name, (), self.texts, self.rows)
         )
         text, spelling = reader.tokenize_source(
             source, settings, spelling, free_text=True, learn=learn, queries=queries
@@ -154,7 +154,7 @@ class LabelledTexts(Input):
     def _texts_and_documents(self) -> LinesInMemory:
         """A line for each text, followed by a line for each of its documents."""
         lines = [each for text, row in zip(self.texts, self.items.as_lists(), strict=True) for each in (text, *row)]
-        return LinesInMemory(self.name, (), lines, np.repeat(self._rows, 1 + self.items.sizes))
+        return LinesInMemory(self.name, (), lines, np.repeat(self.rows, 1 + self.items.sizes))
 
     def _report(self, usable: np.ndarray, settings: Settings) -> None:
         need = settings.mode.needs_in_words
@@ -163,7 +163,7 @@ class LabelledTexts(Input):
                 f"None of the {len(usable):,} rows is usable: train_mode {settings.train_mode} needs {need} in a row."
             )
         if not usable.all():
-            first = self._rows[usable.argmin()]
+            first = self.rows[usable.argmin()]
             log.warning(f"skipped {(~usable).sum():,} of {len(usable):,} rows that lack {need}, first row {first}")
 
 

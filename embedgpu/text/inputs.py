@@ -2,8 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus, Share
@@ -46,10 +45,6 @@ class Input(abc.ABC):
     def scan_every_line(self, settings: Settings, spelling: Spelling) -> Scan:
         """Also the lines that are no examples, so that each keeps its number."""
         raise NotImplementedError
-
-    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Explicit settings, together with any that the input has of its own."""
-        return dict(given)
 
     def scan_anew(self, settings: Settings) -> tuple[Scan, Dictionary]:
         scan = self.scan(settings, new_spelling(settings, self.spelling))

@@ -46,7 +46,7 @@ class _Fitting:
                 plan_job(model.with_settings(settings), corpus, validation),
                 squares=squares,
                 negatives_from=None if settings.traits.outputs else examples.with_other_parts,
-                width_limit=self._checkpoints.width_limit if self._checkpoints else None,
+                concurrency_limit=self._checkpoints.concurrency_limit if self._checkpoints else None,
             )
         self._backends = Backends(settings, announce=True, turn=group.local_rank)
         self._start(job, self._checkpoints.device if self._checkpoints else None)
@@ -63,7 +63,7 @@ class _Fitting:
         engine = self.trainer.engine
         log.debug(f"tiles of {engine.tile_size} examples, {engine.most_tiles * engine.tile_size:,} examples in flight")
         shape = engine.tile_size, engine.most_tiles, self.trainer.tiles
-        self._layout = [self._backend.hardware, *shape, job.width_limit]  # As a checkpoint records it.
+        self._layout = [self._backend.hardware, *shape, job.concurrency_limit]  # As a checkpoint records it.
 
     def train(self, observer: Observer) -> None:
         while True:
@@ -84,7 +84,7 @@ class _Fitting:
         beginning.restore()
         self._best, self._is_untrained = None, self._model.is_untrained
         settings = replace(job.settings, max_train_time=max(0, job.settings.max_train_time - int(seconds_used)))
-        job = replace(job, settings=settings, squares=None, width_limit=limit)
+        job = replace(job, settings=settings, squares=None, concurrency_limit=limit)
         self._start(job, self._backend.device)
 
     def close(self) -> None:

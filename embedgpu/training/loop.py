@@ -10,7 +10,7 @@ import numpy as np
 from embedgpu.core.history import Epoch, Position
 from embedgpu.distributed.group import Group
 from embedgpu.planning.sampling import Census
-from embedgpu.system.interrupts import Postponed
+from embedgpu.system.signals import Postponed
 from embedgpu.training.health import divergence
 from embedgpu.training.merging import MergingTrainer
 from embedgpu.training.observer import Ending, Observer, Progress

@@ -105,7 +105,7 @@ class Checkpoints:
         return "cpu" if self._last.record.layouts[self._group.share.number][0] == "CPU" else "gpu"
 
     @property
-    def width_limit(self) -> int | None:
+    def concurrency_limit(self) -> int | None:
         """That of a run which had started again narrower."""
         limits = self._last.record.layouts[0][_PLANNED:] if self._last else []
         return max(1, limits[0]) if limits and isinstance(limits[0], int) else None

@@ -11,9 +11,9 @@ import numpy as np
 from embedgpu.backends.base import Engine
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.shards import cut_into_shards
+from embedgpu.planning.concurrency import Stage, stage_at
 from embedgpu.planning.job import Job, Rule
 from embedgpu.planning.sampling import Census, Sampler
-from embedgpu.planning.width import Stage, stage_at
 from embedgpu.system.memory import format_size, require_memory
 from embedgpu.system.threads import chunks, usable_threads
 
@@ -70,7 +70,9 @@ class Trainer:
     def train(self, first: int, stop: int) -> np.ndarray:
         """Train on tiles, at most up to `next_stop`. Returns the summed loss within each epoch that they touch."""
         tiles = self._stage(first).tiles_at_once
-        self._rule = self._rule._replace(tiles_at_once=tiles, width_share=np.float32(tiles / self.engine.most_tiles))
+        self._rule = self._rule._replace(
+            tiles_at_once=tiles, concurrency_share=np.float32(tiles / self.engine.most_tiles)
+        )
         return self._train(first, stop)
 
     def _train(self, first: int, stop: int) -> np.ndarray:

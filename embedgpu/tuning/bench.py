@@ -8,6 +8,7 @@ from typing import Any
 
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
+from embedgpu.planning.defaults import Kind
 from embedgpu.system.timing import working_time
 from embedgpu.text.joining import only_lines
 from embedgpu.training.observer import Observer
@@ -15,7 +16,6 @@ from embedgpu.training.run import Run
 from embedgpu.tuning.metric import Metric
 from embedgpu.tuning.scoring import Scorer
 from embedgpu.tuning.split import Splitter
-from embedgpu.tuning.starts import Kind
 from embedgpu.tuning.task import Task
 
 
@@ -46,9 +46,7 @@ class Bench(contextlib.AbstractContextManager):
             is_held = splitter.held_out(self.model, self.corpus)
             training = only_lines(self.corpus, ~is_held)
             self._trials.use(training)
-            self._scorer = Scorer(
-                self._task, self.model, training, only_lines(self.corpus, is_held)
-            )
+            self._scorer = Scorer(self._task, self.model, training, only_lines(self.corpus, is_held))
         self._is_prepared = True
 
     @property

@@ -254,6 +254,3 @@ class Tuner:
         self.tuning = Tuning(
             self._metric.name, score, keywords, self._task.command(keywords, model), tuple(self._trials)
         )
-
-
-Search = Tuner  # As `api` calls it.

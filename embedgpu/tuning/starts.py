@@ -1,8 +1,7 @@
 """How far a search strays from the best of its starts."""
 
-from embedgpu.planning.defaults import Keywords, Kind
+from embedgpu.planning.defaults import Keywords
 
-__all__ = ["Kind", "knobs_of", "turned"]
 # The search around the best start multiplies and divides each of these by up to so much.
 _REACHES = {"lr": 4, "temperature": 1.5, "margin": 2, "epoch": 2.5, "dim": 2, "dropout_lhs": 2}
 

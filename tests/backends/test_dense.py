@@ -14,8 +14,8 @@ from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.config.fasttext import settings_for
+from embedgpu.planning.concurrency import Stage
 from embedgpu.planning.job import Job, plan_job
-from embedgpu.planning.width import Stage
 from embedgpu.training.trainer import Trainer
 
 

@@ -283,7 +283,7 @@ def test_a_tile_of_dim_300_fits_a_small_card(kib, bf16):
 
     def make_engine(job, tables):
         shape = choose_shape(job, card)
-        assert not shape.spill and shape.brief >= bf16
+        assert not shape.spill and shape.bf16 >= bf16
         return GpuEngine(gpu, job, tables, shape)
 
     settings = {"loss": "softmax", "adagrad": False, "dim": 300, "neg_search_limit": 37, "lr": 0.005}

@@ -8,9 +8,12 @@ from helpers import bag, metrics_of
 import embedgpu
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
+from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.pooling import Pooling
+from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Regions, Rows, Tables
 from embedgpu.prediction.encoder import DeviceEncoder
 from embedgpu.prediction.ranking import Ranker
@@ -28,7 +31,9 @@ def test_projection(backend, similarity, dim):
     bags = Bags(generator.integers(40, size=300, dtype=np.int32), generator.normal(size=300).astype(np.float32), spans)
     expected = [reference.project(table, bag(bags, each), settings) for each in spans]
     np.testing.assert_allclose(
-        backend.to_host(backend.project(backend.place(Rows.of(table)), bags, settings)), expected, atol=1e-5
+        backend.to_host(backend.project(backend.place(Rows.of(table), settings.dim), bags, Pooling.of(settings))),
+        expected,
+        atol=1e-5,
     )
 
 
@@ -61,7 +66,15 @@ def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
 def test_a_candidate_with_the_answers_vector_ties_with_it(backend):
     table = np.random.default_rng(0).normal(size=(1, 600, 77)).astype(np.float32)
     rows = Bags.of_rows(np.arange(600))
-    ranker = Ranker(DeviceEncoder(backend, ModelData(Settings(dim=77), None, Tables(table, 77, Regions(600)))), rows)
+    ranker = Ranker(
+        DeviceEncoder(
+            backend,
+            ModelData(
+                Settings(dim=77), Dictionary(pack_strings([]), np.empty(0, int), 0, 0), Tables(table, 77, Regions(600))
+            ),
+        ),
+        rows,
+    )
     assert (ranker.rank(rows, ranker.listing(0), Bags.of_rows(np.arange(600)[::-1])).ranking.tied == 1).all()
 
 

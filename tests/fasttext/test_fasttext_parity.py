@@ -11,6 +11,7 @@ from helpers import lines_of, topic_lines
 
 import embedgpu
 import embedgpu.fasttext
+from embedgpu.core.pooling import MEAN
 from embedgpu.core.texts import Texts
 from embedgpu.prediction import batches
 from embedgpu.training.run import Given, Run
@@ -255,9 +256,11 @@ def test_a_very_long_line_and_token():
     assert counts_of(fasttext.load_model("m.bin")) == counts_of(theirs)
     # Rounding differs over so many rows. Summed in fastText's order they give its result, and in ours the truer one.
     ours = embedgpu.load("theirs.bin")
-    bags = batches.read(Texts.of(lines, lambda size: np.zeros(size, np.uint8)), ours.predictor.model, None).queries
+    bags = batches.read(
+        Texts.of(lines, lambda size: np.zeros(size, np.uint8)), ours.predictor.encoder, as_bags=True
+    ).queries
     np.testing.assert_allclose(
-        ours.predictor.model.sums(bags, 1), [sentence_vector(theirs, line) for line in lines], atol=1e-3
+        ours.predictor.model.sums(bags, MEAN), [sentence_vector(theirs, line) for line in lines], atol=1e-3
     )
     exact = [ours.lhs_table[bags.rows(line)].mean(axis=0, dtype=np.float64) for line in (0, 1)]
     np.testing.assert_allclose(ours.embed(lines), exact, atol=3e-4)

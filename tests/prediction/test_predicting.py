@@ -16,7 +16,8 @@ from helpers import assert_same_but_for_rounding, topic_lines
 
 import embedgpu
 from embedgpu.backends import choice
-from embedgpu.prediction import pipeline, search
+from embedgpu.core.model_data import ModelData
+from embedgpu.prediction import pipeline
 from embedgpu.system.mapping import is_mapped
 
 LINES = topic_lines(300, 0).splitlines()
@@ -46,7 +47,11 @@ def rows_of(found, rows):
 @pytest.mark.parametrize("kind", KINDS)
 def test_both_devices_and_the_short_way_agree(device, kind):
     model = trained(kind)
-    found, vectors = model.predict(TEXTS, 3, device=device), model.embed(TEXTS, device=device)
+    many = TEXTS * 2  # Too many for the short way.
+    found, vectors = model.predict(many, 3, device=device), model.embed(many, device=device)
+    for count in (2, 20, len(TEXTS)):
+        assert_same(model.predict(TEXTS[:count], 3), rows_of(found, slice(count)))
+        np.testing.assert_allclose(model.embed(TEXTS[:count]), vectors[:count], atol=2e-6)
     for row, text in enumerate(TEXTS):
         assert_same(model.predict(text, 3), rows_of(found, slice(row, row + 1)))
         np.testing.assert_allclose(model.embed(text), vectors[row : row + 1], atol=2e-6)
@@ -87,11 +92,12 @@ def test_a_wrong_k_or_threshold_is_refused(keywords):
 
 @pytest.mark.parametrize("kind", ["softmax", "hs"])
 def test_a_folded_classifier_gives_the_same_probabilities(device, kind, monkeypatch):
-    model = trained(kind, dim=80)
-    folded = model.predict(TEXTS, 3, device=device)
-    assert {encoder.model.settings.dim for encoder in model._label_index._rankers} == {12}
-    monkeypatch.setattr(search, "_FOLDING_GAIN", 100)
-    assert_same(folded, model.predict(TEXTS, 3, device=device))
+    model, folds, fold = trained(kind, dim=80), [], ModelData.folded
+    monkeypatch.setattr(ModelData, "folded", lambda self: folds.append(self) or fold(self))
+    by_vector = model.predict(vectors=model.embed(TEXTS[:60] * 2), k=3, device=device)
+    assert not folds
+    assert_same(model.predict(TEXTS[:60] * 2, 3, device=device), by_vector)
+    assert folds
 
 
 @pytest.mark.parametrize("kind", KINDS)

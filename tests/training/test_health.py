@@ -46,7 +46,7 @@ def undamped(monkeypatch):
     """A job that diverges with 2,048 examples in flight."""
     Path("train.txt").write_text(topic_lines(20_000, 0, length=12))
     Path("test.txt").write_text(topic_lines(300, 1, length=12))
-    monkeypatch.setattr(job, "safe_width", lambda *_: 2048)
+    monkeypatch.setattr(job, "safe_concurrency", lambda *_: 2048)
     monkeypatch.setattr(job.Job, "crowding", lambda job, *_: np.zeros(len(job.profile.rows)))
 
 
@@ -64,6 +64,6 @@ def test_the_second_start_is_from_the_first_weights(cli, undamped, monkeypatch, 
     )
     widths = re.findall(r"diverged with ([\d,]+) examples", cli(command).err)
     restarted = table("m").copy()
-    monkeypatch.setattr(job, "safe_width", lambda *_: int(widths[-1].replace(",", "")) // 16)
+    monkeypatch.setattr(job, "safe_concurrency", lambda *_: int(widths[-1].replace(",", "")) // 16)
     assert "diverged" not in cli(command).err
     np.testing.assert_array_equal(restarted, table("m"))

@@ -21,9 +21,9 @@ from embedgpu.core.tables import Tables
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
-from embedgpu.system.interrupts import uninterrupted
 from embedgpu.system.mapping import is_mapped
 from embedgpu.system.memory import host_memory_limit, require_memory
+from embedgpu.system.signals import uninterrupted
 from embedgpu.system.threads import chunks, usable_threads
 
 _EXAMPLES_PER_MERGE = 256

@@ -65,7 +65,7 @@ def apply_update(weights: Weights, rule: Rule, copies: Copies, update: Update, o
             is_copied = 0 <= slot < len(weights.copied_rows)
             squares, place = (copies.squares[0], np.int64(slot)) if is_copied else (weights.squares, row)
             if slot >= 0 and weights.crowding[slot] > 0:
-                crowding = weights.crowding[slot] * rule.width_share
+                crowding = weights.crowding[slot] * rule.concurrency_share
                 if rule.objective != STARSPACE:
                     moved = abs(step) * mean_square * np.float32(rule.dim)
                     memory = crowding + crowding + np.float32(FEWEST_REMEMBERED)

@@ -55,7 +55,7 @@ class Shape(NamedTuple):
     deterministic: bool
     negatives: int = 0  # The dense step draws none.
     blocks_per_multiprocessor: int = 1  # What the compiler leaves registers for.
-    brief: bool = False  # The tile keeps its vectors as bfloat16.
+    bf16: bool = False  # The tile keeps its vectors as bfloat16.
     loads_in_flight: int = 4  # float4 loads that a lane starts before it needs the first.
     # For `products.cuh`.
     fragment_bytes: int = 0
@@ -133,7 +133,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
     share = job.safe_concurrency / card.multiprocessors
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
     tile, bf16 = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
-    tile, bf16 = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("brief", bf16)
+    tile, bf16 = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("bf16", bf16)
     size = tile_bytes(job, tile, negatives, bf16)
     blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
@@ -150,7 +150,7 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "tile": tile,
         "negatives": negatives,
         "portions": portions,
-        "brief": bf16,
+        "bf16": bf16,
         "spill": size > room,
         "tile_bytes": tile_bytes(job, tile, negatives, bf16, portions),
         "threads": threads,

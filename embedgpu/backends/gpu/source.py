@@ -55,11 +55,11 @@ class Parameter(NamedTuple):
 
     def pack(self, value: Any) -> np.ndarray:
         """The bytes to pass. A struct takes any object that has attributes named like its fields."""
-        return np.array(self._checked(value), self.layout)
+        return np.array(self.checked(value), self.layout)
 
-    def _checked(self, value: Any) -> Any:
+    def checked(self, value: Any) -> Any:
         if self.members:
-            return tuple(member._checked(getattr(value, member.name)) for member in self.members)
+            return tuple(member.checked(getattr(value, member.name)) for member in self.members)
         if self.points_to is not None:
             if isinstance(value, np.ndarray) or getattr(value, "dtype", None) != self.points_to:
                 raise TypeError(f"{self.name} must be a device array of {self.points_to}")

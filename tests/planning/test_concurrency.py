@@ -13,7 +13,7 @@ import pytest
 import embedgpu
 from embedgpu.backends.cpu import engine
 from embedgpu.planning import job
-from embedgpu.planning.width import Stage
+from embedgpu.planning.concurrency import Stage
 from embedgpu.training import trainer
 
 CONCURRENT = {"device": "cpu", "deterministic": True, "thread": 1, "dim": 16}
@@ -47,7 +47,7 @@ def no_second_start(monkeypatch):
 
 
 def set_concurrency(monkeypatch, examples):
-    monkeypatch.setattr(job, "safe_width", lambda *_: examples)
+    monkeypatch.setattr(job, "safe_concurrency", lambda *_: examples)
 
 
 SKEWED = SGD_DOT | {"loss": "softmax", "lr": 0.1, "norm": 10}

@@ -20,7 +20,7 @@ LEAD = 8  # While that grows, it has finished at least this many times as many t
 _GROWTH = 4  # From one stage to the next.
 
 
-def safe_width(settings: Settings, examples: int, spacing: float) -> int:
+def safe_concurrency(settings: Settings, examples: int, spacing: float) -> int:
     """In examples. fastText's runs are never sparse: with no cap on lengths, a few hot rows can spoil one."""
     if settings.training_loss.code == SAMPLED_SOFTMAX:
         rounds = SAMPLED_SOFTMAX_ROUNDS

@@ -1,3 +1,0 @@
-from embedgpu.system.signals import Postponed, uninterrupted
-
-__all__ = ["Postponed", "uninterrupted"]
