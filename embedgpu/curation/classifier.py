@@ -8,8 +8,8 @@ import numpy as np
 
 from embedgpu.config.specs import suggestion
 from embedgpu.curation.base import Fields, Labels, Piece, Records, Tally
-from embedgpu.curation.lines import Lines
-from embedgpu.curation.opening import Request, open_records
+from embedgpu.curation.lines import PlainLines
+from embedgpu.curation.opening import RecordOptions, open_records
 from embedgpu.errors import SettingsError
 from embedgpu.prediction.feeds import Page, require_words
 from embedgpu.prediction.predictor import Predictor
@@ -25,7 +25,7 @@ class Classifier:
     ) -> None:  # fmt: skip
         """Without a field for the text, an input's name and content say whether it is a table."""
         self._predictor, self._model = predictor, predictor.model
-        self._request = Request(fields, layout or Layout(), as_lines, filters=bool(keep))
+        self._request = RecordOptions(fields, layout or Layout(), as_lines, filters=bool(keep))
         if len({fields.text or "text", fields.label, fields.score}) < len(fields):
             raise SettingsError("-field, -labelField and -scoreField must name three different fields.")
         if as_lines and self._request.describes_a_table:
@@ -85,7 +85,7 @@ class Classifier:
             piece = records.finish(page, self._verdicts(found))
             return piece._replace(content=packed(piece.content))
 
-        has_host_work = bool(compression) or not isinstance(records, Lines)
+        has_host_work = bool(compression) or not isinstance(records, PlainLines)
         job = {"threads": threads, "job_size": job_size, "has_host_work": has_host_work}
         pieces = self._predictor.stream(self._search, records.feed(), finish, None, **job)
         opening = records.opening()

@@ -29,6 +29,3 @@ class PlainLines(Records):
             content, written = results.verdicts(self.names, labels.ids, labels.scores), lines.size
         size = lines.span.stop - lines.span.start + 1
         return Piece(content, size, good=lines.size, unknown=int((~labels.known).sum()), written=written)
-
-
-Lines = PlainLines

@@ -88,6 +88,3 @@ def open_records(path: str, output: str, options: RecordOptions, names: Names, m
             yield PlainLines(Source(path, (path,), refused=()), names, model)
         else:
             yield PlainLines(Streamed(path, (path,), content.stream, options.layout.encoding, refused=()), names, model)
-
-
-Request = RecordOptions

@@ -30,8 +30,8 @@ class Record:
 
     flags: dict  # The settings that decide the result.
     data: list  # For each process, a digest of its examples.
-    # For each process: the device's name, the tile size, the tiles in flight and in an epoch, and `Job.concurrency_limit`.
-    # Files that lack the last were planned by other rules.
+    # For each process: the device's name, the tile size, the tiles in flight and in an epoch, and the job's
+    # `concurrency_limit`. Files that lack the last were planned by other rules.
     layouts: list
     history: list
     finished: bool

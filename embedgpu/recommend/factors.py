@@ -15,7 +15,7 @@ from embedgpu.config.settings import SPECS, Settings
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.pooling import unit_rows
 from embedgpu.errors import DataError
-from embedgpu.planning.recommending import settings_for_histories
+from embedgpu.planning.defaults import settings_for_histories
 from embedgpu.recommend.attributes import ItemFeatures
 from embedgpu.recommend.features import FeatureMap
 from embedgpu.recommend.ids import Ids

@@ -18,6 +18,8 @@ from embedgpu.core.tables import Regions, Rows, Tables
 from embedgpu.prediction.encoder import DeviceEncoder
 from embedgpu.prediction.ranking import Ranker
 
+NO_SYMBOLS = Dictionary(pack_strings([]), np.empty(0, int), 0, 0)
+
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot"])
 @pytest.mark.parametrize("dim", [1, 33, 2048])
@@ -44,7 +46,7 @@ def test_ranks_and_listings_are_exact(backend, queries, candidates, k):
     """Small integers multiply exactly, and tie often."""
     generator = np.random.default_rng(queries)
     table = generator.integers(-3, 4, (queries + candidates, 19)).astype(np.float32)
-    model = ModelData(Settings(dim=19, similarity="dot"), None, Tables(table[None], 19, Regions(len(table))))
+    model = ModelData(Settings(dim=19, similarity="dot"), NO_SYMBOLS, Tables(table[None], 19, Regions(len(table))))
     answers = generator.integers(len(table), size=queries)
     excluded = generator.random((queries, candidates)) < 0.05
     exclusions = Exclusions(np.nonzero(excluded)[1].astype(np.int32), offsets_of(excluded.sum(axis=1)))
@@ -69,9 +71,7 @@ def test_a_candidate_with_the_answers_vector_ties_with_it(backend):
     ranker = Ranker(
         DeviceEncoder(
             backend,
-            ModelData(
-                Settings(dim=77), Dictionary(pack_strings([]), np.empty(0, int), 0, 0), Tables(table, 77, Regions(600))
-            ),
+            ModelData(Settings(dim=77), NO_SYMBOLS, Tables(table, 77, Regions(600))),
         ),
         rows,
     )

@@ -11,7 +11,7 @@ import pytest
 from scipy import sparse
 
 import embedgpu
-from embedgpu.planning.recommending import settings_for_histories
+from embedgpu.planning.defaults import settings_for_histories
 from embedgpu.recommend import Recommender, factors, hold_out_last
 
 GENRES, PER_GENRE, USERS = 4, 15, 160
