@@ -83,8 +83,8 @@ def _progress(metadata: Mapping[str, str]) -> tuple[Record, Position]:
 
 def is_finished(path: FilePath) -> bool:
     """Whether the run that wrote it has ended. It reads only the header."""
-    with refused_as(ModelFileError, _REFUSAL.format(path)), Path(path).open("rb") as file:
-        return _progress(framing.read_metadata(file))[0].finished
+    with refused_as(ModelFileError, _REFUSAL.format(path)):
+        return _progress(framing.read_metadata(path))[0].finished
 
 
 def read(path: FilePath, settings: Settings) -> Checkpoint:

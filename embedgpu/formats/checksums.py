@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine  # Several times as fast as zlib's.
 
-from embedgpu.formats import framing
-from embedgpu.formats.contents import Damaged, Seal
 from embedgpu.system.threads import chunks, ordered_map
 
 NAME = "checksums"
@@ -45,10 +43,9 @@ def _pieces(shape: tuple[int, ...], dtype: Any) -> list[slice]:
     return list(chunks(shape[0], _PART_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize)))
 
 
-def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, framing.TensorType]) -> tuple[bytes, dict[str, int]]:
-    """Like `framing.frame`, with a place for the checksums at the end."""
-    count = 1 + sum(len(_pieces(*layout)) for layout in layouts.values())
-    return framing.frame(descriptions, {**layouts, NAME: ((count * _CRC.itemsize,), np.uint8)})
+def size_for(layouts: Iterable[tuple[tuple[int, ...], Any]]) -> int:
+    """The bytes of the checksums of tensors with these shapes and dtypes."""
+    return _CRC.itemsize * (1 + sum(len(_pieces(shape, dtype)) for shape, dtype in layouts))
 
 
 def _summed(tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[tuple[str, np.ndarray, int]]:
@@ -69,44 +66,15 @@ def _packed(metadata: Mapping[str, str], crcs: list[tuple[str, int]]) -> np.ndar
     return np.array([first, *(crc for _, crc in sorted(crcs, key=lambda each: each[0]))], _CRC).view(np.uint8)
 
 
-def encode_file(descriptions: Mapping[str, Any], tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[Any]:
-    """A whole file. Other threads sum the next parts while the caller writes one."""
-    header, starts = frame(descriptions, {name: (array.shape, array.dtype) for name, array in tensors.items()})
-    yield header
-    crcs, in_file_order = [], {name: tensors[name] for name in starts if name != NAME}
-    for name, part, crc in _summed(in_file_order, min(threads, _WRITING_THREADS)):
+def appended(metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[np.ndarray]:
+    """The tensors' bytes, and then their checksums. Other threads sum the next parts while the caller writes one."""
+    crcs = []
+    for name, part, crc in _summed(tensors, min(threads, _WRITING_THREADS)):
         crcs.append((name, crc))
         yield part
-    yield _packed(framing.as_metadata(descriptions), crcs)
+    yield _packed(metadata, crcs)
 
 
 def of_tensors(metadata: Mapping[str, str], tensors: Mapping[str, Any], threads: int) -> np.ndarray:
     """The checksums of arrays, or of anything else that has a shape and a dtype and can be sliced."""
     return _packed(metadata, [(name, crc) for name, _, crc in _summed(tensors, threads)])
-
-
-def _is_misspelled(name: str) -> bool:
-    return len(name) == len(NAME) and sum(ours != theirs for ours, theirs in zip(NAME, name, strict=True)) == 1
-
-
-def seal_of(framed: framing.Framed) -> Seal | None:
-    """Files of the first release have no checksums, and neither have those that another program has edited."""
-    if any(map(_is_misspelled, framed.names)):
-        raise Damaged("its header is damaged")
-    if NAME not in framed.names:
-        return None
-    recorded = framed.tensor(NAME, np.uint8).copy()  # A mapped file may change.
-    tensors = {name: framed.rows_as_bytes(name) for name in framed.names if name != NAME}
-
-    def matches(threads: int) -> bool:
-        return np.array_equal(recorded, of_tensors(framed.metadata, tensors, threads))
-
-    return Seal(crc32(recorded.data), matches)
-
-
-def verify(framed: framing.Framed, threads: int) -> bool:
-    """Read the whole file. Returns whether it has checksums at all."""
-    seal = seal_of(framed)
-    if seal:
-        seal.verify(threads)
-    return seal is not None

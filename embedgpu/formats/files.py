@@ -162,8 +162,7 @@ def holds_fasttext(path: FilePath | None) -> bool:
         return True
     with contextlib.suppress(OSError, ValueError, Damaged):
         if path and framing.recognises(head):
-            with Path(path).open("rb") as file:
-                return "objective" in tensors.stored_settings(framing.read_metadata(file))
+            return "objective" in tensors.stored_settings(path)
     return False
 
 

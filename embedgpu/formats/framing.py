@@ -4,25 +4,28 @@ The library's NumPy interface copies whole tensors in both directions. These few
 be written in parts and mapped instead, and the tests hold them against the library.
 """
 
-import contextlib
 import json
 import math
 import os
 import struct
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import PADDING, Strings
-from embedgpu.formats.contents import Damaged
+from embedgpu.formats import checksums
+from embedgpu.formats.contents import Damaged, Seal, as_damage
+from embedgpu.system.paths import FilePath
 from embedgpu.text.sentencepiece import SentencePiece
 from embedgpu.text.words import Words
 
 _LENGTH = struct.Struct("<Q")
+_HEAD_BYTES = _LENGTH.size + 1
 _DTYPE_NAMES: dict[np.dtype, str] = {
     np.dtype("<i8"): "I64",
     np.dtype("<i4"): "I32",
@@ -39,13 +42,13 @@ def recognises(head: bytes) -> bool:
     return head[5:9] == b"\0\0\0{"
 
 
-def as_metadata(descriptions: Mapping[str, Any]) -> dict[str, str]:
-    return {kind: json.dumps(each) for kind, each in descriptions.items()}
+def frame(metadata: Mapping[str, str], layouts: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
+    """The header, and where each tensor starts in the file.
 
-
-def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
-    """The header, and where each tensor starts in the file. Wider dtypes come first, so that all are aligned."""
-    header: dict[str, Any] = {"__metadata__": as_metadata(descriptions)}
+    Wider dtypes come first, so that all are aligned. The checksums come last.
+    """
+    layouts = {**layouts, checksums.NAME: ((checksums.size_for(layouts.values()),), np.uint8)}
+    header: dict[str, Any] = {"__metadata__": metadata}
     starts, offset = {}, 0
     for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: -np.dtype(item[1][1]).itemsize):
         starts[name], offset = offset, offset + math.prod(shape) * np.dtype(dtype).itemsize
@@ -53,6 +56,14 @@ def frame(descriptions: Mapping[str, Any], layouts: Mapping[str, TensorType]) ->
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH.size + len(text)) % _ALIGNMENT)
     return _LENGTH.pack(len(text)) + text, {name: _LENGTH.size + len(text) + start for name, start in starts.items()}
+
+
+def encode(descriptions: Mapping[str, Any], tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[Any]:
+    """A whole file, whose metadata has each description as JSON."""
+    metadata = {kind: json.dumps(each) for kind, each in descriptions.items()}
+    header, starts = frame(metadata, {name: (array.shape, array.dtype) for name, array in tensors.items()})
+    yield header
+    yield from checksums.appended(metadata, {name: tensors[name] for name in starts if name in tensors}, threads)
 
 
 def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
@@ -65,50 +76,61 @@ def dictionary_tensors(dictionary: Dictionary) -> dict[str, np.ndarray]:
     }
 
 
-@contextlib.contextmanager
-def as_damage(part: str = "its header") -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-        raise Damaged(f"{part} is damaged") from error
-
-
-def read_metadata(file: BinaryIO) -> dict[str, str]:
-    """The metadata alone, or none if the file is no such container."""
-    head = file.read(_LENGTH.size + 1)
-    if not recognises(head):
-        return {}
-    (length,) = _LENGTH.unpack_from(head)
-    if _LENGTH.size + length > os.fstat(file.fileno()).st_size:
+def _header_end(head: bytes, file_size: int) -> int:
+    end = _LENGTH.size + _LENGTH.unpack_from(head)[0]
+    if end > file_size:
         raise Damaged("it is cut short in its header")
-    file.seek(_LENGTH.size)
-    with as_damage():
-        return dict(json.loads(file.read(length)).get("__metadata__", {}))
+    return end
+
+
+def read_metadata(path: FilePath) -> dict[str, str]:
+    """The metadata alone, or none if the file is no such container."""
+    with Path(path).open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        if not recognises(head):
+            return {}
+        rest = file.read(_header_end(head, os.fstat(file.fileno()).st_size))
+    return Framed(np.frombuffer(head + rest, np.uint8)).metadata
+
+
+def is_one_byte_off(found: Sequence[Any], expected: Sequence[Any]) -> bool:
+    return len(found) == len(expected) and sum(one != other for one, other in zip(found, expected, strict=True)) == 1
 
 
 class Framed:
     """A container's tensors, as views of its bytes."""
 
     def __init__(self, data: np.ndarray) -> None:
-        if not recognises(data[: _LENGTH.size + 1].tobytes()):
+        head = data[:_HEAD_BYTES].tobytes()
+        if not recognises(head):
             raise Damaged("its header is damaged")
-        body_start = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
-        if body_start > len(data):
-            raise Damaged("it is cut short in its header")
+        body_start = _header_end(head, len(data))
         with as_damage():
             self._header, self._body = json.loads(data[_LENGTH.size : body_start].tobytes()), data[body_start:]
             self.metadata: dict[str, str] = dict(self._header.pop("__metadata__", {}))
             self.names: list[str] = list(self._header)
 
-    def require_only(self, names: Container[str]) -> None:
-        """The checksums leave out the tensors' names, types and shapes, so this notices damage to those."""
-        with as_damage():
+    def seal(self, known_names: Container[str]) -> Seal | None:
+        """Files of the first release have no checksums, and neither have those that another program has edited."""
+        if any(is_one_byte_off(name, checksums.NAME) for name in self.names):
+            raise Damaged("its header is damaged")
+        if checksums.NAME not in self.names:
+            return None
+        recorded = self.tensor(checksums.NAME, np.uint8).copy()  # A mapped file may change.
+        tensors = {name: self._rows_as_bytes(name) for name in self.names if name != checksums.NAME}
+        with as_damage():  # The checksums leave out the tensors' names, types and shapes.
             for name, entry in self._header.items():
                 start, stop = entry["data_offsets"]
-                if name not in names or stop - start != math.prod(entry["shape"]) * _ITEM_SIZES[entry["dtype"]]:
+                is_known = name == checksums.NAME or name in known_names
+                if not is_known or stop - start != math.prod(entry["shape"]) * _ITEM_SIZES[entry["dtype"]]:
                     raise ValueError(name)
 
-    def rows_as_bytes(self, name: str) -> np.ndarray:
+        def matches(threads: int) -> bool:
+            return np.array_equal(recorded, checksums.of_tensors(self.metadata, tensors, threads))
+
+        return Seal(checksums.crc32(recorded.data), matches)
+
+    def _rows_as_bytes(self, name: str) -> np.ndarray:
         with as_damage():
             entry = self._header[name]
             (start, stop), rows = entry["data_offsets"], (entry["shape"] or [1])[0]
@@ -118,21 +140,19 @@ class Framed:
 
     def tensor(self, name: str, dtype: Any, dimensions: int = 1) -> np.ndarray:
         with as_damage():
-            entry = self._header[name]
-            (start, stop), shape = entry["data_offsets"], entry["shape"]
-            if stop > len(self._body):
-                raise Damaged("it is cut short")
+            content, entry = self._rows_as_bytes(name), self._header[name]
+            shape, start = entry["shape"], entry["data_offsets"][0]
             if entry["dtype"] != _DTYPE_NAMES[np.dtype(dtype)] or len(shape) != dimensions or min(start, *shape) < 0:
                 raise ValueError(entry)
-            array = self._body[start:stop].view(dtype).reshape(shape)
+            array = content.reshape(-1).view(dtype).reshape(shape)
         return array if array.flags.aligned else array.copy()
 
     def dictionary(self, spelling: Spelling, settings: Settings) -> Dictionary:
         """Every reader needs it, so this is also where a cut or zeroed end is noticed."""
         for name in self.names:
-            self.rows_as_bytes(name)
+            self._rows_as_bytes(name)
         if settings.tokenizer == "sentencepiece":
-            with as_damage("its tokenizer"):
+            with as_damage("its tokenizer is damaged"):
                 spelling = replace(spelling, tokenizer=SentencePiece(self.tensor("tokenizer", np.uint8).tobytes()))
         elif settings.tokenizer == "words":
             spelling = replace(spelling, tokenizer=Words())

@@ -9,7 +9,7 @@ import numpy as np
 
 from embedgpu.core.corpus import Bags
 from embedgpu.core.model_data import ModelData
-from embedgpu.formats import checksums, framing
+from embedgpu.formats import framing
 from embedgpu.formats.contents import Damaged, as_damage, require_known_version
 from embedgpu.system.mapping import first_bytes
 from embedgpu.system.threads import usable_threads
@@ -17,7 +17,7 @@ from embedgpu.system.threads import usable_threads
 VERSION = 1
 _KIND = "embedgpu_index"
 _HEAD = b'{"__metadata__":{"%s"' % _KIND.encode()
-_NAMES = *Bags._fields, "indices", "vectors", "are_bytes", "names", checksums.NAME
+_NAMES = *Bags._fields, "indices", "vectors", "are_bytes", "names"
 
 
 class Stored(NamedTuple):
@@ -31,7 +31,7 @@ class Stored(NamedTuple):
 def holds_index(path: Any) -> bool:
     """Whether it starts as an index does, but for one damaged byte at most. Otherwise it would be read as text."""
     head = first_bytes(path, 8 + len(_HEAD))[8:]
-    return len(head) == len(_HEAD) and sum(ours != theirs for ours, theirs in zip(_HEAD, head, strict=True)) <= 1
+    return head == _HEAD or framing.is_one_byte_off(head, _HEAD)
 
 
 def _layout(model: ModelData) -> list[int]:
@@ -52,7 +52,7 @@ def encode(stored: Stored, model: ModelData) -> Iterator[Any]:
     tensors = stored.bags._asdict() | {"indices": stored.indices, "vectors": stored.vectors, "are_bytes": are_bytes}
     tensors["names"] = np.frombuffer(json.dumps(names, default=_as_json).encode(), np.uint8)
     description = {"version": VERSION, "model": _layout(model), "are_labels": stored.are_labels}
-    return checksums.encode_file({_KIND: description}, tensors, usable_threads(model.settings.thread))
+    return framing.encode({_KIND: description}, tensors, usable_threads(model.settings.thread))
 
 
 def read(data: np.ndarray, model: ModelData) -> Stored:
@@ -60,9 +60,10 @@ def read(data: np.ndarray, model: ModelData) -> Stored:
     with as_damage():
         description = json.loads(framed.metadata[_KIND])
         require_known_version(description["version"], VERSION)
-        if not checksums.verify(framed, usable_threads(model.settings.thread)):
+        seal = framed.seal(_NAMES)
+        if not seal:
             raise Damaged("it has no checksums")
-        framed.require_only(_NAMES)
+        seal.verify(usable_threads(model.settings.thread))
         if description["model"] != _layout(model):
             raise Damaged("it was made by another model")
         bags = Bags(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import json
 import math
 import os
 import tempfile
@@ -39,7 +40,7 @@ from embedgpu.text.source import Source
 
 _KIND = "embedgpu_corpus"
 _SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format", "log_counts")
-_NAMES = *Corpus._fields, *framing.DICTIONARY_TENSORS, checksums.NAME
+_NAMES = *Corpus._fields, *framing.DICTIONARY_TENSORS
 _LINES_PER_CHECK = 1 << 16
 _MOST_MEMORY_SHARE = 0.25  # A larger corpus is mapped, and leaves the memory to the tables.
 
@@ -110,11 +111,11 @@ class _Writer:
         stored = {name: value for name, value in self._settings.stored().items() if name in READING_SETTINGS}
         if not self._settings.maxn:  # Otherwise it decides whether the character n-grams are spelled out.
             del stored["train_word"]
-        self._descriptions = {_KIND: contents.describe(stored, dictionary)}
+        self._metadata = {_KIND: json.dumps(contents.describe(stored, dictionary))}
         known = framing.dictionary_tensors(dictionary)
         layouts: dict[str, framing.TensorType] = {name: (array.shape, array.dtype) for name, array in known.items()}
         layouts |= {name: ((size,), dtype) for name, (size, dtype) in zip(Corpus._fields, extent.arrays(), strict=True)}
-        header, self._starts = checksums.frame(self._descriptions, layouts)
+        header, self._starts = framing.frame(self._metadata, layouts)
         self._file.write(np.frombuffer(header, np.uint8), 0)
         for name, array in known.items():
             self._file.write(array, self._starts[name])
@@ -122,8 +123,8 @@ class _Writer:
         return Corpus(*(cast(np.ndarray, self._tensors[name]) for name in Corpus._fields))
 
     def add_checksums(self) -> None:
-        metadata, threads = framing.as_metadata(self._descriptions), usable_threads(self._settings.thread)
-        self._file.write(checksums.of_tensors(metadata, self._tensors, threads), self._starts[checksums.NAME])
+        crcs = checksums.of_tensors(self._metadata, self._tensors, usable_threads(self._settings.thread))
+        self._file.write(crcs, self._starts[checksums.NAME])
 
 
 def prepare(source: Source, settings: Settings, path: FilePath) -> tuple[Dictionary, int]:
@@ -147,9 +148,7 @@ def is_prepared(path: FilePath) -> bool:
 def holds_corpus(path: FilePath) -> bool:
     """Unlike `is_prepared`, it tells a corpus from a model."""
     with contextlib.suppress(OSError, Damaged):
-        if is_prepared(path):
-            with Path(path).open("rb") as file:
-                return _KIND in framing.read_metadata(file)
+        return is_prepared(path) and _KIND in framing.read_metadata(path)
     return False
 
 
@@ -182,8 +181,8 @@ class Prepared(Input):
         self.name, self.paths, self._share = os.fspath(path), (os.fspath(path),), share
         self._refusal = f"Input file '{self.name}' cannot be read"
         self._when_mapped: os.stat_result | None = None
-        with refused_as(DataError, self._refusal), Path(path).open("rb") as file:
-            self._metadata = framing.read_metadata(file)
+        with refused_as(DataError, self._refusal):
+            self._metadata = framing.read_metadata(path)
             if _KIND not in self._metadata:
                 raise Damaged("it is a safetensors file, but neither text nor a prepared corpus")
             self.stored, self._spelling, _ = contents.parse_description(self._metadata[_KIND])
@@ -257,9 +256,10 @@ class Prepared(Input):
         with refused_as(DataError, self._refusal):
             framed = self._contents(settings)
             dictionary = copy.deepcopy(framed.dictionary(self._spelling, self._settings))
-            self.has_checksums = checksums.verify(framed, threads)
-            if self.has_checksums:
-                framed.require_only(_NAMES)
+            seal = framed.seal(_NAMES)
+            self.has_checksums = seal is not None
+            if seal:
+                seal.verify(threads)
             dtypes = (dtype for _, dtype in Extent(0, 0, 0, False, False).arrays())
             corpus = Corpus(*map(framed.tensor, Corpus._fields, dtypes))
             aligned = len(corpus.weights) in (0, len(corpus.tokens)) and len(corpus.line_weights) in (0, corpus.lines)

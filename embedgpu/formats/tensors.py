@@ -9,13 +9,14 @@ import numpy as np
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions, Tables
-from embedgpu.formats import checksums, contents, framing, matrices
+from embedgpu.formats import contents, framing, matrices
 from embedgpu.formats.binary import Cursor
 from embedgpu.formats.contents import Contents, Damaged
+from embedgpu.system.paths import FilePath
 
 _KIND = "embedgpu"
 _KEPT = struct.Struct("<q")
-_NAMES = "lhs", "rhs", "quantized", *framing.DICTIONARY_TENSORS, checksums.NAME
+_NAMES = "lhs", "rhs", "quantized", *framing.DICTIONARY_TENSORS
 _CHECKPOINT_NAMES = "squares", "best"
 
 
@@ -30,10 +31,12 @@ def encode(
         tables = dict(zip(("lhs", "rhs"), model.tables.values, strict=False))
     tensors = tables | framing.dictionary_tensors(model.dictionary) | dict(more)
     description = contents.describe(model.settings.stored(), model.dictionary, model.history)
-    return checksums.encode_file({_KIND: description, **descriptions}, tensors, threads)
+    return framing.encode({_KIND: description, **descriptions}, tensors, threads)
 
 
-def stored_settings(metadata: Mapping[str, str]) -> dict[str, Any]:
+def stored_settings(path: FilePath) -> dict[str, Any]:
+    """Those in a file's header, or none if it is no model."""
+    metadata = framing.read_metadata(path)
     return contents.parse_description(metadata[_KIND])[0] if _KIND in metadata else {}
 
 
@@ -42,10 +45,9 @@ def read(data: np.ndarray) -> Contents:
     if _KIND not in framed.metadata:
         raise Damaged("it is a safetensors file, but not an embedgpu model")
     stored, spelling, history = contents.parse_description(framed.metadata[_KIND])
-    dictionary = framed.dictionary(spelling, settings := contents.checked_settings(stored))
-    seal = checksums.seal_of(framed)
-    if seal:
-        framed.require_only(_NAMES + _CHECKPOINT_NAMES)
+    settings = contents.checked_settings(stored)
+    dictionary = framed.dictionary(spelling, settings)
+    seal = framed.seal(_NAMES + _CHECKPOINT_NAMES)
     if "quantized" in framed.names and settings.traits.is_classifier:
         cursor = Cursor(framed.tensor("quantized", np.uint8), 0)
         return Contents(stored, *matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT)), history, seal)
