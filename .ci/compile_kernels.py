@@ -57,7 +57,7 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool, out
 def reading_constants() -> list[dict[str, int]]:
     plain = dict.fromkeys(Reading._fields, 0) | {"separators": 1 << 32, "ngrams": 1, "minn": 1}
     subwords = {"maxn": 5, "bucket": 2_000_000, "fasttext": True}
-    shapes = [({"empty_tokens": True}, 100, 112), (subwords | {"unit_words": True}, 2050, 2050)]
+    shapes = [({"empty_tokens": True}, 100, 112), (subwords | {"unit_words": True, "in_pieces": True}, 2050, 2050)]
     shapes.append((subwords | {"ends_lines": True, "ngrams": 3}, 2, 2))
     shapes.append((subwords | {"ends_lines": True, "ngrams": 2, "pruned": True}, 16, 16))
     return [text_constants(SimpleNamespace(**plain | changes), dim, pitch) for changes, dim, pitch in shapes]

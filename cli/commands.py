@@ -220,6 +220,8 @@ COMMANDS = {
     "demo": Command("demo", "[DIR] [flags]", "train and test on Python's own docstrings",
         range(2), uses=SETTING_NAMES - {"model", "init_model", "validation_file"} | _REPORTING, reads=(),
         writes=("checkpoint",)),
+    "compile": Command("compiling", "[MODEL...]", "fill the caches for these models' queries, or else for all work",
+        range(sys.maxsize), uses=QUERYING, reads=range(sys.maxsize)),
     "doctor": Command("doctor", "[-device D]", "check the GPU and the CPU, and fill the caches",
         uses=_REPORTING | {"device"}),
     "fasttext test": _query("FILE [K [THRESHOLD]]", "give a classifier's precision and recall", range(2, 5)),

@@ -12,6 +12,7 @@ struct Reading {
     int word_count;
     int first_bucket;
     int end_row;
+    int start_row;
     const int* bucket_places;
 };
 

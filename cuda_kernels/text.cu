@@ -5,17 +5,11 @@
 #include "subwarp.cuh"
 #include "meaning.cuh"
 #include "pooling.cuh"
+#include "texts.cuh"
 
 constexpr int LONGEST_NGRAM = 64;
 constexpr int ROWS_IN_FLIGHT = LANES == 1 || CHUNKS_PER_LANE > 4 ? 1 : 4;
 enum Contents { EMPTY, UNKNOWN, KNOWN, DAMAGED };
-
-struct Texts {
-    const u8* data;
-    const i64* plan;  // For each text its start, its stop and its first segment. The last row has the segments' number.
-    i64 count;
-    i64 segments;
-};
 
 // Both have rows of PITCH floats. A frequent word's row is already summed with those of its character n-grams.
 struct SummedRows {
@@ -49,7 +43,7 @@ struct Bag {
 
     // Each thread brings a token. The warp then spells out one at a time, with a thread for each n-gram.
     __device__ void add_tokens(Token token, Meaning meaning, Reading reading, SummedRows rows) {
-        is_known |= meaning.row >= 0 && meaning.row != reading.end_row;
+        is_known |= meaning.row >= 0 && meaning.row != reading.end_row && meaning.row != reading.start_row;
         const bool is_summed = meaning.has_subwords && 0 <= meaning.row && meaning.row < rows.summed_count;
         add(rows.table, is_summed ? -1 : meaning.row);
         if (MAXN < MINN) return;
@@ -68,12 +62,30 @@ struct Bag {
         }
     }
 
-    // The same, but each word counts as its unit vector. A subwarp is then a whole warp.
+    // The warp brings one word, whose pieces NUL parts. A thread takes the piece that starts at one of 32 bytes.
+    __device__ void add_pieces(const u8* word, i64 size, Reading reading, SummedRows rows) {
+        for (i64 first = 0; first < size; first += 32) {
+            const i64 start = first + warp_lane();
+            i64 length = 0;
+            if (start < size && (start == 0 || !word[start - 1]))
+                while (start + length < size && word[start + length]) ++length;
+            const Token piece = Token::at(word + start, length);
+            add_tokens(piece, length ? meaning_of(piece, reading) : Meaning{}, reading, rows);
+        }
+    }
+
+    // As `add_tokens`, but each word counts as its unit vector. A subwarp is then a whole warp.
     __device__ void add_unit_words(Token token, Meaning meaning, Reading reading, SummedRows rows) {
         for (u32 words = __ballot_sync(WHOLE_WARP, meaning.is_word); words; words &= words - 1) {
-            const bool is_mine = warp_lane() == __ffs(words) - 1;
+            const int owner = __ffs(words) - 1;
+            const bool is_mine = warp_lane() == owner;
             Bag word;
-            word.add_tokens(token, is_mine ? meaning : Meaning{}, reading, rows);
+            if (IN_PIECES) {
+                const auto bytes = reinterpret_cast<const u8*>(__shfl_sync(WHOLE_WARP, u64(token.bytes), owner));
+                word.add_pieces(bytes, __shfl_sync(WHOLE_WARP, token.size, owner), reading, rows);
+            } else {
+                word.add_tokens(token, is_mine ? meaning : Meaning{}, reading, rows);
+            }
             const float square = word.sum.dot(word.sum);
             if (square == 0) continue;
             for_my_chunks(
@@ -82,19 +94,6 @@ struct Bag {
         }
     }
 };
-
-// Every text has a segment, so the search is only as long as there are further ones.
-__device__ inline i64 text_of(i64 segment, Texts texts) {
-    i64 low = max(0ll, segment - (texts.segments - texts.count)), high = min(segment, texts.count - 1);
-    while (low < high) {
-        const i64 middle = (low + high + 1) / 2;
-        if (texts.plan[3 * middle + 2] <= segment)
-            low = middle;
-        else
-            high = middle - 1;
-    }
-    return low;
-}
 
 // A warp owns a segment. A thread owns one of 32 bytes while the warp looks for tokens, and then one of 32 tokens.
 // A block is only a group of warps.

@@ -1,6 +1,7 @@
 """A trained model."""
 
 import functools
+import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 from embedgpu.config.fasttext import as_options
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS
-from embedgpu.config.specs import INT32_MAX
+from embedgpu.config.specs import INT32_MAX, suggestion
 from embedgpu.core.history import Coverage, Epoch, Tuning
 from embedgpu.core.model_data import Label, ModelData
 from embedgpu.core.pooling import unit_rows
@@ -25,7 +26,7 @@ from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.tabular.cells import cells_of
-from embedgpu.text.cells import encoded
+from embedgpu.text.cells import encoded, spelled
 
 Texts = str | Iterable[str] | Iterable[bytes] | None
 
@@ -204,6 +205,27 @@ class Model:
             index, texts, _count(k), _threshold(threshold), device,
             labels=labels, vectors=vectors, exclude_input=exclude_input,
         )  # fmt: skip
+
+    def explain(self, text: str | bytes, label: Label | None = None, k: int = 10) -> list[tuple[str, float]]:
+        """The k words and n-grams of a text that moved a label's score most, each with what it added to that score.
+
+        The label is by default the one that `predict` gives. A negative number speaks against it. A word's number
+        includes its character n-grams, and with k=-1 the numbers add up to the score. For `supervised` that is the
+        score before it becomes a probability. A text without a known word gives an empty list.
+        """
+        if not isinstance(text, str | bytes):
+            raise DataError(f"explain takes one text, not {type(text).__name__}.")
+        count, dictionary, best = _count(k), self._data.dictionary, self.predict(text, k=1)
+        number = int(best.indices[0, 0])
+        if label is not None:
+            number = (
+                dictionary.find_label(spelled(label), os.fsencode(self._data.settings.label)) - dictionary.word_count
+            )
+            if number < 0:
+                raise SettingsError(f"The model has no label {label!r}.{suggestion(str(label), map(str, self.labels))}")
+        if not best.known[0]:
+            return []
+        return self.predictor.explain(encoded(text), number)[: count if count >= 0 else None]
 
     def nearest(
         self,

@@ -1,12 +1,13 @@
 """What a backend does: train a range of tiles, turn bags and texts into vectors, and rank."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from embedgpu.core.corpus import Bags, Corpus
-from embedgpu.core.encoder import Encoder, Reading
+from embedgpu.core.encoder import Encoder
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.pooling import Pooling
 from embedgpu.core.tables import Rows, Tables
@@ -155,8 +156,8 @@ class Backend(Protocol):
     def project(self, table: DeviceTable, bags: Bags, pooling: Pooling, padded: bool = True) -> Vectors:
         """Sum and normalise each bag's rows. A scorer needs `padded`."""
 
-    def reader(self, table: DeviceTable, encoder: Encoder, reading: Reading) -> Reader:
-        """`reading` is the encoder's, or a variation of it."""
+    def reader(self, table: DeviceTable, encoder: Encoder, rules: Mapping[str, Any]) -> Reader:
+        """`rules` are changes to the encoder's `Reading`."""
 
     def from_host(self, vectors: np.ndarray) -> Vectors: ...
 

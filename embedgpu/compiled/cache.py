@@ -75,9 +75,15 @@ class FunctionCache(caching.NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__}.{function.__qualname__}"
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
+    def _stem(self, codegen: Any) -> str:
         processor = codegen.magic_tuple()
-        return _GENERATION / f"{self._name}-{_digest(signature, processor)}"
+        return f"{self._name}-{_digest(processor)}"
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        return _GENERATION / f"{self._stem(codegen)}-{_digest(signature)}"
+
+    def has_any(self, codegen: Any) -> bool:
+        return any(_GENERATION.glob(f"{self._stem(codegen)}-{'?' * _DIGITS}"))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba's cache would first import all that compiling could need, which takes longer than a small job.

@@ -35,6 +35,16 @@ def bound(function: Any, *arguments: Any) -> Callable[[], Any]:
     return functools.partial(function.compile(tuple(map(numba.typeof, arguments))), *arguments)
 
 
+def has_run(function: Any) -> bool:
+    """Whether this process has the code of a `compiled` function."""
+    return bool(function.overloads)
+
+
+def is_cached(function: Any) -> bool:
+    """Whether the cache has code of a `compiled` function for this processor."""
+    return FunctionCache(function.py_func).has_any(function.targetctx.codegen())
+
+
 def _internal(function: F, **options: bool) -> F:
     dispatcher = numba.njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function)
     # Numba would compile it again for each constant that a caller passes, or that a variable starts as.

@@ -105,10 +105,19 @@ class Dictionary:
         """See `Pruning`. It is empty if every bucket has a row."""
         return self.pruning.places if self.pruning else np.empty(0, np.int32)
 
+    def _last_row_of(self, symbol: bytes) -> int:
+        return int(np.flatnonzero(self.symbols.equal(symbol)).max(initial=-1))
+
     @functools.cached_property
     def end_row(self) -> int:
         """The id of fastText's word for the end of a line, or -1."""
-        return int(np.flatnonzero(self.symbols.equal(END_TOKEN)).max(initial=-1))
+        return self._last_row_of(END_TOKEN)
+
+    @functools.cached_property
+    def start_row(self) -> int:
+        """The id of the piece that only says that a word starts, or -1."""
+        tokenizer = self.spelling.tokenizer
+        return self._last_row_of(tokenizer.word_start) if tokenizer and tokenizer.word_start else -1
 
     @functools.cached_property
     def _label_ids(self) -> dict[bytes, int]:

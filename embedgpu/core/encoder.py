@@ -13,7 +13,9 @@ import numpy as np
 
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.pooling import Pooling
-from embedgpu.core.symbols import END_TOKEN, Lookup, pack_strings, padded
+from embedgpu.core.symbols import END_TOKEN, Lookup, padded
+from embedgpu.core.texts import bits_of
+from embedgpu.core.tokenizer import Cutter, Markup
 
 LONGEST_NGRAM = 64  # In words or in characters, for a device.
 NGRAM_MULTIPLIER = 116049371
@@ -32,7 +34,8 @@ class Reading(NamedTuple):
     separators: int  # A bit for each byte up to the space.
     word_count: int
     first_bucket: int
-    end_row: int
+    end_row: int  # These two rows do not make a text known.
+    start_row: int
     ngrams: int
     minn: int
     maxn: int
@@ -42,6 +45,7 @@ class Reading(NamedTuple):
     fasttext: bool  # A label is no feature. The word </s> has no subwords.
     ends_lines: bool  # That word is added to each text.
     unit_words: bool  # As in skipgram and cbow, a text is the mean of its words' unit vectors.
+    in_pieces: bool  # Each of those words is the sum of its pieces, which NUL parts.
     literal: bool  # These two are as in `Spelling`.
     empty_tokens: bool
 
@@ -58,7 +62,7 @@ class Encoder:
     def is_fusable(self) -> bool:
         """Whether a device can read the raw text. Otherwise the host's reader lists its features."""
         settings = self.model.settings
-        if self.tokenizer or settings.use_weight or settings.normalize_text or settings.log_counts:
+        if settings.use_weight or settings.normalize_text or settings.log_counts:
             return False
         return settings.maxn >= 0 and max(settings.maxn, settings.ngrams) <= LONGEST_NGRAM
 
@@ -66,6 +70,11 @@ class Encoder:
     def has_weight_markers(self) -> bool:
         """Whether `__weight__` means anything in a text. Only the host's reader knows it."""
         return not (self.model.dictionary.spelling.literal or self.model.settings.traits.ends_lines)
+
+    @property
+    def sums_rows(self) -> bool:
+        """Otherwise a text is the mean of its words' unit vectors, as in skipgram and cbow."""
+        return not self.model.settings.traits.learns_words
 
     @property
     def subwords_per_byte(self) -> int:
@@ -84,12 +93,21 @@ class Encoder:
         """The row of fastText's word for the end of a line, or -1."""
         return self.model.dictionary.end_row if self.model.settings.traits.ends_lines else -1
 
+    @property
+    def markup(self) -> Markup:
+        traits = self.model.settings.traits
+        return Markup(
+            spaces=self.separators.replace(b"\0", b""),
+            label_prefix=os.fsencode(self.model.settings.label),
+            has_labels=not self.model.dictionary.spelling.literal,
+            drops_labels=traits.learns_words,
+            has_end_token=traits.is_classifier,
+            keeps_byte_order_mark=traits.ends_lines,
+        )
+
     @functools.cached_property
-    def start_row(self) -> int:
-        """The row of the piece that only says that a word starts, or -1."""
-        if not (self.tokenizer and self.tokenizer.word_start):
-            return -1
-        return int(self.model.dictionary.find(pack_strings([self.tokenizer.word_start]).keyed())[0])
+    def cutter(self) -> Cutter | None:
+        return self.tokenizer.cutter(self.markup) if self.tokenizer else None
 
     @functools.cached_property
     def reading(self) -> Reading:
@@ -99,10 +117,11 @@ class Encoder:
             lookup=dictionary.lookup,
             marks=padded(END_TOKEN + prefix),
             prefix_size=len(prefix),
-            separators=sum(1 << byte for byte in self.separators),
+            separators=bits_of(self.separators),
             word_count=dictionary.word_count,
             first_bucket=len(dictionary),
             end_row=self.end_row,
+            start_row=dictionary.start_row,
             ngrams=1 if traits.learns_words or not settings.ngram_rows else settings.ngrams,
             minn=max(1, settings.minn),
             maxn=settings.maxn,
@@ -112,6 +131,7 @@ class Encoder:
             fasttext=traits.ends_lines,
             ends_lines=traits.is_classifier,
             unit_words=traits.learns_words,
+            in_pieces=traits.learns_words and self.tokenizer is not None,
             literal=dictionary.spelling.literal,
             empty_tokens=dictionary.spelling.empty_tokens and not traits.ends_lines,
         )

@@ -35,7 +35,7 @@ class Strings(NamedTuple):
         return self.data[self.starts[index] : self.starts[index + 1]].tobytes()
 
     def as_list(self) -> list[bytes]:
-        data, starts = self.data.tobytes(), self.starts.tolist()
+        data, starts = self.data[self.starts[0] : self.starts[-1]].tobytes(), (self.starts - self.starts[0]).tolist()
         return [data[start:stop] for start, stop in itertools.pairwise(starts)]
 
     def keyed(self, keys: np.ndarray | None = None) -> "Ranges":

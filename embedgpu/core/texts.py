@@ -10,8 +10,18 @@ from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.core.lists import offsets_of
 
 TEXT_PADDING = 64  # Line ends are searched so many bytes at a time.
+ESCAPED_BYTES = 0xDC00  # Plus a byte that is not UTF-8, it is the code that stands for that.
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _LF, _CR, _SPACE = b"\n\r "
 Allocate = Callable[[int], np.ndarray]
+
+
+def new_bytes(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+def bits_of(separators: bytes) -> int:
+    return sum(1 << byte for byte in set(separators))
 
 
 class Texts(NamedTuple):
@@ -30,7 +40,7 @@ class Texts(NamedTuple):
         return cls(data, offsets[:-1], offsets[1:])
 
     @classmethod
-    def of(cls, texts: Sequence[bytes], allocate: Allocate) -> "Texts":
+    def of(cls, texts: Sequence[bytes], allocate: Allocate = new_bytes) -> "Texts":
         return cls.between(b"".join(texts), offsets_of(np.fromiter(map(len, texts), np.int64, len(texts))), allocate)
 
     @classmethod
@@ -97,6 +107,37 @@ def trimmed(texts: Texts, text: int, fasttext: bool) -> tuple[int, int]:
     while stop > start and (data[stop - 1] == _LF or data[stop - 1] == _CR):
         stop -= 1
     return start if fasttext else _after_mark(data, start, stop), stop
+
+
+@inlined
+def token_end(data: np.ndarray, position: int, stop: int, separators: int) -> int:
+    """`separators` has a bit for each byte up to the space that ends a token."""
+    while position < stop:
+        word = load_word(data, position)
+        up_to_space = (word - _EACH_BYTE * np.uint64(0x21)) & ~word & _EACH_BYTE * np.uint64(0x80)
+        position += trailing_zeros(up_to_space) >> 3
+        if up_to_space:
+            if separators >> data[np.uint64(position)] & 1:
+                break
+            position += 1
+    return min(position, stop)
+
+
+@inlined
+def character_at(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """Its code, and the position after it. A byte that is not UTF-8 is a lone surrogate, as to Python."""
+    lead = int(np.int64(data[np.uint64(start)]))
+    if lead < 0x80:
+        return lead, start + 1
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    code, is_valid = lead & 0x7F >> size, 0xC2 <= lead <= 0xF4 and start + size <= stop
+    for position in range(np.uint64(start + 1), np.uint64(start + size)):  # The padding makes this safe.
+        code = code << 6 | int(np.int64(data[position])) & 0x3F
+        is_valid &= data[position] >> 6 == 2
+    is_shortest = size == 2 or code >= (0x800 if size == 3 else 0x10000)
+    if is_valid and is_shortest and code <= 0x10FFFF and not 0xD800 <= code <= 0xDFFF:
+        return code, start + size
+    return ESCAPED_BYTES + lead, start + 1
 
 
 @compiled

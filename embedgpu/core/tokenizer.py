@@ -1,9 +1,39 @@
 """What cuts a model's words into pieces, in training and in queries. `embedgpu/text/` has the kinds."""
 
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from embedgpu.core.lists import Lists
 from embedgpu.core.symbols import Strings
+from embedgpu.core.texts import Texts
+
+NOT_A_LABEL = "\u2060".encode()  # Goes before a piece that happens to start like a label.
+
+
+class Markup(NamedTuple):
+    """How a model's queries are laid out: what parts their words, and what in them is no word."""
+
+    spaces: bytes
+    label_prefix: bytes
+    has_labels: bool  # A token with that prefix is a label, and is not cut.
+    drops_labels: bool
+    has_end_token: bool  # Neither is fastText's word for the end of a line.
+    keeps_byte_order_mark: bool
+
+
+class Cutter(Protocol):
+    """It spells queries in their pieces, with spaces between words and NUL between the pieces of one word.
+
+    Any number of threads may share it.
+    """
+
+    @property
+    def folding(self) -> Any:
+        """The tables with which a GPU can cut as this does, or None."""
+
+    def cut(self, texts: Texts) -> Texts: ...
+
+    def cut_one(self, text: bytes) -> bytes:
+        """The same for a single text, with less ado."""
 
 
 class Tokenizer(Protocol):
@@ -22,3 +52,6 @@ class Tokenizer(Protocol):
 
     def pieces(self, words: Strings, threads: int) -> tuple[Lists, list[bytes]]:
         """Each word's pieces, as places in a list of their names."""
+
+    def cutter(self, markup: Markup) -> Cutter:
+        """The fastest that it has."""

@@ -73,10 +73,11 @@ class Native:
         names = self._label_names.get(errors) or self.label_names(errors)
         if k < -1 or not k:
             self.require_listing(k)
-        if not self._is_fusable:
+        shortcuts = self._shortcuts.get(has_end)
+        if not shortcuts and (not self._is_fusable or (has_end and self._predictor.is_starting_cold)):
             (labels,), (listed_scores,) = self.best_of_each([text], k, threshold, errors)
             return labels, listed_scores.tolist()
-        shortcuts = self._shortcuts.get(has_end) or self._new_shortcuts(has_end)
+        shortcuts = shortcuts or self._new_shortcuts(has_end)
         ids, scores = shortcuts.rank([text], len(text), k, threshold, _first_listing)
         if ids and ids[-1] < 0:
             del scores[ids.index(-1) :], ids[ids.index(-1) :]
@@ -101,7 +102,12 @@ class Native:
     def word_vector(self, word: Any) -> np.ndarray:
         text, (prefix, labels) = encoded(word), self._marked
         is_plain = 0 < len(text) <= MOST_BYTES and text[-1] not in b"\r\n"
-        if not (is_plain and self._is_fusable) or text.startswith(prefix) or text in labels:
+        if (
+            not (is_plain and self._is_fusable)
+            or self._predictor.encoder.tokenizer
+            or text.startswith(prefix)
+            or text in labels
+        ):
             return self.queried.word_vectors([text])[0]
         return self._word_shortcuts.embed([text], len(text))[0]
 

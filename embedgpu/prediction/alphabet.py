@@ -10,34 +10,18 @@ import numpy as np
 
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.texts import Texts
-from embedgpu.system.buffers import Buffers
-from embedgpu.text.words import folded
+from embedgpu.core.texts import Texts, character_at
+from embedgpu.text.folding import folded
 
 _UNSEEN, _SIGN, _LETTER, _SPACE = range(4)  # What a character is to a model. Digits are signs.
 _SCRIPT_SIZE = 128  # Unicode gives most scripts a block of so many codes, or several.
-_LONE_SURROGATES = 0xDC00
-
-
-@inlined
-def _character(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    """Its code, and the position after it. A byte that is not UTF-8 is a lone surrogate, as to Python."""
-    lead = int(np.int64(data[start]))
-    if lead < 0x80:
-        return lead, start + 1
-    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
-    code, is_valid = lead & 0x7F >> size, lead >= 0xC2 and start + size <= stop
-    for position in range(start + 1, min(start + size, stop)):
-        code = code << 6 | int(np.int64(data[position])) & 0x3F
-        is_valid &= data[position] >> 6 == 2
-    return (code, start + size) if is_valid and code <= 0x10FFFF else (_LONE_SURROGATES + lead, start + 1)
 
 
 @compiled
 def _mark_characters(data: np.ndarray, size: int, kinds: np.ndarray) -> None:
     position = 0
     while position < size:
-        code, position = _character(data, position, size)
+        code, position = character_at(data, position, size)
         kinds[code] = _SIGN
 
 
@@ -45,7 +29,7 @@ def _mark_characters(data: np.ndarray, size: int, kinds: np.ndarray) -> None:
 def _has_a_familiar_word(kinds: np.ndarray, data: np.ndarray, position: int, stop: int) -> bool:
     has_sign = has_unseen = False  # In the present word.
     while position < stop:
-        code, position = _character(data, position, stop)
+        code, position = character_at(data, position, stop)
         kind = kinds[code]
         if kind == _LETTER or (kind == _SPACE and has_sign and not has_unseen):
             return True
@@ -104,4 +88,4 @@ class Alphabet(NamedTuple):
         if not (self.folds and len(places)):
             return places
         changed = [folded(text).encode(errors="surrogateescape") for text in texts.take(places).as_list()]
-        return places[~self._are_familiar(Texts.of(changed, Buffers().take))]
+        return places[~self._are_familiar(Texts.of(changed))]

@@ -66,8 +66,8 @@ def _find_contents(bags: Bags, known_below: int, end_row: int, start_row: int, o
 def contents_of(bags: Bags, model: ModelData, only_words: bool = False) -> np.ndarray:
     """`KNOWN` for a bag with a word, a label or a character n-gram. Word n-grams alone say nothing."""
     last = model.tables.regions.span("words" if only_words else "buckets" if model.settings.maxn else "labels")
-    encoder, out = Encoder(model), np.empty(bags.size, np.uint8)
-    _find_contents(bags, last.stop, encoder.end_row, encoder.start_row, out)
+    out = np.empty(bags.size, np.uint8)
+    _find_contents(bags, last.stop, Encoder(model).end_row, model.dictionary.start_row, out)
     return out
 
 
@@ -102,11 +102,7 @@ class DeviceEncoder(Encoder):
 
     def reader(self, side: Side, **rules: Any) -> Reader:
         """The fused steps. `rules` are changes to the `Reading`."""
-
-        def make() -> Reader:
-            return self.backend.reader(self._table(side), self, self.reading._replace(**rules))
-
-        return self._once(("reader", side, *rules.items()), make)
+        return self._once(("reader", side, *rules.items()), lambda: self.backend.reader(self._table(side), self, rules))
 
     def project(self, bags: Bags, side: Side = Side.LEFT, padded: bool = True) -> Vectors:
         return self.backend.project(self._table(side), bags, self.pooling, padded)
@@ -137,11 +133,11 @@ class Devices:
     def threads(self) -> int:
         return usable_threads(self._model.settings.thread)
 
-    def _on(self, backend: Backend) -> DeviceEncoder:
+    def on(self, backend: Backend) -> DeviceEncoder:
         if backend.name not in self._encoders:
             self._encoders.setdefault(backend.name, DeviceEncoder(backend, self._model))
         return self._encoders[backend.name]
 
     def run(self, device: str | None, cpu_seconds: float, work: Callable[[DeviceEncoder], R]) -> R:
         """As in `Backends.run`."""
-        return self._backends.run(device, cpu_seconds, lambda backend: work(self._on(backend)))
+        return self._backends.run(device, cpu_seconds, lambda backend: work(self.on(backend)))

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from embedgpu.backends.base import Backend
+from embedgpu.core.encoder import Encoder
+from embedgpu.core.texts import Texts
 from embedgpu.prediction import ranking
 from embedgpu.prediction.batches import Batch
+from embedgpu.prediction.cold_start import PlainBackend, cold_start
 from embedgpu.prediction.encoder import DeviceEncoder, Devices
 from embedgpu.prediction.feeds import Feed, Inputs, Loader, Page, stretches
 from embedgpu.system.threads import eager_map
@@ -37,6 +40,9 @@ class Cost(NamedTuple):
 
 class Question(Protocol[T]):
     """`size` is that of all the inputs, in bytes, as far as it is known."""
+
+    @property
+    def encoder(self) -> Encoder: ...
 
     def cost(self, size: int) -> Cost: ...
 
@@ -108,6 +114,14 @@ class Pipeline(Generic[T]):
             for rows in stretches(lengths * per_byte + per_query, 1):
                 yield _Part(page.take(rows), self._size, self._cpu_seconds)
 
+    def _starts_cold(self, batch: Batch, part: _Part) -> bool:
+        if not isinstance(batch.queries, Texts) or self._device.startswith("gpu"):
+            return False
+        if self._question.encoder.sums_rows and cold_start.takes(part.size):
+            return True
+        cold_start.end()
+        return False
+
     def results(self, finish: Callable[[Page, T], R]) -> Iterator[R]:
         """`finish` gets each part with its answer, on any thread."""
 
@@ -119,6 +133,8 @@ class Pipeline(Generic[T]):
                 with contextlib.nullcontext() if is_alone else encoder.backend.lane():
                     return ask(batch)
 
+            if self._starts_cold(batch, part):
+                return finish(part.page, work(self._devices.on(PlainBackend(threads=1))))
             return finish(part.page, self._devices.run(self._device, part.cpu_seconds, work))
 
         loaders, is_alone = self._feed.loaders(self._page_size()), self._threads == 1

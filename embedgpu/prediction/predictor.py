@@ -20,12 +20,16 @@ from embedgpu.core.encoder import EMPTY, KNOWN, Encoder
 from embedgpu.core.model_data import Label, ModelData
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.tables import Regions, Side, Tables
+from embedgpu.core.texts import new_bytes
 from embedgpu.errors import SettingsError
 from embedgpu.formats.index import holds_index
 from embedgpu.prediction import feeds
 from embedgpu.prediction.alphabet import Alphabet
 from embedgpu.prediction.candidates import Candidates, listed
+from embedgpu.prediction.cold_start import cold_start
 from embedgpu.prediction.encoder import Devices
+from embedgpu.prediction.explaining import contributions
+from embedgpu.prediction.features import FeatureLister
 from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.prediction.index import CandidateIndex, Predictions
 from embedgpu.prediction.lookup import Scored
@@ -122,8 +126,14 @@ class Predictor:
             few.append(text)
         return few, size
 
+    @property
+    def is_starting_cold(self) -> bool:
+        """Until it ends, there are no shortcuts."""
+        return self.encoder.sums_rows and cold_start.is_on
+
     def shortcuts(self, index: CandidateIndex | None = None, side: Side = Side.LEFT, **rules: Any) -> Shortcuts:
         """New ones, that rank an index or else only embed. `rules` are changes to the model's `Reading`."""
+        cold_start.end()
         if index is None:
             return self.run("cpu", 0, lambda encoder: Shortcuts(encoder, side, **rules))
         ranker = self.run("cpu", 0, index.ranker)
@@ -156,9 +166,9 @@ class Predictor:
     def embed(self, texts: Any, labels: Any = None, side: str = "lhs", device: str | None = None) -> np.ndarray:
         question = self.embedding(side)
         few = self._few(texts, device) if labels is None else None
-        if few:
-            if question.side not in self._embedding_shortcuts:
-                self._embedding_shortcuts[question.side] = self.shortcuts(side=question.side)
+        if few and question.side not in self._embedding_shortcuts and not self.is_starting_cold:
+            self._embedding_shortcuts[question.side] = self.shortcuts(side=question.side)
+        if few and question.side in self._embedding_shortcuts:
             return self._embedding_shortcuts[question.side].embed(*few)
         feed = feeds.of_arguments(self.model, texts, labels)
         vectors = np.empty((feed.count, self.encoder.dim), np.float32)
@@ -176,7 +186,7 @@ class Predictor:
             raise SettingsError("on_gpu needs a GPU, and device is 'cpu'")
         gpu = next(each for each in (self.resolve(device), self.resolve(None), "gpu") if each.startswith("gpu"))
         (load,) = feed.loaders(feed.size)
-        queries = question.read(load(lambda size: np.empty(size, np.uint8)).inputs).queries
+        queries = question.read(load(new_bytes).inputs).queries
         return self.run(gpu, 0, lambda encoder: encoder.embed(queries, question.side, padded=False)[0].array)
 
     def predict(
@@ -187,11 +197,11 @@ class Predictor:
         is_plain = labels is None and vectors is None and not exclude_input
         few = self._few(texts, device) if is_plain and index.side is Side.RIGHT else None
         if few and not index.not_offered.size:
-            texts, size = few
-            if len(texts) == 1 or len(texts) * index.candidates.size * self.encoder.dim <= _MOST_PRODUCTS:
-                if index.shortcuts is None:
-                    index.shortcuts = self.shortcuts(index)
-                return index.shortcuts.rank(texts, size, k, threshold, index.predictions)
+            if index.shortcuts is None and not self.is_starting_cold:
+                index.shortcuts = self.shortcuts(index)
+            count = len(few[0])
+            if index.shortcuts and (count == 1 or count * index.candidates.size * self.encoder.dim <= _MOST_PRODUCTS):
+                return index.shortcuts.rank(*few, k, threshold, index.predictions)
         feed = feeds.of_arguments(self.model, texts, labels, vectors)
         search = self.search(
             index,
@@ -221,6 +231,14 @@ class Predictor:
         rows = self.model.dictionary.find(pack_strings(map(encoded, banned)).keyed())
         kept = np.flatnonzero(~np.isin(found.indices[0], rows[rows >= 0]))[: k if k >= 0 else None]
         return Predictions(found.labels[:, kept], found.scores[:, kept], found.indices[:, kept], found.known)
+
+    @functools.cached_property
+    def _lister(self) -> FeatureLister:
+        return FeatureLister(self.encoder)
+
+    def explain(self, text: bytes, label: int) -> list[tuple[str, float]]:
+        """What each word and n-gram adds to the score of the label with this number, the largest in size first."""
+        return contributions(self.model, self._lister.features(text), label)
 
     # Bags, for StarSpace's own tools. Their lines come a few at a time, so `auto` means the CPU.
 

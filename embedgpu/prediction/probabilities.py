@@ -1,14 +1,13 @@
 """Ranking a supervised model's labels, by the probabilities that fastText gives them."""
 
-import numpy as np
-
-from embedgpu.backends.base import BY_SIGMOID, BY_SOFTMAX, CHANCE_OFFSET, Ranking, Scorer, TopK, Vectors
+from embedgpu.backends.base import BY_SIGMOID, BY_SOFTMAX, Ranking, Scorer, TopK, Vectors
 from embedgpu.core.corpus import Bags
 from embedgpu.core.encoder import UNKNOWN
 from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.tables import Side
 from embedgpu.core.tree import Tree
 from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors
+from embedgpu.prediction.host_scores import ranked, tree_chances
 from embedgpu.prediction.ranking import Ranker
 
 
@@ -38,29 +37,15 @@ class TreeRanker(LabelRanker):
         nodes = self.size if has_answers_or_exclusions else self._tree.depth
         return super()._numbers_per_query(listing, has_answers_or_exclusions) + 3 * nodes
 
-    def _chances(self, inputs: np.ndarray) -> np.ndarray:
-        turns_right = 0.5 + 0.5 * np.tanh((self.encoder.model.output_rows()[1] @ inputs.T).astype(np.float64) / 2)
-        nodes = np.ones((2 * self.size - 1, len(inputs)))
-        for inner, (left, right) in reversed(list(enumerate(self._tree.children.tolist()))):
-            nodes[left] = nodes[self.size + inner] * (1 - turns_right[inner] + CHANCE_OFFSET)
-            nodes[right] = nodes[self.size + inner] * (turns_right[inner] + CHANCE_OFFSET)
-        return nodes[: self.size].T
-
     def _rank_batch(
         self, queries: Vectors, listing: TopK, answers: Bags | None, excluded: Exclusions | None
     ) -> Ranking:
         if not (answers or excluded):
             return self.scorer.rank(queries, listing)
-        chances = self._chances(self.encoder.backend.to_host(queries))
-        places, words = np.arange(len(chances)), self.encoder.model.dictionary.word_count
-        own = chances[places, answers.tokens[answers.spans[:, 0]] - words if answers else 0][:, None]
-        if excluded:
-            chances[np.repeat(places, np.diff(excluded.starts)), excluded.ids] = -1
-        better, tied = (compared.sum(axis=1, dtype=np.int32) for compared in (chances > own, chances == own))
-        ids = np.argsort(chances[:, : self.size if listing.k else 0], kind="stable")[:, ::-1][:, : listing.k]
-        scores = np.take_along_axis(chances, ids, 1)
-        ids = np.where(scores < max(0, listing.least + CHANCE_OFFSET), -1, ids).astype(np.int32, "C")
-        return Ranking(own[:, 0].astype(np.float32), better, tied, scores.astype(np.float32, "C"), ids)
+        model = self.encoder.model
+        chances = tree_chances(self.encoder.backend.to_host(queries) @ model.output_rows()[1].T, self._tree)
+        labels = answers.tokens[answers.spans[:, 0]] - model.dictionary.word_count if answers else None
+        return ranked(chances, chances, listing, labels, excluded)
 
 
 def ranker_of(

@@ -66,7 +66,7 @@ class Search:
         self, encoder: Encoder, alphabet: Alphabet | None, index: CandidateIndex, k: int, threshold: float, *,
         exclude_input: bool, by_vector: bool, has_labels: bool,
     ) -> None:  # fmt: skip
-        self._encoder, self._model, self._index, self._candidates = encoder, encoder.model, index, index.candidates
+        self.encoder, self._model, self._index, self._candidates = encoder, encoder.model, index, index.candidates
         self._alphabet = alphabet if index.needed == KNOWN else None
         self.k = len(index) if k < 0 else min(k, len(index))
         self._numbers_per_place = NUMBERS_PER_PLACE
@@ -76,20 +76,20 @@ class Search:
         self._can_fold = index.classifies and not by_vector and _FOLDING_GAIN * index.candidates.size <= encoder.dim
 
     def _folds(self, size: int) -> bool:
-        return self._can_fold and size * _TABLE_BYTES_PER_BYTE >= 4 * self._model.tables.rows * self._encoder.dim
+        return self._can_fold and size * _TABLE_BYTES_PER_BYTE >= 4 * self._model.tables.rows * self.encoder.dim
 
     def cost(self, size: int) -> Cost:
         scores = self._candidates.size
-        dim = scores if self._folds(size) else self._encoder.dim
+        dim = scores if self._folds(size) else self.encoder.dim
         if self._index.classifies and self._model.settings.training_loss.follows_paths:
             scores = min(scores, (self.k + 1) * 4 * scores.bit_length())
-        return _cost(self._encoder, dim, as_bags=self._as_bags, scores=scores, numbers=self.k * self._numbers_per_place)
+        return _cost(self.encoder, dim, as_bags=self._as_bags, scores=scores, numbers=self.k * self._numbers_per_place)
 
     def read(self, inputs: Inputs) -> Batch:
         if isinstance(inputs, GivenVectors) and not self._index.classifies and self._model.by_angle().settings.cosine:
             lengths = np.sqrt(np.square(inputs.values, dtype=np.float64).sum(axis=1, keepdims=True))
             inputs = GivenVectors((inputs.values / lengths.clip(SMALLEST_NORM)).astype(np.float32))
-        batch = batches.read(inputs, self._encoder, as_bags=self._as_bags, as_words=self._as_words)
+        batch = batches.read(inputs, self.encoder, as_bags=self._as_bags, as_words=self._as_words)
         if isinstance(inputs, Texts) and self._alphabet:
             return batch._replace(foreign=self._alphabet.foreign(inputs))
         return batch

@@ -19,6 +19,7 @@ from embedgpu.prediction.ranking import Found, Ranker, settle
 
 R = TypeVar("R")
 MOST_TEXTS, MOST_BYTES = 64, 1 << 16  # More are worth the start of a pipeline.
+_ROOM = 4 * MOST_BYTES  # Texts grow as they are cut. Longer ones get a buffer that is not kept.
 _MOST_KEPT_PLACES = 1 << 18  # In the listings of all the calls that stay bound.
 _PLACES_PER_CALL = 1 << 10  # What a call's other buffers count as.
 
@@ -27,7 +28,6 @@ class _Call(NamedTuple):
     """The steps for one number of texts and one kind of listing, and where they leave their results."""
 
     embed: Callable[[], None]
-    texts: Texts
     vectors: np.ndarray
     contents: bytearray
     score: Any = None
@@ -43,7 +43,7 @@ class _Shortcut:
         reader = owner.encoder.reader(owner.side, **owner.rules)
         assert isinstance(reader, CpuReader)
         self._owner, self._reader, self._scratch = owner, reader, reader.scratch()
-        self._data, self._offsets = np.zeros(room + TEXT_PADDING, np.uint8), np.zeros(MOST_TEXTS + 1, np.int64)
+        self._data, self._offsets = np.zeros(room + TEXT_PADDING, np.uint8), np.zeros(2 * MOST_TEXTS + 1, np.int64)
         self._bytes, self._stops = self._data.data, self._offsets[1:].data
         self._calls: dict[tuple[int, int | None, float], _Call] = {}
         self._kept_places = 0
@@ -55,8 +55,11 @@ class _Shortcut:
         as_array = np.frombuffer(contents, np.uint8)
         embed = bound(*self._reader.call(texts, encoder.pooling, self._scratch, vectors, as_array))
         if ranker is None or k is None:
-            return _Call(embed, texts, vectors, contents)
+            return _Call(embed, vectors, contents)
         assert isinstance(ranker.scorer, CpuScorer | CpuTreeScorer)
+        uncut = texts  # The alphabet is about the texts as they came. They follow any that were cut.
+        if encoder.cutter:
+            uncut = Texts(self._data, self._offsets[count : 2 * count], self._offsets[count + 1 : 2 * count + 1])
         top_k = ranker.listing(k, threshold)
         out, known = Ranking.empty(count, top_k.k, has_answers=False), np.empty(count, bool)
         self._kept_places += out.top_ids.size + _PLACES_PER_CALL
@@ -64,17 +67,17 @@ class _Shortcut:
             self._calls, self._kept_places = {}, out.top_ids.size
         return _Call(
             embed,
-            texts,
             vectors,
             contents,
             score=bound(*ranker.scorer.call(vectors, top_k, out)),
             settle=bound(settle, as_array, ranker.needed, out.top_scores, out.top_ids, known),
-            are_familiar=alphabet and bound(find_familiar, alphabet.kinds, texts, np.empty(count, bool)),
+            are_familiar=alphabet and bound(find_familiar, alphabet.kinds, uncut, np.empty(count, bool)),
             found=Found(out, known),
         )
 
-    def embed(self, texts: list[bytes], k: int | None, threshold: float) -> _Call:
-        key = len(texts), k, threshold
+    def embed(self, texts: list[bytes], count: int, k: int | None, threshold: float) -> _Call:
+        """Only the first `count` are embedded."""
+        key = count, k, threshold
         call = self._calls.get(key)
         if call is None:
             call = self._bind(*key)
@@ -97,34 +100,47 @@ class Shortcuts:
     ) -> None:  # fmt: skip
         """`rules` are changes to the model's `Reading`."""
         self.encoder, self.side, self.ranker, self.alphabet, self.rules = encoder, side, ranker, alphabet, rules
+        self._cutter: Any = encoder.cutter
         self._idle: list[_Shortcut] = []
+
+    def _cut(self, texts: list[bytes]) -> tuple[list[bytes], int]:
+        texts = list(map(self._cutter.cut_one, texts))
+        return texts, sum(map(len, texts))
 
     def _take(self, size: int) -> _Shortcut:
         try:
-            return self._idle.pop() if size <= MOST_BYTES else _Shortcut(self, size)
+            return self._idle.pop() if size <= _ROOM else _Shortcut(self, size)
         except IndexError:
-            return _Shortcut(self, MOST_BYTES)
+            return _Shortcut(self, _ROOM)
 
     def embed(self, texts: list[bytes], size: int) -> np.ndarray:
+        if self._cutter:
+            texts, size = self._cut(texts)
         shortcut = self._take(size)
-        call = shortcut.embed(texts, None, 0)
+        call = shortcut.embed(texts, len(texts), None, 0)
         if DAMAGED in call.contents:
             refuse_damage()
         vectors = call.vectors.copy()
-        if size <= MOST_BYTES:
+        if size <= _ROOM:
             self._idle.append(shortcut)
         return vectors
 
     def rank(self, texts: list[bytes], size: int, k: int, threshold: float, finish: Callable[[Found], R]) -> R:
         """What `finish` is given is valid only until it returns."""
+        spelled = texts
+        if self._cutter:
+            spelled, cut_size = self._cut(texts)
+            if self.alphabet:
+                spelled += texts
+            size += cut_size
         shortcut = self._take(size)
-        call = shortcut.embed(texts, k, threshold)
+        call = shortcut.embed(spelled, len(texts), k, threshold)
         call.score()
         if not call.settle():
             refuse_damage()
         if self.alphabet and not call.are_familiar():
-            call.found.forget(self.alphabet.foreign(call.texts))
+            call.found.forget(self.alphabet.foreign(Texts.of(texts)))
         result = finish(call.found)
-        if size <= MOST_BYTES:
+        if size <= _ROOM:
             self._idle.append(shortcut)
         return result

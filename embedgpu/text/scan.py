@@ -37,7 +37,7 @@ _PADDED_MARKER = padded(WEIGHT_MARKER)
 _NOT_FINITE_WORDS = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"inf", b"nan", b"infinity"))
 _NUL, _TAB, _LF, _VT, _FF, _CR, _SPACE, _PLUS, _MINUS, _UNDERSCORE, _ZERO = b"\0\t\n\v\f\r +-_0"
 _TAIL = bytes(2 * PADDING) + END_TOKEN + bytes(PADDING)  # Follows a block's text.
-_LARGEST_QUERY_WEIGHT = 1e15  # Leaves room to sum a long line and to square the sum.
+LARGEST_QUERY_WEIGHT = 1e15  # Leaves room to sum a long line and to square the sum.
 _EACH_BYTE = np.uint64(0x0101010101010101)
 
 
@@ -203,7 +203,7 @@ def _end_line(tokens: Ranges, size: int, splitting: Splitting, out: Stream, entr
 
 
 @compiled
-def _scan(
+def scan_text(
     tokens: Ranges, size: int, splitting: Splitting, find_markers: bool, out: Stream
 ) -> tuple[int, int, int, int, int, int]:
     """List the tokens of a text that ends with LF, and put the markers in the stream.
@@ -212,7 +212,7 @@ def _scan(
     """
     text, entries = tokens.data, np.uint64(0)
     position = lines = loose_weights = odd_start = odd_stop = 0
-    largest_weight = _LARGEST_QUERY_WEIGHT if splitting.queries else np.inf
+    largest_weight = LARGEST_QUERY_WEIGHT if splitting.queries else np.inf
     # Joining files leaves byte order marks inside. fastText takes them for letters, so its queries keep them.
     line_start, drops_marks = True, not (splitting.fasttext and splitting.free_text)
     while position < size:
@@ -327,7 +327,7 @@ def scan(block: Block, splitting: Splitting, scratch: Scratch, table: SymbolTabl
     )
     columns = (("starts", np.int64), ("stops", np.int64), ("keys", np.uint64))
     tokens = Ranges(text, *(scratch.array(name, most_entries, dtype) for name, dtype in columns))
-    entries, lines, loose_weights, fault, start, stop = _scan(tokens, size, splitting, find_markers, out)
+    entries, lines, loose_weights, fault, start, stop = scan_text(tokens, size, splitting, find_markers, out)
     table.add(Ranges(text, *(column[:entries] for column in tokens[1:])), ids=out.ids[:entries])
     stream = Stream(*(scratch.lasting_copy(array[:entries]) for array in out))
     return stream, Findings(lines, loose_weights, fault, text[start:stop].tobytes())

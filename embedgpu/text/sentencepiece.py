@@ -13,11 +13,12 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import Strings
-from embedgpu.core.tokenizer import Tokenizer
+from embedgpu.core.tokenizer import Cutter, Markup, Tokenizer
 from embedgpu.errors import DataError, ModelFileError, SettingsError
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import chunks, interruptibly
 from embedgpu.system.timing import phase
+from embedgpu.text.cutting import WordByWord
 from embedgpu.text.sentencepiece_paths import without_paths
 
 log = logging.getLogger("embedgpu")
@@ -70,13 +71,17 @@ class SentencePiece:
         processor = _processor_of(self.definition)
         lengths, items = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
         for part in chunks(words.size, _WORDS_PER_BATCH):
-            batch = [word.decode(errors="replace") for word in words.take(np.arange(part.start, part.stop)).as_list()]
+            some = Strings(words.data, words.starts[part.start : part.stop + 1])
+            batch = [word.decode(errors="replace") for word in some.as_list()]
             encoded = processor.Encode(batch, num_threads=threads if len(batch) > 1000 else 1)
             lengths.append(np.fromiter(map(len, encoded), np.int64))
             items.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
         used, places = np.unique(np.concatenate(items), return_inverse=True)
         names = [processor.IdToPiece(piece).encode() for piece in used.tolist()]
         return Lists(offsets_of(np.concatenate(lengths)), places.astype(np.int32)), names
+
+    def cutter(self, markup: Markup) -> Cutter:
+        return WordByWord(self, markup)
 
 
 def check_vocab_size(settings: Settings) -> None:

@@ -1,46 +1,27 @@
 """`-tokenizer words`: folding case, and splitting off punctuation, in any script."""
 
-import unicodedata
+import string
 from dataclasses import dataclass
 
 import numpy as np
 
 from embedgpu.core.lists import Lists, offsets_of
-from embedgpu.core.symbols import Strings
+from embedgpu.core.symbols import Strings, SymbolTable
+from embedgpu.core.texts import Texts, new_bytes
+from embedgpu.core.tokenizer import Cutter, Markup
+from embedgpu.text.cutting import WordByWord, list_words
+from embedgpu.text.folder import Folder
+from embedgpu.text.folding import pieces_of
 
-_JOINERS = "\u200c\u200d"  # They decide how Persian and Indic words are spelled.
-_EMOJI_STYLES = "\ufe0e\ufe0f"
-_ZERO_WIDTH_SPACE = "\u200b"  # It separates words in Thai, Khmer and Burmese.
-
-
-class _Spacing(dict[int, str]):
-    """What each character becomes, worked out when it is first met."""
-
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        category = unicodedata.category(character)
-        if category[0] in "PS":
-            self[code] = f" {character} "
-        elif category == "Cc" or character == _ZERO_WIDTH_SPACE:
-            self[code] = " "
-        else:
-            is_invisible = character in _EMOJI_STYLES or (category == "Cf" and character not in _JOINERS)
-            self[code] = "" if is_invisible else character
-        return self[code]
+_COMPILED_FROM = 1 << 19  # Bytes of words. Python has folded fewer before the tables are made.
+_NO_MARKUP = Markup(b"", b"", has_labels=False, drops_labels=False, has_end_token=False, keeps_byte_order_mark=True)
 
 
-_SPACING = _Spacing()
-
-
-def folded(text: bytes) -> str:
-    """In lower case, in Unicode's NFKC, and with spaces around punctuation."""
-    lowered = unicodedata.normalize("NFKC", text.decode(errors="surrogateescape")).casefold()
-    return unicodedata.normalize("NFKC", lowered.translate(_SPACING))
-
-
-def _split(token: bytes) -> list[str]:
-    pieces = folded(token).split()
-    return list(filter(None, (piece.strip(_JOINERS) for piece in pieces)))
+def _pieces_by_tables(words: Strings) -> tuple[Lists, list[bytes]]:
+    cut = Folder(_NO_MARKUP).cut(Texts.between(words.data, words.starts, new_bytes))
+    pieces, firsts = list_words(cut, spaces=b"\0", keeps_mark=True)
+    distinct = SymbolTable()
+    return Lists(firsts, distinct.add(pieces)), distinct.strings.as_list()
 
 
 @dataclass(frozen=True)
@@ -54,8 +35,17 @@ class Words:
         return self.definition
 
     def pieces(self, words: Strings, threads: int) -> tuple[Lists, list[bytes]]:
-        split = [_split(word) for word in words.as_list()]
+        if len(words.data) >= _COMPILED_FROM:
+            return _pieces_by_tables(words)
+        split = [pieces_of(word) for word in words.as_list()]
         places: dict[str, int] = {}
         items = np.array([places.setdefault(piece, len(places)) for pieces in split for piece in pieces], np.int32)
         lists = Lists(offsets_of(np.fromiter(map(len, split), np.int64)), items)
         return lists, [piece.encode(errors="surrogateescape") for piece in places]
+
+    def cutter(self, markup: Markup) -> Cutter:
+        # A punctuation mark is a piece of its own, so no piece starts with a longer prefix that has one.
+        prefix = markup.label_prefix
+        if prefix.isascii() and len(prefix) > 1 and set(prefix.decode()) & set(string.punctuation):
+            return Folder(markup)
+        return WordByWord(self, markup)

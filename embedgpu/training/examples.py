@@ -41,7 +41,7 @@ class Examples(contextlib.AbstractContextManager):
 
     def trainer(self, job: Job, backend: Backend, tables: Tables) -> Trainer:
         if backend.device == "cpu":
-            head_start.wait()
+            head_start.compiler.wait()
         engine = backend.engine(job, tables)
         try:
             self._backends[backend.name] = backend

@@ -1,4 +1,4 @@
-"""The helper process of `head_start.py`. It compiles the training step by running it."""
+"""The second process of `head_start.py`. It compiles the training step by running it."""
 
 import numpy as np
 

@@ -15,6 +15,7 @@ from embedgpu.core.encoder import Encoder
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import Texts
 from embedgpu.prediction import batches
+from embedgpu.prediction.cold_start import PlainBackend
 from embedgpu.prediction.encoder import DeviceEncoder
 
 WORDS = [
@@ -39,6 +40,7 @@ ODD = [
     b"\xef\xbb\xbfoak",
     b"x:2",
     b"\x80",
+    "(OAK),Cafe\u0301\u200d!\u200ca".encode(),
 ]
 GAPS = [b" "] * 8 + [b"  ", b"\t", b"\v", b"\f", b"\r", b"\n", b"\0"]
 MODELS = {
@@ -51,6 +53,15 @@ MODELS = {
     "language": (embedgpu.supervised, {"dim": 130, "word_ngrams": 2, "minn": 1, "maxn": 5}),
     "literal classifier": (embedgpu.supervised, {"dim": 4, "word_ngrams": 2, "labels": [1, 2]}),
     "skipgram": (embedgpu.skipgram, {"dim": 9, "min_count": 1}),
+    "cut words": (embedgpu.train, {"dim": 6, "ngrams": 2, "tokenizer": "words"}),
+    "cut literal": (embedgpu.train, {"dim": 6, "minn": 2, "maxn": 4, "labels": ["1", "2"], "tokenizer": "words"}),
+    "cut classifier": (embedgpu.supervised, {"dim": 2, "word_ngrams": 2, "tokenizer": "words"}),
+    "cut literal classifier": (embedgpu.supervised, {"dim": 2, "labels": [1, 2], "tokenizer": "words"}),
+    "cut skipgram": (embedgpu.skipgram, {"dim": 9, "min_count": 1, "tokenizer": "words"}),
+    "prefix like a piece": (embedgpu.train, {"dim": 6, "ngrams": 2, "label": "_", "tokenizer": "words"}),
+    "pieces": (embedgpu.train, {"dim": 6, "ngrams": 2, "tokenizer": "sentencepiece"}),
+    "classifier of pieces": (embedgpu.supervised, {"dim": 2, "word_ngrams": 2, "tokenizer": "sentencepiece"}),
+    "cbow of pieces": (embedgpu.cbow, {"dim": 4, "min_count": 1, "maxn": 0, "tokenizer": "sentencepiece"}),
     "cbow": (embedgpu.cbow, {"dim": 4, "min_count": 1, "maxn": 0}),
 }
 
@@ -89,7 +100,14 @@ def test_drawn_texts(backend, name):
     assert_as_on_the_host(backend, model_named(name), texts, Side.RIGHT if name == "n-grams" else Side.LEFT)
 
 
-@pytest.mark.parametrize("name", ["n-grams", "classifier", "language", "skipgram"])
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name][0] in (embedgpu.train, embedgpu.supervised)])
+def test_the_plain_steps_agree(name):
+    generator = random.Random(name)
+    texts = [drawn_text(generator, tokens) for tokens in [0, 1, 1, 2, 3, 5, 31] * 4]
+    assert_as_on_the_host(PlainBackend(1), model_named(name), [*texts, *WORDS, *LABELS, *ODD, b"a </s> oak", b"a\r\n"])
+
+
+@pytest.mark.parametrize("name", ["n-grams", "classifier", "language", "skipgram", "cut classifier", "cut skipgram"])
 def test_every_byte_of_a_phrase_on_the_edge_of_a_segment(backend, name):
     phrase = b"oak __label__1 eight888  caf\xc3\xa9 </s> a"
     texts = [b"a".ljust(SEGMENT_BYTES - shift) + phrase for shift in range(len(phrase) + 2)]

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer
 from embedgpu.core.corpus import Bags
-from embedgpu.core.encoder import Encoder, Reading
+from embedgpu.core.encoder import Encoder
 from embedgpu.core.pooling import Pooling, pool
 from embedgpu.core.tables import Rows, Tables
 from embedgpu.core.tree import Tree
@@ -51,8 +52,9 @@ class CpuBackend:
     def project(self, table: DeviceTable, bags: Bags, pooling: Pooling, padded: bool = True) -> Vectors:
         return Vectors(pool(table.rows, bags, table.dim, pooling, self._threads()), table.dim)
 
-    def reader(self, table: DeviceTable, encoder: Encoder, reading: Reading) -> CpuReader:
-        return CpuReader(table.rows, reading, table.dim)
+    def reader(self, table: DeviceTable, encoder: Encoder, rules: Mapping[str, Any]) -> CpuReader:
+        reading = encoder.reading._replace(**rules)
+        return CpuReader(table.rows, reading, table.dim, encoder.cutter)
 
     def from_host(self, vectors: np.ndarray) -> Vectors:
         return Vectors(vectors, vectors.shape[1])

@@ -10,7 +10,7 @@ import numpy as np
 
 from embedgpu.backends.base import Vectors
 from embedgpu.backends.cpu.rows import ZERO, dot, prefetch_row, scale_row
-from embedgpu.compiled.intrinsics import load_word, multiply_high, prefetch, trailing_zeros
+from embedgpu.compiled.intrinsics import multiply_high, prefetch
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.simd import LANES, load, load_some, splat, store, total
 from embedgpu.core.encoder import DAMAGED, EMPTY, KNOWN, LONGEST_NGRAM, NGRAM_MULTIPLIER, UNKNOWN, Reading
@@ -18,12 +18,14 @@ from embedgpu.core.pooling import Pooling, normalize
 from embedgpu.core.subwords import list_ngrams, place_of
 from embedgpu.core.symbols import END_TOKEN_SIZE, find_symbol, is_end_token, key_of, prefetch_symbol, token_hash
 from embedgpu.core.tables import Rows, aligned_zeros, row_stride
-from embedgpu.core.texts import Texts, trimmed
+from embedgpu.core.texts import Texts, token_end, trimmed
+from embedgpu.core.tokenizer import Cutter
 
 _TOKENS_PER_GROUP = 32
 _ROWS_PER_LIST = 128
 _REMEMBERED_BYTES, _MOST_REMEMBERED = 1 << 25, 1 << 16
-_EACH_BYTE, _SCATTER = np.uint64(0x0101010101010101), np.uint64(0x9E3779B97F4A7C15)
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+_NUL_ALONE = 1  # As separators.
 _IS_KNOWN, _IS_HASHED = 1, 2  # Of a token: it makes its text known; it takes part in word n-grams.
 
 
@@ -42,23 +44,10 @@ class _Scratch(NamedTuple):
         return cls(
             tokens=np.empty((_TOKENS_PER_GROUP, 3), np.int64),
             hashes=np.empty(LONGEST_NGRAM, np.uint64),
-            rows=np.empty((2, _ROWS_PER_LIST + LONGEST_NGRAM + 1), np.int32),
+            rows=np.empty((2, _ROWS_PER_LIST + LONGEST_NGRAM + 2), np.int32),
             words=np.zeros((remembered, 3), np.int64),
             sums=aligned_zeros(remembered + 1, stride),
         )
-
-
-@inlined
-def _token_end(data: np.ndarray, position: int, stop: int, separators: int) -> int:
-    while position < stop:
-        word = load_word(data, position)
-        up_to_space = (word - _EACH_BYTE * np.uint64(0x21)) & ~word & _EACH_BYTE * np.uint64(0x80)
-        position += trailing_zeros(up_to_space) >> 3
-        if up_to_space:
-            if separators >> data[np.uint64(position)] & 1:
-                break
-            position += 1
-    return min(position, stop)
 
 
 @helper
@@ -112,7 +101,7 @@ def _look_up(reading: Reading, key: np.uint64, data: np.ndarray, start: int, sto
 
 @inlined
 def _flags(reading: Reading, row: int, is_word: bool) -> int:
-    return _IS_KNOWN * int(row >= 0 and row != reading.end_row) + _IS_HASHED * int(is_word)
+    return _IS_KNOWN * int(row >= 0 and row != reading.end_row and row != reading.start_row) + _IS_HASHED * int(is_word)
 
 
 @inlined
@@ -129,18 +118,29 @@ def _remember(
     sums, rows, stride = scratch.sums, scratch.rows[1], scratch.sums.shape[1]
     for column in range(0, stride, LANES):
         store(sums, place * stride + column, splat(ZERO))
-    row, is_word = _look_up(reading, key, data, start, stop)
-    flags, features, count = _flags(reading, row, is_word), 0, _list_row(table, dim, rows, 0, row) if row >= 0 else 0
-    has_subwords = not is_end_token(data, start, stop) if reading.fasttext else row < reading.word_count
-    for first in range(stop - start + 2 if reading.maxn and is_word and has_subwords else 0):
-        listed = list_ngrams(
-            data, start, stop, first, reading.minn, reading.maxn, reading.bucket, reading.bucket_places, rows, count
-        )
-        while count < listed:
-            count, flags = _list_row(table, dim, rows, count, reading.first_bucket + rows[count]), flags | _IS_KNOWN
-        if count >= _ROWS_PER_LIST:
-            _add_rows(table, dim, rows, count, sums, place * stride)
-            features, count = features + count, 0
+    flags = features = count = 0
+    while start <= stop:
+        end = token_end(data, start, stop, _NUL_ALONE) if reading.in_pieces else stop
+        if end > start or not reading.in_pieces:
+            row, is_word = _look_up(reading, key_of(data, start, end), data, start, end)
+            flags |= _flags(reading, row, is_word)
+            if row >= 0:
+                count = _list_row(table, dim, rows, count, row)
+            has_subwords = not is_end_token(data, start, end) if reading.fasttext else row < reading.word_count
+            for first in range(end - start + 2):
+                if count >= _ROWS_PER_LIST:
+                    _add_rows(table, dim, rows, count, sums, place * stride)
+                    features, count = features + count, 0
+                if not (reading.maxn and is_word and has_subwords):
+                    break
+                listed = list_ngrams(
+                    data, start, end, first, reading.minn, reading.maxn, reading.bucket, reading.bucket_places, rows,
+                    count,
+                )  # fmt: skip
+                while count < listed:
+                    count = _list_row(table, dim, rows, count, reading.first_bucket + rows[count])
+                    flags |= _IS_KNOWN
+        start = end + 1
     _add_rows(table, dim, rows, count, sums, place * stride)
     features += count
     if reading.unit_words:
@@ -155,7 +155,7 @@ def _next_group(reading: Reading, data: np.ndarray, position: int, stop: int, sc
     """List some tokens. Returns their number and where to go on, which is beyond `stop` once the text has ended."""
     count, stride = 0, scratch.sums.shape[1]
     while count < _TOKENS_PER_GROUP and position <= stop:
-        end = _token_end(data, position, stop, reading.separators)
+        end = token_end(data, position, stop, reading.separators)
         if reading.ends_lines and not reading.literal and is_end_token(data, position, end):
             return count, stop + 1
         if end > position or reading.empty_tokens:
@@ -198,10 +198,9 @@ def _sum_text(
                 features, flags = features + scratch.words[place, 1], scratch.words[place, 2]
             else:
                 row, is_word = _look_up(reading, key, data, start, end)
-                flags, count = (
-                    _flags(reading, row, is_word),
-                    _list_row(table, dim, rows, count, row) if row >= 0 else count,
-                )
+                flags = _flags(reading, row, is_word)
+                if row >= 0:
+                    count = _list_row(table, dim, rows, count, row)
             all_flags |= flags
             if reading.ngrams > 1 and flags & _IS_HASHED:
                 state = hashes[hashed % LONGEST_NGRAM] = np.uint64(token_hash(data, start, end))
@@ -222,7 +221,7 @@ def _sum_text(
 
 
 @compiled
-def _embed(
+def embed_texts(
     texts: Texts, reading: Reading, table: np.ndarray, scratch: _Scratch, pooling: Pooling,
     out: np.ndarray, contents: np.ndarray,
 ) -> None:  # fmt: skip
@@ -240,10 +239,10 @@ def _embed(
 
 
 class CpuReader:
-    def __init__(self, rows: Rows, reading: Reading, dim: int) -> None:
+    def __init__(self, rows: Rows, reading: Reading, dim: int, cutter: Cutter | None) -> None:
         # Labels lie apart only in fastText's file, and there they are no features.
         self._reading = reading._replace(first_bucket=reading.first_bucket - len(rows.apart))
-        self._table, self._dim = rows.table, dim
+        self._table, self._dim, self._cutter = rows.table, dim, cutter
         self._idle: list[_Scratch] = []
 
     def scratch(self) -> _Scratch:
@@ -255,10 +254,12 @@ class CpuReader:
     def call(
         self, texts: Texts, pooling: Pooling, scratch: _Scratch, out: np.ndarray, contents: np.ndarray
     ) -> tuple[Any, ...]:
-        """The compiled function that fills `out` and `contents`, and its arguments."""
-        return _embed, texts, self._reading, self._table, scratch, pooling, out, contents
+        """The compiled function that fills `out` and `contents`, and its arguments. The texts are cut already."""
+        return embed_texts, texts, self._reading, self._table, scratch, pooling, out, contents
 
     def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+        if self._cutter:
+            texts = self._cutter.cut(texts)
         out, contents = np.empty((texts.size, self._dim), np.float32), np.empty(texts.size, np.uint8)
         scratch = self.scratch()
         function, *arguments = self.call(texts, pooling, scratch, out, contents)

@@ -1,7 +1,8 @@
 """The GPU backend."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.backends.gpu.rows import pool
 from embedgpu.core.corpus import Bags
-from embedgpu.core.encoder import Encoder, Reading
+from embedgpu.core.encoder import Encoder
 from embedgpu.core.pooling import SUM, Pooling
 from embedgpu.core.tables import Rows, Tables, row_stride
 from embedgpu.core.tree import Tree
@@ -62,12 +63,14 @@ class GpuBackend:
         with self.gpu.active():
             return Vectors(pool(self.gpu, table.rows, bags, table.dim, pooling, stride), table.dim)
 
-    def reader(self, table: DeviceTable, encoder: Encoder, reading: Reading) -> GpuReader:
+    def reader(self, table: DeviceTable, encoder: Encoder, rules: Mapping[str, Any]) -> GpuReader:
+        reading = encoder.reading._replace(**rules)
         words = encoder.model.symbol_bags(np.arange(min(_SUMMED_WORDS, reading.word_count) if reading.maxn else 0))
         with self._for_every_lane():
             summed = pool(self.gpu, table.rows, words, table.dim, SUM, stride=table.rows.shape[1])
             sizes = self.gpu.upload((words.spans[:, 1] - words.spans[:, 0]).astype(np.int32))
-            return GpuReader(self.gpu, SummedRows(table.rows, summed, sizes, words.size), reading, table.dim)
+            rows = SummedRows(table.rows, summed, sizes, words.size)
+            return GpuReader(self.gpu, rows, reading, table.dim, encoder.cutter)
 
     def from_host(self, vectors: np.ndarray) -> Vectors:
         dim = vectors.shape[1]
