@@ -32,7 +32,7 @@ def train_and_save(run: Run) -> None:
             run.train(fetch=False)
     except TrainingInterrupted as caught:
         suffix, interrupt = ".interrupted", caught
-    with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
+    with signals.Postponed(lambda: log.warning("saving first; interrupt again to abandon it")):
         targets = run.save(run.model, suffix)
     if interrupt:
         flag = "-pretrainedVectors" if run.settings.traits.is_fasttext else "-initModel"

@@ -33,7 +33,7 @@ def _tune(task: Task, own: TuneFlags, *, is_autotune: bool = False, is_quiet: bo
     except TrainingInterrupted as caught:
         interrupt = None if is_autotune else caught
     tuning = tuner.tuning
-    with signals.held_once(lambda: log.warning("saving first; interrupt again to abandon it")):
+    with signals.Postponed(lambda: log.warning("saving first; interrupt again to abandon it")):
         if tuning.score is not None and not is_quiet:
             say(f"Best {tuning.metric} on held-out data, of {len(tuning.trials)} trials: {tuning.score:.4g}")
         if not is_quiet:

@@ -28,7 +28,7 @@ from embedgpu.system.paths import FilePath
 from embedgpu.tabular.cells import cells_of
 from embedgpu.text.cells import encoded, spelled
 
-Texts = str | Iterable[str] | Iterable[bytes] | None
+Texts = str | bytes | Iterable[str] | Iterable[bytes] | None
 
 
 def _read_only(table: np.ndarray) -> np.ndarray:

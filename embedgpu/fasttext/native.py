@@ -19,7 +19,8 @@ Listed = tuple[list[str], list[float]]
 
 
 def _first_listing(found: Found) -> tuple[list[int], list[float]]:
-    return found.ranking.top_ids.tolist()[0], found.ranking.top_scores.tolist()[0]
+    ranking = found.ranking
+    return ranking.top_ids.tolist()[0], ranking.top_scores.tolist()[0]
 
 
 def as_fasttext_reads(model: Model, prefix: str | None) -> Model:
@@ -81,7 +82,7 @@ class Native:
         ids, scores = shortcuts.rank([text], len(text), k, threshold, _first_listing)
         if ids and ids[-1] < 0:
             del scores[ids.index(-1) :], ids[ids.index(-1) :]
-        return [names[each] for each in ids], scores
+        return [names[ids[0]]] if len(ids) == 1 else [names[each] for each in ids], scores
 
     def best_of_each(self, texts: list[Any], k: int, threshold: float, errors: str) -> tuple[list[Any], list[Any]]:
         self.require_listing(k)

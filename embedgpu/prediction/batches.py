@@ -13,8 +13,10 @@ from embedgpu.prediction.feeds import Inputs, Labelled
 from embedgpu.prediction.queries import bags_of_sentences
 from embedgpu.text.in_memory import one_line
 from embedgpu.text.reader import read_documents
-from embedgpu.text.scan import survey
+from embedgpu.text.scan import WEIGHT_MARKER, survey
 from embedgpu.text.source import Excerpt
+
+_SURVEYED_FROM = 1 << 15  # Bytes. Python searches fewer as fast, and with nothing to compile.
 
 
 class Batch(NamedTuple):
@@ -27,6 +29,8 @@ def _goes_raw(texts: Texts, encoder: Encoder) -> bool:
     if not (encoder.is_fusable and encoder.has_weight_markers):
         return encoder.is_fusable
     span = texts.span
+    if span.stop - span.start < _SURVEYED_FROM:
+        return WEIGHT_MARKER not in texts.data[span].tobytes()
     _, may_have_marker = survey(texts.data[span.start :], span.stop - span.start)
     return not may_have_marker
 

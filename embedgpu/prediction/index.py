@@ -50,10 +50,12 @@ class CandidateIndex:
         self.classifies = self._are_outputs and model.settings.traits.is_classifier
         self.not_offered = np.flatnonzero(candidates.indices < 0)
         self.indices = np.append(candidates.indices, -1)  # The last element is for the id -1, here and in the names.
+        self._are_in_place = np.array_equal(candidates.indices, np.arange(candidates.size))
         self._name_of, self._names = name_of, np.full(len(self.indices), None, object)
         self._lacks_name: np.ndarray | None = self.indices >= 0
         self._rankers: dict[DeviceEncoder, Ranker] = {}
         self._lock = threading.Lock()
+        self.takes_shortcuts = side is Side.RIGHT and not len(self.not_offered)
         self.shortcuts: Shortcuts | None = None  # The predictor makes them when they are first needed.
         if candidates.size <= _NAMED_AT_ONCE:
             self.all_names()
@@ -91,10 +93,14 @@ class CandidateIndex:
 
     def predictions(self, found: Found) -> Predictions:
         """They share no memory with `found`."""
-        ids = found.ranking.top_ids.astype(np.intp)
-        return Predictions(
-            self.names_of(ids), found.ranking.top_scores.copy(), self.indices.take(ids), found.known.copy()
-        )
+        ids = found.ranking.top_ids.astype(np.int64)
+        predictions = object.__new__(Predictions)  # A frozen class's own way takes a tenth of a short call.
+        fields = predictions.__dict__
+        fields["labels"] = self._names.take(ids) if self._lacks_name is None else self.names_of(ids)
+        fields["scores"] = found.ranking.top_scores.copy()
+        fields["indices"] = ids if self._are_in_place else self.indices.take(ids)
+        fields["known"] = found.known.copy()
+        return predictions
 
 
 class Index:

@@ -13,9 +13,10 @@ from embedgpu.core.encoder import Encoder
 from embedgpu.core.texts import Texts
 from embedgpu.prediction import ranking
 from embedgpu.prediction.batches import Batch
-from embedgpu.prediction.cold_start import PlainBackend, cold_start
+from embedgpu.prediction.cold_start import cold_start
 from embedgpu.prediction.encoder import DeviceEncoder, Devices
 from embedgpu.prediction.feeds import Feed, Inputs, Loader, Page, stretches
+from embedgpu.prediction.plain import PlainBackend
 from embedgpu.system.threads import eager_map
 
 T = TypeVar("T", covariant=True)

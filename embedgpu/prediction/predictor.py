@@ -39,11 +39,12 @@ from embedgpu.prediction.ranking import Found
 from embedgpu.prediction.shortcut import MOST_BYTES, MOST_TEXTS, Shortcuts
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import encoded
+from embedgpu.text.scan import WEIGHT_MARKER
 
 T = TypeVar("T")
 R = TypeVar("R")
 _MOST_PRODUCTS = 1 << 24  # Multiply-adds in scoring several texts. With more, further threads pay.
-_TEXT = (str, bytes)
+_TEXT, _SEQUENCE = (str, bytes), (list, tuple)
 
 
 class Predictor:
@@ -54,6 +55,7 @@ class Predictor:
         self.model, self.encoder = model, Encoder(model)
         self.devices = Devices(model, Backends(model.settings, announce=announce, turn=turn))
         self.resolve, self.run = self.devices.resolve, self.devices.run
+        self._is_on_gpu = model.settings.device.startswith("gpu")
         self._symbols: dict[tuple[str, Side], CandidateIndex] = {}
         self._embedding_shortcuts: dict[Side, Shortcuts] = {}
 
@@ -109,11 +111,11 @@ class Predictor:
 
     def _few(self, texts: Any, device: str | None) -> tuple[list[bytes], int] | None:
         """Their bytes and the number of those, if they can take the short way."""
-        if not self._has_shortcut or self.resolve(device).startswith("gpu"):
+        if not self._has_shortcut or (self._is_on_gpu if device is None else self.resolve(device).startswith("gpu")):
             return None
         if isinstance(texts, _TEXT):
             texts = (texts,)
-        elif not (isinstance(texts, list | tuple) and 0 < len(texts) <= MOST_TEXTS):
+        elif not (isinstance(texts, _SEQUENCE) and 0 < len(texts) <= MOST_TEXTS):
             return None
         few, size = [], 0
         for text in texts:
@@ -121,7 +123,7 @@ class Predictor:
                 return None
             text = encoded(text)
             size += len(text)
-            if size > MOST_BYTES or (self.encoder.has_weight_markers and b"__weight__" in text):
+            if size > MOST_BYTES or (self.encoder.has_weight_markers and WEIGHT_MARKER in text):
                 return None
             few.append(text)
         return few, size
@@ -195,8 +197,8 @@ class Predictor:
     ) -> Predictions:  # fmt: skip
         """The k best candidates for each text, with its `labels` if there are any, or for each of `vectors`."""
         is_plain = labels is None and vectors is None and not exclude_input
-        few = self._few(texts, device) if is_plain and index.side is Side.RIGHT else None
-        if few and not index.not_offered.size:
+        few = self._few(texts, device) if is_plain and index.takes_shortcuts else None
+        if few:
             if index.shortcuts is None and not self.is_starting_cold:
                 index.shortcuts = self.shortcuts(index)
             count = len(few[0])

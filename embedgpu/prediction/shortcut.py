@@ -1,7 +1,8 @@
 """The short way for a few texts: the CPU's compiled functions, bound once to buffers that are used again."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,9 +23,11 @@ MOST_TEXTS, MOST_BYTES = 64, 1 << 16  # More are worth the start of a pipeline.
 _ROOM = 4 * MOST_BYTES  # Texts grow as they are cut. Longer ones get a buffer that is not kept.
 _MOST_KEPT_PLACES = 1 << 18  # In the listings of all the calls that stay bound.
 _PLACES_PER_CALL = 1 << 10  # What a call's other buffers count as.
+_Key = tuple[int, int | None, float]  # The number of texts, and for a listing k and the threshold.
 
 
-class _Call(NamedTuple):
+@dataclass(slots=True)
+class _Call:
     """The steps for one number of texts and one kind of listing, and where they leave their results."""
 
     embed: Callable[[], None]
@@ -45,7 +48,7 @@ class _Shortcut:
         self._owner, self._reader, self._scratch = owner, reader, reader.scratch()
         self._data, self._offsets = np.zeros(room + TEXT_PADDING, np.uint8), np.zeros(2 * MOST_TEXTS + 1, np.int64)
         self._bytes, self._stops = self._data.data, self._offsets[1:].data
-        self._calls: dict[tuple[int, int | None, float], _Call] = {}
+        self._calls: dict[_Key, _Call] = {}
         self._kept_places = 0
 
     def _bind(self, count: int, k: int | None, threshold: float) -> _Call:
@@ -75,18 +78,20 @@ class _Shortcut:
             found=Found(out, known),
         )
 
-    def embed(self, texts: list[bytes], count: int, k: int | None, threshold: float) -> _Call:
-        """Only the first `count` are embedded."""
-        key = count, k, threshold
+    def embed(self, texts: list[bytes], key: _Key) -> _Call:
         call = self._calls.get(key)
         if call is None:
             call = self._bind(*key)
             self._calls[key] = call
-        start = 0
-        for number, text in enumerate(texts):
-            stop = self._stops[number] = start + len(text)
-            self._bytes[start:stop] = text
-            start = stop
+        if len(texts) == 1:  # It saves a twentieth of a call.
+            self._stops[0] = stop = len(texts[0])
+            self._bytes[:stop] = texts[0]
+        else:
+            start = 0
+            for number, text in enumerate(texts):
+                self._stops[number] = stop = start + len(text)
+                self._bytes[start:stop] = text
+                start = stop
         call.embed()
         return call
 
@@ -117,7 +122,7 @@ class Shortcuts:
         if self._cutter:
             texts, size = self._cut(texts)
         shortcut = self._take(size)
-        call = shortcut.embed(texts, len(texts), None, 0)
+        call = shortcut.embed(texts, (len(texts), None, 0))
         if DAMAGED in call.contents:
             refuse_damage()
         vectors = call.vectors.copy()
@@ -134,7 +139,7 @@ class Shortcuts:
                 spelled += texts
             size += cut_size
         shortcut = self._take(size)
-        call = shortcut.embed(spelled, len(texts), k, threshold)
+        call = shortcut.embed(spelled, (len(texts), k, threshold))
         call.score()
         if not call.settle():
             refuse_damage()

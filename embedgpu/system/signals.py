@@ -77,9 +77,6 @@ class Postponed:
         raise KeyboardInterrupt
 
 
-held_once = Postponed
-
-
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Handle a signal after this short block, and not inside it.

@@ -199,11 +199,11 @@ def test_the_first_runs_helper_compiles_the_very_step_that_jobs_use(topics):
     script = (
         "import embedgpu; from embedgpu.backends.cpu import schedule\n"
         "from embedgpu.training import head_start, warm_up\n"
-        "head_start._launch(); head_start.wait(); warm_up.train_one_example()\n"
+        "head_start.compiler.start(); head_start.compiler.wait(); warm_up.train_one_example()\n"
         "embedgpu.train('train.txt', device='cpu', ngrams=2, bucket=9)\n"
-        "print([helper.returncode for helper in head_start._helpers], len(schedule.train_tiles.signatures))"
+        "print(sum(schedule.train_tiles.stats.cache_hits.values()), len(schedule.train_tiles.signatures))"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"[0] 1\n"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"1 1\n"
 
 
 def test_kernel_arguments_are_checked():

@@ -15,8 +15,8 @@ from embedgpu.core.encoder import Encoder
 from embedgpu.core.tables import Side
 from embedgpu.core.texts import Texts
 from embedgpu.prediction import batches
-from embedgpu.prediction.cold_start import PlainBackend
 from embedgpu.prediction.encoder import DeviceEncoder
+from embedgpu.prediction.plain import PlainBackend
 
 WORDS = [
     b"a",
