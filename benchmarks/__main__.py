@@ -16,6 +16,7 @@ from benchmarks import (
     clients,
     commands,
     dense,
+    deploying,
     fasttext,
     gigabytes,
     parallel,
@@ -71,6 +72,9 @@ SUITES = {
     "classify_records": classify.records,
     "classify_command": classify.ten_gigabytes,
     "calls": classify.calls,
+    "short_texts": deploying.short_texts,
+    "deploy": deploying.tuned_models,
+    "tokenizers": deploying.tokenizers,
     "datatrove": clients.datatrove,
     "loading": classify.loading,
     "huge": scale.huge,
@@ -97,7 +101,8 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=[name for name in SUITES if name != "huge"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--devices", nargs="+", choices=("cpu", "gpu"), help="by default, those that work")
-    parser.add_argument("--sets", nargs="+", default=[], help="the data sets for the suites of tune and Recommender")
+    parser.add_argument("--sets", nargs="+", default=[], help="the data sets for tune, deploy and recommend")
+    parser.add_argument("--compiled", dest="is_compiled", action="store_true", help="the caches are full already")
     options = parser.parse_args()
     for name in options.tasks if {"tasks", "starspace"} & set(options.suites) else ():
         if not (path := TASKS[name].train_file(options.data)).is_file():
@@ -108,7 +113,8 @@ def main() -> int:
     print(
         json.dumps({"suite": "machine", "processor": _processor(), "cores": available_cores(), "gpu": gpu}), flush=True
     )
-    timed(*EMBEDGPU, "doctor")
+    if not options.is_compiled:
+        timed(*EMBEDGPU, "doctor")
     for suite in options.suites:
         with tempfile.TemporaryDirectory() as scratch:
             tasks, binary = [TASKS[name] for name in options.tasks], options.starspace and options.starspace.resolve()

@@ -20,7 +20,7 @@ from embedgpu.curation.base import Fields
 from embedgpu.curation.classifier import Classifier
 from embedgpu.system.threads import chunks
 
-_HAS_PEER = bool(importlib.util.find_spec("fasttext"))
+HAS_PEER = bool(importlib.util.find_spec("fasttext"))
 _RECORD_REPEATS = 6
 _CALLS, _ROUNDS = 4500, 9
 _SAMPLE_BYTES = 12_000_000  # For one core, on which fastText takes a second a megabyte with the language model.
@@ -45,7 +45,7 @@ def _text(bench: Bench, work: Work) -> bytes:
     return articles.replace(b"\t", b"\n") if work.by_sentence else articles
 
 
-def _written(path: Path, content: bytes, repeats: int = 1) -> Path:
+def written(path: Path, content: bytes, repeats: int = 1) -> Path:
     with path.open("wb") as file:
         file.writelines([content] * repeats)
     return path
@@ -87,7 +87,7 @@ def _row(work: Work, path: Path, runner: str, threads: int, seconds: float) -> R
 
 
 def _peer(bench: Bench, work: Work, path: Path, processes: int) -> Iterator[Row]:
-    if _HAS_PEER:
+    if HAS_PEER:
         script = sys.executable, "-m", "benchmarks.fasttext_classify"
         run = timed(*script, model_file(bench, work), path, bench.scratch / "peer", processes)
         yield _row(work, path, "fasttext", processes, float(run.log.split()[-1])) | {"command_s": run.seconds}
@@ -95,7 +95,7 @@ def _peer(bench: Bench, work: Work, path: Path, processes: int) -> Iterator[Row]
 
 def bulk(bench: Bench) -> Iterator[Row]:
     for work in (FILTER, LANGUAGE, TREE):
-        path = _written(bench.scratch / "lines.txt", _text(bench, work), work.repeats)
+        path = written(bench.scratch / "lines.txt", _text(bench, work), work.repeats)
         for device in bench.devices:
             yield _ours(bench, work, path, device, bench.threads)
         yield from _peer(bench, work, path, bench.threads)
@@ -105,7 +105,7 @@ def one_core(bench: Bench) -> Iterator[Row]:
     """On text that does not repeat."""
     for work in (FILTER, LANGUAGE, TREE):
         text = _text(bench, work)
-        path = _written(bench.scratch / "sample.txt", text[: text.index(b"\n", _SAMPLE_BYTES) + 1])
+        path = written(bench.scratch / "sample.txt", text[: text.index(b"\n", _SAMPLE_BYTES) + 1])
         yield _ours(bench, work, path, "cpu", 1)
         yield from _peer(bench, work, path, 1)
 
@@ -122,7 +122,7 @@ def records(bench: Bench) -> Iterator[Row]:
     whole, path = pyarrow.concat_tables([table] * _RECORD_REPEATS), bench.scratch / "in.parquet"
     alone = {"write_s": seconds_of(lambda: parquet.write_table(whole, path, len(table)), 1)}
     alone["read_s"] = seconds_of(lambda: deque(parquet.ParquetFile(path).iter_batches(4096), 0), 1)
-    for each in (path, _written(bench.scratch / "in.jsonl", as_json, _RECORD_REPEATS)):
+    for each in (path, written(bench.scratch / "in.jsonl", as_json, _RECORD_REPEATS)):
         row = _ours(bench, FILTER, each, bench.devices[-1], bench.threads)
         yield (
             row
@@ -133,7 +133,7 @@ def records(bench: Bench) -> Iterator[Row]:
 
 def ten_gigabytes(bench: Bench) -> Iterator[Row]:
     """Whole commands. Ours is the second of two runs, since the first may compile a kernel."""
-    path = _written(bench.scratch / "lines.txt", _text(bench, FILTER), 10 * FILTER.repeats)
+    path = written(bench.scratch / "lines.txt", _text(bench, FILTER), 10 * FILTER.repeats)
     for device in bench.devices:
         command = (
             *EMBEDGPU,
@@ -150,16 +150,16 @@ def ten_gigabytes(bench: Bench) -> Iterator[Row]:
     yield from _peer(bench, FILTER, path, bench.threads)
 
 
-def _microseconds(predictors: dict[str, Callable[[str], object]], texts: list[str]) -> Row:
+def microseconds(predictors: dict[str, Callable[[Any], object]], texts: list[Any]) -> Row:
     """They take turns, so that a busy moment hits both. No text comes twice. The median of the rounds."""
     times: dict[str, list[float]] = {name: [] for name in predictors}
     for some in (texts[part] for part in chunks(len(texts), len(texts) // _ROUNDS)):
         for name, predict in predictors.items():
             times[name].append(seconds_of(functools.partial(deque, map(predict, some), 0), 1) / len(some))
-    return {name: round(median(each) * 1e6, 1) for name, each in times.items()}
+    return {name: round(median(each) * 1e6, 2) for name, each in times.items()}
 
 
-def _their_predict(path: Path) -> Callable[[str], object]:
+def their_predict(path: Path) -> Callable[[str], object]:
     """What the module's `predict` does. That itself fails under NumPy 2, in its last step."""
     model = importlib.import_module("fasttext").load_model(str(path))
 
@@ -176,9 +176,9 @@ def calls(bench: Bench) -> Iterator[Row]:
     for work in (FILTER, LANGUAGE, TREE):
         ours = functools.partial(embedgpu.load(path := model_file(bench, work)).predict, k=1)
         predictors: dict[str, Any] = {"embedgpu_us": ours, "module_us": embedgpu.fasttext.load_model(path).predict}
-        predictors |= {"fasttext_us": _their_predict(path)} if _HAS_PEER else {}
+        predictors |= {"fasttext_us": their_predict(path)} if HAS_PEER else {}
         for unit, texts in units.items():
-            yield {"model": work.name, "text": unit} | _microseconds(predictors, texts)
+            yield {"model": work.name, "text": unit} | microseconds(predictors, texts)
 
 
 def loading(bench: Bench) -> Iterator[Row]:

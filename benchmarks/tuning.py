@@ -28,7 +28,7 @@ def _lines(path: Path) -> list[str]:
     return path.read_text().removesuffix("\n").split("\n")
 
 
-def _labelled(path: Path) -> tuple[list[str], list[list[str]]]:
+def labelled(path: Path) -> tuple[list[str], list[list[str]]]:
     lines = [line.replace("\t", " ").split(" ") for line in _lines(path)]
     texts = [" ".join(word for word in line if not word.startswith(_PREFIX)) for line in lines]
     return texts, [[word for word in line if word.startswith(_PREFIX)] for line in lines]
@@ -38,7 +38,7 @@ def _precision(best: Sequence[Any] | np.ndarray, labels: list[list[str]]) -> Row
     return {"precision@1": round(np.mean([label in true for label, true in zip(best, labels, strict=True)]), 4)}
 
 
-def _tuned(folder: Path, **keywords: Any) -> tuple[embedgpu.Model, Row]:
+def tuned(folder: Path, **keywords: Any) -> tuple[embedgpu.Model, Row]:
     start = time.perf_counter()
     model = embedgpu.tune(folder / "train.txt", progress=False, **keywords)
     assert model.tuning
@@ -56,15 +56,15 @@ def ours(bench: Bench) -> Iterator[Row]:
     for name, device in itertools.product(bench.chosen([*_TEXTS, *_GRAPHS, _SEARCH]), bench.devices):
         folder, running = bench.data / name, {"device": device, "thread": bench.threads}
         if name in _TEXTS:
-            model, row = _tuned(folder, seconds=_SECONDS if device == "cpu" else _SECONDS_FOR_TEXTS_ON_GPU, **running)
-            texts, labels = _labelled(folder / "test.txt")
+            model, row = tuned(folder, seconds=_SECONDS if device == "cpu" else _SECONDS_FOR_TEXTS_ON_GPU, **running)
+            texts, labels = labelled(folder / "test.txt")
             row |= _precision(model.predict(texts, k=1).labels[:, 0], labels)
         elif name in _GRAPHS:
-            model, row = _tuned(folder, validation_data=folder / "valid.txt", seconds=_SECONDS, **running)
+            model, row = tuned(folder, validation_data=folder / "valid.txt", seconds=_SECONDS, **running)
             row |= _ranks(model, folder / "test.txt", filter_by=[folder / "train.txt", folder / "valid.txt"])
         else:
             documents = folder / "basedoc.txt"
-            model, row = _tuned(folder, file_format="labelDoc", basedoc=documents, seconds=_SECONDS, **running)
+            model, row = tuned(folder, file_format="labelDoc", basedoc=documents, seconds=_SECONDS, **running)
             row |= _ranks(model, folder / "test.txt", basedoc=documents)
         yield {"data": name, "device": device} | row
 
@@ -80,9 +80,9 @@ def _svm(folder: Path) -> Row:
     words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
     characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
     model = make_pipeline(make_union(words, characters), OneVsRestClassifier(LinearSVC(C=0.5), n_jobs=-1))
-    (texts, labels), classes = _labelled(folder / "train.txt"), MultiLabelBinarizer()
+    (texts, labels), classes = labelled(folder / "train.txt"), MultiLabelBinarizer()
     model.fit(texts, classes.fit_transform(labels))
-    texts, labels = _labelled(folder / "test.txt")
+    texts, labels = labelled(folder / "test.txt")
     return {"model": "SVM"} | _precision(classes.classes_[model.decision_function(texts).argmax(axis=1)], labels)
 
 
@@ -108,7 +108,7 @@ def _commonest_answers(folder: Path) -> Row:
     """A graph's popularity: the entities that answer the same relation most often. Ties count half."""
     import pandas as pd
 
-    parts = [_labelled(folder / f"{name}.txt") for name in ("train", "valid", "test")]
+    parts = [labelled(folder / f"{name}.txt") for name in ("train", "valid", "test")]
     rows = [(part, text, *labels) for part, each in enumerate(parts) for text, labels in zip(*each, strict=True)]
     table = pd.DataFrame(rows, columns=["part", "question", "answer"])
     entities = set(table.answer.str.removeprefix(_PREFIX))
@@ -145,6 +145,6 @@ def autotune(bench: Bench) -> Iterator[Row]:
                 path.write_text("\n".join([*part, ""]))
         search = {"autotuneValidationFile": str(validation), "autotuneDuration": _AUTOTUNE_SECONDS}
         model = fasttext.train_supervised(str(training), **search, thread=bench.threads, verbose=0)
-        texts, labels = _labelled(folder / "test.txt")
+        texts, labels = labelled(folder / "test.txt")
         best = [found[0] if found else None for found in model.predict(texts)[0]]
         yield {"data": name, "seconds": round(time.perf_counter() - start)} | _precision(best, labels)
