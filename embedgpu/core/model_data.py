@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.config.settings import Settings
+from embedgpu.core.calibration import Calibration
 from embedgpu.core.corpus import Bags
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.history import Epoch
@@ -20,6 +21,11 @@ from embedgpu.system.threads import chunks, for_each, usable_threads
 
 Label = str | int
 _FOLDED_AT_ONCE = 1 << 19  # Floats.
+# The settings that decide a text's scores. With others, a calibration no longer holds.
+_SCORING = (
+    "objective", "train_mode", "loss", "similarity", "normalize_text", "tokenizer", "ngrams", "minn", "maxn",
+    "log_counts", "use_weight",
+)  # fmt: skip
 
 
 class Origin(NamedTuple):
@@ -40,6 +46,7 @@ class ModelData:
     is_untrained: bool = False  # It was made with the weights of `Tables.draw`.
     rarity: Rarity | None = None  # Of a model that starts with -idf. No file keeps it.
     origin: Origin = field(default_factory=Origin)
+    calibration: Calibration | None = None  # Of the labels' scores. It holds only for these weights and settings.
 
     @classmethod
     def untrained(cls, settings: Settings, dictionary: Dictionary, rarity: Rarity | None = None) -> "ModelData":
@@ -125,10 +132,13 @@ class ModelData:
         return self.with_settings(replace(self.settings, train_word=False))
 
     def with_settings(self, settings: Settings) -> "ModelData":
-        return replace(self, settings=settings)
+        """The calibration is dropped if they change the scores."""
+        scores_alike = all(getattr(settings, name) == getattr(self.settings, name) for name in _SCORING)
+        scores_alike = scores_alike and (settings.cosine or settings.p == self.settings.p)
+        return replace(self, settings=settings, calibration=self.calibration if scores_alike else None)
 
     def for_training(self) -> "ModelData":
-        """A copy whose tables may be changed."""
+        """A copy whose tables may be changed. It has no calibration."""
         self.origin.verify()
         return ModelData(self.settings, self.dictionary, self.tables.extended(self.tables.regions, self.settings))
 

@@ -1,5 +1,6 @@
 """What the model formats have in common."""
 
+import base64
 import contextlib
 import dataclasses
 import json
@@ -10,6 +11,7 @@ import numpy as np
 
 from embedgpu.config.settings import Settings, declaration_of, make_settings
 from embedgpu.config.specs import OnLoad, specs_of
+from embedgpu.core.calibration import Calibration
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.history import Epoch
 from embedgpu.core.symbols import Strings
@@ -18,7 +20,8 @@ from embedgpu.errors import EmbedGPUError, SettingsError
 
 # It rises with anything that an earlier reader cannot use, such as a new setting or a new value of one.
 FORMAT_VERSION = 2
-_KEYS = {"version", "settings", "spelling", "history", "checksum"}
+_KEYS = {"version", "settings", "spelling", "history", "calibration", "checksum"}
+_CALIBRATION_ARRAYS = "factors", "priors", "offsets"
 _MOST_EPOCHS = 10_000
 _SPELLING = ("empty_tokens", "carriage_returns", "literal", "integer_labels")
 _CR = ord("\r")
@@ -67,6 +70,7 @@ class Contents(NamedTuple):
     tables: Tables
     history: list[Epoch]
     seal: Seal | None = None  # It has not been verified yet.
+    calibration: Calibration | None = None
 
 
 def require_known_version(version: int, newest: int) -> None:
@@ -74,15 +78,48 @@ def require_known_version(version: int, newest: int) -> None:
         raise Damaged(f"it has format version {version}, from a later embedgpu. Upgrade embedgpu to read it")
 
 
-def describe(stored: dict[str, Any], dictionary: Dictionary, history: Sequence[Epoch] = ()) -> dict[str, Any]:
+def _describe_calibration(calibration: Calibration) -> dict[str, Any]:
+    """Its arrays are float32 in Base64, so its size does not depend on its values."""
+    arrays = {name: getattr(calibration, name).astype("<f4") for name in _CALIBRATION_ARRAYS}
+    encoded = {name: base64.b64encode(array.tobytes()).decode() for name, array in arrays.items()}
+    return {"multilabel": calibration.is_multilabel} | encoded
+
+
+def parse_calibration(text: str | bytes, dictionary: Dictionary) -> Calibration | None:
+    """That in what `describe` gave, if there is one."""
+    with as_damage("its calibration is damaged"):
+        description = json.loads(text)
+        if "calibration" not in description:
+            return None
+        stored = description["calibration"]
+        if stored.keys() != {"multilabel", *_CALIBRATION_ARRAYS} or not isinstance(stored["multilabel"], bool):
+            raise ValueError
+        factors, priors, offsets = (
+            np.frombuffer(base64.b64decode(stored[name], validate=True), "<f4") for name in _CALIBRATION_ARRAYS
+        )
+        calibration = Calibration(factors, priors, offsets, stored["multilabel"])
+        if not calibration.is_valid_for(dictionary.label_count):
+            raise ValueError
+        return calibration
+
+
+def describe(
+    stored: dict[str, Any],
+    dictionary: Dictionary,
+    history: Sequence[Epoch] = (),
+    calibration: Calibration | None = None,
+) -> dict[str, Any]:
     """What embedgpu's own formats keep as JSON. A long history is thinned out evenly."""
     kept = history[:: -(len(history) // _MOST_EPOCHS + 1)][::-1]
-    return {
+    description = {
         "version": FORMAT_VERSION,
         "settings": stored,
         "spelling": {name: getattr(dictionary.spelling, name) for name in _SPELLING},
         "history": list(map(dataclasses.astuple, kept)),
     }
+    if calibration:
+        description["calibration"] = _describe_calibration(calibration)
+    return description
 
 
 def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list[Epoch]]:

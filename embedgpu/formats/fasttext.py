@@ -36,7 +36,7 @@ _IN_TRAILER = "label", "min_count_label", "bucket", "lr", "seed", "deterministic
 
 def _description(model: ModelData, history: Sequence[Epoch]) -> dict[str, Any]:
     stored = model.settings.stored()
-    return contents.describe({name: stored[name] for name in _IN_TRAILER}, model.dictionary, history)
+    return contents.describe({name: stored[name] for name in _IN_TRAILER}, model.dictionary, history, model.calibration)
 
 
 def ftz_trailer_bytes(model: ModelData) -> int:
@@ -49,7 +49,9 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
     One from a file without a trailer is written back as it was. A checksum would vouch for bytes that nothing verified.
     """
     parts = _as_fasttext_writes(model, threads)
-    has_nothing_to_add = model.origin.is_bare_fasttext and model.settings.label == Options.label
+    has_nothing_to_add = (
+        model.origin.is_bare_fasttext and model.settings.label == Options.label and not model.calibration
+    )
     if has_nothing_to_add or not model.settings.traits.is_classifier:
         return parts
     history = [] if isinstance(model.tables, QuantizedTables) else model.history

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -223,7 +224,11 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
         if settings.tokenizer == "sentencepiece" and not settings.spm_model:
             raise SettingsError(f"'{path}' holds no tokenizer. Give -spmModel, or the whole model.")
         dictionary = dictionary.with_spelling(new_spelling(settings, dictionary.spelling))
-    return Opened(ModelData(settings, dictionary, tables, contents.history, origin=origin), kind, contents.stored)
+    model = ModelData(settings, dictionary, tables, contents.history, origin=origin)
+    if contents.calibration:  # It holds for the file's own settings.
+        as_stored = replace(model, settings=make_settings(contents.stored), calibration=contents.calibration)
+        model = as_stored.with_settings(settings)
+    return Opened(model, kind, contents.stored)
 
 
 def load(path: FilePath, given: Mapping[str, Any], *, for_training: bool = False) -> Opened:
@@ -239,6 +244,8 @@ def load(path: FilePath, given: Mapping[str, Any], *, for_training: bool = False
     opened = _opened(path, contents, kind, given, origin)
     if not for_training:
         require_all_rows(path, opened)
+        if contents.calibration and not opened.model.calibration:
+            log.warning(f"The given settings change the scores of '{path}', so its calibration is not used")
     return opened
 
 
@@ -250,7 +257,9 @@ def as_bytes(model: ModelData) -> bytes:
 
 def from_bytes(content: bytes) -> ModelData:
     with _named_damage("The pickled model"):
-        stored, dictionary, tables, history, seal = tensors.read(np.frombuffer(bytearray(content), np.uint8))
+        stored, dictionary, tables, history, seal, calibration = tensors.read(
+            np.frombuffer(bytearray(content), np.uint8)
+        )
         if seal:
             seal.verify(available_cores())
-    return ModelData(make_settings(stored), dictionary, tables, history)
+    return ModelData(make_settings(stored), dictionary, tables, history, calibration=calibration)

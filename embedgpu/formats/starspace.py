@@ -29,7 +29,7 @@ _OPEN, _CLOSE, _COMMA = b"(),"
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
-    description = contents.describe(model.settings.stored(), model.dictionary, model.history)
+    description = contents.describe(model.settings.stored(), model.dictionary, model.history, model.calibration)
     return trailer.appended(_as_starspace_writes(model, threads), description, threads)
 
 

@@ -30,7 +30,7 @@ def encode(
     else:
         tables = dict(zip(("lhs", "rhs"), model.tables.values, strict=False))
     tensors = tables | framing.dictionary_tensors(model.dictionary) | dict(more)
-    description = contents.describe(model.settings.stored(), model.dictionary, model.history)
+    description = contents.describe(model.settings.stored(), model.dictionary, model.history, model.calibration)
     return framing.encode({_KIND: description, **descriptions}, tensors, threads)
 
 
@@ -48,9 +48,11 @@ def read(data: np.ndarray) -> Contents:
     settings = contents.checked_settings(stored)
     dictionary = framed.dictionary(spelling, settings)
     seal = framed.seal(_NAMES + _CHECKPOINT_NAMES)
+    calibration = contents.parse_calibration(framed.metadata[_KIND], dictionary)
     if "quantized" in framed.names and settings.traits.is_classifier:
         cursor = Cursor(framed.tensor("quantized", np.uint8), 0)
-        return Contents(stored, *matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT)), history, seal)
+        dictionary, tables = matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT))
+        return Contents(stored, dictionary, tables, history, seal, calibration)
     sides = [framed.tensor(name, np.float32, 2) for name in (["lhs"] if settings.share_emb else ["lhs", "rhs"])]
     regions = Regions.of(dictionary, settings)
     shape = sum(regions), settings.dim
@@ -60,4 +62,4 @@ def read(data: np.ndarray) -> Contents:
         storage = np.lib.stride_tricks.as_strided(sides[0], (len(sides), *shape), (sides[0].nbytes, *sides[0].strides))
     else:  # Another program has written the file again, in its own order.
         storage = np.stack(sides)
-    return Contents(stored, dictionary, Tables(storage, settings.dim, regions), history, seal)
+    return Contents(stored, dictionary, Tables(storage, settings.dim, regions), history, seal, calibration)

@@ -52,11 +52,12 @@ def is_at(data: np.ndarray, start: int) -> bool:
 
 
 def read(data: np.ndarray, start: int, bare: Contents) -> Contents:
-    """What the file holds before the trailer, with the trailer's settings, spelling, history and checksum."""
+    """What the file holds before the trailer, with all that the trailer adds."""
     if data[start : start + len(_START)].tobytes() != _START:
         raise Damaged("what follows its table is cut short or damaged")
     text, seal = data[start + len(_START) :].tobytes(), _seal_of(data)
     stored, spelling, history = contents.parse_description(text)
     if not seal and json.loads(text)["version"] != 1:  # Version 1 has no checksum.
         raise Damaged("the checksum at its end is cut short or damaged")
-    return Contents(stored, bare.dictionary.with_spelling(spelling), bare.tables, history, seal)
+    calibration = contents.parse_calibration(text, bare.dictionary)
+    return Contents(stored, bare.dictionary.with_spelling(spelling), bare.tables, history, seal, calibration)
