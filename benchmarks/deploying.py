@@ -22,7 +22,7 @@ from embedgpu.curation.classifier import Classifier
 _SETS = "clinc150", "cooking"
 _LIST_SIZES = 2, 5, 20
 _BINS = 15
-_BULK_BYTES = {"cpu": 10_000_000, "gpu": 500_000_000}  # On the CPU, for each thread.
+_BULK_BYTES = {"cpu": 3_000_000, "gpu": 200_000_000}  # On the CPU, for each thread.
 _SPELLED = {"ngrams": 2, "minn": 2, "maxn": 5, "bucket": 200_000, "dim": 128}  # As `tune` chooses for short texts.
 _BULK = [
     ("clinc150", "tuned", embedgpu.train, _SPELLED),

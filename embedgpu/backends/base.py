@@ -123,7 +123,9 @@ class Ranking(NamedTuple):
 class Reader(Protocol):
     """A table and a dictionary on a device."""
 
-    def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+    def embed(
+        self, texts: Texts, pooling: Pooling, padded: bool = True, is_cut: bool = False
+    ) -> tuple[Vectors, np.ndarray]:
         """Like `Backend.project`. Also gives, on the host, a byte for what each text holds: `KNOWN` and so on."""
 
 

@@ -109,6 +109,11 @@ class Encoder:
     def cutter(self) -> Cutter | None:
         return self.tokenizer.cutter(self.markup) if self.tokenizer else None
 
+    @property
+    def host_cutter(self) -> Cutter | None:
+        """The cutter, if no GPU can do its work."""
+        return self.cutter if self.cutter and not self.cutter.folding else None
+
     @functools.cached_property
     def reading(self) -> Reading:
         settings, dictionary, traits = self.model.settings, self.model.dictionary, self.model.settings.traits

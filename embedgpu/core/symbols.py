@@ -89,8 +89,13 @@ def gather_strings(data: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> S
 def _copy_ranges(data: np.ndarray, starts: np.ndarray, target: Strings) -> None:
     for i in range(len(starts)):
         shift = starts[i] - target.starts[i]
-        for position in range(target.starts[i], target.starts[i + 1]):
-            target.data[position] = data[position + shift]
+        if target.starts[i + 1] + shift + PADDING <= len(data):  # The next string covers what is copied too much.
+            for position in range(target.starts[i], target.starts[i + 1], 8):
+                store_word(target.data, position, load_word(data, position + shift))
+        else:
+            for position in range(target.starts[i], target.starts[i + 1]):
+                target.data[position] = data[position + shift]
+    store_word(target.data, target.starts[len(starts)], np.uint64(0))
 
 
 class Table(NamedTuple):

@@ -40,7 +40,20 @@ class GivenVectors(NamedTuple):
         return GivenVectors(self.values[which])
 
 
-Queries = Bags | Texts | GivenVectors
+class CutTexts(NamedTuple):
+    """Texts that the model's cutter has spelled in their pieces."""
+
+    texts: Texts
+
+    @property
+    def size(self) -> int:
+        return self.texts.size
+
+    def take(self, which: slice) -> "CutTexts":
+        return CutTexts(self.texts.take(which))
+
+
+Queries = Bags | Texts | CutTexts | GivenVectors
 
 
 def refuse_damage() -> NoReturn:
@@ -111,6 +124,8 @@ class DeviceEncoder(Encoder):
         """The vectors on the device, and on the host what each query holds: `KNOWN` and so on."""
         if isinstance(queries, Texts):
             return self.reader(side).embed(queries, self.pooling, padded)
+        if isinstance(queries, CutTexts):
+            return self.reader(side).embed(queries.texts, self.pooling, padded, is_cut=True)
         if isinstance(queries, Bags):
             return self.project(queries, side, padded), contents_of(queries, self.model)
         contents = np.where(queries.values.any(axis=1), np.uint8(KNOWN), np.uint8(UNKNOWN))

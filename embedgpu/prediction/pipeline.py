@@ -14,7 +14,7 @@ from embedgpu.core.texts import Texts
 from embedgpu.prediction import ranking
 from embedgpu.prediction.batches import Batch
 from embedgpu.prediction.cold_start import cold_start
-from embedgpu.prediction.encoder import DeviceEncoder, Devices
+from embedgpu.prediction.encoder import CutTexts, DeviceEncoder, Devices
 from embedgpu.prediction.feeds import Feed, Inputs, Loader, Page, stretches
 from embedgpu.prediction.plain import PlainBackend
 from embedgpu.system.threads import eager_map
@@ -74,7 +74,9 @@ class Pipeline(Generic[T]):
         self._threads = threads or devices.threads
         self._size, self._cpu_seconds = max(feed.size, job_size), 0.0
         self._backend = self._choose(0)
-        if self._backend.lane_speed > 1 and not (has_host_work or question.cost(self._size).numbers_per_byte):
+        if self._backend.lane_speed > 1 and not (
+            has_host_work or question.encoder.host_cutter or question.cost(self._size).numbers_per_byte
+        ):
             self._threads = min(self._threads, _THREADS_THAT_COPY)
 
     def _choose(self, queries_per_byte: float) -> Backend:
@@ -136,6 +138,9 @@ class Pipeline(Generic[T]):
 
             if self._starts_cold(batch, part):
                 return finish(part.page, work(self._devices.on(PlainBackend(threads=1))))
+            cutter = self._question.encoder.host_cutter
+            if cutter and isinstance(batch.queries, Texts):  # Now, since a GPU has fewer streams than we have threads.
+                batch = batch._replace(queries=CutTexts(cutter.cut(batch.queries)))
             return finish(part.page, self._devices.run(self._device, part.cpu_seconds, work))
 
         loaders, is_alone = self._feed.loaders(self._page_size()), self._threads == 1

@@ -49,3 +49,20 @@ def test_a_prepared_corpus_and_a_tsv_keep_working(cli):
     embedgpu.train("corpus", model="m", dim=8).save("m.tsv", format="tsv")
     for model in (embedgpu.load("m"), embedgpu.load("m.tsv", tokenizer="words")):
         assert model.predict(["FINE?"], k=1).labels[0, 0] == "__label__up"
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "sentencepiece"])
+@pytest.mark.parametrize("train", [embedgpu.train, embedgpu.supervised])
+def test_one_text_a_few_and_many_get_the_answers_of_the_hosts_reader(train, tokenizer, device):
+    texts = [f"{text} {other}" for text in SPLITS for other in SPLITS] + ["\u10d0\u10d1", "", "!", "HELLO"]
+    model = train(list(SPLITS), labels=list("abcdefghij"), tokenizer=tokenizer, maxn=3, bucket=999, dim=8, device="cpu")
+    many = model.predict(texts * 20, k=2, device=device)
+    on_the_host = model.predict(texts, k=2, exclude_input=True)
+    assert not on_the_host.known[-4] and on_the_host.known[:-4].all()
+    for found, rows in (
+        (many, np.tile(np.arange(len(texts)), 20)),
+        (model.predict(texts[-9:], k=2), slice(-9, None)),
+        *((model.predict(texts[row], k=2), [row]) for row in range(-9, 0)),
+    ):
+        np.testing.assert_array_equal(found.known, on_the_host.known[rows])
+        np.testing.assert_allclose(found.scores, on_the_host.scores[rows], atol=1e-5)

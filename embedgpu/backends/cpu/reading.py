@@ -257,8 +257,10 @@ class CpuReader:
         """The compiled function that fills `out` and `contents`, and its arguments. The texts are cut already."""
         return embed_texts, texts, self._reading, self._table, scratch, pooling, out, contents
 
-    def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
-        if self._cutter:
+    def embed(
+        self, texts: Texts, pooling: Pooling, padded: bool = True, is_cut: bool = False
+    ) -> tuple[Vectors, np.ndarray]:
+        if self._cutter and not is_cut:
             texts = self._cutter.cut(texts)
         out, contents = np.empty((texts.size, self._dim), np.float32), np.empty(texts.size, np.uint8)
         scratch = self.scratch()

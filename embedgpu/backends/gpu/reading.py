@@ -89,20 +89,22 @@ class GpuReader:
         edges = offsets[first_segments]
         return Texts(texts.data[:0], edges[:-1], edges[1:]), data
 
-    def _in_pieces(self, texts: Texts) -> tuple[Texts, Any]:
+    def _in_pieces(self, texts: Texts, is_cut: bool) -> tuple[Texts, Any]:
         """The texts, cut if the model cuts them, and their bytes on the GPU."""
-        folded = self._folded(texts, self._fold) if self._fold else None
+        folded = self._folded(texts, self._fold) if self._fold and not is_cut else None
         if folded:
             return folded
-        if self._cutter:
+        if self._cutter and not is_cut:
             texts = self._cutter.cut(texts)
         return texts, self._gpu.upload(texts.data[texts.span])
 
-    def embed(self, texts: Texts, pooling: Pooling, padded: bool = True) -> tuple[Vectors, np.ndarray]:
+    def embed(
+        self, texts: Texts, pooling: Pooling, padded: bool = True, is_cut: bool = False
+    ) -> tuple[Vectors, np.ndarray]:
         gpu, count, stride = self._gpu, texts.size, row_stride(self._dim) if padded else self._dim
         with gpu.active():
             # A copy from pinned memory reads it later, so the host's arrays are kept until the results are there.
-            texts, data = self._in_pieces(texts)
+            texts, data = self._in_pieces(texts, is_cut)
             batch, _plan = self._planned(texts, data, SEGMENT_BYTES)
             segments = batch.segments
             sums = gpu.empty((segments, 4 * blocks_for(self._dim, 4)), np.float32)
