@@ -114,18 +114,19 @@ class TuneFlags:
     trials: int = setting(0, "trials", OWN, "how many models to try; 0 leaves that to the time", NOT_NEGATIVE)
     metric: str = _own("metric", "mrr, hit@K, precision@K, recall@K or ndcg@K [one that suits the data]")
     trials_file: str = _own("trialsFile", "write each trial's settings and score here, as JSON")
+    model_size: str = _own("modelSize", "quantise the model to a file of at most this size, such as 2M")
 
 
 @dataclass(frozen=True)
 class SupervisedTuneFlags(TuneFlags, FastTextFlags):
     filter_by: str = like(SPECS["filter_by"], group=OWN)
-    model_size: str = _own("modelSize", "quantise to a .ftz of at most this size, such as 2M")
 
 
 @dataclass(frozen=True)
 class QuantizeFlags(FastTextFlags, QuantizeOptions):
     output: FilePath | None = like(
-        specs_of(OPTIONS["supervised"])["output"], help="read <output>.bin, write <output>.ftz"
+        specs_of(OPTIONS["supervised"])["output"],
+        help="the file to write; without MODEL, read <output>.bin and write <output>.ftz, as fastText does",
     )
 
 
@@ -174,9 +175,9 @@ COMMANDS = {
         "rank a test set's answers", range(5), required=("testFile", "model"), reads=(),
         by_position=("model", "test_file", "k", "threshold"), writes=("prediction_file", "json")),
     "supervised": _fasttext("supervised", "train fastText's classifier")._replace(own=AutotuneFlags),
-    "quantize": Command("fasttext", "-output NAME [-input FILE -cutoff ROWS -retrain] [flags]",
-        "shrink a classifier from NAME.bin to NAME.ftz",
-        required=("output",), own=QuantizeFlags, objective="supervised"),
+    "quantize": Command("fasttext", "MODEL [-output FILE] [-size 2M] [flags], or -output NAME [flags]",
+        "shrink a model that has labels; as in fastText, -output NAME alone turns NAME.bin into NAME.ftz",
+        range(2), own=QuantizeFlags, objective="supervised"),
     "skipgram": _fasttext("skipgram", "train fastText's word vectors, predicting neighbours from a word"),
     "cbow": _fasttext("cbow", "train fastText's word vectors, predicting a word from its neighbours"),
     "tune": Command("tune", "-trainFile FILE -model MODEL [-seconds 60] [flags of train, which then stay fixed]",

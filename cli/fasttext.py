@@ -2,19 +2,23 @@
 
 import functools
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from embedgpu.cli.commands import QuantizeFlags
-from embedgpu.cli.flags import Arguments, warn_of_unused
+from embedgpu.cli.flags import Arguments, UsageError, warn_of_unused
 from embedgpu.cli.training import process_group, train_and_save
-from embedgpu.config.fasttext import AutotuneFlags, QuantizeOptions, command_specs
+from embedgpu.config.fasttext import FASTTEXT_QUANTIZING, AutotuneFlags, QuantizeOptions, command_specs
+from embedgpu.config.settings import Settings
 from embedgpu.config.specs import specs_of, warn_of_idle
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import remark, status_on_stderr
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
+from embedgpu.errors import SettingsError
 from embedgpu.formats import files
+from embedgpu.quantization.plan import fits_ftz
 from embedgpu.system import atomic
 from embedgpu.training.observer import Ending, Observer, Progress
 from embedgpu.training.run import Given, Run
@@ -69,22 +73,43 @@ def run_supervised(arguments: Arguments[AutotuneFlags]) -> None:
         autotune(arguments.own, arguments.given)
 
 
+def _model_named(name: str) -> str:
+    """The file that `supervised -output NAME` wrote, or else `train -model NAME`."""
+    paths = f"{name}.bin", f"{name}.safetensors", name
+    return next((path for path in paths if Path(path).is_file()), paths[0])
+
+
+def _usual_target(stem: str, settings: Settings) -> files.Targets:
+    if fits_ftz(settings):
+        return {f"{stem}.ftz": files.Format.FASTTEXT}
+    return {f"{stem}.quantized.safetensors": files.Format.SAFETENSORS}
+
+
 def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
-    """Scripts pass it the flags of training too."""
+    """It takes a model's file, or as in fastText only the -output of training. Scripts pass it all of those flags."""
     own, given = arguments.own, arguments.given
+    if not (arguments.positional or own.output):
+        raise UsageError("MODEL or -output must be given.")
     arguments.give_warnings()
     warn_of_unused(given, {"label"}, "quantize", command_specs("supervised"))
-    source = f"{own.output}.bin"
-    if not Path(source).exists() and Path(f"{own.output}.safetensors").exists():  # It has a tokenizer.
-        source = f"{own.output}.safetensors"
-    atomic.check_output(f"{own.output}.ftz", [source, own.input])
-    options = QuantizeOptions(**{name: getattr(own, name) for name in specs_of(QuantizeOptions)})
+    source = arguments.positional[0] if arguments.positional else _model_named(str(own.output))
     reading = {"thread": own.thread} | ({"label": given["label"]} if "label" in given else {})
-    model = quantized_on(Given(own.input), files.load(source, reading).model, options, _observer(arguments))
-    usual: files.Targets = {f"{own.output}.ftz": files.Format.FASTTEXT}
-    targets = usual
-    if files.Format.FASTTEXT.obstacle(model.settings):
-        targets = {f"{own.output}.quantized.safetensors": files.Format.SAFETENSORS}
-        atomic.check_output(next(iter(targets)), [source, own.input])
-    files.save(model, targets)
-    files.remove_outdated(usual, targets)
+    model = files.load(source, reading).model
+    keywords = {name: value for name, value in arguments.own_given.items() if name in specs_of(QuantizeOptions)}
+    stem = re.sub(r"\.(bin|safetensors)$", "", source)
+    targets, outdated = _usual_target(stem, model.settings), {}
+    if arguments.positional and own.output:
+        targets = {own.output: files.Format.chosen("auto", own.output, model.settings, is_quantized=True)}
+        if not targets[own.output].is_complete:
+            raise SettingsError(f"'{own.output}' cannot hold a quantised model. End its name in .safetensors.")
+    elif fits_ftz(model.settings) and not arguments.positional:
+        keywords = FASTTEXT_QUANTIZING | keywords
+    elif model.settings.traits.is_classifier and not arguments.positional:
+        outdated = {f"{stem}.ftz": files.Format.FASTTEXT}
+    for path in (*targets, *outdated):
+        files.check_target(path)
+        atomic.check_output(path, [source, own.input])
+    files.save(quantized_on(Given(own.input), model, keywords, _observer(arguments)), targets)
+    files.remove_outdated(outdated, targets)
+    if arguments.positional and own.verbose > 0:
+        remark(f"Wrote {', '.join(map(str, targets))}.")

@@ -36,6 +36,7 @@ class Arguments(Generic[Own]):
     given: dict[str, Any]  # The settings that were named.
     own: Own  # The command's own flags.
     warnings: list[str]  # For the command to give, once its log is set up.
+    own_given: dict[str, Any]  # Those of its own flags that were named.
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -97,7 +98,7 @@ def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Argumen
         if name in given:
             raise _unexpected(word)
         given[name] = parse_value(command.specs[name], word)
-    return Arguments(positional, given, command.own(**own), warnings)
+    return Arguments(positional, given, command.own(**own), warnings, own)
 
 
 def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) -> tuple[list[str], dict[str, str]]:
@@ -197,7 +198,9 @@ def flag_tables() -> str:
         )
         lines.append(f"| `-{spec.flag}` | {' | '.join(defaults)} | {describe(spec).replace('<', '&lt;')} |")
     lines += ["\n## quantize\n", "| Flag | Default | Meaning |", "|---|---|---|"]
-    lines += [f"| `-{it.flag}` | `{show(it.default)}` | {describe(it)} |" for it in specs_of(QuantizeOptions).values()]
+    for spec in specs_of(QuantizeOptions).values():
+        default = f"`{show(spec.default)}`" if show(spec.default) else ""
+        lines.append(f"| `-{spec.flag}` | {default} | {describe(spec)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -54,7 +54,8 @@ def _paths(text: str) -> list[str]:
 def run_tune(arguments: Arguments[TuneFlags]) -> None:
     flags = Flags(**arguments.given)
     data, known = Given(flags.train_file), _paths(flags.filter_by)
-    _tune(Task("starspace", data, None, arguments.settings, known, flags.basedoc), arguments.own)
+    size = arguments.own.model_size or None
+    _tune(Task("starspace", data, None, arguments.settings, known, flags.basedoc, model_size=size), arguments.own)
 
 
 def run_tune_supervised(arguments: Arguments[SupervisedTuneFlags]) -> None:

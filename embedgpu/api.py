@@ -149,7 +149,7 @@ def tune(
     metric: Such as "mrr", "hit@10" or "recall@20". By default, one that suits the data.
     filter_by, basedoc: As in `Model.evaluate`.
     seconds, trials: When the search ends. With neither, it takes 60 seconds.
-    model_size: Such as "2M". A classifier is then quantised to at most so many bytes.
+    model_size: Such as "2M". The model is then quantised to at most so many bytes.
     fixed: Keywords of the tuned function, which stay as they are given.
 
     Ctrl-C raises `TrainingInterrupted`, whose `model` is the best so far.
@@ -188,16 +188,18 @@ def quantize(
     model: Model, data: Data = None, *, labels: Any = None, sample_weight: Any = None, progress: bool | None = None,
     **keywords: Any,
 ) -> Model:  # fmt: skip
-    """Return a far smaller copy of a supervised model, which saves as fastText's `.ftz`.
+    """Return a far smaller copy of a model that has labels or documents.
 
-    The keywords are the flags of `embedgpu quantize`. `retrain` needs the training data, as `supervised` takes it.
+    Without keywords it drops the rows that training never touched, and aims at a file under 5 MB, unless the answers
+    would change too much. A `supervised` model without a tokenizer saves as fastText's `.ftz`, and any as safetensors.
+
+    data, labels, sample_weight: The training data, as `train` takes it. Only `retrain` needs it.
+    keywords: The flags of `embedgpu quantize`, such as size="1M".
     """
     _refuse_unknown(keywords, quantize)
     if not isinstance(model, Model):
         raise SettingsError(f"quantize takes a Model, not {type(model).__name__}. `embedgpu.load` opens a file.")
-    whole = model.predictor.model
-    options = QuantizeOptions(**{"device": whole.settings.device, "thread": whole.settings.thread, **keywords})
-    return Model(quantized_on(Given(data, labels, sample_weight), whole, options, _observer(progress)))
+    return Model(quantized_on(Given(data, labels, sample_weight), model.predictor.model, keywords, _observer(progress)))
 
 
 def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:

@@ -1,6 +1,7 @@
 """fastText's flags: where their defaults and limits differ from those of the settings that they become."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, FastTextSettings, Settings
 from embedgpu.config.specs import (
     FLOAT32_MAX,
+    INT32_MAX,
     NOT_NEGATIVE,
     POSITIVE,
     Constraint,
@@ -34,6 +36,8 @@ _LEAST = {"min_count": 0, "min_count_label": 0, "ngrams": 1, "bucket": 0, "epoch
 _LOSSES = *OBJECTIVES["supervised"].losses, "one-vs-all"
 _UNTRAINED = without("-retrain", lambda it: it.retrain)
 _UNTUNED = without("-autotune-validation", lambda it: it.autotune_validation)
+FASTTEXT_QUANTIZING = {"cutoff": 0, "dsub": 2}  # fastText's defaults, where those of `quantize` differ.
+_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 SWITCHES = "saveOutput", "retrain", "qnorm", "qout"  # The flags that take no value.
 
 
@@ -119,24 +123,38 @@ class SupervisedOptions(Options):
     keep_best: bool = _further("keep_best")
 
 
+def in_bytes(size: int | str) -> int:
+    """A model's size, such as 2000000 or "2M"."""
+    parts = re.fullmatch(r"([0-9]{1,18})([kmg]?)", str(size).lower())
+    if not parts:
+        raise SettingsError(
+            f"The model's size must be a whole number, with k, M or G after it or not, and not {size!r}."
+        )
+    return int(parts[1]) * _SIZE_UNITS[parts[2]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions:
     """The keywords of `quantize`."""
 
     # fmt: off
-    cutoff: int = setting(0, "cutoff", _FASTTEXT,
-        "keep only so many rows of words and n-grams, the longest; 0 keeps all", NOT_NEGATIVE)
+    cutoff: int = setting(-1, "cutoff", _FASTTEXT,
+        "keep at most so many rows of words and n-grams; 0 keeps all, and -1 chooses", between(-1, INT32_MAX))
     retrain: bool = setting(False, "retrain", _FASTTEXT,
         "train the rows that are kept on the input again; it takes no value",
-        idle=without("-cutoff", lambda it: it.cutoff))
+        idle=without("-cutoff or -size", lambda it: it.retrains or not it.retrain))
     qnorm: bool = setting(False, "qnorm", _FASTTEXT,
-        "quantise the rows' lengths apart from their directions; it takes no value")
+        "quantise the rows' lengths apart, which only fastText's way can leave out; it takes no value")
     qout: bool = setting(False, "qout", _FASTTEXT,
-        "quantise the labels' rows too; it takes no value")
-    dsub: int = setting(2, "dsub", _FASTTEXT,
-        "so many of a row's numbers become one byte", POSITIVE)
-    epoch: int = like(specs_of(Options)["epoch"], constraint=NOT_NEGATIVE, idle=_UNTRAINED)
-    lr: float = like(specs_of(Options)["lr"], idle=_UNTRAINED)
+        "quantise the labels' rows even if there is room for them; it takes no value")
+    dsub: int = setting(0, "dsub", _FASTTEXT,
+        "so many of a row's numbers become one byte; 0 chooses, and 2 is the usual choice", NOT_NEGATIVE)
+    size: str = setting("", "size", _OURS,
+        "the most bytes that the file may take, such as 2M")
+    epoch: int = like(specs_of(Options)["epoch"], constraint=NOT_NEGATIVE, idle=_UNTRAINED,
+        help="passes of -retrain; a model of `train` has its own as the default")
+    lr: float = like(specs_of(Options)["lr"], idle=_UNTRAINED,
+        help="learning rate of -retrain; a model of `train` has its own as the default")
     thread: int = like(specs_of(Options)["thread"], constraint=POSITIVE)
     seed: int = _fasttexts("seed")
     device: str = _further("device")
@@ -144,7 +162,18 @@ class QuantizeOptions:
     # fmt: on
 
     def __post_init__(self) -> None:
+        if self.size != "":
+            object.__setattr__(self, "size", str(self.size))  # It may be given as a number.
+            in_bytes(self.size)
         check_fields(self)
+
+    @property
+    def most_bytes(self) -> int | None:
+        return in_bytes(self.size) if self.size else None
+
+    @property
+    def retrains(self) -> bool:
+        return self.retrain and (self.cutoff > 0 or bool(self.size))
 
 
 @dataclass(frozen=True)
@@ -171,7 +200,8 @@ class AutotuneFlags(FastTextFlags):
         "the most seconds for the search", POSITIVE, idle=_UNTUNED)
     autotune_modelsize: str = setting("", "autotune-modelsize", _FASTTEXT,
         "quantise to a .ftz of at most this size, such as 2M", idle=_UNTUNED)
-    dsub: int = like(specs_of(QuantizeOptions)["dsub"],
+    dsub: int = setting(FASTTEXT_QUANTIZING["dsub"], "dsub", _FASTTEXT,
+        "so many of a row's numbers become one byte", POSITIVE,
         idle=without("-autotune-modelsize", lambda it: it.autotune_modelsize))
     # fmt: on
 
@@ -206,7 +236,7 @@ def refuse_misplaced(name: str) -> None:
             "In Python, use `embedgpu.tune` or `embedgpu.fasttext.train_supervised`."
         )
     if name in ("qnorm", "qout", "retrain", "cutoff", "dsub"):
-        raise SettingsError(f"{name} belongs to `quantize`, which takes a trained classifier.")
+        raise SettingsError(f"{name} belongs to `quantize`, which takes a trained model.")
 
 
 def implied_settings(objective: str) -> dict[str, Any]:

@@ -21,19 +21,25 @@ class Spelling:
     literal: bool = False  # Labels came apart from the text, in which nothing was markup.
     integer_labels: bool = False
     tokenizer: Tokenizer | None = None  # Without one, the words are not cut.
+    alphabet: str | None = None  # In a pruned model, characters that stand for those of all the words that it had.
 
 
 @dataclass(frozen=True, eq=False)
 class Pruning:
-    """In a pruned model, an n-gram is a feature only if its bucket was kept."""
+    """The buckets that a pruned model has kept. An n-gram of any other is no feature, or else has the blank row."""
 
     kept: np.ndarray  # int32, in the order of their rows.
     buckets: int
+    has_blank_row: bool = False  # It is the last, and all 0. With it, a mean divides by as many rows as it did.
+
+    @property
+    def rows(self) -> int:
+        return len(self.kept) + 1 if self.has_blank_row else len(self.kept)
 
     @functools.cached_property
     def places(self) -> np.ndarray:
-        """Each bucket's place in `kept`, from 1, or else 0."""
-        places = np.zeros(self.buckets, np.int32)
+        """Each bucket's place among the rows, from 1, or else 0."""
+        places = np.full(self.buckets, self.rows if self.has_blank_row else 0, np.int32)
         places[self.kept] = np.arange(1, len(self.kept) + 1)
         return places
 

@@ -45,7 +45,7 @@ class Regions(NamedTuple):
     @classmethod
     def of(cls, dictionary: Dictionary, settings: Settings) -> "Regions":
         words = dictionary.word_count
-        buckets = len(dictionary.pruning.kept) if dictionary.pruning else settings.ngram_rows
+        buckets = dictionary.pruning.rows if dictionary.pruning else settings.ngram_rows
         return cls(words, dictionary.label_count, buckets, words * settings.traits.learns_words)
 
     def span(self, name: RegionName) -> slice:

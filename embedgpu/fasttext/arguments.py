@@ -7,7 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import embedgpu
-from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, Options, QuantizeOptions, as_options, command_specs
+from embedgpu.config.fasttext import (
+    FASTTEXT_QUANTIZING,
+    OPTIONS,
+    AutotuneFlags,
+    Options,
+    QuantizeOptions,
+    as_options,
+    command_specs,
+)
 from embedgpu.config.specs import check_fields, warn_of_idle
 from embedgpu.core.quantized import Coded, QuantizedTables
 from embedgpu.formats.files import Format, Opened
@@ -97,7 +105,7 @@ def as_arguments(model: embedgpu.Model) -> dict[str, Any]:
     options = {name: "" if spec.default is None else spec.default for name, spec in specs.items()}
     options |= as_options(settings.stored()) | {"bucket": settings.ngram_rows, "thread": settings.thread}
     arguments = {flag: options[_OPTION_OF[flag]] for flag in (*COMMON, *_AUTOTUNE, "input", "output", "saveOutput")}
-    arguments |= {name: getattr(QuantizeOptions, name) for name in _QUANTIZING}
-    arguments["qout"] = isinstance(tables, QuantizedTables) and isinstance(tables.labels, Coded)
+    arguments |= {name: getattr(QuantizeOptions, name) for name in _QUANTIZING} | FASTTEXT_QUANTIZING
+    arguments["qout"] = isinstance(tables, QuantizedTables) and isinstance(tables.coded_sides[0].labels, Coded)
     arguments["seed"] = settings.seed if settings.seed < 2**64 - 2**31 else settings.seed - 2**64  # It was negative.
     return arguments | {"loss": loss_name[settings.loss], "model": model_name[model.objective]}

@@ -20,7 +20,7 @@ from embedgpu.errors import EmbedGPUError, SettingsError
 
 # It rises with anything that an earlier reader cannot use, such as a new setting or a new value of one.
 FORMAT_VERSION = 2
-_KEYS = {"version", "settings", "spelling", "history", "calibration", "checksum"}
+_KEYS = {"version", "settings", "spelling", "history", "calibration", "alphabet", "checksum"}
 _CALIBRATION_ARRAYS = "factors", "priors", "offsets"
 _MOST_EPOCHS = 10_000
 _SPELLING = ("empty_tokens", "carriage_returns", "literal", "integer_labels")
@@ -117,6 +117,8 @@ def describe(
         "spelling": {name: getattr(dictionary.spelling, name) for name in _SPELLING},
         "history": list(map(dataclasses.astuple, kept)),
     }
+    if dictionary.spelling.alphabet is not None:  # As codes, since JSON would join two lone surrogates.
+        description["alphabet"] = list(map(ord, dictionary.spelling.alphabet))
     if calibration:
         description["calibration"] = _describe_calibration(calibration)
     return description
@@ -137,6 +139,8 @@ def parse_description(text: str | bytes) -> tuple[dict[str, Any], Spelling, list
             for index, error, validation in description["history"]
         ]
         spelling: dict[str, Any] = {name: bool(description["spelling"][name]) for name in _SPELLING}
+        if "alphabet" in description:
+            spelling["alphabet"] = "".join(map(chr, description["alphabet"]))
         return stored, Spelling(**spelling), history
 
 

@@ -48,7 +48,7 @@ def encode(model: ModelData, threads: int) -> Iterator[Any]:
 
     One from a file without a trailer is written back as it was. A checksum would vouch for bytes that nothing verified.
     """
-    parts = _as_fasttext_writes(model, threads)
+    parts = _as_fasttext_writes(matrices.without_list_if_smaller(model), threads)
     has_nothing_to_add = (
         model.origin.is_bare_fasttext and model.settings.label == Options.label and not model.calibration
     )

@@ -71,7 +71,7 @@ def save(model: ModelData, targets: Targets) -> None:
     threads = usable_threads(model.settings.thread)
     for path, kind in targets.items():
         check_target(path)
-        if obstacle := kind.obstacle(model.settings):
+        if obstacle := kind.obstacle(model.settings, isinstance(model.tables, QuantizedTables)):
             raise SettingsError(f"{obstacle}, so '{path}' cannot be written. Save the model as safetensors.")
     with phase("saving"):
         model.origin.verify()

@@ -30,6 +30,7 @@ _DTYPE_NAMES: dict[np.dtype, str] = {
     np.dtype("<i8"): "I64",
     np.dtype("<i4"): "I32",
     np.dtype("<f4"): "F32",
+    np.dtype("<f2"): "F16",
     np.dtype("u1"): "U8",
 }
 _ITEM_SIZES = {name: dtype.itemsize for dtype, name in _DTYPE_NAMES.items()}
@@ -137,6 +138,10 @@ class Framed:
             if stop > len(self._body):
                 raise Damaged("it is cut short")
             return self._body[start:stop].reshape((rows, -1) if stop > start else (0, 0))
+
+    def has_dtype(self, name: str, dtype: Any) -> bool:
+        with as_damage():
+            return self._header[name]["dtype"] == _DTYPE_NAMES[np.dtype(dtype)]
 
     def tensor(self, name: str, dtype: Any, dimensions: int = 1) -> np.ndarray:
         with as_damage():

@@ -10,7 +10,7 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.dictionary import Dictionary, Pruning
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.quantized import CODES, Codebook, Coded, QuantizedTables
+from embedgpu.core.quantized import CODES, Codebook, Coded, CodedSide, QuantizedTables
 from embedgpu.core.tables import RegionName, Regions, Tables, TablesInPlace
 from embedgpu.formats.binary import Cursor
 from embedgpu.formats.contents import Damaged
@@ -30,7 +30,27 @@ def matrix_bytes(rows: int, columns: int, run: int = 0, has_lengths: bool = Fals
 
 
 def count_kept(dictionary: Dictionary) -> int:
-    return len(dictionary.pruning.kept) if dictionary.pruning else -1
+    """The length of the list of buckets, or -1 if there is none."""
+    pruning = dictionary.pruning
+    if not pruning:
+        return -1
+    return pruning.buckets if pruning.has_blank_row else len(pruning.kept)
+
+
+def without_list_if_smaller(model: ModelData) -> ModelData:
+    """Every bucket of a model with a blank row is listed. Short codes take less room if that row is repeated."""
+    pruning, tables = model.dictionary.pruning, model.tables
+    if not (pruning and pruning.has_blank_row and isinstance(tables, QuantizedTables)):
+        return model
+    features, labels = tables.coded_sides[0]
+    assert isinstance(features, Coded)
+    row_bytes = sum(book.codes.shape[1] for book in features if book)
+    if row_bytes * (pruning.buckets - pruning.rows) > KEPT_BUCKET_BYTES * pruning.buckets:
+        return model
+    words = tables.regions.words
+    side = CodedSide(features.take(np.append(np.arange(words), words + pruning.places - 1)), labels)
+    whole = QuantizedTables([side], tables.dim, tables.regions._replace(buckets=pruning.buckets))
+    return replace(model, dictionary=replace(model.dictionary, pruning=None), tables=whole)
 
 
 def _plain(tables: Tables, threads: int, *names: RegionName) -> Iterator[Any]:
@@ -51,10 +71,14 @@ def _coded(matrix: Coded | np.ndarray) -> Iterator[Any]:
 
 
 def encode(model: ModelData, threads: int) -> Iterator[Any]:
-    if pruning := model.dictionary.pruning:
-        yield np.stack([pruning.kept, np.arange(len(pruning.kept))], axis=1).astype("<i4").tobytes()
-    if isinstance(tables := model.tables, QuantizedTables):
-        yield from (*_coded(tables.inputs), *_coded(tables.labels))
+    pruning, tables = model.dictionary.pruning, model.tables
+    if pruning:
+        listed = np.arange(pruning.buckets) if pruning.has_blank_row else pruning.kept
+        yield np.stack([listed, pruning.places[listed] - 1], axis=1).astype("<i4").tobytes()
+    if isinstance(tables, QuantizedTables):
+        features, labels = tables.coded_sides[0]
+        assert isinstance(features, Coded)
+        yield from (*_coded(features), *_coded(labels))
     else:
         yield from _plain(tables, threads, "words", "buckets")
         yield from _plain(tables, threads, "outputs" if model.settings.traits.learns_words else "labels")
@@ -91,11 +115,16 @@ def _read_coded(cursor: Cursor, needed: int, dim: int) -> Coded:
     if cursor.remaining < 4 * CODES * dim:
         raise Damaged("it is cut short in a matrix")
     values = _read_codebook(cursor, rows, dim, size)
-    return Coded(values, _read_codebook(cursor, rows, 1, rows) if has_lengths else None).first_rows(needed)
+    return Coded(values, _read_codebook(cursor, rows, 1, rows) if has_lengths else None).take(slice(needed))
 
 
 def _read_pruning(cursor: Cursor, count: int, settings: Settings) -> Pruning:
     buckets, places = _take(cursor, "<i4", count, 2).T
+    if np.array_equal(buckets, np.arange(settings.ngram_rows)) and count:  # The last row may stand for many.
+        kept = np.flatnonzero(places < places.max()).astype(np.int32)
+        with_blank_row = Pruning(kept, settings.ngram_rows, has_blank_row=True)
+        if len(kept) < count - 1 and np.array_equal(with_blank_row.places - 1, places):
+            return with_blank_row
     order = np.argsort(places)
     if not (np.array_equal(places[order], np.arange(count)) and ((buckets >= 0) & (buckets < settings.bucket)).all()):
         raise Damaged("its list of kept buckets is damaged")
@@ -111,7 +140,7 @@ def read(cursor: Cursor, dictionary: Dictionary, settings: Settings, kept: int) 
     if cursor.peek(1) == b"\1" and not learns_words:
         coded, is_coded = _read_coded(cursor, needed, dim), cursor.peek(1) == b"\1"
         scorers = _read_coded(cursor, labels, dim) if is_coded else _read_plain(cursor, labels, dim)[:labels].copy()
-        return dictionary, QuantizedTables(coded, scorers, regions)
+        return dictionary, QuantizedTables([CodedSide(coded, scorers)], dim, regions)
     if kept >= 0 or cursor.peek(1) == b"\1":
         raise Damaged("it is pruned or quantised in a way that fastText does not load either")
     inputs, outputs = _read_plain(cursor, needed, dim), _read_plain(cursor, 0 if learns_words else labels, dim)

@@ -23,24 +23,24 @@ class Format(enum.Enum):
     WORD2VEC = "word2vec"  # The binary one.
 
     @classmethod
-    def for_path(cls, path: FilePath, settings: Settings) -> "Format":
+    def for_path(cls, path: FilePath, settings: Settings, is_quantized: bool = False) -> "Format":
         """The format that the ending chooses, or else the tool's own, or safetensors if that cannot hold the model."""
         own = cls[settings.traits.tool.name]
-        return _CHOSEN_BY.get(_ending(path), cls.SAFETENSORS if own.obstacle(settings) else own)
+        return _CHOSEN_BY.get(_ending(path), cls.SAFETENSORS if own.obstacle(settings, is_quantized) else own)
 
     @classmethod
     def chosen(cls, name: str, path: FilePath, settings: Settings, is_quantized: bool = False) -> "Format":
         """One of `FORMAT_NAMES`, or with "auto" that of `for_path`. It refuses a path that would mislead."""
         if name not in FORMAT_NAMES:
             raise SettingsError(f"The format must be one of {', '.join(FORMAT_NAMES)}, not {name!r}")
-        if name != "auto" and (obstacle := cls(name).obstacle(settings)):
+        if name != "auto" and (obstacle := cls(name).obstacle(settings, is_quantized)):
             raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
-        kind = cls.for_path(path, settings) if name == "auto" else cls(name)
+        kind = cls.for_path(path, settings, is_quantized) if name == "auto" else cls(name)
         if _ending(path) == ".ftz" and not is_quantized:
             raise SettingsError(
                 f"'{path}' names a quantised model, and this one is not. Save a .bin, or `quantize` it."
             )
-        if name == "auto" and (misfit := _misfit(path, settings)):
+        if name == "auto" and (misfit := _misfit(path, settings, is_quantized)):
             raise SettingsError(misfit)
         if kind not in _PROMISED_BY.get(_ending(path), cls):
             raise SettingsError(
@@ -54,7 +54,7 @@ class Format(enum.Enum):
         """Whether it holds the settings, the n-gram rows and the right-hand table."""
         return self in (Format.STARSPACE, Format.FASTTEXT, Format.SAFETENSORS)
 
-    def obstacle(self, settings: Settings) -> str:
+    def obstacle(self, settings: Settings, is_quantized: bool = False) -> str:
         """Why one of the two tools' binary formats cannot express a model, or nothing."""
         if self not in (Format.STARSPACE, Format.FASTTEXT):
             return ""
@@ -64,6 +64,7 @@ class Format(enum.Enum):
             "a tokenizer": settings.tokenizer != "space",
             "-logCounts": settings.log_counts,
             "character n-grams": settings.maxn and self is Format.STARSPACE,
+            "a quantised model": is_quantized and self is Format.STARSPACE,
         }
         return next((f"{tool.value}'s format cannot hold {what}" for what, holds in obstacles.items() if holds), "")
 
@@ -117,11 +118,12 @@ def lacking_in_text(kind: Format, settings: Settings) -> str:
     return " and ".join(what for what, is_needed in needs.items() if is_needed)
 
 
-def _misfit(path: FilePath, settings: Settings) -> str:
+def _misfit(path: FilePath, settings: Settings, is_quantized: bool) -> str:
     """Why the format that an ending asks for cannot serve this model, or nothing."""
-    kind = Format.for_path(path, settings)
+    kind = Format.for_path(path, settings, is_quantized)
     if _ending(path) in (".bin", ".ftz") and kind is Format.SAFETENSORS:
-        obstacle = Format[settings.traits.tool.name].obstacle(settings)
+        tool = Format.FASTTEXT if _ending(path) == ".ftz" else Format[settings.traits.tool.name]
+        obstacle = tool.obstacle(settings, is_quantized)
         return f"{obstacle}, so '{path}' cannot be written. End its name in .safetensors."
     if not kind.is_complete and (lacking := lacking_in_text(kind, settings)):
         return (
@@ -144,7 +146,9 @@ def _starspace_could_train(settings: Settings) -> bool:
     return not (uses_further_flags or Format.STARSPACE.obstacle(settings))
 
 
-def with_tsv(path: FilePath | None, suffix: str = "", settings: Settings | None = None) -> dict[FilePath, Format]:
+def with_tsv(
+    path: FilePath | None, suffix: str = "", settings: Settings | None = None, is_quantized: bool = False
+) -> dict[FilePath, Format]:
     """The files that `train` writes, by default for a plain model. A suffix names an earlier stage.
 
     Scripts count on the `.tsv` of a model that StarSpace could have trained. Any other gets one only if it works as it
@@ -153,10 +157,12 @@ def with_tsv(path: FilePath | None, suffix: str = "", settings: Settings | None 
     if not path or (suffix and atomic.is_device(path)):
         return {}
     settings = settings or Settings()
-    name, kind = os.fspath(path) + suffix, Format.for_path(path, settings)
+    name, kind = os.fspath(path) + suffix, Format.for_path(path, settings, is_quantized)
     if atomic.is_device(path):
         return {path: kind}
     targets: dict[FilePath, Format] = {name: kind}
+    if is_quantized:
+        return targets
     if _starspace_could_train(settings) or (settings.cosine and not lacking_in_text(Format.TSV, settings)):
         targets[f"{name}.tsv"] = Format.TSV
     return targets

@@ -1,5 +1,6 @@
 """A model as safetensors: exact tables, the dictionary and all settings. Tables are used where they lie."""
 
+import json
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,15 +10,16 @@ import numpy as np
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions, Tables
-from embedgpu.formats import contents, framing, matrices
+from embedgpu.formats import codes, contents, framing, matrices
 from embedgpu.formats.binary import Cursor
 from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.system.paths import FilePath
 
 _KIND = "embedgpu"
 _KEPT = struct.Struct("<q")
-_NAMES = "lhs", "rhs", "quantized", *framing.DICTIONARY_TENSORS
+_NAMES = "lhs", "rhs", "quantized", *codes.NAMES, *framing.DICTIONARY_TENSORS
 _CHECKPOINT_NAMES = "squares", "best"
+_MOST_HEADER_BYTES = 1200  # The entries and checksums of the tensors of one quantised table, or of all the rest.
 
 
 def encode(
@@ -25,13 +27,22 @@ def encode(
 ) -> Iterator[Any]:
     """`more` and `descriptions` are tensors and metadata to keep beside the model's."""
     if isinstance(model.tables, QuantizedTables):
-        parts = _KEPT.pack(matrices.count_kept(model.dictionary)), *matrices.encode(model, threads)
-        tables = {"quantized": np.frombuffer(b"".join(parts), np.uint8)}
+        tables = codes.as_tensors(model.tables, model.dictionary)
     else:
         tables = dict(zip(("lhs", "rhs"), model.tables.values, strict=False))
     tensors = tables | framing.dictionary_tensors(model.dictionary) | dict(more)
     description = contents.describe(model.settings.stored(), model.dictionary, model.history, model.calibration)
     return framing.encode({_KIND: description, **descriptions}, tensors, threads)
+
+
+def most_bytes_beside_rows(model: ModelData) -> int:
+    """What its file will hold besides the rows and the words, once it is quantised."""
+    dictionary, tokenizer = model.dictionary, model.dictionary.spelling.tokenizer
+    description = contents.describe(model.settings.stored(), dictionary, model.history, model.calibration)
+    starts = dictionary.symbols.starts
+    labels = 2 * starts.itemsize * dictionary.label_count + int(starts[-1] - starts[dictionary.word_count])
+    header = len(json.dumps(json.dumps(description))) + _MOST_HEADER_BYTES * (1 + model.tables.sides)
+    return header + labels + (len(tokenizer.stored()) if tokenizer else 0)
 
 
 def stored_settings(path: FilePath) -> dict[str, Any]:
@@ -49,7 +60,9 @@ def read(data: np.ndarray) -> Contents:
     dictionary = framed.dictionary(spelling, settings)
     seal = framed.seal(_NAMES + _CHECKPOINT_NAMES)
     calibration = contents.parse_calibration(framed.metadata[_KIND], dictionary)
-    if "quantized" in framed.names and settings.traits.is_classifier:
+    if codes.are_in(framed):
+        return Contents(stored, *codes.read(framed, dictionary, settings), history, seal, calibration)
+    if "quantized" in framed.names and settings.traits.is_classifier:  # Version 1 keeps the end of a `.ftz`.
         cursor = Cursor(framed.tensor("quantized", np.uint8), 0)
         dictionary, tables = matrices.read(cursor, dictionary, settings, *cursor.unpack(_KEPT))
         return Contents(stored, dictionary, tables, history, seal, calibration)

@@ -100,6 +100,11 @@ class _Data(NamedTuple):
         return {"tokenizer": "words"} | bucket | ({"minn": 2, "maxn": 5} if words <= _MOST_SPELLED_WORDS else {})
 
 
+def _dim_within(model_size: int, most: int) -> int:
+    """In a quantised model, each dimension costs up to a kilobyte of centroids. Most of the room should go to rows."""
+    return int(np.clip(2 ** int(math.log2(1 + model_size / 8000)), 2, most))
+
+
 def _for_texts(data: _Data) -> list[Keywords]:
     """Heavy dropout suits one label a text, and rarity suits several. More labels need a lower temperature."""
     features = data.spelling | ({"ngrams": 2} if data.spelling else {})
@@ -112,8 +117,7 @@ def _for_texts(data: _Data) -> list[Keywords]:
 
 
 def _for_fasttext(data: _Data, kind: Kind, model_size: int | None) -> list[Keywords]:
-    """In a quantised model, each dimension costs a kilobyte of centroids. Most of the room should go to rows."""
-    dim = int(np.clip(2 ** int(math.log2(1 + model_size / 8000)), 2, data.dim)) if model_size else max(data.dim, 64)
+    dim = _dim_within(model_size, data.dim) if model_size else max(data.dim, 64)
     loss = "ns" if not data.has_few_labels else "ova" if data.is_multilabel else "softmax"
     plain = {"loss": loss, "neg": 100, "dim": dim, "lr": 0.5, "epoch": 25}
     if kind is Kind.GRAPH:
@@ -191,5 +195,9 @@ def good_settings(
     if kind is Kind.HISTORIES:
         are_labels = model.settings.answers_are_labels
         start = settings_for_histories(dictionary.counts[dictionary.word_count :], on_gpu and are_labels, fixed)
-        return [start | _MARGIN if are_labels else start | _MARGIN | {"popularity": False}]
-    return {Kind.TEXTS: _for_texts, Kind.GRAPH: _for_graph, Kind.DOCUMENTS: _for_documents}[kind](data)
+        starts = [start | _MARGIN if are_labels else start | _MARGIN | {"popularity": False}]
+    else:
+        starts = {Kind.TEXTS: _for_texts, Kind.GRAPH: _for_graph, Kind.DOCUMENTS: _for_documents}[kind](data)
+    if model_size:  # Its centroids have half precision, so it can afford twice the dimensions.
+        return [start | {"dim": _dim_within(2 * model_size, start["dim"])} for start in starts]
+    return starts

@@ -48,6 +48,34 @@ def find_familiar(kinds: np.ndarray, texts: Texts, out: np.ndarray) -> bool:
     return are_all
 
 
+def _seen_characters(model: ModelData) -> np.ndarray | None:
+    """The codes in its words. None without character n-grams, or if they were also trained on words that it lacks."""
+    settings, dictionary = model.settings, model.dictionary
+    if not (settings.maxn and (settings.min_count <= 1 or settings.traits.learns_words)):
+        return None
+    if dictionary.spelling.alphabet is not None:
+        return np.array(list(map(ord, dictionary.spelling.alphabet)), np.int64)
+    if len(dictionary.bucket_places):  # Another program has pruned it, or an earlier release.
+        return None
+    kinds, symbols = np.zeros(sys.maxunicode + 1, np.uint8), dictionary.symbols
+    # fastText's word for the end of a line is in no text.
+    end_row = dictionary.end_row if settings.traits.ends_lines else -1
+    for first, stop in (0, max(0, end_row)), (end_row + 1, dictionary.word_count):
+        words = symbols.data[symbols.starts[first] : symbols.starts[stop]]
+        _mark_characters(words, len(words), kinds)
+    return np.flatnonzero(kinds)
+
+
+def typical_characters(model: ModelData) -> str | None:
+    """The fewest from which its `Alphabet` follows: its signs, and a letter of each script."""
+    codes = _seen_characters(model)
+    if codes is None:
+        return None
+    characters = list(map(chr, codes.tolist()))
+    letters = {ord(character) // _SCRIPT_SIZE: character for character in characters if character.isalpha()}
+    return "".join(letters.values()) + "".join(character for character in characters if not character.isalpha())
+
+
 class Alphabet(NamedTuple):
     """The characters of a model's words, and the other letters of their scripts."""
 
@@ -56,18 +84,13 @@ class Alphabet(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelData) -> "Alphabet | None":
-        """None without character n-grams, and if they were also trained on words that the dictionary has dropped."""
-        settings, dictionary = model.settings, model.dictionary
-        has_every_word = settings.min_count <= 1 or settings.traits.learns_words
-        if not (settings.maxn and has_every_word) or len(dictionary.bucket_places):
+        """None if any text may have trained n-grams."""
+        settings, dictionary, seen = model.settings, model.dictionary, _seen_characters(model)
+        if seen is None:
             return None
-        kinds, symbols = np.zeros(sys.maxunicode + 1, np.uint8), dictionary.symbols
-        # fastText's word for the end of a line is in no text.
-        end_row = dictionary.end_row if settings.traits.ends_lines else -1
-        for first, stop in (0, max(0, end_row)), (end_row + 1, dictionary.word_count):
-            words = symbols.data[symbols.starts[first] : symbols.starts[stop]]
-            _mark_characters(words, len(words), kinds)
-        scripts = {code // _SCRIPT_SIZE for code in np.flatnonzero(kinds).tolist() if chr(code).isalpha()}
+        kinds = np.zeros(sys.maxunicode + 1, np.uint8)
+        kinds[seen] = _SIGN
+        scripts = {code // _SCRIPT_SIZE for code in seen.tolist() if chr(code).isalpha()}
         codes = (script * _SCRIPT_SIZE + place for script in scripts for place in range(_SCRIPT_SIZE))
         kinds[[code for code in codes if chr(code).isalpha()]] = _LETTER
         kinds[list(b" \t\n\r\v\f\0")] = _SPACE

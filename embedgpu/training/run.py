@@ -127,7 +127,7 @@ class Run(contextlib.AbstractContextManager):
         if isinstance(self.settings, FastTextSettings):
             ending = "ftz" if is_quantized else "bin"
             return files.with_vec(self.settings.output, self.settings.save_output, suffix, ending, settings)
-        return files.with_tsv(self.settings.model, suffix, settings)
+        return files.with_tsv(self.settings.model, suffix, settings, is_quantized=is_quantized and bool(settings))
 
     def check(self, other_inputs: Iterable[str] = (), is_quantized: bool = False) -> None:
         """No output may take the place of an input. A file of a plain model's is one, since it would be removed."""
@@ -135,6 +135,8 @@ class Run(contextlib.AbstractContextManager):
         def targets(suffix: str) -> Targets:
             return {**self._targets(None, suffix, is_quantized), **self._targets(self.settings, suffix, is_quantized)}
 
+        if is_quantized and self.settings.model:
+            files.Format.chosen("auto", self.settings.model, self.settings, is_quantized=True)
         paths = [path for each in (self._data, self._validation, self._documents) if each for path in each.paths]
         check_training_run(self.settings, targets, self._group, [*paths, *other_inputs])
 

@@ -13,7 +13,7 @@ from embedgpu.evaluation.setup import measure
 from embedgpu.planning.defaults import Kind
 from embedgpu.prediction.candidates import Candidates, fingerprints
 from embedgpu.prediction.predictor import Predictor
-from embedgpu.quantization.quantizing import renumbered
+from embedgpu.quantization.pruning import renumbered
 from embedgpu.text.inputs import Input
 from embedgpu.text.joining import only_lines
 from embedgpu.tuning.metric import Metric

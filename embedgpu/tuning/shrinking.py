@@ -1,34 +1,55 @@
-"""Making a trained classifier small: prune it, train what is left again, and code that."""
+"""Making a trained model small: prune it, train what is left again, and code that."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from embedgpu.config.fasttext import QuantizeOptions
 from embedgpu.config.specs import warn_of_idle
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
-from embedgpu.quantization.quantizing import coded, pruned, renumbered, require_quantizable
+from embedgpu.quantization.pruning import pruned, renumbered
+from embedgpu.quantization.quantizing import coded, plan_for, prepared, require_quantizable
 from embedgpu.training.observer import Observer
 from embedgpu.training.run import Given, Run
+
+log = logging.getLogger("embedgpu")
 
 
 def quantized(model: ModelData, options: QuantizeOptions, corpus: Corpus | None, observer: Observer) -> ModelData:
     """With -retrain, it needs a `corpus` that was read for this model."""
-    small = pruned(model, options)
-    if options.retrain and corpus and small.dictionary is not model.dictionary:
+    model = prepared(model, options)
+    plan = plan_for(model, options)
+    small = pruned(model, plan)
+    if not plan.keeps_scores:
+        small = replace(small, calibration=None)
+    if options.retrains and corpus and small is not model:
         again = replace(small.settings, epoch=options.epoch, lr=options.lr, seed=options.seed)
-        small = replace(small, settings=again, history=[])
+        small = replace(small, settings=again, history=[], calibration=None)
         with Run(observer=observer) as run:
             run.use(renumbered(corpus.on_host(), model.dictionary, small.dictionary))
             run.fit(small)
-    return coded(small, options)
+    return coded(small, plan, options)
 
 
-def quantized_on(data: Given, model: ModelData, options: QuantizeOptions, observer: Observer) -> ModelData:
-    """For data as a user gives it, which is read only if it is needed."""
+def quantized_on(data: Given, model: ModelData, keywords: Mapping[str, Any], observer: Observer) -> ModelData:
+    """For data and keywords as a user gives them. The data is read only if it is needed."""
+    settings = model.settings
+    inherited: dict[str, Any] = {"device": settings.device, "thread": settings.thread}
+    if not settings.traits.is_fasttext:  # fastText's defaults do not suit its optimiser.
+        inherited |= {"lr": settings.lr, "epoch": settings.epoch}
+    options = QuantizeOptions(**inherited | dict(keywords))
     require_quantizable(model, options)
-    warn_of_idle(options)
-    if options.retrain and data.data is None:
+    warn_of_idle(options, inherited.keys() - keywords.keys())
+    if options.retrain and data.data is None and data.labels is None:
         raise SettingsError("-retrain needs the training data as input.")
-    corpus = data.opened(model.settings).examples_for(model) if options.retrain and options.cutoff else None
-    return quantized(model, options, corpus, observer)
+    corpus = data.opened(settings).examples_for(model) if options.retrains else None
+    small = quantized(model, options, corpus, observer)
+    if model.calibration and not small.calibration:
+        log.warning(
+            "pruning so far, or retraining, changes the scores, so the quantised model has no calibration. "
+            "`tune` with a model size calibrates the model that it has quantised"
+        )
+    return small

@@ -2,14 +2,13 @@
 
 import functools
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, SupervisedOptions
+from embedgpu.config.fasttext import SWITCHES, QuantizeOptions, SupervisedOptions, in_bytes
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, Settings
 from embedgpu.config.specs import Spec, show, specs_of
@@ -18,7 +17,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES
 from embedgpu.errors import SettingsError
 from embedgpu.formats.names import settings_within
-from embedgpu.quantization.quantizing import cutoff_within
+from embedgpu.quantization.plan import fits_ftz
 from embedgpu.text.cells import Items
 from embedgpu.text.source import Source, joined
 from embedgpu.training.observer import Observer
@@ -28,16 +27,6 @@ from embedgpu.tuning.shrinking import quantized
 # They steer one run's course, or keep its stages.
 _REFUSED = ["checkpoint", "checkpoint_interval", "resume", "distributed", "save_every_epoch", "save_temp_model"]
 _REFUSED += ["keep_best", "validation_patience", "max_train_time"]
-_SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
-
-
-def _in_bytes(size: Any) -> int:
-    parts = re.fullmatch(r"([0-9]{1,18})([kmg]?)", str(size).lower())
-    if not parts:
-        raise SettingsError(
-            f"The model's size must be a whole number, with k, M or G after it or not, and not {size!r}."
-        )
-    return int(parts[1]) * _SIZE_UNITS[parts[2]]
 
 
 def _as_flags(keywords: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[str]:
@@ -83,12 +72,12 @@ class Task:
         for name in _REFUSED:
             if self.fixed.pop(name, SPECS[name].default) != SPECS[name].default:
                 raise SettingsError(f"tune does not take -{SPECS[name].flag}. Add it to the command that tune prints.")
-        self.model_size = None if model_size is None else _in_bytes(model_size)
-        self._coding = QuantizeOptions(qnorm=True, retrain=True, dsub=self.fixed.pop("dsub", QuantizeOptions.dsub))
-        if self.model_size is not None:
+        self.model_size = None if model_size is None else in_bytes(model_size)
+        self._coding = QuantizeOptions(dsub=self.fixed.pop("dsub", QuantizeOptions.dsub))
+        if self.model_size is not None and self.traits.is_classifier:  # fastText can then load it.
             self.fixed.setdefault("tokenizer", "space")
-            if not self.traits.is_classifier or self.fixed["tokenizer"] != "space":
-                raise SettingsError("A size can be set only for `supervised`, without a tokenizer.")
+        if self.model_size is not None and (basedoc is not None or self.fixed.get("file_format") == "labelDoc"):
+            raise SettingsError("tune sets a size only for a model that ranks its labels. Tune, and then `quantize`.")
         if self.fixed.get("model") and not (start or self.fixed.get("init_model")):  # The winner must fit its name.
             self.fixed = settings_within(self.fixed["model"]) | self.fixed
         if path := self.fixed.pop("validation_file", None):
@@ -124,18 +113,19 @@ class Task:
         return Run(self.data, keywords, objective=self.objective, basedoc=basedoc, start=self._start, observer=observer)
 
     def _quantizing(self, model: ModelData) -> QuantizeOptions:
-        same = {
-            name: getattr(model.settings, name) for name in ("epoch", "lr", "thread", "seed", "device", "deterministic")
-        }
-        return replace(self._coding, qout=model.dictionary.label_count >= CODES, **same)
+        """fastText's way of pruning needs retraining to be good, and the other does not."""
+        same = {name: getattr(model.settings, name) for name in ("thread", "seed", "device", "deterministic")}
+        options = replace(self._coding, size=str(self.model_size), **same)
+        if not fits_ftz(model.settings):
+            return options
+        epoch, lr, has_many_labels = model.settings.epoch, model.settings.lr, model.dictionary.label_count >= CODES
+        return replace(options, qnorm=True, qout=has_many_labels, retrain=True, epoch=epoch, lr=lr)
 
     def finished(self, model: ModelData, corpus: Corpus, observer: Observer) -> ModelData:
         """Quantised, if a size is asked for."""
         if self.model_size is None:
             return model
-        options = self._quantizing(model)
-        cutoff = cutoff_within(self.model_size, model, options)
-        return quantized(model, replace(options, cutoff=cutoff), corpus, observer)
+        return quantized(model, self._quantizing(model), corpus, observer)
 
     def command(self, keywords: Mapping[str, Any], model: ModelData) -> str:
         """For data in memory, it is a call in Python. So it is for a quantised model that has no file."""
@@ -144,19 +134,19 @@ class Task:
         inputs = {"labels": labels, "sample_weight": weights, "init_model": self._start}
         inputs["basedoc"] = self.basedoc if keywords.get("idf") else None
         inputs = {key: value for key, value in inputs.items() if value is not None}
-        regions, specs = model.tables.regions, specs_of(QuantizeOptions)
-        options = vars(self._quantizing(model)) | {"cutoff": regions.words + regions.buckets} if self.model_size else {}
+        specs, saved = specs_of(QuantizeOptions), keywords.get("output") or keywords.get("model")
+        options = vars(self._quantizing(model)) if self.model_size else {}
         options = {key: value for key, value in options.items() if value != specs[key].default}
-        if not all(map(_is_path, [data, *inputs.values()])) or (options and not keywords.get("output")):
+        if not all(map(_is_path, [data, *inputs.values()])) or (options and not saved):
             texts = [] if data is None else [_argument("data", data)]
             named = [f"{key}={_argument(key, value)}" for key, value in inputs.items()]
             call = _call(name, [*texts, *named], keywords)
-            own = [each for each in named if not each.startswith("init_model")]
-            return _call("quantize", [call, *texts, *own], options) if options else call
+            again = [each for each in (*texts, *named) if not each.startswith("init_model") and options.get("retrain")]
+            return _call("quantize", [call, *again], options) if options else call
         source = [data_flag, os.fspath(data)]
         commands = [["embedgpu", name, *source, *_as_flags(inputs | dict(keywords), self.specs)]]
         if options:
-            commands.append(
-                ["embedgpu", "quantize", *source, "-output", keywords["output"], *_as_flags(options, specs)]
-            )
+            model_named = ["-output", saved] if self.traits.is_fasttext else [saved]
+            again = source if options.get("retrain") else []
+            commands.append(["embedgpu", "quantize", *again, *model_named, *_as_flags(options, specs)])
         return " && ".join(map(shlex.join, commands))

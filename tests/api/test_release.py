@@ -19,6 +19,9 @@ RELEASE = Path(__file__).parents[1] / "fixtures" / "v1"
 REQUIRED = "<class 'inspect._empty'>"
 # Defaults that were wrong. The changelog has the upgrade step for each.
 CHANGED = {"embedgpu convert": {"encoding"}}
+CHANGED |= {
+    name: {"cutoff", "dsub"} for name in ("embedgpu.quantize", "embedgpu quantize", "embedgpu fasttext quantize")
+}
 # scikit-learn warns of any pickle from another of its versions.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 

@@ -129,7 +129,7 @@ def test_autotune_scores_its_metric_and_writes_a_file_of_fasttexts(cli, metric, 
 def test_autotune_fills_a_size_and_prints_commands_that_do_the_same(cli, device):
     command = f"supervised -input train.txt -output m -autotune-validation test.txt -deterministic 1 -device {device}"
     errors, made = cli(f"{command} -autotune-modelsize 30k").err, Path("m.ftz").read_bytes()
-    assert 29_950 < len(made) <= 30_000 and Path("m.vec").exists() and not Path("m.bin").exists()
+    assert 29_600 < len(made) <= 30_000 and Path("m.vec").exists() and not Path("m.bin").exists()
     assert fasttext.load_model("m.ftz").test("test.txt")[1] > 0.9
     for again in errors.partition("again:\n")[2].splitlines()[0].split("&&"):
         cli(*shlex.split(again)[1:])

@@ -17,7 +17,12 @@ pytestmark = pytest.mark.usefixtures("topics")
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantized_v1"
 SETTINGS = {"dim": 7, "word_ngrams": 2, "minn": 2, "maxn": 3, "bucket": 900, "lr": 1, "epoch": 20, "device": "cpu"}
 QUERIES = ["w1_1 w1_2 stop0", "w3_9 unseen ñandú", "", "x", "w5_5 w5_1 w5_3 w5_0 " * 2]
-WAYS = [{}, {"qnorm": True, "dsub": 3}, {"cutoff": 300, "dsub": 50}, {"cutoff": 400, "qnorm": True, "qout": True}]
+WAYS = [
+    {"cutoff": 0},
+    {"cutoff": 0, "qnorm": True, "dsub": 3},
+    {"cutoff": 300, "dsub": 50},
+    {"cutoff": 400, "qnorm": True, "qout": True},
+]
 
 
 @pytest.fixture
@@ -79,8 +84,9 @@ def test_a_device_finds_the_first_of_the_nearest_centroids(backend, dim, run):
 def test_k_means_comes_near_the_best_for_a_uniform_square():
     """No 256 centroids can have a mean squared error below that of hexagons, which is 0.0802 / 256."""
     points = np.random.default_rng(0).random((20_000, 2), np.float32)
-    coded = coding.coded([points[:5000], points[5000:]], 2, False, open_backend("cpu", 2), seed=0, threads=2)
-    assert np.square(coded.decoded() - points).mean() < 1.1 * 0.0802 / 256
+    coder, decoded = coding.Coder(open_backend("cpu", 2), seed=0, threads=2), np.empty_like(points)
+    coder.as_fasttext([points[:5000], points[5000:]], 2, has_lengths=False).decode(decoded)
+    assert np.square(decoded - points).mean() < 1.1 * 0.0802 / 256
 
 
 def test_retraining_recovers_what_pruning_lost(device):
@@ -142,7 +148,8 @@ def test_damage_anywhere_is_named_or_harmless():
         (lambda model: embedgpu.quantize(model, qout=True), "256 labels"),
         (lambda model: embedgpu.quantize(model, cutoff=300, retrain=True), "needs the training data"),
         (lambda model: embedgpu.quantize(embedgpu.quantize(model)), "quantised already"),
-        (lambda model: embedgpu.quantize(embedgpu.train("train.txt")), "Only a supervised model"),
+        (lambda model: embedgpu.quantize(embedgpu.skipgram("train.txt", bucket=9, epoch=1)), "with labels"),
+        (lambda model: embedgpu.quantize(model, size="2 MB"), "whole number"),
         (lambda model: embedgpu.quantize("m.bin"), "takes a Model"),
         (lambda model: embedgpu.supervised("train.txt", init_model=embedgpu.quantize(model)), "trained further"),
         (lambda model: model.save("m.ftz"), "this one is not"),
