@@ -1,6 +1,7 @@
 """A trained model."""
 
 import functools
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from embedgpu.evaluation import setup
 from embedgpu.evaluation.metrics import Metrics
 from embedgpu.formats import files
 from embedgpu.prediction import lookup
+from embedgpu.prediction.calibrated import has_probabilities
 from embedgpu.prediction.index import CandidateIndex, Index, Predictions
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
@@ -28,6 +30,7 @@ from embedgpu.system.paths import FilePath
 from embedgpu.tabular.cells import cells_of
 from embedgpu.text.cells import encoded, spelled
 
+log = logging.getLogger("embedgpu")
 Texts = str | bytes | Iterable[str] | Iterable[bytes] | None
 
 
@@ -54,6 +57,7 @@ class Model:
 
     def __init__(self, data: ModelData, coverage: Coverage | None = None, tuning: Tuning | None = None) -> None:
         self._data = data
+        self._must_explain_threshold = data.calibration is not None
         self.predictor = Predictor(data)
         self.coverage = coverage
         """After continued training: how much of the data the starting model knew."""
@@ -119,6 +123,16 @@ class Model:
     @property
     def is_quantized(self) -> bool:
         return isinstance(self._data.tables, QuantizedTables)
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether `predict_proba` can answer."""
+        return has_probabilities(self._data)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its probabilities were fitted to held-out texts, by `tune` or `calibrated`."""
+        return self._data.calibration is not None
 
     def save(self, path: FilePath, format: str = "auto") -> None:
         """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise the tool's own.
@@ -190,21 +204,60 @@ class Model:
         device: str | None = None,
         threshold: float | None = None,
         vectors: Any = None,
+        probabilities: bool | None = None,
     ) -> Predictions:
         """The k best labels, or `candidates`, for each text or vector. `labels` adds labels to each input.
 
-        With k=-1 all are listed. A candidate that scores less than `threshold` is not.
+        With k=-1 all are listed. A candidate that scores less than `threshold` is not. With `probabilities`, the scores
+        and the threshold are those of `predict_proba`.
         """
         if exclude_input and vectors is not None:
             raise SettingsError("exclude_input needs texts or labels: a vector holds nothing to leave out.")
+        if probabilities:
+            if candidates is not None:
+                raise SettingsError("Probabilities are those of all the labels, so they take no candidates.")
+            return self.predictor.likeliest(
+                texts, _count(k), _threshold(threshold), device,
+                labels=labels, vectors=vectors, exclude_input=exclude_input,
+            )  # fmt: skip
         if candidates is None:
             index = self.predictor.labels
+            if threshold is not None and probabilities is None:
+                self._explain_threshold()
         else:
             index = self._own(candidates) if isinstance(candidates, Index) else self.predictor.index(candidates, device)
         return self.predictor.predict(
             index, texts, _count(k), _threshold(threshold), device,
             labels=labels, vectors=vectors, exclude_input=exclude_input,
         )  # fmt: skip
+
+    def _explain_threshold(self) -> None:
+        """A calibrated model has two kinds of scores, and a threshold for the one is wrong for the other."""
+        if self._must_explain_threshold:
+            self._must_explain_threshold = False
+            log.warning(
+                "threshold applies to the model's uncalibrated scores. For a threshold on the probabilities of "
+                "predict_proba, pass probabilities=True. probabilities=False keeps the scores, without this warning"
+            )
+
+    def predict_proba(self, texts: Texts, *, device: str | None = None) -> np.ndarray:
+        """An (n, labels) float32 array of probabilities, whose columns are in the order of `labels`.
+
+        A row adds up to 1, unless texts can have several labels. A text without a known word gets each label's share
+        of the training texts. It needs a calibrated model, or one from `supervised` with any loss but ns.
+        """
+        return self.predictor.predict_proba(texts, device)
+
+    def calibrated(
+        self, data: FilePath | Iterable[str] | Iterable[bytes] | None = None, *, labels: Any = None
+    ) -> "Model":
+        """The same model, with probabilities that are fitted to these examples. It must not have been trained on them.
+
+        The arguments are those of `evaluate`. It needs the extra `tune`.
+        """
+        from embedgpu.evaluation.calibrating import calibrated
+
+        return Model(calibrated(self.predictor, data, labels), self.coverage, self.tuning)
 
     def explain(self, text: str | bytes, label: Label | None = None, k: int = 10) -> list[tuple[str, float]]:
         """The k words and n-grams of a text that moved a label's score most, each with what it added to that score.

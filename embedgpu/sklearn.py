@@ -5,6 +5,8 @@ import contextlib
 import copy
 import inspect
 import os
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +16,8 @@ from embedgpu.backends.base import CHANCE_OFFSET
 from embedgpu.config.fasttext import SupervisedOptions
 from embedgpu.config.settings import SETTING_NAMES, SPECS
 from embedgpu.config.specs import specs_of, suggestion
+from embedgpu.core.calibration import SCORE, Calibration
+from embedgpu.core.model_data import Label
 from embedgpu.errors import DataError, ModelFileError, SettingsError
 from embedgpu.evaluation.splits import draw_groups, linked
 from embedgpu.model import Model
@@ -22,7 +26,7 @@ from embedgpu.text.cells import encoded
 
 try:
     from scipy.sparse import csr_array, hstack
-    from scipy.special import expit, logit, softmax
+    from scipy.special import log_softmax, logit
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets, type_of_target
@@ -32,7 +36,7 @@ except ModuleNotFoundError as error:
         "embedgpu.sklearn needs scikit-learn: install embedgpu with the extra `sklearn`."
     ) from error
 
-from embedgpu.evaluation.calibration import Calibration, HeldOut, spread_of  # It needs SciPy.
+from embedgpu.evaluation.calibration import FEWEST_TEXTS, HeldOut, fitted, most_texts, rescaled  # It needs SciPy.
 
 __all__ = ["FastTextClassifier", "StarSpaceClassifier", "StarSpaceTransformer"]
 
@@ -47,12 +51,12 @@ _SUPERVISED_DEFAULTS = {
 }
 _PATH_PARAMETERS = "init_model", "pretrained_vectors", "spm_model"
 _PATH_LEFT_OUT = "<not pickled>"
-_PICKLE_VERSION = 2  # Earlier pickles state none.
+_PICKLE_VERSION = 3  # Earlier pickles state none.
 
 _FOLDS = 5  # For calibration, a fifth of the texts is held out at a time,
 _ENOUGH_HELD_OUT = 500  # until so many were.
-_FEWEST_HELD_OUT = 20  # Different texts. Fewer say nothing about a model.
-_MOST_HELD_OUT, _MOST_HELD_OUT_SCORES = 5000, 2_000_000
+_MOST_HELD_OUT = 5000
+_UNLEARNED_GAP = 30  # A class that the model lacks has a logit so far below the others'.
 
 
 def _texts(X: Any) -> list[Any]:
@@ -85,6 +89,21 @@ def _with_background(indicators: Any) -> Any:
     if not lacks_class.any():
         return matrix
     return csr_array(hstack([matrix, csr_array(lacks_class[:, None])]))
+
+
+def _columns_of(model: Model, names: Iterable[Label]) -> np.ndarray:
+    """Each one's place among the model's labels, or -1. A model from a file of lines spells numbers with a prefix."""
+    prefix = model.settings["label"]
+    places = {str(label).removeprefix(prefix): place for place, label in enumerate(model.labels)}
+    return np.array([places.get(str(name).removeprefix(prefix), -1) for name in names], int)
+
+
+def _by_label(indicators: Any, model: Model) -> Any:
+    """A sparse matrix with a column for each class, as one with a column for each of the model's labels."""
+    columns = _columns_of(model, range(indicators.shape[1]))
+    classes = np.flatnonzero(columns >= 0)
+    shape = len(columns), len(model.labels)
+    return indicators @ csr_array((np.ones(len(classes)), (classes, columns[classes])), shape=shape)
 
 
 def _labels(y: Any) -> Any:
@@ -168,8 +187,10 @@ class _Estimator(BaseEstimator):
 
 class _Classifier(ClassifierMixin, _Estimator):
     _is_multilabel = False
-    _calibration: Calibration | None = None  # A pickle of release 0.1 has none.
-    _calibrated_model: Model | None = None  # In a pickle of release 0.2, the calibration belongs to a second model.
+    # Now `model_` has the calibration. A pickle of release 0.2 has its own, for the `_old_scores` of a second model.
+    _calibration: Calibration | None = None
+    _calibrated_model: Model | None = None
+    _priors: np.ndarray  # Only old pickles have them.
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -177,8 +198,8 @@ class _Classifier(ClassifierMixin, _Estimator):
         return tags
 
     @abc.abstractmethod
-    def _scores_by(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-        """A column for each class, and whether the model knows anything of each text."""
+    def _old_scores(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """As old pickles need them: a column for each class, and whether the model knows anything of each text."""
 
     def _indicators(self, y: Any) -> Any:
         """A sparse matrix with a column for each class. It also sets the classes."""
@@ -197,87 +218,103 @@ class _Classifier(ClassifierMixin, _Estimator):
         """Train on texts `X`. `y` has a class for each, or is an indicator matrix, whose rows may be all zeros."""
         texts, truth = _texts(X), self._indicators(y)
         labels = _with_background(truth)
-        self.model_, self._calibrated_model = self._trained(texts, labels, sample_weight), None
+        model = self._trained(texts, labels, sample_weight)
         weights = np.ones(len(texts)) if sample_weight is None else np.asarray(sample_weight, float).ravel()
         if not weights.any():
             raise DataError("Every sample weight is zero, so there is nothing to learn.")
-        self._priors = weights @ truth / weights.sum()
-        self._calibration = self._calibrated(np.array(texts, object), labels, weights)
+        calibration = self._calibration_of(model, np.array(texts, object), labels, weights)
+        self.model_ = Model(replace(model.predictor.model, calibration=calibration), model.coverage)
+        self._columns = _columns_of(model, range(len(self.classes_)))
+        self._calibration = self._calibrated_model = None
         return self
 
-    def _calibrated(self, texts: np.ndarray, labels: Any, weights: np.ndarray) -> Calibration:
+    def _calibration_of(self, model: Model, texts: np.ndarray, labels: Any, weights: np.ndarray) -> Calibration:
         """A model is too sure of its own training texts, so this scores each text by a model that lacks it."""
-        groups, seed = _copies(texts), self.model_.settings["seed"]
-        sizes = np.bincount(groups)
-        most = max(_FEWEST_HELD_OUT, min(_MOST_HELD_OUT, _MOST_HELD_OUT_SCORES // len(self.classes_)))
+        groups, seed = _copies(texts), model.settings["seed"]
+        sizes, most = np.bincount(groups), min(_MOST_HELD_OUT, most_texts(len(model.labels)))
         was_held, scored, scores = np.zeros(len(texts), bool), [np.empty(0, int)], []
         for _ in range(_FOLDS):
-            if np.count_nonzero(sizes) < _FEWEST_HELD_OUT or was_held.sum() >= min(most, _ENOUGH_HELD_OUT, len(texts)):
+            if np.count_nonzero(sizes) < FEWEST_TEXTS or was_held.sum() >= min(most, _ENOUGH_HELD_OUT, len(texts)):
                 break
             is_held = np.zeros(len(texts), bool)
             is_held[~was_held] = draw_groups(groups[~was_held], min(most, -(-len(texts) // _FOLDS)), seed)
             was_held |= is_held
-            rows, of_rows = self._held_out_scores(texts, labels, weights, is_held)
+            rows, of_rows = self._held_out_scores(model, texts, labels, weights, is_held)
             scored.append(rows)
             scores.append(of_rows)
         rows = np.concatenate(scored)
-        if len(np.unique(groups[rows])) < _FEWEST_HELD_OUT:  # Only the training texts themselves are left to go by.
+        if len(np.unique(groups[rows])) < FEWEST_TEXTS:  # Only the training texts themselves are left to go by.
             rows = np.random.default_rng(seed).permutation(len(texts))[:most]
-            own, known = self._scores_by(self.model_, list(texts[rows]))
+            own, known = model.predictor.label_scores(list(texts[rows]))
             rows, scores = rows[known], [own[known]]
-        truth = labels[rows][:, : len(self.classes_)].toarray()
-        held = HeldOut(np.vstack(scores), truth, weights[rows] / weights.mean())
+        truth = _by_label(labels, model)
+        held = HeldOut(np.vstack(scores), truth[rows].toarray() > 0, weights[rows])
+        if not self._is_multilabel:
+            held = held.take(held.truth.any(axis=1))
         # Where most texts are copies, new ones will be too, and held-out texts must not overrule the model's memory.
-        is_varied = bool(np.mean(sizes[groups] == 1) > 0.5)
-        return Calibration.fitted(held, self._priors, is_multilabel=self._is_multilabel, may_reorder=is_varied)
+        may_reorder = self._is_multilabel or bool(np.mean(sizes[groups] == 1) > 0.5)
+        priors = (weights @ truth / weights.sum()).clip(0, 1)
+        return fitted(held, priors, is_multilabel=self._is_multilabel, may_reorder=may_reorder)
 
     def _held_out_scores(
-        self, texts: np.ndarray, labels: Any, weights: np.ndarray, is_held: np.ndarray
+        self, final: Model, texts: np.ndarray, labels: Any, weights: np.ndarray, is_held: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Train without some texts. Returns the numbers of those that this model can answer, and its scores of them.
 
-        Fewer texts mean fewer steps and smaller scores, so these are brought to the scale of `model_`. The texts that
-        both models were trained on show by how much.
+        These have the columns and the scale of the `final` model's.
         """
         held, rest = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+        nothing = held[:0], np.empty((0, len(final.labels)))
         try:
             model = self._trained(list(texts[rest]), labels[rest], weights[rest])
-        except DataError:  # All the texts could train `model_`, but the rest alone hold no usable example.
-            return held[:0], np.empty((0, len(self.classes_)))
-        scores, is_answered = self._scores_by(model, list(texts[held]))
-        is_learned = np.isin(np.arange(len(self.classes_)), model.labels)
+        except DataError:  # All the texts could train the final model, but the rest alone hold no usable example.
+            return nothing
+        scores, is_answered = model.predictor.label_scores(list(texts[held]))
+        columns = _columns_of(model, final.labels)
+        is_learned = columns >= 0
+        if not is_learned.any():
+            return nothing
+        scores = np.where(is_learned, scores[:, columns], scores.min(initial=0) - 1)
         if not self._is_multilabel:
-            is_answered &= is_learned[labels[held].indices]
+            is_answered &= _by_label(labels[held], model).sum(axis=1) > 0
         shared = list(texts[rest[:: -(-len(rest) // max(len(held), _ENOUGH_HELD_OUT))]])
-        if is_learned.any():
-            theirs, ours = (self._scores_by(each, shared)[0][:, is_learned] for each in (model, self.model_))
-            their_spread, our_spread = (spread_of(each, is_multilabel=self._is_multilabel) for each in (theirs, ours))
-            scores = (scores - theirs.mean()) * (our_spread / their_spread) + ours.mean()
-        return held[is_answered], scores[is_answered]
+        theirs = model.predictor.label_scores(shared)[0][:, columns[is_learned]]
+        ours = final.predictor.label_scores(shared)[0][:, is_learned]
+        return held[is_answered], rescaled(scores[is_answered], theirs, ours, is_multilabel=self._is_multilabel)
 
-    def _logits(self, X: Any) -> np.ndarray:
-        """A text without a known word gets those of the classes' frequencies."""
+    def _logits(self, X: Any) -> tuple[np.ndarray, Calibration]:
+        """A column for each class, and what turns them into probabilities."""
         check_is_fitted(self)
-        assert self._calibration
-        scores, known = self._scores_by(self._calibrated_model or self.model_, _texts(X))
-        logits, priors = self._calibration.logits(scores), self._calibration.priors.clip(1e-12, 1 - 1e-12)
-        logits[~known] = logit(priors) if self._is_multilabel else np.log(priors)
-        return logits
+        if self._calibration:
+            scores, known = self._old_scores(self._calibrated_model or self.model_, _texts(X))
+            return self._calibration.logits_of_texts(scores, known), self._calibration
+        predictor = self.model_.predictor
+        logits = predictor.calibration.logits_of_texts(*predictor.label_scores(_texts(X)))
+        unlearned = logits.min(axis=1, keepdims=True, initial=0) - _UNLEARNED_GAP  # Classes below min_count_label.
+        return np.where(self._columns >= 0, logits[:, self._columns], unlearned), predictor.calibration
 
     def _scores(self, X: Any) -> np.ndarray:
         """With one class for each text: the logits, in the units of the model's own scores."""
         check_is_fitted(self)
-        if self._calibration and not self._calibrated_model:
-            return self._logits(X) / self._calibration.factors[0]
-        scores, known = self._scores_by(self.model_, _texts(X))
-        scores[~known] = 1e-6 * self._priors
+        if self._calibrated_model or not self._has_probabilities():
+            scores, known = self._old_scores(self.model_, _texts(X))
+            scores[~known] = 1e-6 * self._priors
+            return scores
+        logits, calibration = self._logits(X)
+        scores, settings = logits / calibration.factors[SCORE], self.model_.predictor.model.settings
+        if settings.traits.is_classifier and settings.loss_traits.is_softmax and not self._calibration:
+            return log_softmax(scores, axis=1)
         return scores
 
-    @available_if(lambda self: self._calibration or not hasattr(self, "model_"))
+    def _has_probabilities(self) -> bool:
+        """Only a pickle of release 0.1 has none."""
+        return not hasattr(self, "model_") or bool(self._calibration) or self.model_.is_calibrated
+
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities, with a row for each text and a column for each of `classes_`."""
-        logits = self._logits(X)
-        return expit(logits) if self._is_multilabel else softmax(logits, axis=1)
+        logits, calibration = self._logits(X)
+        return calibration.probabilities(logits)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores that order the classes as `predict_proba` does. With two classes, above 0 means the second."""
@@ -297,7 +334,7 @@ class _Classifier(ClassifierMixin, _Estimator):
 class StarSpaceClassifier(_Classifier):
     """Gives each text the class whose vector is nearest, and a text without a known word the commonest class."""
 
-    def _scores_by(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _old_scores(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         inputs, classes = model.embed(texts), model.embed(labels=range(len(self.classes_)), side="rhs")
         scores, background = inputs @ classes.T, len(self.classes_)
         if background in model.labels:  # A class counts for as much as it is nearer than having none.
@@ -314,7 +351,7 @@ class FastTextClassifier(_Classifier):
     def _trained(self, texts: list[Any], labels: Any, sample_weight: Any, mode: int = 0) -> Model:
         return supervised(texts, labels=labels, sample_weight=sample_weight, progress=False, **self._changed())
 
-    def _scores_by(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _old_scores(self, model: Model, texts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         found = model.predict(texts, k=len(model.labels))
         chances, listed = np.full((len(texts), len(self.classes_) + 1), CHANCE_OFFSET), found.indices >= 0
         chances[np.nonzero(listed)[0], found.labels[listed].astype(int)] = found.scores[listed]

@@ -11,7 +11,9 @@ from embedgpu.curation.base import Fields, Labels, Piece, Records, Tally
 from embedgpu.curation.lines import PlainLines
 from embedgpu.curation.opening import RecordOptions, open_records
 from embedgpu.errors import SettingsError
+from embedgpu.prediction.calibrated import has_probabilities
 from embedgpu.prediction.feeds import Page, require_words
+from embedgpu.prediction.index import CandidateIndex
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.prediction.ranking import Found
 from embedgpu.system.streams import compress, compression_named
@@ -30,7 +32,7 @@ class Classifier:
             raise SettingsError("-field, -labelField and -scoreField must name three different fields.")
         if as_lines and self._request.describes_a_table:
             raise SettingsError("Plain lines have no -field, -separator, -header or -escape. Leave out -lines.")
-        labels = predictor.labels
+        labels = self._scored_labels()
         require_words(self._model)
         self._search = predictor.search(labels, self._rivals(threshold, len(labels)) if keep else 1, threshold)
         self._names = self._search.names_for_writing()
@@ -38,12 +40,19 @@ class Classifier:
         if self._is_kept is not None:
             self._is_kept[list(map(self._label_id, keep))] = True
 
+    def _scored_labels(self) -> CandidateIndex:
+        """By probability, if the model has any. fastText's own softmax is that already, and is the quickest."""
+        model = self._model
+        is_fasttexts_softmax = not model.calibration and model.settings.loss_traits.sums_to_one
+        if has_probabilities(model) and not is_fasttexts_softmax:
+            return self._predictor.probable_labels
+        return self._predictor.labels
+
     def _rivals(self, threshold: float, labels: int) -> int:
         """How many labels to list, so that all that reach the threshold are among them."""
-        settings = self._model.settings
         if threshold == -np.inf:
             return 1
-        sums_to_one = settings.traits.is_classifier and settings.training_loss.sums_to_one
+        sums_to_one = has_probabilities(self._model) and not self._predictor.calibration.is_multilabel
         return int(1 / threshold) + 1 if sums_to_one and threshold * labels > 1 else labels
 
     def _label_id(self, name: str) -> int:

@@ -1,5 +1,5 @@
 """Pickles of version 0.2 name this module."""
 
-from embedgpu.evaluation.calibration import Calibration
+from embedgpu.core.calibration import Calibration
 
 __all__ = ["Calibration"]

@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from embedgpu.core.corpus import Bags
 from embedgpu.core.encoder import EMPTY, KNOWN, UNKNOWN
 from embedgpu.core.model_data import Label, ModelData
 from embedgpu.core.tables import Side
+from embedgpu.errors import SettingsError
 from embedgpu.formats import index as index_file
 from embedgpu.formats.names import require_fitting_name
 from embedgpu.prediction.candidates import Candidates
@@ -20,7 +22,18 @@ from embedgpu.prediction.shortcut import Shortcuts
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 
+if TYPE_CHECKING:
+    import pandas
+
 _NAMED_AT_ONCE = 1 << 12
+
+
+def data_frame(columns: dict[str, Any]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ModuleNotFoundError as error:
+        raise SettingsError("A data frame needs pandas. Install it with `pip install pandas`.") from error
+    return pandas.DataFrame(columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +49,21 @@ class Predictions:
     def __len__(self) -> int:
         return len(self.known)
 
+    def to_frame(self) -> "pandas.DataFrame":
+        """A pandas frame with a row for each input.
+
+        Its columns are `label` and `score` for the best candidate, `label_2` and `score_2` for the next and so on, and
+        `known`.
+        """
+        columns = {}
+        for place in range(self.labels.shape[1]):
+            suffix = f"_{place + 1}" if place else ""
+            labels, is_listed = self.labels[:, place], self.indices[:, place] >= 0
+            # From a list, pandas finds the labels' type. But it would make floats of integers that have gaps.
+            columns[f"label{suffix}"] = labels.tolist() if is_listed.all() else labels
+            columns[f"score{suffix}"] = self.scores[:, place]
+        return data_frame(columns | {"known": self.known})
+
 
 class CandidateIndex:
     """Candidates with their names, and their vectors on each device that has searched them."""
@@ -43,8 +71,13 @@ class CandidateIndex:
     def __init__(
         self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label] = int, *,
         side: Side = Side.RIGHT, needed: int = KNOWN,
+        make_ranker: Callable[[DeviceEncoder, Bags], Ranker] | None = None,
     ) -> None:  # fmt: skip
-        """`name_of` takes a candidate's index. A query gets candidates only if it holds what is `needed`."""
+        """`name_of` takes a candidate's index. A query gets candidates only if it holds what is `needed`.
+
+        Without `make_ranker`, the scores are those that the model's own tool gives.
+        """
+        self._make_ranker = make_ranker
         self.model, self.candidates, self.side, self.needed = model, candidates, side, needed
         self._are_outputs = candidates.are_labels and side is Side.RIGHT
         self.classifies = self._are_outputs and model.settings.traits.is_classifier
@@ -68,12 +101,19 @@ class CandidateIndex:
         needed = UNKNOWN if self.classifies else EMPTY
         return CandidateIndex(self.model, self.candidates, self._name_of, side=self.side, needed=needed)
 
+    def ranked_by(self, make_ranker: Callable[[DeviceEncoder, Bags], Ranker]) -> "CandidateIndex":
+        """The same candidates with other scores."""
+        return CandidateIndex(self.model, self.candidates, self._name_of, side=self.side, make_ranker=make_ranker)
+
     def ranker(self, encoder: DeviceEncoder) -> Ranker:
         with self._lock:
             if encoder not in self._rankers:
                 bags, vectors = self.candidates.bags, self.candidates.vectors
-                candidates = bags if vectors is None or self.classifies else GivenVectors(vectors)
-                self._rankers[encoder] = ranker_of(encoder, candidates, self._are_outputs, self.side)
+                if self._make_ranker:
+                    self._rankers[encoder] = self._make_ranker(encoder, bags)
+                else:
+                    candidates = bags if vectors is None or self.classifies else GivenVectors(vectors)
+                    self._rankers[encoder] = ranker_of(encoder, candidates, self._are_outputs, self.side)
                 self._rankers[encoder].needed = self.needed
             return self._rankers[encoder]
 

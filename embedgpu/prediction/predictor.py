@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from embedgpu.backends.base import TopK
 from embedgpu.backends.choice import Backends
 from embedgpu.config.settings import Settings
 from embedgpu.config.specs import INT32_MAX
+from embedgpu.core.calibration import Calibration
 from embedgpu.core.corpus import Bags
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.encoder import EMPTY, KNOWN, Encoder
@@ -25,17 +27,19 @@ from embedgpu.errors import SettingsError
 from embedgpu.formats.index import holds_index
 from embedgpu.prediction import feeds
 from embedgpu.prediction.alphabet import Alphabet
+from embedgpu.prediction.calibrated import LabelScoring, ProbabilityRanker, calibration_of
 from embedgpu.prediction.candidates import Candidates, listed
 from embedgpu.prediction.cold_start import cold_start
 from embedgpu.prediction.encoder import Devices
 from embedgpu.prediction.explaining import contributions
 from embedgpu.prediction.features import FeatureLister
 from embedgpu.prediction.feeds import Feed, Page
+from embedgpu.prediction.host_scores import ranked
 from embedgpu.prediction.index import CandidateIndex, Predictions
 from embedgpu.prediction.lookup import Scored
 from embedgpu.prediction.pipeline import Pipeline, Question
 from embedgpu.prediction.questions import Embedding, Search
-from embedgpu.prediction.ranking import Found
+from embedgpu.prediction.ranking import Found, Ranker, cpu_seconds
 from embedgpu.prediction.shortcut import MOST_BYTES, MOST_TEXTS, Shortcuts
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import encoded
@@ -225,6 +229,100 @@ class Predictor:
 
         deque(self.stream(search, feed, fill, device), maxlen=0)
         return out
+
+    # Probabilities.
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        """It raises if the model has no probabilities."""
+        return calibration_of(self.model)
+
+    @functools.cached_property
+    def _scoring(self) -> LabelScoring:
+        return LabelScoring.of(self.model)
+
+    @functools.cached_property
+    def _plainly_scored_labels(self) -> CandidateIndex:
+        return self.labels.ranked_by(Ranker)
+
+    @functools.cached_property
+    def probable_labels(self) -> CandidateIndex:
+        """The labels, with the probabilities of `predict_proba` for scores."""
+        index = self.labels.ranked_by(functools.partial(ProbabilityRanker, calibration=self.calibration))
+        index.takes_shortcuts = False  # `likeliest` has its own.
+        return index
+
+    def _all_of_few(self, texts: Any, device: str | None, finish: Callable[[Found], R]) -> R | None:
+        """What `finish` makes of a listing of all labels, or None if the texts cannot take the short way."""
+        index, few = self._plainly_scored_labels, self._few(texts, device)
+        if not few:
+            return None
+        if index.shortcuts is None and not self.is_starting_cold:
+            index.shortcuts = self.shortcuts(index)
+        count = len(few[0])
+        if index.shortcuts and (count == 1 or count * index.candidates.size * self.encoder.dim <= _MOST_PRODUCTS):
+            return index.shortcuts.rank(*few, -1, -np.inf, finish)
+        return None
+
+    def _by_label(
+        self, texts: Any, device: str | None, convert: Callable[[Found], np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What `convert` makes of listings of all labels, as float32 with a row a text, and which texts are known."""
+        index = self._plainly_scored_labels
+        short = self._all_of_few(texts, device, lambda found: (convert(found).astype(np.float32), found.known.copy()))
+        if short:
+            return short
+        feed = feeds.of_arguments(self.model, texts)
+        values, known = np.empty((feed.count, len(index)), np.float32), np.empty(feed.count, bool)
+
+        def fill(page: Page, found: Found) -> None:
+            values[page.rows], known[page.rows] = convert(found), found.known
+
+        deque(self.stream(self.search(index, -1), feed, fill, device), maxlen=0)
+        return values, known
+
+    def label_scores(self, texts: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The scores that a calibration takes, with a row a text and a column a label, and which texts are known."""
+        return self._by_label(texts, None, lambda found: self._scoring.matrix(found.ranking))
+
+    def scores_of_bags(self, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
+        """Like `label_scores`."""
+        index = self._plainly_scored_labels
+        seconds = cpu_seconds(self.model, bags.size, len(index), len(bags.tokens))
+        found = self.run(None, seconds, lambda encoder: index.ranker(encoder).rank(bags, TopK(len(index))))
+        return self._scoring.matrix(found.ranking), found.known
+
+    def _logits(self, found: Found) -> np.ndarray:
+        return self.calibration.logits_of_texts(self._scoring.matrix(found.ranking), found.known)
+
+    def predict_proba(self, texts: Any, device: str | None = None) -> np.ndarray:
+        """A row for each text, and a column for each label."""
+        calibration = self.calibration
+        return self._by_label(texts, device, lambda found: calibration.probabilities(self._logits(found)))[0]
+
+    def likeliest(
+        self, texts: Any, k: int, threshold: float = -np.inf, device: str | None = None, *, labels: Any = None,
+        vectors: Any = None, exclude_input: bool = False,
+    ) -> Predictions:  # fmt: skip
+        """Like `predict` among the labels, with probabilities for the scores and the threshold."""
+        index = self.probable_labels
+
+        def listed(found: Found) -> Predictions:
+            logits, listing = self._logits(found), TopK(len(index) if k < 0 else k, least=threshold)
+            ranking = ranked(logits, self.calibration.probabilities(logits), listing, None, None)
+            ranking.top_ids[~found.known] = -1
+            ranking.top_scores[ranking.top_ids < 0] = np.nan
+            return index.predictions(Found(ranking, found.known))
+
+        is_plain = labels is None and vectors is None and not exclude_input
+        short = self._all_of_few(texts, device, listed) if is_plain else None
+        if short is not None:
+            return short
+        return self.predict(
+            index, texts, k, threshold, device, labels=labels, vectors=vectors, exclude_input=exclude_input
+        )
+
+    # Words.
 
     def words_near(self, vector: np.ndarray, banned: list[Any], k: int, device: str | None = None) -> Predictions:
         """The k words nearest to one vector, other than those that are `banned`."""

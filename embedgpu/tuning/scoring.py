@@ -8,6 +8,8 @@ from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError
 from embedgpu.evaluation import unknowns
+from embedgpu.evaluation.calibrating import scored_lines, scores_of_lines, some_lines
+from embedgpu.evaluation.calibration import HeldOut, most_texts, rescaled
 from embedgpu.evaluation.holdout import Holdout
 from embedgpu.evaluation.setup import measure
 from embedgpu.planning.defaults import Kind
@@ -15,20 +17,16 @@ from embedgpu.prediction.candidates import Candidates, fingerprints
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.quantization.pruning import renumbered
 from embedgpu.text.inputs import Input
-from embedgpu.text.joining import only_lines
 from embedgpu.tuning.metric import Metric
 from embedgpu.tuning.split import HELD_OUT_SHARE, MOST_SCORED
 from embedgpu.tuning.task import Task
 
 _MOST_DOCUMENTS = 10_000  # From each part of the data, as candidates.
-
-
-def _some_lines(corpus: Corpus, most: int, seed: int) -> Corpus:
-    return only_lines(corpus, np.random.default_rng(seed).permutation(corpus.lines) < most)
+_LINES_FOR_SCALE = 2000
 
 
 def _distinct_documents(corpora: list[Corpus]) -> Candidates:
-    parts = [_some_lines(each, _MOST_DOCUMENTS, seed=0) for each in corpora]
+    parts = [some_lines(each, _MOST_DOCUMENTS, seed=0) for each in corpora]
     corpus = Corpus.joined(parts)
     items = Bags.of_corpus(corpus).take(np.flatnonzero(corpus.are_items))
     first = np.sort(np.unique(fingerprints(items), return_index=True)[1])[: len(parts) * _MOST_DOCUMENTS]
@@ -65,7 +63,7 @@ class Scorer:
             tested = unknowns.read_whole(model.for_testing(), self._validation)
         elif model.dictionary.pruning:
             tested = tested._replace(corpus=renumbered(tested.corpus, self._model.dictionary, model.dictionary))
-        return tested._replace(corpus=_some_lines(tested.corpus, MOST_SCORED, model.settings.seed))
+        return tested._replace(corpus=some_lines(tested.corpus, MOST_SCORED, model.settings.seed))
 
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         """The metric on the held-out lines. In a graph, no true answer competes with another."""
@@ -82,3 +80,17 @@ class Scorer:
             filter_by=[renumbered(corpus, self._model.dictionary, model.dictionary) for corpus in known],
         )
         return metric.of(tally, model)
+
+    def held_out_scores(self, trial: ModelData, final: ModelData, *, is_multilabel: bool) -> HeldOut:
+        """What a trial's model makes of the held-out lines, on the scale of the `final` one. They may be the same."""
+        predictor = Predictor(trial)
+        held = scored_lines(predictor, self._sample_for(trial).corpus, is_multilabel=is_multilabel)
+        if final is trial:
+            return held
+        most = min(_LINES_FOR_SCALE, most_texts(trial.dictionary.label_count))
+        shared = some_lines(self._training, most, trial.settings.seed)
+        theirs, ours = (
+            scores_of_lines(each, renumbered(shared, self._model.dictionary, each.model.dictionary))[0]
+            for each in (predictor, Predictor(final))
+        )
+        return held._replace(scores=rescaled(held.scores, theirs, ours, is_multilabel=is_multilabel))

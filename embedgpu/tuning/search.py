@@ -13,9 +13,10 @@ from embedgpu.config.settings import READING_SETTINGS, SPECS
 from embedgpu.config.specs import OnLoad, warn_of_idle
 from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
-from embedgpu.errors import DivergenceError, ResourceError, SettingsError, TrainingInterrupted
+from embedgpu.errors import DataError, DivergenceError, ResourceError, SettingsError, TrainingInterrupted
 from embedgpu.evaluation.setup import require_testable
 from embedgpu.planning.defaults import Keywords, Kind, good_settings, kind_of
+from embedgpu.prediction.calibrated import labels_texts
 from embedgpu.system.timing import working_time
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
@@ -79,6 +80,7 @@ class Tuner:
         self._trials: list[Trial] = []
         self._best: _Best | None = None
         self._failure: BaseException | None = None  # The first.
+        self._why_uncalibrated = ""
 
     def find(self) -> None:
         with contextlib.ExitStack() as self._cleanup:
@@ -87,11 +89,14 @@ class Tuner:
             try:
                 with _quietly():
                     chosen = self._search(starts)
-                    self._conclude(chosen, self._refitted(chosen))
+                    self._conclude(chosen, self._calibrated(chosen, self._refitted(chosen)))
             except KeyboardInterrupt as interrupt:
                 if not self._best:
                     raise KeyboardInterrupt from interrupt
-                self._conclude(self._best.chosen, self._best.model)
+                chosen, model = self._best.chosen, self._best.model
+                with contextlib.suppress(KeyboardInterrupt), _quietly():  # A second one costs only the calibration.
+                    model = self._calibrated(chosen, model)
+                self._conclude(chosen, model)
                 raise TrainingInterrupted from interrupt
         warn_of_idle(self._whole(chosen), inherited=self._task.specs.keys() - self._task.fixed.keys())
         if not self._trials:
@@ -99,6 +104,8 @@ class Tuner:
                 f"{self._clock.seconds:g} seconds sufficed only for one run on this machine, so no settings were "
                 "compared. Allow more with -seconds"
             )
+        if self._why_uncalibrated:
+            log.warning(f"the model's probabilities are not calibrated. {self._why_uncalibrated}")
 
     def _starts(self) -> list[Keywords]:
         """Read the data as it stands, and see what kind it is."""
@@ -240,7 +247,24 @@ class Tuner:
             return self._best.model
         with self._task.run(chosen, Governor(self._clock)) as run:
             run.train()
-            return self._task.finished(run.model, run.examples.corpus, Governor(self._clock))
+            return self._bench(chosen)[0].finished(run.model, Governor(self._clock), run.examples.corpus)
+
+    def _calibrated(self, chosen: Keywords, model: ModelData) -> ModelData:
+        """A classifier with probabilities, from the lines that the best trial was scored on."""
+        if not labels_texts(model):
+            return model
+        if self._task.validation:
+            trial = model
+        elif self._best:
+            trial = self._best.model
+        else:
+            self._why_uncalibrated = "That needs a trial, or validation data."
+            return model
+        try:
+            return self._bench(chosen)[0].calibrated(model, trial)
+        except DataError as error:
+            self._why_uncalibrated = str(error)
+            return model
 
     def _conclude(self, chosen: Keywords, model: ModelData) -> None:
         specs, fixed = self._task.specs, self._task.fixed
