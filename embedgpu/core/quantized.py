@@ -33,6 +33,11 @@ class Coded(NamedTuple):
     def take(self, rows: slice | np.ndarray) -> "Coded":
         return Coded._make(book and book._replace(codes=book.codes[rows]) for book in self)
 
+    def decoded(self) -> np.ndarray:
+        out = np.empty(self.shape, np.float32)
+        self.decode(out)
+        return out
+
     def decode(self, out: np.ndarray) -> None:
         """Fill `out` with the rows. It is plain NumPy, so that a first query has nothing to compile for it."""
         codes, centroids, run = self.values

@@ -25,6 +25,7 @@ _MOST_ERROR = 0.25  # About one label in twenty then changes, and nearly all of 
 _SMALL_ERROR = 0.1  # For a model that the usual size cannot hold.
 # Relative noise in every row moves the scores about as far as losing this many times as large a share of the worth.
 _ERROR_PER_NOISE = 0.6
+_LEFT_BY_FOLDING = 0.5  # The share of that error which is left when words make up for their character n-grams.
 _WORD_BYTES = 16  # Its count and its place in the dictionary.
 
 
@@ -61,6 +62,8 @@ class _Planner:
         self._model, self._options, self._regions = model, options, model.tables.regions
         self._dim, self.sides = model.settings.dim, worth.sides_with_features(model)
         self._worths = worth.worths_of(model, self.sides)
+        # Only then is a word always the same sum of rows.
+        self.folds_into_words = model.settings.maxn > 0 and not model.settings.log_counts
         self._rows = np.arange(len(self._worths))
         # Between two texts, even a random row matches an n-gram with itself.
         if options.cutoff != 0 and not model.settings.label_doc:
@@ -100,7 +103,7 @@ class _Planner:
             return [PLAIN]
         if are_inputs:
             return runs
-        return [PLAIN, *runs] if has_size else [PLAIN]
+        return [PLAIN, 1, *runs] if has_size else [PLAIN]
 
     def _ranked(self, run: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows in the order in which they are kept, and the bytes and the error of the features up to each."""
@@ -119,7 +122,8 @@ class _Planner:
         sizes = one + np.cumsum(costs[places]) + pruning  # With a blank row.
         total = self._worths[rows].sum()
         lost = 1 - np.cumsum(self._worths[order]) / total if total else np.zeros(len(order))
-        return order, sizes, np.hypot(lost, _coding_error(run))
+        noise = _coding_error(run) * (_LEFT_BY_FOLDING if self.folds_into_words else 1)
+        return order, sizes, np.hypot(lost, noise)
 
     def codings(self, has_size: bool) -> Iterator[_Coding]:
         tables = self._model.tables
@@ -185,6 +189,7 @@ def plan_by_budget(model: ModelData, options: QuantizeOptions) -> Plan:
         sides=planner.sides,
         # Where a sum is divided by the number of its rows, dropped ones must still count, unless training adapts.
         has_blank_row=not (settings.cosine or settings.p == 0 or options.retrains),
+        folds_into_words=planner.folds_into_words,
         keeps_scores=math.hypot(choice.error, planner.dropped_noise) <= _MOST_ERROR,
         as_fasttext=False,
     )

@@ -1,7 +1,7 @@
 """Product quantisation of a matrix: k-means in each run of its columns. A device finds the nearest centroids."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,10 @@ from embedgpu.core.quantized import CODES, Codebook, Coded
 from embedgpu.system.threads import chunks, ordered_map
 
 Stretches = Sequence[np.ndarray]  # A matrix's rows, in parts.
+Amends = Callable[[np.ndarray], np.ndarray]
 _ROUNDS = 25
-_MOST_SAMPLED = 256 * CODES
+_MOST_SAMPLED = 256 * CODES  # As in fastText.
+_MOST_DIRECTIONS_SAMPLED = 64 * CODES
 _FLOATS_AT_ONCE, _PARTS_AHEAD = 1 << 23, 4
 _ROWS_PER_TALLY, _ROWS_IN_CACHE = 8192, 512
 _LENGTH_RANGE = 1e4  # The longest row over the shortest that a code tells apart.
@@ -89,43 +91,60 @@ def _coded_lengths(lengths: np.ndarray) -> Codebook:
     return Codebook(codes[:, None], levels.astype(np.float32)[None], 1)
 
 
+def _points(rows: np.ndarray, *, as_directions: bool) -> np.ndarray:
+    return np.ascontiguousarray(unit_rows(rows) if as_directions else rows)
+
+
 class Coder(NamedTuple):
     backend: Backend
     seed: int
     threads: int
 
-    def _codebook(self, matrix: Stretches, run: int, *, as_directions: bool) -> Codebook:
-        def points(rows: np.ndarray) -> np.ndarray:
-            return np.ascontiguousarray(unit_rows(rows) if as_directions else rows)
-
-        backend, run = self.backend, min(run, matrix[0].shape[1])
+    def _centroids(self, matrix: Stretches, run: int, most_sampled: int, *, as_directions: bool) -> np.ndarray:
         generator, size = np.random.default_rng(self.seed), sum(map(len, matrix))
-        sample = rows_at(matrix, np.sort(generator.choice(size, min(size, _MOST_SAMPLED), replace=False)))
-        centroids = _k_means(points(sample), run, backend, generator, self.threads)
+        sample = rows_at(matrix, np.sort(generator.choice(size, min(size, most_sampled), replace=False)))
+        return _k_means(_points(sample, as_directions=as_directions), run, self.backend, generator, self.threads)
+
+    def _nearest(self, matrix: Stretches, centroids: np.ndarray, run: int, *, as_directions: bool) -> Codebook:
+        points = functools.partial(_points, as_directions=as_directions)
         parts = ordered_map(points, _parts(matrix), min(self.threads, _PARTS_AHEAD))
-        codes = [backend.nearest_codes(backend.from_host(part), centroids, run) for part in parts]
-        return Codebook(np.concatenate(codes), centroids, run)
+        codes = [self.backend.nearest_codes(self.backend.from_host(part), centroids, run) for part in parts]
+        no_codes = np.empty((0, -(-len(centroids) // run)), np.uint8)
+        return Codebook(np.concatenate([no_codes, *codes]), centroids, run)
 
     def as_fasttext(self, matrix: Stretches, run: int, *, has_lengths: bool) -> Coded:
         """Each part of a row, and its length if that is kept apart, becomes the nearest centroid."""
-        lengths = None
-        if has_lengths:
-            lengths = self._codebook([lengths_of(matrix, self.threads)[:, None]], 1, as_directions=False)
-        return Coded(self._codebook(matrix, run, as_directions=has_lengths), lengths)
 
-    def unbiased(self, matrix: Stretches, run: int) -> Coded:
-        """Each decoded row reaches as far in the true row's direction as that does.
+        def codebook(rows: Stretches, run: int, *, as_directions: bool) -> Codebook:
+            centroids = self._centroids(rows, run, _MOST_SAMPLED, as_directions=as_directions)
+            return self._nearest(rows, centroids, run, as_directions=as_directions)
+
+        lengths = codebook([lengths_of(matrix, self.threads)[:, None]], 1, as_directions=False) if has_lengths else None
+        return Coded(codebook(matrix, min(run, matrix[0].shape[1]), as_directions=has_lengths), lengths)
+
+    def _directions(self, rows: np.ndarray, centroids: np.ndarray, run: int) -> tuple[Coded, np.ndarray]:
+        """Also the lengths with which each decoded row reaches as far in the true row's direction as that does.
 
         A centroid is a mean, and so is shorter than its points. That would shrink the scores, and this only adds noise.
-        The centroids have half precision, and rows of zeros stay so.
         """
-        book = self._codebook(matrix, run, as_directions=True)
-        directions = Coded(book._replace(centroids=book.centroids.astype(np.float16).astype(np.float32)), None)
-        lengths, first = [], 0
-        for rows in _parts(matrix):
-            decoded = np.empty(rows.shape, np.float32)
-            directions.take(slice(first, first + len(rows))).decode(decoded)
-            reaches = np.einsum("ij,ij->i", decoded, unit_rows(rows))
-            lengths.append(np.linalg.norm(rows, axis=1) / reaches.clip(_LEAST_REACH))
-            first += len(rows)
-        return directions._replace(lengths=_coded_lengths(np.concatenate(lengths)))
+        directions = Coded(self._nearest([rows], centroids, run, as_directions=True), None)
+        lengths = np.empty(len(rows), np.float32)
+        for part in chunks(len(rows), _FLOATS_AT_ONCE // rows.shape[1]):
+            reaches = np.einsum("ij,ij->i", directions.take(part).decoded(), unit_rows(rows[part]))
+            lengths[part] = np.linalg.norm(rows[part], axis=1) / reaches.clip(_LEAST_REACH)
+        return directions, lengths
+
+    def unbiased(self, first: np.ndarray, rest: np.ndarray, run: int, amends: Amends | None = None) -> Coded:
+        """A matrix of the `first` rows and the `rest`, whose scores are right on average. Rows of zeros stay so.
+
+        `amends` gets what coding takes from the rest, and gives what to add to the first rows to make up for it.
+        """
+        run = min(run, first.shape[1])
+        centroids = self._centroids([first, rest], run, _MOST_DIRECTIONS_SAMPLED, as_directions=True)
+        centroids = centroids.astype(np.float16).astype(np.float32)  # A file then needs only half their bytes.
+        of_rest, rest_lengths = self._directions(rest, centroids, run)
+        if amends:
+            first = first + amends(rest - of_rest.decoded() * rest_lengths[:, None])
+        of_first, first_lengths = self._directions(first, centroids, run)
+        codes = np.concatenate([of_first.values.codes, of_rest.values.codes])
+        return Coded(Codebook(codes, centroids, run), _coded_lengths(np.append(first_lengths, rest_lengths)))

@@ -56,6 +56,7 @@ def plan_as_fasttext(model: ModelData, options: QuantizeOptions) -> Plan:
         label_run=USUAL_RUN if options.qout else PLAIN,  # fastText's -dsub is only for the inputs.
         sides=[Side.LEFT],
         has_blank_row=False,
+        folds_into_words=False,
         keeps_scores=True,
         as_fasttext=True,
     )

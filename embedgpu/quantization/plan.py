@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     label_run: int
     sides: list[Side]  # Those whose features are kept.
     has_blank_row: bool  # As in `Pruning`.
+    folds_into_words: bool  # A word's row makes up for what its character n-grams lose.
     keeps_scores: bool  # They stay so near that a calibration still holds.
     as_fasttext: bool  # It codes as fastText does.
 

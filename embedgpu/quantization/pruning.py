@@ -9,9 +9,11 @@ from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary, Pruning
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.tables import Regions, Tables
+from embedgpu.core.pooling import SUM, pool
+from embedgpu.core.tables import Regions, Rows, Tables
 from embedgpu.prediction.alphabet import typical_characters
 from embedgpu.quantization.plan import Plan
+from embedgpu.system.threads import usable_threads
 
 _MOST_FACTORS = 8  # More than a calibration has.
 
@@ -27,6 +29,11 @@ def with_longest_description(model: ModelData) -> ModelData:
     if labels and model.settings.mode.words_are_input:
         calibration = Calibration(np.zeros(_MOST_FACTORS), np.zeros(labels), np.zeros(labels), is_multilabel=False)
     return replace(model, dictionary=_with_alphabet(model), history=[], calibration=calibration)
+
+
+def word_sums(model: ModelData, words: np.ndarray, rows: Rows) -> np.ndarray:
+    """Each word's own row plus those of its character n-grams, in a table that is laid out as the model's."""
+    return pool(rows, model.symbol_bags(words), model.settings.dim, SUM, usable_threads(model.settings.thread))
 
 
 def pruned(model: ModelData, plan: Plan) -> ModelData:
@@ -50,7 +57,12 @@ def pruned(model: ModelData, plan: Plan) -> ModelData:
     for span, values in model.tables.pieces():
         first, stop = np.searchsorted(rows, [span.start, span.stop])
         tables.values[:, first:stop] = values[:, rows[first:stop] - span.start]
-    return ModelData(model.settings, dictionary, tables, list(model.history), calibration=model.calibration)
+    small = ModelData(model.settings, dictionary, tables, list(model.history), calibration=model.calibration)
+    if plan.folds_into_words:
+        for side in plan.sides:
+            before = word_sums(model, words, model.tables.of_side(side))
+            tables.values[side, : len(words)] += before - word_sums(small, np.arange(len(words)), tables.of_side(side))
+    return small
 
 
 def renumbered(corpus: Corpus, old: Dictionary, new: Dictionary) -> Corpus:

@@ -8,12 +8,13 @@ from embedgpu.config.fasttext import QuantizeOptions, implied_settings
 from embedgpu.config.settings import make_settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES, CodedSide, Matrix, QuantizedTables
-from embedgpu.core.tables import Side, Tables
+from embedgpu.core.tables import Rows, Side, Tables
 from embedgpu.errors import SettingsError
 from embedgpu.quantization import coding
 from embedgpu.quantization.budget import plan_by_budget
 from embedgpu.quantization.fasttext_plan import plan_as_fasttext
 from embedgpu.quantization.plan import PLAIN, Plan, fits_ftz
+from embedgpu.quantization.pruning import word_sums
 from embedgpu.quantization.worth import feature_rows
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
@@ -51,18 +52,28 @@ def coded(model: ModelData, plan: Plan, options: QuantizeOptions) -> ModelData:
     settings, tables, regions = model.settings, model.tables, model.tables.regions
     threads = usable_threads(settings.thread)
 
-    def code_matrix(stretches: list[np.ndarray], run: int, backend: Backend) -> Matrix:
+    def lost_by_words(lost_by_buckets: np.ndarray) -> np.ndarray:
+        lost = np.pad(lost_by_buckets, ((len(model.dictionary), 0), (0, 0)))
+        return word_sums(model, regions.ids("words"), Rows.of(lost))
+
+    def code_matrix(
+        first: np.ndarray, rest: np.ndarray, run: int, backend: Backend, amends: coding.Amends | None = None
+    ) -> Matrix:
         if run == PLAIN:
-            return np.concatenate(stretches)
+            return np.concatenate([first, rest])
         coder = coding.Coder(backend, options.seed, threads)
         if plan.as_fasttext:
-            return coder.as_fasttext(stretches, run, has_lengths=options.qnorm)
-        return coder.unbiased(stretches, run)
+            return coder.as_fasttext([first, rest], run, has_lengths=options.qnorm)
+        return coder.unbiased(first, rest, run, amends)
 
     def code_side(side: Side, backend: Backend) -> CodedSide:
         labels = tables.region("labels") if side is Side.LEFT else tables.values[side, regions.span("labels")]
-        features = code_matrix(feature_rows(model, side), plan.feature_run, backend) if side in plan.sides else None
-        return CodedSide(features, code_matrix([labels], plan.label_run, backend))
+        features = None
+        if side in plan.sides:
+            words, buckets = feature_rows(model, side)
+            amends = lost_by_words if plan.folds_into_words else None
+            features = code_matrix(words, buckets, plan.feature_run, backend, amends)
+        return CodedSide(features, code_matrix(labels, labels[:0], plan.label_run, backend))
 
     def code(backend: Backend) -> Tables:
         return QuantizedTables([code_side(side, backend) for side in list(Side)[: tables.sides]], tables.dim, regions)

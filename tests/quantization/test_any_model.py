@@ -103,6 +103,13 @@ def test_it_keeps_just_the_buckets_that_training_changed(kind, changes):
     assert buckets_in(embedgpu.quantize(embedgpu.load("m.safetensors"))) == touched and 100 < len(touched) < 3000
 
 
+def test_a_kept_word_makes_up_for_its_dropped_and_coarse_ngrams():
+    model = embedgpu.train(varied_lines(), **TUNED)
+    small = embedgpu.quantize(model, cutoff=600, dsub=4)
+    before, after = model.word_vectors(small.words), small.word_vectors(small.words)
+    assert np.median(np.linalg.norm(after - before, axis=1) / np.linalg.norm(before, axis=1)) < 0.06
+
+
 def test_six_digits_are_enough_to_know_an_untouched_row():
     settings = RUN | {"ngrams": 2, "bucket": 5000, "init_rand_sd": 0.1}
     model = embedgpu.train("train.txt", model="m", **settings)

@@ -84,8 +84,8 @@ def test_a_device_finds_the_first_of_the_nearest_centroids(backend, dim, run):
 def test_k_means_comes_near_the_best_for_a_uniform_square():
     """No 256 centroids can have a mean squared error below that of hexagons, which is 0.0802 / 256."""
     points = np.random.default_rng(0).random((20_000, 2), np.float32)
-    coder, decoded = coding.Coder(open_backend("cpu", 2), seed=0, threads=2), np.empty_like(points)
-    coder.as_fasttext([points[:5000], points[5000:]], 2, has_lengths=False).decode(decoded)
+    coder = coding.Coder(open_backend("cpu", 2), seed=0, threads=2)
+    decoded = coder.as_fasttext([points[:5000], points[5000:]], 2, has_lengths=False).decoded()
     assert np.square(decoded - points).mean() < 1.1 * 0.0802 / 256
 
 
