@@ -14,6 +14,7 @@ from embedgpu.cli.commands import EmbedFlags, PredictFlags
 from embedgpu.cli.flags import Arguments
 from embedgpu.config.settings import Flags
 from embedgpu.console.streams import emit, remark
+from embedgpu.console.transcript import warn_of_threshold
 from embedgpu.core.texts import Texts
 from embedgpu.errors import SettingsError
 from embedgpu.formats import results
@@ -57,6 +58,7 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
     as_json, compression = _is_for_json(arguments.own), compression_named(output or "")
     model, source = _open(arguments)
     predictor = model.predictor
+    warn_of_threshold(predictor.model, flags)
     index = predictor.labels if flags.basedoc is None else predictor.index(flags.basedoc)
     search = predictor.search(index, flags.k, flags.threshold, exclude_input=flags.exclude_input)
     names, feed = search.names_for_writing(), lines_to_predict(model, source)

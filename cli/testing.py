@@ -14,7 +14,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 from embedgpu.evaluation import holdout
 from embedgpu.evaluation.evaluator import Conditions, Rule
-from embedgpu.evaluation.metrics import Metrics
+from embedgpu.evaluation.metrics import Metrics, usual_thresholds
 from embedgpu.evaluation.setup import measure, require_testable
 from embedgpu.formats import files
 from embedgpu.prediction.candidates import Candidates
@@ -42,11 +42,22 @@ def run_test(arguments: Arguments) -> None:
         if flags.all_metrics:
             transcript.more_metrics(metrics)
     if flags.json:
-        text = json.dumps(dataclasses.asdict(metrics), indent=1).encode() + b"\n"
+        text = json.dumps(dataclasses.asdict(metrics) | {"thresholds": _thresholds(metrics)}, indent=1).encode() + b"\n"
         if flags.json == "-":
             emit(text)
         else:
             atomic.write_files({flags.json: [text]})
+
+
+def _thresholds(metrics: Metrics) -> dict[str, Any] | None:
+    """For each of the usual precisions, the threshold that gives it, or None."""
+    if not (metrics.has_probabilities and metrics.classification_report):
+        return None
+    return {
+        "best_label": usual_thresholds(metrics),
+        "every_label": usual_thresholds(metrics, every_label=True),
+        "per_label": {label: usual_thresholds(metrics, label) for label in metrics.classification_report},
+    }
 
 
 def _input_at(path: FilePath, flags: Flags) -> TextInput:
@@ -71,7 +82,10 @@ def _test_settings(arguments: Arguments, flags: Flags) -> dict[str, Any]:
 
 
 def _conditions(flags: Flags, k: int) -> Conditions:
-    return Conditions(k, flags.threshold, flags.prediction_file, flags.exclude_lhs, flags.exclude_input)
+    return Conditions(
+        k, flags.threshold, flags.prediction_file, flags.exclude_lhs, flags.exclude_input,
+        judges_classifier=bool(flags.all_metrics or flags.json),
+    )  # fmt: skip
 
 
 def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
@@ -88,6 +102,8 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
         warn_of_unused(idle, {"k"} if top_k else set(), "without -predictionFile, test")
     if not top_k:
         warn_of_unused({"threshold": flags.threshold}, set(), "without -allMetrics or -json, test")
+    else:
+        transcript.warn_of_threshold(model, flags)
     model = model.for_testing()
     require_testable(model.settings, is_filtered=bool(known), holds_out=bool(flags.held_out))
     candidates = Candidates.of(model, flags.basedoc)
@@ -125,6 +141,7 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
     if k == 0:
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
     model = model or files.load(flags.model, _test_settings(arguments, flags)).model
+    transcript.warn_of_threshold(model, flags)
     needs_own = bool(known or flags.all_metrics or flags.json or flags.prediction_file)
     rules = [Rule.OWN] if needs_own else []
     if not known:  # fastText has no filtered test, so that prints our own numbers.

@@ -319,6 +319,7 @@ class Model:
         device: str | None = None,
         threshold: float | None = None,
         held_out: Any = None,
+        probabilities: bool | None = None,
     ) -> Metrics:
         """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
@@ -327,7 +328,10 @@ class Model:
         `filter_by` lists data sets of true examples: their answers to the same input do not compete. Precision
         and recall count only the candidates that reach `threshold`. With `held_out`, each example is a history, and the
         answers are its "last" item, or those in the same row of `held_out`, which has the form of `labels` or `data`.
+        With `probabilities`, the threshold is one on those of `predict_proba`.
         """
+        if threshold is not None and probabilities is None and basedoc is None:
+            self._explain_threshold()
         return setup.evaluate(
             self.predictor,
             data,
@@ -342,6 +346,7 @@ class Model:
             device=device,
             threshold=_threshold(threshold),
             held_out=held_out,
+            by_probability=bool(probabilities),
         )
 
     def _own(self, index: Index) -> CandidateIndex:

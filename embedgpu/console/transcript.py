@@ -1,6 +1,7 @@
 """The steps of StarSpace's programs, each with the lines that StarSpace prints for it."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from embedgpu.console.streams import remark, say
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
-from embedgpu.evaluation.metrics import Metrics
+from embedgpu.evaluation.metrics import Metrics, usual_thresholds
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened, Targets
 from embedgpu.prediction import lookup
@@ -28,6 +29,7 @@ _PRINTED = (
     "use_weight", "weight_sep",
 )  # fmt: skip
 _DEBUG_SYMBOLS = 20
+_CONFUSIONS = 10
 
 
 def arguments(settings: Settings) -> None:
@@ -157,6 +159,27 @@ def more_metrics(result: Metrics) -> None:
             for label, scores in result.per_label.items()
         ),
     )
+    if result.accuracy is not None:
+        say(f"accuracy: {result.accuracy:g} macro-F1: {result.macro_f1:g}")
+    for true, predicted, count in result.confusions[:_CONFUSIONS]:
+        say(f"confused: {count:<7} {true} taken for {predicted}")
+    if result.has_probabilities:
+        _, recalls, thresholds = result.precision_recall_curve()
+        for precision, threshold in usual_thresholds(result).items():
+            if threshold is None:
+                say(f"threshold for precision {precision:g}: none reaches it")
+            else:
+                recall = recalls[thresholds.searchsorted(threshold)]
+                say(f"threshold for precision {precision:g}: {threshold} recall: {recall:g}")
+
+
+def warn_of_threshold(model: ModelData, flags: Flags) -> None:
+    """A calibrated model has two kinds of scores, and a threshold for the one is wrong for the other."""
+    if model.calibration and flags.threshold != -math.inf and flags.basedoc is None:
+        log.warning(
+            "here -threshold applies to the model's uncalibrated scores. The thresholds of -allMetrics are "
+            "probabilities, which `embedgpu classify` takes"
+        )
 
 
 def neighbour_lines(model: ModelData, scored: lookup.Scored) -> bytes:

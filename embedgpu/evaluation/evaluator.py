@@ -12,11 +12,14 @@ from embedgpu.core.encoder import KNOWN
 from embedgpu.core.exclusions import Mask, Owned
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.model_data import ModelData
+from embedgpu.evaluation.decisions import Decisions, TrueLabels
 from embedgpu.evaluation.holdout import Holdout
 from embedgpu.evaluation.prediction_file import PredictionFile
 from embedgpu.evaluation.tally import Tally, Truth
+from embedgpu.evaluation.thresholds import LEAST_PROBABILITY, MOST_LABELS
 from embedgpu.evaluation.unknowns import Pairs, TestLines, unknown_items
 from embedgpu.planning.sampling import one_pair_per_line
+from embedgpu.prediction.calibrated import ProbabilityRanker, has_probabilities, labels_texts
 from embedgpu.prediction.candidates import Candidates, fingerprints, items_within
 from embedgpu.prediction.encoder import DeviceEncoder, contents_of
 from embedgpu.prediction.predictor import Predictor
@@ -42,6 +45,8 @@ class Conditions(NamedTuple):
     exclude_lhs: bool = False  # Leave the input's own items out of the prediction file.
     exclude_input: bool = False  # And out of the ranks and listings too.
     keeps_outcomes: bool = False  # For a curve of precision and recall.
+    judges_classifier: bool = False  # Our own rule also tallies `Decisions`, if the model is one.
+    by_probability: bool = False  # Our own rule's listings and threshold are those of `predict_proba`.
 
 
 def _texts(corpus: Corpus) -> Bags:
@@ -59,11 +64,13 @@ class Evaluator:
         self._predictor, self._model, self._candidates = predictor, model, candidates
         self._rules, self._conditions, self._known = rules, conditions, known
         self._file = PredictionFile(file, model.dictionary, candidates.bags, conditions.k) if file else None
-        self._rankers: dict[DeviceEncoder, Ranker] = {}
+        self._rankers: dict[tuple[DeviceEncoder, bool], Ranker] = {}
         self._cpu_seconds = cpu_seconds(model, 0, 0, len(candidates.bags.tokens))
         self.tallies = {
             rule: Tally(model, candidates, conditions.k, keeps_outcomes=conditions.keeps_outcomes) for rule in Rule
         }
+        if conditions.judges_classifier and conditions.k and candidates.are_labels and labels_texts(model):
+            self.tallies[Rule.OWN].decisions = Decisions(model, has_threshold=conditions.threshold != NO_THRESHOLD)
 
     def add(self, part: TestPart) -> None:
         if isinstance(part, Holdout):
@@ -98,11 +105,8 @@ class Evaluator:
     def _add_as_own(self, lines: TestLines) -> None:
         """Each line's answer is drawn from all its items. If it or the input is unknown, it is missed."""
         settings, conditions, tally = self._model.settings, self._conditions, self.tallies[Rule.OWN]
-        if settings.learns_from_no_label and conditions.k and conditions.threshold != NO_THRESHOLD:
-            # Lines without a label have nothing to rank or recall. What reaches the threshold lowers precision.
-            negatives = lines.negatives(settings)
-            texts, nothing = _texts(negatives), self._truth(negatives, np.zeros_like(negatives.are_items))
-            self._list(tally, texts, nothing, conditions.threshold, is_blank=contents_of(texts, self._model) != KNOWN)
+        if settings.learns_from_no_label and conditions.k:
+            self._add_negatives(lines)
         corpus = lines.with_answers(settings)
         if not corpus.lines:
             return
@@ -123,8 +127,47 @@ class Evaluator:
         truth = truth._replace(sizes=truth.sizes + np.bincount(unknown.owners, minlength=corpus.lines))
         mask = self._mask(pairs, tested, of_answer=False, of_input=conditions.exclude_input)
         tally.add_truth(truth)
-        self._list(tally, pairs.inputs, truth, conditions.threshold, mask._replace(spared=truth.kinds), ~has_input)
+        labels = self._true_labels(corpus, lines) if tally.decisions else None
+        self._list(
+            tally, pairs.inputs, truth, conditions.threshold, mask._replace(spared=truth.kinds), ~has_input, labels
+        )
         self._add_unanswered(int((~has_input).sum()))
+        if tally.decisions and labels:
+            tally.decisions.add_truth(labels)
+            self._add_probabilities(tally.decisions, pairs.inputs, labels, ~has_input)
+
+    def _add_negatives(self, lines: TestLines) -> None:
+        """Lines without a label have nothing to rank or recall. What reaches a threshold lowers precision."""
+        tally, negatives = self.tallies[Rule.OWN], lines.negatives(self._model.settings)
+        if not negatives.lines:
+            return
+        texts, nothing = _texts(negatives), self._truth(negatives, np.zeros_like(negatives.are_items))
+        is_blank, labels = contents_of(texts, self._model) != KNOWN, TrueLabels(nothing.kinds, lines.unknown_labels)
+        if self._conditions.threshold != NO_THRESHOLD:
+            self._list(tally, texts, nothing, self._conditions.threshold, None, is_blank, labels)
+        if tally.decisions:
+            self._add_probabilities(tally.decisions, texts, labels, is_blank)
+
+    def _true_labels(self, corpus: Corpus, lines: TestLines) -> TrueLabels:
+        """`corpus` is the part of `lines` that has answers."""
+        owners, tokens = self._candidates.owned(corpus, corpus.are_items).distinct()
+        order, dictionary = np.argsort(owners, kind="stable"), self._model.dictionary
+        labels = np.where(tokens >= 0, tokens - dictionary.word_count, dictionary.label_count - 1 - tokens)
+        starts = offsets_of(np.bincount(owners, minlength=corpus.lines))
+        return TrueLabels(Lists(starts, labels[order]), lines.unknown_labels)
+
+    def _add_probabilities(self, decisions: Decisions, texts: Bags, labels: TrueLabels, is_blank: np.ndarray) -> None:
+        """The labels that `classify` could give, whatever the test's own k, threshold and filter."""
+
+        def note(part: slice, ranking: Ranking) -> None:
+            ids = np.where(is_blank[part, None], -1, ranking.top_ids)
+            decisions.add_probabilities(labels, part, ids, ranking.top_scores)
+
+        model = self._model
+        if has_probabilities(model):
+            # A tree's own listing follows only the likely branches, and is within 0.0002 of the exact probabilities.
+            is_plain_tree = model.settings.loss_traits.follows_paths and not model.calibration
+            self._rank([note], texts, None, None, MOST_LABELS, LEAST_PROBABILITY, by_probability=not is_plain_tree)
 
     def _add_histories(self, holdout: Holdout) -> None:
         tally, pairs = self.tallies[Rule.OWN], Pairs(holdout.corpus, holdout.inputs, holdout.answers)
@@ -217,32 +260,42 @@ class Evaluator:
 
     def _list(
         self, tally: Tally, inputs: Bags, truth: Truth, threshold: float, mask: Mask | None = None,
-        is_blank: np.ndarray | None = None,
+        is_blank: np.ndarray | None = None, labels: TrueLabels | None = None,
     ) -> None:  # fmt: skip
-        """Tally each input's best candidates, or none where it `is_blank`."""
+        """Tally each input's best candidates, or none where it `is_blank`. Its decisions need the `labels`."""
 
         def count(part: slice, ranking: Ranking) -> None:
             ids = ranking.top_ids if is_blank is None else np.where(is_blank[part, None], -1, ranking.top_ids)
             tally.add_listings(truth, part, ids, ranking.top_scores)
+            if tally.decisions and labels:
+                tally.decisions.add_listings(labels, part, ids)
 
         if mask and not (len(mask.shared.items) or len(mask.own.items)):
             mask = None
         if inputs.size:
-            self._rank([count], inputs, None, mask, self._conditions.k, threshold)
+            by_probability = self._conditions.by_probability and tally is self.tallies[Rule.OWN]
+            self._rank([count], inputs, None, mask, self._conditions.k, threshold, by_probability=by_probability)
+
+    def _ranker(self, encoder: DeviceEncoder, by_probability: bool) -> Ranker:
+        key, candidates = (encoder, by_probability), self._candidates
+        if key not in self._rankers:
+            if by_probability:
+                self._rankers[key] = ProbabilityRanker(encoder, candidates.bags, self._predictor.calibration)
+            else:
+                self._rankers[key] = ranker_of(encoder, candidates.bags, candidates.are_labels)
+        return self._rankers[key]
 
     @phase("ranking")
     def _rank(
         self, takers: list[Callable[[slice, Ranking], None]], inputs: Bags, answers: Bags | None, mask: Mask | None,
-        k: int, threshold: float = NO_THRESHOLD,
+        k: int, threshold: float = NO_THRESHOLD, *, by_probability: bool = False,
     ) -> None:  # fmt: skip
         """Give each batch to the takers once, even if the CPU starts again in the place of a failing GPU."""
         candidates, taken = self._candidates, 0
 
         def work(encoder: DeviceEncoder) -> None:
             nonlocal taken
-            if encoder not in self._rankers:
-                self._rankers[encoder] = ranker_of(encoder, candidates.bags, candidates.are_labels)
-            ranker = self._rankers[encoder]
+            ranker = self._ranker(encoder, by_probability)
             listing = ranker.test_listing(k) if threshold == NO_THRESHOLD else ranker.listing(k, threshold)
             for part, found in ranker.batches(inputs, listing, answers, mask):
                 if part.start >= taken:  # Every device has the same batches.

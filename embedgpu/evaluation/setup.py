@@ -13,6 +13,7 @@ from embedgpu.evaluation import holdout, unknowns
 from embedgpu.evaluation.evaluator import Conditions, Evaluator, Rule, TestPart
 from embedgpu.evaluation.metrics import Metrics
 from embedgpu.evaluation.tally import Tally
+from embedgpu.prediction.calibrated import calibration_of
 from embedgpu.prediction.candidates import Candidates
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
@@ -90,6 +91,7 @@ def measure_as_fasttext(predictor: Predictor, path: FilePath, conditions: Condit
 def evaluate(
     predictor: Predictor, data: Any, *, labels: Any, basedoc: Any, k: int, filter_by: Any, exclude_input: bool,
     prediction_file: FilePath | None, exclude_lhs: bool, seed: int, device: str | None, threshold: float, held_out: Any,
+    by_probability: bool,
 ) -> Metrics:  # fmt: skip
     """The arguments are those of `Model.evaluate`."""
     settings = predictor.model.for_testing().settings
@@ -99,6 +101,10 @@ def evaluate(
 
     if basedoc is not None and settings.traits.is_classifier:
         raise SettingsError("A fastText model is tested on its labels, and takes no basedoc.")
+    if by_probability:
+        calibration_of(predictor.model)  # It refuses a model that has no probabilities.
+        if basedoc is not None:
+            raise SettingsError("Probabilities are those of all the labels, so they take no basedoc.")
     known = [filter_by] if isinstance(filter_by, str | os.PathLike) else filter_by
     if held_out is not None and not (isinstance(held_out, str) and held_out == holdout.LAST):
         is_text = labels is None or isinstance(held_out, str | os.PathLike)
@@ -107,7 +113,15 @@ def evaluate(
         predictor,
         opened(data, labels),
         [Rule.OWN],
-        Conditions(k, threshold, prediction_file, exclude_lhs, exclude_input),
+        Conditions(
+            k,
+            threshold,
+            prediction_file,
+            exclude_lhs,
+            exclude_input,
+            judges_classifier=True,
+            by_probability=by_probability,
+        ),
         basedoc=basedoc,
         filter_by=[opened(each) for each in known],
         held_out=held_out,

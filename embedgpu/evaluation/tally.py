@@ -9,6 +9,7 @@ import numpy as np
 
 from embedgpu.core.lists import Lists
 from embedgpu.core.model_data import Label, ModelData
+from embedgpu.evaluation.decisions import Decisions
 from embedgpu.evaluation.metrics import LabelScores, Metrics, recalls_and_gains
 from embedgpu.prediction.candidates import Candidates
 
@@ -54,6 +55,7 @@ class Tally:
         self._recalls_and_gains = np.zeros(2)
         self._keeps_outcomes = keeps_outcomes
         self._outcomes: list[_Outcomes] = []
+        self.decisions: Decisions | None = None  # In the test of a classifier.
 
     def add_ranks(self, better: np.ndarray, tied: np.ndarray) -> np.ndarray:
         """Take how many candidates beat each answer and tie with it, and return the ranks. A coin decides ties."""
@@ -152,9 +154,8 @@ class Tally:
         """For every label that is true or predicted somewhere."""
         scores = {}
         for label in np.flatnonzero(self._predicted + self._support).tolist():
-            right, predicted, true = map(int, self._counts(label))
             name = self._model.name_of(self._model.dictionary.word_count + label)
-            scores[name] = LabelScores(right / max(1, predicted), right / max(1, true), self.f1(label), true)
+            scores[name] = LabelScores.of(*map(int, self._counts(label)))
         return scores | {name: LabelScores(0.0, 0.0, 0.0, count) for name, count in self.unknown_labels.items()}
 
     def metrics(self) -> Metrics:
@@ -164,7 +165,7 @@ class Tally:
         if not (self._support.any() or self.unknown_labels):
             return metrics
         mean_recall, ndcg = (self._recalls_and_gains / self.listed_examples).tolist()
-        return replace(
+        metrics = replace(
             metrics,
             precision_at_k=float(np.nan_to_num(self.precision())),
             recall_at_k=self.recall(),
@@ -172,3 +173,17 @@ class Tally:
             mean_recall_at_k=mean_recall,
             ndcg_at_k=ndcg,
         )
+        if not (self.decisions and self.decisions.texts):
+            return metrics
+        report = self.decisions.report()
+        metrics = replace(
+            metrics,
+            accuracy=self.decisions.accuracy(),
+            macro_f1=float(np.mean([scores.f1 for scores in report.values()])),
+            classification_report=report,
+            confusions=self.decisions.confusions(),
+        )
+        outcomes = self.decisions.outcomes()
+        if outcomes:
+            metrics.keep_outcomes(outcomes)
+        return metrics
