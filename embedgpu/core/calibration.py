@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 # The places of the factors. With one label a text, there are only the first two.
-SCORE, LOG_PRIOR, BEST_SCORE, CONSTANT, LEAD, CURVE = range(6)
+SCORE, LOG_PRIOR, BEST_SCORE, CONSTANT, LEAD, IS_BEST, CURVE = range(7)
 KNOTS = 8  # Of the curve.
 _FACTOR_COUNTS = {False: BEST_SCORE, True: CURVE + 2 * KNOTS}  # By `is_multilabel`.
 _LEAST_PRIOR = 1e-12
@@ -27,8 +27,8 @@ class Calibration(NamedTuple):
     """A label's logit is a weighted sum of terms, plus its offset.
 
     The terms are its score and the log of its prior, which sampled negatives leave out of a score. With several labels
-    a text, they are also the text's best score, 1, and the label's lead over all others. A rising curve of the score is
-    then added, since the odds grow far more slowly among high scores than among low ones.
+    a text, they are also the text's best score, 1, the label's lead over all others, and whether it has one. A rising
+    curve of the score is then added, since the odds grow far more slowly among high scores than among low ones.
     """
 
     factors: np.ndarray  # Those of the terms, then the curve's knots, then its heights. Old pickles end before `LEAD`.
@@ -80,7 +80,7 @@ class Calibration(NamedTuple):
             best, second = two_best(scores)
             logits += factors[BEST_SCORE] * best + factors[CONSTANT]
             if len(factors) > LEAD:
-                logits += factors[LEAD] * np.maximum(scores - second, 0)
+                logits += np.where(scores > second, factors[LEAD] * (scores - second) + factors[IS_BEST], 0)
                 logits += np.interp(scores, *self._curve)
         return logits
 

@@ -22,7 +22,8 @@ _OFFSET_RIDGE = 10  # It keeps a rare label's offset near 0.
 _LEAST_FACTOR = 1e-3  # Of scores with a spread of 1. A higher score never gives a lower probability.
 _EVIDENCE = 3  # Nats by which further terms must lower the loss, beyond what they would by chance.
 _INNER_KNOTS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95)  # Quantiles of the true labels' scores.
-_PAIRS = 50_000  # So many with the highest scores are fitted, and as many of the rest stand for all those.
+_BEST_WEIGHT = 10  # A text's best label is what most uses see, so it counts as so many pairs.
+_PAIRS = 20_000  # So many with the highest scores are fitted, and as many of the rest stand for all those.
 
 
 class HeldOut(NamedTuple):
@@ -85,7 +86,7 @@ def _minimum(
 
     start = np.zeros(len(ridges))
     start[SCORE], bounds[SCORE, 0] = 1, _LEAST_FACTOR
-    found = minimize(penalised, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7, options={"maxcor": 20})
+    found = minimize(penalised, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-9, options={"maxcor": 20})
     return found.x, found.fun
 
 
@@ -141,9 +142,11 @@ def _fit_sigmoids(held: HeldOut, logs: np.ndarray, spread: float, may_reorder: b
     inner = np.quantile(scores[truth] if truth.any() else scores, _INNER_KNOTS)
     knots = np.concatenate([[scores.min()], inner, [scores.max()]])
     ramps = ((scores - knots[:-1, None]) / np.diff(knots).clip(1e-6 * spread)[:, None]).clip(0, 1)
-    terms = np.vstack([scores, logs[columns], best, np.ones(len(rows)), np.maximum(scores - second, 0), ramps])
+    leads = np.maximum(scores - second, 0)
+    weights = np.where(leads > 0, _BEST_WEIGHT * weights, weights)
+    terms = np.vstack([scores, logs[columns], best, np.ones(len(rows)), leads, leads > 0, ramps])
     # The search is far quicker on terms that are centred and of like size.
-    units = np.concatenate([[spread, 1, spread, 1, spread], np.ones(KNOTS - 1)])
+    units = np.concatenate([[spread, 1, spread, 1, spread, 1], np.ones(KNOTS - 1)])
     centres = terms[:, truth].mean(axis=1) if truth.any() else terms.mean(axis=1)
     centres[CONSTANT] = 0
     terms = (terms - centres[:, None]) / units[:, None]
