@@ -7,7 +7,8 @@ import numpy as np
 # The places of the factors. With one label a text, there are only the first two.
 SCORE, LOG_PRIOR, BEST_SCORE, CONSTANT, LEAD, IS_BEST, CURVE = range(7)
 KNOTS = 8  # Of the curve.
-_FACTOR_COUNTS = {False: BEST_SCORE, True: CURVE + 2 * KNOTS}  # By `is_multilabel`.
+MOST_FACTORS = CURVE + 2 * KNOTS
+_FACTOR_COUNTS = {False: BEST_SCORE, True: MOST_FACTORS}  # By `is_multilabel`.
 _LEAST_PRIOR = 1e-12
 
 
@@ -38,7 +39,7 @@ class Calibration(NamedTuple):
 
     @classmethod
     def plain(cls, priors: np.ndarray, *, is_multilabel: bool) -> "Calibration":
-        """It takes the scores for logits. A file stores it in as many bytes as a fitted one without offsets."""
+        """It takes the scores for logits."""
         factors = np.zeros(_FACTOR_COUNTS[is_multilabel], np.float32)
         factors[SCORE] = 1
         return cls(factors, priors.astype(np.float32), np.empty(0, np.float32), is_multilabel)

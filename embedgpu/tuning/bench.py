@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from embedgpu.core.calibration import Calibration
-from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
 from embedgpu.evaluation.calibrating import is_multilabel, priors_of
@@ -72,23 +70,14 @@ class Bench(contextlib.AbstractContextManager):
         self._trials.fit(model, observer=observer)
         return model
 
-    def _plain_calibration(self, model: ModelData) -> Calibration:
-        return Calibration.plain(priors_of(self.model, self.corpus), is_multilabel=is_multilabel(model, self.corpus))
-
-    def finished(self, model: ModelData, observer: Observer, corpus: Corpus | None = None) -> ModelData:
-        """Quantised, if a size is asked for. `corpus` is what it was trained on, if that is not a trial's lines."""
-        if self._task.model_size is None:
-            return model
-        with_room = replace(model, calibration=self._plain_calibration(model))  # Its bytes count towards the size.
-        small = self._task.finished(with_room, corpus or self._trials.examples.corpus, observer)
-        return replace(small, calibration=None)
+    def finished(self, model: ModelData, observer: Observer) -> ModelData:
+        return self._task.finished(model, self._trials.examples.corpus, observer)
 
     def calibrated(self, final: ModelData, trial: ModelData) -> ModelData:
         """`final`, with probabilities from a model that lacks the held-out lines. Its labels keep their order."""
-        plain = self._plain_calibration(final)
-        held = self._scorer.held_out_scores(trial, final, is_multilabel=plain.is_multilabel)
-        calibration = fitted(held, plain.priors, is_multilabel=plain.is_multilabel, may_reorder=False)
-        return replace(final, calibration=calibration)
+        several, priors = is_multilabel(final, self.corpus), priors_of(self.model, self.corpus)
+        held = self._scorer.held_out_scores(trial, final, is_multilabel=several)
+        return replace(final, calibration=fitted(held, priors, is_multilabel=several, may_reorder=False))
 
     def score(self, model: ModelData, kind: Kind, metric: Metric) -> float:
         return self._scorer.score(model, kind, metric)

@@ -247,7 +247,7 @@ class Tuner:
             return self._best.model
         with self._task.run(chosen, Governor(self._clock)) as run:
             run.train()
-            return self._bench(chosen)[0].finished(run.model, Governor(self._clock), run.examples.corpus)
+            return self._task.finished(run.model, run.examples.corpus, Governor(self._clock))
 
     def _calibrated(self, chosen: Keywords, model: ModelData) -> ModelData:
         """A classifier with probabilities, from the lines that the best trial was scored on."""
