@@ -39,6 +39,7 @@ SUITES = {
     "fasttext": fasttext.quality,
     "fasttext_speed": fasttext.speed,
     "quantize": quantizing.beside_fasttext,
+    "quantize_tuned": quantizing.of_tuned_models,
     "dense": dense.speed,
     "dense_fb15k": dense.fb15k,
     "dense_command": dense.two_thousand_labels,

@@ -1,16 +1,20 @@
-"""`embedgpu quantize` beside fastText's, as whole commands on the same `.bin`. fastText scores both files.
-
-Ours is also timed as a call in a process that has started already.
-"""
+"""What `quantize` costs in time and in accuracy."""
 
 import json
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 import embedgpu
 from benchmarks.harness import EMBEDGPU, Bench, Row, seconds_of, timed
+from benchmarks.tuning import labelled, tuned
+from embedgpu.config.fasttext import FASTTEXT_QUANTIZING
 
+_SETS = "clinc150", "cooking", "ag_news_subset", "bibtex", "wisesight_thai"
+_SIZES = "", "2M", "1M"
 _TOLERANCE = 0.01
 _PEER = """
 import json, sys, fasttext
@@ -29,10 +33,13 @@ _JOBS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
 
 
 def _call_seconds(model: embedgpu.Model, text: str, keywords: Row) -> float:
-    return round(seconds_of(lambda: embedgpu.quantize(model, text, **keywords, progress=False)), 2)
+    return round(
+        seconds_of(lambda: embedgpu.quantize(model, text, **FASTTEXT_QUANTIZING | keywords, progress=False)), 2
+    )
 
 
 def beside_fasttext(bench: Bench) -> Iterator[Row]:
+    """Whole commands on the same `.bin`, and ours also as a call. fastText scores both files."""
     import fasttext
 
     model, result = bench.scratch / "model", bench.scratch / "model.ftz"
@@ -52,3 +59,22 @@ def beside_fasttext(bench: Bench) -> Iterator[Row]:
             floor = floor or score - _TOLERANCE
             row = {"data": name, "flags": options, "maker": maker, "seconds": seconds, "bytes": result.stat().st_size}
             yield row | as_call | {"precision@1": score, "holds": score >= floor}
+
+
+def of_tuned_models(bench: Bench) -> Iterator[Row]:
+    """Without settings, and within some sizes. `same` is the share of the test texts that keep their best label."""
+    path = bench.scratch / "model.safetensors"
+    for name in bench.sets or _SETS:
+        texts, labels = labelled(bench.data / name / "test.txt")
+        whole = tuned(bench.data / name, device=bench.devices[-1], thread=bench.threads)[0]
+        before = whole.predict(texts, k=1).labels[:, 0]
+        for size in (None, *_SIZES):
+            start = time.perf_counter()
+            model = whole if size is None else embedgpu.quantize(whole, size=size)
+            row: Row = {"data": name, "size": "whole" if size is None else size or "no settings"}
+            row["seconds"] = round(time.perf_counter() - start, 1)
+            model.save(path)
+            best = model.predict(texts, k=1).labels[:, 0]
+            accuracy = np.mean([label in true for label, true in zip(best, labels, strict=True)])
+            row["mb"] = round(path.stat().st_size / 1e6, 2)
+            yield row | {"precision@1": round(accuracy, 4), "same": round(np.mean(best == before), 4)}

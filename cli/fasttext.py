@@ -97,13 +97,14 @@ def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
     model = files.load(source, reading).model
     keywords = {name: value for name, value in arguments.own_given.items() if name in specs_of(QuantizeOptions)}
     stem = re.sub(r"\.(bin|safetensors)$", "", source)
-    targets, outdated = _usual_target(stem, model.settings), {}
+    targets = _usual_target(stem, model.settings)
+    outdated: files.Targets = {}
     if arguments.positional and own.output:
         targets = {own.output: files.Format.chosen("auto", own.output, model.settings, is_quantized=True)}
         if not targets[own.output].is_complete:
             raise SettingsError(f"'{own.output}' cannot hold a quantised model. End its name in .safetensors.")
     elif fits_ftz(model.settings) and not arguments.positional:
-        keywords = FASTTEXT_QUANTIZING | keywords
+        keywords = keywords if own.size else FASTTEXT_QUANTIZING | keywords
     elif model.settings.traits.is_classifier and not arguments.positional:
         outdated = {f"{stem}.ftz": files.Format.FASTTEXT}
     for path in (*targets, *outdated):

@@ -116,6 +116,8 @@ class _Planner:
         gains = self._worths[rows] / (costs if self._options.cutoff <= 0 else 1)
         if self._model.settings.traits.ends_lines and dictionary.end_row >= 0:
             gains[dictionary.end_row] = np.inf
+        elif words:  # A file's dictionary is never empty.
+            gains[gains[:words].argmax()] = np.inf
         places = np.argsort(-gains, kind="stable")[: self._options.cutoff if self._options.cutoff > 0 else None]
         order = rows[places]
         pruning = codes.most_pruning_bytes(self._regions.buckets, np.cumsum(order >= words))

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from embedgpu.config.fasttext import QuantizeOptions
-from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES
 from embedgpu.core.tables import Side
@@ -65,8 +64,8 @@ def plan_as_fasttext(model: ModelData, options: QuantizeOptions) -> Plan:
         raise SettingsError(f"-cutoff must keep {CODES} rows of words and buckets or more, as in fastText.")
     if options.most_bytes is not None:
         rows = min(rows, _rows_within(options.most_bytes, model, worths, plan, options))
-    if rows * -(-model.settings.dim // plan.feature_run) > INT32_MAX:
-        raise SettingsError(f"fastText's format holds at most {INT32_MAX:,} codes. Give a -cutoff, or a higher -dsub.")
+    if options.cutoff == 0 and rows < len(worths):
+        raise ResourceError("With -cutoff 0, the model keeps every row, and these do not fit. Allow a larger size.")
     if rows == len(worths):
         return plan
     return plan._replace(kept=np.sort(_worthiest(worths, rows)), keeps_scores=False)

@@ -15,8 +15,6 @@ from embedgpu.prediction.alphabet import typical_characters
 from embedgpu.quantization.plan import Plan
 from embedgpu.system.threads import usable_threads
 
-_MOST_FACTORS = 8  # More than a calibration has.
-
 
 def _with_alphabet(model: ModelData) -> Dictionary:
     """Its dictionary, which will know the scripts of its words even when it has lost these."""
@@ -26,8 +24,9 @@ def _with_alphabet(model: ModelData) -> Dictionary:
 def with_longest_description(model: ModelData) -> ModelData:
     """For reckoning the size of its file. `tune` adds a calibration after it has quantised a classifier."""
     labels, calibration = model.dictionary.label_count, model.calibration
-    if labels and model.settings.mode.words_are_input:
-        calibration = Calibration(np.zeros(_MOST_FACTORS), np.zeros(labels), np.zeros(labels), is_multilabel=False)
+    if labels and model.settings.mode.words_are_input and not (calibration and len(calibration.offsets)):
+        most_factors = Calibration.plain(np.zeros(labels), is_multilabel=True)
+        calibration = most_factors._replace(is_multilabel=False)  # In JSON, that is the longer word.
     return replace(model, dictionary=_with_alphabet(model), history=[], calibration=calibration)
 
 

@@ -6,6 +6,7 @@ from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import Backends
 from embedgpu.config.fasttext import QuantizeOptions, implied_settings
 from embedgpu.config.settings import make_settings
+from embedgpu.config.specs import INT32_MAX
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.quantized import CODES, CodedSide, Matrix, QuantizedTables
 from embedgpu.core.tables import Rows, Side, Tables
@@ -42,9 +43,12 @@ def prepared(model: ModelData, options: QuantizeOptions) -> ModelData:
 
 def plan_for(model: ModelData, options: QuantizeOptions) -> Plan:
     """With a limit on its rows or bytes, a classifier that fastText can load is quantised as fastText would do it."""
-    if fits_ftz(model.settings) and (options.cutoff >= 0 or options.size):
-        return plan_as_fasttext(model, options)
-    return plan_by_budget(model, options)
+    if not fits_ftz(model.settings):
+        return plan_by_budget(model, options)
+    plan = plan_as_fasttext(model, options) if options.cutoff >= 0 or options.size else plan_by_budget(model, options)
+    if len(plan.kept) * -(-model.settings.dim // plan.feature_run) > INT32_MAX:
+        raise SettingsError(f"fastText's format holds at most {INT32_MAX:,} codes. Give a -cutoff, or a higher -dsub.")
+    return plan
 
 
 def coded(model: ModelData, plan: Plan, options: QuantizeOptions) -> ModelData:

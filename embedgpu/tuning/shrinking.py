@@ -50,6 +50,6 @@ def quantized_on(data: Given, model: ModelData, keywords: Mapping[str, Any], obs
     if model.calibration and not small.calibration:
         log.warning(
             "pruning so far, or retraining, changes the scores, so the quantised model has no calibration. "
-            "`tune` with a model size calibrates the model that it has quantised"
+            "`Model.calibrated` fits a new one, and so does `tune` with a model size"
         )
     return small

@@ -194,6 +194,12 @@ def test_documents_keep_the_untrained_rows_that_match_them(share_emb):
     assert found.labels[:, 0].tolist() == ["woodpecker", "swordfish"]
 
 
+def test_a_model_of_documents_keeps_a_word_however_low_the_cutoff():
+    model = embedgpu.train(topic_lines(200, 0, documents=2).splitlines(), file_format="labelDoc", **SPELLED)
+    embedgpu.quantize(model, cutoff=1).save("m.safetensors")
+    assert len(embedgpu.load("m.safetensors").words) == 1
+
+
 @pytest.mark.parametrize("kind", ["tuned", "dot", "two tables", "supervised", "supervised with a tokenizer"])
 @pytest.mark.parametrize("size", [30_000, 80_000])
 def test_a_size_is_kept_and_nearly_used(kind, size):
@@ -203,6 +209,8 @@ def test_a_size_is_kept_and_nearly_used(kind, size):
     assert small.evaluate("test.txt", k=1).precision_at_k > model.evaluate("test.txt", k=1).precision_at_k - 0.03
     with pytest.raises(embedgpu.ResourceError, match="bytes or more"):
         embedgpu.quantize(model, size="2k")
+    with pytest.raises(embedgpu.ResourceError, match="larger size"):
+        embedgpu.quantize(model, size=size, cutoff=0)
 
 
 def test_the_usual_size_yields_where_it_would_cost_too_much(monkeypatch):
