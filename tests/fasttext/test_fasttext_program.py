@@ -133,7 +133,8 @@ def test_autotune_fills_a_size_and_prints_commands_that_do_the_same(cli, device)
     assert fasttext.load_model("m.ftz").test("test.txt")[1] > 0.9
     for again in errors.partition("again:\n")[2].splitlines()[0].split("&&"):
         cli(*shlex.split(again)[1:])
-    assert Path("m.ftz").read_bytes() == made
+    before_trailer = made.rindex(b"\nembedgpu {")  # Only the search adds a calibration.
+    assert Path("m.ftz").read_bytes().rpartition(b"\nembedgpu {")[0] == made[:before_trailer]
     assert "Allow a larger size" in cli(f"{command} -autotune-modelsize 2k", expect=1).err
 
 
