@@ -250,7 +250,7 @@ class _Classifier(ClassifierMixin, _Estimator):
         truth = _by_label(labels, model)
         held = HeldOut(np.vstack(scores), truth[rows].toarray() > 0, weights[rows])
         if not self._is_multilabel:
-            held = held.take(held.truth.any(axis=1))
+            held = held.take(np.flatnonzero(held.truth.any(axis=1)))
         # Where most texts are copies, new ones will be too, and held-out texts must not overrule the model's memory.
         may_reorder = self._is_multilabel or bool(np.mean(sizes[groups] == 1) > 0.5)
         priors = (weights @ truth / weights.sum()).clip(0, 1)

@@ -44,7 +44,7 @@ class Decisions:
     def add_truth(self, truth: TrueLabels) -> None:
         """They count as missed until a listing has them."""
         starts, labels = truth.lists
-        self.texts += np.count_nonzero(np.diff(starts))
+        self.texts += int(np.count_nonzero(np.diff(starts)))
         self._support += np.bincount(labels[labels < self._size], minlength=self._size)
         self._unknown_support.update(labels[labels >= self._size].tolist())
         self._unknown_names = truth.unknown_names  # Those of earlier texts keep their numbers.
@@ -53,7 +53,7 @@ class Decisions:
         """Take a row of best labels for each of these texts of `truth`. An empty place has the id -1."""
         texts, ids = np.arange(examples.start, examples.stop), top_ids if self._has_threshold else top_ids[:, :1]
         are_true = truth.are_among(texts, ids)
-        self._right_texts += np.count_nonzero(are_true[:, 0])
+        self._right_texts += int(np.count_nonzero(are_true[:, 0]))
         self._predicted += np.bincount(ids[ids >= 0], minlength=self._size)
         self._correct += np.bincount(ids[are_true], minlength=self._size)
         wrong = np.flatnonzero(~are_true[:, 0] & (ids[:, 0] >= 0))
@@ -75,7 +75,7 @@ class Decisions:
         return self._model.name_of(self._model.dictionary.word_count + label)
 
     def accuracy(self) -> float:
-        return float(self._right_texts / self.texts)
+        return self._right_texts / self.texts
 
     def report(self) -> dict[Label, LabelScores]:
         """For every label that is true or predicted somewhere."""
@@ -100,4 +100,4 @@ class Decisions:
         pairs = np.concatenate(self._outcomes)
         pairs = pairs[np.argsort(pairs["label"], kind="stable")]
         numbers = {self._name(label): number for number, label in enumerate(labels)}
-        return Outcomes(pairs, numbers, support, int(self.texts), self._model.settings.label)
+        return Outcomes(pairs, numbers, support, self.texts, self._model.settings.label)

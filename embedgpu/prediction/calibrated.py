@@ -12,6 +12,7 @@ from embedgpu.core.exclusions import Exclusions
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.tree import Tree
 from embedgpu.errors import SettingsError
+from embedgpu.prediction.all_scores import in_any_order
 from embedgpu.prediction.encoder import DeviceEncoder
 from embedgpu.prediction.host_scores import ranked
 from embedgpu.prediction.ranking import NUMBERS_PER_PLACE, Ranker
@@ -91,7 +92,7 @@ class LabelScoring(NamedTuple):
         return cls(Tree.of(model.dictionary.counts[model.tables.regions.span("labels")]))
 
     def matrix(self, ranking: Ranking) -> np.ndarray:
-        """A column for each label, from a plain `Ranker`'s listing of them all. An empty listing counts as zeros."""
+        """A column for each label, from a listing of all their raw scores. An empty listing counts as zeros."""
         count, labels = ranking.top_ids.shape
         padded = np.zeros((count, labels + 1), np.float32)  # The last column is for the id -1.
         padded[np.arange(count)[:, None], ranking.top_ids] = ranking.top_scores
@@ -118,7 +119,8 @@ class ProbabilityRanker(Ranker):
         backend = self.encoder.backend
         if self._is_softmax:  # The scores are then the logits.
             candidates = backend.from_host(backend.to_host(candidates) * np.float32(self._calibration.factors[SCORE]))
-        return backend.scorer(candidates)
+        scorer = backend.scorer(candidates)
+        return scorer if self._keeps_order else in_any_order(scorer, candidates)
 
     def _needs_all(self, has_exclusions: bool) -> bool:
         """An excluded label may be the best, which the others' probabilities depend on."""

@@ -26,6 +26,7 @@ from embedgpu.core.texts import new_bytes
 from embedgpu.errors import SettingsError
 from embedgpu.formats.index import holds_index
 from embedgpu.prediction import feeds
+from embedgpu.prediction.all_scores import AllScores
 from embedgpu.prediction.alphabet import Alphabet
 from embedgpu.prediction.calibrated import LabelScoring, ProbabilityRanker, calibration_of
 from embedgpu.prediction.candidates import Candidates, listed
@@ -39,7 +40,7 @@ from embedgpu.prediction.index import CandidateIndex, Predictions
 from embedgpu.prediction.lookup import Scored
 from embedgpu.prediction.pipeline import Pipeline, Question
 from embedgpu.prediction.questions import Embedding, Search
-from embedgpu.prediction.ranking import Found, Ranker, cpu_seconds
+from embedgpu.prediction.ranking import Found, cpu_seconds
 from embedgpu.prediction.shortcut import MOST_BYTES, MOST_TEXTS, Shortcuts
 from embedgpu.system.paths import FilePath
 from embedgpu.text.cells import encoded
@@ -243,7 +244,7 @@ class Predictor:
 
     @functools.cached_property
     def _plainly_scored_labels(self) -> CandidateIndex:
-        return self.labels.ranked_by(Ranker)
+        return self.labels.ranked_by(AllScores)
 
     @functools.cached_property
     def probable_labels(self) -> CandidateIndex:

@@ -162,7 +162,7 @@ def interrupt_in_third_trial(monkeypatch):
 def test_ctrl_c_keeps_the_best_so_far():
     with pytest.raises(embedgpu.TrainingInterrupted) as caught:
         embedgpu.tune("train.txt", metric="precision@2", trials=9, **SMALL)
-    assert len(caught.value.model.tuning.trials) == 2
+    assert len(caught.value.model.tuning.trials) == 2 and caught.value.model.is_calibrated
     assert caught.value.model.evaluate("test.txt").hit_at_1 > 0.8
 
 
@@ -237,7 +237,8 @@ def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog)
     monkeypatch.setattr(bench.Bench, "trained", too_slow)
     tuning = embedgpu.tune("train.txt", seconds=4000, **SMALL).tuning
     assert (tuning.trials, tuning.score, tuning.keywords["epoch"]) == ((), None, 2)
-    assert "4000 seconds sufficed only for one run" in caplog.text
+    assert "4000 seconds sufficed only for one run" in caplog.text and "not calibrated" in caplog.text
+    assert embedgpu.tune("train.txt", validation_data="test.txt", seconds=4000, **SMALL).is_calibrated
 
 
 @pytest.mark.parametrize(
