@@ -24,7 +24,7 @@ _LIST_SIZES = 2, 5, 20
 _BINS = 15
 _BULK_BYTES = {"cpu": 3_000_000, "gpu": 200_000_000}  # On the CPU, for each thread.
 _SPELLED = {"ngrams": 2, "minn": 2, "maxn": 5, "bucket": 200_000, "dim": 128}  # As `tune` chooses for short texts.
-_BULK = [
+_BULK: list[tuple[str, str, Any, dict[str, Any]]] = [
     ("clinc150", "tuned", embedgpu.train, _SPELLED),
     ("cooking", "tuned", embedgpu.train, _SPELLED),
     ("langid75", "tuned", embedgpu.train, _SPELLED),
@@ -104,7 +104,7 @@ def short_texts(bench: Bench) -> Iterator[Row]:
     for name in ("ag_news_subset", "clinc150", "cooking"):
         model = embedgpu.supervised(bench.data / name / "train.txt", word_ngrams=2, device="cpu", progress=False)
         model.save(path)
-        ways = {"model_us": functools.partial(embedgpu.load(path).predict, k=1)}
+        ways: dict[str, Any] = {"model_us": functools.partial(embedgpu.load(path).predict, k=1)}
         ways["module_us"] = embedgpu.fasttext.load_model(path).predict
         peer = {"fasttext_us": their_predict(path)} if HAS_PEER else {}
         yield {"data": name, "labels": len(model.labels)} | microseconds(ways | peer, texts)

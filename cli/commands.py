@@ -31,6 +31,9 @@ class NoFlags:
 @dataclass(frozen=True)
 class PredictFlags:
     format: str = _own("format", "tsv or jsonl [tsv]", choices=("tsv", "jsonl"))
+    probabilities: bool = setting(
+        False, "probabilities", OWN, "scores and -threshold are probabilities, as in classify"
+    )
     output: FilePath | None = setting(None, "output", OWN, "the file to write [standard output]")
 
 

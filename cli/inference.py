@@ -58,8 +58,13 @@ def run_predict(arguments: Arguments[PredictFlags]) -> None:
     as_json, compression = _is_for_json(arguments.own), compression_named(output or "")
     model, source = _open(arguments)
     predictor = model.predictor
-    warn_of_threshold(predictor.model, flags)
-    index = predictor.labels if flags.basedoc is None else predictor.index(flags.basedoc)
+    if arguments.own.probabilities:
+        if flags.basedoc is not None:
+            raise SettingsError("Probabilities are those of all the labels, so they take no -basedoc.")
+        index = predictor.probable_labels
+    else:
+        warn_of_threshold(predictor.model, flags)
+        index = predictor.labels if flags.basedoc is None else predictor.index(flags.basedoc)
     search = predictor.search(index, flags.k, flags.threshold, exclude_input=flags.exclude_input)
     names, feed = search.names_for_writing(), lines_to_predict(model, source)
 

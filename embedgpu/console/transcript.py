@@ -178,7 +178,7 @@ def warn_of_threshold(model: ModelData, flags: Flags) -> None:
     if model.calibration and flags.threshold != -math.inf and flags.basedoc is None:
         log.warning(
             "here -threshold applies to the model's uncalibrated scores. The thresholds of -allMetrics are "
-            "probabilities, which `embedgpu classify` takes"
+            "probabilities, which `classify` and `predict -probabilities 1` take"
         )
 
 

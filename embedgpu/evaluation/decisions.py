@@ -8,7 +8,7 @@ import numpy as np
 
 from embedgpu.core.lists import Lists
 from embedgpu.core.model_data import Label, ModelData
-from embedgpu.evaluation.metrics import Confusion, LabelScores
+from embedgpu.evaluation.metrics import Confusion, LabelScores, label_scores
 from embedgpu.evaluation.thresholds import OUTCOME, Outcomes
 
 
@@ -82,9 +82,9 @@ class Decisions:
         report = {}
         for label in np.flatnonzero(self._predicted + self._support).tolist():
             counts = self._correct[label], self._predicted[label], self._support[label]
-            report[self._name(label)] = LabelScores.of(*map(int, counts))
+            report[self._name(label)] = label_scores(*map(int, counts))
         for label, support in self._unknown_support.items():
-            report[self._name(label)] = LabelScores.of(right=0, predicted=0, support=support)
+            report[self._name(label)] = label_scores(right=0, predicted=0, support=support)
         return report
 
     def confusions(self) -> tuple[Confusion, ...]:

@@ -30,10 +30,11 @@ class LabelScores:
     f1: float
     support: int
 
-    @classmethod
-    def of(cls, right: int, predicted: int, support: int) -> "LabelScores":
-        """From how often it was rightly predicted, was predicted, and was true. With nothing to divide by, it is 0."""
-        return cls(right / max(1, predicted), right / max(1, support), 2 * right / max(1, predicted + support), support)
+
+def label_scores(right: int, predicted: int, support: int) -> LabelScores:
+    """From how often a label was rightly predicted, was predicted, and was true. With nothing to divide by, it is 0."""
+    f1 = 2 * right / max(1, predicted + support)
+    return LabelScores(right / max(1, predicted), right / max(1, support), f1, support)
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,6 @@ class Metrics:
     macro_f1: float | None = field(default=None, compare=False)
     classification_report: dict[Label, LabelScores] | None = field(default=None, compare=False, repr=False)
     confusions: tuple[Confusion, ...] = field(default=(), compare=False, repr=False)  # The commonest first.
-
-    def keep_outcomes(self, outcomes: Outcomes) -> None:
-        """For the tally that makes it. They are no field, so that `asdict` gives only what JSON can hold."""
-        vars(self)["_outcomes"] = outcomes._asdict()  # A pickle then names no internal class.
 
     @property
     def has_probabilities(self) -> bool:
@@ -136,3 +133,8 @@ def recalls_and_gains(hits: np.ndarray, answers: np.ndarray, k: int) -> np.ndarr
     discounts = 1 / np.log2(np.arange(2, 2 + max(hits.shape[1], min(k, answers.max(initial=0)))))
     ideals = np.cumsum(discounts)[answers.clip(1, k) - 1]
     return np.array([np.sum(hits.sum(axis=1) / answers.clip(1)), np.sum(hits @ discounts[: hits.shape[1]] / ideals)])
+
+
+def keep_outcomes(metrics: Metrics, outcomes: Outcomes) -> None:
+    """They are no field, so that `asdict` gives only what JSON can hold."""
+    vars(metrics)["_outcomes"] = outcomes._asdict()  # A pickle then names no internal class.

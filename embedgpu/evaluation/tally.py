@@ -10,7 +10,7 @@ import numpy as np
 from embedgpu.core.lists import Lists
 from embedgpu.core.model_data import Label, ModelData
 from embedgpu.evaluation.decisions import Decisions
-from embedgpu.evaluation.metrics import LabelScores, Metrics, recalls_and_gains
+from embedgpu.evaluation.metrics import LabelScores, Metrics, keep_outcomes, label_scores, recalls_and_gains
 from embedgpu.prediction.candidates import Candidates
 
 ALL_LABELS = -1  # In the place of a label's number.
@@ -155,7 +155,7 @@ class Tally:
         scores = {}
         for label in np.flatnonzero(self._predicted + self._support).tolist():
             name = self._model.name_of(self._model.dictionary.word_count + label)
-            scores[name] = LabelScores.of(*map(int, self._counts(label)))
+            scores[name] = label_scores(*map(int, self._counts(label)))
         return scores | {name: LabelScores(0.0, 0.0, 0.0, count) for name, count in self.unknown_labels.items()}
 
     def metrics(self) -> Metrics:
@@ -185,5 +185,5 @@ class Tally:
         )
         outcomes = self.decisions.outcomes()
         if outcomes:
-            metrics.keep_outcomes(outcomes)
+            keep_outcomes(metrics, outcomes)
         return metrics

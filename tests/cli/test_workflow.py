@@ -96,13 +96,26 @@ def test_test_offers_what_evaluate_does(cli, model):
 def test_recipe(cli, topics, capfdbinary, title, text):
     """Each block runs. A line that ends in `# -> x` must print x."""
     blocks = re.findall(r"```(python|sh)\n(.*?)```", text, re.S)
-    assert blocks
+    assert blocks and "# -> " in text
+    names = {"__name__": "recipe"}
     for language, code in blocks:
         if language == "python":
             capfdbinary.readouterr()
-            exec(code, {})
-            assert capfdbinary.readouterr().out.decode().splitlines() == re.findall("# -> (.*)", code) != []
+            exec(code, names)
+            assert capfdbinary.readouterr().out.decode().splitlines() == re.findall("# -> (.*)", code)
         else:
             for line in code.splitlines():
                 result = cli(*shlex.split(line)[1:])
                 assert result.out or result.err
+
+
+def test_predict_can_list_probabilities(cli, model):
+    calibrated = model.calibrated("test.txt")
+    calibrated.save("c.safetensors")
+    line = json.loads(
+        cli("predict c.safetensors -probabilities 1 -K -1 -threshold 0.5 -format jsonl", stdin=b"w1_1").out
+    )
+    (listed,) = line["predictions"]
+    assert listed["score"] == pytest.approx(calibrated.predict_proba("w1_1").max(), abs=1e-4)
+    assert "no probabilities" in cli("predict m lines.txt -probabilities 1", expect=1).err
+    assert "no -basedoc" in cli("predict c.safetensors lines.txt -probabilities 1 -basedoc lines.txt", expect=1).err
