@@ -227,3 +227,9 @@ def test_no_file_or_pickle_holds_a_path(cli):
     assert module.pretrainedVectors == str(vectors)
     Path("pickle").write_bytes(pickle.dumps([model, module]))
     assert not [path for path in Path().iterdir() if path.is_file() and b"secret-client" in path.read_bytes()]
+
+
+def test_a_stored_calibration_gives_its_recorded_probabilities():
+    recorded = json.loads((VERSION_2 / "calibrated.json").read_text())
+    found = embedgpu.load(VERSION_2 / "calibrated.safetensors").predict_proba(recorded["texts"])
+    np.testing.assert_allclose(found, recorded["probabilities"], atol=1e-4)
