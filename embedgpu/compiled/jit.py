@@ -10,6 +10,7 @@ import numba
 from numba.core import event
 
 from embedgpu.compiled.cache import FunctionCache
+from embedgpu.compiled.pipeline import PIPELINE
 from embedgpu.errors import SettingsError
 from embedgpu.system.signals import uninterrupted
 from embedgpu.system.timing import compiling
@@ -17,7 +18,7 @@ from embedgpu.system.timing import compiling
 F = TypeVar("F", bound=Callable[..., Any])
 log = logging.getLogger("embedgpu")
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True, "pipeline_class": PIPELINE}
 
 if numba.config.DISABLE_JIT:
     raise SettingsError("NUMBA_DISABLE_JIT is set, and embedgpu's loops cannot run without Numba's compiler. Unset it.")
