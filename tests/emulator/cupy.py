@@ -20,8 +20,9 @@ from embedgpu.system.caches import cache_folder
 
 __version__ = "14.0 (emulated)"
 FOLDER = Path(__file__).parent
-# Without the last two, libraries that are loaded together would share their static variables.
-COMPILER = "g++ -std=c++20 -O1 -w -fno-strict-aliasing -U_FORTIFY_SOURCE -shared -fPIC -fno-gnu-unique -Wl,-Bsymbolic"
+# Without the last option of each, libraries that are loaded together would share their static variables.
+COMPILER = "g++ -std=c++20 -O1 -w -fno-strict-aliasing -U_FORTIFY_SOURCE -fPIC -fno-gnu-unique"
+LINKING = "-shared -Wl,-Bsymbolic"
 CARD = {
     "name": b"emulated",
     "major": 9,
@@ -111,6 +112,23 @@ def empty(shape, dtype):
     return array
 
 
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def compile_once(output, arguments, code=""):
+    """The output appears whole, since other workers may be looking for it."""
+    if output.exists():
+        return
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent) as folder:
+        new = Path(folder, output.name)
+        result = subprocess.run([*COMPILER.split(), *arguments, "-o", new], input=code, text=True, capture_output=True)
+        if result.returncode:
+            raise RuntimeError("\n".join(re.findall("error: .*", result.stderr)))
+        new.replace(output)
+
+
 def build(code):
     code = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)dynamic_shared_memory;", code)
     for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)", code):
@@ -118,15 +136,12 @@ def build(code):
             extern "C" bool launch_{name}(unsigned x, unsigned y, unsigned threads, void** arguments) {{
                 return emulator::launch({name}, {{x, y}}, threads, arguments);
             }}"""
-    inputs = COMPILER + code + "".join(header.read_text() for header in sorted(FOLDER.glob("*.h")))
-    library = cache_folder() / "emulated" / f"{hashlib.sha256(inputs.encode()).hexdigest()}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            command = [*COMPILER.split(), "-include", FOLDER / "cuda.h", "-xc++", "-", "-o", Path(folder, "new.so")]
-            if (result := subprocess.run(command, input=code, text=True, capture_output=True)).returncode:
-                raise RuntimeError("\n".join(re.findall("error: .*", result.stderr)))
-            command[-1].replace(library)
+    headers = "".join(header.read_text() for header in sorted(FOLDER.glob("*.h")))
+    folder = cache_folder() / "emulated" / digest(COMPILER + LINKING + headers)
+    # Parsing the headers again would take longer than most kernels do. g++ takes this file for the header, if it can.
+    compile_once(folder / "cuda.h.gch", ["-xc++-header", FOLDER / "cuda.h"])
+    library = folder / f"{digest(code)}.so"
+    compile_once(library, ["-I", folder, "-I", FOLDER, "-include", "cuda.h", *LINKING.split(), "-xc++", "-"], code)
     return ctypes.CDLL(str(library))
 
 
