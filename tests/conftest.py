@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 import embedgpu
 from embedgpu.backends.choice import open_backend
 from embedgpu.cli.main import main
+from embedgpu.prediction.warm_up import ask_made_up_models
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which use every core already.
     if config.getoption("--emulate"):
         emulator = str(Path(__file__).parent / "emulator")
         sys.path.insert(0, emulator)
@@ -51,6 +53,12 @@ def pytest_runtest_setup(item):
 
 def pytest_report_header():
     return f"GPU: {gpu_problem() or 'usable'}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_start():
+    """With an empty cache, the first small queries would take plain steps, here and in a test's subprocesses."""
+    ask_made_up_models()
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
