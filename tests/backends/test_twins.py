@@ -16,12 +16,13 @@ from embedgpu import cli, cuda_kernels, datasets
 KERNELS = Path(cuda_kernels.__file__).parent
 # Constants are paired by name, so without this list one that is renamed on one side would no longer be compared.
 SHARED = """
-    ADAGRAD_EPSILON BLANK BY_SIGMOID BY_SOFTMAX CBOW CHANCE_OFFSET CHANGE_EXTRAS CODES DAMAGED EMPTY END_TOKEN_SIZE
-    EXAMPLES FEWEST_REMEMBERED FNV_PRIME FNV_START FRAGMENT FULL_SOFTMAX GOLDEN HIERARCHICAL_SOFTMAX HINGE INDEX_STEP
-    KEY_MULTIPLIER KNOWN LEAST_CHANCE LOAD_BUDGET LONGEST_NGRAM LOSS_GRID MIX_A MIX_B MOST_ERROR_PER_ANSWER
-    NEGATIVE_DRAWS NEGATIVE_SAMPLING NGRAM_MULTIPLIER NO_ITEM NO_WORD ONE_ITEM ONE_VS_ALL ORDER PLACE_STEP
-    PRUNING_MARGIN QUERIES_PER_WARP RAW REMEMBERED_WAVES ROTATION SAMPLED_SOFTMAX SCORE_BUDGET SEGMENT_BYTES SIDE
-    SIGMOID_REACH SIGMOID_STEPS SKIPGRAM SMALLEST_NORM SMALLEST_SCORE_GRAD STARSPACE SUPERVISED TERMS UNKNOWN USABLE
+    ADAGRAD_EPSILON BLANK BY_SIGMOID BY_SOFTMAX CBOW CHANCE_OFFSET CHANGES CHANGE_EXTRAS CLASS_BITS CODES CODE_BITS
+    COMPOSES CONTINUES DAMAGED EMPTY END_TOKEN_SIZE ENTRY_SHIFT ESCAPED_BYTES EXAMPLES FEWEST_REMEMBERED FIRST_JOINER
+    FNV_PRIME FNV_START FOLDED_BYTES FRAGMENT FULL_SOFTMAX GOLDEN HIERARCHICAL_SOFTMAX HINGE INDEX_STEP KEY_MULTIPLIER
+    KNOWN LAST_JOINER LEAST_CHANCE LOAD_BUDGET LONGEST_NGRAM LOSS_GRID MIX_A MIX_B MOST_ERROR_PER_ANSWER NEGATIVE_DRAWS
+    NEGATIVE_SAMPLING NGRAM_MULTIPLIER NO_ITEM NO_WORD ONE_ITEM ONE_VS_ALL ORDER PLACE_STEP PRUNING_MARGIN
+    QUERIES_PER_WARP RAW REMEMBERED_WAVES ROTATION SAMPLED_SOFTMAX SCORE_BUDGET SEGMENT_BYTES SIDE SIGMOID_REACH
+    SIGMOID_STEPS SKIPGRAM SMALLEST_NORM SMALLEST_SCORE_GRAD STARSPACE SUPERVISED TERMS UNKNOWN USABLE
 """
 
 
@@ -72,10 +73,11 @@ BUGS = {
 def test_the_emulator_finds_a_planted_bug(bug, request):
     if not request.config.getoption("--emulate"):
         pytest.skip("needs --emulate")
+    # Laid out as in the checkout, the copy shares its compiled code.
     for package in (embedgpu, cli, cuda_kernels, datasets):
-        shutil.copytree(package.__path__[0], package.__name__.replace(".", "/"), dirs_exist_ok=True)
+        shutil.copytree(package.__path__[0], package.__name__.removeprefix("embedgpu."))
     name, right, wrong = BUGS[bug]
-    path = Path("embedgpu/cuda_kernels", name)
+    path = Path("cuda_kernels", name)
     assert right in path.read_text()
     path.write_text(path.read_text().replace(right, wrong))
     test = Path(__file__).with_name("test_step.py::test_parallel_step[gpu-100-60-hinge]")
