@@ -1,7 +1,9 @@
 """The dense step matches the reference on each backend, and trains as the other features expect."""
 
+import sys
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -38,6 +40,7 @@ def examples_of(trainer, model, number):
     return [(left, [(model.tables.rhs_offset + row, each) for row, each in right]) for left, right in pairs], weights
 
 
+@mock.patch("embedgpu.training.trainer.stage_at", lambda settings, tile, most_tiles: Stage(most_tiles, sys.maxsize))
 def assert_matches_reference(make_engine, text, settings, spread=1.0):
     """The GPU multiplies halves, which have three decimal digits. A wrong term would show a hundred times as much."""
     model, corpus = read(text, **settings)
@@ -48,7 +51,6 @@ def assert_matches_reference(make_engine, text, settings, spread=1.0):
     expected = reference.DenseTrainer(model.tables, settings, outputs)
     start, trainer = expected.table.copy(), Trainer(job, make_engine(job, model.tables))
     tiles, first, losses = settings.epoch * trainer.tiles, 0, np.zeros((2, settings.epoch))
-    trainer._stage = lambda tile: Stage(trainer.engine.most_tiles, tiles)
     while first < tiles:
         stop = trainer.next_stop(first, first + 1)
         drawn = [examples_of(trainer, model, number) for number in range(first, stop)]

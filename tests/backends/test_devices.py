@@ -13,6 +13,7 @@ from helpers import COMMAND, read
 
 import embedgpu
 from embedgpu.backends import choice
+from embedgpu.backends.gpu import backend as gpu_backend
 from embedgpu.backends.gpu import device as gpu_device
 from embedgpu.backends.gpu import failures
 from embedgpu.backends.gpu.backend import GpuBackend
@@ -24,6 +25,12 @@ from embedgpu.system.buffers import Buffers
 TRAIN = "train -trainFile train.txt -model m"
 
 
+def open_with(monkeypatch, opener):
+    """The real `open_gpu` remembers a GPU that has worked."""
+    for module in (gpu_device, gpu_backend):
+        monkeypatch.setattr(module, "open_gpu", opener)
+
+
 @pytest.fixture
 def broken_gpu(monkeypatch):
     """Make starting the GPU raise an error, whether or not there is one."""
@@ -33,7 +40,7 @@ def broken_gpu(monkeypatch):
             raise error
 
         monkeypatch.setattr(gpu_device, "import_cupy", import_cupy)
-        monkeypatch.setattr(gpu_device, "_open_in_process", lambda index, process: gpu_device.Gpu(index))
+        open_with(monkeypatch, gpu_device.Gpu)
         monkeypatch.setattr(failures, "driver_cuda_version", lambda: driver)
         monkeypatch.setattr(failures, "cupy_distributions", lambda: dict.fromkeys(wheels, "14"))
 
@@ -240,7 +247,7 @@ def test_a_cupy_that_lacks_a_name_is_explained_and_auto_falls_back(cli, topics, 
         with backend.gpu.active():
             getattr(gpu.cupy.cuda, lacking)
 
-    monkeypatch.setattr(gpu_device, "_open_in_process", lambda index, process: gpu)
+    open_with(monkeypatch, lambda index: gpu)
     monkeypatch.setattr(GpuBackend, "engine", engine)
     monkeypatch.setattr(failures, "cupy_distributions", lambda: {"cupy-cuda13x": "99.0"})
     cause = f"cupy-cuda13x 99.0 may not suit embedgpu.*no attribute '{lacking}'"
