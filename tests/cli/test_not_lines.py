@@ -80,7 +80,7 @@ def test_lines_that_resemble_a_table_are_read(name):
 @pytest.mark.parametrize(
     "words",
     [
-        "skipgram -input {} -output w -minCount 1",
+        "skipgram -input {} -output w -minCount 1 -bucket 9",
         "train -trainFile {} -model w -trainMode 5",
         "prepare -trainFile {} -output w -trainMode 5",
         "predict m {}",
