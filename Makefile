@@ -6,13 +6,15 @@ CUDA ?= $(shell $(PYTHON) -I embedgpu/backends/gpu/driver.py)
 MORE ?=
 comma := ,
 
-.PHONY: demo test
+.PHONY: demo install test
 
 demo: $(VENV)/installed
 	$(VENV)/bin/embedgpu demo
 
+install: $(VENV)/installed
+
 test: $(VENV)/installed
-	$(VENV)/bin/pytest --numprocesses auto
+	$(VENV)/bin/pytest --numprocesses auto --dist worksteal
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib import resources
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,7 @@ from embedgpu.planning.job import Job
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile
 from embedgpu.planning.sampling import Census
+from embedgpu.system.threads import available_cores
 
 SHARED_MEMORY = {60: 48 << 10, 75: 64 << 10, 90: 227 << 10, 120: 99 << 10}
 SETTINGS: list[dict[str, Any]] = [
@@ -75,7 +77,7 @@ def compiles(name: str, capability: int, constants: dict[str, int]) -> bool:
 
 def main() -> int:
     names = [file.name for file in resources.files("embedgpu.cuda_kernels").iterdir() if file.name.endswith(".cu")]
-    results = []
+    builds = []
     for name, capability in itertools.product(names, SHARED_MEMORY):
         shapes = [train_constants(capability, each, serial=False) for each in SETTINGS]
         shapes.append(train_constants(capability, {}, serial=True))
@@ -87,7 +89,9 @@ def main() -> int:
             "centroids.cu": [{"dim": 100, "run": 2}, {"dim": 301, "run": 100}],
             "corpus.cu": [corpus_constants(ends_lines=True)],
         }.get(name, [{}])
-        results += [compiles(name, capability, constants) for constants in variants]
+        builds += [(name, capability, constants) for constants in variants]
+    with ProcessPoolExecutor(available_cores()) as pool:
+        results = list(pool.map(compiles, *zip(*builds, strict=True)))
     print(f"NVRTC {nvrtc.getVersion()}: {sum(results)} of {len(results)} kernel builds succeeded")
     return int(not (results and all(results)))
 

@@ -256,6 +256,7 @@ def test_a_full_disk_leaves_both_previous_files(cli, topics):
         [*COMMAND, *TRAIN.split()],
         capture_output=True,
         text=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # Python 3.11 would keep a file that the limit has cut.
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
     )
     assert result.returncode == 1
