@@ -98,6 +98,7 @@ def _compile_queries(data: Path, where: str) -> None:
     for model in (tree, spelled, in_pieces):
         _ask(model)
     classifier.predict(["a", "b"], exclude_input=True)
+    tree.predict_proba(["a", "b"])
     _compile_writers()
 
 
