@@ -181,8 +181,9 @@ def test_a_flag_that_the_loss_does_not_use_is_named(cli, topics, flags):
 
 
 def test_an_overflow_is_reported(device):
+    """It starts again several times with ever smaller tiles, which the emulator takes long over."""
     with pytest.raises(embedgpu.DivergenceError):
-        embedgpu.supervised(labelled(500, 100).splitlines(), lr=1e30, device=device)
+        embedgpu.supervised(labelled(500, 100).splitlines(), dim=8, epoch=1, lr=1e30, device=device)
 
 
 def test_scores_take_bounded_memory_with_a_million_labels(backend):
