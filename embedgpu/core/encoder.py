@@ -16,6 +16,7 @@ from embedgpu.core.pooling import Pooling
 from embedgpu.core.symbols import END_TOKEN, Lookup, padded
 from embedgpu.core.texts import bits_of
 from embedgpu.core.tokenizer import Cutter, Markup
+from embedgpu.system.threads import usable_threads
 
 LONGEST_NGRAM = 64  # In words or in characters, for a device.
 NGRAM_MULTIPLIER = 116049371
@@ -107,7 +108,9 @@ class Encoder:
 
     @functools.cached_property
     def cutter(self) -> Cutter | None:
-        return self.tokenizer.cutter(self.markup) if self.tokenizer else None
+        return (
+            self.tokenizer.cutter(self.markup, usable_threads(self.model.settings.thread)) if self.tokenizer else None
+        )
 
     @property
     def host_cutter(self) -> Cutter | None:

@@ -53,5 +53,5 @@ class Tokenizer(Protocol):
     def pieces(self, words: Strings, threads: int) -> tuple[Lists, list[bytes]]:
         """Each word's pieces, as places in a list of their names."""
 
-    def cutter(self, markup: Markup) -> Cutter:
+    def cutter(self, markup: Markup, threads: int) -> Cutter:
         """The fastest that it has."""

@@ -6,12 +6,13 @@ import itertools
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
+from embedgpu.core.lists import offsets_of
 from embedgpu.core.symbols import END_TOKEN, Ranges, SymbolTable, key_of, pack_strings
 from embedgpu.core.texts import Texts, bits_of, new_bytes, token_end, trimmed
 from embedgpu.core.tokenizer import NOT_A_LABEL, Markup, Tokenizer
 
-_MOST_REMEMBERED_BYTES = 1 << 26
-_BYTES_PER_ENTRY = 160  # Of a dictionary of strings, beside their letters.
+_MOST_REMEMBERED_BYTES = 1 << 28
+_BYTES_PER_ENTRY = 120  # Of a dictionary of strings, beside their letters.
 _ONE_BY_ONE_BYTES = 1 << 14  # Below this, finding the distinct words costs more than it saves.
 
 
@@ -46,24 +47,29 @@ class WordByWord:
 
     folding = None
 
-    def __init__(self, tokenizer: Tokenizer, markup: Markup) -> None:
-        self._tokenizer, self._markup = tokenizer, markup
+    def __init__(self, tokenizer: Tokenizer, markup: Markup, threads: int = 1) -> None:
+        """`threads` share the cutting of many new words."""
+        self._tokenizer, self._markup, self._threads = tokenizer, markup, threads
         self._to_spaces = bytes.maketrans(markup.spaces, b" " * len(markup.spaces))
         self._remembered: dict[bytes, bytes] = {}
         self._remembered_bytes = 0
 
-    def _pieces_of(self, tokens: list[bytes]) -> dict[bytes, bytes]:
+    def _spelled_anew(self, words: list[bytes]) -> dict[bytes, bytes]:
         markup, prefix = self._markup, self._markup.label_prefix
-        (starts, items), names = self._tokenizer.pieces(pack_strings(tokens), threads=1)
-        names = [NOT_A_LABEL + name if name.startswith(prefix) else name for name in names]
-        pieces, spelled = [names[item] for item in items.tolist()], {}
-        for token, (start, stop) in zip(tokens, itertools.pairwise(starts.tolist()), strict=True):
-            if markup.has_labels and token.startswith(prefix):
-                spelled[token] = b"" if markup.drops_labels else token
-            elif markup.has_end_token and token == END_TOKEN:
-                spelled[token] = token
+        (starts, items), names = self._tokenizer.pieces(pack_strings(words), self._threads)
+        names = [(NOT_A_LABEL + name if name.startswith(prefix) else name) + b"\0" for name in names]
+        joined = b"".join(map(names.__getitem__, items.tolist()))
+        edges = offsets_of(np.fromiter(map(len, names), np.int64)[items])[starts].tolist()
+        spelled = {}
+        for word, (start, stop) in zip(words, itertools.pairwise(edges), strict=True):
+            if 0 in word:  # NUL ends a token, but not a word.
+                spelled[word] = b"\0".join(each[:-1] for each in self.spelled(word.split(b"\0"))) + b" "
+            elif markup.has_labels and word.startswith(prefix):
+                spelled[word] = b" " if markup.drops_labels else word + b" "
+            elif markup.has_end_token and word == END_TOKEN:
+                spelled[word] = word + b" "
             else:
-                spelled[token] = b"\0".join(pieces[start:stop])
+                spelled[word] = joined[start:stop][:-1] + b" "
         return spelled
 
     def spelled(self, words: list[bytes]) -> list[bytes]:
@@ -72,11 +78,9 @@ class WordByWord:
         try:
             return [remembered[word] for word in words]
         except KeyError:
-            new = {word: word.split(b"\0") for word in words if word not in remembered}
-        pieces = self._pieces_of(list({token for tokens in new.values() for token in tokens}))
-        for word, tokens in new.items():
-            remembered[word] = b"\0".join([pieces[token] for token in tokens]) + b" "
-            self._remembered_bytes += _BYTES_PER_ENTRY + len(word) + len(remembered[word])
+            new = self._spelled_anew([word for word in words if word not in remembered])
+        remembered.update(new)
+        self._remembered_bytes += _BYTES_PER_ENTRY * len(new) + sum(map(len, new)) + sum(map(len, new.values()))
         if self._remembered_bytes > _MOST_REMEMBERED_BYTES:
             self._remembered, self._remembered_bytes = {}, 0
         return [remembered[word] for word in words]

@@ -80,8 +80,8 @@ class SentencePiece:
         names = [processor.IdToPiece(piece).encode() for piece in used.tolist()]
         return Lists(offsets_of(np.concatenate(lengths)), places.astype(np.int32)), names
 
-    def cutter(self, markup: Markup) -> Cutter:
-        return WordByWord(self, markup)
+    def cutter(self, markup: Markup, threads: int) -> Cutter:
+        return WordByWord(self, markup, threads)
 
 
 def check_vocab_size(settings: Settings) -> None:

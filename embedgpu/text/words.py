@@ -43,9 +43,9 @@ class Words:
         lists = Lists(offsets_of(np.fromiter(map(len, split), np.int64)), items)
         return lists, [piece.encode(errors="surrogateescape") for piece in places]
 
-    def cutter(self, markup: Markup) -> Cutter:
+    def cutter(self, markup: Markup, threads: int) -> Cutter:
         # A punctuation mark is a piece of its own, so no piece starts with a longer prefix that has one.
         prefix = markup.label_prefix
         if prefix.isascii() and len(prefix) > 1 and set(prefix.decode()) & set(string.punctuation):
             return Folder(markup)
-        return WordByWord(self, markup)
+        return WordByWord(self, markup, threads)
