@@ -124,6 +124,8 @@ def _megabytes_per_second(bench: Bench, model: embedgpu.Model, path: Path) -> in
 def tokenizers(bench: Bench) -> Iterator[Row]:
     """`classify` on a data set's texts, repeated, by untrained models that differ only in their tokenizer."""
     for name, kind, train, settings in _BULK:
+        if not bench.chosen([name]):
+            continue
         data = bench.data / name / "train.txt"
         text = "".join(f"{each}\n" for each in labelled(data)[0]).encode()
         for device in bench.devices:

@@ -53,7 +53,18 @@ def _generation_name() -> str:
     return f"embedgpu-{_digest(source.digest(), tools, numba.config.OPT, numba.config.BOUNDSCHECK)}"
 
 
-_GENERATION = numba_cache_folder() / _generation_name()
+def _generation(name: str) -> Path:
+    """One that was filled in advance serves even where it cannot be written, as in a container's image."""
+    for variable, below in (("NUMBA_CACHE_DIR", ""), ("EMBEDGPU_CACHE_DIR", "numba")):
+        if os.environ.get(variable):
+            filled = Path(os.environ[variable], below, name)
+            if os.access(filled, os.R_OK | os.X_OK):
+                return filled
+            break
+    return numba_cache_folder() / name
+
+
+_GENERATION = _generation(_generation_name())
 with contextlib.suppress(OSError):
     os.utime(_GENERATION)  # A generation's time is that of its last use.
 

@@ -123,3 +123,11 @@ def test_a_second_run_compiles_nothing(topics):
     """
     outputs = [subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)]
     assert outputs[1].endswith(b"compiled False\n")
+
+
+def test_a_filled_cache_serves_where_it_cannot_be_written(probe):
+    probe()
+    script = "from embedgpu.system import caches; caches.is_writable = lambda folder: False; "
+    script += "from embedgpu.probe import scaled; print(scaled(1), len(scaled.stats.cache_misses))"
+    environment = os.environ | {"NUMBA_CACHE_DIR": "cache"}
+    assert subprocess.check_output([sys.executable, "-B", "-c", script], env=environment).split() == [b"2", b"0"]
