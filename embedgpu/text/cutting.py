@@ -7,12 +7,13 @@ import numpy as np
 
 from embedgpu.compiled.jit import compiled
 from embedgpu.core.lists import offsets_of
-from embedgpu.core.symbols import END_TOKEN, Ranges, SymbolTable, key_of, pack_strings
+from embedgpu.core.symbols import END_TOKEN, Ranges, Strings, SymbolTable, key_of, pack_strings
 from embedgpu.core.texts import Texts, bits_of, new_bytes, token_end, trimmed
 from embedgpu.core.tokenizer import NOT_A_LABEL, Markup, Tokenizer
 
 _MOST_REMEMBERED_BYTES = 1 << 28
 _BYTES_PER_ENTRY = 120  # Of a dictionary of strings, beside their letters.
+_MOST_MET_WORDS, _MOST_MET_BYTES = 500_000, 1 << 24  # For each thread.
 _ONE_BY_ONE_BYTES = 1 << 14  # Below this, finding the distinct words costs more than it saves.
 
 
@@ -53,6 +54,7 @@ class WordByWord:
         self._to_spaces = bytes.maketrans(markup.spaces, b" " * len(markup.spaces))
         self._remembered: dict[bytes, bytes] = {}
         self._remembered_bytes = 0
+        self._idle: list[tuple[SymbolTable, Strings]] = []
 
     def _spelled_anew(self, words: list[bytes]) -> dict[bytes, bytes]:
         markup, prefix = self._markup, self._markup.label_prefix
@@ -94,7 +96,16 @@ class WordByWord:
         if texts.span.stop - texts.span.start < _ONE_BY_ONE_BYTES:
             return Texts.of([self.cut_one(text) for text in texts.as_list()])
         words, firsts = list_words(texts, self._markup.spaces, self._markup.keeps_byte_order_mark)
-        distinct = SymbolTable()
-        ids = distinct.add(words)
-        spelled = pack_strings(self.spelled(distinct.strings.as_list())).take(ids)
+        # Each thread keeps the words that it has met in arrays, so that only new ones need Python and its lock.
+        try:
+            met, spellings = self._idle.pop()
+        except IndexError:
+            met, spellings = SymbolTable(), pack_strings([])
+        ids = met.add(words)
+        if len(met) > spellings.size:
+            new = Strings(met.strings.data, met.strings.starts[spellings.size :])
+            spellings = spellings.followed_by(pack_strings(self.spelled(new.as_list())))
+        spelled = spellings.take(ids)
+        if len(met) <= _MOST_MET_WORDS and len(spellings.data) <= _MOST_MET_BYTES:
+            self._idle.append((met, spellings))
         return Texts.between(spelled.data, spelled.starts[firsts], new_bytes)

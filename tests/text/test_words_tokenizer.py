@@ -56,6 +56,7 @@ def test_a_prepared_corpus_and_a_tsv_keep_working(cli):
 def test_one_text_a_few_and_many_get_the_answers_of_the_hosts_reader(train, tokenizer, device):
     texts = [f"{text} {other}" for text in SPLITS for other in SPLITS] + ["\u10d0\u10d1", "", "!", "HELLO"]
     model = train(list(SPLITS), labels=list("abcdefghij"), tokenizer=tokenizer, maxn=3, bucket=999, dim=8, device="cpu")
+    model.predict(texts[:50] * 40, device=device)  # The next call finds some of its words remembered.
     many = model.predict(texts * 20, k=2, device=device)
     on_the_host = model.predict(texts, k=2, exclude_input=True)
     assert not on_the_host.known[-4] and on_the_host.known[:-4].all()
