@@ -1,6 +1,7 @@
 """A tuned classifier as it is deployed: its speed, its size, its probabilities, and its first answer."""
 
 import functools
+import math
 import os
 import sys
 import tempfile
@@ -130,7 +131,7 @@ def tokenizers(bench: Bench) -> Iterator[Row]:
         text = "".join(f"{each}\n" for each in labelled(data)[0]).encode()
         for device in bench.devices:
             size = _BULK_BYTES[device] * (bench.threads if device == "cpu" else 1)
-            path, row = written(bench.scratch / "lines.txt", text, size // len(text)), {}
+            path, row = written(bench.scratch / "lines.txt", text, math.ceil(size / len(text))), {}
             for tokenizer in ("space", "words", "sentencepiece"):
                 model = train(data, tokenizer=tokenizer, epoch=0, device=device, thread=bench.threads, **settings)
                 row[tokenizer] = _megabytes_per_second(bench, model, path)

@@ -11,6 +11,7 @@ from embedgpu.errors import DataError
 from embedgpu.evaluation import unknowns
 from embedgpu.evaluation.calibration import FEWEST_TEXTS, HeldOut, fitted, most_texts
 from embedgpu.prediction.calibrated import require_labelled_texts
+from embedgpu.prediction.candidates import fingerprints
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.text.in_memory import as_input
 from embedgpu.text.joining import only_lines
@@ -41,9 +42,13 @@ def priors_of(model: ModelData, corpus: Corpus) -> np.ndarray:
     return (totals / (weights.sum(dtype=float) or 1)).clip(0, 1)
 
 
+def _texts_of(corpus: Corpus) -> Bags:
+    return Bags.of_corpus(corpus).take(corpus.line_starts[:-1])
+
+
 def scores_of_lines(predictor: Predictor, corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     """A column for each label, and whether the model knows anything of each line's text."""
-    return predictor.scores_of_bags(Bags.of_corpus(corpus).take(corpus.line_starts[:-1]))
+    return predictor.scores_of_bags(_texts_of(corpus))
 
 
 def scored_lines(predictor: Predictor, corpus: Corpus, *, is_multilabel: bool) -> HeldOut:
@@ -57,10 +62,11 @@ def scored_lines(predictor: Predictor, corpus: Corpus, *, is_multilabel: bool) -
         is_usable &= truth.any(axis=1)
     weights = corpus.line_weights.astype(float) if len(corpus.line_weights) else np.ones(corpus.lines)
     is_usable &= weights > 0
-    if is_usable.sum() < FEWEST_TEXTS:
+    different = len(np.unique(fingerprints(_texts_of(corpus))[is_usable]))  # Copies of a text are no more evidence.
+    if different < FEWEST_TEXTS:
         raise DataError(
-            f"Calibrating needs {FEWEST_TEXTS} held-out texts with a known word and label, and there are "
-            f"{is_usable.sum()}."
+            f"Calibrating needs {FEWEST_TEXTS} held-out texts that differ and have a known word and label, and there "
+            f"are {different}."
         )
     return HeldOut(scores, truth, weights).take(is_usable)
 

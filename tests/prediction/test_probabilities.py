@@ -67,8 +67,10 @@ def test_tune_calibrates_with_validation_data_and_within_a_size(keywords, has_va
     assert not keywords or Path("m").stat().st_size <= 30_000
 
 
-def test_too_few_held_out_texts_give_no_calibration(caplog):
-    model = embedgpu.tune(*uncertain_texts(40, 0), trials=1, bucket=100, **REPEATABLE)
+@pytest.mark.parametrize(("count", "copies"), [(40, 1), (5, 30)])
+def test_too_few_different_texts_give_no_calibration(caplog, count, copies):
+    texts, labels = uncertain_texts(count, 0)
+    model = embedgpu.tune(texts * copies, labels * copies, trials=1, bucket=100, **REPEATABLE)
     assert not model.has_probabilities and "not calibrated. Calibrating needs 20 held-out texts" in caplog.text
 
 
