@@ -12,9 +12,8 @@ from helpers import metrics_of, table, topic_lines
 
 import embedgpu
 
-RECIPES = re.findall(
-    r"^## (.+)\n((?s:.*?))(?=^## |\Z)", (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(), re.M
-)
+CHECKOUT = Path(__file__).parents[2]
+RECIPES = re.findall(r"^## (.+)\n((?s:.*?))(?=^## |\Z)", (CHECKOUT / "docs" / "recipes.md").read_text(), re.M)
 LINES = ["w1_1 w1_2", "", '=w2_0 w2_1\t"quoted"', "unknown", "w3_0 雪"]
 
 
@@ -107,6 +106,16 @@ def test_recipe(cli, topics, capfdbinary, title, text):
             for line in code.splitlines():
                 result = cli(*shlex.split(line)[1:])
                 assert result.out or result.err
+
+
+def test_the_readmes_first_example(cli, capfdbinary):
+    """With one trial for its seconds, which would make it a timed test."""
+    readme = (CHECKOUT / "README.md").read_text()
+    cli(re.search(r"^embedgpu (demo \w+)", readme, re.M)[1])
+    code = re.search(r"```python\n(.*?)```", readme, re.S)[1]
+    exec(re.sub(r"seconds=\d+", "trials=1", code), {})
+    assert capfdbinary.readouterr().out.decode().splitlines() == re.findall("# -> (.*)", code)
+    assert Path("modules.safetensors").stat().st_size < 5e6 and embedgpu.load("modules.safetensors").is_calibrated
 
 
 def test_predict_can_list_probabilities(cli, model):
