@@ -152,7 +152,9 @@ def test_metrics_agree_with_scikit_learn(device, k):
         sk.precision_recall_fscore_support(truth, given, average="micro")[:2]
     )
     ours = [tuple(vars(result.per_label[label]).values()) for label in model.labels]
-    np.testing.assert_allclose(ours, np.transpose(sk.precision_recall_fscore_support(truth, given, zero_division=0)))
+    np.testing.assert_allclose(
+        ours, np.transpose(sk.precision_recall_fscore_support(truth, given, average=None, zero_division=0))
+    )
     first = [row[:1] for row in labels]
     single = np.array([[label in row for label in model.labels] for row in first])
     scores = model.embed(texts) @ model.embed(labels=model.labels, side="rhs").T

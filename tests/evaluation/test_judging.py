@@ -35,7 +35,7 @@ def test_accuracy_macro_f1_and_confusions_are_those_of_the_best_label(model, dev
     names = sorted(set(true))
     assert result.accuracy == pytest.approx(theirs.accuracy_score(true, predicted))
     assert result.macro_f1 == pytest.approx(theirs.f1_score(true, predicted, labels=names, average="macro"))
-    expected = theirs.precision_recall_fscore_support(true, predicted, labels=names, zero_division=0)
+    expected = theirs.precision_recall_fscore_support(true, predicted, labels=names, average=None, zero_division=0)
     frame = result.to_frame()
     assert list(frame) == ["precision", "recall", "f1", "support"] and sorted(frame.index) == names
     np.testing.assert_allclose(frame.loc[names].T, expected)
@@ -52,7 +52,7 @@ def assert_best_threshold(threshold, wanted, chances, truth):
     """It reaches the precision, with the most recall that any threshold of scikit-learn's has."""
     precisions, recalls, _ = theirs.precision_recall_curve(truth, chances)
     assert theirs.precision_score(truth, chances >= threshold) >= wanted
-    assert theirs.recall_score(truth, chances >= threshold) == recalls[precisions >= wanted].max()
+    assert theirs.recall_score(truth, chances >= threshold) == pytest.approx(recalls[precisions >= wanted].max())
 
 
 def test_a_threshold_gives_the_wanted_precision_in_predict_proba_and_classify(cli, model, device):
