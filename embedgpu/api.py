@@ -142,7 +142,7 @@ def tune(
     validation_labels: Any = None, sample_weight: Any = None, basedoc: Any = None, progress: bool | None = None,
     model_size: int | str | None = None, **fixed: Any,
 ) -> Model:  # fmt: skip
-    """Tuner for good settings, and return the best model. Its `tuning` has the trials and the command that trains it.
+    """Look for good settings, and return the best model. Its `tuning` has the trials and the command that trains it.
 
     objective: "starspace" tunes `train`, and "supervised" that function. Their arguments mean the same here.
     validation_data, validation_labels: What trials are scored on. Without them, a part of the data is held out.

@@ -1,7 +1,7 @@
 """A training job: its rule, its tiles, and how crowded its hot rows are.
 
-Examples in flight all read a row before any of them writes it, so their updates add up unchecked. `stride.py` limits
-how many there are, and the step damps the rows on which they still crowding.
+Examples in flight all read a row before any of them writes it, so their updates add up unchecked. `concurrency.py`
+limits how many there are, and the step damps the rows on which they still crowd.
 """
 
 from dataclasses import dataclass, field
