@@ -129,6 +129,11 @@ class Bags(NamedTuple):
         return cls.between(corpus.tokens, corpus.weights, corpus.bag_starts)
 
     @classmethod
+    def texts_of(cls, corpus: Corpus) -> "Bags":
+        """Each line's first bag, which holds its words."""
+        return cls.of_corpus(corpus).take(corpus.line_starts[:-1])
+
+    @classmethod
     def of_rows(cls, rows: np.ndarray) -> "Bags":
         """Each row alone in a bag."""
         return cls.between(rows.astype(np.int32), np.empty(0, np.float32), np.arange(len(rows) + 1, dtype=np.int64))

@@ -42,13 +42,9 @@ def priors_of(model: ModelData, corpus: Corpus) -> np.ndarray:
     return (totals / (weights.sum(dtype=float) or 1)).clip(0, 1)
 
 
-def _texts_of(corpus: Corpus) -> Bags:
-    return Bags.of_corpus(corpus).take(corpus.line_starts[:-1])
-
-
 def scores_of_lines(predictor: Predictor, corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     """A column for each label, and whether the model knows anything of each line's text."""
-    return predictor.scores_of_bags(_texts_of(corpus))
+    return predictor.scores_of_bags(Bags.texts_of(corpus))
 
 
 def scored_lines(predictor: Predictor, corpus: Corpus, *, is_multilabel: bool) -> HeldOut:
@@ -62,7 +58,8 @@ def scored_lines(predictor: Predictor, corpus: Corpus, *, is_multilabel: bool) -
         is_usable &= truth.any(axis=1)
     weights = corpus.line_weights.astype(float) if len(corpus.line_weights) else np.ones(corpus.lines)
     is_usable &= weights > 0
-    different = len(np.unique(fingerprints(_texts_of(corpus))[is_usable]))  # Copies of a text are no more evidence.
+    # Copies of a text are no more evidence.
+    different = len(np.unique(fingerprints(Bags.texts_of(corpus))[is_usable]))
     if different < FEWEST_TEXTS:
         raise DataError(
             f"Calibrating needs {FEWEST_TEXTS} held-out texts that differ and have a known word and label, and there "

@@ -49,10 +49,6 @@ class Conditions(NamedTuple):
     by_probability: bool = False  # Our own rule's listings and threshold are those of `predict_proba`.
 
 
-def _texts(corpus: Corpus) -> Bags:
-    return Bags.of_corpus(corpus).take(corpus.line_starts[:-1])
-
-
 class Evaluator:
     """An answer does not compete with itself, nor with what `known` and its own part give to the same input."""
 
@@ -100,7 +96,7 @@ class Evaluator:
         tally, threshold = self.tallies[Rule.FASTTEXT], self._conditions.threshold
         truth = self._truth(corpus, corpus.are_items & (np.diff(corpus.bag_starts) > 0))
         tally.add_truth(truth)
-        self._list(tally, _texts(corpus), truth, 0.0 if threshold == NO_THRESHOLD else threshold)
+        self._list(tally, Bags.texts_of(corpus), truth, 0.0 if threshold == NO_THRESHOLD else threshold)
 
     def _add_as_own(self, lines: TestLines) -> None:
         """Each line's answer is drawn from all its items. If it or the input is unknown, it is missed."""
@@ -141,7 +137,7 @@ class Evaluator:
         tally, negatives = self.tallies[Rule.OWN], lines.negatives(self._model.settings)
         if not negatives.lines:
             return
-        texts, nothing = _texts(negatives), self._truth(negatives, np.zeros_like(negatives.are_items))
+        texts, nothing = Bags.texts_of(negatives), self._truth(negatives, np.zeros_like(negatives.are_items))
         is_blank, labels = contents_of(texts, self._model) != KNOWN, TrueLabels(nothing.kinds, lines.unknown_labels)
         if self._conditions.threshold != NO_THRESHOLD:
             self._list(tally, texts, nothing, self._conditions.threshold, None, is_blank, labels)

@@ -16,14 +16,12 @@ def _direction(model: ModelData, label: int) -> np.ndarray:
     """The vector that a text's vector is multiplied by."""
     settings = model.settings
     if not settings.traits.is_classifier:
-        return Candidates(Bags.of_rows(model.tables.regions.ids("labels")[[label]]), True, np.zeros(1)).embedded(model)[
-            0
-        ]
+        bag = Bags.of_rows(model.tables.regions.ids("labels")[[label]])
+        return Candidates(bag, are_labels=True, indices=np.zeros(1)).embedded(model)[0]
     outputs = model.tables.region("labels")
     if settings.training_loss.follows_paths:
-        nodes, _ = paths_to_root(model.dictionary.counts[model.tables.regions.span("labels")], 0).joined(
-            np.array([label])
-        )
+        paths = paths_to_root(model.dictionary.counts[model.tables.regions.span("labels")], 0)
+        nodes, _ = paths.joined(np.array([label]))
         return outputs[nodes[nodes >= 0]].sum(axis=0) - outputs[-1 - nodes[nodes < 0]].sum(axis=0)
     # A softmax sees only how the scores differ.
     return outputs[label] - outputs.mean(axis=0) if settings.training_loss.is_softmax else outputs[label]

@@ -14,6 +14,7 @@ from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.lists import offsets_of
 from embedgpu.core.symbols import END_TOKEN, PADDING, Strings, padded
 from embedgpu.core.tables import Regions, training_bytes
+from embedgpu.core.texts import bits_of
 from embedgpu.system.blocks import Block, copy_block, joined
 from embedgpu.system.threads import chunks, for_each, usable_threads
 from embedgpu.text.assemble import Grouping
@@ -68,7 +69,7 @@ class TokensOnGpu:
 
 def corpus_constants(ends_lines: bool) -> dict[str, int]:
     separators = b"\0\t\n\r \v\f" if ends_lines else b"\0\t\n\r "
-    return {"separators": sum(1 << byte for byte in separators)}
+    return {"separators": bits_of(separators)}
 
 
 def _upload(gpu: Gpu, blocks: list[Block], threads: int) -> Any:
