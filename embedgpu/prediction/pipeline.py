@@ -17,7 +17,7 @@ from embedgpu.prediction.cold_start import cold_start
 from embedgpu.prediction.encoder import CutTexts, DeviceEncoder, Devices
 from embedgpu.prediction.feeds import Feed, Inputs, Loader, Page, stretches
 from embedgpu.prediction.plain import PlainBackend
-from embedgpu.system.threads import eager_map
+from embedgpu.system.threads import Cores, eager_map
 
 T = TypeVar("T", covariant=True)
 R = TypeVar("R")
@@ -151,5 +151,5 @@ class Pipeline(Generic[T]):
             parts = list(self._parts(map(self._load, loaders)))
             is_alone = len(parts) <= 1
         else:
-            parts = self._parts(eager_map(self._load, loaders, self._threads))
-        return map(answer, parts) if is_alone else eager_map(answer, parts, self._threads)
+            parts = self._parts(eager_map(self._load, loaders, Cores(self._threads)))
+        return map(answer, parts) if is_alone else eager_map(answer, parts, Cores(self._threads))

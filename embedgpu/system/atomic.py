@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from embedgpu.errors import OutputError
 from embedgpu.system.memory import format_size
-from embedgpu.system.paths import FilePath
+from embedgpu.system.paths import FilePath, refuse_url
 
 STDOUT, STDERR = 1, 2
 _DESCRIPTOR_NAMES = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
@@ -90,6 +90,7 @@ def check_stdout(inputs: Iterable[FilePath | None]) -> None:
 
 
 def _check_writable(path: FilePath) -> None:
+    refuse_url(path, OutputError)
     with _named_failure(path):
         if is_stream(path):
             return
@@ -119,6 +120,7 @@ def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None
 
 
 def make_folder(path: FilePath) -> None:
+    refuse_url(path, OutputError)
     with _named_failure(path):
         Path(path).mkdir(parents=True, exist_ok=True)
 

@@ -1,5 +1,6 @@
 """Threads for compiled functions, which release the GIL."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -58,30 +59,58 @@ def _in_background(work: Callable[[], R]) -> Future[R]:
     return outcome
 
 
-def eager_map(function: Callable[[A], R], items: Iterable[A], threads: int) -> Iterator[R]:
+class Cores:
+    """Cores that the files of a job share. As some files end, the others get more."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self._users, self._lock = count, 0, threading.Lock()
+
+    @property
+    def share(self) -> int:
+        """How many tasks one user may have under way now."""
+        return -(-self.count // max(1, self._users))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+
+
+def eager_map(function: Callable[[A], R], items: Iterable[A], cores: Cores) -> Iterator[R]:
     """Like `ordered_map`, but the items are drawn on a thread of their own.
 
     So a result does not wait for later items, which may be slow to decompress, or not yet typed.
     """
-    pending: queue.Queue[Future[R] | None] = queue.Queue(threads + 1)
-    pool = ThreadPoolExecutor(threads)
+    pending: queue.SimpleQueue[Future[R] | None] = queue.SimpleQueue()
+    pool, taken = ThreadPoolExecutor(cores.count), threading.Condition()
+    is_abandoned = False
 
     def feed() -> None:
         try:
             for item in items:
                 pending.put(pool.submit(function, item))  # The pool refuses it once the caller has lost interest.
+                with taken:
+                    taken.wait_for(lambda: is_abandoned or pending.qsize() < cores.share + cores.share // 4)
         finally:
             pending.put(None)
 
     feeding = _in_background(feed)
     try:
         while future := pending.get():
+            with taken:
+                taken.notify()
             yield future.result()
         feeding.result()
     finally:
         pool.shutdown(cancel_futures=True)
-        while not pending.empty():
-            pending.get()
+        with taken:
+            is_abandoned = True
+            taken.notify()
 
 
 def for_each(function: Callable[[A], object], items: Iterable[A], threads: int) -> None:

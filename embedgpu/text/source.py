@@ -13,6 +13,7 @@ from embedgpu.core.corpus import Share
 from embedgpu.errors import DataError
 from embedgpu.system import streams
 from embedgpu.system.blocks import Block, file_blocks, has_plain_lines, head_of, joined, stream_blocks, with_lf_ends
+from embedgpu.system.folders import require_readable
 from embedgpu.system.paths import FilePath
 from embedgpu.system.streams import CHUNK_SIZE, HEAD_SIZE, named_failure
 from embedgpu.text.kinds import require_lines, require_text, tables_refused
@@ -45,11 +46,7 @@ class Source:
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"Expected the path of a text file, not {type(path).__name__}.")
         name = os.fspath(path)
-        # Opening a named pipe to try it would end its writer, so only look.
-        if name != "-" and not (os.access(name, os.R_OK) and not Path(name).is_dir()):
-            reason = "it is a folder" if Path(name).is_dir() else "no such file"
-            reason = "permission denied" if Path(name).is_file() else reason
-            raise DataError(f"Input file '{name}' cannot be opened: {reason}.")
+        require_readable(name)
         return cls(name, (name,))
 
     @classmethod

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from embedgpu.system.threads import eager_map, ordered_map
+from embedgpu.system.threads import Cores, eager_map, ordered_map
 
 
 @pytest.mark.parametrize("items", [[], [1]])
@@ -19,6 +19,6 @@ def test_a_failure_to_draw_an_item_comes_after_the_earlier_results():
 
     results = []
     with pytest.raises(OSError, match="cut short"):
-        for result in eager_map(str, items(), 2):
+        for result in eager_map(str, items(), Cores(2)):
             results.append(result)
     assert results == list(map(str, range(20)))
