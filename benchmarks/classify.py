@@ -16,9 +16,12 @@ import numpy as np
 import embedgpu
 import embedgpu.fasttext
 from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, seconds_of, timed
-from embedgpu.curation.base import Fields
 from embedgpu.curation.classifier import Classifier
-from embedgpu.system.threads import chunks
+from embedgpu.curation.jobs import Job
+from embedgpu.curation.judge import Judge, Rule
+from embedgpu.curation.opening import RecordOptions
+from embedgpu.curation.passes import Means
+from embedgpu.system.threads import Cores, chunks
 
 HAS_PEER = bool(importlib.util.find_spec("fasttext"))
 _RECORD_REPEATS = 6
@@ -61,15 +64,18 @@ def model_file(bench: Bench, work: Work) -> Path:
     return path
 
 
+def classifying(model: embedgpu.Model, path: Path, output: Path, threads: int) -> Callable[[], object]:
+    """What the command does once the model is loaded."""
+    classifier = Classifier([Judge(model.predictor, Rule())], RecordOptions())
+    return functools.partial(
+        classifier.over, Job(str(path), path.stat().st_size, (str(output),)), Means(Cores(threads))
+    )
+
+
 def _ours(bench: Bench, work: Work, path: Path, device: str, threads: int) -> Row:
     """From the file to the written results, once the model is on the device. The median of three."""
     model = embedgpu.load(model_file(bench, work), mmap=True, device=device, thread=threads)
-    classifier = Classifier(model.predictor, Fields("", "label", "score"))
-
-    def classify() -> None:
-        with (bench.scratch / "out").open("wb") as file:
-            classifier.classify(str(path), "out", file, lambda size: None, threads, 0)
-
+    classify = classifying(model, path, bench.scratch / "out", threads)
     first = seconds_of(classify, 1)
     return _row(work, path, device, threads, seconds_of(classify)) | {"first_s": first}
 

@@ -14,11 +14,9 @@ import numpy as np
 
 import embedgpu
 import embedgpu.fasttext
-from benchmarks.classify import HAS_PEER, microseconds, their_predict, written
+from benchmarks.classify import HAS_PEER, classifying, microseconds, their_predict, written
 from benchmarks.harness import EMBEDGPU, Bench, Row, seconds_of, timed
 from benchmarks.tuning import labelled, tuned
-from embedgpu.curation.base import Fields
-from embedgpu.curation.classifier import Classifier
 
 _SETS = "clinc150", "cooking"
 _LIST_SIZES = 2, 5, 20
@@ -112,12 +110,7 @@ def short_texts(bench: Bench) -> Iterator[Row]:
 
 
 def _megabytes_per_second(bench: Bench, model: embedgpu.Model, path: Path) -> int:
-    classifier = Classifier(model.predictor, Fields("", "label", "score"))
-
-    def classify() -> None:
-        with (bench.scratch / "out").open("wb") as file:
-            classifier.classify(str(path), "out", file, lambda size: None, bench.threads, 0)
-
+    classify = classifying(model, path, bench.scratch / "out", bench.threads)
     classify()
     return round(path.stat().st_size / seconds_of(classify) / 1e6)
 

@@ -1,193 +1,193 @@
-"""`embedgpu classify`: which files to do, where their results go, and what the user sees meanwhile."""
+"""`embedgpu classify`: each model's rule, the first pass of -top, and the summary."""
 
 import contextlib
-import dataclasses
+import json
 import logging
-import sys
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
 
-import embedgpu
-from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import ClassifyFlags
+from embedgpu.cli.corpus import LoadedModel, counted, load_models, require_no_failure, run_pass, task_of
 from embedgpu.cli.flags import Arguments
 from embedgpu.cli.training import process_group
 from embedgpu.config.settings import Flags
-from embedgpu.console.streams import remark
-from embedgpu.curation.base import Fields
+from embedgpu.console.streams import emit, remark
+from embedgpu.curation import receipts
 from embedgpu.curation.classifier import Classifier
-from embedgpu.curation.receipts import Receipt, fingerprint
-from embedgpu.errors import DataError, OutputError, ResourceError, SettingsError
-from embedgpu.model import Model
-from embedgpu.prediction.predictor import Predictor
+from embedgpu.curation.jobs import Job, plan, prepare_folders
+from embedgpu.curation.judge import Judge, Rule
+from embedgpu.curation.opening import RecordOptions
+from embedgpu.curation.summary import (
+    BAD,
+    FILES,
+    KEPT,
+    RECORDS,
+    SKIPPED,
+    SKIPPED_RECORDS,
+    UNKNOWN,
+    Counts,
+    summarize,
+    tables_of,
+)
+from embedgpu.curation.top_share import ELIGIBLE, Scorer, threshold_for
+from embedgpu.distributed.group import Group
+from embedgpu.errors import SettingsError
 from embedgpu.system import atomic
-from embedgpu.system.streams import is_plain_file
-from embedgpu.system.threads import available_cores
-from embedgpu.text.source import Source
-from embedgpu.training.bar import can_show_bar
+from embedgpu.system.streams import check_level, compression_named
+from embedgpu.tabular.layout import Format
+from embedgpu.tabular.opening import format_named
 
-log = logging.getLogger("embedgpu.data")
-_THREADS_PER_FILE = 2
-_WITHOUT_EFFECT_ON_RESULTS = {"output", "thread", "device", "mmap", "distributed", "verbose", "debug"}
-
-
-class _Job(NamedTuple):
-    path: str
-    output: str  # Empty for standard output.
-    is_in_folder: bool = False
+log = logging.getLogger("embedgpu")
+ByModel = Sequence[Arguments[ClassifyFlags]]
+_ONLY_FOR_WRITING = {"top", "rejected", "scores_only", "score_of", "label_field", "score_field", "compress_level"}
 
 
-def _plan(paths: list[str], output: str, model: str) -> list[_Job]:
-    """Each input with the place of its result. Every name is checked before any work."""
-    paths = [Source.single(path).name for path in paths]
-    if len(paths) == 1 and not (output.endswith("/") or (output and Path(output).is_dir())):
-        atomic.check_outputs([output], [model, *paths])
-        return [_Job(paths[0], output)]
-    if not output or "-" in paths:
-        raise SettingsError("Several inputs need a folder as -output, and a folder needs files as inputs.")
-    name, count = Counter(Path(path).name for path in paths).most_common(1)[0]
-    if count > 1:
-        raise SettingsError(f"{count} inputs are named '{name}', and their results would replace one another.")
-    atomic.make_folder(output)
-    jobs = [_Job(path, str(Path(output, Path(path).name)), is_in_folder=True) for path in paths]
-    atomic.check_outputs([job.output for job in jobs], [model, *paths])
-    return jobs
-
-
-def _task(arguments: Arguments[ClassifyFlags], model: Model, model_file: str | None) -> object:
-    """All that decides a result beside its input, or None if the model is not known by its content or its file."""
-    data = model.predictor.model
-    model_identity = model_file if data.checksum is None else data.checksum
-    if model_identity is None:
-        return None
-    flags = arguments.given | dataclasses.asdict(arguments.own)
-    decisive = sorted((name, value) for name, value in flags.items() if name not in _WITHOUT_EFFECT_ON_RESULTS)
-    tokenizer = data.dictionary.spelling.tokenizer
-    return embedgpu.__version__, model_identity, tokenizer.definition if tokenizer else b"", decisive
-
-
-@contextlib.contextmanager
-def _progress(jobs: list[_Job], size: int, is_wanted: bool) -> Iterator[Callable[[int, int], None]]:
-    """It gives a function that takes more bytes and more files. The text in a compressed file has no known size."""
-    if not (is_wanted and can_show_bar()):
-        yield lambda size, files: None
-        return
-    from tqdm import tqdm
-
-    total = size if all(is_plain_file(job.path) for job in jobs) else None
-    lock, done = threading.Lock(), 0
-
-    def advance(size: int, files: int) -> None:
-        nonlocal done
-        with lock:
-            done += files
-            bar.set_postfix_str(f"{done} of {len(jobs)} files" if len(jobs) > 1 else "", refresh=False)
-            bar.update(size)
-
-    with tqdm(total=total, unit="B", unit_scale=True, dynamic_ncols=True, leave=False) as bar:
-        yield advance
-
-
-def _writing(job: _Job) -> contextlib.AbstractContextManager[IO[bytes]]:
-    if not job.output:
-        return contextlib.nullcontext(sys.stdout.buffer)
-    return atomic.replacing(job.output, is_hidden=job.is_in_folder)
-
-
-@contextlib.contextmanager
-def _named_lack_of_memory(path: str) -> Iterator[None]:
+def _share(text: str) -> float:
     try:
-        yield
-    except ResourceError:
-        raise
-    except MemoryError as error:
-        raise ResourceError(
-            f"Out of memory while classifying '{path}'. Fewer threads need less: see -thread."
-        ) from error
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = math.nan
+    if not (0 < share < 1 or text == "100%"):
+        raise SettingsError(f"-top must be a share such as 10% or 0.1, not {text!r}.")
+    return share
 
 
-def _classify_all(
-    classifier: Classifier, jobs: list[_Job], task: object, threads: int, *, shows_bar: bool, goes_on: bool
-) -> Counter[str]:
-    """A file is decompressed by one thread, so several run at once. With `goes_on`, one that fails is only counted."""
-    size, stop = sum(Source.single(job.path).size for job in jobs), threading.Event()
-    at_once = max(1, min(len(jobs), threads // _THREADS_PER_FILE))
-
-    def advance(size: int) -> None:
-        if stop.is_set():
-            raise CancelledError
-        show(size, 0)
-
-    def do(job: _Job) -> Counter[str]:
-        receipt = Receipt(task, job.path, job.output) if job.is_in_folder else None
-        try:
-            with _named_lack_of_memory(job.path), _writing(job) as file:
-                tally = classifier.classify(job.path, job.output, file, advance, threads // at_once, size)
-            if receipt:
-                receipt.issue()
-        except (DataError, OutputError) as error:
-            if not goes_on:
-                raise
-            log.warning(str(error))
-            return Counter(failed=1)
-        show(0, 1)
-        return Counter(files=1, good=tally.good, unknown=tally.unknown, written=tally.written, bad=tally.bad)
-
-    with _progress(jobs, size, shows_bar) as show, ThreadPoolExecutor(at_once) as pool:
-        try:
-            return sum(map(do, jobs) if at_once == 1 else pool.map(do, jobs), Counter())
-        finally:
-            stop.set()  # After an interrupt, the files under way remove what they have written.
-            pool.shutdown(cancel_futures=True)
+def _rule(arguments: Arguments[ClassifyFlags], prefix: str) -> Rule:
+    own = arguments.own
+    if own.top and not own.keep:
+        raise SettingsError("-top needs -keep, which names the label whose scores are compared.")
+    if own.top and "threshold" in arguments.given:
+        raise SettingsError("-top finds the threshold, so it cannot go with -threshold.")
+    return Rule(
+        keep=own.keep.split(",") if own.keep else (),
+        threshold=arguments.given.get("threshold", Rule().threshold),
+        top=_share(own.top) if own.top else 0,
+        score_of=own.score_of.split(",") if own.score_of else (),
+        label_field=own.label_field or f"{prefix}label",
+        score_field=own.score_field or f"{prefix}score",
+    )
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+def _rules(paths: Sequence[str], by_model: ByModel) -> list[Rule]:
+    """With several models, the fields of each start with its file's name."""
+    prefixes = [Path(path).name.partition(".")[0] + "_" if len(paths) > 1 else "" for path in paths]
+    rules, own, report = list(map(_rule, by_model, prefixes)), by_model[0].own, by_model[0].given.get("json")
+    others = filter(None, [own.rejected, report])
+    shares_stdout = not own.output and any(path == "-" or atomic.leads_to(atomic.STDOUT, path) for path in others)
+    refusals = {
+        "Only one model can have -top. Give the others a -threshold.": sum(bool(rule.top) for rule in rules) > 1,
+        "-rejected needs -keep.": own.rejected and not any(rule.keep for rule in rules),
+        "-id needs -scoresOnly 1.": own.id and not own.scores_only,
+        "The records go to standard output, so nothing else can. Give -output.": shares_stdout,
+    }
+    for refusal, applies in refusals.items():
+        if applies:
+            raise SettingsError(refusal)
+    return rules
 
 
-def _summary(counts: Counter[str], skipped: int, filters: bool) -> str:
-    text = f"Classified {_counted(counts['good'] + counts['bad'], 'record')}"
-    if counts["files"] > 1:
-        text += f" in {counts['files']:,} files"
-    text += f", and kept {counts['written']:,}." if filters else "."
+def _check_level(level: int, jobs: list[Job]) -> None:
+    compressions = {compression_named(output) for job in jobs for output in job.outputs}
+    for compression in filter(None, compressions):
+        check_level(compression, level)
+    if not any(compressions) and not any(format_named(job.path) is Format.PARQUET for job in jobs):
+        log.warning("-compressLevel has no effect, since no result's name asks for compression")
+
+
+@contextlib.contextmanager
+def _scoring_jobs(jobs: list[Job], output: str, group: Group) -> Iterator[list[Job]]:
+    """A folder of results keeps the scores, so that a later run can skip the pass, even with another share."""
+    for job in jobs:
+        if job.path == "-" or not Path(job.path).is_file():
+            raise SettingsError(f"-top reads its input twice, and '{job.path}' is a pipe. Give a file, or -threshold.")
+    if not jobs[0].name:
+        with tempfile.TemporaryDirectory() as folder:
+            yield [jobs[0]._replace(outputs=(str(Path(folder, "scores")),))]
+        return
+    folder = str(Path(output, receipts.FOLDER, "scores"))
+    scoring = [job._replace(outputs=(f"{folder}/{job.name}.f32",)) for job in jobs]
+    group.from_leader(lambda: prepare_folders(scoring, inputs=()))
+    yield scoring
+
+
+def _with_threshold(
+    judges: list[Judge], options: RecordOptions, jobs: list[Job], output: str, task: object, group: Group
+) -> list[Judge]:
+    """The same judges, where a first pass has turned -top into a threshold."""
+    (sharing,) = (judge for judge in judges if judge.rule.top)
+    with _scoring_jobs(jobs, output, group) as scoring:
+        counts = run_pass(Scorer(judges, options), scoring, task, group, title="scoring")
+        require_no_failure(counts, jobs, ", so the share of the whole corpus is not known, and nothing was kept")
+        paths = [job.outputs[0] for job in scoring]
+        threshold = group.from_leader(lambda: threshold_for(sharing, paths, counts[ELIGIBLE]))
+    share, labels = f"{100 * sharing.rule.top:g}%", ",".join(sharing.rule.keep)
+    remark(f"The top {share} of {counted(counts[ELIGIBLE], 'record')}: -keep {labels} -threshold {threshold!r}")
+    settled = Judge(sharing.predictor, sharing.rule._replace(top=0, threshold=threshold))
+    return [settled if judge is sharing else judge for judge in judges]
+
+
+def _sentence(counts: Counts, filters: bool) -> str:
+    text = f"Classified {counted(counts[RECORDS] - counts[SKIPPED_RECORDS], 'record')}"
+    if counts[FILES] > 1:
+        text += f" in {counts[FILES]:,} files"
+    if counts[SKIPPED]:
+        text += f". Skipped {counted(counts[SKIPPED], 'file')}, done before. "
+        text += f"Together they have {counted(counts[RECORDS], 'record')}"
+    text += f", and kept {counts[KEPT]:,}." if filters else "."
     fate = "did not pass" if filters else "got no label"
-    if counts["bad"]:
-        text += f" {_counted(counts['bad'], 'bad record')} {fate}."
-    if counts["unknown"]:
-        text += f" {_counted(counts['unknown'], 'text')} without a known word {fate}."
-    if skipped:
-        text += f" Skipped {_counted(skipped, 'file')}, done before."
+    if counts[BAD]:
+        text += f" {counted(counts[BAD], 'bad record')} {fate}."
+    if counts[UNKNOWN]:
+        text += f" {counted(counts[UNKNOWN], 'text')} without a known word {fate}."
     return text
 
 
-def _not_done(jobs: list[_Job], task: object) -> list[_Job]:
-    return [job for job in jobs if not (job.is_in_folder and Receipt(task, job.path, job.output).exists())]
+def _report(counts: Counts, paths: Sequence[str], judges: list[Judge], seconds: float, report: str) -> None:
+    summary, filters = summarize(counts, paths, judges, seconds), any(judge.rule.keep for judge in judges)
+    remark("\n".join([_sentence(counts, filters), *tables_of(summary, filters)]))
+    text = json.dumps(summary, indent=1).encode() + b"\n"
+    if report == "-":
+        emit(text)
+    elif report:
+        atomic.write_files({report: [text]})
+
+
+def _classify(
+    models: list[LoadedModel], rules: list[Rule], by_model: ByModel, jobs: list[Job], group: Group
+) -> tuple[Counts, list[Judge]]:
+    own = by_model[0].own
+    fields = tuple(each.own.field or own.field for each in by_model)
+    as_lines = Flags(**by_model[0].given).lines
+    options = RecordOptions(fields, own.layout, as_lines, only_ids=own.scores_only, id_field=own.id)
+    judges = [Judge(model.predictor, rule) for model, rule in zip(models, rules, strict=True)]
+    classifier, task = Classifier(judges, options, own.compress_level), task_of(models, by_model)
+    if any(rule.top for rule in rules):
+        scoring_task = task_of(models, by_model, apart_from=_ONLY_FOR_WRITING)
+        sharing = [bool(rule.top) for rule in rules]
+        judges = _with_threshold(judges, options, jobs, own.output, scoring_task and (scoring_task, sharing), group)
+        classifier = Classifier(judges, options, own.compress_level)
+        task = task and (task, [judge.rule.threshold for judge in judges])
+    return run_pass(classifier, jobs, task, group), judges
 
 
 def run_classify(arguments: Arguments[ClassifyFlags]) -> None:
-    own, flags, (path, *inputs) = arguments.own, Flags(**arguments.given), arguments.positional
-    keep = own.keep.split(",") if own.keep else []
+    own, flags, (first_model, *inputs) = arguments.own, Flags(**arguments.given), arguments.positional
+    by_model = [arguments, *arguments.further]
+    paths = [first_model, *(str(each.given["model"]) for each in arguments.further)]
+    rules, report = _rules(paths, by_model), str(flags.json or "")
+    targets = [own.output, own.rejected] if own.rejected else [own.output]
     with process_group(flags.distributed) as group:
-        jobs = group.from_leader(lambda: _plan(inputs or ["-"], own.output, path))
-        settings: dict[str, Any] = {"thread": max(1, available_cores() // group.neighbours), **arguments.settings}
-        model_file = fingerprint(path)
-        model = embedgpu.load(path, **settings)  # Meanwhile CUDA starts.
-        require_device(flags, group.local_rank)
-        predictor = Predictor(model.predictor.model, group.local_rank)
-        fields = Fields(own.field, own.label_field, own.score_field)
-        classifier = Classifier(predictor, fields, keep, flags.threshold, own.layout, flags.lines)
-        task = _task(arguments, model, model_file)
-        pending = group.from_leader(lambda: _not_done(jobs, task))
-        mine = pending[group.share.number :: group.share.parts]
-        shows_bar = group.leads and bool(own.output or not sys.stdout.isatty())
-        done = _classify_all(
-            classifier, mine, task, predictor.devices.threads, shows_bar=shows_bar, goes_on=len(inputs) > 1
+        jobs = group.from_leader(
+            lambda: plan(inputs or ["-"], targets, lambda name: [name], models=paths, report=report)
         )
-        counts = sum(group.gather(done), Counter())
-    remark(_summary(counts, len(jobs) - len(pending), filters=bool(keep)))
-    if counts["failed"]:
-        raise DataError(f"{counts['failed']:,} of {len(pending):,} files failed. The same command tries those again.")
+        if own.compress_level:
+            _check_level(own.compress_level, jobs)
+        models = load_models(paths, by_model, jobs, group)
+        start = time.perf_counter()
+        counts, judges = _classify(models, rules, by_model, jobs, group)
+    if group.leads:
+        _report(counts, paths, judges, time.perf_counter() - start, report)
+    require_no_failure(counts, jobs)

@@ -17,6 +17,8 @@ _REPORTING = frozenset({"verbose", "debug"})
 # What decides how a model reads text and scores it.
 QUERYING = _REPORTING | {name for name, spec in SPECS.items() if spec.is_kept}
 QUERYING |= {"device", "thread", "spm_model", "mmap", "lines"}
+_OF_EACH_MODEL = QUERYING - _REPORTING - {"device", "thread", "mmap", "lines"}
+_OF_EACH_MODEL |= {"field", "keep", "threshold", "top", "score_of", "label_field", "score_field"}
 
 
 def _own(flag: str, help_text: str, default: str = "", choices: tuple[str, ...] = ()) -> str:
@@ -50,17 +52,32 @@ class TableFlags:
 
 
 @dataclass(frozen=True)
-class ClassifyFlags(TableFlags):
-    output: str = _own("output", "the file to write, or for several inputs a folder [standard output]")
+class RecordFlags(TableFlags):
     field: str = _own("field", "the column or field that holds the text; a.b reaches into an object [text]")
-    keep: str = _own("keep", "write only the records with one of these labels, separated by commas")
-    label_field: str = _own("labelField", "the field to add for the label", "label")
-    score_field: str = _own("scoreField", "the field to add for its score", "score")
+    id: str = _own("id", "the column or field that holds each record's id [id, or else the row's number]")
 
 
 @dataclass(frozen=True)
-class EmbedFlags:
-    output: str = _own("output", "the NumPy file to write")
+class ClassifyFlags(RecordFlags):
+    output: str = _own("output", "the file to write, or for several inputs a folder [standard output]")
+    keep: str = _own("keep", "write only the records with one of these labels, separated by commas")
+    top: str = _own("top", "with keep, the share of all records to keep, such as 10%; it prints the threshold")
+    rejected: str = _own("rejected", "with keep, the file or folder for the other records")
+    scores_only: bool = setting(False, "scoresOnly", OWN, "write each record's id and scores, and not its text")
+    score_of: str = _own("scoreOf", "also write the scores of these labels, separated by commas")
+    label_field: str = _own("labelField", "the field to add for the label [label; with several models, MODEL_label]")
+    score_field: str = _own("scoreField", "the field to add for its score [score; with several models, MODEL_score]")
+    compress_level: int = setting(
+        0, "compressLevel", OWN, "the level of the results' compression; 0 is the codec's default", NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True)
+class EmbedFlags(RecordFlags):
+    output: str = _own("output", "the .npy or .parquet file to write, or for several inputs a folder")
+    format: str = _own("format", "npy or parquet [as the output's name says, or else as the input is]",
+        choices=("npy", "parquet"))  # fmt: skip
+    vector_field: str = _own("vectorField", "in Parquet, the column to add [embedding]")
     side: str = _own(
         "side", "lhs for inputs, rhs for candidates, word for a word a line", "lhs", ("lhs", "rhs", "word")
     )
@@ -150,6 +167,7 @@ class Command(NamedTuple):
     reads: tuple[int, ...] | range = (0,)  # The positional arguments that name files to read.
     by_position: tuple[str, ...] = ()  # The settings that its positional arguments give, as in fastText's test.
     writes: tuple[str, ...] = ("output",)  # The flags that name files to write. Any other flag's file is read.
+    of_each_model: Set[str] = frozenset()  # With any, `-model` adds a model, and those flags after it are its own.
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -192,12 +210,16 @@ COMMANDS = {
     "predict": Command("inference", "MODEL [FILE] [-K 5] [-threshold P] [-basedoc FILE] [-excludeInput 1]",
         "give each line its best labels or documents",
         range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}, reads=(0, 1)),
-    "classify": Command("classify", "MODEL [FILE...] [-output PATH] [-keep LABEL] [-threshold P] [-distributed mpi]",
+    "classify": Command("classify",
+        "MODEL [FILE|FOLDER...] [-output PATH] [-keep LABEL] [-threshold P | -top SHARE] [-json SUMMARY] "
+        "[-model MODEL [its flags]]... [-distributed mpi]",
         "label or filter lines, CSV, JSON Lines or Parquet",
-        range(1, sys.maxsize), own=ClassifyFlags, uses=QUERYING | {"threshold", "distributed"},
+        range(1, sys.maxsize), own=ClassifyFlags, uses=QUERYING | {"threshold", "distributed", "json"},
+        reads=range(sys.maxsize), writes=("output", "rejected", "json"), of_each_model=_OF_EACH_MODEL),
+    "embed": Command("embed", "MODEL [FILE|FOLDER...] -output PATH [-distributed mpi]",
+        "give each line or record a vector",
+        range(1, sys.maxsize), required=("output",), own=EmbedFlags, uses=QUERYING | {"distributed"},
         reads=range(sys.maxsize)),
-    "embed": Command("inference", "MODEL [FILE] -output FILE.npy", "give each line a vector",
-        range(1, 3), required=("output",), own=EmbedFlags, uses=QUERYING, reads=(0, 1)),
     "export": Command("model_files", "MODEL OUTPUT [-format F]", "convert a model to another format",
         range(2, 3), own=ExportFlags, uses=QUERYING - {"device"}),
     "info": Command("model_files", "FILE", "describe a model or a prepared corpus, and verify its checksums",

@@ -15,10 +15,10 @@ from embedgpu.config.settings import Settings
 from embedgpu.console.streams import say
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.shards import cut_into_shards
-from embedgpu.core.texts import TEXT_PADDING, Texts
+from embedgpu.core.texts import TEXT_PADDING, Texts, new_bytes
 from embedgpu.distributed.group import Group
 from embedgpu.errors import DeviceError
-from embedgpu.formats import results
+from embedgpu.formats import cells, results
 from embedgpu.formats.prepared import prepare
 from embedgpu.model import Model
 from embedgpu.planning.defaults import Kind
@@ -57,10 +57,12 @@ def _compile_writers() -> None:
     )
     for as_json in (False, True):
         results.listings(lines, names, ids, scores, known, as_json)
-    results.verdicts(names, ids.ravel(), scores.ravel())
-    member = results.Member(lines.data, lines.starts, lines.stops)
-    results.extended_objects(lines, known, member, member, names, ids.ravel(), scores.ravel())
-    results.unchanged(lines)
+    columns = [cells.of_labels(names, ids.ravel(), as_json=True), cells.of_scores(scores.ravel(), as_json=True)]
+    columns += [cells.of_counts(lines.starts), cells.of_json_values(lines, known, as_strings=True)]
+    cells.joined_rows(columns, names.strings)
+    nulls = cells.Nulls(*np.empty((2, len(columns), 0), np.int64))
+    cells.extended_objects(lines, known, columns, names.strings, nulls, new_bytes)
+    cells.unchanged(lines, new_bytes)
     plan_segments(lines, True, 0, 1, np.empty((1, 3), np.int64))
 
 

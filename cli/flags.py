@@ -4,7 +4,7 @@ import logging
 import re
 import textwrap
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from embedgpu.cli.commands import COMMANDS, Command
@@ -37,6 +37,7 @@ class Arguments(Generic[Own]):
     own: Own  # The command's own flags.
     warnings: list[str]  # For the command to give, once its log is set up.
     own_given: dict[str, Any]  # Those of its own flags that were named.
+    further: tuple["Arguments[Own]", ...] = ()  # For each further model: its own flags, and those of the whole job.
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -83,9 +84,25 @@ def _unexpected(word: str) -> UsageError:
 
 def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Arguments[Any]:
     """Every flag but fastText's `SWITCHES` takes one value, and the last repeat wins."""
-    own_specs = {spec.flag: spec for spec in specs_of(command.own).values()}
-    by_flag = {spec.flag: spec for spec in command.specs.values()} | own_specs
-    positional, texts = _split(words, by_flag, command)
+    by_flag = {spec.flag: spec for spec in (*command.specs.values(), *specs_of(command.own).values())}
+    positional, pairs = _split(words, by_flag, command)
+    shared: dict[str, str] = {}
+    by_model: list[dict[str, str]] = [{}]
+    for flag, text in pairs:
+        if flag == "model" and command.of_each_model:
+            by_model.append({flag: text})
+        elif by_flag[flag].name in command.of_each_model:
+            by_model[-1][flag] = text
+        else:
+            shared[flag] = text
+    first, *further = (_arguments(positional, shared | texts, by_flag, command) for texts in by_model)
+    return replace(first, further=tuple(further))
+
+
+def _arguments(
+    positional: list[str], texts: Mapping[str, str], by_flag: Mapping[str, Spec], command: Command
+) -> Arguments[Any]:
+    own_flags = {spec.flag for spec in specs_of(command.own).values()}
     given: dict[str, Any] = {}
     own: dict[str, Any] = {}
     warnings = []
@@ -93,7 +110,7 @@ def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Argumen
         used = _leading_number(by_flag[flag], text) if command.objective else text
         if used.strip() != text.strip():
             warnings.append(f"-{flag} {text} is read as {used}, as fastText reads it")
-        (own if flag in own_specs else given)[by_flag[flag].name] = parse_value(by_flag[flag], used)
+        (own if flag in own_flags else given)[by_flag[flag].name] = parse_value(by_flag[flag], used)
     for name, word in zip(command.by_position, positional, strict=False):
         if name in given:
             raise _unexpected(word)
@@ -101,10 +118,12 @@ def parse(words: Sequence[str], command: Command = COMMANDS["train"]) -> Argumen
     return Arguments(positional, given, command.own(**own), warnings, own)
 
 
-def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) -> tuple[list[str], dict[str, str]]:
-    """The positional arguments, and the text of each flag's value."""
+def _split(
+    words: Sequence[str], by_flag: Mapping[str, Spec], command: Command
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """The positional arguments, and each flag with the text of its value."""
     positional: list[str] = []
-    texts, remaining = {}, iter(words)
+    pairs, remaining = [], iter(words)
     for word in remaining:
         if word in HELP_FLAGS:
             raise HelpWanted
@@ -125,10 +144,10 @@ def _split(words: Sequence[str], by_flag: Mapping[str, Spec], command: Command) 
         if text is None or (text.startswith("-") and text.lstrip("-") in by_flag and not takes_anything):
             example = ", such as 1" if by_flag[flag].kind == "boolean" else ""
             raise UsageError(f"{word} needs a value{example}.")
-        texts[flag] = text
+        pairs.append((flag, text))
     if len(positional) < command.positional.start:
         raise UsageError("An argument is missing.")
-    return positional, texts
+    return positional, pairs
 
 
 def require(arguments: Arguments[Any], command: Command) -> None:

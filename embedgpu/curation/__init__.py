@@ -1,1 +1,1 @@
-"""Work on files of records: `classify` labels or filters them, and `convert` makes training lines of them."""
+"""Work on files of records: `classify` labels or filters them, `embed` gives them vectors, `convert` makes lines."""

@@ -1,38 +1,40 @@
-"""CSV and TSV. Each row stays as it was written, and gains two cells."""
+"""CSV and TSV. Each row stays as it was written, and gains a cell for each field."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from embedgpu.curation.base import Fields
-from embedgpu.curation.tables import LabelledRows, TableRecords
-from embedgpu.formats.results import Names
+import numpy as np
+
+from embedgpu.curation.records import ROW
+from embedgpu.curation.tables import TableRecords
+from embedgpu.curation.writers import Field, Output, Rows, TextWriter, Writer
 from embedgpu.system.streams import content_ending
 from embedgpu.tabular.delimited import DelimitedTable
-from embedgpu.tabular.table import Batch
 
 _LIKE_A_FORMULA = re.compile(r"'*[=+\-@]")
 
 
-class Delimited(TableRecords):
-    _table: DelimitedTable
+def _label_cells(field: Field) -> list[str]:
+    """By id. The last is for -1."""
+    if not field.labels:
+        return []
+    labels = [name.decode(errors="replace") for name in field.labels.strings.as_list()]
+    for number, label in enumerate(labels):
+        if _LIKE_A_FORMULA.match(label) and not field.labels.are_numbers[number]:
+            labels[number] = f"'{label}"
+    return [*labels, ""]
 
-    def __init__(self, table: DelimitedTable, names: Names, fields: Fields, output: str, *, has_mark: bool) -> None:
-        """`output` is the result's name. It starts with a byte order mark if the input does, since Excel needs one."""
-        super().__init__(table, names, fields)
-        for name in (fields.label, fields.score):
-            if table.layout.header and name in map(str.strip, table.names):
-                raise fields.refuse_clash(name, table.path)
-        self._has_mark = has_mark
+
+class _RowSpeller:
+    def __init__(self, table: DelimitedTable, output: str, fields: list[Field]) -> None:
+        self._table, self._labels = table, list(map(_label_cells, fields))
         self._separator = table.dialect.separator
         ending = content_ending(output or table.path)
         if ending == ".tsv":
             self._separator = "\t"
         elif ending == ".csv" and self._separator == "\t":
             self._separator = ","
-        self._labels = [name.decode(errors="replace") for name in names.strings.as_list()]
-        for number, label in enumerate(self._labels):
-            if _LIKE_A_FORMULA.match(label) and not names.are_numbers[number]:
-                self._labels[number] = f"'{label}"
 
     def _cell(self, text: str) -> str:
         is_spark = self._table.dialect.has_backslashes
@@ -42,22 +44,59 @@ class Delimited(TableRecords):
             return text
         return '"' + text.replace('"', '\\"' if is_spark else '""') + '"'
 
-    def _row(self, text: str, cells: Iterable[str], added: Iterable[str]) -> str:
+    def added_cells(self, columns: list[np.ndarray]) -> Iterator[tuple[str, ...]]:
+        """For each row."""
+        spelled = []
+        for labels, column in zip(self._labels, columns, strict=True):
+            if labels:
+                spelled.append([labels[label] for label in column.tolist()])
+            else:
+                spelled.append(["" if math.isnan(score) else f"{score:g}" for score in column.tolist()])
+        return zip(*spelled, strict=True)
+
+    def row(self, cells: Iterable[str]) -> str:
+        return self._separator.join(map(self._cell, cells)) + self._table.line_end
+
+    def extended(self, text: str, cells: Iterable[str], added: Iterable[str]) -> str:
         """`text` is how the input spells the `cells`."""
         if self._separator != self._table.dialect.separator:
-            text = self._separator.join(map(self._cell, cells))
-        return self._separator.join([text, *map(self._cell, added)]) + self._table.line_end
+            return self.row([*cells, *added])
+        return text + self._separator + self.row(added)
 
-    def opening(self) -> bytes:
-        text = "\ufeff" if self._has_mark else ""
-        if self._table.layout.header:
-            text += self._row(self._table.header_text, self._table.names, [self._fields.label, self._fields.score])
-        return text.encode(errors="surrogateescape")
 
-    def _content(self, batch: Batch, labelled: LabelledRows) -> bytes:
-        records = [batch.records[row] for row in labelled.rows.tolist()]
-        lines = []
-        for record, label, score in zip(records, labelled.ids.tolist(), labelled.scores.tolist(), strict=True):
-            added = ("", "") if label < 0 else (self._labels[label], f"{score:g}")
-            lines.append(self._row(record.text, record.cells, added))
-        return "".join(lines).encode()
+class Delimited(TableRecords):
+    _table: DelimitedTable
+
+    def __init__(self, table: DelimitedTable, text_fields: Sequence[str], id_field: str, *, has_mark: bool) -> None:
+        """A result starts with a byte order mark if the input does, since Excel needs one."""
+        super().__init__(table, text_fields, id_field, keeps_records=True)
+        self._mark = "\ufeff" if has_mark else ""
+
+    def _opening(self, header: str) -> bytes:
+        return (self._mark + (header if self._table.layout.header else "")).encode(errors="surrogateescape")
+
+    def writer(self, output: Output, fields: list[Field], *, filters: bool) -> Writer:
+        table, speller = self._table, _RowSpeller(self._table, output.name, fields)
+        for field in fields:
+            if table.layout.header and field.name in map(str.strip, table.names):
+                raise field.clash(table.path)
+
+        def spell(rows: Rows) -> bytes:
+            records = (rows.page.origin.records[row] for row in rows.in_batch.tolist())
+            pairs = zip(records, speller.added_cells(rows.columns), strict=True)
+            return "".join(speller.extended(record.text, record.cells, added) for record, added in pairs).encode()
+
+        header = speller.extended(table.header_text, table.names, [field.name for field in fields])
+        return TextWriter(output, spell, self._opening(header))
+
+    def scores_writer(self, output: Output, fields: list[Field]) -> Writer:
+        self._require_other_names(fields)
+        speller = _RowSpeller(self._table, output.name, fields)
+
+        def spell(rows: Rows) -> bytes:
+            ids = self.ids(rows).strings() if self.id_field else map(str, rows.numbers.tolist())
+            pairs = zip(ids, speller.added_cells(rows.columns), strict=True)
+            return "".join(speller.row([own_id, *added]) for own_id, added in pairs).encode()
+
+        header = speller.row([self.id_field or ROW, *(field.name for field in fields)])
+        return TextWriter(output, spell, self._opening(header))

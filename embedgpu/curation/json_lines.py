@@ -1,26 +1,79 @@
-"""JSON Lines. A record gains a label and a score, and the rest of its bytes pass through as they are."""
+"""JSON Lines. A record gains its fields, and the rest of its bytes pass through as they are."""
 
-import json
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from embedgpu.curation.tables import LabelledRows, TableRecords
-from embedgpu.formats import results
-from embedgpu.formats.results import Member
-from embedgpu.tabular.json_lines import have_value
-from embedgpu.tabular.table import Batch
-from embedgpu.text.escaping import constant
+from embedgpu.core.symbols import Strings, pack_strings
+from embedgpu.core.texts import Allocate, Texts
+from embedgpu.curation.records import ROW
+from embedgpu.curation.tables import TableRecords
+from embedgpu.curation.writers import Field, Output, Rows, TextWriter, Writer, json_keys, objects_writer
+from embedgpu.formats import cells
+from embedgpu.prediction.feeds import Page
+from embedgpu.system.buffers import shared_buffers
+from embedgpu.tabular.columns import describe_nesting
+from embedgpu.tabular.json_lines import JsonLinesTable, JsonObjects, are_nested, have_value
+from embedgpu.tabular.json_scan import unescaped
+from embedgpu.tabular.origin import NOT_UTF8
+from embedgpu.text.arrow import texts_in_place
 
 
 class JsonLines(TableRecords):
-    def _member(self, batch: Batch, name: str, rows: np.ndarray) -> Member:
-        """A record may have it already, but only with no value."""
-        values = batch.records.exactly(name)
-        if name in batch.records.keys and have_value(values).any():
-            raise self._fields.refuse_clash(name, self._table.path)
-        return Member(constant(b", %s: " % json.dumps(name).encode()), values.starts, values.stops).take(rows)
+    def __init__(self, table: JsonLinesTable, text_fields: Sequence[str], id_field: str) -> None:
+        super().__init__(table, text_fields, id_field, keeps_records=True)
+        self._buffers = shared_buffers()
+        self._names = list(dict.fromkeys(text_fields))  # An id is copied as it stands, and makes no record bad.
 
-    def _content(self, batch: Batch, labelled: LabelledRows) -> np.ndarray:
-        rows, are_good, ids, scores = labelled
-        label, score = self._member(batch, self._fields.label, rows), self._member(batch, self._fields.score, rows)
-        return results.extended_objects(batch.records.texts.take(rows), are_good, label, score, self.names, ids, scores)
+    def _load(self, load_batch: Any, allocate: Allocate) -> Page:
+        """The texts are unescaped straight into the memory that the device reads."""
+        batch = load_batch(allocate=allocate)
+        return Page(texts_in_place(batch[self._text_fields[0]].texts(), allocate), batch)
+
+    def _written_ids(self, rows: Rows) -> Texts:
+        return rows.page.origin.records.find(self.id_field, {}).take(rows.in_batch)
+
+    def ids_as_json(self, rows: Rows) -> Strings:
+        """As they were written. A record that is bad for its text keeps its id."""
+        if not self.id_field:
+            return super().ids_as_json(rows)
+        ids = self._written_ids(rows)
+        return cells.of_json_values(ids, ~have_value(ids), as_strings=False)
+
+    def ids_as_arrow(self, rows: Rows) -> Any:
+        """Strings, since no record shows which type the later ones have."""
+        ids = self._written_ids(rows)
+        if are_nested(ids).any():
+            raise self.origin.table_fault(describe_nesting(self.id_field))
+        try:
+            return unescaped(ids, have_value(ids)).cast(self.id_type)
+        except pa.ArrowInvalid:
+            raise self.origin.table_fault(f"has a value in {self.id_field!r} that {NOT_UTF8}") from None
+
+    def _nulls(self, objects: JsonObjects, fields: list[Field], rows: np.ndarray) -> cells.Nulls:
+        """A record may have a field already, but only with no value."""
+        nulls = cells.Nulls(*np.zeros((2, len(fields), len(rows)), np.int64))
+        for column, field in enumerate(fields):
+            if field.name in objects.keys:
+                values = objects.exactly(field.name)
+                if have_value(values).any():
+                    raise field.clash(self._table.path)
+                nulls.starts[column], nulls.stops[column] = values.starts[rows], values.stops[rows]
+        return nulls
+
+    def writer(self, output: Output, fields: list[Field], *, filters: bool) -> Writer:
+        keys = pack_strings(json_keys([field.name for field in fields]))
+
+        def spell(rows: Rows) -> np.ndarray:
+            objects, places = rows.page.origin.records, rows.in_batch
+            lines, nulls = objects.texts.take(places), self._nulls(objects, fields, places)
+            columns = rows.cells(fields, as_json=True)
+            return cells.extended_objects(lines, rows.are_good, columns, keys, nulls, self._buffers.take)
+
+        return TextWriter(output, spell)
+
+    def scores_writer(self, output: Output, fields: list[Field]) -> Writer:
+        self._require_other_names(fields)
+        return objects_writer(output, self.id_field or ROW, self.ids_as_json, fields)

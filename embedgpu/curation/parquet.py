@@ -1,36 +1,22 @@
-"""Parquet. The result has the same columns and two more, and is written a row group at a time."""
+"""Parquet. The result has the same columns, compressed in the same way, and one more for each field."""
 
-import contextlib
-import json
-from collections.abc import Iterable
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embedgpu.curation import parquet_metadata
-from embedgpu.curation.base import Fields
-from embedgpu.curation.tables import LabelledRows, TableRecords
-from embedgpu.formats.results import Names
+from embedgpu.curation.parquet_results import ArrowFields, ParquetResult, beside_ids, numbers
+from embedgpu.curation.tables import TableRecords
+from embedgpu.curation.writers import Field, Output, Rows, Writer
 from embedgpu.tabular import arrays
-from embedgpu.tabular.gathering import gathered
+from embedgpu.tabular.fields import find_path, follow
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.parquet import ParquetTable
-from embedgpu.tabular.table import Batch
 
-ROW_GROUP_BYTES = 1 << 26
 # By the reader's name for a codec. pyarrow reads Hadoop's LZ4, but cannot write it.
 _CODECS = {"UNCOMPRESSED": "NONE", "GZIP": "GZIP", "BROTLI": "BROTLI", "ZSTD": "ZSTD", "LZ4": "LZ4", "LZ4_RAW": "LZ4"}
-
-
-def _label_array(names: Names) -> Any:
-    """Numbers, if all labels are such as fit one of Arrow's types, and otherwise strings."""
-    labels = [name.decode(errors="replace") for name in names.strings.as_list()]
-    if names.are_numbers.all():
-        with contextlib.suppress(ValueError, OverflowError):
-            return pa.array(list(map(json.loads, labels)))
-    return pa.array(labels)
 
 
 def _are_int96(table: ParquetTable) -> list[bool]:
@@ -60,67 +46,85 @@ def _fields_to_write(table: ParquetTable) -> list[Any]:
     return [field.with_type(arrays.with_leaves(field.type, modern)) for field in table.schema]
 
 
+def _own_columns(rows: Rows) -> list[Any]:
+    """Some rows are copied out, since a slice would keep its whole batch in memory."""
+    records = rows.page.origin.records[rows.page.rows]
+    if len(rows.places) < len(records):
+        are_kept = np.zeros(len(records), bool)
+        are_kept[rows.places] = True
+        bits = pa.py_buffer(np.packbits(are_kept, bitorder="little"))
+        records = records.filter(pa.Array.from_buffers(pa.bool_(), len(records), [None, bits]))
+    return records.columns
+
+
 class Parquet(TableRecords):
-    is_text = False
     _table: ParquetTable
 
-    def __init__(self, table: ParquetTable, names: Names, fields: Fields, *, filters: bool) -> None:
-        """With `filters`, some rows may be left out."""
-        super().__init__(table, names, fields)
+    def __init__(self, table: ParquetTable, text_fields: Sequence[str], id_field: str, *, keeps_records: bool) -> None:
+        super().__init__(table, text_fields, id_field, keeps_records=keeps_records)
         self._size = table.unpacked_size
-        metadata = table.metadata.metadata or {}
-        fold = str.lower if parquet_metadata.is_from_spark(metadata) else str  # Spark ignores the case of names.
-        for name in (fields.label, fields.score):
-            if fold(name) in map(fold, table.names):
-                raise fields.refuse_clash(name, table.path)
+
+    @property
+    def _codec(self) -> str:
+        metadata = self._table.metadata
+        return _CODECS.get(metadata.row_group(0).column(0).compression if metadata.num_row_groups else "", "SNAPPY")
+
+    @property
+    def id_type(self) -> Any:
+        schema = self._table.schema
+        path = find_path(self.id_field, schema.names, lambda position: schema[position].type)
+        if path is None:
+            raise self.origin.table_fault(f"has more than one column like {self.id_field!r}. Name one with -id.")
+        return follow(pa.nulls(0, schema[path.position].type), path.steps).type
+
+    def ids_as_arrow(self, rows: Rows) -> Any:
+        return self.ids(rows).values
+
+    def _refuse_what_cannot_be_added(self, fields: list[Field]) -> None:
+        table = self._table
+        is_from_spark = parquet_metadata.is_from_spark(table.metadata.metadata or {})
+        fold = str.lower if is_from_spark else str  # Spark ignores the case of names.
+        for field in fields:
+            if fold(field.name) in map(fold, table.names):
+                raise field.clash(table.path)
         for leaf in table.metadata.schema:
             if leaf.converted_type == "INTERVAL":  # pyarrow would write it as plain bytes.
                 problem = f"has intervals in {leaf.path!r}, which cannot be copied unchanged."
                 raise table.origin.table_fault(f"{problem} Save them as numbers or as text.")
-        self._labels = _label_array(names)
-        added = [pa.field(fields.label, self._labels.type), pa.field(fields.score, pa.float32())]
-        self._index = None
+
+    def writer(self, output: Output, fields: list[Field], *, filters: bool) -> Writer:
+        self._refuse_what_cannot_be_added(fields)
+        table, added = self._table, ArrowFields(fields)
+        metadata, index, new = table.metadata.metadata or {}, None, list(added.schema)
         if filters:
-            self._index = parquet_metadata.range_index(metadata, [*table.names, *fields], table.metadata.num_rows)
-        if self._index:
-            added.append(pa.field(self._index.column, pa.int64()))
-        self._schema = pa.schema(
-            [*_fields_to_write(table), *added], parquet_metadata.updated(metadata, added, self._index)
+            taken = [*table.names, *(field.name for field in fields)]
+            index = parquet_metadata.range_index(metadata, taken, table.metadata.num_rows)
+        if index:
+            new.append(pa.field(index.column, pa.int64()))
+        schema = pa.schema([*_fields_to_write(table), *new], parquet_metadata.updated(metadata, new, index))
+
+        def table_of(rows: Rows) -> Any:
+            columns = [*_own_columns(rows), *added.arrays(rows)]
+            if index:
+                columns.append(numbers(index.start + index.step * rows.numbers))
+            try:
+                return pa.Table.from_arrays(columns, schema=schema)
+            except pa.ArrowInvalid as error:
+                raise self.origin.table_fault(f"has a column that cannot be copied unchanged: {error}.") from error
+
+        # A text's dictionary and extremes would take time and serve nothing.
+        others = [leaf.path for leaf in table.metadata.schema if plain(leaf.path) != plain(self._text_fields[0])]
+        are_int96 = _are_int96(table)
+        return ParquetResult(
+            output,
+            schema,
+            table_of,
+            self._codec,
+            use_dictionary=others + added.labelled,
+            write_statistics=others + added.scalar,
+            use_deprecated_int96_timestamps=any(are_int96) and all(are_int96),
         )
 
-    def _content(self, batch: Batch, labelled: LabelledRows) -> Any:
-        rows, lacks_label = labelled.rows, labelled.ids < 0
-        if not len(rows):
-            return batch.records.slice(0, 0)
-        kept = batch.records.slice(rows[0], rows[-1] + 1 - rows[0])
-        if len(rows) < len(kept):
-            are_kept = np.zeros(len(kept), bool)
-            are_kept[rows - rows[0]] = True
-            kept = kept.filter(are_kept)
-        added = [
-            self._labels.take(pa.array(labelled.ids, mask=lacks_label)),
-            pa.array(labelled.scores, mask=lacks_label),
-        ]
-        if self._index:
-            added.append(pa.array(self._index.start + self._index.step * (batch.places[rows] - 1)))
-        try:
-            return pa.Table.from_arrays([*kept.columns, *added], schema=self._schema)
-        except pa.ArrowInvalid as error:
-            raise self._table.origin.table_fault(f"has a column that cannot be copied unchanged: {error}.") from error
-
-    def write(self, contents: Iterable[Any], file: IO[bytes]) -> None:
-        """It is compressed as the input is. A text's dictionary and extremes would take time and serve nothing."""
-        metadata, are_int96 = self._table.metadata, _are_int96(self._table)
-        codec = metadata.row_group(0).column(0).compression if metadata.num_row_groups else "SNAPPY"
-        others = [leaf.path for leaf in metadata.schema if plain(leaf.path) != plain(self._fields.text)]
-        others += [self._fields.label, self._fields.score]
-        with pq.ParquetWriter(
-            file,
-            self._schema,
-            compression=_CODECS.get(codec, "SNAPPY"),
-            use_dictionary=others,
-            write_statistics=others,
-            use_deprecated_int96_timestamps=any(are_int96) and all(are_int96),
-        ) as writer:
-            for tables in gathered(filter(len, contents), lambda table: table.nbytes, ROW_GROUP_BYTES):
-                writer.write_table(pa.concat_tables(tables))
+    def scores_writer(self, output: Output, fields: list[Field]) -> Writer:
+        self._require_other_names(fields)
+        return beside_ids(self, output, fields, self._codec)

@@ -54,14 +54,19 @@ def range_index(metadata: Metadata, taken: list[str], rows: int) -> RangeIndex |
     return None
 
 
+def _spark_type(kind: Any) -> Any:
+    if kind.num_fields:
+        return {"type": "array", "elementType": _spark_type(kind.value_type), "containsNull": True}
+    return _SPARK_TYPES[str(kind)]
+
+
 def updated(metadata: Metadata, added: list[Any], index: RangeIndex | None) -> Metadata:
     """A file's metadata, once it has the `added` fields of Arrow's. One of them may hold the `index`."""
     metadata = {key: value for key, value in metadata.items() if key not in _OTHER_SCHEMAS}
     spark = _parsed(metadata, _SPARK, "fields")
     if spark:
         spark["fields"] += [
-            {"name": field.name, "type": _SPARK_TYPES[str(field.type)], "nullable": True, "metadata": {}}
-            for field in added
+            {"name": field.name, "type": _spark_type(field.type), "nullable": True, "metadata": {}} for field in added
         ]
         metadata[_SPARK] = json.dumps(spark).encode()
     pandas = _parsed(metadata, _PANDAS, "columns")

@@ -1,15 +1,18 @@
 """Which results in a folder are whole, and are those of this job.
 
-A result's receipt is an empty file in a hidden folder beside it, which readers of the folder pass over. Its name is a
-hash of the task, the input and the result, so it vouches for nothing once any of them has changed.
+A result's receipt is a small file in a hidden folder beside it, which readers of the folder pass over. It has a hash of
+the task, the input and the results, so it vouches for nothing once any of them has changed. It also has the counts.
 """
 
 import hashlib
+import json
 import os
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 
-from embedgpu.system import atomic
+from embedgpu.curation.summary import Counts, Key
+from embedgpu.errors import OutputError
 from embedgpu.system.paths import FilePath
 
 FOLDER = ".embedgpu"
@@ -39,27 +42,34 @@ def fingerprint(path: FilePath) -> str | None:
 
 
 class Receipt:
-    """For one input and its result. Make it before the input is read, so that a change meanwhile voids it."""
+    """For one input and its results. Make it before the input is read, so that a change meanwhile voids it."""
 
-    def __init__(self, task: object, path: str, output: str) -> None:
-        """`task` stands for the model and the flags, by its `repr`. With None, no result is ever taken for done."""
+    def __init__(self, task: object, path: str, outputs: Sequence[str]) -> None:
+        """`task` stands for the models and the flags, by its `repr`. With None, no result is ever taken for done."""
         content = fingerprint(path)
         self._work = None if task is None or content is None else _hash_of(task, os.path.realpath(path), content)
-        self._output = Path(output)
+        self._outputs = outputs
+        first = Path(outputs[0])
+        self._path = first.parent / FOLDER / _hash_of(first.name)
 
-    def _path(self) -> Path | None:
-        result = fingerprint(self._output)
-        if self._work is None or result is None:
+    def _seal(self) -> str:
+        return _hash_of(self._work, *map(fingerprint, self._outputs))
+
+    def counts(self) -> Counts | None:
+        """Those of the run that made the results, or None if they must be made."""
+        try:
+            seal, counts = json.loads(self._path.read_bytes())
+            is_valid = self._work is not None and seal == self._seal()
+            return Counts({Key(*key): count for *key, count in counts}) if is_valid else None
+        except (OSError, ValueError, TypeError):
             return None
-        return self._output.parent / FOLDER / _hash_of(self._work, self._output.name, result)
 
-    def exists(self) -> bool:
-        path = self._path()
-        return path is not None and path.exists()
-
-    def issue(self) -> None:
-        """Call it once the result is on the disk, under its own name."""
-        path = self._path()
-        if path:
-            atomic.make_folder(path.parent)
-            atomic.touch(path)
+    def issue(self, counts: Counts) -> None:
+        """Call it once the results are on the disk, under their own names. One that is cut short is void."""
+        if self._work is None:
+            return
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            self._path.write_text(json.dumps([self._seal(), [[*key, count] for key, count in counts.items()]]))
+        except OSError as error:
+            raise OutputError(f"Cannot write '{self._path}': {error.strerror}.") from error

@@ -1,69 +1,91 @@
 """What the formats of tables share. `tabular` reads them all, and each format only says how its result is written."""
 
-import abc
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from embedgpu.core.texts import Allocate
-from embedgpu.curation.base import PROBLEMS_SHOWN, Fields, Labels, Piece, Records
-from embedgpu.formats.results import Names
+from embedgpu.core.symbols import Strings
+from embedgpu.core.texts import Allocate, Texts, new_bytes
+from embedgpu.curation.records import PROBLEMS_SHOWN, ROW, Census, Part, Records
+from embedgpu.curation.writers import Field, Rows
+from embedgpu.errors import DataError
+from embedgpu.formats import cells
 from embedgpu.prediction.feeds import Feed, Loader, Page
-from embedgpu.tabular.table import Batch
+from embedgpu.tabular.columns import Column
 from embedgpu.text.arrow import texts_of
 from embedgpu.text.source import Source
 
 
-class LabelledRows(NamedTuple):
-    """The rows of a batch that are to be written, with their labels."""
-
-    rows: np.ndarray  # Their places in the batch, in order.
-    are_good: np.ndarray
-    ids: np.ndarray  # -1 for no label.
-    scores: np.ndarray
-
-
 class TableRecords(Records):
-    def __init__(self, table: Any, names: Names, fields: Fields) -> None:
-        """`table` is the open `Table` of a file."""
-        super().__init__(table.origin, names)
-        self._table, self._fields = table, fields
+    def __init__(self, table: Any, text_fields: Sequence[str], id_field: str, *, keeps_records: bool) -> None:
+        """`table` is the open `Table` of a file. Unless it `keeps_records`, only the texts and ids can be written."""
+        super().__init__(table.origin)
+        self._table, self._text_fields, self.id_field = table, text_fields, id_field
+        self.format, self._keeps_records = table.format, keeps_records
+        self._names = list(dict.fromkeys(filter(None, [*text_fields, id_field])))  # Of the columns to read.
         self._size = Source.single(table.path).size  # About that of the table in bytes, or 0 if it is not known.
-
-    @abc.abstractmethod
-    def _content(self, batch: Batch, labelled: LabelledRows) -> Any:
-        """Some of a batch's records with their labels, for `write`."""
 
     def feed(self) -> Feed:
         def loaders(page_size: int) -> Iterator[Loader]:
-            for load in self._table.loaders([self._fields.text], page_size, keep_records=True):
+            for load in self._table.loaders(self._names, page_size, keep_records=self._keeps_records):
                 yield functools.partial(self._load, load)
 
         return Feed(loaders, self._size)
 
     def _load(self, load_batch: Any, allocate: Allocate) -> Page:
         batch = load_batch()
-        return Page(texts_of(batch[self._fields.text].texts(), allocate), batch)
+        return Page(texts_of(batch[self._text_fields[0]].texts(), allocate), batch)
 
-    def finish(self, page: Page, labels: Labels) -> Piece:
-        batch, part = page.origin, page.rows
-        are_good = ~batch[self._fields.text].take(part).nulls()
-        are_blank = np.zeros_like(are_good) if batch.blanks is None else batch.blanks[part]
-        are_bad = ~are_good & ~are_blank
-        ids = np.where(are_good, labels.ids, -1)
-        kept = np.flatnonzero(ids >= 0) if labels.filters else np.arange(len(are_good))
-        labelled = LabelledRows(part.start + kept, are_good[kept], ids[kept], labels.scores[kept])
-        no_text = f"has no text in {self._fields.text!r}."
-        first_bad = np.flatnonzero(are_bad)[:PROBLEMS_SHOWN].tolist()
-        return Piece(
-            content=self._content(batch, labelled),
-            size=round(batch.size * len(are_good) / len(batch)),
-            good=int(are_good.sum()),
-            unknown=int((are_good & ~labels.known).sum()),
-            written=len(kept),
-            bad=int(are_bad.sum()),
-            blank=int(are_blank.sum()),
-            problems=tuple((row, batch.problems.get(part.start + row, no_text)) for row in first_bad),
-        )
+    def texts(self, page: Page, field: str) -> Texts:
+        if field == self._text_fields[0]:
+            return super().texts(page, field)
+        return texts_of(page.origin[field].take(page.rows).texts(), new_bytes)
+
+    def part(self, page: Page) -> Part:
+        batch, rows = page.origin, page.rows
+        nulls = {field: batch[field].take(rows).nulls() for field in self._text_fields}
+        are_good = ~functools.reduce(np.logical_or, nulls.values())
+        are_blank = np.zeros_like(are_good) if batch.blanks is None else batch.blanks[rows]
+        problems = []
+        for row in np.flatnonzero(~are_good & ~are_blank)[:PROBLEMS_SHOWN].tolist():
+            lacking = next(field for field, are_null in nulls.items() if are_null[row])
+            problems.append((row, batch.problems.get(rows.start + row, f"has no text in {lacking!r}.")))
+        good, blank = int(are_good.sum()), int(are_blank.sum())
+        size = round(batch.size * len(are_good) / len(batch))
+        return Part(page, are_good, are_blank, Census(size, good, len(are_good) - good - blank, blank, tuple(problems)))
+
+    def ids(self, rows: Rows) -> Column:
+        return rows.page.origin[self.id_field].take(rows.in_batch)
+
+    def ids_as_json(self, rows: Rows) -> Strings:
+        if not self.id_field:
+            return super().ids_as_json(rows)
+        ids = self.ids(rows)
+        are_numbers = pa.types.is_integer(ids.values.type)
+        return cells.of_json_values(texts_of(ids.texts(), new_bytes), ids.nulls(), as_strings=not are_numbers)
+
+    @property
+    def id_type(self) -> Any:
+        """In Arrow."""
+        return pa.large_string()
+
+    def ids_as_arrow(self, rows: Rows) -> Any:
+        ids = self.ids(rows)
+        return pa.array(ids.strings(), self.id_type, mask=ids.nulls())
+
+    def _require_other_names(self, fields: list[Field]) -> None:
+        """Of fields that stand beside the id."""
+        for field in fields:
+            if field.name == (self.id_field or ROW):
+                raise field.clash(self._table.path)
+
+
+def find_id(table: Any, named: str) -> str:
+    """The field with the ids: the one that is `named`, or else `id`. It is empty if the table has none."""
+    if named and table.names and not table.has(named):
+        columns = ", ".join(name[:40] for name in table.names[:20])
+        raise DataError(f"'{table.path}' has no field '{named}'. Choose one with -id: {columns}.")
+    return named or ("id" if table.has("id") else "")

@@ -21,7 +21,7 @@ from embedgpu.formats.contents import Contents, Damaged, refused_as
 from embedgpu.formats.names import Format, Targets, lacking_in_text, with_tsv, with_vec
 from embedgpu.system import atomic, streams
 from embedgpu.system.mapping import bytes_of, first_bytes, is_mapped
-from embedgpu.system.paths import FilePath
+from embedgpu.system.paths import FilePath, refuse_url
 from embedgpu.system.threads import available_cores, usable_threads
 from embedgpu.system.timing import phase
 from embedgpu.text.reader import new_spelling
@@ -236,6 +236,7 @@ def load(path: FilePath, given: Mapping[str, Any], *, for_training: bool = False
 
     Only `for_training` may these ask for rows that the file lacks, which then start as a new model's do.
     """
+    refuse_url(path, ModelFileError)
     settings, subject = make_settings(given), f"Model file '{path}'"
     with _named_damage(subject), phase("loading the model"):
         data = _bytes_of(path, settings)

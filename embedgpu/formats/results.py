@@ -1,4 +1,4 @@
-"""The lines that `predict` and `classify` write, compiled."""
+"""The lines that `predict` writes, compiled."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ _TEXT, _KNOWN, _UNKNOWN = map(
     constant, (b'{"text": ', b', "known": true, "predictions": [', b', "known": false, "predictions": [')
 )
 _INDEX, _LABEL, _SCORE = map(constant, (b', {"index": ', b', "label": ', b', "score": '))
-_END, _NULL = constant(b"]}\n"), constant(b"null")
+_END = constant(b"]}\n")
 
 
 class Names(NamedTuple):
@@ -49,7 +49,7 @@ class Names(NamedTuple):
 
 
 @helper
-def _put_name(names: Names, candidate: int, as_json: bool, out: np.ndarray, position: int) -> int:
+def put_name(names: Names, candidate: int, as_json: bool, out: np.ndarray, position: int) -> int:
     name = names.strings.data[names.strings.starts[candidate] : names.strings.starts[candidate + 1]]
     if names.are_numbers[candidate]:
         return put(name, out, position)
@@ -69,7 +69,7 @@ def _listings_as_tsv(
                 position = put_byte(_TAB, out, put_byte(_TAB, out, put_byte(_TAB, out, position)))
                 continue
             position = put_count(names.indices[candidate], out, put_byte(_TAB, out, position))
-            position = _put_name(names, int(candidate), False, out, put_byte(_TAB, out, position))
+            position = put_name(names, int(candidate), False, out, put_byte(_TAB, out, position))
             position = put_score(scores[row, place], False, out, put_byte(_TAB, out, position))
         position = put_byte(_LF, out, position)
     return position
@@ -87,7 +87,7 @@ def _listings_as_json(
             candidate = np.int64(ids[row, place])
             if candidate >= 0:
                 position = put_count(names.indices[candidate], out, put(_INDEX[0 if place else 2 :], out, position))
-                position = _put_name(names, int(candidate), True, out, put(_LABEL, out, position))
+                position = put_name(names, int(candidate), True, out, put(_LABEL, out, position))
                 position = put_byte(_CLOSE, out, put_score(scores[row, place], True, out, put(_SCORE, out, position)))
         position = put(_END, out, position)
     return position
@@ -100,94 +100,3 @@ def listings(
     write, growth = (_listings_as_json, STRING_GROWTH) if as_json else (_listings_as_tsv, CELL_GROWTH)
     out = np.empty(growth * (texts.span.stop - texts.span.start) + names.room_for(ids, growth), np.uint8)
     return out[: write(texts, names, ids, scores, known, out)]
-
-
-@compiled
-def _write_verdicts(names: Names, ids: np.ndarray, scores: np.ndarray, out: np.ndarray) -> int:
-    position = 0
-    for row in range(len(ids)):
-        if ids[row] < 0:
-            position = put_byte(_TAB, out, position)
-        else:
-            position = _put_name(names, int(np.int64(ids[row])), False, out, position)
-            position = put_score(scores[row], False, out, put_byte(_TAB, out, position))
-        position = put_byte(_LF, out, position)
-    return position
-
-
-def verdicts(names: Names, ids: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """A label and a score a line."""
-    out = np.empty(names.room_for(ids, CELL_GROWTH), np.uint8)
-    return out[: _write_verdicts(names, ids, scores, out)]
-
-
-@compiled
-def _copy_lines(lines: Texts, out: np.ndarray) -> int:
-    position = 0
-    for row in range(len(lines.starts)):
-        position = put_byte(_LF, out, put(lines.data[lines.starts[row] : lines.stops[row]], out, position))
-    return position
-
-
-def unchanged(lines: Texts) -> np.ndarray:
-    _copy_lines(lines, out := np.empty(int(lines.lengths.sum()) + lines.size, np.uint8))
-    return out
-
-
-class Member(NamedTuple):
-    """A member that objects of JSON are to get."""
-
-    opening: np.ndarray  # What goes before its value, where it is new.
-    starts: np.ndarray  # For each line, the place of a null that it replaces. It is empty where the member is new.
-    stops: np.ndarray
-
-    def take(self, which: np.ndarray) -> "Member":
-        return Member(self.opening, self.starts[which], self.stops[which])
-
-
-@helper
-def _put_value(is_score: bool, names: Names, candidate: int, score: np.float32, out: np.ndarray, position: int) -> int:
-    if candidate < 0:
-        return put(_NULL, out, position)
-    if is_score:
-        return put_score(score, True, out, position)
-    return _put_name(names, candidate, True, out, position)
-
-
-@compiled
-def _extend_objects(
-    lines: Texts, are_good: np.ndarray, label: Member, score: Member, names: Names, ids: np.ndarray,
-    scores: np.ndarray, out: np.ndarray,
-) -> int:  # fmt: skip
-    position = 0
-    for row in range(len(ids)):
-        start = lines.starts[row]
-        if are_good[row]:
-            candidate, is_score_first = int(np.int64(ids[row])), score.starts[row] < label.starts[row]
-            for is_score in (is_score_first, not is_score_first):
-                member = score if is_score else label
-                if member.starts[row] < member.stops[row]:
-                    position = put(lines.data[start : member.starts[row]], out, position)
-                    position = _put_value(is_score, names, candidate, scores[row], out, position)
-                    start = member.stops[row]
-            brace = lines.stops[row]
-            while lines.data[brace] != _CLOSE:
-                brace -= 1
-            position = put(lines.data[start:brace], out, position)
-            for is_score in (False, True):
-                member = score if is_score else label
-                if member.starts[row] == member.stops[row]:
-                    position = put(member.opening, out, position)
-                    position = _put_value(is_score, names, candidate, scores[row], out, position)
-            start = brace
-        position = put_byte(_LF, out, put(lines.data[start : lines.stops[row]], out, position))
-    return position
-
-
-def extended_objects(
-    lines: Texts, are_good: np.ndarray, label: Member, score: Member, names: Names, ids: np.ndarray, scores: np.ndarray
-) -> np.ndarray:
-    """The lines, of which each good one is an object of JSON and gets a label and a score."""
-    openings = lines.size * (len(label.opening) + len(score.opening))
-    out = np.empty(int(lines.lengths.sum()) + openings + names.room_for(ids, STRING_GROWTH), np.uint8)
-    return out[: _extend_objects(lines, are_good, label, score, names, ids, scores, out)]

@@ -47,13 +47,14 @@ class Page(NamedTuple):
     inputs: Inputs
     origin: Any = None  # What they were taken from, if the feed's user needs that.
     start: int = 0  # Their place in it, or else among all the inputs.
+    before: int = 0  # How many inputs of the feed come before them. The pipeline counts those.
 
     @property
     def rows(self) -> slice:
         return slice(self.start, self.start + self.inputs.size)
 
     def take(self, which: slice) -> "Page":
-        return Page(self.inputs.take(which), self.origin, self.start + which.start)
+        return Page(self.inputs.take(which), self.origin, self.start + which.start, self.before + which.start)
 
 
 Loader = Callable[[Allocate], Page]  # Any thread may call it.

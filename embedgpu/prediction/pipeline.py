@@ -5,8 +5,9 @@ of the caller, who gets the results in order. So reading, copying, computing and
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, NamedTuple, Protocol, TypeVar
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from embedgpu.backends.base import Backend
 from embedgpu.core.encoder import Encoder
@@ -23,6 +24,7 @@ T = TypeVar("T", covariant=True)
 R = TypeVar("R")
 SMALLEST_PAGE, LARGEST_PAGE = 1 << 18, 1 << 25
 _PAGE_BYTES_OF_ALL_THREADS = 1 << 28
+_LARGEST_PAGE_FOR_HOST_WORK = 1 << 23  # Such a page is held as its records, their texts and their results.
 _THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and pin more memory.
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
@@ -52,6 +54,18 @@ class Question(Protocol[T]):
     def on(self, encoder: DeviceEncoder, size: int) -> Callable[[Batch], T]: ...
 
 
+class Ask(NamedTuple, Generic[T]):
+    """A question to one model."""
+
+    devices: Devices
+    question: Question[T]
+    inputs_of: Callable[[Page], Inputs] = operator.attrgetter("inputs")
+
+
+def cost_of(asks: Sequence[Ask[Any]], size: int) -> Cost:
+    return Cost._make(map(sum, zip(*(ask.question.cost(size) for ask in asks), strict=True)))
+
+
 class _Part(NamedTuple):
     page: Page
     size: int  # These two describe the whole job, as far as it was known when the part was cut.
@@ -59,29 +73,29 @@ class _Part(NamedTuple):
 
 
 class Pipeline(Generic[T]):
-    """One question about one feed."""
+    """Some questions about one feed, which is read once for them all."""
 
     def __init__(
-        self, devices: Devices, device: str | None, question: Question[T], feed: Feed, *, threads: int = 0,
-        job_size: int = 0, has_host_work: bool = False,
+        self, asks: Sequence[Ask[T]], device: str | None, feed: Feed, *, cores: Cores | None = None, job_size: int = 0,
+        has_host_work: bool = False,
     ) -> None:  # fmt: skip
-        """`job_size` counts the bytes of all feeds, if there are more: they share the start of a GPU.
+        """`job_size` counts the bytes of all feeds, if there are more: they share the `cores` and the start of a GPU.
 
         `has_host_work` says that loading or finishing does more than copy bytes.
         """
-        self._devices, self._device = devices, devices.resolve(device)
-        self._question, self._feed = question, feed
-        self._threads = threads or devices.threads
+        self._asks, self._feed, self._has_host_work = asks, feed, has_host_work
+        self._devices = asks[0].devices
+        self._device = self._devices.resolve(device)
+        self._cores = cores or Cores(self._devices.threads)
         self._size, self._cpu_seconds = max(feed.size, job_size), 0.0
         self._backend = self._choose(0)
-        if self._backend.lane_speed > 1 and not (
-            has_host_work or question.encoder.host_cutter or question.cost(self._size).numbers_per_byte
-        ):
-            self._threads = min(self._threads, _THREADS_THAT_COPY)
+        host_reads = cost_of(asks, self._size).numbers_per_byte or any(ask.question.encoder.host_cutter for ask in asks)
+        if self._backend.lane_speed > 1 and not (has_host_work or host_reads):
+            self._cores = Cores(min(self._cores.share, _THREADS_THAT_COPY))
 
     def _choose(self, queries_per_byte: float) -> Backend:
         """The estimate only grows, so `auto` moves to a GPU at most once."""
-        cost = self._question.cost(self._size)
+        cost = cost_of(self._asks, self._size)
         seconds = self._size * (cost.seconds_per_byte + queries_per_byte * cost.seconds_per_query)
         saved = seconds / self._devices.threads - (self._size + cost.table_bytes) / _COPYING_SPEED
         self._cpu_seconds = max(self._cpu_seconds, saved)
@@ -89,8 +103,10 @@ class Pipeline(Generic[T]):
 
     def _page_size(self) -> int:
         """A little under a buffer's size, to leave room for the end of a line."""
-        share = self._feed.size // (2 * self._threads) if self._feed.size else LARGEST_PAGE
-        size = max(SMALLEST_PAGE, min(share, LARGEST_PAGE, _PAGE_BYTES_OF_ALL_THREADS // self._threads))
+        threads = self._cores.count
+        largest = min(LARGEST_PAGE, _LARGEST_PAGE_FOR_HOST_WORK) if self._has_host_work else LARGEST_PAGE
+        share = self._size // (2 * threads) if self._feed.size else largest
+        size = max(SMALLEST_PAGE, min(share, largest, _PAGE_BYTES_OF_ALL_THREADS // threads))
         return 7 * (1 << size.bit_length() - 1) // 8
 
     def _load(self, loader: Loader) -> Page:
@@ -98,52 +114,61 @@ class Pipeline(Generic[T]):
 
     def _parts(self, pages: Iterable[Page]) -> Iterator[_Part]:
         """Cut so that every thread has work, and so that a part's results are small."""
-        seen = 0
+        seen_bytes = seen_inputs = 0
+        threads = self._cores.count
         for page in pages:
             count, lengths = page.inputs.size, page.inputs.lengths
             if not count:
                 continue
+            page = page._replace(before=seen_inputs)
             size = int(lengths.sum()) + count
-            seen += size
-            self._size = max(self._size, seen)
+            seen_bytes += size
+            seen_inputs += count
+            self._size = max(self._size, seen_bytes)
             self._backend = self._choose(count / size)
-            cost, queries = self._question.cost(self._size), self._size * count / size
+            cost, queries = cost_of(self._asks, self._size), self._size * count / size
             whole = self._size * cost.seconds_per_byte + queries * cost.seconds_per_query
-            seconds = min(max(whole / (4 * self._threads), _SHORTEST_PART), _LONGEST_PART) * self._backend.lane_speed
-            least_queries = min(max(queries / self._threads, _FEWEST_QUERIES), _ENOUGH_QUERIES)
+            seconds = min(max(whole / (4 * threads), _SHORTEST_PART), _LONGEST_PART) * self._backend.lane_speed
+            least_queries = min(max(queries / threads, _FEWEST_QUERIES), _ENOUGH_QUERIES)
             numbers = ranking.NUMBERS_PER_BATCH / 2
             per_byte = max(cost.seconds_per_byte / seconds, cost.numbers_per_byte / numbers)
             per_query = max(min(cost.seconds_per_query / seconds, 1 / least_queries), cost.numbers_per_query / numbers)
             for rows in stretches(lengths * per_byte + per_query, 1):
                 yield _Part(page.take(rows), self._size, self._cpu_seconds)
 
-    def _starts_cold(self, batch: Batch, part: _Part) -> bool:
+    def _starts_cold(self, question: Question[T], batch: Batch, part: _Part) -> bool:
         if not isinstance(batch.queries, Texts) or self._device.startswith("gpu"):
             return False
-        if self._question.encoder.sums_rows and cold_start.takes(part.size):
+        if question.encoder.sums_rows and cold_start.takes(part.size):
             return True
         cold_start.end()
         return False
 
-    def results(self, finish: Callable[[Page, T], R]) -> Iterator[R]:
-        """`finish` gets each part with its answer, on any thread."""
+    def _answer(self, ask: Ask[T], part: _Part, *, is_alone: bool) -> T:
+        devices, question, inputs_of = ask
+        batch = question.read(inputs_of(part.page))
+
+        def work(encoder: DeviceEncoder) -> T:
+            answer = question.on(encoder, part.size)  # What all parts share is made with all threads.
+            with contextlib.nullcontext() if is_alone else encoder.backend.lane():
+                return answer(batch)
+
+        if self._starts_cold(question, batch, part):
+            return work(devices.on(PlainBackend(threads=1)))
+        cutter = question.encoder.host_cutter
+        if cutter and isinstance(batch.queries, Texts):  # Now, since a GPU has fewer streams than we have threads.
+            batch = batch._replace(queries=CutTexts(cutter.cut(batch.queries)))
+        return devices.run(self._device, part.cpu_seconds, work)
+
+    def results(self, finish: Callable[[Page, list[T]], R]) -> Iterator[R]:
+        """`finish` gets each part with its answers, on any thread."""
 
         def answer(part: _Part) -> R:
-            batch = self._question.read(part.page.inputs)
+            # With one core out of several, as in a worker process, the backend must not spread out either.
+            has_all_cores = is_alone and self._cores.count == self._devices.threads
+            return finish(part.page, [self._answer(ask, part, is_alone=has_all_cores) for ask in self._asks])
 
-            def work(encoder: DeviceEncoder) -> T:
-                ask = self._question.on(encoder, part.size)  # What all parts share is made with all threads.
-                with contextlib.nullcontext() if is_alone else encoder.backend.lane():
-                    return ask(batch)
-
-            if self._starts_cold(batch, part):
-                return finish(part.page, work(self._devices.on(PlainBackend(threads=1))))
-            cutter = self._question.encoder.host_cutter
-            if cutter and isinstance(batch.queries, Texts):  # Now, since a GPU has fewer streams than we have threads.
-                batch = batch._replace(queries=CutTexts(cutter.cut(batch.queries)))
-            return finish(part.page, self._devices.run(self._device, part.cpu_seconds, work))
-
-        loaders, is_alone = self._feed.loaders(self._page_size()), self._threads == 1
+        loaders, is_alone = self._feed.loaders(self._page_size()), self._cores.count == 1
         parts: Iterable[_Part]
         if is_alone:
             parts = self._parts(map(self._load, loaders))
@@ -151,5 +176,5 @@ class Pipeline(Generic[T]):
             parts = list(self._parts(map(self._load, loaders)))
             is_alone = len(parts) <= 1
         else:
-            parts = self._parts(eager_map(self._load, loaders, Cores(self._threads)))
-        return map(answer, parts) if is_alone else eager_map(answer, parts, Cores(self._threads))
+            parts = self._parts(eager_map(self._load, loaders, self._cores))
+        return map(answer, parts) if is_alone else eager_map(answer, parts, self._cores)

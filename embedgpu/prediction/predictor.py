@@ -38,7 +38,7 @@ from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.prediction.host_scores import ranked
 from embedgpu.prediction.index import CandidateIndex, Predictions
 from embedgpu.prediction.lookup import Scored
-from embedgpu.prediction.pipeline import Pipeline, Question
+from embedgpu.prediction.pipeline import Ask, Pipeline, Question
 from embedgpu.prediction.questions import Embedding, Search
 from embedgpu.prediction.ranking import Found, cpu_seconds
 from embedgpu.prediction.shortcut import MOST_BYTES, MOST_TEXTS, Shortcuts
@@ -165,10 +165,11 @@ class Predictor:
         )  # fmt: skip
 
     def stream(
-        self, question: Question[T], feed: Feed, finish: Callable[[Page, T], R], device: str | None = None, **job: Any
+        self, question: Question[T], feed: Feed, finish: Callable[[Page, T], R], device: str | None = None
     ) -> Iterator[R]:
-        """What `finish` makes of each part's answer, in order. `job` has the keywords of `Pipeline`."""
-        return Pipeline(self.devices, device, question, feed, **job).results(finish)
+        """What `finish` makes of each part's answer, in order."""
+        pipeline = Pipeline([Ask(self.devices, question)], device, feed)
+        return pipeline.results(lambda page, answers: finish(page, answers[0]))
 
     def embed(self, texts: Any, labels: Any = None, side: str = "lhs", device: str | None = None) -> np.ndarray:
         question = self.embedding(side)

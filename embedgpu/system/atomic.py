@@ -58,7 +58,7 @@ def _partial_name(target: Path, is_hidden: bool = False) -> Path:
 def _identity(file: FilePath | IO[Any]) -> tuple[int, int] | None:
     """What all the names of one regular file share, and its open streams too. Nothing else has content to lose."""
     try:
-        status = Path(file).stat() if isinstance(file, str | os.PathLike) else os.fstat(file.fileno())
+        status = os.stat(file if isinstance(file, str | os.PathLike) else file.fileno())  # noqa: PTH116
     except (AttributeError, OSError, ValueError):
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
@@ -73,7 +73,7 @@ def check_distinct(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath
             identity = _identity(path)
             if identity in read:
                 raise OSError("it is also an input, and would be lost")
-            if is_stream(path):
+            if (not identity or os.fspath(path).startswith(_DESCRIPTOR_NAMES)) and is_stream(path):
                 continue
             place = identity or os.path.realpath(path)
             if place in written:

@@ -27,3 +27,11 @@ class Buffers:
         view = np.frombuffer(memory.data, np.uint8, size)
         weakref.finalize(view, free.append, memory)
         return view
+
+
+_shared: weakref.WeakValueDictionary[None, Buffers] = weakref.WeakValueDictionary()
+
+
+def shared_buffers() -> Buffers:
+    """The same for all who hold them at one time, so that a job's files use one another's memory again."""
+    return _shared.setdefault(None, Buffers())

@@ -29,7 +29,12 @@ class InputFile(NamedTuple):
 class Listing(NamedTuple):
     files: list[InputFile]  # In the order of their names.
     passed_over: list[str]  # The side files, such as a README. Hidden files are not among them.
-    is_tree: bool  # It was a folder or a pattern, however few files it has.
+    root: str = ""  # The folder that the names start from. It is empty for a file that was named itself.
+
+    @property
+    def is_tree(self) -> bool:
+        """Whether it was a folder or a pattern, however few files it has."""
+        return bool(self.root)
 
 
 def is_pattern(path: FilePath) -> bool:
@@ -57,6 +62,10 @@ def _status(path: str) -> os.stat_result:
         return os.stat(path)  # noqa: PTH116
     except OSError as error:
         raise DataError(f"Input file '{path}' cannot be opened: {error.strerror}.") from error
+
+
+def _root_of(pattern: str) -> Path:
+    return Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), Path(pattern).parts))
 
 
 class _Walk:
@@ -89,7 +98,7 @@ class _Walk:
 
     def matches(self, pattern: str) -> Iterator[InputFile]:
         """`**` stands for any number of folders. A folder that matches gives all its files."""
-        root = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), Path(pattern).parts))
+        root = _root_of(pattern)
         real_root, seen = os.path.realpath(root), set()
         left_out = tuple(folder + os.sep for folder in self._left_out if folder.startswith(real_root + os.sep))
         for path in sorted(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
@@ -113,13 +122,13 @@ def list_files(path: FilePath, left_out: Collection[FilePath] = ()) -> Listing:
     if not is_tree(path):
         require_readable(path)
         size = 0 if path == "-" else _status(path).st_size
-        return Listing([InputFile(path, Path(path).name, size)], [], is_tree=False)
+        return Listing([InputFile(path, Path(path).name, size)], [])
     walk = _Walk(left_out)
     files = list(walk.matches(path) if is_pattern(path) else walk.files(path, ""))
     if not files:
         problem = f"No file matches '{path}'" if is_pattern(path) else f"The folder '{path}' has no file"
         raise DataError(f"{problem}, apart from {describe(walk.passed_over)}." if walk.passed_over else f"{problem}.")
-    return Listing(files, sorted(set(walk.passed_over)), is_tree=True)
+    return Listing(files, sorted(set(walk.passed_over)), str(_root_of(path)) if is_pattern(path) else path)
 
 
 def describe(paths: list[str]) -> str:

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import contextlib
 import functools
+import importlib
 import io
 import lzma
 import os
@@ -24,7 +25,11 @@ CHUNK_SIZE = 1 << 20
 HEAD_SIZE = 1 << 16  # Enough of a text to show what it holds.
 _LONG_LINE = 1 << 25  # A longer line is also held against the memory that is left.
 _SIGNATURE_SIZE = 10
-_LEVELS = {"gz": 6, "bz2": 9, "xz": 6, "zst": 3}  # By xopen's name for the format. They are the programs' defaults.
+# The programs' defaults, but for gzip. ISA-L's level 2 is six times as fast as level 6, and its text a tenth larger.
+_LEVELS = {"gz": 2, "bz2": 9, "xz": 6, "zst": 3}
+_HIGHEST_LEVELS = {"zst": 22}
+_HIGHEST_ISAL_LEVEL = 3
+_GZIP_FRAMING = 31  # As zlib's wbits.
 _SKIPPABLE_ZSTD_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 # A start that no text has. Any other spares the import of xopen, which also takes any "BZh" for bzip2.
 _UNLIKE_TEXT = re.compile(rb"(?s).{0,3}[\x18\x1f\xfd]|BZh[1-9](1AY&SY|\x17rE8P\x90)")
@@ -300,11 +305,22 @@ def content_ending(path: FilePath) -> str:
     return (Path(name.stem) if compression_named(name) else name).suffix.lower()
 
 
-def compress(data: Any, compression: str) -> bytes:
-    """One whole stream. Streams that follow one another read as one, so a file's parts can be made on many threads."""
-    from xopen import xopen
+def check_level(compression: str, level: int) -> None:
+    highest = _HIGHEST_LEVELS.get(compression, 9)
+    if level > highest:
+        raise SettingsError(f"-compressLevel must be at most {highest} for .{compression}, not {level}.")
 
-    packed: Any = io.BytesIO()
-    with xopen(packed, "wb", compresslevel=_LEVELS[compression], threads=0, format=compression) as file:
-        file.write(data)
-    return packed.getvalue()
+
+def compress(data: Any, compression: str, level: int = 0) -> bytes:
+    """One whole stream. Streams that follow one another read as one, so a file's parts can be made on many threads.
+
+    Each codec is called once for all the data. A file object would copy the result twice while it holds the GIL.
+    """
+    level = level or _LEVELS[compression]
+    if compression == "zst":
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        return zstd.compress(data, level)
+    if compression == "gz":
+        deflate = importlib.import_module("isal.isal_zlib" if level <= _HIGHEST_ISAL_LEVEL else "zlib_ng.zlib_ng")
+        return deflate.compress(data, level, _GZIP_FRAMING)
+    return bz2.compress(data, level) if compression == "bz2" else lzma.compress(data, preset=level)

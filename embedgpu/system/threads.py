@@ -45,7 +45,7 @@ def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _in_background(work: Callable[[], R]) -> Future[R]:
+def in_background(work: Callable[[], R]) -> Future[R]:
     """Start it on a thread that, unlike a pool's, does not hold up the exit."""
     outcome: Future[R] = Future()
 
@@ -99,7 +99,7 @@ def eager_map(function: Callable[[A], R], items: Iterable[A], cores: Cores) -> I
         finally:
             pending.put(None)
 
-    feeding = _in_background(feed)
+    feeding = in_background(feed)
     try:
         while future := pending.get():
             with taken:
@@ -122,7 +122,7 @@ def interruptibly(work: Callable[[], R], report: Callable[[int], object]) -> R:
 
     `report` hears how many seconds have passed, after each.
     """
-    outcome = _in_background(work)
+    outcome = in_background(work)
     seconds = 0
     while not wait([outcome], timeout=1).done:
         seconds += 1

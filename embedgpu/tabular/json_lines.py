@@ -12,17 +12,18 @@ import pyarrow as pa
 
 from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
 from embedgpu.system.blocks import Block, copy_block, file_blocks, stream_blocks, with_lf_ends
-from embedgpu.system.buffers import Buffers
+from embedgpu.system.buffers import shared_buffers
 from embedgpu.system.streams import named_failure
 from embedgpu.tabular import arrays, json_scan
 from embedgpu.tabular.columns import Column, describe_nesting
-from embedgpu.tabular.json_scan import BLANK, OPEN_LIST, OPEN_OBJECT, QUOTE
+from embedgpu.tabular.json_scan import BLANK, DEEPEST, OPEN_LIST, OPEN_OBJECT, QUOTE, TOO_DEEP
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import describe_absence, dotted_splits, plain
 from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
-_NULL_STARTS = list(b"nN")  # Python writes NaN for a missing value.
+_STARTS_A_VALUE = ~np.isin(np.arange(256), list(b"\0nN"))  # Python writes NaN for a missing value.
+_OPENS = np.isin(np.arange(256), [OPEN_LIST, OPEN_OBJECT])
 _HEAD_SIZE = 1 << 20
 _CR_BETWEEN_RECORDS = re.compile(rb"\} *\r+ *\{")
 
@@ -34,7 +35,12 @@ def _first_bytes(values: Texts) -> np.ndarray:
 
 def have_value(values: Texts) -> np.ndarray:
     """Which of these JSON values are neither absent nor null."""
-    return ~np.isin(_first_bytes(values), [0, *_NULL_STARTS])
+    return _STARTS_A_VALUE[_first_bytes(values)]
+
+
+def are_nested(values: Texts) -> np.ndarray:
+    """Which of these JSON values are objects or lists."""
+    return _OPENS[_first_bytes(values)]
 
 
 def _only(values: Texts, are_kept: np.ndarray) -> Texts:
@@ -107,6 +113,9 @@ class JsonObjects:
         """What is wrong with each text that is neither an object nor blank."""
         faults, found = self.members.faults, {}
         for row in np.flatnonzero(~self.are_objects & (faults != BLANK)).tolist():
+            if faults[row] == TOO_DEEP:
+                found[row] = f"is nested more than {DEEPEST:,} deep, which is the limit."
+                continue
             if faults[row] < 0:
                 found[row] = "is not a JSON object."
                 continue
@@ -131,11 +140,14 @@ class _Cells(NamedTuple):
 
     @classmethod
     def of(cls, values: Texts) -> "_Cells":
-        members = json_scan.scan(_only(values, _first_bytes(values) == OPEN_LIST))
+        are_lists = _first_bytes(values) == OPEN_LIST
+        if not are_lists.any():
+            return cls(values, values.take(slice(0)), np.empty(0, np.int64))
+        members = json_scan.scan(_only(values, are_lists))
         return cls(values, Texts(values.data, members.starts, members.stops), members.owners)
 
     def nested_rows(self) -> list[int]:
-        in_lists = self.owners[np.isin(_first_bytes(self.items), [OPEN_LIST, OPEN_OBJECT])]
+        in_lists = self.owners[are_nested(self.items)]
         return [*np.flatnonzero(_first_bytes(self.values) == OPEN_OBJECT).tolist(), *in_lists.tolist()]
 
     def as_array(self, are_good: np.ndarray, allocate: Allocate) -> Any:
@@ -181,7 +193,7 @@ class JsonLinesTable(Table):
         self.path = path
         self._is_plain = is_plain
         self._chunks = chunks if is_plain else with_lf_ends(chunks, _CR_BETWEEN_RECORDS)
-        self._buffers = Buffers()
+        self._buffers = shared_buffers()
         self._found: set[Any] = set()  # The names that some record has had.
 
     def _blocks(self, size: int) -> Iterator[Block]:
@@ -209,6 +221,10 @@ class JsonLinesTable(Table):
     def names(self) -> list[str]:  # type: ignore[override]
         return self._first_records.keys
 
+    def has(self, name: Any) -> bool:
+        """Whether one of its first records has a value, or a null, for `name`."""
+        return bool(self._first_records.find(str(name), {}).lengths.any())
+
     def can_read(self, name: Any) -> bool:
         return not _Cells.of(self._first_records.find(str(name), {})).nested_rows()
 
@@ -217,7 +233,7 @@ class JsonLinesTable(Table):
         records = self._first_records
         if records.are_objects.sum() != 1:
             return
-        if any(records.find(str(name), {}).lengths.any() and self.can_read(name) for name in expected):
+        if any(self.has(name) and self.can_read(name) for name in expected):
             return
         form = _form_of_pandas(records)
         if form:
@@ -229,7 +245,11 @@ class JsonLinesTable(Table):
         for block in self._blocks(size):
             yield functools.partial(named_failure(self.path)(self._load), block, names, keep_records=keep_records)
 
-    def _load(self, block: Block, names: Sequence[Any], first_line: int = 1, keep_records: bool = False) -> Batch:
+    def _load(
+        self, block: Block, names: Sequence[Any], first_line: int = 1, keep_records: bool = False,
+        allocate: Allocate | None = None,
+    ) -> Batch:  # fmt: skip
+        """The first name's strings are unescaped into memory from `allocate`, and padded as `Texts` are."""
         records = JsonObjects(_lines_of(block, self._buffers.take))
         problems = records.problems()
         found = {name: _Cells.of(records.find(str(name), problems)) for name in names}
@@ -242,7 +262,7 @@ class JsonLinesTable(Table):
         are_good[list(problems)] = False
         columns = {}
         for name, cells in found.items():
-            values = cells.as_array(are_good, self._buffers.take)
+            values = cells.as_array(are_good, allocate if allocate and name == names[0] else self._buffers.take)
             has_strings = QUOTE in _first_bytes(cells.values)
             columns[name] = Column(values, name, self.origin, places, is_untyped=not has_strings)
         blanks = records.members.faults == BLANK

@@ -1,7 +1,7 @@
 """Finding the members of JSON values, and unescaping their strings, compiled.
 
-It takes what Python's `json.loads(strict=False)` takes, at any depth. The parsers of Arrow and DuckDB refuse some of
-that, respell numbers, and do not say where a value lies; Python's own holds the GIL.
+It takes what Python's `json.loads(strict=False)` takes. The parsers of Arrow and DuckDB refuse some of that,
+respell numbers, and do not say where a value lies; Python's own holds the GIL.
 """
 
 from typing import Any, NamedTuple
@@ -11,16 +11,18 @@ import pyarrow as pa
 
 from embedgpu.compiled.intrinsics import equal_bytes, load_word, store_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, helper, inlined
-from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
+from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts, new_bytes
 
-VALID, BLANK = -1, -2  # In `Members.faults`.
+VALID, BLANK, TOO_DEEP = -1, -2, -3  # In `Members.faults`.
+DEEPEST = 1000  # Brackets that may be open at once. Python's own parser gives up at about as many.
 QUOTE, OPEN_OBJECT, OPEN_LIST = b'"{['
 _BACKSLASH, _COLON, _COMMA, _MINUS, _PLUS, _POINT, _ZERO, _NINE, _LETTER_E, _LETTER_U = b"\\:,-+.09eu"
 _TO_CLOSING = ord("}") - ord("{")  # The same for square brackets.
 _LOWER_CASE = 0x20
 _STRIDE = 64
-_MOST_GUESSED = 1 << 21  # Members.
-_IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n\x1a"))  # DOS ends a file with 0x1A.
+_GUESSED_PER_TEXT = 64  # Members.
+_IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n"))
+_END_OF_FILE = 0x1A  # DOS writes it.
 _UNESCAPED = np.zeros(256, np.uint8)
 _UNESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX_VALUES = np.full(256, -1, np.int64)
@@ -38,7 +40,7 @@ class Members(NamedTuple):
     starts: np.ndarray  # Of its value.
     stops: np.ndarray
     firsts: np.ndarray  # For each text, the first byte of its value.
-    faults: np.ndarray  # For each text, VALID, BLANK, or the position at which it stops being JSON.
+    faults: np.ndarray  # For each text, VALID, BLANK, TOO_DEEP, or the position at which it stops being JSON.
 
 
 # Each `_after` function returns the position after what it has read, or for a fault ~position, which is negative.
@@ -136,6 +138,8 @@ def _after_single_value(data: np.ndarray, position: int, stop: int) -> int:
 def _scan_text(texts: Texts, text: int, out: Members, count: int, open_brackets: np.ndarray) -> tuple[int, int]:
     """Add one text's members after the first `count`. Returns the new count, and the text's entry of `faults`."""
     data, stop = texts.data, texts.stops[text]
+    if stop > texts.starts[text] and data[stop - 1] == _END_OF_FILE:
+        stop -= 1
     position = _after_spaces(data, texts.starts[text], stop)
     if position == stop:
         return count, BLANK
@@ -162,6 +166,8 @@ def _scan_text(texts: Texts, text: int, out: Members, count: int, open_brackets:
             count += 1
         first = data[position]
         if first == OPEN_OBJECT or first == OPEN_LIST:
+            if depth == DEEPEST:
+                return count, TOO_DEEP
             position = _after_spaces(data, position + 1, stop)
             if position == stop or data[position] != first + _TO_CLOSING:
                 open_brackets[depth] = first
@@ -203,9 +209,8 @@ def _scan(texts: Texts, out: Members, open_brackets: np.ndarray) -> int:
 
 def scan(texts: Texts) -> Members:
     """Check that each text is one JSON value, and find its members. A text that is not valid has none."""
-    lengths = texts.lengths
-    open_brackets = np.empty(lengths.max(initial=0), np.uint8)
-    room = min(int(lengths.sum()) // 16 + 1, _MOST_GUESSED)  # A guess, which saves a pass to count them.
+    open_brackets = np.empty(DEEPEST, np.uint8)
+    room = min(int(texts.lengths.sum()) // 8, _GUESSED_PER_TEXT * texts.size) + 1  # It saves a pass to count them.
     firsts, faults = np.empty(texts.size, np.uint8), np.empty(texts.size, np.int64)
     while True:
         by_member = np.empty((5, room), np.int64)
@@ -262,11 +267,7 @@ def _unescape(values: Texts, out: np.ndarray, bounds: np.ndarray) -> None:
         bounds[value + 1] = size
 
 
-def _fresh(size: int) -> np.ndarray:
-    return np.empty(size, np.uint8)
-
-
-def unescaped(values: Texts, are_present: np.ndarray | None = None, allocate: Allocate = _fresh) -> Any:
+def unescaped(values: Texts, are_present: np.ndarray | None = None, allocate: Allocate = new_bytes) -> Any:
     """Scanned strings, numbers and words as Arrow's large_binary. Half of a surrogate pair becomes U+FFFD."""
     out = allocate(int(values.lengths.sum()) + TEXT_PADDING)
     bounds = np.zeros(values.size + 1, np.int64)

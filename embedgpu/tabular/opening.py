@@ -106,19 +106,20 @@ class Content(NamedTuple):
 
     head: bytes  # Enough to show what it holds.
     stream: Any  # From the start.
+    raw: Any  # The file itself.
 
     @classmethod
     def of(cls, path: str, closing: contextlib.ExitStack) -> "Content":
         """Unlike `streams.open_input`, it does not take the caller's later failures, as in writing, for its own."""
         with streams.named_failure(path):
             raw = sys.stdin.buffer if path == "-" else closing.enter_context(Path(path).open("rb"))  # noqa: SIM115
-            return cls(*streams.peeked(streams.decompressed(raw), streams.HEAD_SIZE))
+            return cls(*streams.peeked(streams.decompressed(raw), streams.HEAD_SIZE), raw)
 
 
 def _open_file(
     path: str, content: Content, expected: Sequence[Any], layout: Layout, closing: contextlib.ExitStack
 ) -> "Table":
-    head, stream = content
+    head, stream, _ = content
     form = recognize(path, head, layout)
     layout.refuse_unused(f"'{path}'", form)
     if form is Format.PARQUET:

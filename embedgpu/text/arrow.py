@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from embedgpu.core.texts import Allocate, Texts
+from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts
 from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 
@@ -26,3 +27,11 @@ def texts_of(strings: Any, allocate: Allocate) -> Texts:
     if whole.null_count:
         whole = whole.fill_null(b"")
     return Texts.between(whole.buffers()[2] or b"", arrays.offsets(whole), allocate)
+
+
+def texts_in_place(strings: Any, allocate: Allocate) -> Texts:
+    """Like `texts_of` for large_binary without nulls, but not copied if the array's own memory has the padding."""
+    content, offsets = strings.buffers()[2], arrays.offsets(strings)
+    if content is None or not content.is_mutable or content.size < offsets[-1] + TEXT_PADDING:
+        return texts_of(strings, allocate)
+    return Texts(np.frombuffer(content, np.uint8), offsets[:-1].copy(), offsets[1:].copy())

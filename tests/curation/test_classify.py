@@ -17,9 +17,10 @@ import pytest
 from helpers import needs_mpi, ranks, topic_lines
 
 import embedgpu
-from embedgpu.cli import classify
-from embedgpu.curation import parquet
+from embedgpu.cli import corpus
+from embedgpu.curation import running
 from embedgpu.prediction import pipeline
+from embedgpu.tabular import parquet_writer
 
 TEXTS = [line.rpartition(" ")[0].replace(" ", "\n", 1) + ' "caf\u00e9"' for line in topic_lines(200, 1).splitlines()]
 RECORDS = [{"id": 2**60 + i, "text": text, "meta": {"text": "x", "tags": [i, None]}} for i, text in enumerate(TEXTS)]
@@ -113,7 +114,8 @@ BAD = {
     b'{"text": {"a": "b"}}': "nested values",
     b'{"text": null}': "no text",
     b"{}": "no text",
-    b'{"a": ' + b"[" * 5000 + b"}": "not JSON",
+    b'{"a": ' + b"[" * 500 + b"}": "not JSON",
+    b'{"text": "w1_1", "a": ' + b"[" * 1000 + b"]" * 1000 + b"}": "nested more than 1,000 deep",
 }
 
 
@@ -130,7 +132,7 @@ def test_a_bad_record_is_reported_and_shifts_nothing(cli, model, bad):
 
 
 def test_parquet(cli, device, model, monkeypatch):
-    monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 8000)
+    monkeypatch.setattr(parquet_writer, "ROW_GROUP_BYTES", 8000)
     table = pa.Table.from_pylist([*RECORDS, {"id": 1}]).replace_schema_metadata({"source": "test"})
     pq.write_table(table, "in.parquet", row_group_size=77, compression="zstd")
     assert "Row 201 of 'in.parquet' has no text" in cli(f"classify m.bin in.parquet -output out -device {device}").err
@@ -155,7 +157,7 @@ def test_empty_inputs_give_empty_outputs(cli):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("in.jsonl -field body -output out", "No record can be classified. Line 1 of 'in.jsonl'"),
+        ("in.jsonl -field body -output out", "No record has a text. Line 1 of 'in.jsonl'"),
         ("in.parquet -field body -output out", "no column 'body'. Choose one with -field: id, text, meta"),
         ("in.parquet -field meta -output out", "nested values in 'meta'"),
         ("in.jsonl -lines 1 -field text", "Leave out -lines"),
@@ -168,7 +170,7 @@ def test_empty_inputs_give_empty_outputs(cli):
         ("in.jsonl -keep 111", "no label '111' to keep. Did you mean 11?"),
         ("in.jsonl -output in.jsonl", "also an input"),
         ("in.jsonl in.parquet -output .", "also an input"),
-        ("in.jsonl ./in.jsonl -output out", "2 inputs are named"),
+        ("in.jsonl ./in.jsonl -output out", "2 results would be named"),
         ("in.jsonl in.parquet", "need a folder"),
     ],
 )
@@ -236,7 +238,7 @@ def test_a_dotted_name_reaches_into_an_object(cli, model):
     ("name", "content", "message"),
     [
         ("a.jsonl", b"\n", "only blank lines"),
-        ("a.jsonl", b'{"body": "w1_1"}\n\n', "No record can be classified"),
+        ("a.jsonl", b'{"body": "w1_1"}\n\n', "No record has a text"),
         ("a.json", b'[\n{"text":"w1_1"},\n{"text":"w1_1"}\n]\n', "one JSON array"),
         ("a.txt", b'[{"text":"w1_1"}]', "one JSON array"),
         ("a.parquet", b"<html>403 Forbidden</html>\n", "not Parquet"),
@@ -328,7 +330,7 @@ def shards():
 
 @pytest.mark.parametrize("threads_per_file", [1, 2])
 def test_a_rerun_does_only_the_files_that_are_missing(cli, model, monkeypatch, threads_per_file):
-    monkeypatch.setattr(classify, "_THREADS_PER_FILE", threads_per_file)
+    monkeypatch.setattr(running, "THREADS_PER_FILE", threads_per_file)
     command, whole = shards(), Path("2.jsonl.gz").read_bytes()
     Path("2.jsonl.gz").write_bytes(whole[:-30])
     assert "1 of 5 files failed" in cli(command, expect=1).err
@@ -389,7 +391,7 @@ def test_what_predict_and_embed_write_is_what_its_name_says(cli):
 
 
 def test_a_terminal_gets_a_bar(cli, monkeypatch):
-    monkeypatch.setattr(classify, "can_show_bar", lambda: True)
+    monkeypatch.setattr(corpus, "can_show_bar", lambda: True)
     Path("in.jsonl").write_bytes(as_lines(RECORDS))
     assert "%|" in cli("classify m.bin in.jsonl -output out.jsonl").err
 

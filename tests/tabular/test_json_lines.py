@@ -1,5 +1,6 @@
 """The parser of JSON Lines takes what Python's `json` takes, and finds the same values."""
 
+import bz2
 import gzip
 import json
 import random
@@ -13,7 +14,7 @@ from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import open_table
 
 TOKENS = [
-    *'{}[]:,"\\ \t',
+    *'{}[]:,"\\ \t\f\0',
     '"text"',
     '"a"',
     "1",
@@ -60,7 +61,7 @@ def draw_line(rng):
 
 def by_python(line):
     """The text's values, or None for a bad record."""
-    if not line.strip():
+    if not line.strip(" \t"):
         return []
     try:
         record = json.loads(
@@ -83,17 +84,24 @@ def by_python(line):
     return [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts if text.strip(" \t\n\r\f")]
 
 
-def load_all(content, size=1 << 20):
-    Path("t.jsonl").write_bytes(content.encode())
+def load_all(content, size=1 << 20, pack=bytes):
+    Path("t.jsonl").write_bytes(pack(content.encode()))
     with open_table("t.jsonl") as table:
         return [load() for load in table.loaders(["text"], size, keep_records=True)]
 
 
-@pytest.mark.parametrize(("seed", "size"), [(0, 500), (1, 10**4), (2, 10**7)])
-def test_random_records_are_read_as_python_reads_them(seed, size):
+def in_tiny_streams(content):
+    """Each is decompressed apart, so that chunks end inside records, escapes and characters."""
+    return b"".join(bz2.compress(content[start : start + 61], 1) for start in range(0, len(content), 61))
+
+
+@pytest.mark.parametrize(
+    ("seed", "size", "pack"), [(0, 500, bytes), (1, 10**4, bytes), (2, 10**7, gzip.compress), (3, 700, in_tiny_streams)]
+)
+def test_random_records_are_read_as_python_reads_them(seed, size, pack):
     rng = random.Random(seed)
     lines = [draw_line(rng) for _ in range(3000)]
-    batches = load_all("\n".join(lines) + "\n", size)
+    batches = load_all("\n".join(lines) + "\n", size, pack)
     found = [
         None if row in batch.problems else cell for batch in batches for row, cell in enumerate(batch["text"].lists())
     ]
@@ -112,8 +120,18 @@ def test_lines_are_numbered_across_batches(pack, end):
     assert all(batch.places.tolist() == batch["n"].ids().tolist() for batch in batches)
 
 
-def test_any_depth_and_any_number_of_members_are_read():
-    deep, wide = "[" * 10**5 + "]" * 10**5, ",".join(['"":0'] * 10**4)
+@pytest.mark.parametrize("innermost", ["[]", "[1]", "{}"])
+def test_nesting_past_the_limit_is_a_bad_record(innermost):
+    lines = [
+        f'{{"text": "x", "a": {"[" * (depth - 2)}{innermost}{"]" * (depth - 2)}}}' for depth in (1000, 1001, 10**5)
+    ]
+    (batch,) = load_all("\n".join(lines))
+    assert batch["text"].lists() == [["x"], [], []]
+    assert batch.problems == dict.fromkeys([1, 2], "is nested more than 1,000 deep, which is the limit.")
+
+
+def test_any_number_of_members_is_read():
+    deep, wide = "[" * 999 + "]" * 999, ",".join(['"":0'] * 10**4)
     (batch,) = load_all(f'{{"a": {deep}, "text": "x"}}\n{{{wide}, "text": [{",".join("1" * 10**4)}]}}')
     assert batch["text"].lists() == [["x"], ["1"] * 10**4]
 
