@@ -31,7 +31,7 @@ def model(folder, monkeypatch):
 
 def scores_of(model, label, texts=TEXTS):
     """As `classify` writes them."""
-    if model.predictor.model.calibration or model.settings.loss == "ova":
+    if model.predictor.model.calibration or model.settings["loss"] == "ova":
         return model.predict_proba(texts)[:, list(model.labels).index(f"__label__{label}")]
     found = model.predict(texts, k=-1)
     return found.scores[found.labels == f"__label__{label}"]
@@ -104,7 +104,8 @@ def test_the_best_share_of_one_file_of_lines(cli, model):
 def test_the_threshold_is_exact_for_any_scores(seed, monkeypatch):
     monkeypatch.setattr(top_share, "_SCORES_AT_ONCE", 64)
     rng = np.random.default_rng(seed)
-    draws = rng.normal(size=500), 1 - rng.random(500) ** 20 * 1e-4, rng.integers(-2, 3, 500) * -1.0, 10 ** -rng.uniform(0, 30, 500)  # fmt: skip
+    saturated, tied = 1 - rng.random(500) ** 20 * 1e-4, rng.integers(-2, 3, 500) * -1.0
+    draws = rng.normal(size=500), saturated, tied, 10 ** -rng.uniform(0, 30, 500)
     scores, offset = draws[seed % 4].astype(np.float32), 1e-5 * (seed % 4 == 1)
     for number, some in enumerate(np.split(scores, [0, 7, 300, 500])):
         some.tofile(str(number))
