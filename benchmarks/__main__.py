@@ -18,6 +18,7 @@ from benchmarks import (
     dense,
     deploying,
     fasttext,
+    filtering,
     gigabytes,
     parallel,
     pytorch,
@@ -72,6 +73,7 @@ SUITES = {
     "classify_core": classify.one_core,
     "classify_records": classify.records,
     "classify_command": classify.ten_gigabytes,
+    **filtering.SUITES,
     "calls": classify.calls,
     "short_texts": deploying.short_texts,
     "deploy": deploying.tuned_models,
@@ -104,7 +106,12 @@ def main() -> int:
     parser.add_argument("--devices", nargs="+", choices=("cpu", "gpu"), help="by default, those that work")
     parser.add_argument("--sets", nargs="+", default=[], help="the data sets for tune, deploy and recommend")
     parser.add_argument("--compiled", dest="is_compiled", action="store_true", help="the caches are full already")
+    parser.add_argument("--corpus", type=Path, help="keep the shards of the corpus suites here, for later runs")
+    parser.add_argument("--gigabytes", type=float, default=10, help="how much text those shards have")
+    parser.add_argument("--repeats", type=int, default=3, help="the corpus suites give the median of so many runs")
     options = parser.parse_args()
+    if options.repeats < 1 or options.gigabytes <= 0:
+        parser.error("--repeats and --gigabytes must be positive")
     for name in options.tasks if {"tasks", "starspace"} & set(options.suites) else ():
         if not (path := TASKS[name].train_file(options.data)).is_file():
             parser.error(f"{path} is missing")
@@ -116,13 +123,16 @@ def main() -> int:
     )
     if not options.is_compiled:
         timed(*EMBEDGPU, "doctor")
-    for suite in options.suites:
-        with tempfile.TemporaryDirectory() as scratch:
-            tasks, binary = [TASKS[name] for name in options.tasks], options.starspace and options.starspace.resolve()
-            bench = Bench(options.data, Path(scratch), tasks, devices, binary, available_cores(), options.sets)
-            for row in SUITES[suite](bench):
-                print(json.dumps({"suite": suite, **row}), flush=True)
-                failed |= not row.get("holds", True)
+    tasks, binary = [TASKS[name] for name in options.tasks], options.starspace and options.starspace.resolve()
+    with tempfile.TemporaryDirectory() as lasting:
+        corpus = options.corpus or Path(lasting), options.gigabytes, options.repeats
+        for suite in options.suites:
+            with tempfile.TemporaryDirectory() as scratch:
+                cores = available_cores()
+                bench = Bench(options.data, Path(scratch), tasks, devices, binary, cores, options.sets, *corpus)
+                for row in SUITES[suite](bench):
+                    print(json.dumps({"suite": suite, **row}), flush=True)
+                    failed |= not row.get("holds", True)
     return int(failed)
 
 

@@ -37,7 +37,10 @@ class Bench:
     devices: list[str]
     starspace: Path | None
     threads: int
-    sets: Sequence[str] = ()
+    sets: Sequence[str]
+    corpus: Path  # Where shards are made and kept, for all suites.
+    gigabytes: float
+    repeats: int
 
     def chosen(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.sets or not self.sets]
