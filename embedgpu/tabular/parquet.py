@@ -1,10 +1,15 @@
-"""Parquet, in batches that are bounded by their decoded size."""
+"""Parquet, in batches that are bounded by their decoded size. Row groups are decoded side by side."""
 
 import contextlib
 import functools
+import math
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import queue
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,8 +18,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embedgpu.system.streams import check_line_length, named_failure
-from embedgpu.system.threads import ordered_map
-from embedgpu.tabular import arrays
+from embedgpu.system.threads import Cores, available_cores
+from embedgpu.tabular import arrays, thrift
 from embedgpu.tabular.columns import Column
 from embedgpu.tabular.fields import FieldPath, find_path, follow
 from embedgpu.tabular.gathering import gathered
@@ -23,14 +28,28 @@ from embedgpu.tabular.names import positions_of
 from embedgpu.tabular.origin import TableOrigin
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
-_BUFFER_SIZE = 1 << 20
+_BUFFER_SIZE = 1 << 16  # For each column. A larger page is read past it, without a copy.
 _MOST_ROWS = 1 << 16  # In one read.
 _WORST_READ = 1 << 26  # The bytes of one read, if each of its rows should repeat a dictionary's longest value.
 _WORTH_THREADS = 1 << 19  # The bytes of a read whose columns are decoded side by side.
-_PLANNING_THREADS = 2
+_RUN_BYTES = 1 << 23  # Smaller row groups that follow one another are one task, which is called a run.
+_AHEAD_BYTES = 1 << 26  # What may be decoded and not yet taken, for each core.
+_DEFAULT_CORES = 4
 _FEW_ROWS = 1 << 10
 _VALUE_SIZE = 8  # Of a number or an offset, however few bits the file has for it.
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds from 1970: the years 1677 to 2262.
+# From parquet.thrift: PageHeader, with the headers of the two kinds of data page and of a dictionary.
+_PAGE_HEADER = {
+    2: "size",
+    3: "stored_size",
+    5: {1: "values", 2: "encoding"},
+    7: {1: "entries"},
+    8: {1: "values", 4: "encoding"},
+}
+_DICTIONARY_ENCODINGS = 2, 8
+_PAGE_HEADER_SIZE = 1 << 14  # Enough for the extremes that pyarrow puts there.
+
+Read = tuple[Any, int]  # A record batch and its size in bytes.
 
 
 def _without_views(schema: Any) -> Any:
@@ -41,6 +60,97 @@ def _is_within(leaf: str, column: str) -> bool:
     return leaf == column or leaf.startswith(f"{column}.")
 
 
+def _page_headers(source: Any, chunk: Any) -> Iterator[dict[str, int]]:
+    place = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    end = place + chunk.total_compressed_size
+    while place < end:
+        data = source.read_at(min(_PAGE_HEADER_SIZE, end - place), place)
+        found: thrift.Found = []
+        place += thrift.scan_struct(data, 0, _PAGE_HEADER, found)
+        header = {name: thrift.read_integer(data, start)[0] for name, start, _ in found}
+        yield header
+        place += max(0, header["stored_size"])
+
+
+def _dictionary_use(source: Any, chunk: Any) -> tuple[int, int]:
+    """At most how large a column chunk's dictionary is, and how many values repeat an entry. Nothing is decoded."""
+    # Damage is left for pyarrow to describe.
+    with contextlib.suppress(LookupError, OSError, OverflowError, RuntimeError, StopIteration, ValueError):
+        headers = _page_headers(source, chunk)
+        dictionary, values = next(headers), 0
+        for header in headers:
+            if header["encoding"] not in _DICTIONARY_ENCODINGS:  # The writer has given up on the dictionary.
+                break
+            values += header["values"]
+        # Each entry stands for one value, unless the dictionary was made for other rows, as a categorical's is.
+        if 0 <= dictionary["entries"] <= values and dictionary["size"] >= 0:
+            return dictionary["size"], values - dictionary["entries"]
+    return chunk.total_uncompressed_size, chunk.num_values
+
+
+class _ReadAhead:
+    """Reads that a pool's thread draws until `allowance` bytes are waiting.
+
+    It then leaves the thread and does not wait on it, so that a reader that was abandoned cannot hold up the exit.
+    """
+
+    def __init__(self, reads: Iterator[Read], allowance: int, pool: ThreadPoolExecutor) -> None:
+        self.allowance, self.is_abandoned = allowance, False
+        self._reads, self._pool, self._room, self._lock = reads, pool, allowance, threading.Lock()
+        self._ready: queue.SimpleQueue[Read | BaseException | None] = queue.SimpleQueue()
+        pool.submit(self._fill)
+
+    def _fill(self) -> None:
+        try:
+            for read, size in self._reads:
+                with self._lock:
+                    self._ready.put((read, size))
+                    self._room -= size
+                    if self._room <= 0 or self.is_abandoned:
+                        return
+            self._ready.put(None)
+        except BaseException as error:
+            self._ready.put(error)
+
+    def __iter__(self) -> Iterator[Read]:
+        while item := self._ready.get():
+            if isinstance(item, BaseException):
+                raise item
+            _, size = item
+            with self._lock:
+                if self._room <= 0 < self._room + size:
+                    self._pool.submit(self._fill)
+                self._room += size
+            yield item
+
+
+def _side_by_side(runs: Iterable[tuple[Iterator[Read], int]], cores: Cores) -> Iterator[Read]:
+    """The reads of each run in turn, while later runs are decoded. A run comes with its expected size.
+
+    A run saves time only as far as it is decoded before its turn, so a large one gets the memory of several cores.
+    """
+    waiting = deque(runs)
+    started: deque[_ReadAhead] = deque()
+    pool = ThreadPoolExecutor(cores.count)  # It has no thread until it has a task.
+    try:
+        while waiting or started:
+            share = cores.share
+            if not started and (share == 1 or len(waiting) == 1):
+                yield from waiting.popleft()[0]
+                continue
+            while waiting and share > 1:
+                allowance = max(_AHEAD_BYTES, min(waiting[0][1], share * _AHEAD_BYTES // 2))
+                if allowance + sum(run.allowance for run in started) > share * _AHEAD_BYTES:
+                    break
+                started.append(_ReadAhead(waiting.popleft()[0], allowance, pool))
+            yield from started[0]
+            started.popleft()
+    finally:
+        for run in started:
+            run.is_abandoned = True
+        pool.shutdown(cancel_futures=True)
+
+
 class ParquetTable(Table):
     """With `keep_records`, a batch's records are a table of Arrow's with every column, as in `schema`."""
 
@@ -49,10 +159,11 @@ class ParquetTable(Table):
     def __init__(self, path: str, source: Any) -> None:
         """`source` is a binary file that can seek."""
         self.origin = TableOrigin(f"'{path}'", "Row")
-        self.path, self._source = path, source
+        self.path = path
+        self._source = source if isinstance(source, pa.NativeFile) else pa.PythonFile(source, "r")
         with self._named_damage():
             self._file_size = source.seek(0, os.SEEK_END)
-            self.metadata = pq.read_metadata(source)
+            self.metadata = pq.read_metadata(self._source)
             self._leaves = list(self.metadata.schema)
             self._groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
             if sum(group.num_rows for group in self._groups) != self.metadata.num_rows:
@@ -64,15 +175,22 @@ class ParquetTable(Table):
             # instead, and to read no rows it looks at nothing else.
             for group in range(len(self._groups)):
                 next(file.reader.iter_batches(0, [group], use_threads=False), None)
+        self._idle_files = defaultdict(list, ns=[file])  # By the unit of INT96. Each serves one thread at a time.
         self.names = self._stored_schema.names
         self._has_dictionaries = any(map(arrays.holds_dictionary, self._stored_schema.types))
         self.unpacked_size = sum(group.total_byte_size for group in self._groups)
 
     @functools.cached_property
+    def cores(self) -> Cores:
+        """Those that decode row groups. A caller may set others before it asks for `loaders`."""
+        return Cores(min(_DEFAULT_CORES, available_cores()) if self.unpacked_size >= _WORTH_THREADS else 1)
+
+    @functools.cached_property
     def schema(self) -> Any:
         """Of the records: Arrow's schema with the file's metadata."""
         with self._named_damage():
-            return _without_views(self._open(self._unit_for_copying).schema_arrow)
+            unit = self._unit_for_copying
+            return _without_views(self._stored_schema if unit == "ns" else self._open(unit).schema_arrow)
 
     @contextlib.contextmanager
     def _named_damage(self) -> Iterator[None]:
@@ -126,7 +244,7 @@ class ParquetTable(Table):
         path = find_path(name, self.names, lambda position: arrays.without_views(self._stored_schema[position].type))
         if path is not None and path.ends_in_key:
             column = self.names[path.position]
-            cells = (follow(batch[column], path.steps) for batch in self._reads([column], BATCH_SIZE))
+            cells = (follow(batch[column], path.steps) for batch, _ in self._reads([column], BATCH_SIZE))
             if all(each.null_count == len(each) for each in cells):
                 return None  # No row's map has that key.
         return path
@@ -144,6 +262,16 @@ class ParquetTable(Table):
                     return int(pc.max(pc.binary_length(values.dictionary)).as_py())
         return 0
 
+    def _worst_size(self, group: int, leaf: int, chunk: Any) -> int:
+        """A chunk's size if all values were its dictionary's longest, or 0 if its repeats cannot take much memory."""
+        harmless = _WORST_READ * chunk.total_uncompressed_size // max(1, self._groups[group].total_byte_size)
+        if chunk.total_uncompressed_size * chunk.num_values <= harmless:
+            return 0
+        longest, repeats = _dictionary_use(self._source, chunk)
+        if longest * repeats > harmless and longest * chunk.num_values > _WORST_READ:
+            longest = self._longest_value(group, leaf)  # The last resort, since it decodes the dictionary twice.
+        return longest * chunk.num_values if longest * repeats > harmless else 0
+
     def _rows_per_read(self, group: int, leaves: Sequence[int], size: int) -> int:
         """The file's sizes are those of encoded values, and a text that repeats is stored only once."""
         rows = self._groups[group].num_rows
@@ -159,15 +287,37 @@ class ParquetTable(Table):
             elif "DELTA_BYTE_ARRAY" in chunk.encodings:  # Each value may repeat the one before it.
                 most_rows = _FEW_ROWS
             elif any("DICTIONARY" in encoding for encoding in chunk.encodings):
-                # A look at the dictionary would decode a small chunk twice, and its size is bound enough.
-                longest = chunk.total_uncompressed_size
-                if longest * chunk.num_values > _WORST_READ and rows > 2 * _FEW_ROWS:
-                    longest = self._longest_value(group, leaf)
-                worst_size += chunk.num_values * longest
-        return max(1, min(most_rows, size * rows // usual_size, _WORST_READ * rows // worst_size))
+                worst_size += self._worst_size(group, leaf, chunk)
+        most_rows = max(1, min(most_rows, size * rows // usual_size, _WORST_READ * rows // worst_size))
+        # Reads of equal length leave no short one, which would be joined to another by a copy.
+        return math.ceil(rows / math.ceil(rows / most_rows)) if rows > 0 else 1
 
-    def _reads(self, names: list[str] | None, size: int) -> Iterator[Any]:
-        """Record batches of the named columns, or of all."""
+    def _run_reads(
+        self, groups: list[int], names: list[str] | None, leaves: list[int], unit: str, size: int
+    ) -> Iterator[Read]:
+        try:
+            file = self._idle_files[unit].pop()
+        except IndexError:
+            file = self._open(unit)
+        for group in groups:
+            rows = self._rows_per_read(group, leaves, size)
+            missing, group_size = self._groups[group].num_rows, self._groups[group].total_byte_size
+            has_idle_cores = self.cores.share > 1 and (
+                len(self._groups) < self.cores.share or group_size > _AHEAD_BYTES
+            )
+            is_large = group_size * rows >= _WORTH_THREADS * missing
+            for batch in file.iter_batches(rows, [group], names, use_threads=has_idle_cores and is_large):
+                missing -= len(batch)
+                yield batch, batch.get_total_buffer_size()
+            if missing:
+                raise OSError(f"its row group {group + 1:,} is damaged")
+        self._idle_files[unit].append(file)
+
+    def _expected_size(self, group: int) -> int:
+        return self._groups[group].total_byte_size + _VALUE_SIZE * self._groups[group].num_rows
+
+    def _reads(self, names: list[str] | None, size: int) -> Iterator[Read]:
+        """Of the named columns, or of all."""
         leaves = {
             position: leaf.path
             for position, leaf in enumerate(self._leaves)
@@ -175,23 +325,18 @@ class ParquetTable(Table):
         }
         with self._named_damage():
             int96_leaves = [path for path in self._int96_leaves if path in leaves.values()]
-            file = self._open(self._unit_for_copying if names is None else self._int96_unit(int96_leaves))
-            # Planning a read may decode a dictionary, so other threads do that ahead.
-            plan = functools.partial(self._rows_per_read, leaves=list(leaves), size=size)
-            for group, rows in enumerate(ordered_map(plan, range(len(self._groups)), _PLANNING_THREADS)):
-                is_large = self._groups[group].total_byte_size * rows >= _WORTH_THREADS * self._groups[group].num_rows
-                missing = self._groups[group].num_rows
-                for batch in file.iter_batches(rows, [group], names, use_threads=is_large):
-                    missing -= len(batch)
-                    yield batch
-                if missing:
-                    raise OSError(f"its row group {group + 1:,} is damaged")
+            unit = self._unit_for_copying if names is None else self._int96_unit(int96_leaves)
+            read = functools.partial(self._run_reads, names=names, leaves=list(leaves), unit=unit, size=size)
+            runs = gathered(range(len(self._groups)), self._expected_size, _RUN_BYTES)
+            # One of Python's files has a single position, which pyarrow does not always lock.
+            cores = Cores(1) if isinstance(self._source, pa.PythonFile) else self.cores
+            yield from _side_by_side(((read(run), sum(map(self._expected_size, run))) for run in runs), cores)
 
-    def _pieces(self, names: list[str] | None, size: int) -> Iterator[tuple[Any, int]]:
+    def _pieces(self, names: list[str] | None, size: int) -> Iterator[Read]:
         """Record batches of at most `size` decoded bytes, or of one row, each with its size."""
-        for read in self._reads(names, size * 7 // 8):  # With room to spare, so that few need cutting.
-            if not self._has_dictionaries and read.get_total_buffer_size() <= size:
-                yield read, read.get_total_buffer_size()
+        for read, read_size in self._reads(names, size * 7 // 8):  # With room to spare, so that few need cutting.
+            if not self._has_dictionaries and read_size <= size:
+                yield read, read_size
                 continue
             sizes = sum(map(arrays.row_sizes, read.columns), np.zeros(len(read), np.int64))
             check_line_length(self.path, int(sizes.max(initial=0)), "record")

@@ -1,4 +1,4 @@
-"""As much of Thrift's compact protocol as it takes to change numbers in a Parquet footer that pyarrow has written."""
+"""As much of Thrift's compact protocol as it takes to find and change numbers in Parquet's footers and page headers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -58,6 +58,8 @@ def _scan_value(data: bytes, place: int, kind: int, wanted: Wanted | None, found
     if kind == _LIST or kind == _SET:
         item_kind = data[place] & 0x0F
         length, place = read_list_header(data, place)
+        if length > len(data) - place:
+            raise IndexError("A list runs past the end of the data.")
         for _ in range(length):
             place = _scan_value(data, place, item_kind, wanted, found)
         return place
@@ -67,7 +69,7 @@ def _scan_value(data: bytes, place: int, kind: int, wanted: Wanted | None, found
         return place + 8
     if kind <= _BYTE:
         return place + 1
-    raise NotImplementedError(f"Parquet's footer has a value of Thrift's type {kind}.")
+    raise NotImplementedError(f"Parquet's metadata has a value of Thrift's type {kind}.")
 
 
 def scan_struct(data: bytes, place: int, wanted: Wanted | None, found: Found) -> int:
@@ -82,13 +84,12 @@ def scan_struct(data: bytes, place: int, wanted: Wanted | None, found: Found) ->
             field, place = read_integer(data, place)
         start = place
         inner = wanted.get(field) if wanted else None
-        is_named = isinstance(inner, str)
         if _I16 <= kind <= _I64:  # Most fields are, and a call for each would be slow for wide tables.
             while data[place] & 0x80:
                 place += 1
             place += 1
         elif kind > _FALSE:  # A truth value is part of its field's header.
-            place = _scan_value(data, place, kind, None if is_named else inner, found)
-        if is_named:
+            place = _scan_value(data, place, kind, None if isinstance(inner, str) else inner, found)
+        if isinstance(inner, str):
             found.append((inner, start, place))
     return place + 1
