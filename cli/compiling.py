@@ -58,7 +58,7 @@ def _compile_writers() -> None:
     for as_json in (False, True):
         results.listings(lines, names, ids, scores, known, as_json)
     columns = [cells.of_labels(names, ids.ravel(), as_json=True), cells.of_scores(scores.ravel(), as_json=True)]
-    columns += [cells.of_counts(lines.starts), cells.of_json_values(lines, known, as_strings=True)]
+    columns += [cells.of_counts(lines.starts), cells.of_json(lines), cells.of_strings(lines, known)]
     cells.joined_rows(columns, names.strings)
     nulls = cells.Nulls(*np.empty((2, len(columns), 0), np.int64))
     cells.extended_objects(lines, known, columns, names.strings, nulls, new_bytes)

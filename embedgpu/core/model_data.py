@@ -20,7 +20,7 @@ from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.system.threads import chunks, for_each, usable_threads
 
 Label = str | int
-_FOLDED_AT_ONCE = 1 << 19  # Floats.
+_FOLDED_AT_ONCE = 1 << 21  # Floats.
 # The settings that decide a text's scores. With others, a calibration no longer holds.
 _SCORING = (
     "objective", "train_mode", "loss", "similarity", "normalize_text", "tokenizer", "ngrams", "minn", "maxn",

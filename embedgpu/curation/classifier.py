@@ -1,5 +1,6 @@
 """Giving each record the labels and scores of some models, and keeping those that pass all their rules."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -35,15 +36,19 @@ class Classifier(Pass):
             else:
                 yield records.writer(open_output(name), self._fields, filters=self._filters)
 
-    def _results(self, part: Part, answers: list[Found]) -> tuple[list[Rows], Counts]:
+    def _kept_and_rejected(self, part: Part, columns: list[np.ndarray], are_kept: np.ndarray) -> Iterator[Rows]:
+        if self._filters:
+            yield part.rows(columns, are_kept)
+            yield part.rows(columns, ~are_kept & ~part.are_blank)
+        else:
+            yield part.records(columns) if self._options.only_ids else part.rows(columns)
+
+    def _results(self, part: Part, answers: list[Found]) -> tuple[Iterator[Rows], Counts]:
         verdicts = [judge.verdicts(found, part.are_good) for judge, found in zip(self._judges, answers, strict=True)]
-        columns = [column for each in verdicts for column in each.columns]
-        are_kept = np.logical_and.reduce([each.passes for each in verdicts]) if self._filters else None
-        counts = Counts({UNKNOWN: int(np.logical_or.reduce([each.is_unknown for each in verdicts]).sum())})
+        are_kept = functools.reduce(np.logical_and, [each.passes for each in verdicts])
+        are_unknown = functools.reduce(np.logical_or, [each.are_unknown for each in verdicts])
+        counts = Counts({KEPT: int(np.count_nonzero(are_kept)), UNKNOWN: int(np.count_nonzero(are_unknown))})
         for model, judge in enumerate(self._judges):
             counts.update(count_verdicts(model, judge, verdicts[model], are_kept))
-        if are_kept is None:
-            are_written = ~part.are_blank if self._options.only_ids else np.ones_like(part.are_blank)
-            return [part.rows(are_written, columns)], counts
-        counts[KEPT] = int(are_kept.sum())
-        return [part.rows(are_kept, columns), part.rows(~are_kept & ~part.are_blank, columns)], counts
+        columns = [column for each in verdicts for column in each.columns]
+        return self._kept_and_rejected(part, columns, are_kept), counts

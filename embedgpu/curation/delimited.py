@@ -82,7 +82,8 @@ class Delimited(TableRecords):
                 raise field.clash(table.path)
 
         def spell(rows: Rows) -> bytes:
-            records = (rows.page.origin.records[row] for row in rows.in_batch.tolist())
+            whole = rows.page.origin.records
+            records = (whole[row] for row in np.arange(len(whole))[rows.in_batch].tolist())
             pairs = zip(records, speller.added_cells(rows.columns), strict=True)
             return "".join(speller.extended(record.text, record.cells, added) for record, added in pairs).encode()
 

@@ -91,7 +91,8 @@ class Embedder(Pass):
 
     def _results(self, part: Part, answers: list[np.ndarray]) -> tuple[list[Rows], Counts]:
         (vectors,) = answers
-        vectors[~part.are_good] = 0
-        rows = part.rows(~part.are_blank, [vectors])
+        if part.census.bad:
+            vectors[~part.are_good] = 0
+        rows = part.records([vectors])
         unknown = np.count_nonzero(part.are_good & ~vectors.any(axis=1))
         return [rows, rows._replace(columns=[])], Counts({UNKNOWN: int(unknown)})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedgpu.core.symbols import Strings, pack_strings
+from embedgpu.core.symbols import pack_strings
 from embedgpu.core.texts import Allocate, Texts
 from embedgpu.curation.records import ROW
 from embedgpu.curation.tables import TableRecords
@@ -35,12 +35,11 @@ class JsonLines(TableRecords):
     def _written_ids(self, rows: Rows) -> Texts:
         return rows.page.origin.records.find(self.id_field, {}).take(rows.in_batch)
 
-    def ids_as_json(self, rows: Rows) -> Strings:
+    def ids_as_json(self, rows: Rows) -> cells.Column:
         """As they were written. A record that is bad for its text keeps its id."""
         if not self.id_field:
             return super().ids_as_json(rows)
-        ids = self._written_ids(rows)
-        return cells.of_json_values(ids, ~have_value(ids), as_strings=False)
+        return cells.of_json(self._written_ids(rows))
 
     def ids_as_arrow(self, rows: Rows) -> Any:
         """Strings, since no record shows which type the later ones have."""
@@ -52,23 +51,23 @@ class JsonLines(TableRecords):
         except pa.ArrowInvalid:
             raise self.origin.table_fault(f"has a value in {self.id_field!r} that {NOT_UTF8}") from None
 
-    def _nulls(self, objects: JsonObjects, fields: list[Field], rows: np.ndarray) -> cells.Nulls:
+    def _nulls(self, objects: JsonObjects, fields: list[Field], rows: Rows) -> cells.Nulls:
         """A record may have a field already, but only with no value."""
-        nulls = cells.Nulls(*np.zeros((2, len(fields), len(rows)), np.int64))
+        nulls = cells.Nulls(*np.zeros((2, len(fields), rows.size), np.int64))
         for column, field in enumerate(fields):
-            if field.name in objects.keys:
-                values = objects.exactly(field.name)
+            values, found = objects.exactly(field.name)
+            if found:
                 if have_value(values).any():
                     raise field.clash(self._table.path)
-                nulls.starts[column], nulls.stops[column] = values.starts[rows], values.stops[rows]
+                _, nulls.starts[column], nulls.stops[column] = values.take(rows.in_batch)
         return nulls
 
     def writer(self, output: Output, fields: list[Field], *, filters: bool) -> Writer:
         keys = pack_strings(json_keys([field.name for field in fields]))
 
         def spell(rows: Rows) -> np.ndarray:
-            objects, places = rows.page.origin.records, rows.in_batch
-            lines, nulls = objects.texts.take(places), self._nulls(objects, fields, places)
+            objects = rows.page.origin.records
+            lines, nulls = objects.texts.take(rows.in_batch), self._nulls(objects, fields, rows)
             columns = rows.cells(fields, as_json=True)
             return cells.extended_objects(lines, rows.are_good, columns, keys, nulls, self._buffers.take)
 

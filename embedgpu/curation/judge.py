@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.backends.base import CHANCE_OFFSET
+from embedgpu.compiled.jit import compiled
 from embedgpu.config.specs import suggestion
 from embedgpu.curation.writers import Field
 from embedgpu.errors import SettingsError
@@ -19,7 +20,6 @@ from embedgpu.prediction.ranking import Found
 
 BINS_PER_UNIT = 20  # Of the histogram.
 _MOST_SORTED = 256  # Labels. Among more, the device lists only those that reach the threshold.
-_FARTHEST_BIN = 1 << 40
 
 
 class Rule(NamedTuple):
@@ -36,10 +36,58 @@ class Rule(NamedTuple):
 class Verdicts(NamedTuple):
     """For each record of a part."""
 
-    columns: list[np.ndarray]  # For the judge's fields. The first has the labels.
+    labels: np.ndarray  # -1 for none.
+    scores: np.ndarray  # A row for the label's score, and one for that of each label in `score_of`. NaN is none.
+    deciding: np.ndarray  # The score that the rule looks at.
     passes: np.ndarray
-    deciding: np.ndarray  # The score that the rule looks at, or NaN.
-    is_unknown: np.ndarray  # It is good, and its text has no feature that the model knows.
+    are_unknown: np.ndarray  # It is good, and its text has no feature that the model knows.
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """For the judge's fields."""
+        return [self.labels, *self.scores]
+
+
+class _Terms(NamedTuple):
+    """A rule, for compiled code."""
+
+    filters: bool
+    compares: bool  # A label that is kept need not be the best, if it has the `least` score.
+    least: np.float32
+    is_kept: np.ndarray  # By label.
+    rows_of_scores: np.ndarray  # By label: its row in `Verdicts.scores`, or 0.
+
+
+@compiled
+def _judge(
+    terms: _Terms, ids: np.ndarray, scores: np.ndarray, known: np.ndarray, are_good: np.ndarray, out: Verdicts
+) -> None:
+    """From listings, which have the best label first."""
+    none = np.float32(np.nan)
+    for record in range(len(ids)):
+        for row in range(len(out.scores)):
+            out.scores[row, record] = none
+        kept, kept_score = np.int32(-1), none
+        for place in range(ids.shape[1] if are_good[record] else 0):
+            label = ids[record, place]
+            if label >= 0 and terms.rows_of_scores[label]:
+                out.scores[terms.rows_of_scores[label], record] = scores[record, place]
+            if label >= 0 and kept < 0 and terms.is_kept[label]:
+                kept, kept_score = label, scores[record, place]
+        label, score = (ids[record, 0], scores[record, 0]) if are_good[record] else (np.int32(-1), none)
+        deciding = out.scores[1, record] if len(out.scores) > 1 else score
+        if not terms.filters:
+            passes = are_good[record]
+            if score < terms.least:
+                label, score = np.int32(-1), none
+        elif terms.compares:
+            passes, deciding = kept_score >= terms.least, kept_score
+            if passes:
+                label, score = kept, kept_score
+        else:
+            passes = label >= 0 and label == kept
+        out.labels[record], out.scores[0, record], out.deciding[record] = label, score, deciding
+        out.passes[record], out.are_unknown[record] = passes, are_good[record] and not known[record]
 
 
 def _scored_labels(predictor: Predictor) -> CandidateIndex:
@@ -64,9 +112,11 @@ class Judge:
         least = rule.threshold if listed > _MOST_SORTED and not rule.score_of else -np.inf
         search = predictor.search(labels, listed, least)
         self.ask, self.names = Ask(predictor.devices, search), search.names_for_writing()
-        self._is_kept = np.zeros(len(labels) + 1, bool)  # The last is for the id -1.
-        self._is_kept[[self._label_id(name, "to keep") for name in rule.keep]] = True
-        self._scored = [self._label_id(name, "to score") for name in rule.score_of]
+        is_kept, rows_of_scores = np.zeros(len(labels), bool), np.zeros(len(labels), np.int64)
+        is_kept[[self._label_id(name, "to keep") for name in rule.keep]] = True
+        for row, name in enumerate(rule.score_of, 1):
+            rows_of_scores[self._label_id(name, "to score")] = row
+        self._terms = _Terms(bool(rule.keep), self._compares, self.least_score(rule.threshold), is_kept, rows_of_scores)
         self.fields = [Field(rule.label_field, "labelField", self.names), Field(rule.score_field, "scoreField")]
         self.fields += [Field(f"{rule.score_field}_{self._short(name)}", "scoreField") for name in rule.score_of]
 
@@ -105,37 +155,8 @@ class Judge:
         return self.rule.keep if self.rule.keep and self._compares else self.rule.score_of[:1]
 
     def verdicts(self, found: Found, are_good: np.ndarray) -> Verdicts:
-        ids, scores = found.ranking.top_ids, found.ranking.top_scores
-        ids[~are_good], scores[~are_good] = -1, np.nan
-        named = [_first_among(ids == label, ids, scores)[1] for label in self._scored]
-        labels, best = ids[:, 0].copy(), scores[:, 0].copy()
-        least, deciding = self.least_score(self.rule.threshold), named[0] if named else scores[:, 0]
-        if not self.rule.keep:
-            passes = are_good
-            labels[best < least], best[best < least] = -1, np.nan
-        elif self._compares:
-            kept_labels, deciding = _first_among(self._is_kept[ids], ids, scores)
-            passes = deciding >= least
-            labels, best = np.where(passes, kept_labels, labels), np.where(passes, deciding, best)
-        else:
-            passes = self._is_kept[labels]
-        return Verdicts([labels, best, *named], passes, deciding, is_unknown=are_good & ~found.known)
-
-    def bins(self, verdicts: Verdicts) -> np.ndarray:
-        """For the histogram of the deciding scores. Bin 0 starts at 0."""
-        scores = verdicts.deciding
-        if not self.is_probability:
-            bins = np.floor(scores[~np.isnan(scores)].astype(np.float64) * BINS_PER_UNIT)
-            return bins.clip(-_FARTHEST_BIN, _FARTHEST_BIN).astype(np.int64)
-        is_listed = ~np.isnan(scores)
-        if self.deciding_labels:  # A label that is not listed has next to no chance.
-            is_listed, scores = is_listed | (verdicts.columns[0] >= 0), np.nan_to_num(scores)
-        bins = (scores[is_listed] - np.float32(self.offset)) * np.float32(BINS_PER_UNIT)
-        return bins.astype(np.int64).clip(0, BINS_PER_UNIT - 1)
-
-
-def _first_among(are_wanted: np.ndarray, ids: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In each listing, the best of the wanted labels and its score, or -1 and NaN."""
-    places = np.arange(len(ids)), are_wanted.argmax(axis=1)
-    is_there = are_wanted[places]
-    return np.where(is_there, ids[places], np.int32(-1)), np.where(is_there, scores[places], np.float32(np.nan))
+        count = len(are_good)
+        scores, deciding = np.empty((len(self.fields) - 1, count), np.float32), np.empty(count, np.float32)
+        out = Verdicts(np.empty(count, np.int32), scores, deciding, np.empty(count, bool), np.empty(count, bool))
+        _judge(self._terms, found.ranking.top_ids, found.ranking.top_scores, found.known, are_good, out)
+        return out

@@ -49,7 +49,7 @@ def _fields_to_write(table: ParquetTable) -> list[Any]:
 def _own_columns(rows: Rows) -> list[Any]:
     """Some rows are copied out, since a slice would keep its whole batch in memory."""
     records = rows.page.origin.records[rows.page.rows]
-    if len(rows.places) < len(records):
+    if rows.size < len(records):
         are_kept = np.zeros(len(records), bool)
         are_kept[rows.places] = True
         bits = pa.py_buffer(np.packbits(are_kept, bitorder="little"))

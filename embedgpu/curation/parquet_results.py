@@ -81,7 +81,7 @@ class ParquetResult(Writer):
         )
 
     def content(self, rows: Rows) -> Any:
-        return self._table_of(rows) if len(rows.places) else None
+        return self._table_of(rows) if rows.size else None
 
     def write(self, content: Any) -> None:
         if content is not None:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from embedgpu.curation.jobs import Job
@@ -70,7 +70,7 @@ class Pass(abc.ABC):
     def _writers(self, records: Records, job: Job, open_output: Open) -> Iterator[Writer]: ...
 
     @abc.abstractmethod
-    def _results(self, part: Part, answers: list[Any]) -> tuple[list[Rows], Counts]:
+    def _results(self, part: Part, answers: list[Any]) -> tuple[Iterable[Rows], Counts]:
         """The rows for each writer, and what is to be counted. Any thread may call it."""
 
     def _options_for(self, job: Job, content: Content) -> RecordOptions:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedgpu.core.symbols import Strings
 from embedgpu.core.texts import Texts
 from embedgpu.curation.writers import Field, Output, Rows, Writer
 from embedgpu.errors import DataError
@@ -38,11 +37,16 @@ class Part(NamedTuple):
     are_blank: np.ndarray  # Which are lines between records.
     census: Census
 
-    def rows(self, are_wanted: np.ndarray, columns: list[np.ndarray]) -> Rows:
-        if are_wanted.all():
-            return Rows(self.page, np.arange(len(are_wanted)), self.are_good, columns)
+    def rows(self, columns: list[np.ndarray], are_wanted: np.ndarray | None = None) -> Rows:
+        """By default, all."""
+        if are_wanted is None:
+            return Rows(self.page, slice(None), self.are_good, columns)
         places = np.flatnonzero(are_wanted)
         return Rows(self.page, places, self.are_good[places], [column[places] for column in columns])
+
+    def records(self, columns: list[np.ndarray]) -> Rows:
+        """Without the blank lines."""
+        return self.rows(columns, ~self.are_blank if self.census.blank else None)
 
 
 class Records(abc.ABC):
@@ -66,7 +70,7 @@ class Records(abc.ABC):
     @abc.abstractmethod
     def part(self, page: Page) -> Part: ...
 
-    def ids_as_json(self, rows: Rows) -> Strings:
+    def ids_as_json(self, rows: Rows) -> cells.Column:
         return cells.of_counts(rows.numbers)
 
     @abc.abstractmethod

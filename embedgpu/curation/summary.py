@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.curation.judge import BINS_PER_UNIT, Judge, Verdicts
 
 _LABELS_SHOWN, _BAR_WIDTH = 10, 40
+_BINS_OF_A_PART = 64  # Enough for a part's bins to be no wider than those of the summary.
+_FARTHEST_BIN = 1 << 40
 
 
 class Key(NamedTuple):
@@ -23,24 +26,61 @@ FILES, FAILED = Key("files"), Key("failed")
 SKIPPED, SKIPPED_RECORDS = Key("skipped"), Key("skipped records")  # An earlier run did those.
 
 
-def _counted(what: str, model: int, values: np.ndarray) -> dict[Key, int]:
-    """How often each value occurs."""
-    if not len(values):
-        return {}
-    lowest = int(values.min())
-    if values.max() - lowest > len(values):
-        distinct, counts = np.unique(values, return_counts=True)
-    else:  # It needs no sorting.
-        counts = np.bincount(values - lowest)
-        distinct, counts = np.flatnonzero(counts) + lowest, counts[counts > 0]
-    return {Key(what, model, value): count for value, count in zip(distinct.tolist(), counts.tolist(), strict=True)}
+class _Tally(NamedTuple):
+    """Of a part."""
+
+    read: np.ndarray  # By label.
+    passed: np.ndarray
+    histogram: np.ndarray
 
 
-def count_verdicts(model: int, judge: Judge, verdicts: Verdicts, are_kept: np.ndarray | None) -> dict[Key, int]:
-    """`are_kept` is None if nothing is filtered."""
-    labels = verdicts.columns[0]
-    counts = _counted("read", model, labels) | _counted("bin", model, judge.bins(verdicts))
-    return counts if are_kept is None else counts | _counted("passed", model, labels[are_kept])
+@inlined
+def _bin_of(score: np.float32, offset: np.float32, is_probability: bool) -> int:
+    """Bin 0 starts at 0."""
+    place = np.floor(np.float64(score - offset) * BINS_PER_UNIT)
+    if is_probability:
+        return int(min(max(place, 0), BINS_PER_UNIT - 1))
+    return int(min(max(place, -_FARTHEST_BIN), _FARTHEST_BIN))
+
+
+@compiled
+def _tally(
+    verdicts: Verdicts, are_kept: np.ndarray, offset: np.float32, is_probability: bool, out: _Tally
+) -> tuple[int, int]:
+    """Similarities have no bounds, so a count may stand for several bins. Returns the first bin, and their number."""
+    lowest, highest = _FARTHEST_BIN, -_FARTHEST_BIN
+    for record in range(len(are_kept)):
+        label, score = verdicts.labels[record], verdicts.deciding[record]
+        if label >= 0:
+            out.read[label] += 1
+            out.passed[label] += int(are_kept[record])
+        if not np.isnan(score):
+            place = _bin_of(score, offset, is_probability)
+            lowest, highest = min(lowest, place), max(highest, place)
+    shift, lowest = 0, 0 if is_probability else lowest
+    while (highest >> shift) - (lowest >> shift) >= len(out.histogram):
+        shift += 1
+    for record in range(len(are_kept)):
+        score = verdicts.deciding[record]
+        if not np.isnan(score):
+            out.histogram[(_bin_of(score, offset, is_probability) >> shift) - (lowest >> shift)] += 1
+        elif is_probability and verdicts.labels[record] >= 0:  # The deciding label was too unlikely to be listed.
+            out.histogram[0] += 1
+    return lowest >> shift << shift, 1 << shift
+
+
+def _present(what: str, model: int, counts: np.ndarray, first: int = 0, step: int = 1) -> dict[Key, int]:
+    places = np.arange(len(counts))[counts > 0]
+    pairs = zip(places.tolist(), counts[places].tolist(), strict=True)
+    return {Key(what, model, first + step * place): count for place, count in pairs}
+
+
+def count_verdicts(model: int, judge: Judge, verdicts: Verdicts, are_kept: np.ndarray) -> dict[Key, int]:
+    read, passed = np.zeros((2, judge.names.strings.size), np.int64)
+    tally = _Tally(read, passed, np.zeros(_BINS_OF_A_PART, np.int64))
+    first, step = _tally(verdicts, are_kept, np.float32(judge.offset), judge.is_probability, tally)
+    by_label = _present("read", model, read) | _present("passed", model, passed)
+    return by_label | _present("bin", model, tally.histogram, first, step)
 
 
 def _by_value(counts: Counts, what: str, model: int) -> Counter[int]:

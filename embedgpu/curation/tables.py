@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedgpu.core.symbols import Strings
 from embedgpu.core.texts import Allocate, Texts, new_bytes
 from embedgpu.curation.records import PROBLEMS_SHOWN, ROW, Census, Part, Records
 from embedgpu.curation.writers import Field, Rows
@@ -48,24 +47,26 @@ class TableRecords(Records):
         batch, rows = page.origin, page.rows
         nulls = {field: batch[field].take(rows).nulls() for field in self._text_fields}
         are_good = ~functools.reduce(np.logical_or, nulls.values())
-        are_blank = np.zeros_like(are_good) if batch.blanks is None else batch.blanks[rows]
-        problems = []
+        count, good = len(are_good), int(np.count_nonzero(are_good))
+        size = round(batch.size * count / len(batch))
+        are_blank = np.zeros(count, bool) if batch.blanks is None else batch.blanks[rows]
+        if good == count:
+            return Part(page, are_good, are_blank, Census(size, good))
+        blank, problems = int(are_blank.sum()), []
         for row in np.flatnonzero(~are_good & ~are_blank)[:PROBLEMS_SHOWN].tolist():
             lacking = next(field for field, are_null in nulls.items() if are_null[row])
             problems.append((row, batch.problems.get(rows.start + row, f"has no text in {lacking!r}.")))
-        good, blank = int(are_good.sum()), int(are_blank.sum())
-        size = round(batch.size * len(are_good) / len(batch))
-        return Part(page, are_good, are_blank, Census(size, good, len(are_good) - good - blank, blank, tuple(problems)))
+        return Part(page, are_good, are_blank, Census(size, good, count - good - blank, blank, tuple(problems)))
 
     def ids(self, rows: Rows) -> Column:
         return rows.page.origin[self.id_field].take(rows.in_batch)
 
-    def ids_as_json(self, rows: Rows) -> Strings:
+    def ids_as_json(self, rows: Rows) -> cells.Column:
         if not self.id_field:
             return super().ids_as_json(rows)
         ids = self.ids(rows)
-        are_numbers = pa.types.is_integer(ids.values.type)
-        return cells.of_json_values(texts_of(ids.texts(), new_bytes), ids.nulls(), as_strings=not are_numbers)
+        texts = texts_of(ids.texts(), new_bytes)
+        return cells.of_json(texts) if pa.types.is_integer(ids.values.type) else cells.of_strings(texts, ids.nulls())
 
     @property
     def id_type(self) -> Any:

@@ -46,7 +46,7 @@ class Scorer(Pass):
                 scores = verdicts.deciding
             else:
                 are_eligible = are_eligible & verdicts.passes
-        return [part.rows(are_eligible & ~np.isnan(scores), [scores])], Counts({ELIGIBLE: int(are_eligible.sum())})
+        return [part.rows([scores], are_eligible & ~np.isnan(scores))], Counts({ELIGIBLE: int(are_eligible.sum())})
 
 
 def _ordered_bits(paths: Sequence[str]) -> Iterator[np.ndarray]:

@@ -8,9 +8,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.core.symbols import Strings, pack_strings
+from embedgpu.core.symbols import pack_strings
 from embedgpu.errors import DataError
 from embedgpu.formats import cells
+from embedgpu.formats.cells import Column
 from embedgpu.formats.results import Names
 from embedgpu.prediction.feeds import Page
 from embedgpu.system.streams import compress, compression_named
@@ -25,7 +26,7 @@ class Field(NamedTuple):
     labels: Names | None = None
     dim: int = 0
 
-    def cells(self, column: np.ndarray, as_json: bool) -> Strings:
+    def cells(self, column: np.ndarray, as_json: bool) -> Column:
         return cells.of_labels(self.labels, column, as_json) if self.labels else cells.of_scores(column, as_json)
 
     def clash(self, path: str) -> DataError:
@@ -36,21 +37,25 @@ class Rows(NamedTuple):
     """The records of a part that go to one result."""
 
     page: Page
-    places: np.ndarray  # In the page, in order.
+    places: np.ndarray | slice  # In the page, in order.
     are_good: np.ndarray
     columns: list[np.ndarray]  # One for each field.
 
     @property
-    def numbers(self) -> np.ndarray:
-        """Their places in the file."""
-        return self.page.before + self.places
+    def size(self) -> int:
+        return len(self.are_good)
 
     @property
-    def in_batch(self) -> np.ndarray:
-        """Their places in the batch of a table that the page was taken from."""
-        return self.page.start + self.places
+    def numbers(self) -> np.ndarray:
+        """Their places in the file."""
+        return np.arange(self.page.before, self.page.before + self.page.inputs.size)[self.places]
 
-    def cells(self, fields: list[Field], as_json: bool) -> list[Strings]:
+    @property
+    def in_batch(self) -> np.ndarray | slice:
+        """Their places in the batch of a table that the page was taken from."""
+        return self.page.rows if isinstance(self.places, slice) else self.page.start + self.places
+
+    def cells(self, fields: list[Field], as_json: bool) -> list[Column]:
         return [field.cells(column, as_json) for field, column in zip(fields, self.columns, strict=True)]
 
 
@@ -107,7 +112,7 @@ def json_keys(names: list[str]) -> list[bytes]:
     return [b", %s: " % json.dumps(name).encode() for name in names]
 
 
-def objects_writer(output: Output, id_name: str, ids: Callable[[Rows], Strings], fields: list[Field]) -> TextWriter:
+def objects_writer(output: Output, id_name: str, ids: Callable[[Rows], Column], fields: list[Field]) -> TextWriter:
     """JSON Lines, with each record's id and the fields."""
     first, *others = json_keys([id_name, *(field.name for field in fields)])
     joints = pack_strings([b"{" + first.removeprefix(b", "), *others, b"}\n"])

@@ -1,6 +1,7 @@
 """The cells that `classify` and `embed` give to records, and the lines that hold them, compiled."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,12 @@ _LF, _CLOSE = b"\n}"
 _NULL = constant(b"null")
 
 
-# A column of cells is `Strings`. A cell without a value is `null` in JSON, and otherwise empty.
+class Column(NamedTuple):
+    """Cells that are yet to be spelled. One without a value is `null` in JSON, and otherwise empty."""
 
-
-def _room(size: int, count: int) -> Strings:
-    return Strings(np.empty(size, np.uint8), np.zeros(count + 1, np.int64))
+    rows: int
+    room: int  # In bytes, at most.
+    spell: Callable[[Strings], object]  # It goes on from the first of the `starts`, and fills in the others.
 
 
 @inlined
@@ -37,12 +39,18 @@ def _spell_labels(names: Names, ids: np.ndarray, as_json: bool, out: Strings) ->
             out.starts[row + 1] = put_name(names, int(np.int64(ids[row])), as_json, out.data, out.starts[row])
 
 
-def of_labels(names: Names, ids: np.ndarray, as_json: bool) -> Strings:
+@compiled
+def _size_of_labels(names: Strings, ids: np.ndarray) -> int:
+    size = 0
+    for label in ids:
+        size += names.starts[label + 1] - names.starts[label] if label >= 0 else 0
+    return size
+
+
+def of_labels(names: Names, ids: np.ndarray, as_json: bool) -> Column:
     """-1 is no label."""
-    sizes = np.diff(names.strings.starts)
-    out = _room(STRING_GROWTH * int(sizes.take(ids).sum()) + len(_NULL) * len(ids), len(ids))
-    _spell_labels(names, ids, as_json, out)
-    return out
+    room = STRING_GROWTH * _size_of_labels(names.strings, ids) + len(_NULL) * len(ids)
+    return Column(len(ids), room, functools.partial(_spell_labels, names, ids, as_json))
 
 
 @compiled
@@ -54,11 +62,9 @@ def _spell_scores(scores: np.ndarray, as_json: bool, out: Strings) -> None:
             out.starts[row + 1] = put_score(scores[row], as_json, out.data, out.starts[row])
 
 
-def of_scores(scores: np.ndarray, as_json: bool) -> Strings:
+def of_scores(scores: np.ndarray, as_json: bool) -> Column:
     """NaN is no score."""
-    out = _room(_NUMBER_BYTES * len(scores), len(scores))
-    _spell_scores(scores, as_json, out)
-    return out
+    return Column(len(scores), _NUMBER_BYTES * len(scores), functools.partial(_spell_scores, scores, as_json))
 
 
 @compiled
@@ -67,42 +73,56 @@ def _spell_counts(counts: np.ndarray, out: Strings) -> None:
         out.starts[row + 1] = put_count(counts[row], out.data, out.starts[row])
 
 
-def of_counts(counts: np.ndarray) -> Strings:
-    out = _room(_NUMBER_BYTES * len(counts), len(counts))
-    _spell_counts(counts, out)
-    return out
+def of_counts(counts: np.ndarray) -> Column:
+    return Column(len(counts), _NUMBER_BYTES * len(counts), functools.partial(_spell_counts, counts))
 
 
 @compiled
-def _spell_json(values: Texts, are_null: np.ndarray, as_strings: bool, out: Strings) -> None:
-    for row in range(len(are_null)):
+def _spell_json(values: Texts, out: Strings) -> None:
+    for row in range(len(values.starts)):
         value = values.data[values.starts[row] : values.stops[row]]
+        end = put(value, out.data, out.starts[row])
+        out.starts[row + 1] = end if len(value) else put(_NULL, out.data, end)
+
+
+def of_json(values: Texts) -> Column:
+    """Values that are JSON already. An empty one is null."""
+    room = int(values.lengths.sum()) + len(_NULL) * values.size
+    return Column(values.size, room, functools.partial(_spell_json, values))
+
+
+@compiled
+def _spell_strings(texts: Texts, are_null: np.ndarray, out: Strings) -> None:
+    for row in range(len(are_null)):
         if are_null[row]:
             out.starts[row + 1] = put(_NULL, out.data, out.starts[row])
-        elif as_strings:
-            out.starts[row + 1] = put_string(value, out.data, out.starts[row])
         else:
-            out.starts[row + 1] = put(value, out.data, out.starts[row])
+            out.starts[row + 1] = put_string(
+                texts.data[texts.starts[row] : texts.stops[row]], out.data, out.starts[row]
+            )
 
 
-def of_json_values(values: Texts, are_null: np.ndarray, as_strings: bool) -> Strings:
-    """Without `as_strings`, they are JSON already."""
-    out = _room(STRING_GROWTH * int(values.lengths.sum()) + len(_NULL) * values.size, values.size)
-    _spell_json(values, are_null, as_strings, out)
-    return out
+def of_strings(texts: Texts, are_null: np.ndarray) -> Column:
+    """As JSON."""
+    room = STRING_GROWTH * int(texts.lengths.sum()) + len(_NULL) * texts.size
+    return Column(texts.size, room, functools.partial(_spell_strings, texts, are_null))
 
 
 class _Grid(NamedTuple):
-    """Columns of cells in one array. A cell is data[starts[column, row]:starts[column, row + 1]]."""
+    """Spelled columns in one array. A cell is data[starts[column, row]:starts[column, row + 1]]."""
 
     data: np.ndarray
     starts: np.ndarray
 
     @classmethod
-    def of(cls, columns: Sequence[Strings]) -> "_Grid":
-        contents = [column.data[: column.starts[-1]] for column in columns]
-        firsts = np.cumsum([0, *map(len, contents[:-1])])
-        return cls(np.concatenate(contents), np.stack([column.starts for column in columns]) + firsts[:, None])
+    def of(cls, columns: Sequence[Column]) -> "_Grid":
+        data = np.empty(sum(column.room for column in columns), np.uint8)
+        starts, size = np.empty((len(columns), columns[0].rows + 1), np.int64), 0
+        for column, own_starts in zip(columns, starts, strict=True):
+            own_starts[0] = size
+            column.spell(Strings(data, own_starts))
+            size = own_starts[-1]
+        return cls(data[:size], starts)
 
 
 @inlined
@@ -124,10 +144,10 @@ def _join(grid: _Grid, joints: Strings, out: np.ndarray) -> None:
         position = _put_joint(joints, columns, out, position)
 
 
-def joined_rows(columns: Sequence[Strings], joints: Strings) -> np.ndarray:
+def joined_rows(columns: Sequence[Column], joints: Strings) -> np.ndarray:
     """A line for each row. `joints` are what stands before each cell, and after the last."""
     grid = _Grid.of(columns)
-    out = np.empty(len(grid.data) + columns[0].size * int(joints.starts[-1]), np.uint8)
+    out = np.empty(len(grid.data) + columns[0].rows * int(joints.starts[-1]), np.uint8)
     _join(grid, joints, out)
     return out
 
@@ -188,9 +208,9 @@ def _extend(lines: Texts, are_good: np.ndarray, grid: _Grid, keys: Strings, null
 
 
 def extended_objects(
-    lines: Texts, are_good: np.ndarray, columns: Sequence[Strings], keys: Strings, nulls: Nulls, allocate: Allocate
+    lines: Texts, are_good: np.ndarray, columns: Sequence[Column], keys: Strings, nulls: Nulls, allocate: Allocate
 ) -> np.ndarray:
     """The lines, of which each good one is an object of JSON and gets the cells. `keys` go before the new ones."""
     grid = _Grid.of(columns)
-    out = allocate(int(lines.lengths.sum()) + len(grid.data) + lines.size * (int(keys.starts[-1]) + 1))
+    out = allocate(lines.span.stop - lines.span.start + len(grid.data) + lines.size * (int(keys.starts[-1]) + 1))
     return out[: _extend(lines, are_good, grid, keys, nulls, out)]

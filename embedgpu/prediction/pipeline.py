@@ -24,7 +24,8 @@ T = TypeVar("T", covariant=True)
 R = TypeVar("R")
 SMALLEST_PAGE, LARGEST_PAGE = 1 << 18, 1 << 25
 _PAGE_BYTES_OF_ALL_THREADS = 1 << 28
-_LARGEST_PAGE_FOR_HOST_WORK = 1 << 23  # Such a page is held as its records, their texts and their results.
+# Such a page is held as its records, their texts and their results. With a GPU, Python's time for each page counts too.
+_PAGE_FOR_HOST_WORK, _GPU_PAGE_FOR_HOST_WORK = 1 << 23, 1 << 24
 _THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and pin more memory.
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
@@ -103,8 +104,9 @@ class Pipeline(Generic[T]):
 
     def _page_size(self) -> int:
         """A little under a buffer's size, to leave room for the end of a line."""
-        threads = self._cores.count
-        largest = min(LARGEST_PAGE, _LARGEST_PAGE_FOR_HOST_WORK) if self._has_host_work else LARGEST_PAGE
+        threads, largest = self._cores.count, LARGEST_PAGE
+        if self._has_host_work:
+            largest = min(largest, _GPU_PAGE_FOR_HOST_WORK if self._backend.lane_speed > 1 else _PAGE_FOR_HOST_WORK)
         share = self._size // (2 * threads) if self._feed.size else largest
         size = max(SMALLEST_PAGE, min(share, largest, _PAGE_BYTES_OF_ALL_THREADS // threads))
         return 7 * (1 << size.bit_length() - 1) // 8
@@ -133,7 +135,8 @@ class Pipeline(Generic[T]):
             numbers = ranking.NUMBERS_PER_BATCH / 2
             per_byte = max(cost.seconds_per_byte / seconds, cost.numbers_per_byte / numbers)
             per_query = max(min(cost.seconds_per_query / seconds, 1 / least_queries), cost.numbers_per_query / numbers)
-            for rows in stretches(lengths * per_byte + per_query, 1):
+            is_small = size * per_byte + count * per_query <= 1
+            for rows in [slice(0, count)] if is_small else stretches(lengths * per_byte + per_query, 1):
                 yield _Part(page.take(rows), self._size, self._cpu_seconds)
 
     def _starts_cold(self, question: Question[T], batch: Batch, part: _Part) -> bool:

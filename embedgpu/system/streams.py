@@ -24,7 +24,9 @@ LONGEST_LINE = 10**9  # In bytes, also of a record that spans lines. fastText's 
 CHUNK_SIZE = 1 << 20
 HEAD_SIZE = 1 << 16  # Enough of a text to show what it holds.
 _LONG_LINE = 1 << 25  # A longer line is also held against the memory that is left.
-_SIGNATURE_SIZE = 10
+_UNPACKED_SIZE = 1 << 22  # Of a chunk. Each costs a turn at the GIL.
+_SIGNATURE_SIZE = 18  # The longest header of a frame of zstd.
+_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 # The programs' defaults, but for gzip. ISA-L's level 2 is six times as fast as level 6, and its text a tenth larger.
 _LEVELS = {"gz": 2, "bz2": 9, "xz": 6, "zst": 3}
 _HIGHEST_LEVELS = {"zst": 22}
@@ -79,10 +81,13 @@ class _Joined(io.BufferedIOBase):
             pieces.append(self._rest.read(size))
         return b"".join(pieces)
 
+    def readinto(self, target: Any) -> int:
+        return super().readinto(target) if self._has_a_chunk() else self._rest.readinto(target)
+
     def large_chunks(self, size: int) -> Iterator[bytes]:
-        """All that is left. Its chunks are not joined, and a pipe is waited for until it has `size` bytes."""
+        """All that is left. Its chunks are neither cut nor joined, and a pipe is waited for until it has `size` bytes."""
         while self._has_a_chunk():
-            yield self.read1(size)
+            yield self.read1(len(self._chunk))
         yield from _large_chunks_of(self._rest, size)
 
 
@@ -149,6 +154,33 @@ def _every_stream(compressed: Any, new_decompressor: Any) -> Iterator[bytes]:
         raise EOFError
 
 
+def _zstd() -> Any:
+    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+def _has_usual_window(head: bytes) -> bool:
+    """Whether it starts a frame of zstd that needs at most 128 MB, as all do but those of `zstd --long`."""
+    if not head.startswith(_ZSTD_FRAME):
+        return False
+    try:
+        _zstd().ZstdDecompressor().decompress(head)
+    except _zstd().ZstdError:
+        return False
+    return True
+
+
+def _zstd_chunks(compressed: Any) -> Iterator[bytes]:
+    """Python's own reader takes the GIL for every 8 kB, so that sixteen threads are no faster than one."""
+    import pyarrow
+
+    buffered = pyarrow.BufferedInputStream(pyarrow.PythonFile(compressed, "r"), CHUNK_SIZE)
+    content = pyarrow.CompressedInputStream(buffered, "zstd")
+    try:
+        yield from iter(functools.partial(content.read, _UNPACKED_SIZE), b"")
+    except OSError as error:
+        raise EOFError if "Truncated" in str(error) else error from None
+
+
 def _with_plain_failures(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Turn the exceptions of the codecs, which share no base class, into `OSError`."""
     try:
@@ -166,10 +198,12 @@ def _unpack(stream: Any) -> tuple[Any, bool]:
     head, whole = peeked(stream, _SIGNATURE_SIZE, interactive=True)
     if not _UNLIKE_TEXT.match(head):
         return whole, False
+    nameless: Any = _Joined([whole.read(len(head))], whole)
+    if _has_usual_window(head):
+        return as_stream(_with_plain_failures(_zstd_chunks(nameless))), True
     from xopen import xopen
 
     # Given no name, xopen goes by the content. It does not know the frame with which pzstd starts a file.
-    nameless: Any = _Joined([whole.read(len(head))], whole)
     content: Any = xopen(nameless, "rb", threads=0, format="zst" if _SKIPPABLE_ZSTD_FRAME.match(head) else None)
     if content is nameless:
         return nameless, False
@@ -178,7 +212,7 @@ def _unpack(stream: Any) -> tuple[Any, bool]:
     elif isinstance(content, lzma.LZMAFile):
         chunks = _every_stream(nameless, lzma.LZMADecompressor)
     else:
-        chunks = chunks_of(content)
+        chunks = chunks_of(content, _UNPACKED_SIZE)
     return as_stream(_with_plain_failures(chunks)), True
 
 
@@ -318,8 +352,7 @@ def compress(data: Any, compression: str, level: int = 0) -> bytes:
     """
     level = level or _LEVELS[compression]
     if compression == "zst":
-        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-        return zstd.compress(data, level)
+        return _zstd().compress(data, level)
     if compression == "gz":
         deflate = importlib.import_module("isal.isal_zlib" if level <= _HIGHEST_ISAL_LEVEL else "zlib_ng.zlib_ng")
         return deflate.compress(data, level, _GZIP_FRAMING)

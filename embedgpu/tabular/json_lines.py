@@ -54,16 +54,29 @@ class JsonObjects:
     def __init__(self, texts: Texts) -> None:
         self.texts = texts
         self.members = json_scan.scan(texts)
-        self.are_objects = self.members.firsts == OPEN_OBJECT
-        keys = json_scan.unescaped(Texts(texts.data, self.members.key_starts, self.members.key_stops))
-        encoded = keys.dictionary_encode()
-        self.keys = [key.decode(errors="surrogateescape") for key in encoded.dictionary.to_pylist()]
-        self._key_numbers = arrays.as_numpy(encoded.indices)
-        self._values_by_key: dict[str, Texts] = {}  # Each part of a batch asks for the same.
+        self._values_by_key: dict[str, tuple[Texts, int]] = {}  # Each part of a batch asks for the same.
+
+    @property
+    def has_only_objects(self) -> bool:
+        return self.members.objects == self.texts.size
 
     @functools.cached_property
-    def _plain_keys(self) -> list[str]:
-        return list(map(plain, self.keys))
+    def are_objects(self) -> np.ndarray:
+        return self.members.firsts == OPEN_OBJECT
+
+    @functools.cached_property
+    def _encoded_keys(self) -> Any:
+        """Only records that lack a wanted key need a look at all of theirs."""
+        keys = Texts(self.texts.data, self.members.key_starts, self.members.key_stops)
+        return json_scan.unescaped(keys).dictionary_encode()
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        return [key.decode(errors="surrogateescape") for key in self._encoded_keys.dictionary.to_pylist()]
+
+    @property
+    def _key_numbers(self) -> np.ndarray:
+        return arrays.as_numpy(self._encoded_keys.indices)
 
     def _with_keys(self, are_wanted: Sequence[bool]) -> np.ndarray:
         """The members that have one of the marked keys."""
@@ -71,7 +84,7 @@ class JsonObjects:
         return members[self.are_objects[self.members.owners[members]]]
 
     def _values(self, members: np.ndarray) -> Texts:
-        """Each row's value among these members. Of a repeated key the last counts, as in Python and JavaScript."""
+        """Each row's last value among these members."""
         owners = self.members.owners[members]
         are_last = np.diff(owners, append=-1) != 0
         starts, stops = self.texts.starts.copy(), self.texts.starts.copy()
@@ -79,16 +92,18 @@ class JsonObjects:
         stops[owners[are_last]] = self.members.stops[members[are_last]]
         return Texts(self.texts.data, starts, stops)
 
-    def exactly(self, key: str) -> Texts:
-        """Each row's value, as JSON, of the key that is spelled just so."""
+    def exactly(self, key: str) -> tuple[Texts, int]:
+        """Each row's value, as JSON, of the key that is spelled just so, and how many rows have it."""
         if key not in self._values_by_key:
-            self._values_by_key[key] = self._values(self._with_keys([each == key for each in self.keys]))
+            self._values_by_key[key] = json_scan.select(self.texts, self.members, key.encode(errors="surrogateescape"))
         return self._values_by_key[key]
 
     def _named(self, name: str, problems: dict[int, str]) -> Texts:
         """Like `exactly`, but in a row without that key, one that differs in case or spacing counts."""
-        exact, wanted = self.exactly(name), plain(name)
-        are_alike = [each == wanted and key != name for key, each in zip(self.keys, self._plain_keys, strict=True)]
+        (exact, found), wanted = self.exactly(name), plain(name)
+        if found == self.members.objects:
+            return exact
+        are_alike = [key != name and plain(key) == wanted for key in self.keys]
         if not any(are_alike):
             return exact
         members = self._with_keys(are_alike)
@@ -111,6 +126,8 @@ class JsonObjects:
 
     def problems(self) -> dict[int, str]:
         """What is wrong with each text that is neither an object nor blank."""
+        if self.has_only_objects:
+            return {}
         faults, found = self.members.faults, {}
         for row in np.flatnonzero(~self.are_objects & (faults != BLANK)).tolist():
             if faults[row] == TOO_DEEP:
@@ -135,24 +152,30 @@ class _Cells(NamedTuple):
     """One name's values, with the members of those that are lists."""
 
     values: Texts
+    kinds: frozenset[int]  # The values' first bytes, with 0 for one that is absent.
     items: Texts
     owners: np.ndarray  # Each item's row.
 
     @classmethod
     def of(cls, values: Texts) -> "_Cells":
-        are_lists = _first_bytes(values) == OPEN_LIST
-        if not are_lists.any():
-            return cls(values, values.take(slice(0)), np.empty(0, np.int64))
-        members = json_scan.scan(_only(values, are_lists))
-        return cls(values, Texts(values.data, members.starts, members.stops), members.owners)
+        kinds = json_scan.describe(values).kinds
+        if OPEN_LIST not in kinds:
+            return cls(values, kinds, values.take(slice(0)), np.empty(0, np.int64))
+        members = json_scan.scan(_only(values, _first_bytes(values) == OPEN_LIST))
+        return cls(values, kinds, Texts(values.data, members.starts, members.stops), members.owners)
 
     def nested_rows(self) -> list[int]:
+        if self.kinds.isdisjoint([OPEN_LIST, OPEN_OBJECT]):
+            return []
         in_lists = self.owners[are_nested(self.items)]
         return [*np.flatnonzero(_first_bytes(self.values) == OPEN_OBJECT).tolist(), *in_lists.tolist()]
 
-    def as_array(self, are_good: np.ndarray, allocate: Allocate) -> Any:
+    def as_array(self, bad_rows: list[int], allocate: Allocate) -> Any:
         """large_binary, or lists of that if any good row has a list. Other rows are null."""
-        are_present = are_good & have_value(self.values)
+        if self.kinds == {QUOTE} and not bad_rows:
+            return json_scan.unescaped(self.values, None, allocate)
+        are_present = have_value(self.values)
+        are_present[bad_rows] = False
         are_lists = are_present & (_first_bytes(self.values) == OPEN_LIST)
         if not are_lists.any():
             return json_scan.unescaped(_only(self.values, are_present), are_present, allocate)
@@ -255,17 +278,14 @@ class JsonLinesTable(Table):
         found = {name: _Cells.of(records.find(str(name), problems)) for name in names}
         for name, cells in found.items():
             problems.update(dict.fromkeys(cells.nested_rows(), describe_nesting(name)))
-            if cells.values.lengths.any():
+            if cells.kinds - {0}:
                 self._found.add(name)
         places = np.arange(first_line, first_line + records.texts.size)
-        are_good = np.ones(len(places), bool)
-        are_good[list(problems)] = False
         columns = {}
         for name, cells in found.items():
-            values = cells.as_array(are_good, allocate if allocate and name == names[0] else self._buffers.take)
-            has_strings = QUOTE in _first_bytes(cells.values)
-            columns[name] = Column(values, name, self.origin, places, is_untyped=not has_strings)
-        blanks = records.members.faults == BLANK
+            values = cells.as_array(list(problems), allocate if allocate and name == names[0] else self._buffers.take)
+            columns[name] = Column(values, name, self.origin, places, is_untyped=QUOTE not in cells.kinds)
+        blanks = None if records.has_only_objects else records.members.faults == BLANK
         return Batch(columns, places, sum(map(len, block)), records if keep_records else None, problems, blanks)
 
     def batches(self, names: Sequence[Any], size: int = BATCH_SIZE) -> Iterator[Batch]:

@@ -2,6 +2,9 @@
 
 It takes what Python's `json.loads(strict=False)` takes. The parsers of Arrow and DuckDB refuse some of that,
 respell numbers, and do not say where a value lies; Python's own holds the GIL.
+
+Each function does a whole step for a batch. NumPy would hand the GIL over for each small operation, and among many
+threads that takes longer than the work.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +23,7 @@ _BACKSLASH, _COLON, _COMMA, _MINUS, _PLUS, _POINT, _ZERO, _NINE, _LETTER_E, _LET
 _TO_CLOSING = ord("}") - ord("{")  # The same for square brackets.
 _LOWER_CASE = 0x20
 _STRIDE = 64
-_GUESSED_PER_TEXT = 64  # Members.
+_SAMPLE_SIZE = 1 << 16
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n"))
 _END_OF_FILE = 0x1A  # DOS writes it.
 _UNESCAPED = np.zeros(256, np.uint8)
@@ -41,6 +44,7 @@ class Members(NamedTuple):
     stops: np.ndarray
     firsts: np.ndarray  # For each text, the first byte of its value.
     faults: np.ndarray  # For each text, VALID, BLANK, TOO_DEEP, or the position at which it stops being JSON.
+    objects: int = 0  # How many texts are valid objects.
 
 
 # Each `_after` function returns the position after what it has read, or for a fault ~position, which is negative.
@@ -194,9 +198,9 @@ def _scan_text(texts: Texts, text: int, out: Members, count: int, open_brackets:
 
 
 @compiled
-def _scan(texts: Texts, out: Members, open_brackets: np.ndarray) -> int:
-    """Returns the number of members, even if `out` has no room for all."""
-    count = 0
+def _scan(texts: Texts, out: Members, open_brackets: np.ndarray) -> tuple[int, int]:
+    """Returns the number of members, even if `out` has no room for all, and the number of objects."""
+    count = objects = 0
     for text in range(len(texts.starts)):
         new_count, fault = _scan_text(texts, text, out, count, open_brackets)
         out.faults[text] = fault
@@ -204,20 +208,52 @@ def _scan(texts: Texts, out: Members, open_brackets: np.ndarray) -> int:
             count = new_count
         else:
             out.firsts[text] = 0
-    return count
+        objects += int(out.firsts[text] == OPEN_OBJECT)
+    return count, objects
+
+
+def _guess_members(texts: Texts) -> int:
+    """Generously, from the keys in the first text. A good guess saves a pass to count them."""
+    if not texts.size:
+        return 0
+    start, size = texts.span.start, texts.span.stop - texts.span.start
+    keys = texts.data[start : min(texts.stops[0], start + _SAMPLE_SIZE)].tobytes().count(b'":')
+    return min(size // 8, (2 * keys + 8) * texts.size)
 
 
 def scan(texts: Texts) -> Members:
     """Check that each text is one JSON value, and find its members. A text that is not valid has none."""
-    open_brackets = np.empty(DEEPEST, np.uint8)
-    room = min(int(texts.lengths.sum()) // 8, _GUESSED_PER_TEXT * texts.size) + 1  # It saves a pass to count them.
+    open_brackets, room = np.empty(DEEPEST, np.uint8), _guess_members(texts)
     firsts, faults = np.empty(texts.size, np.uint8), np.empty(texts.size, np.int64)
     while True:
         by_member = np.empty((5, room), np.int64)
-        count = _scan(texts, Members._make([*by_member, firsts, faults]), open_brackets)
+        count, objects = _scan(texts, Members._make([*by_member, firsts, faults, 0]), open_brackets)
         if count <= room:
-            return Members._make([*by_member[:, :count], firsts, faults])
+            return Members._make([*by_member[:, :count], firsts, faults, objects])
         room = count
+
+
+class Description(NamedTuple):
+    """Of some values."""
+
+    kinds: frozenset[int]  # Their first bytes, with 0 for a value that is absent.
+    size: int  # In bytes.
+
+
+@compiled
+def _describe(values: Texts, are_there: np.ndarray) -> int:
+    size = 0
+    for value in range(len(values.starts)):
+        start, stop = values.starts[value], values.stops[value]
+        are_there[values.data[start] if stop > start else np.uint8(0)] = True
+        size += stop - start
+    return size
+
+
+def describe(values: Texts) -> Description:
+    are_there = np.zeros(256, bool)
+    size = _describe(values, are_there)
+    return Description(frozenset(np.arange(256)[are_there].tolist()), size)
 
 
 @inlined
@@ -251,6 +287,7 @@ def _escaped_character(data: np.ndarray, position: int) -> tuple[int, int]:
 @compiled
 def _unescape(values: Texts, out: np.ndarray, bounds: np.ndarray) -> None:
     data, size = values.data, 0
+    bounds[0] = 0
     for value in range(len(values.starts)):
         position, stop = values.starts[value], values.stops[value]
         if position < stop and data[position] == QUOTE:
@@ -269,8 +306,48 @@ def _unescape(values: Texts, out: np.ndarray, bounds: np.ndarray) -> None:
 
 def unescaped(values: Texts, are_present: np.ndarray | None = None, allocate: Allocate = new_bytes) -> Any:
     """Scanned strings, numbers and words as Arrow's large_binary. Half of a surrogate pair becomes U+FFFD."""
-    out = allocate(int(values.lengths.sum()) + TEXT_PADDING)
-    bounds = np.zeros(values.size + 1, np.int64)
+    out = allocate(describe(values).size + TEXT_PADDING)
+    bounds = np.empty(values.size + 1, np.int64)
     _unescape(values, out, bounds)
     validity = None if are_present is None else pa.py_buffer(np.packbits(are_present, bitorder="little"))
     return pa.Array.from_buffers(pa.large_binary(), values.size, [validity, pa.py_buffer(bounds), pa.py_buffer(out)])
+
+
+@helper
+def _spells(data: np.ndarray, position: int, stop: int, key: np.ndarray, character: np.ndarray) -> bool:
+    """Whether the inside of a string is `key`, once it is unescaped. `character` is room for one."""
+    matched = 0
+    while position < stop:
+        if data[position] == _BACKSLASH:
+            code, position = _escaped_character(data, position)
+            size = _put_character(code, character, 0)
+        else:
+            character[0], size = data[position], 1
+            position += 1
+        for byte in range(size):
+            if matched == len(key) or key[matched] != character[byte]:
+                return False
+            matched += 1
+    return matched == len(key)
+
+
+@compiled
+def _select(texts: Texts, members: Members, key: np.ndarray, character: np.ndarray, out: Texts) -> int:
+    found = 0
+    for text in range(len(texts.starts)):
+        out.starts[text] = out.stops[text] = texts.starts[text]
+    for member in range(len(members.owners)):
+        owner, start, stop = members.owners[member], members.key_starts[member] + 1, members.key_stops[member] - 1
+        if stop - start >= len(key) and _spells(texts.data, start, stop, key, character):
+            found += int(out.starts[owner] == out.stops[owner])
+            out.starts[owner], out.stops[owner] = members.starts[member], members.stops[member]
+    return found
+
+
+def select(texts: Texts, members: Members, key: bytes) -> tuple[Texts, int]:
+    """Each text's value for a key, or an empty one, and how many have it.
+
+    Of a repeated key the last counts, as in Python and JavaScript.
+    """
+    values = Texts(texts.data, *np.empty((2, texts.size), np.int64))
+    return values, _select(texts, members, np.frombuffer(bytearray(key), np.uint8), np.empty(4, np.uint8), values)

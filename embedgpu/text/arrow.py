@@ -34,4 +34,4 @@ def texts_in_place(strings: Any, allocate: Allocate) -> Texts:
     content, offsets = strings.buffers()[2], arrays.offsets(strings)
     if content is None or not content.is_mutable or content.size < offsets[-1] + TEXT_PADDING:
         return texts_of(strings, allocate)
-    return Texts(np.frombuffer(content, np.uint8), offsets[:-1].copy(), offsets[1:].copy())
+    return Texts(np.frombuffer(content, np.uint8), offsets[:-1], offsets[1:])

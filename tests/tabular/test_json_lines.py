@@ -147,7 +147,7 @@ def test_an_exact_key_wins_and_two_that_are_alike_are_a_problem():
     (batch,) = load_all('{"text": "a", "Text": "b"}\n{"Text": "c", "label": null}\n{"Text": "d", "TEXT": "e"}\n')
     assert batch["text"].strings() == ["a", "c", ""]
     assert list(batch.problems) == [2]
-    assert batch.records.exactly("label").as_list() == [b"", b"null", b""]
+    assert batch.records.exactly("label")[0].as_list() == [b"", b"null", b""]
 
 
 def test_a_key_may_first_come_late():
