@@ -1,6 +1,5 @@
 """`embedgpu dataset` and `embedgpu convert`."""
 
-import csv
 import logging
 import shlex
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from embedgpu.cli.commands import ConvertFlags, DatasetFlags
 from embedgpu.cli.flags import Arguments, UsageError
 from embedgpu.console.streams import emit, say
 from embedgpu.curation.relations import HistoryMaker, TripleMaker
-from embedgpu.curation.training_lines import LineFormat, LineMaker, spelling_of
+from embedgpu.curation.training_lines import Converter
 from embedgpu.datasets.catalog import find_dataset
 from embedgpu.datasets.install import NOTES_FILE, install
 from embedgpu.errors import SettingsError
@@ -19,6 +18,7 @@ from embedgpu.system import atomic, streams
 from embedgpu.tabular.gathering import gathered
 from embedgpu.tabular.layout import Format, separator_named
 from embedgpu.tabular.opening import format_named, open_table
+from embedgpu.text.line_format import LineFormat, column_names, spelling_of
 
 log = logging.getLogger("embedgpu")
 _PIECE_SIZE, _COMPRESSED_PIECE_SIZE = 1 << 16, 1 << 22
@@ -45,15 +45,7 @@ def run_dataset(arguments: Arguments[DatasetFlags]) -> None:
     )
 
 
-def _column_names(flag: str, text: str) -> tuple[str, ...]:
-    """The names in a flag's value. One that holds a comma stands in double quotes."""
-    names = tuple(name.strip() for name in next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), []))
-    if not names or not all(names):
-        raise SettingsError(f"{flag} needs column names separated by commas, not {text!r}.")
-    return names
-
-
-def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
+def _line_maker(table: str, own: ConvertFlags) -> Converter:
     kinds = {"-text": own.text, "-groupBy": own.group_by, "-triples": own.triples}
     chosen = [flag for flag, columns in kinds.items() if columns]
     if not chosen:
@@ -61,8 +53,8 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
     if len(chosen) > 1:
         raise UsageError(f"{' and '.join(chosen)} cannot go together.")
     form = LineFormat(
-        text=() if own.group_by else _column_names(chosen[0], own.text or own.triples),
-        labels=_column_names("-labels", own.labels) if own.labels else (),
+        text=() if own.group_by else column_names(chosen[0], own.text or own.triples),
+        labels=column_names("-labels", own.labels) if own.labels else (),
         label_separator=separator_named(own.label_sep),
         weight=own.weight,
         label_prefix=own.label,
@@ -92,7 +84,7 @@ def _line_maker(table: str, own: ConvertFlags) -> LineMaker:
         return HistoryMaker(table, form, own.group_by, own.order_by, own.time_format)
     if own.triples:
         return TripleMaker(table, form, own.relation_prefix)
-    return LineMaker(table, form)
+    return Converter(table, form)
 
 
 def _pieces(lines: Iterator[bytes], compression: str | None) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ from embedgpu.cli.commands import QuantizeFlags
 from embedgpu.cli.flags import Arguments, UsageError, warn_of_unused
 from embedgpu.cli.training import process_group, train_and_save
 from embedgpu.config.fasttext import FASTTEXT_QUANTIZING, AutotuneFlags, QuantizeOptions, command_specs
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import Settings, only_table_settings
 from embedgpu.config.specs import specs_of, warn_of_idle
 from embedgpu.console.progress import ConsoleObserver
 from embedgpu.console.streams import remark, status_on_stderr
@@ -20,6 +20,7 @@ from embedgpu.errors import SettingsError
 from embedgpu.formats import files
 from embedgpu.quantization.plan import fits_ftz
 from embedgpu.system import atomic
+from embedgpu.text.collection import examples_at
 from embedgpu.training.observer import Ending, Observer, Progress
 from embedgpu.training.run import Given, Run
 from embedgpu.tuning.shrinking import quantized_on
@@ -91,7 +92,8 @@ def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
     if not (arguments.positional or own.output):
         raise UsageError("MODEL or -output must be given.")
     arguments.give_warnings()
-    warn_of_unused(given, {"label"}, "quantize", command_specs("supervised"))
+    table = only_table_settings(given) if own.retrain else {}
+    warn_of_unused(given, {"label", *table}, "quantize", command_specs("supervised"))
     source = arguments.positional[0] if arguments.positional else _model_named(str(own.output))
     reading = {"thread": own.thread} | ({"label": given["label"]} if "label" in given else {})
     model = files.load(source, reading).model
@@ -107,10 +109,11 @@ def run_quantize(arguments: Arguments[QuantizeFlags]) -> None:
         keywords = keywords if own.size else FASTTEXT_QUANTIZING | keywords
     elif model.settings.traits.is_classifier and not arguments.positional:
         outdated = {f"{stem}.ftz": files.Format.FASTTEXT}
+    inputs = examples_at(own.input, model.settings).paths if own.input and own.retrains else [own.input]
     for path in (*targets, *outdated):
         files.check_target(path)
-        atomic.check_output(path, [source, own.input])
-    files.save(quantized_on(Given(own.input), model, keywords, _observer(arguments)), targets)
+        atomic.check_output(path, [source, *inputs])
+    files.save(quantized_on(Given(own.input), model, keywords | table, _observer(arguments)), targets)
     files.remove_outdated(outdated, targets)
     if arguments.positional and own.verbose > 0:
         remark(f"Wrote {', '.join(map(str, targets))}.")

@@ -7,7 +7,7 @@ from typing import Any
 from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import QUERYING
 from embedgpu.cli.flags import Arguments, warn_of_unused
-from embedgpu.config.settings import SPECS, Flags
+from embedgpu.config.settings import SPECS, TABLE_SETTINGS, Flags, Settings
 from embedgpu.console import transcript
 from embedgpu.console.streams import emit, say, status_on_stderr
 from embedgpu.core.model_data import ModelData
@@ -21,11 +21,10 @@ from embedgpu.prediction.candidates import Candidates
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
-from embedgpu.text.inputs import TextInput
-from embedgpu.text.source import Source
+from embedgpu.text.inputs import TextInput, warn_of_idle_table_settings
 
 _TEST_FLAGS = QUERYING | {name for name, spec in SPECS.items() if spec.group == "Test"}
-_TEST_FLAGS |= {"test_file", "model", "compress_file", "num_gz_file", "seed"}
+_TEST_FLAGS |= {"test_file", "model", "compress_file", "num_gz_file", "seed"} | TABLE_SETTINGS
 
 
 def run_test(arguments: Arguments) -> None:
@@ -60,20 +59,25 @@ def _thresholds(metrics: Metrics) -> dict[str, Any] | None:
     }
 
 
-def _input_at(path: FilePath, flags: Flags) -> TextInput:
-    return TextInput(Source.single(path).read_with(flags))
+def _input_at(path: FilePath, settings: Settings) -> TextInput:
+    """-compressFile is only about the test set."""
+    return TextInput.at(path, dataclasses.replace(settings, compress_file=""))
 
 
-def _test_sources(flags: Flags) -> tuple[TextInput, list[TextInput]]:
-    """The test set and the true examples, once the outputs and the device have been checked."""
-    assert flags.test_file
-    source = TextInput.at(flags.test_file, flags)
-    known = [_input_at(path, flags) for path in flags.filter_by.split(",") if path]
+def _test_sources(flags: Flags, settings: Settings) -> tuple[TextInput, list[TextInput]]:
+    """The test set and the true examples. A table's rows become lines in the format of the `settings`."""
+    known = [_input_at(path, settings) for path in flags.filter_by.split(",") if path]
+    return TextInput.at(flags.test_file, settings), known
+
+
+def _check(flags: Flags) -> None:
+    """The inputs, the outputs and the device, before the model is loaded."""
+    source, known = _test_sources(flags, flags)
+    warn_of_idle_table_settings(flags, [source, *known])
     inputs = [flags.model, flags.basedoc, flags.held_out, *(path for each in (source, *known) for path in each.paths)]
     for path in filter(None, (flags.prediction_file, None if flags.json == "-" else flags.json)):
         atomic.check_output(path, inputs)
     require_device(flags)
-    return source, known
 
 
 def _test_settings(arguments: Arguments, flags: Flags) -> dict[str, Any]:
@@ -92,7 +96,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     assert flags.model
     transcript.arguments(flags)
     warn_of_unused(arguments.given, _TEST_FLAGS, "test")
-    source, known = _test_sources(flags)
+    _check(flags)
     top_k = bool(flags.all_metrics or flags.json or flags.held_out)
     model, kind, _ = transcript.load_model(flags.model, _test_settings(arguments, flags), flags.verbose)
     if model.settings.traits.is_fasttext:  # It came through a pipe, or compressed.
@@ -105,6 +109,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
     else:
         transcript.warn_of_threshold(model, flags)
     model = model.for_testing()
+    source, known = _test_sources(flags, model.settings)
     require_testable(model.settings, is_filtered=bool(known), holds_out=bool(flags.held_out))
     candidates = Candidates.of(model, flags.basedoc)
 
@@ -117,7 +122,7 @@ def _test(arguments: Arguments, flags: Flags) -> Metrics | None:
 
     held_out: TextInput | str | None = None
     if flags.held_out:
-        held_out = holdout.LAST if flags.held_out == holdout.LAST else _input_at(flags.held_out, flags)
+        held_out = holdout.LAST if flags.held_out == holdout.LAST else _input_at(flags.held_out, model.settings)
     # The first rule gives the metrics that flags ask for, and the last one those that StarSpace prints.
     rules = [Rule.OWN] if top_k else []
     if not held_out:
@@ -136,11 +141,13 @@ def _test_fasttext(arguments: Arguments, flags: Flags, model: ModelData | None =
     """It prints what fastText's `test` does, and returns our own metrics if a flag needs them."""
     assert flags.model
     warn_of_unused(arguments.given, _TEST_FLAGS - {"basedoc", "exclude_lhs", "exclude_input", "held_out"}, "this test")
-    source, known = _test_sources(flags)
+    if not model:
+        _check(flags)
     k = arguments.given.get("k", 1)
     if k == 0:
         raise SettingsError("Precision and recall need a -K of 1 or more, or -1 for all.")
     model = model or files.load(flags.model, _test_settings(arguments, flags)).model
+    source, known = _test_sources(flags, model.settings)
     transcript.warn_of_threshold(model, flags)
     needs_own = bool(known or flags.all_metrics or flags.json or flags.prediction_file)
     rules = [Rule.OWN] if needs_own else []

@@ -1,6 +1,7 @@
 """The functions that make a `Model`."""
 
 import inspect
+import logging
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 from embedgpu.config.fasttext import Options, QuantizeOptions, SupervisedOptions, refuse_misplaced
 from embedgpu.config.objectives import OBJECTIVES
-from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.settings import SPECS, TABLE_SETTINGS, Settings
 from embedgpu.config.specs import suggestion
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
@@ -22,8 +23,9 @@ from embedgpu.training.observer import Observer
 from embedgpu.training.run import Given, Run
 from embedgpu.tuning.shrinking import quantized_on
 
+log = logging.getLogger("embedgpu")
 F = TypeVar("F", bound=Callable[..., Model])
-Data = FilePath | Iterable[str] | Iterable[bytes] | None
+Data = FilePath | Mapping[Any, Any] | Iterable[str] | Iterable[bytes] | None
 Callback = Callable[[Model, Epoch], bool | None] | None
 
 
@@ -92,7 +94,8 @@ def train(
 ) -> Model:  # fmt: skip
     """Train a StarSpace model, and return it. Ctrl-C raises `TrainingInterrupted`, whose `model` has the work so far.
 
-    data: A path, lines in the file format, or with `labels` the texts.
+    data: A file, folder or pattern of lines or tables; a dictionary from labels to those; a data frame; lines in the
+        file format; or with `labels` the texts. The keywords `field` and `label_field` name a table's columns.
     labels, sample_weight: Each text's label or labels, and its weight.
     validation_data, validation_labels: Like `data` and `labels`. Their loss is measured after each epoch.
     basedoc: With `idf`, documents or a path, whose words get rows too.
@@ -194,9 +197,9 @@ def quantize(
     would change too much. A `supervised` model without a tokenizer saves as fastText's `.ftz`, and any as safetensors.
 
     data, labels, sample_weight: The training data, as `train` takes it. Only `retrain` needs it.
-    keywords: The flags of `embedgpu quantize`, such as size="1M".
+    keywords: The flags of `embedgpu quantize`, such as size="1M", and those that describe a table, such as `field`.
     """
-    _refuse_unknown(keywords, quantize)
+    _refuse_unknown(keywords.keys() - TABLE_SETTINGS, quantize)
     if not isinstance(model, Model):
         raise SettingsError(f"quantize takes a Model, not {type(model).__name__}. `embedgpu.load` opens a file.")
     return Model(quantized_on(Given(data, labels, sample_weight), model.predictor.model, keywords, _observer(progress)))
@@ -209,4 +212,6 @@ def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:
     safetensors or `.bin` file instead. It then opens at once and processes share its memory, but it is verified only
     when the model is saved or trained further, and nothing may write into it meanwhile.
     """
+    for name in given.keys() & TABLE_SETTINGS:
+        log.warning(f"{name} describes a table, so a model does not keep it. Give it to the call that reads the table")
     return Model(files.load(path, {"mmap": bool(mmap), **given}).model)

@@ -249,7 +249,7 @@ class Model:
         return self.predictor.predict_proba(texts, device)
 
     def calibrated(
-        self, data: FilePath | Iterable[str] | Iterable[bytes] | None = None, *, labels: Any = None
+        self, data: FilePath | Iterable[str] | Iterable[bytes] | None = None, *, labels: Any = None, **table: Any
     ) -> "Model":
         """The same model, with probabilities that are fitted to these examples. It must not have been trained on them.
 
@@ -257,7 +257,7 @@ class Model:
         """
         from embedgpu.evaluation.calibrating import calibrated
 
-        return Model(calibrated(self.predictor, data, labels), self.coverage, self.tuning)
+        return Model(calibrated(self.predictor, data, labels, table), self.coverage, self.tuning)
 
     def explain(self, text: str | bytes, label: Label | None = None, k: int = 10) -> list[tuple[str, float]]:
         """The k words and n-grams of a text that moved a label's score most, each with what it added to that score.
@@ -320,6 +320,7 @@ class Model:
         threshold: float | None = None,
         held_out: Any = None,
         probabilities: bool | None = None,
+        **table: Any,
     ) -> Metrics:
         """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
@@ -328,7 +329,8 @@ class Model:
         `filter_by` lists data sets of true examples: their answers to the same input do not compete. Precision
         and recall count only the candidates that reach `threshold`. With `held_out`, each example is a history, and the
         answers are its "last" item, or those in the same row of `held_out`, which has the form of `labels` or `data`.
-        With `probabilities`, the threshold is one on those of `predict_proba`.
+        With `probabilities`, the threshold is one on those of `predict_proba`. `data` has any form that training takes,
+        and `table` are the keywords that describe a table, such as `field` and `label_field`.
         """
         if threshold is not None and probabilities is None and basedoc is None:
             self._explain_threshold()
@@ -347,6 +349,7 @@ class Model:
             threshold=_threshold(threshold),
             held_out=held_out,
             by_probability=bool(probabilities),
+            table=table,
         )
 
     def _own(self, index: Index) -> CandidateIndex:

@@ -14,7 +14,7 @@ import numpy as np
 from embedgpu.api import supervised, train
 from embedgpu.backends.base import CHANCE_OFFSET
 from embedgpu.config.fasttext import SupervisedOptions
-from embedgpu.config.settings import SETTING_NAMES, SPECS
+from embedgpu.config.settings import SETTING_NAMES, SPECS, TABLE_SETTINGS
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.core.calibration import SCORE, Calibration
 from embedgpu.core.model_data import Label
@@ -42,7 +42,7 @@ __all__ = ["FastTextClassifier", "StarSpaceClassifier", "StarSpaceTransformer"]
 
 _NOT_PARAMETERS = {"model", "validation_file", "validation_patience", "keep_best", "compress_file", "num_gz_file"}
 _NOT_PARAMETERS |= {"save_every_epoch", "save_temp_model", "file_format", "train_mode"}
-_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed", "mmap", "lines"}
+_NOT_PARAMETERS |= {"checkpoint", "checkpoint_interval", "resume", "distributed", "mmap", "lines", *TABLE_SETTINGS}
 _DEFAULTS = {name: spec.default for name, spec in SPECS.items() if name in SETTING_NAMES - _NOT_PARAMETERS}
 _SUPERVISED_DEFAULTS = {
     name: spec.default

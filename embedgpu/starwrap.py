@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.settings import READING_SETTINGS, SPECS, Flags, Settings, make_settings, only_settings
+from embedgpu.config.settings import (
+    READING_SETTINGS,
+    SPECS,
+    TABLE_SETTINGS,
+    Flags,
+    Settings,
+    make_settings,
+    only_settings,
+)
 from embedgpu.config.specs import NOT_NEGATIVE, suggestion
 from embedgpu.console import transcript
 from embedgpu.console.streams import emit
@@ -46,6 +54,7 @@ _NOT_OFFERED = (
     "resume",
     "distributed",
     "mmap",
+    *TABLE_SETTINGS,
 )
 _STRUCTURAL = ("dim", "ngrams", "bucket", "share_emb", "minn", "maxn", "tokenizer")
 _SPECS = {spec.flag: spec for spec in SPECS.values() if spec.name not in _NOT_OFFERED}

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from embedgpu.config.settings import SPECS, Settings
@@ -15,6 +13,7 @@ from embedgpu.errors import DeviceError, ResourceError
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
+from embedgpu.text.input_files import least_text_size
 
 if TYPE_CHECKING:
     from embedgpu.backends.base import Backend
@@ -33,16 +32,14 @@ def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def _is_likely_on_gpu(device: str, text: FilePath | None, work_per_byte: float) -> bool:
-    if device == "auto" and text:
-        with contextlib.suppress(OSError, ValueError):
-            return Path(text).stat().st_size * work_per_byte > _LIKELY_GPU_WORK
-    return device.startswith("gpu")
+def _is_likely_on_gpu(device: str, work: float) -> bool:
+    return work > _LIKELY_GPU_WORK if device == "auto" else device.startswith("gpu")
 
 
 def anticipate_gpu(device: str, text: FilePath | None, work_per_byte: float) -> None:
     """If the work on a text will probably use a GPU, start CUDA now, while Python imports and reads."""
-    if _is_likely_on_gpu(device, text, work_per_byte):
+    size = least_text_size(text) if device == "auto" and text else 0
+    if _is_likely_on_gpu(device, size * work_per_byte):
         from embedgpu.backends.gpu.driver import start_context_in_background
 
         start_context_in_background(gpu_index(device))
@@ -62,11 +59,12 @@ def open_backend(device: str, threads: int, turn: int = 0) -> Backend:
 
 def read_on_gpu(source: Source | None, settings: Settings) -> tuple[Dictionary, Corpus] | None:
     """A large text that a GPU will train on. With None the host reads it, to the same result."""
-    if not source or source.size < _GPU_READS_FROM * usable_threads(settings.thread):
+    if not source or settings.device == "cpu":
         return None
-    if not _is_likely_on_gpu(
-        settings.device, source.paths[0], settings.traits.cost_per_byte * settings.epoch * settings.dim
-    ):
+    size, work_per_byte = source.text_size, settings.traits.cost_per_byte * settings.epoch * settings.dim
+    if size < _GPU_READS_FROM * usable_threads(settings.thread):
+        return None
+    if not _is_likely_on_gpu(settings.device, size * work_per_byte):
         return None
     from embedgpu.backends.gpu.corpus import Unsuited, read_training_data
     from embedgpu.backends.gpu.device import open_gpu

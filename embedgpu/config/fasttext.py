@@ -96,6 +96,11 @@ class Options:
     vocab_size: int = _further("vocab_size")
     spm_model: FilePath | None = _further("spm_model")
     lines: bool = _further("lines")
+    field: str = _further("field")
+    header: bool = _further("header")
+    separator: str = _further("separator")
+    escape: str = _further("escape")
+    encoding: str = _further("encoding")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -114,6 +119,8 @@ class SupervisedOptions(Options):
     lr: float = like(specs_of(Options)["lr"], default=0.1)
     ws: int = like(specs_of(Options)["ws"], idle=Idle("in supervised", bool))
     loss: str = like(specs_of(Options)["loss"], default="softmax")
+    label_field: str = _further("label_field")
+    label_sep: str = _further("label_sep")
     init_model: FilePath | None = _further("init_model", help="carry on training this classifier")
     grow_dictionary: bool = _further(
         "grow_dictionary", help="with initModel, add the data's new words and labels; a new label turns it on"
@@ -180,7 +187,7 @@ class QuantizeOptions:
 class FastTextFlags:
     """What the commands take besides, and the Python API in other ways."""
 
-    input: FilePath | None = setting(None, "input", _FASTTEXT, "training text; - is standard input")
+    input: FilePath | None = like(SPECS["train_file"], flag="input", group=_FASTTEXT)
     verbose: int = setting(2, "verbose", _FASTTEXT, "0 only warns, 1 has no progress, 3 adds times")
     debug: bool = like(SPECS["debug"], group=_OURS)
 

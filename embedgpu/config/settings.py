@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from embedgpu.config.objectives import OBJECTIVES, TRAIN_MODES, Loss, Needs, Objective, TrainMode
@@ -31,6 +31,7 @@ _PREFIX = Constraint("a prefix without spaces", lambda value: re.fullmatch(r"[^ 
 _SEPARATOR = Constraint("one character other than a space", lambda value: re.match(r"[^ \t\r\n\0]", value))
 _DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
 _FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
+_TABLES = "Tables"
 _HINGE = without("-loss hinge", lambda it: it.loss_traits.has_margin)
 _SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss_traits.scores_every_output)
 _FIXED, _INHERITED, _TRAINED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.TRAINED
@@ -57,6 +58,21 @@ class Settings:
         "number of gzip shards", POSITIVE, idle=without("-compressFile gzip", lambda it: it.compress_file))
     lines: bool = setting(False, "lines", _FILES,
         "read each line as text, even if the file looks like JSON, CSV or TSV")
+
+    field: str = setting("", "field", _TABLES,
+        "the columns that hold the text, separated by commas; by default text")
+    label_field: str = setting("", "labelField", _TABLES,
+        "the columns that hold labels; by default label, where labels are needed")
+    label_sep: str = setting("", "labelSep", _TABLES,
+        "what separates several labels in one cell")
+    header: bool = setting(True, "header", _TABLES,
+        "with 0, a CSV has none, and its columns are 1, 2, ...")
+    separator: str = setting("", "separator", _TABLES,
+        "a CSV's separator, or tab; by default it is detected")
+    escape: str = setting("", "escape", _TABLES,
+        "what precedes a quote in a quoted cell; by default it is detected", one_of("", "quote", "backslash"))
+    encoding: str = setting("", "encoding", _TABLES,
+        "the examples' encoding; by default UTF-8, or what a byte order mark says")
 
     file_format: str = setting("fastText", "fileFormat", _TEXT,
         "fastText: words and labels; labelDoc: tab-separated documents", one_of("fastText", "labelDoc"), _FIXED)
@@ -315,9 +331,9 @@ class Flags(Settings):
 
     # fmt: off
     train_file: FilePath | None = setting(None, "trainFile", _FILES,
-        "training examples; - is standard input")
+        "training examples: lines, a table, a folder, a pattern, or LABEL=PATH,...; - is standard input")
     test_file: FilePath | None = setting(None, "testFile", _FILES,
-        "test examples; - is standard input")
+        "test examples, in any form that trainFile takes")
     basedoc: FilePath | None = setting(None, "basedoc", _TEST,
         "candidates to rank, one per line; otherwise every label")
     prediction_file: FilePath | None = setting(None, "predictionFile", _TEST,
@@ -348,10 +364,12 @@ class Flags(Settings):
 
 
 SPECS = specs_of(Flags)
-GROUPS = (_FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN)
+GROUPS = (_FILES, _TABLES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN)
 SETTING_NAMES = frozenset(each.name for each in fields(Settings))
 # What decides the tokens of a corpus, and which of its lines are kept.
 READING_SETTINGS = {name for name, spec in SPECS.items() if spec.group == _TEXT} | {"train_mode", "train_word"}
+# They describe one input, so they never pass from a model to another input.
+TABLE_SETTINGS = {name for name, spec in SPECS.items() if spec.group == _TABLES}
 
 
 def declaration_of(given: Mapping[str, Any]) -> type[Settings]:
@@ -368,6 +386,17 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
 def only_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that are fields of `Settings`."""
     return {name: value for name, value in given.items() if name in SETTING_NAMES}
+
+
+def only_table_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in TABLE_SETTINGS}
+
+
+def for_table(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """A model's settings for reading a new input, which the `given` keywords describe."""
+    for name in given.keys() - TABLE_SETTINGS:
+        raise SettingsError(f"Unknown keyword {name!r}.{suggestion(name, TABLE_SETTINGS)}")
+    return replace(settings, **{name: given.get(name, SPECS[name].default) for name in TABLE_SETTINGS})
 
 
 def merge_stored(stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

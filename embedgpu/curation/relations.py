@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import abc
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from embedgpu.curation.training_lines import LineFormat, LineMaker, Row, rows_of, spelling_of
+from embedgpu.curation.training_lines import Converter
+from embedgpu.tabular.origin import TableOrigin
+from embedgpu.text.line_format import LineFormat, claim, spelling_of
 
 if TYPE_CHECKING:  # It imports pyarrow.
     from embedgpu.tabular.table import Batch
@@ -16,7 +19,37 @@ if TYPE_CHECKING:  # It imports pyarrow.
 REVERSE = "reverse"  # Goes before a relation that is asked from its tail.
 
 
-class HistoryMaker(LineMaker):
+class Row(NamedTuple):
+    origin: TableOrigin
+    place: int
+    cells: dict[str, list[str]]  # By column. A cell may hold any number of values.
+
+
+def rows_of(batch: Batch, columns: Sequence[str]) -> Iterator[Row]:
+    origin = batch[columns[0]].origin
+    for place, *cells in zip(batch.places.tolist(), *(batch[column].lists() for column in columns), strict=True):
+        yield Row(origin, place, dict(zip(columns, cells, strict=True)))
+
+
+class _RowByRow(Converter, abc.ABC):
+    @abc.abstractmethod
+    def _texts(self, batches: Iterable[Batch]) -> Iterator[str]: ...
+
+    def _pieces(self, batches: Iterable[Batch]) -> Iterator[bytes]:
+        for line in self._texts(batches):
+            self._totals.lines += 1
+            yield f"{line}\n".encode(errors="surrogateescape")  # A flag's value may hold any bytes.
+
+    def _label_token(self, spelling: str) -> str:
+        return self._form.label_token(spelling)
+
+    def _label(self, spelling: str, row: Row) -> str:
+        token = self._label_token(spelling)
+        claim(self._totals.spellings, token, spelling, row.origin, row.place)
+        return token
+
+
+class HistoryMaker(_RowByRow):
     """A line for each user, with the user's items as labels. It holds every interaction in memory."""
 
     def __init__(self, table: str, form: LineFormat, user: str, time: str, time_format: str) -> None:
@@ -32,6 +65,13 @@ class HistoryMaker(LineMaker):
     def _label_token(self, spelling: str) -> str:
         token = super()._label_token(spelling)
         return token.replace(":", "%3A") if self._form.weight else token  # A weight starts at the first colon.
+
+    def _labels(self, row: Row) -> list[str]:
+        values = [value for column in self._form.labels for value in row.cells[column]]
+        if self._form.label_separator:
+            values = [part for value in values for part in value.split(self._form.label_separator)]
+        spellings = map(spelling_of, values)
+        return list(dict.fromkeys(self._label(spelling, row) for spelling in spellings if spelling))
 
     def follow(self, batches: Iterable[Batch]) -> None:
         """Give each user of another table a line, even an empty one, in the place that it has among that table's.
@@ -55,7 +95,7 @@ class HistoryMaker(LineMaker):
                     users.append(user)
                     labels.append(items)
                 else:
-                    self._skipped["with no user" if items else "with no label"] += 1
+                    self._totals.skipped["with no user" if items else "with no label"] += 1
             weight = self._form.weight
             weights = self._weights(batch[weight].take(usable)) if weight else [1.0] * len(usable)
             interactions += zip(users, labels, weights, strict=True)
@@ -73,7 +113,7 @@ class HistoryMaker(LineMaker):
             users, chosen = self._chosen_users, set(self._chosen_users)
             others = sum(len(items) for user, items, _ in interactions if user not in chosen)
             if others:
-                self._skipped["of users that -usersOf lacks"] += others
+                self._totals.skipped["of users that -usersOf lacks"] += others
         histories: defaultdict[str, dict[str, float]] = defaultdict(dict)
         for position in order.tolist():
             user, items, weight = interactions[position]
@@ -85,7 +125,7 @@ class HistoryMaker(LineMaker):
             yield " ".join((f"{item}:{total:.9g}" for item, total in totals.items()) if self._form.weight else totals)
 
 
-class TripleMaker(LineMaker):
+class TripleMaker(_RowByRow):
     """Two lines for each triple, which ask for its tail and for its head. The columns are `LineFormat.text`.
 
     Entities and relations are all words, and no two of them may be the same word. A name's word depends on no other
@@ -98,16 +138,21 @@ class TripleMaker(LineMaker):
         self._entities: dict[str, str] = {}  # Each word's spelling in the table.
         self._relations: dict[str, str] = {}
 
+    def _as_text(self, word: str) -> str:
+        safe = self._form.as_text(word)
+        self._totals.escaped += safe != word
+        return safe
+
     def _entity(self, spelling: str, row: Row) -> str:
-        word = self._as_text(self._without_spaces(spelling))
-        self._claim(self._entities, word, spelling, row)
+        word = self._as_text(self._form.without_spaces(spelling))
+        claim(self._entities, word, spelling, row.origin, row.place)
         return word
 
     def _relation(self, spelling: str, row: Row) -> str:
-        word = self._as_text(self._relation_prefix + self._without_spaces(spelling))
+        word = self._as_text(self._relation_prefix + self._form.without_spaces(spelling))
         if word.startswith(REVERSE):  # It could be another relation's reverse, here or in another file of the graph.
-            word = self._escape + word
-        self._claim(self._relations, word, spelling, row)
+            word = self._form.escape + word
+        claim(self._relations, word, spelling, row.origin, row.place)
         return word
 
     def _refuse_a_shared_word(self, words: Iterable[str], row: Row) -> None:
@@ -124,7 +169,7 @@ class TripleMaker(LineMaker):
             for row in rows_of(batch, self._form.text):
                 head, name, tail = (spelling_of(" ".join(row.cells[column])) for column in self._form.text)
                 if not (head and name and tail):
-                    self._skipped["with an empty cell"] += 1
+                    self._totals.skipped["with an empty cell"] += 1
                     continue
                 head_word, tail_word = self._entity(head, row), self._entity(tail, row)
                 relation = self._relation(name, row)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.config.settings import for_table
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DataError
@@ -14,6 +15,7 @@ from embedgpu.prediction.calibrated import require_labelled_texts
 from embedgpu.prediction.candidates import fingerprints
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.text.in_memory import as_input
+from embedgpu.text.inputs import warn_of_idle_table_settings
 from embedgpu.text.joining import only_lines
 
 
@@ -68,14 +70,15 @@ def scored_lines(predictor: Predictor, corpus: Corpus, *, is_multilabel: bool) -
     return HeldOut(scores, truth, weights).take(is_usable)
 
 
-def calibrated(predictor: Predictor, data: Any, labels: Any) -> ModelData:
+def calibrated(predictor: Predictor, data: Any, labels: Any, table: dict[str, Any]) -> ModelData:
     """The arguments are those of `Model.calibrated`."""
     model = predictor.model
     require_labelled_texts(model)
     tested = model.for_testing()
-    corpus = unknowns.read_whole(
-        tested, as_input(data, labels, None, tested.settings, model.dictionary.label_count)
-    ).corpus
+    settings = for_table(tested.settings, table)
+    examples = as_input(data, labels, None, settings, model.dictionary.label_count)
+    warn_of_idle_table_settings(settings, [examples])
+    corpus = unknowns.read_whole(tested, examples).corpus
     several = is_multilabel(model, corpus)
     held = scored_lines(predictor, corpus, is_multilabel=several)
     # Training saw more of the rare labels. These lines show only how many labels a text has.

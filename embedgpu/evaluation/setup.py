@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import Settings, for_table
 from embedgpu.core.corpus import Corpus
 from embedgpu.errors import SettingsError
 from embedgpu.evaluation import holdout, unknowns
@@ -19,7 +19,7 @@ from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.text.in_memory import as_input
-from embedgpu.text.inputs import Input, TextInput
+from embedgpu.text.inputs import Input, TextInput, warn_of_idle_table_settings
 
 
 def require_testable(settings: Settings, *, is_filtered: bool = False, holds_out: bool = False) -> None:
@@ -91,10 +91,10 @@ def measure_as_fasttext(predictor: Predictor, path: FilePath, conditions: Condit
 def evaluate(
     predictor: Predictor, data: Any, *, labels: Any, basedoc: Any, k: int, filter_by: Any, exclude_input: bool,
     prediction_file: FilePath | None, exclude_lhs: bool, seed: int, device: str | None, threshold: float, held_out: Any,
-    by_probability: bool,
+    by_probability: bool, table: Mapping[str, Any],
 ) -> Metrics:  # fmt: skip
     """The arguments are those of `Model.evaluate`."""
-    settings = predictor.model.for_testing().settings
+    settings = for_table(predictor.model.for_testing().settings, table)
 
     def opened(lines: Any, items: Any = None) -> Input:
         return as_input(lines, items, None, settings, predictor.model.dictionary.label_count)
@@ -109,9 +109,11 @@ def evaluate(
     if held_out is not None and not (isinstance(held_out, str) and held_out == holdout.LAST):
         is_text = labels is None or isinstance(held_out, str | os.PathLike)
         held_out = opened(held_out) if is_text else opened(None, held_out)
+    examples, true_examples = opened(data, labels), [opened(each) for each in known]
+    warn_of_idle_table_settings(settings, [examples, *true_examples])
     (tally,) = measure(
         predictor,
-        opened(data, labels),
+        examples,
         [Rule.OWN],
         Conditions(
             k,
@@ -123,7 +125,7 @@ def evaluate(
             by_probability=by_probability,
         ),
         basedoc=basedoc,
-        filter_by=[opened(each) for each in known],
+        filter_by=true_examples,
         held_out=held_out,
         seed=seed,
         device=predictor.resolve(device),

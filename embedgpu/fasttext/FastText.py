@@ -279,7 +279,7 @@ def _trained(objective: str, given: dict[str, Any]) -> _FastText:
 
 
 def train_supervised(*values: Any, **keywords: Any) -> _FastText:
-    """Train a classifier on the file `input`. It takes fastText's keywords, and `device` and `deterministic`."""
+    """Train a classifier on the file `input`. It takes fastText's keywords, and a few of `embedgpu.supervised`."""
     return _trained("supervised", arguments.named(arguments.SUPERVISED, values, keywords))
 
 

@@ -33,12 +33,12 @@ _AUTOTUNE = {
     "autotuneDuration": "autotune_duration",
     "autotuneModelSize": "autotune_modelsize",
 }
-_OURS = ["device", "deterministic"]
-SUPERVISED = ["input", *COMMON, "seed", *_AUTOTUNE, *_OURS]
+_OURS = ["device", "deterministic", "field"]
+SUPERVISED = ["input", *COMMON, "seed", *_AUTOTUNE, *_OURS, "labelField", "labelSep"]
 UNSUPERVISED = ["input", "model", *COMMON, "seed", *_OURS]
 _OPTION_OF = {spec.flag: name for name, spec in command_specs("supervised").items()} | _AUTOTUNE
 _OTHER_NAMES = {_OPTION_OF[flag]: flag for flag in ("minCount", "wordNgrams", "lrUpdateRate", "pretrainedVectors")}
-_OTHER_NAMES["label_prefix"] = "label"
+_OTHER_NAMES |= {"label_prefix": "label", "label_field": "labelField", "label_sep": "labelSep"}
 PATHS = "input", "pretrainedVectors", "autotuneValidationFile"
 _QUANTIZING = "cutoff", "dsub", "qnorm", "qout", "retrain"
 

@@ -12,6 +12,7 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.symbols import END_TOKEN
 from embedgpu.text.assemble import BLANK, NO_ITEM, NO_WORD, ONE_ITEM, USABLE
 from embedgpu.text.scan import NOT_FINITE, Findings
+from embedgpu.text.source import Place
 
 _QUOTE_LENGTH = 120
 _SAMPLE_LINES = 200
@@ -24,7 +25,7 @@ def quote(text: bytes) -> str:
     return repr(shown[:_QUOTE_LENGTH]) + ("..." if len(shown) > _QUOTE_LENGTH else "")
 
 
-def describe_fault(name: str, line: int, findings: Findings) -> str:
+def describe_fault(name: str, line: Place, findings: Findings) -> str:
     if findings.fault == NOT_FINITE:
         problem = f"the weight in {quote(findings.faulty_token)} is not a finite number."
     else:
@@ -135,7 +136,7 @@ def _numbered_examples(head: bytes, settings: Settings) -> list[tuple[int, bytes
 
 
 def describe_examples(
-    name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, counts: np.ndarray, settings: Settings
+    name: str, head: bytes, locate: Callable[[int], Place], verdicts: np.ndarray, counts: np.ndarray, settings: Settings
 ) -> str:
     """Count the skipped lines by reason. If most were skipped, also show the first and a remedy."""
     reasons = _reasons(settings)

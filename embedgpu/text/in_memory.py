@@ -18,9 +18,12 @@ from embedgpu.core.symbols import pack_strings
 from embedgpu.errors import DataError
 from embedgpu.system.threads import usable_threads
 from embedgpu.tabular.cells import cells_of
+from embedgpu.tabular.opening import is_frame
 from embedgpu.text import joining, reader, sentencepiece
 from embedgpu.text.build import Plan, build_corpus
 from embedgpu.text.cells import Items, encoded
+from embedgpu.text.collection import frame_source
+from embedgpu.text.input_files import names_files
 from embedgpu.text.inputs import Input, TextInput
 from embedgpu.text.source import BLOCK_SIZE, Block, Source
 
@@ -188,9 +191,11 @@ def as_source(lines: Any, name: str) -> Source:
 
 
 def as_input(data: Any, labels: Any, sample_weight: Any, settings: Settings, known_labels: int = 0) -> Input:
-    """A path, lines, or texts with labels."""
+    """Files, a data frame, lines, or texts with labels."""
     if labels is not None or sample_weight is not None:
         return LabelledTexts(data, labels, sample_weight, known_labels)
-    if isinstance(data, str | os.PathLike):
+    if names_files(data):
         return TextInput.at(data, settings)
+    if is_frame(data):
+        return TextInput(frame_source(data, settings))
     return TextInput(LinesInMemory("the lines", (), cells_of(data, "The data")))

@@ -1,15 +1,18 @@
-"""What every kind of examples can do: a file, lines in memory, texts with labels, or a prepared corpus."""
+"""What every kind of examples can do: files, lines in memory, texts with labels, or a prepared corpus."""
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import SPECS, TABLE_SETTINGS, Settings
 from embedgpu.core.corpus import Corpus, Share
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.model_data import ModelData
-from embedgpu.system.paths import FilePath
 from embedgpu.text import reader, sentencepiece
+from embedgpu.text.collection import examples_at
+from embedgpu.text.input_files import is_pipe
 from embedgpu.text.reader import (
     Learner,
     Scan,
@@ -20,7 +23,9 @@ from embedgpu.text.reader import (
     scan_every_line,
     scan_examples,
 )
-from embedgpu.text.source import Excerpt, Source, in_groups, is_plain, joined
+from embedgpu.text.source import Excerpt, Source, in_groups, joined
+
+log = logging.getLogger("embedgpu")
 
 
 class Input(abc.ABC):
@@ -31,9 +36,12 @@ class Input(abc.ABC):
     spelling = Spelling()  # What a dictionary that is made for it remembers.
     has_dictionary = False  # Each of its parts knows the symbols and counts of the whole.
 
-    def plain_files(self, settings: Settings) -> Source | None:
-        """Its files, if their bytes are its text and a token is just its bytes. A GPU can read those."""
+    def source_for_gpu(self, settings: Settings) -> Source | None:
+        """Its files, if a token is just its bytes. None is a pipe, since the host may have to read them again."""
         return None
+
+    def table_settings_used(self) -> set[str]:
+        return set()
 
     @abc.abstractmethod
     def part(self, share: Share) -> "Input":
@@ -79,16 +87,19 @@ class TextInput(Input):
         self._source, self.name, self.paths = source, source.name, source.paths
 
     @classmethod
-    def at(cls, path: FilePath, settings: Settings) -> "TextInput":
-        return cls(Source.examples(path, settings))
+    def at(cls, data: Any, settings: Settings) -> "TextInput":
+        return cls(examples_at(data, settings))
 
-    def plain_files(self, settings: Settings) -> Source | None:
+    def table_settings_used(self) -> set[str]:
+        return self._source.table_settings_used()
+
+    def source_for_gpu(self, settings: Settings) -> Source | None:
         source, has_plain_tokens = (
             self._source,
             not (settings.use_weight or settings.normalize_text or settings.log_counts),
         )
         is_whole = source.paths and source.share.parts == 1 and settings.tokenizer == "space"
-        return source if has_plain_tokens and is_whole and all(map(is_plain, source.paths)) else None
+        return source if has_plain_tokens and is_whole and not any(map(is_pipe, source.paths)) else None
 
     def part(self, share: Share) -> "TextInput":
         return TextInput(self._source.part(share))
@@ -117,3 +128,14 @@ class TextInput(Input):
             locate = functools.partial(lambda before, number: source.line_number(before + number), lines_before)
             yield TextInput(Excerpt(source.name, source.paths, [[text] for text in texts], locate))
             lines_before += sum(text.count(b"\n") for text in texts)
+
+
+def warn_of_idle_table_settings(settings: Settings, inputs: Sequence[Input]) -> None:
+    """They describe those of the inputs that are tables, and there may be none."""
+    idle = {name for name in TABLE_SETTINGS if getattr(settings, name) != SPECS[name].default}
+    for each in inputs:
+        if idle:
+            idle -= each.table_settings_used()
+    for name in sorted(idle):
+        needed = "a table whose labels are read from its columns" if name.startswith("label") else "a table"
+        log.warning(f"-{SPECS[name].flag} has no effect without {needed}, which '{inputs[0].name}' is not")

@@ -20,7 +20,7 @@ _CONTROL_BYTES = [*range(1, 9), *range(14, 32)]  # Not NUL or white space.
 _NOT_TEXT = {
     SPREADSHEET_OR_ZIP: "a spreadsheet or a zip archive; save or unpack it as text first",
     **UNREADABLE,
-    PARQUET: "Parquet, which classify and convert read; make lines of it with `embedgpu convert`",
+    PARQUET: "Parquet, and plain lines are needed here; make them with `embedgpu convert`",
     rb'(?s).{7}\0.{0,24}\{"embedgpu_corpus"': "a prepared corpus, which serves only as an uncompressed training file",
     rb'(?s).{7}\0.{0,24}\{"embedgpu_index"': "a saved index, which serves only as uncompressed candidates",
 }

@@ -23,7 +23,7 @@ from embedgpu.text.assemble import BLANK, OVERFLOW, USABLE, VERDICTS
 from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
 from embedgpu.text.pieces import are_words, cut_into_pieces
 from embedgpu.text.scan import Splitting
-from embedgpu.text.source import Excerpt, Source, in_groups
+from embedgpu.text.source import Excerpt, Place, Source, in_groups
 from embedgpu.text.tokens import Keeper, KeptInMemory, Tokenized, Vocabulary, tokenize
 from embedgpu.text.words import Words
 
@@ -62,7 +62,7 @@ def tokenize_source(
     return text, spelling
 
 
-def _count_verdicts(name: str, locate: Callable[[int], int], verdicts: np.ndarray) -> np.ndarray:
+def _count_verdicts(name: str, locate: Callable[[int], Place], verdicts: np.ndarray) -> np.ndarray:
     counts = np.array([np.count_nonzero(verdicts == verdict) for verdict in range(VERDICTS)])
     if counts[OVERFLOW]:
         line = locate(int(np.argmax(verdicts == OVERFLOW)) + 1)
@@ -83,7 +83,7 @@ def _report(message: str, counts: np.ndarray) -> None:
 
 
 def report_examples(
-    name: str, head: bytes, locate: Callable[[int], int], verdicts: np.ndarray, settings: Settings
+    name: str, head: bytes, locate: Callable[[int], Place], verdicts: np.ndarray, settings: Settings
 ) -> None:
     """Warn of skipped lines, or refuse an input that has no others."""
     _require_sound_start(name, head, settings)

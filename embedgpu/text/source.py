@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Share
@@ -16,8 +16,12 @@ from embedgpu.system.blocks import Block, file_blocks, has_plain_lines, head_of,
 from embedgpu.system.folders import require_readable
 from embedgpu.system.paths import FilePath
 from embedgpu.system.streams import CHUNK_SIZE, HEAD_SIZE, named_failure
+from embedgpu.system.threads import ordered_map
+from embedgpu.text.input_files import text_size
 from embedgpu.text.kinds import require_lines, require_text, tables_refused
 
+R = TypeVar("R")
+Place = int | str  # A line's number. Among several files it also names one: "7 of 'a.jsonl'".
 BLOCK_SIZE = 1 << 20
 
 _BLOCKS_PER_SHARE = 256
@@ -51,7 +55,7 @@ class Source:
 
     @classmethod
     def examples(cls, path: FilePath, settings: Settings) -> "Source":
-        """A training, validation or test input, which `-compressFile gzip` turns into numbered shards."""
+        """Examples in plain lines, whose path `-compressFile gzip` turns into numbered shards."""
         source = cls._shards(os.fspath(path), settings.num_gz_file) if settings.compress_file else cls.single(path)
         return replace(source, refused=tables_refused(settings.label_doc)).read_with(settings)
 
@@ -70,6 +74,19 @@ class Source:
         """Bytes on disk; 0 for a pipe."""
         return sum(Path(path).stat().st_size for path in self.paths if path != "-")
 
+    @property
+    def text_size(self) -> int:
+        """An estimate of the bytes once they are unpacked."""
+        return sum(text_size(path) for path in self.paths if path != "-")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its blocks are ranges of files, which cost nothing until they are read."""
+        return all(map(is_plain, self.paths))
+
+    def table_settings_used(self) -> set[str]:
+        return set()
+
     def part(self, share: Share) -> "Source":
         if share.parts == 1:
             return self
@@ -80,12 +97,19 @@ class Source:
 
     def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         """Whole lines, each ending in LF. With `interactive`, a block is yielded as soon as a line is there."""
-        # Between blocks, many threads queue for the GIL. A large input can afford fewer blocks.
-        size = BLOCK_SIZE * (4 if threads > 4 and self.size > 256 * BLOCK_SIZE else 1)
-        every = self.blocks_of(size if self.share.parts == 1 else self._shared_size, cr_ends_line, interactive)
+        size = self.block_size(threads) if self.share.parts == 1 else self._shared_size
+        every = self.blocks_of(size, cr_ends_line, interactive)
         return itertools.islice(every, self.share.number, None, self.share.parts)
 
-    def line_number(self, number: int) -> int:
+    def block_size(self, threads: int) -> int:
+        """Between blocks, many threads queue for the GIL. A large input can afford fewer blocks."""
+        return BLOCK_SIZE * (4 if threads > 4 and self.text_size > 256 * BLOCK_SIZE else 1)
+
+    def map_blocks(self, function: Callable[[Block], R], size: int, threads: int) -> Iterator[R]:
+        """What a function gives for each block, in order. It runs on any thread, and its results must be small."""
+        return ordered_map(function, self.blocks_of(size), threads)
+
+    def line_number(self, number: int) -> Place:
         """The number in the whole input of one of this part's lines. It reads the input again."""
         others = 0
         for place, block in enumerate(self.blocks_of(self._shared_size) if self.share.parts > 1 else ()):
@@ -141,12 +165,12 @@ class Excerpt(Source):
     """Some blocks of an input."""
 
     content: list[Block]
-    locate: Callable[[int], int] = int  # From a line's number among these to its number in the input.
+    locate: Callable[[int], Place] = int  # From a line's number among these to its number in the input.
 
     def blocks(self, cr_ends_line: bool = True, interactive: bool = False, threads: int = 1) -> Iterator[Block]:
         return (block for block in self.content if any(map(len, block)))
 
-    def line_number(self, number: int) -> int:
+    def line_number(self, number: int) -> Place:
         return self.locate(number)
 
 

@@ -17,6 +17,7 @@ from embedgpu.system.blocks import Block, joined
 from embedgpu.system.threads import ordered_map
 from embedgpu.text import diagnose
 from embedgpu.text.scan import Findings, Scratch, Splitting, Stream, scan, translate
+from embedgpu.text.source import Place
 
 HEAD_SIZE = 1 << 20
 MOST_SYMBOLS_PER_THREAD = 1_500_000  # A thread then hands its vocabulary in and starts another, to bound memory.
@@ -78,7 +79,7 @@ class Tokenized:
     loose_weights: int
     unusable_weight: bytes  # A token of a query whose weight could not be used, if there is one.
     head: bytes  # The first lines, to quote in messages.
-    locate: Callable[[int], int]  # From a line's number among those read to its number in the input, both from 1.
+    locate: Callable[[int], Place]  # From a line's number among those read to its number in the input, both from 1.
 
 
 @dataclass
@@ -156,7 +157,7 @@ def tokenize(
     blocks: Iterable[Block],
     splitting: Splitting,
     threads: int,
-    locate: Callable[[int], int],
+    locate: Callable[[int], Place],
     keep: Keeper = KeptInMemory,
 ) -> Tokenized:
     scratch, vocabularies, head = Scratch(), _Vocabularies(), b""

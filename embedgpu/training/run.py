@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,8 +27,10 @@ from embedgpu.formats.prepared import Prepared, is_prepared
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import available_cores
 from embedgpu.system.timing import phase
+from embedgpu.tabular.opening import is_frame
 from embedgpu.text.in_memory import as_input, as_source
-from embedgpu.text.inputs import Input
+from embedgpu.text.input_files import names_files
+from embedgpu.text.inputs import Input, warn_of_idle_table_settings
 from embedgpu.training import head_start
 from embedgpu.training.examples import Examples
 from embedgpu.training.fit import Review, fit
@@ -49,11 +51,16 @@ log = logging.getLogger("embedgpu")
 
 
 class Given(NamedTuple):
-    """Data as a user gives it: a path, lines, or texts with their labels."""
+    """Data as a user gives it: files, a data frame, lines, or texts with their labels."""
 
     data: Any = None
     labels: Any = None
     sample_weight: Any = None
+
+    @property
+    def is_written_as_lines(self) -> bool:
+        """Whether it may be a table or have labelled paths, which become lines in the format of some settings."""
+        return self.labels is None and (names_files(self.data) or is_frame(self.data))
 
     def opened(self, settings: Settings) -> Input:
         return as_input(self.data, self.labels, self.sample_weight, settings)
@@ -113,10 +120,9 @@ class Run(contextlib.AbstractContextManager):
         prepared = Prepared(data.data) if self.is_prepared else None
         self.keywords = prepared.complete(keywords) if prepared else keywords
         self.settings = settings = make_settings(self.keywords)
-        self._data = prepared or data.opened(settings)
-        if settings.validation_file:
-            validation = Given(settings.validation_file)
-        self._validation = validation.opened(settings) if validation else None
+        self._given = data, Given(settings.validation_file) if settings.validation_file else validation
+        self._data: Input = prepared or data.opened(settings)
+        self._validation = self._given[1].opened(settings) if self._given[1] else None
         self._documents = None if basedoc is None else as_source(basedoc, "basedoc")
 
     def __exit__(self, *exception: Any) -> None:
@@ -129,8 +135,11 @@ class Run(contextlib.AbstractContextManager):
             return files.with_vec(self.settings.output, self.settings.save_output, suffix, ending, settings)
         return files.with_tsv(self.settings.model, suffix, settings, is_quantized=is_quantized and bool(settings))
 
-    def check(self, other_inputs: Iterable[str] = (), is_quantized: bool = False) -> None:
-        """No output may take the place of an input. A file of a plain model's is one, since it would be removed."""
+    def check(self, others: Sequence[Input] = (), other_paths: Iterable[str] = (), is_quantized: bool = False) -> None:
+        """No output may take the place of an input. A file of a plain model's is one, since it would be removed.
+
+        `others` are examples that the caller reads itself.
+        """
 
         def targets(suffix: str) -> Targets:
             return {**self._targets(None, suffix, is_quantized), **self._targets(self.settings, suffix, is_quantized)}
@@ -138,7 +147,8 @@ class Run(contextlib.AbstractContextManager):
         if is_quantized and self.settings.model:
             files.Format.chosen("auto", self.settings.model, self.settings, is_quantized=True)
         paths = [path for each in (self._data, self._validation, self._documents) if each for path in each.paths]
-        check_training_run(self.settings, targets, self._group, [*paths, *other_inputs])
+        check_training_run(self.settings, targets, self._group, [*paths, *other_paths])
+        warn_of_idle_table_settings(self.settings, [*filter(None, [self._data, self._validation]), *others])
 
     def read(self) -> None:
         """Read the data, and make or load the model that training starts from."""
@@ -162,7 +172,7 @@ class Run(contextlib.AbstractContextManager):
         self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group))
 
     def _start(self) -> Start:
-        settings, data = self.settings, own_part(self._data, self._group)
+        settings = self.settings
         continues = self._continued or settings.init_model
         if settings.grow_dictionary and not continues:
             log.warning("-growDictionary has no effect without -initModel")
@@ -171,7 +181,10 @@ class Run(contextlib.AbstractContextManager):
         if self._documents and (continues or not settings.idf):
             log.warning("training uses -basedoc only for a new model with -idf 1")
         if continues:
-            return from_model(data, self._model_to_continue(), grows_for_labels=self._grows_for_labels)
+            old = self._model_to_continue()
+            self._reopen(old.settings)
+            return from_model(own_part(self._data, self._group), old, grows_for_labels=self._grows_for_labels)
+        data = own_part(self._data, self._group)
         if isinstance(settings, FastTextSettings) and settings.pretrained_vectors:
             vectors = files.load(settings.pretrained_vectors, {"label": settings.label, "thread": settings.thread})
             return from_vectors(data, settings, vectors.model)
@@ -180,6 +193,14 @@ class Run(contextlib.AbstractContextManager):
             documents = self._documents and self._documents.read_with(settings)
             return from_rarity(data, settings, documents, self._group)
         return from_scratch(data, settings)
+
+    def _reopen(self, settings: Settings) -> None:
+        """A table's lines are written in the format of the model that is continued, which was not known at first."""
+        data, validation = self._given
+        if data.is_written_as_lines and not self.is_prepared:
+            self._data = data.opened(settings)
+        if validation and validation.is_written_as_lines:
+            self._validation = validation.opened(settings)
 
     def _model_to_continue(self) -> ModelData:
         """With the run's explicit settings."""

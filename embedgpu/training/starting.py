@@ -34,7 +34,7 @@ class Start(NamedTuple):
 
 
 def from_scratch(data: Input, settings: Settings) -> Start:
-    dictionary, corpus = read_on_gpu(data.plain_files(settings), settings) or data.read(settings)
+    dictionary, corpus = read_on_gpu(data.source_for_gpu(settings), settings) or data.read(settings)
     return Start(ModelData.untrained(settings, dictionary), corpus)
 
 

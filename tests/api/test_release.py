@@ -31,7 +31,7 @@ def test_every_released_name_argument_and_flag_is_still_there():
     for name, then in json.loads((RELEASE.parent / "surface.json").read_text()).items():
         then = {key: now[name][key] if key in CHANGED.get(name, ()) else value for key, value in then.items()}
         assert name in now and {key: now[name].get(key) for key in then} == then, name
-        added = [value for key, value in now[name].items() if key not in then]
+        added = [value for key, value in now[name].items() if key not in (*then, "table")]  # That is `**table`.
         assert not any(isinstance(value, list) and value[1] == REQUIRED for value in added), name
 
 

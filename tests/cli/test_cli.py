@@ -76,7 +76,7 @@ def test_spellings():
         ("-ngrams 2 -bucket 0", "needs a -bucket"),
         ("-device cuda", "auto, cpu, gpu or gpu:N"),
         ("-compressFile zip", "empty or gzip"),
-        ("-trainFile .", "it is a folder"),
+        ("-trainFile *.absent", "No file matches"),
         ("-validationFile absent", "'absent' cannot be opened"),
         ("-initModel absent", "'absent' cannot be opened"),
         ("-model absent/m", "there is no folder 'absent'"),

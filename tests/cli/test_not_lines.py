@@ -77,22 +77,13 @@ def test_lines_that_resemble_a_table_are_read(name):
     assert read(name) == READ[name]
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        "skipgram -input {} -output w -minCount 1 -bucket 9",
-        "train -trainFile {} -model w -trainMode 5",
-        "prepare -trainFile {} -output w -trainMode 5",
-        "predict m {}",
-        "embed m {} -output w.npy",
-    ],
-)
+@pytest.mark.parametrize("words", ["predict m {}", "embed m {} -output w.npy"])
 @pytest.mark.parametrize(
     ("kind", "content"),
     [("JSON", REFUSED["lines.txt"][0]), ("CSV", b"id,text\n" + b"1,good food\n" * 9), ("TSV", READ["documents.tsv"])],
     ids=["JSON", "CSV", "TSV"],
 )
-def test_every_command_refuses_a_table_in_a_file_or_a_pipe(cli, words, kind, content):
+def test_a_query_refuses_a_table_in_a_file_or_a_pipe(cli, words, kind, content):
     embedgpu.train(["good __label__a", "bad __label__b"], dim=2, epoch=1, device="cpu").save("m")
     Path("table").write_bytes(content)
     for name in ("table", "-"):

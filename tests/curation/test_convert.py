@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from embedgpu.config.settings import Settings
-from embedgpu.curation.training_lines import LineFormat, LineMaker
+from embedgpu.curation.training_lines import Converter
 from embedgpu.tabular.opening import open_table
+from embedgpu.text.line_format import LineFormat
 
 ROWS = [["id", "text", "topic"], ["1", 'Café,  "au\nlait"; a|b', "hot drinks"], ["2", "late\tgoal", "sport"]]
 LINES = '__label__hot_drinks Café, "au lait"; a|b\n__label__sport late goal\n'
@@ -194,7 +195,7 @@ TRICKY = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 @given(text=TRICKY, label=TRICKY, normalize=st.booleans())
 def test_text_stays_text_and_a_label_stays_one_label(text, label, normalize):
     with open_table({"text": [f"{text} end"], "topic": [f"{label}z"]}) as table:
-        (line,) = LineMaker("table", LineFormat(("text",), ("topic",))).lines(table.batches(["text", "topic"]))
+        (line,) = Converter("table", LineFormat(("text",), ("topic",))).lines(table.batches(["text", "topic"]))
     _, _, [[words, *labels]], weights = plain_reader.read(line, Settings(normalize_text=normalize))
     assert (len(words), len(labels), weights) == (len(text.replace("\ufeff", "").split()) + 1, 1, [1.0])
 

@@ -118,6 +118,18 @@ def test_ranks_train_one_model_and_one_of_them_reports(cli, device, count):
 
 
 @needs_mpi
+def test_ranks_share_labelled_tables(device):
+    labelled = []
+    for label, lines in itertools.groupby(Path("train.txt").read_text().splitlines(), lambda line: line.split()[-1]):
+        name = label.removeprefix("__label__")
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": line[: -len(label)]}) + "\n" for line in lines))
+        labelled.append(f"{name}={name}.jsonl")
+    result = ranks(2, f"{TRAIN} -device {device} -trainFile {','.join(labelled)}")
+    assert "examples loaded : 4000" in result.stdout
+    assert embedgpu.load("m").evaluate("test.txt", k=1).precision_at_k > 0.9
+
+
+@needs_mpi
 def test_every_rank_returns_the_same_model_in_python(cli, device):
     cli("prepare -trainFile train.txt -output corpus")
     ranks(2, script(f"""

@@ -63,6 +63,10 @@ class MemoryPointer:
     def __add__(self, offset):
         return MemoryPointer(self.bytes[offset:])
 
+    @using_the_device
+    def copy_from_device(self, source, size):
+        self.bytes[:size] = source.bytes[:size]
+
 
 class ndarray:
     """No subclass of NumPy's, so that mixing up the host's arrays and the device's fails here too."""

@@ -235,7 +235,7 @@ def test_a_word_that_starts_like_infinity_is_no_weight(caplog):
         ("a b\n".encode("utf-16-le"), "UTF-16 without"),
         ("спасибо большое __label__b\r\n".encode("utf-16-be"), "UTF-16 without"),
         (b"\x1f\x8b\x08\0" + b"x" * 20, "cannot be read"),
-        (b'{"text": "good", "label": "a"}\n' * 5, "looks like JSON"),
+        (b'{"body": "good", "label": "a"}\n' * 5, "has no column 'text'"),
         (b'"__label__a good, cheap"\n' * 5, "double quotes, as pandas"),
         (b'"__label__a","good"\n' * 5, "double quotes, as pandas"),
         (b"\x7fELF" + bytes(range(256)), "binary file"),

@@ -1,6 +1,7 @@
 """Reading a training text on a GPU. The host only moves the bytes there, and makes the dictionary."""
 
 import os
+import threading
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.core.symbols import END_TOKEN, PADDING, Strings, padded
 from embedgpu.core.tables import Regions, training_bytes
 from embedgpu.core.texts import bits_of
-from embedgpu.system.blocks import Block, copy_block, joined
+from embedgpu.system.blocks import Block, copy_block
 from embedgpu.system.threads import chunks, for_each, usable_threads
 from embedgpu.text.assemble import Grouping
 from embedgpu.text.build import Plan
@@ -25,6 +26,9 @@ from embedgpu.text.source import Source
 from embedgpu.text.tokens import HEAD_SIZE, Vocabulary
 
 _PAGE_BYTES = 7 << 20  # With the rest of its last line, it fits a buffer of 8 MiB.
+_STREAMED_PAGE_BYTES = 7 << 19  # Every thread holds several copies of one, so these are smaller.
+_SLAB_BYTES = 1 << 26  # Allocating on a GPU is slow, so streamed pages share allocations.
+_ENDING: Block = [END_TOKEN + bytes(PADDING)]
 _UPLOADING_THREADS = 6
 _SEGMENTS_PER_LAUNCH = 1 << 18  # A launch must be too short for a desktop's watchdog.
 _BYTES_PER_FIRST_SLOT, _FEWEST_SLOTS, _SLOT_GROWTH = 256, 1 << 16, 8
@@ -72,21 +76,58 @@ def corpus_constants(ends_lines: bool) -> dict[str, int]:
     return {"separators": bits_of(separators)}
 
 
-def _upload(gpu: Gpu, blocks: list[Block], threads: int) -> Any:
-    """The text, and then fastText's word for the end of a line."""
-    blocks = [*blocks, [END_TOKEN + bytes(PADDING)]]
+def _send(gpu: Gpu, block: Block, target: Any) -> None:
+    page = gpu.buffers.take(len(target))
+    copy_block(block, page.data)
+    with gpu.own_stream():
+        target.set(page)
+        gpu.finish()
+
+
+def _upload_ranges(gpu: Gpu, source: Source, threads: int) -> Any:
+    """The sizes of the blocks are known before they are read, so each goes straight to its place."""
+    blocks = [*source.blocks_of(_PAGE_BYTES), _ENDING]
     starts = offsets_of(np.array([sum(map(len, block)) for block in blocks])).tolist()
     text = gpu.empty(starts[-1], np.uint8)
 
     def send(number: int) -> None:
-        page = gpu.buffers.take(starts[number + 1] - starts[number])
-        copy_block(blocks[number], page.data)
-        with gpu.own_stream():
-            text[starts[number] : starts[number + 1]].set(page)
-            gpu.finish()
+        _send(gpu, blocks[number], text[starts[number] : starts[number + 1]])
 
     for_each(send, range(len(blocks)), min(threads, _UPLOADING_THREADS))
     return text
+
+
+def _upload_stream(gpu: Gpu, source: Source, threads: int) -> Any:
+    """Blocks are sent as they are made, in any order, and the GPU puts them in order at the end."""
+    slab, lock = gpu.empty(0, np.uint8), threading.Lock()
+
+    def send(block: Block) -> Any:
+        nonlocal slab
+        size = sum(map(len, block))
+        with lock, gpu.active():
+            if size > len(slab):
+                slab = gpu.empty(max(size, _SLAB_BYTES), np.uint8)
+            piece, slab = slab[:size], slab[size:]
+        _send(gpu, block, piece)
+        return piece
+
+    pieces = [*source.map_blocks(send, _STREAMED_PAGE_BYTES, threads), send(_ENDING)]
+    starts = offsets_of(np.array([len(piece) for piece in pieces])).tolist()
+    text = gpu.empty(starts[-1], np.uint8)
+    for start, piece in zip(starts, pieces, strict=False):
+        text[start:].data.copy_from_device(piece.data, len(piece))
+    gpu.finish()
+    return text
+
+
+def _upload(gpu: Gpu, source: Source, threads: int) -> Any:
+    """The text, and then fastText's word for the end of a line."""
+    if source.is_plain:
+        return _upload_ranges(gpu, source, threads)
+    try:
+        return _upload_stream(gpu, source, threads)
+    finally:
+        gpu.release_memory()  # The slabs.
 
 
 class _Reader:
@@ -147,18 +188,21 @@ class _Reader:
 
 
 def read_training_data(gpu: Gpu, source: Source, settings: Settings) -> tuple[Dictionary, Corpus]:
-    """What the function of this name in `text/reader.py` gives, for plain files and plain tokens."""
-    blocks = list(source.blocks_of(_PAGE_BYTES))
+    """What the function of this name in `text/reader.py` gives, for plain tokens."""
     with gpu.active():
-        reader = _Reader(gpu, _upload(gpu, blocks, usable_threads(settings.thread)), settings)
+        text = _upload(gpu, source, usable_threads(settings.thread))
+        size = len(text) - len(END_TOKEN) - PADDING
+        if not size:
+            raise Unsuited("it is empty")
+        head, reader = text[: min(size, HEAD_SIZE)].get().tobytes(), _Reader(gpu, text, settings)
         seen = reader.vocabulary()
         if not settings.traits.ends_lines and WEIGHT_MARKER in seen.strings.data.tobytes():
             raise Unsuited("it has weights")
         dictionary, plan = plan_training_data(seen, source.name, settings, Spelling())
         out = reader.corpus(plan, os.fsencode(settings.label))
-        del reader
+        del reader, text
         gpu.release_memory()
-        report_examples(source.name, joined(blocks[0])[:HEAD_SIZE], source.line_number, out.verdicts.get(), settings)
+        report_examples(source.name, head, source.line_number, out.verdicts.get(), settings)
         # A corpus that leaves training too little room is streamed from the host.
         needed = 4 * training_bytes(sum(Regions.of(dictionary, settings)), settings) + out.tokens.nbytes
         tokens: Any = TokensOnGpu(gpu, out.tokens) if gpu.free_memory() > needed else out.tokens.get()
