@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, FastTextFlags, QuantizeOptions
-from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS
+from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS, TABLE_SETTINGS
 from embedgpu.config.specs import NOT_NEGATIVE, Constraint, Spec, like, one_of, setting, specs_of
 from embedgpu.system.paths import FilePath
 from embedgpu.tabular.layout import Layout
@@ -213,7 +213,8 @@ COMMANDS = {
     "prepare": Command("prepare", "-trainFile FILE -output CORPUS [flags]",
         "tokenise text once, for data larger than memory",
         required=("trainFile", "output"), own=PrepareFlags,
-        uses=READING_SETTINGS | _REPORTING | {"train_file", "compress_file", "num_gz_file", "lines", "thread"}),
+        uses=READING_SETTINGS | TABLE_SETTINGS | _REPORTING
+        | {"train_file", "compress_file", "num_gz_file", "lines", "thread"}),
     "dataset": Command("data", "NAME [-output DIR] [-archive FILE]",
         "download and convert ag_news, fb15k, lastfm or cooking", range(1, 2), own=DatasetFlags, uses={"debug"},
         reads=()),
@@ -239,5 +240,7 @@ COMMANDS = {
     "fasttext analogies": _query("[K]", "print the words nearest to A - B + C, for each three", range(1, 3)),
     "fasttext dump": _query("args|dict|input|output", "print a part of the model", range(2, 3)),
 }
+for _name in "fasttext test", "fasttext test-label":
+    COMMANDS[_name] = COMMANDS[_name]._replace(uses=QUERYING | TABLE_SETTINGS)
 COMMANDS |= {f"fasttext {name}": COMMANDS[name] for name in ("supervised", "quantize", "skipgram", "cbow")}
 # fmt: on
