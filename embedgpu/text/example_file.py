@@ -107,7 +107,8 @@ class ExampleFile:
 
     def _table_form(self) -> LineFormat:
         settings = self._settings
-        text, labels = column_names("-field", settings.field or _TEXT), ()
+        text = column_names("-field", settings.field or _TEXT)
+        labels: tuple[str, ...] = ()
         if settings.label_field and not self.form.common_label:
             labels = column_names("-labelField", settings.label_field)
         elif self._needs_own_labels and not (settings.label_doc and (len(text) > 1 or not settings.mode.has_pairs)):

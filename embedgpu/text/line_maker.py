@@ -131,7 +131,8 @@ class LineMaker:
             are_kept[~condition] = False
 
         cleaned = [self._documents(values, form) for values in texts]
-        documents, label_texts, first_rows = [each for each, _ in cleaned], [], {}
+        documents, label_texts = [each for each, _ in cleaned], []
+        first_rows: dict[str, int] = {}
         filled = [_are_filled(each) for each in documents]
         if documents:  # In labelDoc the first document is the query, and no other may slide into its place.
             require(filled[0] if form.label_doc else np.any(filled, axis=0), "with no text")

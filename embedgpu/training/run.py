@@ -135,7 +135,7 @@ class Run(contextlib.AbstractContextManager):
             return files.with_vec(self.settings.output, self.settings.save_output, suffix, ending, settings)
         return files.with_tsv(self.settings.model, suffix, settings, is_quantized=is_quantized and bool(settings))
 
-    def check(self, others: Sequence[Input] = (), other_paths: Iterable[str] = (), is_quantized: bool = False) -> None:
+    def check(self, other_paths: Iterable[str] = (), is_quantized: bool = False, others: Sequence[Input] = ()) -> None:
         """No output may take the place of an input. A file of a plain model's is one, since it would be removed.
 
         `others` are examples that the caller reads itself.

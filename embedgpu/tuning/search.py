@@ -73,7 +73,7 @@ class Tuner:
         self._asked_metric = None if metric is None else metric_named(metric)
         with _quietly():
             self.run = task.run({}, Observer())  # It checks and saves.
-        self.run.check(task.inputs, task.paths, is_quantized=task.model_size is not None)
+        self.run.check(task.paths, is_quantized=task.model_size is not None, others=task.inputs)
         self._clock = Clock(seconds or (math.inf if trials else SECONDS), trials or MOST_TRIALS, shows_bar)
         self._benches: dict[tuple[Any, ...], Bench] = {}
         self._training_share = 1.0  # Of the lines, in the latest trial.
