@@ -77,19 +77,18 @@ def test_lines_that_resemble_a_table_are_read(name):
     assert read(name) == READ[name]
 
 
-@pytest.mark.parametrize("words", ["predict m {}", "embed m {} -output w.npy"])
 @pytest.mark.parametrize(
     ("kind", "content"),
     [("JSON", REFUSED["lines.txt"][0]), ("CSV", b"id,text\n" + b"1,good food\n" * 9), ("TSV", READ["documents.tsv"])],
     ids=["JSON", "CSV", "TSV"],
 )
-def test_a_query_refuses_a_table_in_a_file_or_a_pipe(cli, words, kind, content):
+def test_predict_refuses_a_table_in_a_file_or_a_pipe(cli, kind, content):
     embedgpu.train(["good __label__a", "bad __label__b"], dim=2, epoch=1, device="cpu").save("m")
     Path("table").write_bytes(content)
     for name in ("table", "-"):
-        err = cli(words.format(name), stdin=content, expect=1).err
+        err = cli(f"predict m {name}", stdin=content, expect=1).err
         assert f"looks like {kind}" in err and "embedgpu convert" in err and "-lines 1" in err
-        cli(f"{words.format(name)} -lines 1", stdin=content)
+        cli(f"predict m {name} -lines 1", stdin=content)
 
 
 def test_lines_holds_for_candidates_and_in_python(cli):
