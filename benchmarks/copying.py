@@ -10,32 +10,40 @@ import multiprocessing
 import os
 import sys
 import time
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from zlib_ng import gzip_ng
+import pyarrow
+from isal import igzip, isal_zlib
+from pyarrow import parquet
+from zlib_ng import zlib_ng
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 ZSTD_LEVEL = 3
 _HIGHEST_ISAL_LEVEL = 3
-_BYTES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 1 << 22
+_GZIP_FRAMING = 31
 
 
-def _unpacked(path: Path) -> Any:
-    return (zstd if path.suffix == ".zst" else importlib.import_module("isal.igzip")).open(path, "rb")
+def _blocks(path: Path) -> Iterator[bytes]:
+    """Arrow's reader of zstd is faster than Python's."""
+    opened = pyarrow.input_stream(path) if path.suffix == ".zst" else igzip.open(path, "rb")
+    with opened as source:
+        yield from iter(functools.partial(source.read, _BYTES_AT_ONCE), b"")
 
 
-def _packed(file: IO[bytes], suffix: str, work: str) -> Any:
+def _packed(block: bytes, suffix: str, work: str) -> bytes:
+    """One call for a block is faster than a stream."""
     if suffix == ".zst":
-        return zstd.open(file, "wb", level=ZSTD_LEVEL)
-    library = importlib.import_module("isal.igzip") if int(work) <= _HIGHEST_ISAL_LEVEL else gzip_ng
-    return library.open(file, "wb", int(work))
+        return zstd.compress(block, ZSTD_LEVEL)
+    library = isal_zlib if int(work) <= _HIGHEST_ISAL_LEVEL else zlib_ng
+    return library.compress(block, int(work), _GZIP_FRAMING)
 
 
 def _copy_parquet(path: Path, file: IO[bytes]) -> None:
     """A text's dictionary and extremes would only take time, so they are left out, as embedgpu does."""
-    from pyarrow import parquet
-
     source = parquet.ParquetFile(path)
     others = [name for name in source.schema_arrow.names if name != "text"]
     options = {"compression": "zstd", "use_dictionary": others, "write_statistics": others}
@@ -47,18 +55,14 @@ def _copy_parquet(path: Path, file: IO[bytes]) -> None:
 def _process(folder: Path, output: Path, work: str, path: Path) -> float:
     start = time.process_time()
     if work == "read":
-        with _unpacked(path) as source:
-            while source.read(_BYTES_AT_ONCE):
-                pass
+        deque(_blocks(path), maxlen=0)
         return time.process_time() - start
     (target := output / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as file:
         if path.suffix == ".parquet":
             _copy_parquet(path, file)
         else:
-            with _unpacked(path) as source, _packed(file, path.suffix, work) as sink:
-                while block := source.read(_BYTES_AT_ONCE):
-                    sink.write(block)
+            file.writelines(_packed(block, path.suffix, work) for block in _blocks(path))
         file.flush()
         os.fsync(file.fileno())
     return time.process_time() - start
@@ -67,8 +71,6 @@ def _process(folder: Path, output: Path, work: str, path: Path) -> float:
 def main() -> None:
     folder, output, count, work = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    if module := {".parquet": "pyarrow.parquet", ".gz": "isal.igzip"}.get(paths[0].suffix):
-        importlib.import_module(module)  # Before the fork, so that it is not timed.
     context = multiprocessing.get_context("fork")
     ready = context.Barrier(count + 1)
     with context.Pool(count, ready.wait) as pool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import embedgpu
+from embedgpu.backends.base import Ranking
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu.reading import plan_segments
 from embedgpu.cli.flags import Arguments
@@ -16,6 +17,8 @@ from embedgpu.console.streams import say
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.shards import cut_into_shards
 from embedgpu.core.texts import TEXT_PADDING, Texts, new_bytes
+from embedgpu.curation.judge import Judge, Rule
+from embedgpu.curation.summary import count_verdicts
 from embedgpu.distributed.group import Group
 from embedgpu.errors import DeviceError
 from embedgpu.formats import cells, results
@@ -23,7 +26,11 @@ from embedgpu.formats.prepared import prepare
 from embedgpu.model import Model
 from embedgpu.planning.defaults import Kind
 from embedgpu.planning.job import plan_job
+from embedgpu.prediction.calibrated import labels_texts
 from embedgpu.prediction.cold_start import MOST_BYTES
+from embedgpu.prediction.ranking import Found
+from embedgpu.tabular.json_lines import JsonObjects
+from embedgpu.tabular.json_scan import unescaped
 from embedgpu.tabular.opening import open_table
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
@@ -66,6 +73,16 @@ def _compile_writers() -> None:
     plan_segments(lines, True, 0, 1, np.empty((1, 3), np.int64))
 
 
+def _compile_classifying(model: Model) -> None:
+    """The verdicts and their counts, and the scanner of JSON Lines."""
+    judge = Judge(model.predictor, Rule())
+    nothing = np.empty(0, bool)
+    verdicts = judge.verdicts(Found(Ranking.empty(0, 1, has_answers=False), nothing), nothing)
+    count_verdicts(0, judge, verdicts, nothing)
+    records = JsonObjects(Texts.of([b'{"text": "word"}']))
+    unescaped(records.find("text", {}))
+
+
 def _compile_rarer_paths(data: Path) -> None:
     """Those of JSON Lines, prepared corpora, shards, SentencePiece, word2vec, merges, -idf, tune and the dense step.
 
@@ -74,6 +91,7 @@ def _compile_rarer_paths(data: Path) -> None:
     data.with_suffix(".jsonl").write_text('{"text": "word"}\n')
     with open_table(data.with_suffix(".jsonl")) as table:
         table.read(["text"])
+    embedgpu.train(data.with_suffix(".jsonl"), train_mode=5, epoch=0, device="cpu")
     embedgpu.train(data, loss="fullSoftmax", idf=True, log_counts=True, device="cpu")
     data.with_suffix(".bin").write_bytes(b"1 1\nword " + np.float32(1).tobytes())
     embedgpu.load(data.with_suffix(".bin"))
@@ -101,6 +119,7 @@ def _compile_queries(data: Path, where: str) -> None:
         _ask(model)
     classifier.predict(["a", "b"], exclude_input=True)
     tree.predict_proba(["a", "b"])
+    _compile_classifying(classifier)
     _compile_writers()
 
 
@@ -125,7 +144,10 @@ def trial(where: str) -> str:
 def run_compile(arguments: Arguments) -> None:
     start, device = time.perf_counter(), arguments.given.get("device", "auto")
     for path in arguments.positional:
-        _ask(embedgpu.load(path, **arguments.settings))
+        model = embedgpu.load(path, **arguments.settings)
+        _ask(model)
+        if labels_texts(model.predictor.model) and model.words:
+            _compile_classifying(model)
     if arguments.positional:
         _compile_writers()
     else:

@@ -141,6 +141,9 @@ def run() -> NoReturn:
     # and freeing them one by one at the end, would cost a short command a third of its time.
     gc.set_threshold(200_000, 50, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, which starts a thread per core.
+    if sys.argv[1:2] != ["plot"]:
+        # pyarrow imports pandas wherever it is installed, which takes as long as all our own imports.
+        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     code = main(sys.argv[1:])
     if "mpi4py.MPI" in sys.modules:  # The launcher takes a rank that skips its shutdown for a crash.
         sys.exit(code)

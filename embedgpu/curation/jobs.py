@@ -12,10 +12,8 @@ from embedgpu.errors import OutputError, SettingsError
 from embedgpu.system import atomic, folders
 from embedgpu.system.folders import InputFile, Listing
 from embedgpu.system.paths import refuse_url
-from embedgpu.system.streams import compression_named
 
 log = logging.getLogger("embedgpu.data")
-_USUAL_COMPRESSION = 3  # Of text.
 Naming = Callable[[str], list[str]]
 
 
@@ -26,12 +24,6 @@ class Job(NamedTuple):
     size: int  # On the disk; 0 for a pipe.
     outputs: tuple[str, ...]  # An empty one is standard output.
     name: str = ""  # Its place in a folder of results. It is empty if the results were named one by one.
-
-    @property
-    def text_size(self) -> int:
-        """A guess."""
-        is_packed = compression_named(self.path) or self.path.endswith(".parquet")
-        return self.size * _USUAL_COMPRESSION if is_packed else self.size
 
 
 def _names_a_folder(target: str) -> bool:

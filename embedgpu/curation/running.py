@@ -5,6 +5,7 @@ one process runs only one thread of that, so many small files go to forked proce
 """
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -14,6 +15,8 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+
+import numpy as np
 
 from embedgpu.core.corpus import Share
 from embedgpu.curation.jobs import Job
@@ -25,6 +28,7 @@ from embedgpu.prediction.cold_start import cold_start
 from embedgpu.prediction.pipeline import cost_of
 from embedgpu.system.buffers import shared_buffers
 from embedgpu.system.threads import Cores, chunks
+from embedgpu.text.input_files import compression_ratio
 
 log = logging.getLogger("embedgpu.data")
 THREADS_PER_FILE = 2  # A file is decompressed by one thread, which keeps at least one other busy.
@@ -65,7 +69,7 @@ class Runner:
             return Counts({FAILED: 1})
         return counts + Counts({FILES: 1})
 
-    def _on_threads(self, jobs: list[Job]) -> Counts:
+    def _on_threads(self, jobs: list[Job], job_size: int) -> Counts:
         stop, lock, counts, waiting = threading.Event(), threading.Lock(), Counts(), iter(jobs)
 
         def advance(size: int) -> None:
@@ -81,7 +85,7 @@ class Runner:
                 with lock:
                     counts.update(own)
 
-        means = Means(Cores(self._devices.threads), sum(job.text_size for job in jobs), advance=advance)
+        means = Means(Cores(self._devices.threads), job_size, advance=advance)
         at_once = min(len(jobs), means.cores.count // THREADS_PER_FILE)
         if at_once <= 1:
             do_files()
@@ -94,8 +98,8 @@ class Runner:
                 stop.set()  # After an interrupt, the files under way remove what they have written.
         return counts
 
-    def _in_processes(self, jobs: list[Job]) -> Counts:
-        means = Means(Cores(1), sum(job.text_size for job in jobs), device="cpu")
+    def _in_processes(self, jobs: list[Job], job_size: int) -> Counts:
+        means = Means(Cores(1), job_size, device="cpu")
         # One file is done here, so that the workers inherit the compiled code and the prepared model.
         counts, others = self.do(jobs[0], means), jobs[1:]
         self._advance(jobs[0].size, 1)
@@ -107,20 +111,21 @@ class Runner:
                 self._advance(sum(job.size for job in batch), len(batch))
         return counts
 
-    def _largest_small_file(self, jobs: list[Job]) -> float:
+    def _largest_small_file(self, job_size: int) -> float:
         """In bytes of text. One core scores it in the time that Python needs for a file on each core."""
         threads = self._devices.threads
         if threads == 1 or sys.platform != "linux" or self._devices.resolve(None).startswith("gpu"):
             return 0
-        cost = cost_of(self._work.asks, sum(job.text_size for job in jobs))
+        cost = cost_of(self._work.asks, job_size)
         return threads * _PYTHON_SECONDS_PER_FILE / cost.seconds_per_byte
 
     def run(self, jobs: list[Job]) -> Counts:
-        largest = self._largest_small_file(jobs)
-        small = [job for job in jobs if 0 < job.text_size <= largest]
-        if len(small) < FEWEST_FOR_PROCESSES:
-            return self._on_threads(jobs)
-        return self._in_processes(small) + self._on_threads([job for job in jobs if not 0 < job.text_size <= largest])
+        sizes = np.array([job.size * compression_ratio(job.path) for job in jobs], np.int64)  # Of their texts.
+        are_small = (sizes > 0) & (sizes <= self._largest_small_file(int(sizes.sum())))
+        if are_small.sum() < FEWEST_FOR_PROCESSES:
+            return self._on_threads(jobs, int(sizes.sum()))
+        counts = self._in_processes(list(itertools.compress(jobs, are_small)), int(sizes[are_small].sum()))
+        return counts + self._on_threads(list(itertools.compress(jobs, ~are_small)), int(sizes[~are_small].sum()))
 
 
 _do_job: Callable[[Job], Counts]  # Only in a worker process.

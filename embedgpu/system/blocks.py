@@ -20,6 +20,7 @@ from embedgpu.system.streams import (
 )
 
 _LONGEST_WAIT_FOR_LF = 1 << 26
+_TEXT = re.compile(rb"\S")
 _CR_BEFORE_TEXT = re.compile(rb"\r\S")
 
 
@@ -64,8 +65,8 @@ def copy_block(block: Block, target: memoryview) -> None:
 
 def _settles_line_ends(start: bytes, ending_cr: re.Pattern[bytes] = _CR_BEFORE_TEXT) -> bool:
     """Whether a text that starts so has lines that end in LF. One last LF after lines that end in CR does not count."""
-    first_line, lf, rest = start.partition(b"\n")
-    return bool(rest.strip()) or (bool(lf) and not ending_cr.search(first_line))
+    end = start.find(b"\n")
+    return end >= 0 and bool(_TEXT.search(start, end) or not ending_cr.search(start, 0, end))
 
 
 def _with_lf_for_cr(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -24,7 +24,7 @@ LONGEST_LINE = 10**9  # In bytes, also of a record that spans lines. fastText's 
 CHUNK_SIZE = 1 << 20
 HEAD_SIZE = 1 << 16  # Enough of a text to show what it holds.
 _LONG_LINE = 1 << 25  # A longer line is also held against the memory that is left.
-_UNPACKED_SIZE = 1 << 22  # Of a chunk. Each costs a turn at the GIL.
+UNPACKED_SIZE = 1 << 22  # Of a chunk. Each costs a turn at the GIL.
 _SIGNATURE_SIZE = 18  # The longest header of a frame of zstd.
 _ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 # The programs' defaults, but for gzip. ISA-L's level 2 is six times as fast as level 6, and its text a tenth larger.
@@ -85,7 +85,7 @@ class _Joined(io.BufferedIOBase):
         return super().readinto(target) if self._has_a_chunk() else self._rest.readinto(target)
 
     def large_chunks(self, size: int) -> Iterator[bytes]:
-        """All that is left. Its chunks are neither cut nor joined, and a pipe is waited for until it has `size` bytes."""
+        """All that is left. Its chunks stay as they are, and a pipe is waited for until it has `size` bytes."""
         while self._has_a_chunk():
             yield self.read1(len(self._chunk))
         yield from _large_chunks_of(self._rest, size)
@@ -176,7 +176,7 @@ def _zstd_chunks(compressed: Any) -> Iterator[bytes]:
     buffered = pyarrow.BufferedInputStream(pyarrow.PythonFile(compressed, "r"), CHUNK_SIZE)
     content = pyarrow.CompressedInputStream(buffered, "zstd")
     try:
-        yield from iter(functools.partial(content.read, _UNPACKED_SIZE), b"")
+        yield from iter(functools.partial(content.read, UNPACKED_SIZE), b"")
     except OSError as error:
         raise EOFError if "Truncated" in str(error) else error from None
 
@@ -212,7 +212,7 @@ def _unpack(stream: Any) -> tuple[Any, bool]:
     elif isinstance(content, lzma.LZMAFile):
         chunks = _every_stream(nameless, lzma.LZMADecompressor)
     else:
-        chunks = chunks_of(content, _UNPACKED_SIZE)
+        chunks = chunks_of(content, UNPACKED_SIZE)
     return as_stream(_with_plain_failures(chunks)), True
 
 

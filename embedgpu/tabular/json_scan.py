@@ -19,10 +19,11 @@ from embedgpu.core.texts import TEXT_PADDING, Allocate, Texts, new_bytes
 VALID, BLANK, TOO_DEEP = -1, -2, -3  # In `Members.faults`.
 DEEPEST = 1000  # Brackets that may be open at once. Python's own parser gives up at about as many.
 QUOTE, OPEN_OBJECT, OPEN_LIST = b'"{['
-_BACKSLASH, _COLON, _COMMA, _MINUS, _PLUS, _POINT, _ZERO, _NINE, _LETTER_E, _LETTER_U = b"\\:,-+.09eu"
+_BACKSLASH, _COLON, _COMMA, _MINUS, _PLUS, _POINT, _ZERO, _NINE, _LETTER_E, _LETTER_N, _LETTER_U = b"\\:,-+.09enu"
 _TO_CLOSING = ord("}") - ord("{")  # The same for square brackets.
 _LOWER_CASE = 0x20
 _STRIDE = 64
+_ALL_BUT_LAST = np.uint64(2**63 - 1)  # An escape in a stride's last byte goes on in the next.
 _SAMPLE_SIZE = 1 << 16
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n"))
 _END_OF_FILE = 0x1A  # DOS writes it.
@@ -65,6 +66,16 @@ def _plain_length(data: np.ndarray, position: int) -> int:
 
 
 @inlined
+def _usual_length(data: np.ndarray, position: int) -> int:
+    """Like `_plain_length`, but it passes the escapes of a newline and a quote, which prose has every few lines."""
+    backslashes = equal_bytes(data, position, _BACKSLASH)
+    are_usual = equal_bytes(data, position + 1, _LETTER_N) | equal_bytes(data, position + 1, QUOTE)
+    ends = equal_bytes(data, position, QUOTE) & ~(backslashes << np.uint64(1))
+    marks = ends | backslashes & ~(are_usual & _ALL_BUT_LAST)
+    return trailing_zeros(marks) if marks else _STRIDE
+
+
+@inlined
 def _code_unit(data: np.ndarray, position: int) -> int:
     """The value of four hexadecimal digits, or a negative number."""
     unit = 0
@@ -77,10 +88,13 @@ def _code_unit(data: np.ndarray, position: int) -> int:
 def _after_string(data: np.ndarray, position: int, stop: int) -> int:
     position += 1
     while position < stop:
-        length = _plain_length(data, position)
-        position += length
-        if length == _STRIDE or position >= stop:
+        length = _usual_length(data, position)
+        if length == _STRIDE:  # On a branch of its own, so that the next load need not wait for this one.
+            position += _STRIDE
             continue
+        position += length
+        if position >= stop:
+            break
         if data[position] == QUOTE:
             return position + 1
         if _UNESCAPED[data[position + 1]]:

@@ -5,11 +5,8 @@ import functools
 import math
 import operator
 import os
-import queue
-import threading
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +16,15 @@ import pyarrow.parquet as pq
 
 from embedgpu.system.streams import check_line_length, named_failure
 from embedgpu.system.threads import Cores, available_cores
-from embedgpu.tabular import arrays, thrift
+from embedgpu.tabular import arrays
 from embedgpu.tabular.columns import Column
 from embedgpu.tabular.fields import FieldPath, find_path, follow
 from embedgpu.tabular.gathering import gathered
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import positions_of
 from embedgpu.tabular.origin import TableOrigin
+from embedgpu.tabular.parquet_pages import dictionary_use
+from embedgpu.tabular.parquet_runs import AHEAD_BYTES, Read, side_by_side
 from embedgpu.tabular.table import BATCH_SIZE, Batch, Loader, Table
 
 _BUFFER_SIZE = 1 << 16  # For each column. A larger page is read past it, without a copy.
@@ -33,23 +32,10 @@ _MOST_ROWS = 1 << 16  # In one read.
 _WORST_READ = 1 << 26  # The bytes of one read, if each of its rows should repeat a dictionary's longest value.
 _WORTH_THREADS = 1 << 19  # The bytes of a read whose columns are decoded side by side.
 _RUN_BYTES = 1 << 23  # Smaller row groups that follow one another are one task, which is called a run.
-_AHEAD_BYTES = 1 << 26  # What may be decoded and not yet taken, for each core.
 _DEFAULT_CORES = 4
 _FEW_ROWS = 1 << 10
 _VALUE_SIZE = 8  # Of a number or an offset, however few bits the file has for it.
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds from 1970: the years 1677 to 2262.
-# From parquet.thrift: PageHeader, with the headers of the two kinds of data page and of a dictionary.
-_PAGE_HEADER = {
-    2: "size",
-    3: "stored_size",
-    5: {1: "values", 2: "encoding"},
-    7: {1: "entries"},
-    8: {1: "values", 4: "encoding"},
-}
-_DICTIONARY_ENCODINGS = 2, 8
-_PAGE_HEADER_SIZE = 1 << 14  # Enough for the extremes that pyarrow puts there.
-
-Read = tuple[Any, int]  # A record batch and its size in bytes.
 
 
 def _without_views(schema: Any) -> Any:
@@ -58,97 +44,6 @@ def _without_views(schema: Any) -> Any:
 
 def _is_within(leaf: str, column: str) -> bool:
     return leaf == column or leaf.startswith(f"{column}.")
-
-
-def _page_headers(source: Any, chunk: Any) -> Iterator[dict[str, int]]:
-    place = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-    end = place + chunk.total_compressed_size
-    while place < end:
-        data = source.read_at(min(_PAGE_HEADER_SIZE, end - place), place)
-        found: thrift.Found = []
-        place += thrift.scan_struct(data, 0, _PAGE_HEADER, found)
-        header = {name: thrift.read_integer(data, start)[0] for name, start, _ in found}
-        yield header
-        place += max(0, header["stored_size"])
-
-
-def _dictionary_use(source: Any, chunk: Any) -> tuple[int, int]:
-    """At most how large a column chunk's dictionary is, and how many values repeat an entry. Nothing is decoded."""
-    # Damage is left for pyarrow to describe.
-    with contextlib.suppress(LookupError, OSError, OverflowError, RuntimeError, StopIteration, ValueError):
-        headers = _page_headers(source, chunk)
-        dictionary, values = next(headers), 0
-        for header in headers:
-            if header["encoding"] not in _DICTIONARY_ENCODINGS:  # The writer has given up on the dictionary.
-                break
-            values += header["values"]
-        # Each entry stands for one value, unless the dictionary was made for other rows, as a categorical's is.
-        if 0 <= dictionary["entries"] <= values and dictionary["size"] >= 0:
-            return dictionary["size"], values - dictionary["entries"]
-    return chunk.total_uncompressed_size, chunk.num_values
-
-
-class _ReadAhead:
-    """Reads that a pool's thread draws until `allowance` bytes are waiting.
-
-    It then leaves the thread and does not wait on it, so that a reader that was abandoned cannot hold up the exit.
-    """
-
-    def __init__(self, reads: Iterator[Read], allowance: int, pool: ThreadPoolExecutor) -> None:
-        self.allowance, self.is_abandoned = allowance, False
-        self._reads, self._pool, self._room, self._lock = reads, pool, allowance, threading.Lock()
-        self._ready: queue.SimpleQueue[Read | BaseException | None] = queue.SimpleQueue()
-        pool.submit(self._fill)
-
-    def _fill(self) -> None:
-        try:
-            for read, size in self._reads:
-                with self._lock:
-                    self._ready.put((read, size))
-                    self._room -= size
-                    if self._room <= 0 or self.is_abandoned:
-                        return
-            self._ready.put(None)
-        except BaseException as error:
-            self._ready.put(error)
-
-    def __iter__(self) -> Iterator[Read]:
-        while item := self._ready.get():
-            if isinstance(item, BaseException):
-                raise item
-            _, size = item
-            with self._lock:
-                if self._room <= 0 < self._room + size:
-                    self._pool.submit(self._fill)
-                self._room += size
-            yield item
-
-
-def _side_by_side(runs: Iterable[tuple[Iterator[Read], int]], cores: Cores) -> Iterator[Read]:
-    """The reads of each run in turn, while later runs are decoded. A run comes with its expected size.
-
-    A run saves time only as far as it is decoded before its turn, so a large one gets the memory of several cores.
-    """
-    waiting = deque(runs)
-    started: deque[_ReadAhead] = deque()
-    pool = ThreadPoolExecutor(cores.count)  # It has no thread until it has a task.
-    try:
-        while waiting or started:
-            share = cores.share
-            if not started and (share == 1 or len(waiting) == 1):
-                yield from waiting.popleft()[0]
-                continue
-            while waiting and share > 1:
-                allowance = max(_AHEAD_BYTES, min(waiting[0][1], share * _AHEAD_BYTES // 2))
-                if allowance + sum(run.allowance for run in started) > share * _AHEAD_BYTES:
-                    break
-                started.append(_ReadAhead(waiting.popleft()[0], allowance, pool))
-            yield from started[0]
-            started.popleft()
-    finally:
-        for run in started:
-            run.is_abandoned = True
-        pool.shutdown(cancel_futures=True)
 
 
 class ParquetTable(Table):
@@ -267,7 +162,7 @@ class ParquetTable(Table):
         harmless = _WORST_READ * chunk.total_uncompressed_size // max(1, self._groups[group].total_byte_size)
         if chunk.total_uncompressed_size * chunk.num_values <= harmless:
             return 0
-        longest, repeats = _dictionary_use(self._source, chunk)
+        longest, repeats = dictionary_use(self._source, chunk)
         if longest * repeats > harmless and longest * chunk.num_values > _WORST_READ:
             longest = self._longest_value(group, leaf)  # The last resort, since it decodes the dictionary twice.
         return longest * chunk.num_values if longest * repeats > harmless else 0
@@ -302,9 +197,7 @@ class ParquetTable(Table):
         for group in groups:
             rows = self._rows_per_read(group, leaves, size)
             missing, group_size = self._groups[group].num_rows, self._groups[group].total_byte_size
-            has_idle_cores = self.cores.share > 1 and (
-                len(self._groups) < self.cores.share or group_size > _AHEAD_BYTES
-            )
+            has_idle_cores = self.cores.share > 1 and (len(self._groups) < self.cores.share or group_size > AHEAD_BYTES)
             is_large = group_size * rows >= _WORTH_THREADS * missing
             for batch in file.iter_batches(rows, [group], names, use_threads=has_idle_cores and is_large):
                 missing -= len(batch)
@@ -330,7 +223,7 @@ class ParquetTable(Table):
             runs = gathered(range(len(self._groups)), self._expected_size, _RUN_BYTES)
             # One of Python's files has a single position, which pyarrow does not always lock.
             cores = Cores(1) if isinstance(self._source, pa.PythonFile) else self.cores
-            yield from _side_by_side(((read(run), sum(map(self._expected_size, run))) for run in runs), cores)
+            yield from side_by_side(((read(run), sum(map(self._expected_size, run))) for run in runs), cores)
 
     def _pieces(self, names: list[str] | None, size: int) -> Iterator[Read]:
         """Record batches of at most `size` decoded bytes, or of one row, each with its size."""

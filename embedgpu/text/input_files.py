@@ -91,10 +91,15 @@ def labelling_advice(path: str, listing: Listing) -> str:
     return f"To label each text by its folder, give the input as {folders}"
 
 
+def compression_ratio(path: str) -> int:
+    """About how many times larger a file is once it is unpacked, to judge by its name."""
+    if streams.compression_named(path):
+        return _USUAL_COMPRESSION
+    return _PARQUET_COMPRESSION if path.lower().endswith(".parquet") else 1
+
+
 def text_size(path: str) -> int:
-    """About how many bytes a file has once it is unpacked, to judge by its name."""
-    factor = _PARQUET_COMPRESSION if streams.content_ending(path) == ".parquet" else 1
-    return Path(path).stat().st_size * (_USUAL_COMPRESSION if streams.compression_named(path) else factor)
+    return Path(path).stat().st_size * compression_ratio(path)
 
 
 def _files_in_any_order(path: str) -> Iterator[str]:

@@ -142,10 +142,10 @@ class Source:
         head, text = streams.peeked(streams.as_stream(chunks), HEAD_SIZE, interactive)
         require_text(head)
         if cr_ends_line:
-            chunks = with_lf_ends(streams.chunks_of(text))
+            chunks = with_lf_ends(streams.chunks_of(text, streams.UNPACKED_SIZE))
             head, text = streams.peeked(streams.as_stream(chunks), HEAD_SIZE, interactive)
         require_lines(path, head, self.refused)
-        return stream_blocks(path, streams.chunks_of(text), size, interactive)
+        return stream_blocks(path, streams.chunks_of(text, streams.UNPACKED_SIZE), size, interactive)
 
 
 @dataclass(frozen=True, eq=False)

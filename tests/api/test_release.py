@@ -19,6 +19,7 @@ RELEASE = Path(__file__).parents[1] / "fixtures" / "v1"
 REQUIRED = "<class 'inspect._empty'>"
 # Defaults that were wrong. The changelog has the upgrade step for each.
 CHANGED = {"embedgpu convert": {"encoding"}}
+CHANGED["embedgpu classify"] = {"labelField", "scoreField"}  # With one model, they come to the same names.
 CHANGED |= {
     name: {"cutoff", "dsub"} for name in ("embedgpu.quantize", "embedgpu quantize", "embedgpu fasttext quantize")
 }

@@ -59,7 +59,11 @@ def test_zstd_may_start_with_a_skippable_frame_and_have_a_long_window():
     skippable = struct.pack("<III", 0x184D2A50, 4, 0)
     header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])  # A window of 2 GB, as `zstd --long=31` writes.
     last_raw_block = (len(TEXT) << 3 | 1).to_bytes(3, "little") + TEXT
-    assert content_of(2 * (skippable + header + last_raw_block)) == 2 * TEXT
+    assert (
+        content_of(2 * (skippable + header + last_raw_block)) == 2 * TEXT
+    assert content_of(2 * (header + last_raw_block)) == 2 * TEXT
+    )
+    assert content_of(2 * (streams.compress(TEXT, "zst") + skippable)) == 2 * TEXT
 
 
 @pytest.mark.parametrize("text", [TEXT, b"", b"B", b"BZh is an id\n"])
@@ -101,6 +105,7 @@ def test_a_typed_line_does_not_wait_for_the_next(text, encoding):
 @pytest.mark.parametrize("word", [b"a ", b"a\r"])
 def test_a_line_past_the_limit_is_refused_by_name(monkeypatch, pack, before, word):
     monkeypatch.setattr(streams, "LONGEST_LINE", 1000)
+    monkeypatch.setattr(streams, "UNPACKED_SIZE", 64)
     Path("fits").write_bytes(pack(before + 500 * word + b"\n"))
     Path("long").write_bytes(pack(before + 600 * word + b"\n"))
     assert b"".join(map(joined, Source.single("fits").blocks_of(64, cr_ends_line=False))).endswith(500 * word + b"\n")

@@ -30,7 +30,7 @@ TOKENS = [
     "\\u",
     "é",
 ]
-STRING_PIECES = [*"a é/\t\x7f", "x" * 61, *(rf"\{letter}" for letter in '"\\/bfnrt')]
+STRING_PIECES = [*"a é/\t\x7f", "x" * 61, "y" * 29, *(rf"\{letter}" for letter in '"\\/bfnrt')]
 STRING_PIECES += [r"\u0000", r"\u00E9", r"\u6771", r"\ud83d", r"\ude00", r"\udbff\udfff", "😀"]
 WORDS = ["0", "-0", "1.50", "-2E+3", "1e-2", "9" * 30, "true", "false", "null", "NaN", "Infinity", "-Infinity"]
 

@@ -12,14 +12,14 @@ import pytest
 
 from embedgpu.errors import DataError
 from embedgpu.system.threads import Cores
-from embedgpu.tabular import parquet
+from embedgpu.tabular import parquet, parquet_pages, parquet_runs
 from embedgpu.tabular.opening import open_table
 
 
 @pytest.fixture(autouse=True)
 def small_runs(monkeypatch):
     monkeypatch.setattr(parquet, "_RUN_BYTES", 10_000)
-    monkeypatch.setattr(parquet, "_AHEAD_BYTES", 20_000)
+    monkeypatch.setattr(parquet_runs, "AHEAD_BYTES", 20_000)
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_what_is_decoded_ahead_is_bounded_whatever_the_file_says(expected_size):
             yield (run, read), 1000
 
     taken = []
-    for read, _ in parquet._side_by_side([(reads(run), expected_size) for run in range(8)], Cores(4)):
+    for read, _ in parquet_runs.side_by_side([(reads(run), expected_size) for run in range(8)], Cores(4)):
         taken.append(read)
         assert len(decoded) - len(taken) <= 4 * 20
     assert taken == [(run, read) for run in range(8) for read in range(200)]
@@ -124,8 +124,8 @@ def test_an_abandoned_reader_does_not_hold_up_the_exit(path):
     pq.write_table(pages(3000), path, row_group_size=500)
     program = """
 import sys, pyarrow
-from embedgpu.tabular import parquet
-parquet._RUN_BYTES = parquet._AHEAD_BYTES = 1000
+from embedgpu.tabular import parquet, parquet_pages, parquet_runs
+parquet._RUN_BYTES = parquet_runs.AHEAD_BYTES = 1000
 table = parquet.ParquetTable("pages", pyarrow.OSFile(sys.argv[1]))
 table.cores = parquet.Cores(4)
 loaders = table.loaders(["text"], 1000)
@@ -148,14 +148,14 @@ def test_page_headers_tell_a_dictionarys_size_and_repeats(path, version):
     table = pa.table({"text": ["one", "three"] * 2000})
     pq.write_table(table, path, data_page_version=version, data_page_size=100)
     with pa.OSFile(str(path)) as file:
-        assert parquet._dictionary_use(file, pq.read_metadata(path).row_group(0).column(0)) == (16, 3998)
+        assert parquet_pages.dictionary_use(file, pq.read_metadata(path).row_group(0).column(0)) == (16, 3998)
 
 
 def test_a_dictionary_with_unused_entries_may_repeat_any(path):
     texts = pa.DictionaryArray.from_arrays(np.zeros(10, np.int32), list(map(str, range(20))))
     pq.write_table(pa.table({"text": texts}), path, store_schema=False)
     with pa.OSFile(str(path)) as file:
-        _, repeats = parquet._dictionary_use(file, pq.read_metadata(path).row_group(0).column(0))
+        _, repeats = parquet_pages.dictionary_use(file, pq.read_metadata(path).row_group(0).column(0))
     assert repeats >= 9
 
 

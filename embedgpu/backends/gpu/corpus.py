@@ -26,7 +26,6 @@ from embedgpu.text.source import Source
 from embedgpu.text.tokens import HEAD_SIZE, Vocabulary
 
 _PAGE_BYTES = 7 << 20  # With the rest of its last line, it fits a buffer of 8 MiB.
-_STREAMED_PAGE_BYTES = 7 << 19  # Every thread holds several copies of one, so these are smaller.
 _SLAB_BYTES = 1 << 26  # Allocating on a GPU is slow, so streamed pages share allocations.
 _ENDING: Block = [END_TOKEN + bytes(PADDING)]
 _UPLOADING_THREADS = 6
@@ -111,7 +110,7 @@ def _upload_stream(gpu: Gpu, source: Source, threads: int) -> Any:
         _send(gpu, block, piece)
         return piece
 
-    pieces = [*source.map_blocks(send, _STREAMED_PAGE_BYTES, threads), send(_ENDING)]
+    pieces = [*source.map_blocks(send, _PAGE_BYTES, threads), send(_ENDING)]
     starts = offsets_of(np.array([len(piece) for piece in pieces])).tolist()
     text = gpu.empty(starts[-1], np.uint8)
     for start, piece in zip(starts, pieces, strict=False):
