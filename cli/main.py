@@ -135,6 +135,14 @@ def main(words: Sequence[str]) -> int:
     return 1
 
 
+class _WithoutPandas:
+    """pyarrow imports pandas wherever it is installed, which takes as long as all our own imports."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("The commands do not use pandas.", name=name)
+
+
 def run() -> NoReturn:
     """The process's entry point."""
     # Importing Numba and CuPy makes millions of lasting objects. Collecting among them at the usual rate,
@@ -142,8 +150,7 @@ def run() -> NoReturn:
     gc.set_threshold(200_000, 50, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, which starts a thread per core.
     if sys.argv[1:2] != ["plot"]:
-        # pyarrow imports pandas wherever it is installed, which takes as long as all our own imports.
-        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _WithoutPandas())
     code = main(sys.argv[1:])
     if "mpi4py.MPI" in sys.modules:  # The launcher takes a rank that skips its shutdown for a crash.
         sys.exit(code)

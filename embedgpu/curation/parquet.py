@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedgpu.curation import parquet_metadata
-from embedgpu.curation.parquet_results import ArrowFields, ParquetResult, beside_ids, numbers
+from embedgpu.curation.parquet_results import ArrowFields, ParquetResult, beside_ids
 from embedgpu.curation.tables import TableRecords
 from embedgpu.curation.writers import Field, Output, Rows, Writer
 from embedgpu.tabular import arrays
@@ -52,8 +52,7 @@ def _own_columns(rows: Rows) -> list[Any]:
     if rows.size < len(records):
         are_kept = np.zeros(len(records), bool)
         are_kept[rows.places] = True
-        bits = pa.py_buffer(np.packbits(are_kept, bitorder="little"))
-        records = records.filter(pa.Array.from_buffers(pa.bool_(), len(records), [None, bits]))
+        records = records.filter(are_kept)
     return records.columns
 
 
@@ -106,7 +105,7 @@ class Parquet(TableRecords):
         def table_of(rows: Rows) -> Any:
             columns = [*_own_columns(rows), *added.arrays(rows)]
             if index:
-                columns.append(numbers(index.start + index.step * rows.numbers))
+                columns.append(pa.array(index.start + index.step * rows.numbers))
             try:
                 return pa.Table.from_arrays(columns, schema=schema)
             except pa.ArrowInvalid as error:

@@ -16,24 +16,13 @@ from embedgpu.formats.results import Names
 from embedgpu.tabular.parquet_writer import ParallelWriter
 
 
-def numbers(values: np.ndarray, are_null: np.ndarray | None = None) -> Any:
-    """`pa.array` would import pandas, which takes longer than a small job."""
-    validity = None
-    if are_null is not None and are_null.any():
-        validity = pa.py_buffer(np.packbits(~are_null, bitorder="little"))
-    content = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, content])
-
-
 def _label_array(names: Names) -> Any:
     """Numbers, if all labels are such as fit one of Arrow's types, and otherwise strings."""
     labels = [name.decode(errors="replace") for name in names.strings.as_list()]
     if names.are_numbers.all():
         with contextlib.suppress(ValueError, OverflowError):
             return pa.array(list(map(json.loads, labels)))
-    encoded = [label.encode() for label in labels]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.StringArray.from_buffers(len(labels), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+    return pa.array(labels)
 
 
 class ArrowFields:
@@ -50,11 +39,11 @@ class ArrowFields:
         arrays = []
         for column, labels in zip(rows.columns, self._labels, strict=True):
             if labels is not None:
-                arrays.append(labels.take(numbers(column, are_null=column < 0)))
+                arrays.append(labels.take(pa.array(column, mask=column < 0)))
             elif column.ndim == 1:
-                arrays.append(numbers(column, are_null=np.isnan(column)))
+                arrays.append(pa.array(column, mask=np.isnan(column)))
             else:
-                arrays.append(pa.FixedSizeListArray.from_arrays(numbers(column.ravel()), column.shape[1]))
+                arrays.append(pa.FixedSizeListArray.from_arrays(pa.array(column.ravel()), column.shape[1]))
         return arrays
 
 
@@ -99,7 +88,7 @@ def beside_ids(records: Records, output: Output, fields: list[Field], codec: str
     schema = pa.schema([id_field, *added.schema])
 
     def table_of(rows: Rows) -> Any:
-        ids = with_ids.ids_as_arrow(rows) if with_ids else numbers(rows.numbers)
+        ids = with_ids.ids_as_arrow(rows) if with_ids else pa.array(rows.numbers)
         return pa.Table.from_arrays([ids, *added.arrays(rows)], schema=schema)
 
     described = [id_field.name, *added.scalar]

@@ -307,12 +307,17 @@ def _unescape(values: Texts, out: np.ndarray, bounds: np.ndarray) -> None:
         if position < stop and data[position] == QUOTE:
             position, stop = position + 1, stop - 1
         while position < stop:
-            length = min(_plain_length(data, position), stop - position)
+            length = _plain_length(data, position)
             for word in range(0, _STRIDE, 8):
                 store_word(out, size + word, load_word(data, position + word))
+            if length == _STRIDE and position + _STRIDE <= stop:  # As in `_after_string`.
+                position += _STRIDE
+                size += _STRIDE
+                continue
+            length = min(length, stop - position)
             position += length
             size += length
-            if length < _STRIDE and position < stop:
+            if position < stop:
                 character, position = _escaped_character(data, position)
                 size = _put_character(character, out, size)
         bounds[value + 1] = size

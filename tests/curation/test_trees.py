@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -172,3 +173,9 @@ def test_a_higher_level_compresses_more(cli, monkeypatch, name, slow):
     assert Path(f"{slow}/{name}").stat().st_size < Path(f"1/{name}").stat().st_size
     assert "must be at most" in cli(f"classify m.bin {name} -compressLevel 23 -output out/", expect=1).err
     assert "has no effect" in cli("classify m.bin crawl/b.jsonl -compressLevel 3").err
+
+
+def test_the_command_does_not_wait_for_pandas_to_be_imported():
+    words = [sys.executable, "-X", "importtime", "-m", "embedgpu", "classify", "m.bin", "crawl", "-output", "out"]
+    log = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+    assert "pyarrow.parquet" in log and "pandas.core" not in log and names_in("out") == list(TREE)

@@ -59,10 +59,8 @@ def test_zstd_may_start_with_a_skippable_frame_and_have_a_long_window():
     skippable = struct.pack("<III", 0x184D2A50, 4, 0)
     header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])  # A window of 2 GB, as `zstd --long=31` writes.
     last_raw_block = (len(TEXT) << 3 | 1).to_bytes(3, "little") + TEXT
-    assert (
-        content_of(2 * (skippable + header + last_raw_block)) == 2 * TEXT
+    assert content_of(2 * (skippable + header + last_raw_block)) == 2 * TEXT
     assert content_of(2 * (header + last_raw_block)) == 2 * TEXT
-    )
     assert content_of(2 * (streams.compress(TEXT, "zst") + skippable)) == 2 * TEXT
 
 
