@@ -21,7 +21,8 @@ from embedgpu.curation.jobs import Job
 from embedgpu.curation.judge import Judge, Rule
 from embedgpu.curation.opening import RecordOptions
 from embedgpu.curation.passes import Means
-from embedgpu.system.threads import Cores, chunks
+from embedgpu.prediction.pipeline import Team
+from embedgpu.system.threads import chunks
 
 HAS_PEER = bool(importlib.util.find_spec("fasttext"))
 _RECORD_REPEATS = 6
@@ -68,7 +69,7 @@ def classifying(model: embedgpu.Model, path: Path, output: Path, threads: int) -
     """What the command does once the model is loaded."""
     classifier = Classifier([Judge(model.predictor, Rule())], RecordOptions())
     return functools.partial(
-        classifier.over, Job(str(path), path.stat().st_size, (str(output),)), Means(Cores(threads))
+        classifier.over, Job(str(path), path.stat().st_size, (str(output),)), Means(Team.of(threads))
     )
 
 

@@ -21,7 +21,7 @@ from embedgpu.config.settings import Flags
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.console import streams
 from embedgpu.errors import EmbedGPUError
-from embedgpu.system import signals
+from embedgpu.system import memory, signals
 
 _BROKEN_PIPE_EXIT = 141
 _QUERY_COST_PER_BYTE = 30  # The model is not known yet. With most, a gigabyte is worth a GPU.
@@ -151,6 +151,8 @@ def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, which starts a thread per core.
     if sys.argv[1:2] != ["plot"]:
         sys.meta_path.insert(0, _WithoutPandas())
+    if sys.argv[1:2] in (["classify"], ["embed"]):
+        memory.reuse_freed_memory()
     code = main(sys.argv[1:])
     if "mpi4py.MPI" in sys.modules:  # The launcher takes a rank that skips its shutdown for a crash.
         sys.exit(code)

@@ -14,10 +14,10 @@ from embedgpu.curation.records import BadRecords, Census, Part, Records
 from embedgpu.curation.summary import BAD, RECORDS, Counts
 from embedgpu.curation.writers import Output, Rows, Writer
 from embedgpu.errors import ResourceError
-from embedgpu.prediction.feeds import Page
-from embedgpu.prediction.pipeline import Ask, Pipeline
+from embedgpu.prediction.feeds import Feed, Page
+from embedgpu.prediction.pipeline import Ask, Pipeline, Team
 from embedgpu.system import atomic
-from embedgpu.system.threads import Cores
+from embedgpu.tabular.layout import Format
 from embedgpu.tabular.opening import Content
 
 Open = Callable[[str], Output]  # For one of a job's results.
@@ -26,8 +26,7 @@ Open = Callable[[str], Output]  # For one of a job's results.
 class Means(NamedTuple):
     """What the files of a job share."""
 
-    cores: Cores
-    job_size: int = 0  # Of all their text, roughly.
+    team: Team
     device: str | None = None  # By default, that of the models.
     advance: Callable[[int], object] = int  # It hears of each stretch of the input's bytes on the disk.
 
@@ -53,7 +52,7 @@ def _writing(job: Job, output: str) -> contextlib.AbstractContextManager[IO[byte
         return contextlib.nullcontext(sys.stdout.buffer)
     if job.name and os.path.lexists(output):  # The plan has tried only its folder.
         atomic.check_output(output)
-    return atomic.replacing(output, is_hidden=bool(job.name))
+    return atomic.replacing(output, is_hidden=bool(job.name), is_streamed=True)
 
 
 class Pass(abc.ABC):
@@ -73,6 +72,9 @@ class Pass(abc.ABC):
     def _results(self, part: Part, answers: list[Any]) -> tuple[Iterable[Rows], Counts]:
         """The rows for each writer, and what is to be counted. Any thread may call it."""
 
+    def warm_up(self, means: Means) -> None:
+        Pipeline(self.asks, means.device, Feed(lambda size: [], 0), means.team).warm_up()
+
     def _options_for(self, job: Job, content: Content) -> RecordOptions:
         return self._options
 
@@ -88,9 +90,10 @@ class Pass(abc.ABC):
             ask._replace(inputs_of=functools.partial(records.texts, field=field))
             for ask, field in zip(self.asks, self._options.text_fields, strict=True)
         ]
-        has_host_work = records.format is not None or not all(writer.is_light for writer in writers)
+        loads_slowly = records.format is not None
+        finishes_slowly = records.format is Format.DELIMITED or not all(writer.is_light for writer in writers)
         pipeline = Pipeline(
-            asks, means.device, records.feed(), cores=means.cores, job_size=means.job_size, has_host_work=has_host_work
+            asks, means.device, records.feed(), means.team, loads_slowly=loads_slowly, finishes_slowly=finishes_slowly
         )
         return pipeline.results(finish)
 
@@ -98,12 +101,14 @@ class Pass(abc.ABC):
         """The results take their places only if all goes well."""
         counts, done = Counts(), 0
         with _named_lack_of_memory(job.path), contextlib.ExitStack() as files, contextlib.ExitStack() as closing:
-            closing.enter_context(means.cores.in_use())  # Other files get the cores while this one waits for the disk.
+            closing.enter_context(
+                means.team.cores.in_use()
+            )  # Other files get the cores while this one waits for the disk.
             content, model = Content.of(job.path, closing), self.asks[0].question.encoder.model
-            records = open_records(job.path, content, self._options_for(job, content), model, means.cores, closing)
+            records = open_records(job.path, content, self._options_for(job, content), model, means.team.cores, closing)
 
             def open_output(name: str) -> Output:
-                return Output(name, files.enter_context(_writing(job, name)), means.cores, self._level)
+                return Output(name, files.enter_context(_writing(job, name)), means.team.cores, self._level)
 
             writers = [closing.enter_context(writer) for writer in self._writers(records, job, open_output)]
             bad_records = BadRecords(records.origin, is_quiet=self.is_quiet)

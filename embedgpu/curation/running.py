@@ -25,9 +25,9 @@ from embedgpu.curation.receipts import Receipt
 from embedgpu.curation.summary import FAILED, FILES, RECORDS, SKIPPED, SKIPPED_RECORDS, Counts
 from embedgpu.errors import DataError, OutputError, ResourceError
 from embedgpu.prediction.cold_start import cold_start
-from embedgpu.prediction.pipeline import cost_of
+from embedgpu.prediction.pipeline import Team, cost_of
 from embedgpu.system.buffers import shared_buffers
-from embedgpu.system.threads import Cores, chunks
+from embedgpu.system.threads import chunks
 from embedgpu.text.input_files import compression_ratio
 
 log = logging.getLogger("embedgpu.data")
@@ -51,6 +51,9 @@ class Runner:
         self._work, self._task, self._goes_on, self._advance = work, task, goes_on, advance
         self._devices = work.asks[0].devices
         self._buffers = shared_buffers()  # Held, so that they outlast each file.
+
+    def _is_done(self, job: Job) -> bool:
+        return bool(job.name) and Receipt(self._task, job.path, job.outputs).counts() is not None
 
     def do(self, job: Job, means: Means) -> Counts:
         receipt = Receipt(self._task, job.path, job.outputs) if job.name else None
@@ -85,11 +88,13 @@ class Runner:
                 with lock:
                     counts.update(own)
 
-        means = Means(Cores(self._devices.threads), job_size, advance=advance)
-        at_once = min(len(jobs), means.cores.count // THREADS_PER_FILE)
+        means = Means(Team.of(self._devices.threads, job_size), advance=advance)
+        at_once = min(len(jobs), means.team.cores.count // THREADS_PER_FILE)
         if at_once <= 1:
             do_files()
             return counts
+        if not self._is_done(jobs[-1]):  # Otherwise the models may never be needed.
+            self._work.warm_up(means)
         with ThreadPoolExecutor(at_once) as pool:
             try:
                 for worker in as_completed([pool.submit(do_files) for _ in range(at_once)]):
@@ -99,7 +104,7 @@ class Runner:
         return counts
 
     def _in_processes(self, jobs: list[Job], job_size: int) -> Counts:
-        means = Means(Cores(1), job_size, device="cpu")
+        means = Means(Team.of(1, job_size), device="cpu")
         # One file is done here, so that the workers inherit the compiled code and the prepared model.
         counts, others = self.do(jobs[0], means), jobs[1:]
         self._advance(jobs[0].size, 1)

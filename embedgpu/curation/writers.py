@@ -84,10 +84,13 @@ class Writer(contextlib.AbstractContextManager):
 class TextWriter(Writer):
     """Each part is compressed on the thread that made it."""
 
-    def __init__(self, output: Output, spell: Callable[[Rows], Any], opening: bytes = b"") -> None:
+    def __init__(
+        self, output: Output, spell: Callable[[Rows], Any], opening: bytes = b"", *, is_short: bool = False
+    ) -> None:
+        """`is_short` says that a record's line is far shorter than its text."""
         self._output, self._spell = output, spell
         self._compression = compression_named(output.name)
-        self.is_light = not self._compression
+        self.is_light = is_short or not self._compression
         self._is_empty = True
         self.write(self._packed(opening))
 
@@ -116,4 +119,8 @@ def objects_writer(output: Output, id_name: str, ids: Callable[[Rows], Column], 
     """JSON Lines, with each record's id and the fields."""
     first, *others = json_keys([id_name, *(field.name for field in fields)])
     joints = pack_strings([b"{" + first.removeprefix(b", "), *others, b"}\n"])
-    return TextWriter(output, lambda rows: cells.joined_rows([ids(rows), *rows.cells(fields, as_json=True)], joints))
+
+    def spell(rows: Rows) -> np.ndarray:
+        return cells.joined_rows([ids(rows), *rows.cells(fields, as_json=True)], joints)
+
+    return TextWriter(output, spell, is_short=True)

@@ -5,6 +5,7 @@ of the caller, who gets the results in order. So reading, copying, computing and
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -19,13 +20,15 @@ from embedgpu.prediction.encoder import CutTexts, DeviceEncoder, Devices
 from embedgpu.prediction.feeds import Feed, Inputs, Loader, Page, stretches
 from embedgpu.prediction.plain import PlainBackend
 from embedgpu.system.threads import Cores, eager_map
+from embedgpu.system.window import Window
 
 T = TypeVar("T", covariant=True)
 R = TypeVar("R")
 SMALLEST_PAGE, LARGEST_PAGE = 1 << 18, 1 << 25
 _PAGE_BYTES_OF_ALL_THREADS = 1 << 28
-# Such a page is held as its records, their texts and their results. With a GPU, Python's time for each page counts too.
-_PAGE_FOR_HOST_WORK, _GPU_PAGE_FOR_HOST_WORK = 1 << 23, 1 << 24
+_BYTES_UNDER_WAY = 1 << 29  # In the pages of all the feeds of a job.
+_PAGE_OF_RECORDS = 1 << 23  # It is held as its records, their texts and their results.
+_GPU_PAGE_TO_COMPRESS = 1 << 24  # Python's time for each page limits a GPU, but every core needs a page to compress.
 _THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and pin more memory.
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
@@ -67,8 +70,21 @@ def cost_of(asks: Sequence[Ask[Any]], size: int) -> Cost:
     return Cost._make(map(sum, zip(*(ask.question.cost(size) for ask in asks), strict=True)))
 
 
+class Team(NamedTuple):
+    """What the feeds of a job share."""
+
+    cores: Cores
+    window: Window
+    size: int = 0  # The bytes of them all, roughly. They also share the start of a GPU.
+
+    @classmethod
+    def of(cls, threads: int, size: int = 0) -> "Team":
+        return cls(Cores(threads), Window(2 * threads + 2, _BYTES_UNDER_WAY), size)
+
+
 class _Part(NamedTuple):
     page: Page
+    ends_page: bool
     size: int  # These two describe the whole job, as far as it was known when the part was cut.
     cpu_seconds: float
 
@@ -77,22 +93,20 @@ class Pipeline(Generic[T]):
     """Some questions about one feed, which is read once for them all."""
 
     def __init__(
-        self, asks: Sequence[Ask[T]], device: str | None, feed: Feed, *, cores: Cores | None = None, job_size: int = 0,
-        has_host_work: bool = False,
+        self, asks: Sequence[Ask[T]], device: str | None, feed: Feed, team: Team | None = None, *,
+        loads_slowly: bool = False, finishes_slowly: bool = False,
     ) -> None:  # fmt: skip
-        """`job_size` counts the bytes of all feeds, if there are more: they share the `cores` and the start of a GPU.
-
-        `has_host_work` says that loading or finishing does more than copy bytes.
-        """
-        self._asks, self._feed, self._has_host_work = asks, feed, has_host_work
+        """A step is slow if it does more than copy bytes, as parsing and compressing do."""
+        self._asks, self._feed = asks, feed
+        self._has_host_work, self._finishes_slowly = loads_slowly or finishes_slowly, finishes_slowly
         self._devices = asks[0].devices
         self._device = self._devices.resolve(device)
-        self._cores = cores or Cores(self._devices.threads)
+        self._cores, self._window, job_size = team or Team.of(self._devices.threads)
         self._size, self._cpu_seconds = max(feed.size, job_size), 0.0
         self._backend = self._choose(0)
         host_reads = cost_of(asks, self._size).numbers_per_byte or any(ask.question.encoder.host_cutter for ask in asks)
-        if self._backend.lane_speed > 1 and not (has_host_work or host_reads):
-            self._cores = Cores(min(self._cores.share, _THREADS_THAT_COPY))
+        if self._backend.lane_speed > 1 and not (self._has_host_work or host_reads):
+            self._cores, self._window, _ = Team.of(min(self._cores.share, _THREADS_THAT_COPY))
 
     def _choose(self, queries_per_byte: float) -> Backend:
         """The estimate only grows, so `auto` moves to a GPU at most once."""
@@ -104,23 +118,27 @@ class Pipeline(Generic[T]):
 
     def _page_size(self) -> int:
         """A little under a buffer's size, to leave room for the end of a line."""
-        threads, largest = self._cores.count, LARGEST_PAGE
-        if self._has_host_work:
-            largest = min(largest, _GPU_PAGE_FOR_HOST_WORK if self._backend.lane_speed > 1 else _PAGE_FOR_HOST_WORK)
+        threads = self._cores.count
+        largest = _PAGE_BYTES_OF_ALL_THREADS // threads
+        if self._backend.lane_speed > 1 and self._has_host_work:
+            largest = _GPU_PAGE_TO_COMPRESS if self._finishes_slowly else LARGEST_PAGE
+        elif self._has_host_work:
+            largest = min(largest, _PAGE_OF_RECORDS)
         share = self._size // (2 * threads) if self._feed.size else largest
-        size = max(SMALLEST_PAGE, min(share, largest, _PAGE_BYTES_OF_ALL_THREADS // threads))
+        size = max(SMALLEST_PAGE, min(share, largest, LARGEST_PAGE))
         return 7 * (1 << size.bit_length() - 1) // 8
 
     def _load(self, loader: Loader) -> Page:
         return loader(self._backend.buffers.take)
 
-    def _parts(self, pages: Iterable[Page]) -> Iterator[_Part]:
+    def _parts(self, pages: Iterable[Page], drop_empty: Callable[[], object] = int) -> Iterator[_Part]:
         """Cut so that every thread has work, and so that a part's results are small."""
         seen_bytes = seen_inputs = 0
         threads = self._cores.count
         for page in pages:
             count, lengths = page.inputs.size, page.inputs.lengths
             if not count:
+                drop_empty()
                 continue
             page = page._replace(before=seen_inputs)
             size = int(lengths.sum()) + count
@@ -137,7 +155,7 @@ class Pipeline(Generic[T]):
             per_query = max(min(cost.seconds_per_query / seconds, 1 / least_queries), cost.numbers_per_query / numbers)
             is_small = size * per_byte + count * per_query <= 1
             for rows in [slice(0, count)] if is_small else stretches(lengths * per_byte + per_query, 1):
-                yield _Part(page.take(rows), self._size, self._cpu_seconds)
+                yield _Part(page.take(rows), rows.stop == count, self._size, self._cpu_seconds)
 
     def _starts_cold(self, question: Question[T], batch: Batch, part: _Part) -> bool:
         if not isinstance(batch.queries, Texts) or self._device.startswith("gpu"):
@@ -163,21 +181,41 @@ class Pipeline(Generic[T]):
             batch = batch._replace(queries=CutTexts(cutter.cut(batch.queries)))
         return devices.run(self._device, part.cpu_seconds, work)
 
+    def warm_up(self) -> None:
+        """Put the models on the device. While many threads are reading, that takes three times as long."""
+        part = _Part(Page(Texts.of([b"word"])), True, self._size, self._cpu_seconds)
+        for ask in self._asks:
+            self._answer(ask, part, is_alone=False)
+
+    def _overlapped(self, loaders: Iterable[Loader], page_size: int, answer: Callable[[_Part], R]) -> Iterator[R]:
+        """A page has its place in the window from when it is loaded until the caller has taken its last result."""
+
+        def admitted() -> Iterator[Loader]:
+            for loader in loaders:
+                self._window.take(user)
+                yield loader
+
+        with self._window.user(page_size) as user:
+            give_back = functools.partial(self._window.give_back, user)
+            parts = self._parts(eager_map(self._load, admitted(), self._cores), give_back)
+            for result, ends_page in eager_map(lambda part: (answer(part), part.ends_page), parts, self._cores):
+                yield result
+                if ends_page:
+                    give_back()
+
     def results(self, finish: Callable[[Page, list[T]], R]) -> Iterator[R]:
         """`finish` gets each part with its answers, on any thread."""
 
-        def answer(part: _Part) -> R:
-            # With one core out of several, as in a worker process, the backend must not spread out either.
-            has_all_cores = is_alone and self._cores.count == self._devices.threads
-            return finish(part.page, [self._answer(ask, part, is_alone=has_all_cores) for ask in self._asks])
+        def answer(part: _Part, is_alone: bool = False) -> R:
+            return finish(part.page, [self._answer(ask, part, is_alone=is_alone) for ask in self._asks])
 
-        loaders, is_alone = self._feed.loaders(self._page_size()), self._cores.count == 1
-        parts: Iterable[_Part]
-        if is_alone:
-            parts = self._parts(map(self._load, loaders))
-        elif isinstance(loaders, list) and len(loaders) == 1:
-            parts = list(self._parts(map(self._load, loaders)))
-            is_alone = len(parts) <= 1
-        else:
-            parts = self._parts(eager_map(self._load, loaders, self._cores))
-        return map(answer, parts) if is_alone else eager_map(answer, parts, self._cores)
+        page_size = self._page_size()
+        loaders = self._feed.loaders(page_size)
+        if self._cores.count == 1:  # As in a worker process, the backend must not spread out either.
+            return map(answer, self._parts(map(self._load, loaders)))
+        if not (isinstance(loaders, list) and len(loaders) == 1):
+            return self._overlapped(loaders, page_size, answer)
+        parts = list(self._parts(map(self._load, loaders)))
+        if len(parts) <= 1:
+            return (answer(part, is_alone=True) for part in parts)
+        return eager_map(answer, parts, self._cores)

@@ -1,6 +1,7 @@
 """Writing files so that a failure or a kill leaves the previous content whole."""
 
 import contextlib
+import io
 import itertools
 import os
 import secrets
@@ -18,6 +19,7 @@ from embedgpu.system.memory import format_size
 from embedgpu.system.paths import FilePath, refuse_url
 
 STDOUT, STDERR = 1, 2
+_SENT_AT_ONCE = 1 << 23
 _DESCRIPTOR_NAMES = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
 
 
@@ -158,6 +160,20 @@ def _open_stream(path: FilePath) -> IO[bytes]:
     return Path(path).open("ab")
 
 
+class _StreamedFile(io.FileIO):
+    """The disk gets what is written at once, so that the final wait for it is short. Little stays in the cache."""
+
+    _unsent = 0
+
+    def write(self, content: Any) -> int:
+        size = super().write(content)
+        self._unsent += size
+        if self._unsent >= _SENT_AT_ONCE and hasattr(os, "posix_fadvise"):
+            self._unsent = 0
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # Linux starts writing, and does not wait.
+        return size
+
+
 class _Batch:
     """Files under temporary names, which take their places together if the `with` block succeeds."""
 
@@ -166,7 +182,9 @@ class _Batch:
         self._paths: dict[Path, FilePath] = {}  # By temporary name.
 
     @contextlib.contextmanager
-    def open(self, path: FilePath, is_urgent: bool = False, is_hidden: bool = False) -> Iterator[IO[bytes]]:
+    def open(
+        self, path: FilePath, is_urgent: bool = False, is_hidden: bool = False, is_streamed: bool = False
+    ) -> Iterator[IO[bytes]]:
         """An urgent file waits for the disk only if it replaces another, which a power failure must not take away."""
         with _named_failure(path):
             if is_stream(path):
@@ -175,7 +193,7 @@ class _Batch:
                 return
             target = Path(os.path.realpath(path))
             self._paths[partial := _partial_name(target, is_hidden)] = path
-            with partial.open("x+b") as file:
+            with io.BufferedRandom(_StreamedFile(partial, "x+")) if is_streamed else partial.open("x+b") as file:
                 if target.is_file():
                     shutil.copymode(target, partial)
                 yield file
@@ -210,12 +228,13 @@ class _Batch:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath, is_hidden: bool = False) -> Iterator[IO[bytes]]:
+def replacing(path: FilePath, is_hidden: bool = False, is_streamed: bool = False) -> Iterator[IO[bytes]]:
     """A file under a temporary name, which takes the place of `path` if the block succeeds.
 
-    If that name `is_hidden`, a program that reads the whole folder passes over what a kill leaves behind.
+    If that name `is_hidden`, a program that reads the whole folder passes over what a kill leaves behind. A file
+    that `is_streamed` goes to the disk while it is written.
     """
-    with _Batch() as batch, batch.open(path, is_hidden=is_hidden) as file:
+    with _Batch() as batch, batch.open(path, is_hidden=is_hidden, is_streamed=is_streamed) as file:
         yield file
 
 

@@ -1,12 +1,16 @@
 """Refusing a job that cannot fit before it starts."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import re
 from pathlib import Path
 
 from embedgpu.errors import ResourceError
 from embedgpu.system import cgroups
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From malloc.h.
 
 
 def format_size(size: float) -> str:
@@ -41,3 +45,16 @@ def require_memory(needed: int, available: int | None, what: str, where: str, re
         raise ResourceError(
             f"{what} needs {format_size(needed)}, but {where} has {format_size(available)} free. {remedy}"
         )
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed blocks of some megabytes, in one heap for all threads.
+
+    The codecs allocate one for each call. Mapping and unmapping those takes a tenth of a job, and holds the GIL.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_ARENA_MAX, 1)
+    mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -67,7 +67,7 @@ class Cores:
 
     @property
     def share(self) -> int:
-        """How many tasks one user may have under way now."""
+        """How many cores one user has now."""
         return -(-self.count // max(1, self._users))
 
     @contextlib.contextmanager
@@ -95,7 +95,7 @@ def eager_map(function: Callable[[A], R], items: Iterable[A], cores: Cores) -> I
             for item in items:
                 pending.put(pool.submit(function, item))  # The pool refuses it once the caller has lost interest.
                 with taken:
-                    taken.wait_for(lambda: is_abandoned or pending.qsize() < cores.share + cores.share // 4)
+                    taken.wait_for(lambda: is_abandoned or pending.qsize() < 2 * cores.share)
         finally:
             pending.put(None)
 

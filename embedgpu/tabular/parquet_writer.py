@@ -132,7 +132,7 @@ class ParallelWriter:
             return
         self._pool = self._pool or ThreadPoolExecutor(self._cores.count)
         self._under_way.append(self._pool.submit(self._encode, tables))
-        while len(self._under_way) > self._cores.share:
+        while len(self._under_way) > self._cores.share + self._cores.share // 2:
             self._append(self._under_way.popleft().result())
 
     def _append(self, encoded: Any) -> None:

@@ -159,7 +159,7 @@ def test_the_row_groups_under_way_follow_the_share_of_the_cores():
         for share in 4, 2, 2, 1:
             others.enter_context(cores.in_use())
             writer.write(numbers(20_000))
-            assert len(writer._under_way) <= share
+            assert len(writer._under_way) <= 1.5 * share
 
 
 def test_row_groups_are_encoded_at_once(monkeypatch):

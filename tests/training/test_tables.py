@@ -93,7 +93,7 @@ def test_a_tree_trains_as_its_conversion(shards, device, train, thread, monkeypa
     expected = train("lines.txt", device=device, **SAME)
     if device == "gpu":
         monkeypatch.setattr(choice, "_GPU_READS_FROM", 0)
-        monkeypatch.setattr("embedgpu.backends.gpu.corpus._STREAMED_PAGE_BYTES", 2000)
+        monkeypatch.setattr("embedgpu.backends.gpu.corpus._PAGE_BYTES", 2000)
         monkeypatch.setattr("embedgpu.backends.gpu.corpus._SLAB_BYTES", 5000)
         monkeypatch.setattr("embedgpu.text.reader.tokenize", None)
     assert_same(train("tree", device=device, thread=thread, **SAME), expected)
