@@ -25,7 +25,7 @@ _LINES, _JSON, _ZSTD, _GZIP, _PARQUET = ".txt", ".jsonl", ".jsonl.zst", ".jsonl.
 _SHARDS = 64
 _SMALL_FILES_A_GIGABYTE, _SMALL_FILE_BYTES = 10_000, 25_000  # About ten records each.
 # Shares of the corpus. A Parquet file is encoded on one core.
-_TRAINING_SHARE, _HUGE_ZSTD_SHARE, _HUGE_PARQUET_SHARE = 0.2, 0.5, 0.2
+_TRAINING_SHARE, _HUGE_FILE_SHARE, _MEMORY_SHARE = 0.2, 0.2, 0.5
 _FIRST_JOB = 2, 4e6  # Its files and bytes.
 _SAME_MEMORY = 1.1
 _GZIP_LEVEL = 2  # The default of `classify`. It is passed to both sides.
@@ -264,22 +264,30 @@ def training(bench: Bench) -> Iterator[Row]:
 def memory(bench: Bench) -> Iterator[Row]:
     """The smaller tree has a file for each core already."""
     for work, few, many in (("ten times the files", bench.threads, 10 * bench.threads), ("ten times the size", 1, 1)):
-        small, large = _tree(bench, _ZSTD, few, _HUGE_ZSTD_SHARE / 10), _tree(bench, _ZSTD, many, _HUGE_ZSTD_SHARE)
+        small, large = _tree(bench, _ZSTD, few, _MEMORY_SHARE / 10), _tree(bench, _ZSTD, many, _MEMORY_SHARE)
         tenth, ours = _classify(bench, small), _classify(bench, large)
         yield _row(work, large, ours=ours, tenth=tenth) | _at_most(_SAME_MEMORY, ours["peak_gb"], tenth["peak_gb"])
 
 
 @_suite
-def shapes(bench: Bench) -> Iterator[Row]:
-    for suffix, share in ((_ZSTD, _HUGE_ZSTD_SHARE), (_PARQUET, _HUGE_PARQUET_SHARE)):
-        shards = _tree(bench, suffix, 1, share)
+def one_file(bench: Bench) -> Iterator[Row]:
+    for suffix in (_ZSTD, _PARQUET):
+        shards = _tree(bench, suffix, 1, _HUGE_FILE_SHARE)
         yield _row(f"one huge {suffix}", shards, ours=_classify(bench, shards))
+
+
+@_suite
+def top(bench: Bench) -> Iterator[Row]:
     shards = _tree(bench, _ZSTD)
     ours = _classify(bench, shards, "-keep", _LABEL, "-top", "10%", model=_learned_filter(bench))
     yield _row("the top 10%", shards, ours=ours) | {"share_kept": round(ours["kept"] / shards.records, 4)}
+
+
+@_suite
+def small_files(bench: Bench) -> Iterator[Row]:
     files = math.ceil(_SMALL_FILES_A_GIGABYTE * bench.gigabytes)
     shards = corpus.shards(bench, _ZSTD, files, files * _SMALL_FILE_BYTES)
-    yield _row("small files", shards, ours=_classify(bench, shards), codec=_codec(bench, shards))
+    yield _row("small files", shards, ours=_classify(bench, shards, device="auto"))
 
 
 @_suite

@@ -9,9 +9,11 @@ import numpy as np
 from embedgpu.curation.records import ROW
 from embedgpu.curation.tables import TableRecords
 from embedgpu.curation.writers import Field, Output, Rows, TextWriter, Writer
+from embedgpu.prediction.feeds import Feed
 from embedgpu.system.streams import content_ending
 from embedgpu.tabular.delimited import DelimitedTable
 
+_LARGEST_PAGE = 1 << 22  # As Python's strings, its rows take several times as much.
 _LIKE_A_FORMULA = re.compile(r"'*[=+\-@]")
 
 
@@ -71,6 +73,10 @@ class Delimited(TableRecords):
         """A result starts with a byte order mark if the input does, since Excel needs one."""
         super().__init__(table, text_fields, id_field, keeps_records=True)
         self._mark = "\ufeff" if has_mark else ""
+
+    def feed(self) -> Feed:
+        whole = super().feed()
+        return whole._replace(loaders=lambda size: whole.loaders(min(size, _LARGEST_PAGE)))
 
     def _opening(self, header: str) -> bytes:
         return (self._mark + (header if self._table.layout.header else "")).encode(errors="surrogateescape")

@@ -1,6 +1,7 @@
 """Giving each record a vector: as a column in Parquet, or as a row of a NumPy file with the ids beside it."""
 
 import io
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from embedgpu.system.signatures import is_parquet
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.opening import Content
 
+log = logging.getLogger("embedgpu.data")
+
 
 def ids_beside(vectors: str) -> str:
     """The name of the file with the ids."""
@@ -30,9 +33,8 @@ class NpyWriter(Writer):
 
     is_light = True
 
-    def __init__(self, output: Output, dim: int, outdated: str = "") -> None:
-        """`outdated` names the ids of earlier vectors, which would be taken for those of the new ones."""
-        self._file, self._dim, self._outdated, self._rows = output.file, dim, outdated, 0
+    def __init__(self, output: Output, dim: int) -> None:
+        self._file, self._dim, self._rows = output.file, dim, 0
         self._write_header()
 
     def _write_header(self) -> None:
@@ -50,11 +52,8 @@ class NpyWriter(Writer):
         self._rows += len(content)
 
     def __exit__(self, failure: object, *_: object) -> None:
-        if failure:
-            return
-        self._write_header()
-        if self._outdated:
-            Path(self._outdated).unlink(missing_ok=True)
+        if not failure:
+            self._write_header()
 
 
 class Embedder(Pass):
@@ -76,10 +75,11 @@ class Embedder(Pass):
     def _writers(self, records: Records, job: Job, open_output: Open) -> Iterator[Writer]:
         if len(job.outputs) == 2:
             vectors, ids = job.outputs
-            has_ids = records.format is not None  # A line's vector is the row of its number.
-            yield NpyWriter(open_output(vectors), self._field.dim, outdated="" if has_ids else ids)
-            if has_ids:
+            yield NpyWriter(open_output(vectors), self._field.dim)
+            if records.format is not None:
                 yield objects_writer(open_output(ids), records.id_field or ROW, records.ids_as_json, [])
+            elif Path(ids).exists():  # It may be the user's own, so it stays.
+                log.warning(f"plain lines have no ids, so '{ids}' was not written for the new '{vectors}'")
         elif records.format is Format.PARQUET and not self._options.id_field:
             yield records.writer(open_output(job.outputs[0]), [self._field], filters=False)
         else:

@@ -110,6 +110,7 @@ class Judge:
         self._compares = bool(rule.top) or rule.threshold > -np.inf
         listed = self._listed(len(labels))
         least = rule.threshold if listed > _MOST_SORTED and not rule.score_of else -np.inf
+        self.unlisted_is_zero = self.is_probability and least == -np.inf  # It is then in the histogram's first bin.
         search = predictor.search(labels, listed, least)
         self.ask, self.names = Ask(predictor.devices, search), search.names_for_writing()
         is_kept, rows_of_scores = np.zeros(len(labels), bool), np.zeros(len(labels), np.int64)

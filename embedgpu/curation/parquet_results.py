@@ -59,8 +59,6 @@ def _checked_level(codec: str, level: int, name: str) -> int | None:
 
 
 class ParquetResult(Writer):
-    is_light = True  # Its row groups are encoded on threads of their own.
-
     def __init__(
         self, output: Output, schema: Any, table_of: Callable[[Rows], Any], codec: str, **options: Any
     ) -> None:

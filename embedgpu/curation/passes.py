@@ -17,7 +17,6 @@ from embedgpu.errors import ResourceError
 from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.prediction.pipeline import Ask, Pipeline, Team
 from embedgpu.system import atomic
-from embedgpu.tabular.layout import Format
 from embedgpu.tabular.opening import Content
 
 Open = Callable[[str], Output]  # For one of a job's results.
@@ -90,11 +89,8 @@ class Pass(abc.ABC):
             ask._replace(inputs_of=functools.partial(records.texts, field=field))
             for ask, field in zip(self.asks, self._options.text_fields, strict=True)
         ]
-        loads_slowly = records.format is not None
-        finishes_slowly = records.format is Format.DELIMITED or not all(writer.is_light for writer in writers)
-        pipeline = Pipeline(
-            asks, means.device, records.feed(), means.team, loads_slowly=loads_slowly, finishes_slowly=finishes_slowly
-        )
+        has_host_work = records.format is not None or not all(writer.is_light for writer in writers)
+        pipeline = Pipeline(asks, means.device, records.feed(), means.team, has_host_work=has_host_work)
         return pipeline.results(finish)
 
     def over(self, job: Job, means: Means) -> Counts:

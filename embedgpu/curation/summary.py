@@ -45,8 +45,9 @@ def _bin_of(score: np.float32, offset: np.float32, is_probability: bool) -> int:
 
 @compiled
 def _tally(
-    verdicts: Verdicts, are_kept: np.ndarray, offset: np.float32, is_probability: bool, out: _Tally
-) -> tuple[int, int]:
+    verdicts: Verdicts, are_kept: np.ndarray, offset: np.float32, is_probability: bool, unlisted_is_zero: bool,
+    out: _Tally,
+) -> tuple[int, int]:  # fmt: skip
     """Similarities have no bounds, so a count may stand for several bins. Returns the first bin, and their number."""
     lowest, highest = _FARTHEST_BIN, -_FARTHEST_BIN
     for record in range(len(are_kept)):
@@ -64,7 +65,7 @@ def _tally(
         score = verdicts.deciding[record]
         if not np.isnan(score):
             out.histogram[(_bin_of(score, offset, is_probability) >> shift) - (lowest >> shift)] += 1
-        elif is_probability and verdicts.labels[record] >= 0:  # The deciding label was too unlikely to be listed.
+        elif unlisted_is_zero and verdicts.labels[record] >= 0:
             out.histogram[0] += 1
     return lowest >> shift << shift, 1 << shift
 
@@ -78,7 +79,9 @@ def _present(what: str, model: int, counts: np.ndarray, first: int = 0, step: in
 def count_verdicts(model: int, judge: Judge, verdicts: Verdicts, are_kept: np.ndarray) -> dict[Key, int]:
     read, passed = np.zeros((2, judge.names.strings.size), np.int64)
     tally = _Tally(read, passed, np.zeros(_BINS_OF_A_PART, np.int64))
-    first, step = _tally(verdicts, are_kept, np.float32(judge.offset), judge.is_probability, tally)
+    first, step = _tally(
+        verdicts, are_kept, np.float32(judge.offset), judge.is_probability, judge.unlisted_is_zero, tally
+    )
     by_label = _present("read", model, read) | _present("passed", model, passed)
     return by_label | _present("bin", model, tally.histogram, first, step)
 

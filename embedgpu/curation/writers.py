@@ -84,13 +84,10 @@ class Writer(contextlib.AbstractContextManager):
 class TextWriter(Writer):
     """Each part is compressed on the thread that made it."""
 
-    def __init__(
-        self, output: Output, spell: Callable[[Rows], Any], opening: bytes = b"", *, is_short: bool = False
-    ) -> None:
-        """`is_short` says that a record's line is far shorter than its text."""
+    def __init__(self, output: Output, spell: Callable[[Rows], Any], opening: bytes = b"") -> None:
         self._output, self._spell = output, spell
         self._compression = compression_named(output.name)
-        self.is_light = is_short or not self._compression
+        self.is_light = not self._compression
         self._is_empty = True
         self.write(self._packed(opening))
 
@@ -123,4 +120,4 @@ def objects_writer(output: Output, id_name: str, ids: Callable[[Rows], Column], 
     def spell(rows: Rows) -> np.ndarray:
         return cells.joined_rows([ids(rows), *rows.cells(fields, as_json=True)], joints)
 
-    return TextWriter(output, spell, is_short=True)
+    return TextWriter(output, spell)

@@ -26,9 +26,8 @@ T = TypeVar("T", covariant=True)
 R = TypeVar("R")
 SMALLEST_PAGE, LARGEST_PAGE = 1 << 18, 1 << 25
 _PAGE_BYTES_OF_ALL_THREADS = 1 << 28
-_BYTES_UNDER_WAY = 1 << 29  # In the pages of all the feeds of a job.
-_PAGE_OF_RECORDS = 1 << 23  # It is held as its records, their texts and their results.
-_GPU_PAGE_TO_COMPRESS = 1 << 24  # Python's time for each page limits a GPU, but every core needs a page to compress.
+_BYTES_UNDER_WAY = 3 << 28  # In the pages of all the feeds of a job.
+_PAGE_FOR_HOST_WORK = 1 << 23  # Without a GPU. It is held as its records, their texts and their results.
 _THREADS_THAT_COPY = 4  # They keep a GPU fed. More would queue for the GIL, and pin more memory.
 _SHORTEST_PART, _LONGEST_PART = 0.002, 0.1  # In seconds: worth a thread's while, and soon interrupted.
 _FEWEST_QUERIES, _ENOUGH_QUERIES = 32, 512  # To share the cost of passing over many candidates.
@@ -94,18 +93,17 @@ class Pipeline(Generic[T]):
 
     def __init__(
         self, asks: Sequence[Ask[T]], device: str | None, feed: Feed, team: Team | None = None, *,
-        loads_slowly: bool = False, finishes_slowly: bool = False,
+        has_host_work: bool = False,
     ) -> None:  # fmt: skip
-        """A step is slow if it does more than copy bytes, as parsing and compressing do."""
-        self._asks, self._feed = asks, feed
-        self._has_host_work, self._finishes_slowly = loads_slowly or finishes_slowly, finishes_slowly
+        """`has_host_work` says that loading or finishing does more than copy bytes."""
+        self._asks, self._feed, self._has_host_work = asks, feed, has_host_work
         self._devices = asks[0].devices
         self._device = self._devices.resolve(device)
         self._cores, self._window, job_size = team or Team.of(self._devices.threads)
         self._size, self._cpu_seconds = max(feed.size, job_size), 0.0
         self._backend = self._choose(0)
         host_reads = cost_of(asks, self._size).numbers_per_byte or any(ask.question.encoder.host_cutter for ask in asks)
-        if self._backend.lane_speed > 1 and not (self._has_host_work or host_reads):
+        if self._backend.lane_speed > 1 and not (has_host_work or host_reads):
             self._cores, self._window, _ = Team.of(min(self._cores.share, _THREADS_THAT_COPY))
 
     def _choose(self, queries_per_byte: float) -> Backend:
@@ -120,10 +118,8 @@ class Pipeline(Generic[T]):
         """A little under a buffer's size, to leave room for the end of a line."""
         threads = self._cores.count
         largest = _PAGE_BYTES_OF_ALL_THREADS // threads
-        if self._backend.lane_speed > 1 and self._has_host_work:
-            largest = _GPU_PAGE_TO_COMPRESS if self._finishes_slowly else LARGEST_PAGE
-        elif self._has_host_work:
-            largest = min(largest, _PAGE_OF_RECORDS)
+        if self._has_host_work:  # With a GPU, the limit is Python's time for each page.
+            largest = LARGEST_PAGE if self._backend.lane_speed > 1 else min(largest, _PAGE_FOR_HOST_WORK)
         share = self._size // (2 * threads) if self._feed.size else largest
         size = max(SMALLEST_PAGE, min(share, largest, LARGEST_PAGE))
         return 7 * (1 << size.bit_length() - 1) // 8

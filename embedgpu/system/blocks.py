@@ -113,12 +113,12 @@ def file_blocks(path: str, size: int) -> Iterator[Block]:
         start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
         end = file.seek(0, os.SEEK_END)
         while start < end:
-            middle = file.seek(min(start + size, end) - 1)
+            stop = middle = file.seek(min(start + size, end) - 1)
             is_closed = False
             while not is_closed and (piece := file.readline(CHUNK_SIZE)):
                 is_closed = piece.endswith(b"\n")
-                check_line_length(path, file.tell() - middle - 1)
-            stop = file.tell()
+                stop += len(piece)
+                check_line_length(path, stop - middle - 1)
             if stop <= middle:
                 raise OSError("it became shorter meanwhile")
             yield [FileRange(path, start, stop)] if is_closed else [FileRange(path, start, stop), b"\n"]

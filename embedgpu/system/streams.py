@@ -173,7 +173,7 @@ def _zstd_chunks(compressed: Any) -> Iterator[bytes]:
     """Python's own reader takes the GIL for every 8 kB, so that sixteen threads are no faster than one."""
     import pyarrow
 
-    buffered = pyarrow.BufferedInputStream(pyarrow.PythonFile(compressed, "r"), CHUNK_SIZE)
+    buffered = pyarrow.BufferedInputStream(pyarrow.PythonFile(compressed, "r"), UNPACKED_SIZE)
     content = pyarrow.CompressedInputStream(buffered, "zstd")
     try:
         yield from iter(functools.partial(content.read, UNPACKED_SIZE), b"")

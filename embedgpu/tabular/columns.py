@@ -136,7 +136,7 @@ class Column:
         if not self._holds_objects:
             kind = self.values.type
             if arrays.is_text(kind):
-                return self.values.view(pa.large_binary())
+                return self.values if kind == pa.large_binary() else self.values.view(pa.large_binary())
             if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
                 return self.values.cast(pa.large_string()).view(pa.large_binary())
             if pa.types.is_timestamp(kind) or pa.types.is_time(kind):

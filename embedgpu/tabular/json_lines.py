@@ -153,16 +153,17 @@ class _Cells(NamedTuple):
 
     values: Texts
     kinds: frozenset[int]  # The values' first bytes, with 0 for one that is absent.
+    size: int  # Their bytes.
     items: Texts
     owners: np.ndarray  # Each item's row.
 
     @classmethod
     def of(cls, values: Texts) -> "_Cells":
-        kinds = json_scan.describe(values).kinds
+        kinds, size = json_scan.describe(values)
         if OPEN_LIST not in kinds:
-            return cls(values, kinds, values.take(slice(0)), np.empty(0, np.int64))
+            return cls(values, kinds, size, values.take(slice(0)), np.empty(0, np.int64))
         members = json_scan.scan(_only(values, _first_bytes(values) == OPEN_LIST))
-        return cls(values, kinds, Texts(values.data, members.starts, members.stops), members.owners)
+        return cls(values, kinds, size, Texts(values.data, members.starts, members.stops), members.owners)
 
     def nested_rows(self) -> list[int]:
         if self.kinds.isdisjoint([OPEN_LIST, OPEN_OBJECT]):
@@ -173,7 +174,7 @@ class _Cells(NamedTuple):
     def as_array(self, bad_rows: list[int], allocate: Allocate) -> Any:
         """large_binary, or lists of that if any good row has a list. Other rows are null."""
         if self.kinds == {QUOTE} and not bad_rows:
-            return json_scan.unescaped(self.values, None, allocate)
+            return json_scan.unescaped(self.values, None, allocate, self.size)
         are_present = have_value(self.values)
         are_present[bad_rows] = False
         are_lists = are_present & (_first_bytes(self.values) == OPEN_LIST)
@@ -278,7 +279,7 @@ class JsonLinesTable(Table):
         found = {name: _Cells.of(records.find(str(name), problems)) for name in names}
         for name, cells in found.items():
             problems.update(dict.fromkeys(cells.nested_rows(), describe_nesting(name)))
-            if cells.kinds - {0}:
+            if cells.size:
                 self._found.add(name)
         places = np.arange(first_line, first_line + records.texts.size)
         columns = {}

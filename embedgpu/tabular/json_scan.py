@@ -7,6 +7,7 @@ Each function does a whole step for a batch. NumPy would hand the GIL over for e
 threads that takes longer than the work.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -267,7 +268,7 @@ def _describe(values: Texts, are_there: np.ndarray) -> int:
 def describe(values: Texts) -> Description:
     are_there = np.zeros(256, bool)
     size = _describe(values, are_there)
-    return Description(frozenset(np.arange(256)[are_there].tolist()), size)
+    return Description(frozenset(itertools.compress(range(256), are_there.tolist())), size)
 
 
 @inlined
@@ -323,9 +324,14 @@ def _unescape(values: Texts, out: np.ndarray, bounds: np.ndarray) -> None:
         bounds[value + 1] = size
 
 
-def unescaped(values: Texts, are_present: np.ndarray | None = None, allocate: Allocate = new_bytes) -> Any:
-    """Scanned strings, numbers and words as Arrow's large_binary. Half of a surrogate pair becomes U+FFFD."""
-    out = allocate(describe(values).size + TEXT_PADDING)
+def unescaped(
+    values: Texts, are_present: np.ndarray | None = None, allocate: Allocate = new_bytes, size: int = 0
+) -> Any:
+    """Scanned strings, numbers and words as Arrow's large_binary. Half of a surrogate pair becomes U+FFFD.
+
+    `size` is that of their description, if the caller has one.
+    """
+    out = allocate((size or describe(values).size) + TEXT_PADDING)
     bounds = np.empty(values.size + 1, np.int64)
     _unescape(values, out, bounds)
     validity = None if are_present is None else pa.py_buffer(np.packbits(are_present, bitorder="little"))

@@ -245,3 +245,19 @@ def test_the_histogram_of_similarities_covers_them_all(cli):
 def test_flags_that_cannot_work_are_refused(cli, words, message):
     result = cli(f"classify m.bin {words}", stdin=b'{"id": 1, "text": "w1_1"}\n', expect=1)
     assert message in result.err and not result.out
+
+
+@pytest.mark.parametrize("loss", ["softmax", "ova"])
+def test_a_threshold_among_hundreds_of_labels(cli, device, loss):
+    lines = [f"w{number % 300} w{number % 7} __label__{number % 300}" for number in range(3000)]
+    model = embedgpu.supervised(lines, dim=16, lr=1, epoch=20, loss=loss, thread=1, device="cpu")
+    model.save("many.bin")
+    texts = [line.rpartition(" ")[0] for line in lines[:1500]] + ["w3 w4 w5"]
+    Path("in.txt").write_text("\n".join(texts))
+    chances = scores_of(model, 3, texts)
+    summary = json.loads(cli(f"classify many.bin in.txt -keep 3 -threshold 0.2 -output o -json - -device {device}").out)
+    assert Path("o").read_text().splitlines() == np.array(texts)[chances >= 0.2].tolist() != []
+    expected = np.histogram(chances.clip(0, 1), 20, (0, 1))[0]
+    if loss == "ova":  # The device has listed only the labels that reach the threshold.
+        expected[:4] = 0
+    assert column(summary["models"][0]["histogram"], "records") == expected.tolist()
