@@ -80,6 +80,7 @@ def _rules(paths: Sequence[str], by_model: ByModel) -> list[Rule]:
     refusals = {
         "Only one model can have -top. Give the others a -threshold.": sum(bool(rule.top) for rule in rules) > 1,
         "-rejected needs -keep.": own.rejected and not any(rule.keep for rule in rules),
+        "-rejected needs the name of a file or a folder.": own.rejected == "-",
         "-id needs -scoresOnly 1.": own.id and not own.scores_only,
         "The records go to standard output, so nothing else can. Give -output.": shares_stdout,
     }

@@ -100,9 +100,8 @@ def run_pass(work: Pass, jobs: list[Job], task: object, group: Group, title: str
 
 def require_no_failure(counts: Counts, jobs: list[Job], consequence: str = "") -> None:
     if counts[FAILED]:
-        raise DataError(
-            f"{counts[FAILED]:,} of {len(jobs):,} files failed{consequence}. The same command tries those again."
-        )
+        failed = f"{counts[FAILED]:,} of {len(jobs):,} files failed{consequence}"
+        raise DataError(f"{failed}. Mend or remove them, and run the same command again.")
 
 
 def counted(count: int, noun: str) -> str:

@@ -23,6 +23,7 @@ class Classifier(Pass):
     def __init__(self, judges: Sequence[Judge], options: RecordOptions, level: int = 0) -> None:
         super().__init__([judge.ask for judge in judges], options, level)
         self._judges, self._filters = judges, any(judge.rule.keep for judge in judges)
+        self._deciding = [model for model, judge in enumerate(judges) if judge.rule.keep or not self._filters]
         self._fields = [field for judge in judges for field in judge.fields]
         name, count = Counter([*(field.name for field in self._fields), *set(options.text_fields)]).most_common(1)[0]
         if count > 1:
@@ -46,7 +47,7 @@ class Classifier(Pass):
     def _results(self, part: Part, answers: list[Found]) -> tuple[Iterator[Rows], Counts]:
         verdicts = [judge.verdicts(found, part.are_good) for judge, found in zip(self._judges, answers, strict=True)]
         are_kept = functools.reduce(np.logical_and, [each.passes for each in verdicts])
-        are_unknown = functools.reduce(np.logical_or, [each.are_unknown for each in verdicts])
+        are_unknown = functools.reduce(np.logical_or, [verdicts[model].are_unknown for model in self._deciding])
         counts = Counts({KEPT: int(np.count_nonzero(are_kept)), UNKNOWN: int(np.count_nonzero(are_unknown))})
         for model, judge in enumerate(self._judges):
             counts.update(count_verdicts(model, judge, verdicts[model], are_kept))

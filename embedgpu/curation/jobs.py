@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from embedgpu.curation import receipts
 from embedgpu.errors import OutputError, SettingsError
 from embedgpu.system import atomic, folders
 from embedgpu.system.folders import InputFile, Listing
 from embedgpu.system.paths import refuse_url
+from embedgpu.system.streams import compression_named
+from embedgpu.tabular.opening import format_named
 
 log = logging.getLogger("embedgpu.data")
 Naming = Callable[[str], list[str]]
@@ -49,11 +50,14 @@ def _placed(listings: list[Listing]) -> list[InputFile]:
     return placed
 
 
-def _refuse_results_among_inputs(listing: Listing, target: str) -> None:
-    """The next run would read them too."""
+def _lies_inside(target: str, listing: Listing) -> bool:
+    """Whether a folder of results is below one of the input. One that holds inputs itself is refused."""
+    if not listing.is_tree:
+        return False
     place = os.path.relpath(os.path.realpath(target), os.path.realpath(listing.root))
     if place == os.curdir or any(file.name.startswith(place + os.sep) for file in listing.files):
         raise OutputError(f"Cannot write to '{target}': it is also an input. Choose a new folder.")
+    return Path(place).parts[0] != os.pardir
 
 
 def _refuse_shared_results(jobs: list[Job]) -> None:
@@ -81,8 +85,7 @@ def plan(
     """
     for target in targets:
         refuse_url(target, OutputError)
-    earlier_results = [target for target in targets if target and Path(target, receipts.FOLDER).is_dir()]
-    listings = [folders.list_files(path, left_out=earlier_results) for path in inputs]
+    listings = list(map(folders.list_files, inputs))
     files, reports = _placed(listings), [] if report in ("", "-") else [report]
     read = [*models, *(file.path for file in files)]
     if len(inputs) == 1 and not listings[0].is_tree and not _names_a_folder(targets[0]):
@@ -90,11 +93,13 @@ def plan(
         return [Job(files[0].path, files[0].size, tuple(targets))]
     if not all(targets) or "-" in inputs:
         raise SettingsError("Several inputs need a folder as -output, and a folder needs files as inputs.")
+    for target in targets[1:]:
+        if not _names_a_folder(target) and (format_named(target) or compression_named(target)):
+            raise SettingsError(f"-output is a folder, so '{target}' would be one too. Name a folder.")
     for listing in listings:
         if listing.passed_over:
-            log.info(f"passing over {folders.describe(listing.passed_over)}, which by name is no data")
-        for target in targets if listing.is_tree else ():
-            _refuse_results_among_inputs(listing, target)
+            log.info(f"passed over {folders.describe(listing.passed_over)}")
+    inside = {target for target in targets for listing in listings if _lies_inside(target, listing)}
     jobs = []
     for file in files:
         outputs = [os.path.join(target, name) for target in targets for name in naming(file.name)]  # noqa: PTH118
@@ -102,6 +107,8 @@ def plan(
     _refuse_shared_results([*jobs, Job("", 0, tuple(reports))])
     prepare_folders(jobs, read, reports)
     atomic.check_outputs(reports)
-    for target in targets:
-        atomic.make_folder(Path(target, receipts.FOLDER))
+    for target in inside:
+        mark = Path(target, folders.RESULTS_MARK)
+        atomic.make_folder(mark.parent)
+        atomic.touch(mark)
     return jobs

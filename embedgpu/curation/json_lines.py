@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.texts import Allocate, Texts
-from embedgpu.curation.records import ROW
-from embedgpu.curation.tables import TableRecords
+from embedgpu.curation.records import ROW, Part
+from embedgpu.curation.tables import TableRecords, no_such_id
 from embedgpu.curation.writers import Field, Output, Rows, TextWriter, Writer, json_keys, objects_writer
 from embedgpu.formats import cells
 from embedgpu.prediction.feeds import Page
@@ -26,11 +26,21 @@ class JsonLines(TableRecords):
         super().__init__(table, text_fields, id_field, keeps_records=True)
         self._buffers = shared_buffers()
         self._names = list(dict.fromkeys(text_fields))  # An id is copied as it stands, and makes no record bad.
+        self._lacks_ids = bool(id_field and table.names) and not table.has(id_field)  # So far.
 
     def _load(self, load_batch: Any, allocate: Allocate) -> Page:
         """The texts are unescaped straight into the memory that the device reads."""
         batch = load_batch(allocate=allocate)
         return Page(texts_in_place(batch[self._text_fields[0]].texts(), allocate), batch)
+
+    def part(self, page: Page) -> Part:
+        if self._lacks_ids and page.origin.records.find(self.id_field, {}).lengths.any():
+            self._lacks_ids = False
+        return super().part(page)
+
+    def require_what_was_named(self) -> None:
+        if self._lacks_ids:
+            raise no_such_id(self._table, self.id_field)
 
     def _written_ids(self, rows: Rows) -> Texts:
         return rows.page.origin.records.find(self.id_field, {}).take(rows.in_batch)

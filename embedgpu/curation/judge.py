@@ -106,10 +106,12 @@ class Judge:
         require_words(model)
         self.is_probability = has_probabilities(model) or model.settings.traits.is_classifier
         # fastText adds it to the scores that it writes, and not to those that it holds against a threshold.
-        self.offset = CHANCE_OFFSET if labels is predictor.labels and labels.classifies else 0.0
+        # In a tree it adds it to each branch, so a label's score may still be smaller.
+        is_tree = model.settings.traits.is_classifier and model.settings.training_loss.follows_paths
+        self.offset = CHANCE_OFFSET if labels is predictor.labels and labels.classifies and not is_tree else 0.0
         self._compares = bool(rule.top) or rule.threshold > -np.inf
         listed = self._listed(len(labels))
-        least = rule.threshold if listed > _MOST_SORTED and not rule.score_of else -np.inf
+        least = rule.threshold if listed > _MOST_SORTED and not (rule.score_of or is_tree) else -np.inf
         self.unlisted_is_zero = self.is_probability and least == -np.inf  # It is then in the histogram's first bin.
         search = predictor.search(labels, listed, least)
         self.ask, self.names = Ask(predictor.devices, search), search.names_for_writing()

@@ -46,14 +46,17 @@ class RecordOptions(NamedTuple):
 
 
 def _is_table(path: str, head: bytes, options: RecordOptions) -> bool:
-    if options.as_lines:
+    is_empty_shard = not head and format_named(path) is Format.DELIMITED  # It has not even a header.
+    if options.as_lines or is_empty_shard:
         return False
     if options.describes_a_table or is_parquet(head):
         return True
     named = format_named(path)
-    if named in (Format.JSON_LINES, Format.PARQUET):
+    if named is Format.PARQUET or (named is Format.JSON_LINES and options.tables is None):
         return True
     text = text_of(head, options.layout).encode(errors="replace")
+    if named is Format.JSON_LINES and text.lstrip()[:1] in (b"", b"{"):
+        return True
     kind = kinds.table_kind(path, text, is_cut=len(head) == streams.HEAD_SIZE)
     if options.tables is not None:
         return kind in options.tables

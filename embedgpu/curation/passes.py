@@ -13,7 +13,7 @@ from embedgpu.curation.opening import RecordOptions, open_records
 from embedgpu.curation.records import BadRecords, Census, Part, Records
 from embedgpu.curation.summary import BAD, RECORDS, Counts
 from embedgpu.curation.writers import Output, Rows, Writer
-from embedgpu.errors import ResourceError
+from embedgpu.errors import OutputError, ResourceError
 from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.prediction.pipeline import Ask, Pipeline, Team
 from embedgpu.system import atomic
@@ -44,6 +44,18 @@ def _named_lack_of_memory(path: str) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise ResourceError(f"Out of memory with '{path}'. Fewer threads need less: see -thread.") from error
+
+
+@contextlib.contextmanager
+def _named_failure(output: str) -> Iterator[None]:
+    """Of several results that are open, it names the one that has failed."""
+    try:
+        yield
+    except (OutputError, BrokenPipeError):
+        raise
+    except OSError as error:
+        place = f"'{output}'" if output else "to standard output"
+        raise OutputError(f"Cannot write {place}: {error.strerror or error}.") from error
 
 
 def _writing(job: Job, output: str) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -93,9 +105,26 @@ class Pass(abc.ABC):
         pipeline = Pipeline(asks, means.device, records.feed(), means.team, has_host_work=has_host_work)
         return pipeline.results(finish)
 
+    def _write(self, job: Job, content: Content, records: Records, writers: list[Writer], means: Means) -> Counts:
+        counts, bad_records, done = Counts(), BadRecords(records.origin, is_quiet=self.is_quiet), 0
+        is_packed = bool(job.size) and content.stream is not content.raw
+        for piece in self._pieces(records, writers, means):
+            bad_records.add(piece.census)
+            for name, writer, result in zip(job.outputs, writers, piece.contents, strict=False):
+                with _named_failure(name):
+                    writer.write(result)
+            counts.update(piece.counts)
+            now = content.raw.tell() if is_packed else done + piece.census.size
+            now = min(now, job.size or now)
+            means.advance(now - done)
+            done = now
+        bad_records.require_a_good_one()
+        records.require_what_was_named()
+        means.advance(max(0, job.size - done))
+        return counts
+
     def over(self, job: Job, means: Means) -> Counts:
         """The results take their places only if all goes well."""
-        counts, done = Counts(), 0
         with _named_lack_of_memory(job.path), contextlib.ExitStack() as files, contextlib.ExitStack() as closing:
             closing.enter_context(
                 means.team.cores.in_use()
@@ -106,18 +135,8 @@ class Pass(abc.ABC):
             def open_output(name: str) -> Output:
                 return Output(name, files.enter_context(_writing(job, name)), means.team.cores, self._level)
 
-            writers = [closing.enter_context(writer) for writer in self._writers(records, job, open_output)]
-            bad_records = BadRecords(records.origin, is_quiet=self.is_quiet)
-            is_packed = bool(job.size) and content.stream is not content.raw and job.path != "-"
-            for piece in self._pieces(records, writers, means):
-                bad_records.add(piece.census)
-                for writer, result in zip(writers, piece.contents, strict=True):
-                    writer.write(result)
-                counts.update(piece.counts)
-                now = content.raw.tell() if is_packed else done + piece.census.size
-                now = min(now, job.size or now)
-                means.advance(now - done)
-                done = now
-            bad_records.require_a_good_one()
-        means.advance(max(0, job.size - done))
-        return counts
+            writers = []
+            for name, writer in zip(job.outputs, self._writers(records, job, open_output), strict=False):
+                closing.enter_context(_named_failure(name))
+                writers.append(closing.enter_context(writer))
+            return self._write(job, content, records, writers, means)

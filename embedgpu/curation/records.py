@@ -70,6 +70,9 @@ class Records(abc.ABC):
     @abc.abstractmethod
     def part(self, page: Page) -> Part: ...
 
+    def require_what_was_named(self) -> None:  # noqa: B027
+        """After the last part, for a format that does not declare its fields."""
+
     def ids_as_json(self, rows: Rows) -> cells.Column:
         return cells.of_counts(rows.numbers)
 

@@ -5,6 +5,7 @@ one process runs only one thread of that, so many small files go to forked proce
 """
 
 import contextlib
+import errno
 import itertools
 import logging
 import multiprocessing
@@ -35,6 +36,7 @@ THREADS_PER_FILE = 2  # A file is decompressed by one thread, which keeps at lea
 FEWEST_FOR_PROCESSES = 256  # Small files.
 _PYTHON_SECONDS_PER_FILE = 0.003
 _FILES_PER_TASK = 32
+_DISK_IS_FULL = errno.ENOSPC, errno.EDQUOT
 Advance = Callable[[int, int], object]  # It hears of more bytes on the disk, and of more files.
 
 
@@ -66,9 +68,10 @@ class Runner:
             if receipt:
                 receipt.issue(counts)
         except (DataError, OutputError) as error:
-            if not self._goes_on:
+            if not self._goes_on or getattr(error.__cause__, "errno", None) in _DISK_IS_FULL:
                 raise
-            log.warning(str(error))
+            is_stale = os.path.lexists(job.outputs[0]) and not self._work.is_quiet
+            log.warning(f"{error} '{job.outputs[0]}' is left from an earlier run." if is_stale else str(error))
             return Counts({FAILED: 1})
         return counts + Counts({FILES: 1})
 

@@ -14,6 +14,7 @@ from embedgpu.errors import DataError
 from embedgpu.formats import cells
 from embedgpu.prediction.feeds import Feed, Loader, Page
 from embedgpu.tabular.columns import Column
+from embedgpu.tabular.layout import Format
 from embedgpu.text.arrow import texts_of
 from embedgpu.text.source import Source
 
@@ -84,9 +85,13 @@ class TableRecords(Records):
                 raise field.clash(self._table.path)
 
 
+def no_such_id(table: Any, named: str) -> DataError:
+    columns = ", ".join(name[:40] for name in table.names[:20])
+    return DataError(f"'{table.path}' has no field '{named}'. Choose one with -id: {columns}.")
+
+
 def find_id(table: Any, named: str) -> str:
     """The field with the ids: the one that is `named`, or else `id`. It is empty if the table has none."""
-    if named and table.names and not table.has(named):
-        columns = ", ".join(name[:40] for name in table.names[:20])
-        raise DataError(f"'{table.path}' has no field '{named}'. Choose one with -id: {columns}.")
+    if named and table.format is not Format.JSON_LINES and not table.has(named):  # There, any record may bring a key.
+        raise no_such_id(table, named)
     return named or ("id" if table.has("id") else "")

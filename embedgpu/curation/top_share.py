@@ -104,4 +104,4 @@ def threshold_for(judge: Judge, paths: Sequence[str], eligible: int) -> float:
         if dropped < judge.least_score(threshold) < kept:
             return threshold
     shortened = (float(f"{float(kept) - judge.offset:.{digits}g}") for digits in range(1, 18))
-    return next(threshold for threshold in shortened if judge.least_score(threshold) == kept)
+    return next(threshold for threshold in (0.0, *shortened) if judge.least_score(threshold) == kept)

@@ -1,23 +1,24 @@
 """The files that a user means by a file's name, a folder or a pattern."""
 
-import glob
+import fnmatch
 import itertools
 import os
 import re
-import stat
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from embedgpu.errors import DataError
 from embedgpu.system.paths import FilePath, refuse_url
 
+RESULTS_MARK = ".embedgpu/inside-its-input"  # Below a folder of results, which the next run must not take for data.
 _WILDCARD = re.compile(r"[*?[]")
 # What lies beside a corpus and is no part of it. Spark and Arrow also pass over names that start with _.
 _SIDE_FILE = re.compile(
-    r"(?i)_.*|(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_infos?\.json|(md5|sha\d+)sums?(\.txt)?"
-    r"|thumbs\.db|desktop\.ini|.*\.(crc|md5|sha\d+|partial-[0-9a-f]{8})"
+    r"(?i)_.*|(readme|licen[cs]e|notice)(\.(md|txt|rst))?|(md5|sha\d+)sums?(\.txt)?|thumbs\.db|desktop\.ini"
+    r"|(dataset_infos?|config|manifest|metadata|state|summary)\.json|.*\.(crc|md5|sha\d+|partial-[0-9a-f]{8})"
 )
+_NO_CORPUS = re.compile(r"(?i).*\.(py|ipynb|sh|ya?ml|toml|cff|lock|png|jpe?g|gif|svg|pdf)")  # Unless a pattern says so.
 
 
 class InputFile(NamedTuple):
@@ -28,7 +29,7 @@ class InputFile(NamedTuple):
 
 class Listing(NamedTuple):
     files: list[InputFile]  # In the order of their names.
-    passed_over: list[str]  # The side files, such as a README. Hidden files are not among them.
+    passed_over: list[str]  # The side files, such as a README, and folders of results. Hidden files are not among them.
     root: str = ""  # The folder that the names start from. It is empty for a file that was named itself.
 
     @property
@@ -64,71 +65,77 @@ def _status(path: str) -> os.stat_result:
         raise DataError(f"Input file '{path}' cannot be opened: {error.strerror}.") from error
 
 
-def _root_of(pattern: str) -> Path:
-    return Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), Path(pattern).parts))
+def _children(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder or os.curdir))  # noqa: PTH208
+    except OSError as error:
+        raise DataError(f"The folder '{folder}' cannot be read: {error.strerror}.") from error
 
 
 class _Walk:
-    """Links are followed, since caches of data sets consist of them. A folder is entered only once."""
+    """Links are followed, since caches of data sets consist of them. A folder is entered under one name only."""
 
-    def __init__(self, left_out: Iterable[FilePath]) -> None:
-        self.passed_over: list[str] = []
-        self._left_out = [os.path.realpath(path) for path in left_out]
-        self._entered: set[str] = set()
+    def __init__(self, root: str) -> None:
+        self.passed_over: set[str] = set()
+        self.files: dict[str, InputFile] = {}  # By name.
+        self._root = root
+        self._names: dict[str, str] = {}  # Of the folders, by their real paths.
 
-    def files(self, path: str, name: str) -> Iterator[InputFile]:
-        status = _status(path)
-        if not stat.S_ISDIR(status.st_mode):
-            yield InputFile(path, name, status.st_size)
-            return
-        real = os.path.realpath(path)
-        if real in self._entered or (name and real in self._left_out):
-            return
-        self._entered.add(real)
-        try:
-            children = sorted(os.listdir(path))  # noqa: PTH208
-        except OSError as error:
-            raise DataError(f"The folder '{path}' cannot be read: {error.strerror}.") from error
-        for child in children:
-            child_path = os.path.join(path, child)  # noqa: PTH118
-            if _SIDE_FILE.fullmatch(child):
-                self.passed_over.append(child_path)
-            elif not child.startswith("."):
-                yield from self.files(child_path, os.path.join(name, child))  # noqa: PTH118
+    def _path(self, name: str) -> str:
+        return os.path.join(self._root, name)  # noqa: PTH118
 
-    def matches(self, pattern: str) -> Iterator[InputFile]:
-        """`**` stands for any number of folders. A folder that matches gives all its files."""
-        root = _root_of(pattern)
-        real_root, seen = os.path.realpath(root), set()
-        left_out = tuple(folder + os.sep for folder in self._left_out if folder.startswith(real_root + os.sep))
-        for path in sorted(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
-            name = Path(path).relative_to(root)
-            if any(map(_SIDE_FILE.fullmatch, name.parts)):
-                self.passed_over.append(path)
-            elif not f"{Path(real_root, name)}{os.sep}".startswith(left_out):
-                for file in self.files(path, os.sep.join(name.parts)):  # noqa: PTH118
-                    if file.name not in seen:
-                        seen.add(file.name)
-                        yield file
+    def _enters(self, name: str) -> bool:
+        path = self._path(name)
+        if name and Path(path, RESULTS_MARK).exists():
+            self.passed_over.add(path)
+            return False
+        return self._names.setdefault(os.path.realpath(path), name) == name
+
+    def _matching(self, folder: str, pattern: str) -> Iterator[str]:
+        """The names of those of a folder's children that match, and that may be data."""
+        for child in fnmatch.filter(_children(self._path(folder)), pattern):
+            name = os.path.join(folder, child)  # noqa: PTH118
+            if child.startswith(".") and not pattern.startswith("."):
+                continue
+            is_side_file = _SIDE_FILE.fullmatch(child) or (pattern.endswith("*") and _NO_CORPUS.fullmatch(child))
+            if is_side_file and child != pattern:
+                self.passed_over.add(self._path(name))
+            else:
+                yield name
+
+    def add(self, name: str, parts: Sequence[str] = ()) -> None:
+        """What a pattern's `parts` lead to from here. `**` is any number of folders. A folder gives all its files."""
+        path = self._path(name)
+        if not os.path.isdir(path or os.curdir):  # noqa: PTH112
+            if all(part == "**" for part in parts):
+                self.files[name] = InputFile(path, name, _status(path).st_size)
+        elif self._enters(name):
+            first, *rest = parts or ["*"]
+            if first == "**" and rest:
+                self.add(name, rest)
+            for child in self._matching(name, "*" if first == "**" else first):
+                self.add(child, parts if first == "**" else rest)
 
 
-def list_files(path: FilePath, left_out: Collection[FilePath] = ()) -> Listing:
-    """One file or `-`, or all files below a folder, or those that match a pattern. There is at least one.
-
-    `left_out` are folders within it that are not entered, such as that of the results.
-    """
+def list_files(path: FilePath) -> Listing:
+    """One file or `-`, or all files below a folder, or those that match a pattern. There is at least one."""
     path = os.fspath(path)
     refuse_url(path, DataError)
     if not is_tree(path):
         require_readable(path)
         size = 0 if path == "-" else _status(path).st_size
         return Listing([InputFile(path, Path(path).name, size)], [])
-    walk = _Walk(left_out)
-    files = list(walk.matches(path) if is_pattern(path) else walk.files(path, ""))
-    if not files:
+    parts = Path(path).parts
+    fixed = list(itertools.takewhile(lambda part: not _WILDCARD.search(part), parts)) if is_pattern(path) else parts
+    root = str(Path(*fixed)) if is_pattern(path) else path
+    walk = _Walk(root if fixed or not is_pattern(path) else "")
+    if Path(root).is_dir():
+        walk.add("", parts[len(fixed) :])
+    passed_over = sorted(walk.passed_over)
+    if not walk.files:
         problem = f"No file matches '{path}'" if is_pattern(path) else f"The folder '{path}' has no file"
-        raise DataError(f"{problem}, apart from {describe(walk.passed_over)}." if walk.passed_over else f"{problem}.")
-    return Listing(files, sorted(set(walk.passed_over)), str(_root_of(path)) if is_pattern(path) else path)
+        raise DataError(f"{problem}, apart from {describe(passed_over)}." if passed_over else f"{problem}.")
+    return Listing(sorted(walk.files.values(), key=lambda file: file.name.split(os.sep)), passed_over, root)  # noqa: PTH206
 
 
 def describe(paths: list[str]) -> str:

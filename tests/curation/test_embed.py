@@ -64,15 +64,16 @@ def test_a_bad_record_gets_zeros_and_shifts_nothing(cli):
     assert np.array_equal(column(read("v.parquet"), "embedding"), np.load("v.npy"))
 
 
-def test_plain_lines_have_no_ids(cli, vectors):
-    Path("lines.csv").write_text("".join(text.replace("\n", " ") + "\n" for text in TEXTS))
-    cli("embed m.bin lines.csv -output v.npy")
+@pytest.mark.parametrize("name", ["lines.csv", "lines.json"])
+def test_plain_lines_have_no_ids(cli, vectors, name):
+    Path(name).write_text("".join(text.replace("\n", " ") + "\n" for text in TEXTS))
+    cli(f"embed m.bin {name} -output v.npy")
     np.testing.assert_allclose(np.load("v.npy"), vectors, atol=1e-6)
     assert not Path("v.ids.jsonl").exists()
     Path("v.ids.jsonl").write_text("mine")
-    assert "was not written" in cli("embed m.bin lines.csv -output v.npy").err
+    assert "was not written" in cli(f"embed m.bin {name} -output v.npy").err
     assert Path("v.ids.jsonl").read_text() == "mine"
-    cli("embed m.bin lines.csv -output v.parquet")
+    cli(f"embed m.bin {name} -output v.parquet")
     assert column(read("v.parquet"), "row") == list(range(240))
 
 

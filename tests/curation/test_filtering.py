@@ -261,3 +261,19 @@ def test_a_threshold_among_hundreds_of_labels(cli, device, loss):
     if loss == "ova":  # The device has listed only the labels that reach the threshold.
         expected[:4] = 0
     assert column(summary["models"][0]["histogram"], "records") == expected.tolist()
+
+
+def test_an_id_may_first_come_late(cli):
+    save("in.jsonl", [{"text": "w1_1 " * 250_000}, {"text": "w1_1", "key": 7}])
+    out = cli("classify m.bin in.jsonl -scoresOnly 1 -id key").out
+    assert [json.loads(line)["key"] for line in out.splitlines()] == [None, 7]
+
+
+def test_every_label_of_a_tree_reaches_a_threshold_of_zero(cli):
+    assert scores_of(topic_model("tree.bin", loss="hs", epoch=50), 3).min() < 1e-5
+    assert "and kept 240." in cli("classify tree.bin crawl -keep 3 -threshold 0 -output out").err
+
+
+def test_a_text_that_only_a_model_without_a_rule_does_not_know_passes(cli):
+    embedgpu.supervised(["__label__a other"], dim=2, device="cpu").save("other.bin")
+    assert "Classified 1 record, and kept 1.\n" in cli("classify m.bin -keep 1 -model other.bin", stdin=b"w1_1").err

@@ -63,12 +63,14 @@ def test_the_names_of_the_results(cli, inputs, expected):
     assert names_in("out") == expected
 
 
-def test_links_are_followed_and_a_loop_ends(cli):
+@pytest.mark.parametrize("inputs", ["cache", "cache/**/*.*", "cache/**/**/*", "cache/*"])
+def test_links_are_followed_and_no_folder_is_read_twice(cli, inputs):
     Path("cache").mkdir()
     Path("cache/one.jsonl").symlink_to("../crawl/b.jsonl")
     Path("cache/again").symlink_to(".")
     Path("cache/year").symlink_to("../crawl/2024")
-    cli("classify m.bin cache -output out")
+    Path("cache/year again").symlink_to("year")
+    cli(f"classify m.bin {inputs} -output out")
     assert names_in("out") == ["one.jsonl", "year/a.parquet"]
 
 
@@ -77,6 +79,40 @@ def test_results_inside_the_input_are_not_read_by_the_next_run(cli, model, input
     cli(f"classify m.bin {inputs} -output crawl/out")
     assert "Skipped 5 files" in cli(f"classify m.bin {inputs} -output crawl/out").err
     assert_labelled(read_tree("crawl/out"), model)
+    assert "Classified 240 records" in cli(f"classify m.bin {inputs} -scoresOnly 1 -output crawl/2023/scores").err
+    assert "Classified 240 records" in cli("classify m.bin crawl -output elsewhere").err
+
+
+def test_results_that_are_an_input_are_not_replaced(cli):
+    cli("classify m.bin crawl -output out")
+    assert "also an input" in cli("classify m.bin out -scoresOnly 1 -output out/2023", expect=1).err
+
+
+def test_a_pattern_can_ask_for_what_a_folder_passes_over(cli):
+    Path("crawl/load.py").write_text("w1_1\n")
+    Path("crawl/empty.csv").touch()
+    assert "passed over 'crawl/load.py'" in cli("classify m.bin crawl -field text -output out").err
+    assert names_in("out") == [*TREE, "empty.csv"]
+    cli("classify m.bin */*.py -output code")
+    assert names_in("code") == ["crawl/load.py"]
+
+
+def test_a_failure_names_the_result_that_it_leaves(cli):
+    cli("classify m.bin crawl -output out")
+    Path("crawl/b.jsonl").write_text("broken\n")
+    assert "'out/b.jsonl' is left from an earlier run" in cli("classify m.bin crawl -output out", expect=1).err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_a_full_disk_is_named_and_ends_the_job(cli, name):
+    save(name, RECORDS * 10)
+    for words in ("-output /dev/full -rejected rest", "-output kept -rejected /dev/full"):
+        assert "Cannot write '/dev/full'" in cli(f"classify m.bin {name} -keep 0,1,2,3,4,5 {words}", expect=1).err
+    Path("out").mkdir()
+    Path("out", name).symlink_to("/dev/full")
+    assert "error: Cannot write" in cli(f"classify m.bin {name} crawl/b.csv -output out -thread 1", expect=1).err
+    assert not Path("out/b.csv").exists()
 
 
 @pytest.mark.parametrize(
@@ -89,6 +125,7 @@ def test_results_inside_the_input_are_not_read_by_the_next_run(cli, model, input
         ("crawl -output out -json out/b.jsonl", "2 results would be named"),
         ("crawl -keep 1 -output out -rejected out/", "would replace the other"),
         ("crawl -output out -model n.bin -json n.bin", "also an input"),
+        ("crawl -keep 1 -output out -rejected rest.jsonl", "Name a folder"),
         ("empty -output out", "has no file"),
         ("crawl/*.txt -output out", "No file matches"),
         ("s3://bucket/crawl/ -output out", "Ray Data"),
