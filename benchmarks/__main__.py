@@ -71,7 +71,6 @@ SUITES = {
     "autotune": tuning.autotune,
     "classify": classify.bulk,
     "classify_core": classify.one_core,
-    "classify_records": classify.records,
     "classify_command": classify.ten_gigabytes,
     **filtering.SUITES,
     "calls": classify.calls,

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import json
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,7 +24,6 @@ from embedgpu.prediction.pipeline import Team
 from embedgpu.system.threads import chunks
 
 HAS_PEER = bool(importlib.util.find_spec("fasttext"))
-_RECORD_REPEATS = 6
 _CALLS, _ROUNDS = 4500, 9
 _SAMPLE_BYTES = 12_000_000  # For one core, on which fastText takes a second a megabyte with the language model.
 
@@ -115,27 +113,6 @@ def one_core(bench: Bench) -> Iterator[Row]:
         path = written(bench.scratch / "sample.txt", text[: text.index(b"\n", _SAMPLE_BYTES) + 1])
         yield _ours(bench, work, path, "cpu", 1)
         yield from _peer(bench, work, path, 1)
-
-
-def records(bench: Bench) -> Iterator[Row]:
-    """The filter's articles as Parquet and as JSON Lines. Also the time that pyarrow alone needs for that Parquet."""
-    import pyarrow
-    from pyarrow import parquet
-
-    text = _text(bench, FILTER)
-    articles = text.decode().splitlines()
-    table = pyarrow.table({"id": range(len(articles)), "text": articles})
-    as_json = "".join(json.dumps(each) + "\n" for each in table.to_pylist()).encode()
-    whole, path = pyarrow.concat_tables([table] * _RECORD_REPEATS), bench.scratch / "in.parquet"
-    alone = {"write_s": seconds_of(lambda: parquet.write_table(whole, path, len(table)), 1)}
-    alone["read_s"] = seconds_of(lambda: deque(parquet.ParquetFile(path).iter_batches(4096), 0), 1)
-    for each in (path, written(bench.scratch / "in.jsonl", as_json, _RECORD_REPEATS)):
-        row = _ours(bench, FILTER, each, bench.devices[-1], bench.threads)
-        yield (
-            row
-            | {"text_mb_per_s": len(text) * _RECORD_REPEATS / row["seconds"] / 1e6}
-            | (alone if each is path else {})
-        )
 
 
 def ten_gigabytes(bench: Bench) -> Iterator[Row]:

@@ -193,13 +193,13 @@ def datatrove(bench: Bench) -> Iterator[Row]:
         return _command(bench, sys.executable, "-m", "benchmarks.datatrove_filter", *words, read=read, env=local)
 
     shards, model = _tree(bench, _ZSTD), _learned_filter(bench)
-    ours, codec = (
-        _classify(bench, shards, "-keep", _LABEL, "-threshold", _THRESHOLD, model=model),
-        _codec(bench, shards),
-    )
+    ours = _classify(bench, shards, "-keep", _LABEL, "-threshold", _THRESHOLD, model=model)
+    # The codec's part of this job is to decompress everything, and to compress what is kept.
+    reading, copying = _codec(bench, shards, "read")["s"], _codec(bench, shards)["s"]
+    codec_seconds = reading + (copying - reading) * ours["kept"] / shards.records
     theirs(corpus.shards(bench, _ZSTD, *_FIRST_JOB), 1)  # It copies the model into its cache.
     peer = theirs(shards, bench.threads)
-    ratio, limit = peer["s"] / ours["s"], peer["s"] / codec["s"]
+    ratio, limit = peer["s"] / ours["s"], peer["s"] / codec_seconds
     agree = math.isclose(ours["kept"], peer["kept"], abs_tol=shards.records / 1000)
     verdict = {"ratio": round(ratio, 1), "target": 20, "codec_ratio": round(limit, 1), "same_share_kept": agree}
     holds = agree and ratio >= min(20, limit / 1.3)

@@ -50,7 +50,7 @@ def require_memory(needed: int, available: int | None, what: str, where: str, re
 def reuse_freed_memory() -> None:
     """Have glibc keep freed blocks of some megabytes, in one heap for all threads.
 
-    The codecs allocate one for each call. Mapping and unmapping those takes a tenth of a job, and holds the GIL.
+    The codecs allocate one for each call. Mapping and unmapping those takes up to a tenth of a job, and holds the GIL.
     """
     if platform.libc_ver()[0] != "glibc":
         return
