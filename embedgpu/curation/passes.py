@@ -126,9 +126,8 @@ class Pass(abc.ABC):
     def over(self, job: Job, means: Means) -> Counts:
         """The results take their places only if all goes well."""
         with _named_lack_of_memory(job.path), contextlib.ExitStack() as files, contextlib.ExitStack() as closing:
-            closing.enter_context(
-                means.team.cores.in_use()
-            )  # Other files get the cores while this one waits for the disk.
+            # It is closed before the files are, so that others get the cores while this job waits for the disk.
+            closing.enter_context(means.team.cores.in_use())
             content, model = Content.of(job.path, closing), self.asks[0].question.encoder.model
             records = open_records(job.path, content, self._options_for(job, content), model, means.team.cores, closing)
 
