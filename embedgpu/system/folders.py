@@ -75,11 +75,20 @@ def _children(folder: str) -> list[str]:
 class _Walk:
     """Links are followed, since caches of data sets consist of them. A folder is entered under one name only."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, tree: str) -> None:
+        """`tree` is a folder or a pattern."""
         self.passed_over: set[str] = set()
-        self.files: dict[str, InputFile] = {}  # By name.
-        self._root = root
+        self._root = tree
+        self._pattern: Sequence[str] = ()  # Its parts from the first wildcard on.
+        if is_pattern(tree):
+            parts = Path(tree).parts
+            fixed = list(itertools.takewhile(lambda part: not _WILDCARD.search(part), parts))
+            self._root, self._pattern = str(Path(*fixed)) if fixed else "", parts[len(fixed) :]
         self._names: dict[str, str] = {}  # Of the folders, by their real paths.
+
+    @property
+    def root(self) -> str:
+        return self._root or os.curdir
 
     def _path(self, name: str) -> str:
         return os.path.join(self._root, name)  # noqa: PTH118
@@ -103,18 +112,27 @@ class _Walk:
             else:
                 yield name
 
-    def add(self, name: str, parts: Sequence[str] = ()) -> None:
+    def _files_from(self, name: str, parts: Sequence[str]) -> Iterator[InputFile]:
         """What a pattern's `parts` lead to from here. `**` is any number of folders. A folder gives all its files."""
         path = self._path(name)
         if not os.path.isdir(path or os.curdir):  # noqa: PTH112
             if all(part == "**" for part in parts):
-                self.files[name] = InputFile(path, name, _status(path).st_size)
+                yield InputFile(path, name, _status(path).st_size)
         elif self._enters(name):
             first, *rest = parts or ["*"]
             if first == "**" and rest:
-                self.add(name, rest)
+                yield from self._files_from(name, rest)
             for child in self._matching(name, "*" if first == "**" else first):
-                self.add(child, parts if first == "**" else rest)
+                yield from self._files_from(child, parts if first == "**" else rest)
+
+    def files(self) -> Iterator[InputFile]:
+        if Path(self.root).is_dir():
+            yield from self._files_from("", self._pattern)
+
+
+def files_as_found(tree: str) -> Iterator[InputFile]:
+    """For a caller that stops early. With `**` in a pattern, a file may come twice."""
+    return _Walk(tree).files()
 
 
 def list_files(path: FilePath) -> Listing:
@@ -125,17 +143,13 @@ def list_files(path: FilePath) -> Listing:
         require_readable(path)
         size = 0 if path == "-" else _status(path).st_size
         return Listing([InputFile(path, Path(path).name, size)], [])
-    parts = Path(path).parts
-    fixed = list(itertools.takewhile(lambda part: not _WILDCARD.search(part), parts)) if is_pattern(path) else parts
-    root = str(Path(*fixed)) if is_pattern(path) else path
-    walk = _Walk(root if fixed or not is_pattern(path) else "")
-    if Path(root).is_dir():
-        walk.add("", parts[len(fixed) :])
+    walk = _Walk(path)
+    files = {file.name: file for file in walk.files()}.values()
     passed_over = sorted(walk.passed_over)
-    if not walk.files:
+    if not files:
         problem = f"No file matches '{path}'" if is_pattern(path) else f"The folder '{path}' has no file"
         raise DataError(f"{problem}, apart from {describe(passed_over)}." if passed_over else f"{problem}.")
-    return Listing(sorted(walk.files.values(), key=lambda file: file.name.split(os.sep)), passed_over, root)  # noqa: PTH206
+    return Listing(sorted(files, key=lambda file: file.name.split(os.sep)), passed_over, walk.root)  # noqa: PTH206
 
 
 def describe(paths: list[str]) -> str:

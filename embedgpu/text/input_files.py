@@ -1,21 +1,20 @@
 """The files that an input of examples names, and the labels that it gives them. It imports nothing slow."""
 
 import contextlib
-import glob
 import itertools
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from embedgpu.errors import DataError
 from embedgpu.system import atomic, streams
-from embedgpu.system.folders import Listing, is_pattern
+from embedgpu.system.folders import Listing, files_as_found, is_pattern, is_tree
 from embedgpu.system.paths import FilePath, refuse_url
 
 _USUAL_COMPRESSION, _PARQUET_COMPRESSION = 3, 2  # Of prose.
-_MOST_MEASURED = 2000  # Files. Their sizes take about 10 ms to look up.
+_MOST_MEASURED = 2000  # Files. Looking up more would delay the start.
 
 
 class Labelled(NamedTuple):
@@ -37,7 +36,7 @@ def is_pipe(path: str) -> bool:
 
 
 def _exists(path: str) -> bool:
-    return os.path.lexists(path) or (is_pattern(path) and any(glob.iglob(path, recursive=True)))  # noqa: PTH207
+    return os.path.lexists(path) or (is_pattern(path) and any(files_as_found(path)))
 
 
 def _labelled(entry: str) -> Labelled | None:
@@ -102,19 +101,14 @@ def text_size(path: str) -> int:
     return Path(path).stat().st_size * compression_ratio(path)
 
 
-def _files_in_any_order(path: str) -> Iterator[str]:
-    for match in glob.iglob(path, recursive=True) if is_pattern(path) else [path]:  # noqa: PTH207
-        if not Path(match).is_dir():
-            yield match
-        elif "**" not in Path(path).name:  # That matches the files too.
-            for folder, _, names in os.walk(match, followlinks=True):
-                yield from (os.path.join(folder, name) for name in names)  # noqa: PTH118
-
-
 def least_text_size(data: FilePath) -> int:
     """A quick `text_size` of a whole input, which may leave files out. A bad input is left for its reader to refuse."""
     total = 0
     with contextlib.suppress(OSError, ValueError, DataError):
         for part in parse_input(data):
-            total += sum(map(text_size, itertools.islice(_files_in_any_order(part.path), _MOST_MEASURED)))
+            if is_tree(part.path):
+                files = set(itertools.islice(files_as_found(part.path), _MOST_MEASURED))
+                total += sum(file.size * compression_ratio(file.path) for file in files)
+            else:
+                total += text_size(part.path)
     return total

@@ -290,3 +290,12 @@ def test_the_size_of_a_tree_counts_as_unpacked():
     assert [least_text_size(data) for data in ("tree", "tree/**", "tree/*/*.txt*", "tree/a,y=tree/b")] == [size] * 4
     assert examples_at("tree", make_settings(settings_for("skipgram", {}))).text_size == size
     assert least_text_size("absent") == least_text_size("-") == 0
+
+
+def test_links_that_lead_in_circles_are_followed_once():
+    write("tree/a/0.txt", "a\n" * 50)
+    Path("tree/a/up").symlink_to("..")
+    Path("tree/a/up again").symlink_to("..")
+    assert least_text_size("tree") == least_text_size("tree/**/*.txt") == 100
+    with pytest.raises(embedgpu.DataError, match="No file matches"):
+        embedgpu.supervised("tree/**/*.csv")
