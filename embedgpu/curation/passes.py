@@ -47,20 +47,25 @@ def _named_lack_of_memory(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _named_failure(output: str) -> Iterator[None]:
-    """Of several results that are open, it names the one that has failed."""
+def _standard_output(job: Job) -> Iterator[IO[bytes]]:
     try:
-        yield
-    except (OutputError, BrokenPipeError):
+        yield sys.stdout.buffer
+    except OutputError:
         raise
     except OSError as error:
-        place = f"'{output}'" if output else "to standard output"
-        raise OutputError(f"Cannot write {place}: {error.strerror or error}.") from error
+        if isinstance(error, BrokenPipeError) and len(job.outputs) == 1:  # As after `| head`. No file is left undone.
+            raise
+        raise OutputError(f"Cannot write to standard output: {error.strerror or error}.") from error
+
+
+def _named_failure(job: Job, output: str) -> contextlib.AbstractContextManager[object]:
+    """Of several results that are open, it names the one that has failed."""
+    return atomic.named_failure(output) if output else _standard_output(job)
 
 
 def _writing(job: Job, output: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     if not output:
-        return contextlib.nullcontext(sys.stdout.buffer)
+        return _standard_output(job)
     if job.name and os.path.lexists(output):  # The plan has tried only its folder.
         atomic.check_output(output)
     return atomic.replacing(output, is_hidden=bool(job.name), is_streamed=True)
@@ -111,7 +116,7 @@ class Pass(abc.ABC):
         for piece in self._pieces(records, writers, means):
             bad_records.add(piece.census)
             for name, writer, result in zip(job.outputs, writers, piece.contents, strict=False):
-                with _named_failure(name):
+                with _named_failure(job, name):
                     writer.write(result)
             counts.update(piece.counts)
             now = content.raw.tell() if is_packed else done + piece.census.size
@@ -136,6 +141,6 @@ class Pass(abc.ABC):
 
             writers = []
             for name, writer in zip(job.outputs, self._writers(records, job, open_output), strict=False):
-                closing.enter_context(_named_failure(name))
+                closing.enter_context(_named_failure(job, name))
                 writers.append(closing.enter_context(writer))
             return self._write(job, content, records, writers, means)

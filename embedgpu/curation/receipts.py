@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from embedgpu.curation.summary import Counts, Key
-from embedgpu.errors import OutputError
+from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 
 FOLDER = ".embedgpu"
@@ -68,8 +68,6 @@ class Receipt:
         """Call it once the results are on the disk, under their own names. One that is cut short is void."""
         if self._work is None:
             return
-        try:
+        with atomic.named_failure(self._path):
             self._path.parent.mkdir(exist_ok=True)
             self._path.write_text(json.dumps([self._seal(), [[*key, count] for key, count in counts.items()]]))
-        except OSError as error:
-            raise OutputError(f"Cannot write '{self._path}': {error.strerror}.") from error

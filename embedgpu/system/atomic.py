@@ -43,7 +43,7 @@ def leads_to(descriptor: int, path: FilePath) -> bool:
 
 
 @contextlib.contextmanager
-def _named_failure(path: FilePath) -> Iterator[None]:
+def named_failure(path: FilePath) -> Iterator[None]:
     try:
         yield
     except OutputError:
@@ -71,7 +71,7 @@ def check_distinct(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath
     read = {_identity(sys.stdin if path == "-" else path) for path in inputs if path} - {None}
     written: dict[object, FilePath] = {}
     for path in filter(None, outputs):
-        with _named_failure(path):
+        with named_failure(path):
             identity = _identity(path)
             if identity in read:
                 raise OSError("it is also an input, and would be lost")
@@ -93,7 +93,7 @@ def check_stdout(inputs: Iterable[FilePath | None]) -> None:
 
 def _check_writable(path: FilePath) -> None:
     refuse_url(path, OutputError)
-    with _named_failure(path):
+    with named_failure(path):
         if is_stream(path):
             return
         target = Path(os.path.realpath(path))
@@ -123,18 +123,18 @@ def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None
 
 def make_folder(path: FilePath) -> None:
     refuse_url(path, OutputError)
-    with _named_failure(path):
+    with named_failure(path):
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
 def touch(path: FilePath) -> None:
-    with _named_failure(path):
+    with named_failure(path):
         Path(path).touch()
 
 
 def refuse_stream(path: FilePath, reason: str) -> None:
     """For an output that must be an ordinary file."""
-    with _named_failure(path):
+    with named_failure(path):
         if is_stream(path):
             raise OSError(f"{reason}, so it cannot be a pipe or a device")
 
@@ -143,7 +143,7 @@ def check_disk_space(sizes: Mapping[FilePath, int]) -> None:
     """Fail now unless the disks can take files of these sizes, all at once."""
     needed: Counter[int] = Counter()
     for path, size in sizes.items():
-        with _named_failure(path):
+        with named_failure(path):
             if is_stream(path):
                 continue
             folder = Path(os.path.realpath(path)).parent
@@ -186,7 +186,7 @@ class _Batch:
         self, path: FilePath, is_urgent: bool = False, is_hidden: bool = False, is_streamed: bool = False
     ) -> Iterator[IO[bytes]]:
         """An urgent file waits for the disk only if it replaces another, which a power failure must not take away."""
-        with _named_failure(path):
+        with named_failure(path):
             if is_stream(path):
                 with _open_stream(path) as stream:
                     yield stream

@@ -115,6 +115,32 @@ def test_a_full_disk_is_named_and_ends_the_job(cli, name):
     assert not Path("out/b.csv").exists()
 
 
+def classify_into(stdout, words):
+    command = [sys.executable, "-m", "embedgpu", "classify", "m.bin", *words.split(), "-device", "cpu"]
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, check=False)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+@pytest.mark.parametrize("name", ["crawl/b.csv", "crawl/b.jsonl"])
+def test_a_full_standard_output_is_named(name):
+    with Path("/dev/full").open("wb") as full:
+        result = classify_into(full, name)
+    assert result.returncode == 1
+    assert result.stderr.endswith("error: Cannot write to standard output: No space left on device.\n")
+
+
+def test_a_reader_that_leaves_is_reported_only_if_a_file_is_left_undone():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "wb") as pipe:
+        alone = classify_into(pipe, "crawl/b.jsonl")
+        with_file = classify_into(pipe, "crawl/b.jsonl -keep 0,1,2,3,4,5 -rejected rest.jsonl")
+    assert (alone.returncode, with_file.returncode) == (141, 1)
+    assert "error" not in alone.stderr
+    assert with_file.stderr.endswith("error: Cannot write to standard output: Broken pipe.\n")
+    assert not Path("rest.jsonl").exists()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
