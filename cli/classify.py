@@ -164,7 +164,8 @@ def _classify(
     as_lines = Flags(**by_model[0].given).lines
     options = RecordOptions(fields, own.layout, as_lines, only_ids=own.scores_only, id_field=own.id)
     judges = [Judge(model.predictor, rule) for model, rule in zip(models, rules, strict=True)]
-    classifier, task = Classifier(judges, options, own.compress_level), task_of(models, by_model)
+    classifier = Classifier(judges, options, own.compress_level)  # It refuses bad fields before any first pass.
+    task = task_of(models, by_model)
     if any(rule.top for rule in rules):
         scoring_task = task_of(models, by_model, apart_from=_ONLY_FOR_WRITING)
         sharing = [bool(rule.top) for rule in rules]

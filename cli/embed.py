@@ -1,14 +1,12 @@
 """`embedgpu embed`: which format the vectors get, and under which names."""
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 
-import embedgpu
-from embedgpu.backends.choice import require_device
 from embedgpu.cli.commands import EmbedFlags
 from embedgpu.cli.corpus import counted, load_models, require_no_failure, run_pass, task_of
 from embedgpu.cli.flags import Arguments
+from embedgpu.cli.inference import model_and_lines
 from embedgpu.cli.training import process_group
 from embedgpu.config.settings import Flags
 from embedgpu.console.streams import remark
@@ -26,7 +24,6 @@ from embedgpu.system.threads import Cores, chunks
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.opening import format_named
 from embedgpu.text.kinds import tables_refused
-from embedgpu.text.source import Source
 
 
 def _names_in_folder(chosen: str, name: str) -> list[str]:
@@ -63,15 +60,11 @@ def _plan(model: str, inputs: list[str], own: EmbedFlags) -> list[Job]:
 
 def _embed_words(arguments: Arguments[EmbedFlags]) -> tuple[Counts, int]:
     """A word's vector is looked up, and has no pooling."""
-    own, (path, *inputs) = arguments.own, arguments.positional
+    own, inputs = arguments.own, arguments.positional[1:]
     is_plain = own == EmbedFlags(output=own.output, side=own.side) and not arguments.given.get("distributed")
     if not is_plain or len(inputs) > 1 or _is_for_parquet(own.output, ""):
         raise SettingsError("-side word takes one file with a word a line, and writes one .npy file.")
-    source = Source.single(inputs[0] if inputs else "-")
-    atomic.check_output(own.output)
-    model = embedgpu.load(path, **arguments.settings)
-    require_device(Flags(**arguments.given))
-    source = replace(source, refused=tables_refused(model.predictor.model.settings.label_doc))
+    model, source = model_and_lines(arguments)
     counts = Counts()
     with atomic.replacing(own.output) as file, NpyWriter(Output(own.output, file, Cores(1)), model.dim) as writer:
         for lines in read_lines(source, model.predictor.model, interactive=False):

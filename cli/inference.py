@@ -6,7 +6,7 @@ from pathlib import Path
 
 import embedgpu
 from embedgpu.backends.choice import require_device
-from embedgpu.cli.commands import PredictFlags
+from embedgpu.cli.commands import EmbedFlags, PredictFlags
 from embedgpu.cli.flags import Arguments
 from embedgpu.config.settings import Flags
 from embedgpu.console.streams import emit
@@ -26,7 +26,7 @@ from embedgpu.text.kinds import tables_refused
 from embedgpu.text.source import Source
 
 
-def _open(arguments: Arguments[PredictFlags]) -> tuple[Model, Source]:
+def model_and_lines(arguments: Arguments[PredictFlags] | Arguments[EmbedFlags]) -> tuple[Model, Source]:
     path, name = (*arguments.positional, "-")[:2]
     source = Source.single(name)
     if output := arguments.own.output:
@@ -50,7 +50,7 @@ def _is_for_json(own: PredictFlags) -> bool:
 def run_predict(arguments: Arguments[PredictFlags]) -> None:
     output, flags = arguments.own.output, Flags(**arguments.given)
     as_json, compression = _is_for_json(arguments.own), compression_named(output or "")
-    model, source = _open(arguments)
+    model, source = model_and_lines(arguments)
     predictor = model.predictor
     if arguments.own.probabilities:
         if flags.basedoc is not None:

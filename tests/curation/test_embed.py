@@ -6,19 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from corpora import RECORDS, TEXTS, TREE, column, names_in, read, save, save_tree, topic_model
+from corpora import RECORDS, TEXTS, TREE, column, names_in, read, save, topic_model
 
 import embedgpu
-from embedgpu.prediction import pipeline
 
 STEMS = ["2023/a", "2023/deep/a", "2024/a", "c", "d"]
 
 
 @pytest.fixture(autouse=True)
-def vectors(folder, monkeypatch):
-    monkeypatch.setattr(pipeline, "SMALLEST_PAGE", 1024)
-    monkeypatch.setattr(pipeline, "LARGEST_PAGE", 1024)
-    save_tree()
+def vectors(crawl):
     Path("crawl/b.csv").rename("crawl/c.csv")
     Path("crawl/b.jsonl").rename("crawl/d.jsonl")
     return topic_model().embed(TEXTS)

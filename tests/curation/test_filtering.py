@@ -10,22 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from corpora import RECORDS, TEXTS, column, read, read_tree, save, save_tree, topic_model
+from corpora import RECORDS, TEXTS, column, read, read_tree, save, topic_model
 from helpers import topic_lines
 
 import embedgpu
 from embedgpu.curation import top_share
 from embedgpu.curation.judge import Rule
-from embedgpu.prediction import pipeline
 
 IDS = np.array(column(RECORDS, "id"))
 
 
 @pytest.fixture(autouse=True)
-def model(folder, monkeypatch):
-    monkeypatch.setattr(pipeline, "SMALLEST_PAGE", 1024)
-    monkeypatch.setattr(pipeline, "LARGEST_PAGE", 1024)
-    save_tree()
+def model(crawl):
     return topic_model()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from corpora import RECORDS, TEXTS, TREE, column, names_in, read, read_tree, save, save_tree, topic_model
+from corpora import RECORDS, TEXTS, TREE, column, names_in, read, read_tree, save, topic_model
 from helpers import needs_mpi, ranks
 
 from embedgpu.cli import corpus
@@ -21,10 +21,7 @@ from embedgpu.system.threads import available_cores
 
 
 @pytest.fixture(autouse=True)
-def model(folder, monkeypatch):
-    monkeypatch.setattr(pipeline, "SMALLEST_PAGE", 1024)
-    monkeypatch.setattr(pipeline, "LARGEST_PAGE", 1024)
-    save_tree()
+def model(crawl):
     return topic_model()
 
 
