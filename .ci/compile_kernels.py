@@ -11,7 +11,9 @@ import numpy as np
 from cupy.cuda import nvrtc
 
 from embedgpu.backends.gpu.corpus import corpus_constants
-from embedgpu.backends.gpu.device import COMPILE_OPTIONS
+from embedgpu.backends.gpu.compiler import compile_source
+from embedgpu.backends.gpu.dense_engine import is_dense
+from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.reading import text_constants
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
@@ -38,7 +40,9 @@ SETTINGS: list[dict[str, Any]] = [
     implied_settings("skipgram") | {"loss": "hs", "maxn": 6},
     {"dim": 300},
     {"loss": "softmax", "popularity": True, "every_item": True, "neg_search_limit": 256, "dim": 256},
-    {"loss": "fullSoftmax", "dim": 400},
+    {"loss": "fullSoftmax", "dim": 256},
+    {"loss": "fullSoftmax", "dim": 400, "file_format": "labelDoc"},
+    {"loss": "softmax", "popularity": True, "neg_search_limit": 4096, "deterministic": True},
 ]
 
 
@@ -53,7 +57,7 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool, out
     job = Job(
         make_settings(settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial, lexicon
     )
-    return choose_shape(job, card)._asdict()
+    return (DenseShape.of(job.settings, card) if is_dense(job) else choose_shape(job, card))._asdict()
 
 
 def reading_constants() -> list[dict[str, int]]:
@@ -66,11 +70,10 @@ def reading_constants() -> list[dict[str, int]]:
 
 
 def compiles(name: str, capability: int, constants: dict[str, int]) -> bool:
-    program = nvrtc.createProgram(cuda_source(name, constants), name, (), ())
     try:
-        nvrtc.compileProgram(program, (*COMPILE_OPTIONS, f"-arch=sm_{capability}"))
-    except nvrtc.NVRTCError:
-        print(f"{name} for sm_{capability} with {constants}:\n{nvrtc.getProgramLog(program)}")
+        compile_source(nvrtc, cuda_source(name, constants), capability)
+    except RuntimeError as error:
+        print(f"{name} for sm_{capability} with {constants}:\n{error}")
         return False
     return True
 
@@ -83,8 +86,8 @@ def main() -> int:
         shapes.append(train_constants(capability, {}, serial=True))
         shapes.append(train_constants(capability, implied_settings("supervised"), serial=False, outputs=2))
         variants = {
-            "train.cu": [shape for shape in shapes if not shape["dense"]],
-            "dense.cu": [shape for shape in shapes if shape["dense"]],
+            "train.cu": [shape for shape in shapes if "fused" not in shape],
+            "dense.cu": [shape for shape in shapes if "fused" in shape],
             "text.cu": reading_constants(),
             "centroids.cu": [{"dim": 100, "run": 2}, {"dim": 301, "run": 100}],
             "corpus.cu": [corpus_constants(ends_lines=True)],

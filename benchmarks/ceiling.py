@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.harness import Bench, Row, seconds_of
 from embedgpu.backends.gpu.device import open_gpu
-from embedgpu.backends.gpu.engine import GpuEngine
+from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Regions, Tables
@@ -60,7 +60,7 @@ def kernel_against_ceiling(bench: Bench) -> Iterator[Row]:
     tables.draw(settings_for(True, bench.threads))
     for adagrad in (True, False):
         job = uniform_job(settings_for(adagrad, bench.threads))
-        trainer = Trainer(job, GpuEngine(open_gpu(0), job, tables))
+        trainer = Trainer(job, TiledGpuEngine(open_gpu(0), job, tables))
         seconds = seconds_of(lambda trainer=trainer: trainer.train(0, trainer.tiles))  # type: ignore[misc]
         rate = LINES * (WORDS + 1 + NEGATIVES / trainer.engine.tile_size) / seconds
         trainer.close()

@@ -7,6 +7,7 @@ from pathlib import Path
 import embedgpu
 from embedgpu.backends.choice import gpu_index
 from embedgpu.backends.gpu import device, failures
+from embedgpu.backends.gpu.compiler import kernel_cache_folder
 from embedgpu.backends.gpu.driver import driver_cuda_version
 from embedgpu.cli.compiling import trial
 from embedgpu.cli.flags import Arguments
@@ -39,7 +40,7 @@ def _check_gpu(index: int) -> None:
     wheels = failures.cupy_distributions()
     _row("CuPy", ", ".join(f"{name} {release}" for name, release in wheels.items()) or "not installed")
     _row("NVRTC", _nvrtc())
-    _row("Kernel cache", _cache(device.kernel_cache_folder()))
+    _row("Kernel cache", _cache(kernel_cache_folder()))
     gpu = device.open_gpu(index)
     with gpu.active():
         _row(

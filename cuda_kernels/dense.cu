@@ -1,257 +1,331 @@
-// Training against every output, in waves. embedgpu/backends/cpu/dense.py is the twin.
+// The dense step, as a kernel for each stage of a wave. embedgpu/backends/cpu/dense.py is the twin.
 //
-// A block owns one tile of the wave while its inputs are projected, differentiated and updated, and a subwarp owns an
-// example or a portion of its input. In between, all blocks share the two products of products.cuh. Last, a subwarp
-// owns an output, and updates it by the whole wave's gradient. The blocks meet after each of these phases.
+//     encode -> match_keys -> products -> differentiate -> products -> update_bags -> settle_rows -> update_outputs
 //
-// The host defines the names in capitals; see embedgpu/backends/gpu/shape.py.
-#include "products.cuh"
-#include "schedule.cuh"
+// fused.cuh or stored.cuh has the products. In the kernels here a subwarp owns one thing: a portion of a bag, an example,
+// a key or a row. A warp is only a group of subwarps that move in step, and a block holds all portions of its bags.
+//
+// The host defines the names in capitals; see embedgpu/backends/gpu/dense_shape.py.
+#include "answers.cuh"
+#if FUSED
+#include "fused.cuh"
+#else
+#include "stored.cuh"
+#endif
 
-static_assert(EVERY_OUTPUT && NEGATIVES == 0, "the dense step lacks this loss");
 constexpr float REMEMBERED_WAVES = 4;  // In the running mean of how far a wave moves an output's scores.
 constexpr float LOAD_BUDGET = 4;       // How far a wave may move them. embedgpu/planning/job.py says why.
 
-// Where the phases leave their results for one another.
-struct DenseWorkspace {
-    u32* inputs;        // Fragments of the wave's examples. An example's rider is its mean square.
-    u32* outputs;       // Fragments of the outputs. Their riders are 1, and so add up to the mass of the weights.
-    float* partials;    // COLUMNS for each split and example: its sums, and after the rider's their exponent and loss.
-    u64* output_grads;  // COLUMNS for each output, in fixed point: its gradient, and as the rider its load.
+// A subwarp's part in `count` things. Those past the end come along with the last, for the warp's sake.
+struct Task {
+    int asked, number, portion;
+    bool exists;
+
+    __device__ Task(int count, int portions = 1) {
+        const int subwarp = blockIdx.x * SUBWARPS + subwarp_index();
+        asked = subwarp / portions, portion = subwarp % portions;
+        number = min(asked, count - 1), exists = asked < count;
+    }
+
+    __device__ bool writes() const { return exists && subwarp_lane() == 0; }
+
+    // The products read whole tiles, so what follows the last vector must weigh nothing.
+    __device__ void pad(const Operand& operand, int count) const {
+        if (!exists && asked < round_up(count, KEY_TILE) && subwarp_lane() == 0) operand.offsets[asked] = -IGNORED;
+    }
 };
 
-__device__ inline Fragment* fragments(u32* words) { return reinterpret_cast<Fragment*>(words); }
+__device__ inline int count_pooled_bags(const Step& step, const Wave& wave) {
+    return wave.examples + (KEYS_ARE_BAGS ? count_keys(step, wave) : 0);
+}
 
-__device__ inline float* partial(const DenseWorkspace& dense, const Division& division, int split, int example) {
-    return dense.partials + (i64(split) * division.queries + example) * COLUMNS;
+__device__ inline Vector load_vector(float* vectors, i64 first_chunk) {
+    return read_vector([&](int chunk) { return at<float4>(vectors, first_chunk + chunk); });
+}
+
+__device__ inline Vector bag_vector(const DenseWorkspace& dense, int bag) {
+    return load_vector(dense.vectors, i64(bag) * CHUNKS);
+}
+
+__device__ inline void store_vector(float* vectors, i64 first_chunk, const Vector& vector) {
+    for_my_chunks([&](int slot, int chunk) { at<float4>(vectors, first_chunk + chunk) = vector.chunks[slot]; });
+}
+
+__device__ inline i64 output_row(const Step& step, int output) {
+    return step.weights.rhs_offset + step.sampler.lexicon.first_output + output;
 }
 
 // Under cosine, only the part of a gradient that turns a vector counts.
 __device__ inline void keep_turning_part(Vector& gradient, const Vector& vector) {
     if (!COSINE) return;
-    const float unit = unit_factor(vector.dot(vector)), along = gradient.dot(vector) * unit * unit;
-    for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], -along, vector.chunks[slot]); });
+    const float unit = unit_factor(vector.dot(vector));
+    gradient.add(-gradient.dot(vector) * unit * unit, vector);
 }
 
-// Calls visit(output, its row, exists) for each output, in one subwarp of the grid.
-template <class Visit>
-__device__ inline void for_each_output(const Lexicon& lexicon, const Weights& weights, Visit visit) {
-    int output = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * SUBWARPS_PER_WARP + subwarp_index() % SUBWARPS_PER_WARP;
-    for (; __any_sync(WHOLE_WARP, output < lexicon.outputs); output += SUBWARPS * gridDim.x)
-        visit(output, weights.rhs_offset + lexicon.first_output + min(output, lexicon.outputs - 1),
-              output < lexicon.outputs);
-}
+// Encode.
 
-__device__ inline void put_output(const DenseWorkspace& dense, int output, const Vector& vector, bool exists) {
-    const float factor = COSINE ? unit_factor(vector.dot(vector)) : 1;
-    if (exists) put_in_fragment(fragments(dense.outputs), output, vector, factor, 1);
-}
-
-// What all outputs make of an example. The true vector and mass are 2^exponent times these.
-struct Expectation {
-    Vector vector;
-    float mass = 0, exponent = IGNORED, loss = 0;
-};
-
-__device__ inline Expectation join_splits(const DenseWorkspace& dense, const Division& division, int example) {
-    Expectation whole;
-    for (int split = subwarp_lane(); split < division.splits; split += LANES)
-        whole.exponent = fmaxf(whole.exponent, __ldcg(partial(dense, division, split, example) + RIDER + 2));
-    whole.exponent = subwarp_max(whole.exponent);
-#pragma unroll 4
-    for (int split = 0; split < division.splits; ++split) {
-        const float4* chunks = reinterpret_cast<float4*>(partial(dense, division, split, example));
-        const float4 end = __ldcg(chunks + CHUNKS);
-        const float factor = power_of_two(end.z - whole.exponent);
-        for_my_chunks(
-            [&](int slot, int chunk) { add_scaled(whole.vector.chunks[slot], factor, __ldcg(chunks + chunk)); });
-        whole.mass += factor * end.x, whole.loss += end.w * (1 / LOG2_E);
+// The subwarp of a bag's first portion gets the whole.
+__device__ inline Pool join_portions(const DenseWorkspace& dense, const Task& task, Pool own) {
+    const auto place = [&](int portion) { return (i64(task.number) * dense.portions + portion) * (CHUNKS + 1); };
+    if (task.exists && task.portion > 0) {
+        store_vector(dense.portion_sums, place(task.portion), own.sum);
+        if (task.writes()) at<int>(dense.portion_sums, 4 * (place(task.portion) + CHUNKS)) = own.size;
     }
-    return whole;
+    __syncthreads();
+    for (int portion = 1; task.exists && task.portion == 0 && portion < dense.portions; ++portion) {
+        own.sum.add(1, load_vector(dense.portion_sums, place(portion)));
+        own.size += at<int>(dense.portion_sums, 4 * (place(portion) + CHUNKS));
+    }
+    return own;
 }
 
-// The answers that count. In one-vs-all, a repeated one counts once.
-template <class Visit>
-__device__ inline void for_each_counted_answer(const Sampler& sampler, const Bag& bag, Visit visit) {
-    for_each_answer(sampler, bag, [&](Entry answer, int place) {
-        Bag earlier = bag;
-        earlier.size = LOSS == ONE_VS_ALL && answer.row >= 0 ? place : 0;
-        bool is_repeat = false;
-        for_each_feature(sampler, earlier, 0, false, [&](Entry other, int) { is_repeat |= other.row == answer.row; });
-        visit(subwarp_ballot(is_repeat) ? -1 : answer.row);
-    });
+// Of the features before dropout, in any order. It is never 0.
+__device__ inline u64 fingerprint_of(const Corpus& corpus, const Bag& bag) {
+    u64 total = 0;
+    for (int place = subwarp_lane(); place < bag.size; place += LANES) {
+        const i64 position = bag.position(place);
+        const float weight = position >= 0 && corpus.weights ? corpus.weights[position] : 1;
+        total += draw(u64(__float_as_uint(weight)) << 32, position >= 0 ? corpus.tokens[position] : -1 - position);
+    }
+    return subwarp_sum(total) | 1;
 }
 
-// The products treated every output as a negative. This adds the answers, which are few, in full precision. It leaves
-// the example's gradient in the place of its right side, and returns its weighted loss.
-__device__ inline float differentiate(const Sampler& sampler, const Weights& weights, const Rule& rule,
-                                      const DenseWorkspace& dense, const Division& division, Tile& tile, float rate,
-                                      int example, bool exists) {
-    const int number = blockIdx.x * TILE + example;
-    const bool usable = exists && is_usable(tile, example);
-    const Bag bag = usable ? tile.bags[TILE + example] : Bag{};
-    float weight = usable ? tile.weights[example] : 0, answers = 0;
-    for_each_answer(sampler, bag, [&](Entry answer, int) {
-        if (answer.row >= 0) weight *= fmaxf(0, answer.factor), ++answers;
+__device__ inline Input describe(const Sampler& sampler, const Example& example, int features, float pooling) {
+    Input input = {features ? example.weight : 0, KEYS_ARE_BAGS, 0, OBJECTIVE == int(SUPERVISED) ? pooling : 1, 0};
+    if (KEYS_ARE_BAGS) return input;
+    for_each_answer(sampler, example.right, [&](Entry answer, int) {
+        if (answer.row < 0) return;
+        input.weight *= fmaxf(0, answer.factor);  // An output's weight is its example's.
+        ++input.answers;
     });
+    if (input.answers == 0 && !NEEDS_NO_ANSWER) input.weight = 0;
+    return input;
+}
 
-    constexpr bool SOFTMAX = LOSS == FULL_SOFTMAX;
-    Expectation expected = join_splits(dense, division, number);
+// Draws the wave's bags, and gives each its vector.
+extern "C" __global__ void __launch_bounds__(THREADS) encode(Step step, u8* own_wave) {
+    const auto& [sampler, weights, rule, dense] = step;
+    Wave& wave = at<Wave>(own_wave);
+    const int examples = wave.examples;
+    if (examples == 0) return;
+    const Task task(count_pooled_bags(step, wave), dense.portions);
+    const bool is_left = task.number < examples, is_drawn = KEYS == DRAWN && task.number >= 2 * examples;
+    const int key = task.number - examples;
+    const TilePlace place = locate_tile(sampler, wave.first_tile);
+    Example example = {};
+    if (task.exists && is_drawn) example.right = draw_negative(sampler, place, key - examples);
+    if (task.exists && !is_drawn) example = draw_example(sampler, place, is_left ? task.number : key);
+    const Bag bag = is_left ? example.left : example.right;
+
+    Pool whole = pool(sampler, weights, rule, bag.portion(task.portion, dense.portions), is_left, true);
+    if (dense.portions > 1) whole = join_portions(dense, task, whole);
+    const bool finishes = task.exists && task.portion == 0;
+    if (!__any_sync(WHOLE_WARP, finishes)) return;
+    const float square = whole.sum.dot(whole.sum), factor = pooling_factor(rule, square, whole.size);
+    const Input input = describe(sampler, example, whole.size, factor);
+    const u64 fingerprint = KEYS_ARE_BAGS ? fingerprint_of(sampler.corpus, is_left ? Bag{} : bag) : 0;
+    if (!finishes) return;
+
+    whole.sum.scale(factor);
+    store_vector(dense.vectors, i64(task.number) * CHUNKS, whole.sum);
+    if (is_left)
+        put_halves(dense.inputs, task.number, whole.sum, 1, square * factor * factor);
+    else
+        put_halves(dense.keys, key, whole.sum, 1, 0);
+    if (!task.writes()) return;
+    at<Bag>(dense.bags, task.number) = bag;
+    if (!is_left) {
+        dense.fingerprints[key] = whole.size ? fingerprint : 0;
+        return;
+    }
+    if (!KEYS_ARE_BAGS) at<Bag>(dense.bags, examples + task.number) = example.right;
+    at<Input>(dense.examples, task.number) = input;
+    const u32 heaviness = __float_as_uint(fabsf(weighted_answers(input)));
+    if (!FUSED && heaviness > __ldcg(&wave.heaviest)) atomicMax(&wave.heaviest, heaviness);
+}
+
+__device__ inline void put_output(const DenseWorkspace& dense, const Task& task, const Vector& row) {
+    const float factor = COSINE ? unit_factor(row.dot(row)) : 1;
+    if (task.exists) put_halves(dense.keys, task.number, row, factor, 0);
+}
+
+// Once before a range of waves. Afterwards `update_outputs` keeps the keys up to date.
+extern "C" __global__ void __launch_bounds__(THREADS) encode_outputs(Step step) {
+    const Task task(step.sampler.lexicon.outputs);
+    put_output(step.dense, task, read_row(step.weights, output_row(step, task.number)));
+    if (task.writes()) step.dense.keys.offsets[task.number] = 0;
+    task.pad(step.dense.keys, step.sampler.lexicon.outputs);
+}
+
+#if KEYS
+// A key that equals an earlier right side gives way to it. embedgpu/backends/cpu/bag_keys.py explains the drawn keys.
+extern "C" __global__ void __launch_bounds__(THREADS) match_keys(Step step, u8* own_wave) {
+    const DenseWorkspace& dense = step.dense;
+    const Wave& wave = at<Wave>(own_wave);
+    if (wave.examples == 0) return;
+    const Task task(count_keys(step, wave));
+    task.pad(dense.keys, count_keys(step, wave));
+    const int key = task.number, earlier = min(key, wave.examples);
+    const u64 own = dense.fingerprints[key];
+    int first = key;
+#pragma unroll 8
+    for (int other = subwarp_lane(); other < earlier; other += LANES)
+        if (dense.fingerprints[other] == own) first = min(first, other);
+    for (int distance = LANES / 2; distance; distance /= 2)
+        first = min(first, __shfl_xor_sync(WHOLE_WARP, first, distance));
+    if (task.exists) clear_answer(dense, key);
+    if (!task.writes()) return;
+    float offset = 0;
+    if (key < wave.examples) {
+        at<Input>(dense.examples, key).own_key = first;
+        if (own == 0) at<Input>(dense.examples, key).weight = 0;
+    } else {
+        const Lexicon& lexicon = step.sampler.lexicon;
+        const i64 output = -1 - at<Bag>(dense.bags, wave.examples + key).start - lexicon.first_output;
+        const float chance = float(lexicon.noise[output + 1] - lexicon.noise[output]) / lexicon.noise[lexicon.outputs];
+        offset = log2f(step.sampler.negatives * chance);
+    }
+    dense.keys.offsets[key] = own == 0 || first != key ? -IGNORED : offset;
+}
+#endif
+
+// Loss and backward.
+
+// From what the products found and from its answers, to an example's loss and gradient.
+extern "C" __global__ void __launch_bounds__(THREADS) differentiate(Step step, u8* own_wave) {
+    const Rule& rule = step.rule;
+    const DenseWorkspace& dense = step.dense;
+    Wave& wave = at<Wave>(own_wave);
+    const int examples = wave.examples;
+    if (examples == 0) return;
+    const Task task(examples);
+    task.pad(dense.inputs, examples);
+    Input input = task.exists ? at<Input>(dense.examples, task.number) : Input{};
+    const Bag right = at<Bag>(dense.bags, examples + task.number);
+    const Vector vector = bag_vector(dense, task.number);
+    const float square = vector.dot(vector);
+
+    Expectation expected = expectation_of_input(step, wave, task.number);
+    const float log2_mass = expected.exponent + log2f(expected.mass), log_mass = log2_mass * (1 / LOG2_E);
+    const float scale = SOFTMAX ? input.answers / expected.mass : power_of_two(expected.exponent);
     Vector& gradient = expected.vector;
-    const Vector input = tile_vector(tile, example);
-    const float log_mass = (expected.exponent + log2f(expected.mass)) * (1 / LOG2_E);
-    const float mean_square = tile.mean_squares[example];
-    const float scale = SOFTMAX ? answers / expected.mass : power_of_two(expected.exponent);
-    for_my_chunks([&](int slot, int) { gradient.chunks[slot] = scale * gradient.chunks[slot]; });
-    float loss = expected.loss, error = scale * expected.mass;  // The L1 norm of the score gradients.
-    for_each_counted_answer(sampler, bag, [&](int row) {
-        const Vector answer = row < 0 ? Vector{} : read_row(weights, weights.rhs_offset + row);
+    gradient.scale(scale);
+    float loss = expected.loss * (1 / LOG2_E), error = scale * expected.mass;  // The L1 norm of the score gradients.
+    for_each_answer_key(step.sampler, input, right, [&](int key) {
+        Vector answer;
+        if (key >= 0)
+            answer = KEYS_ARE_BAGS ? bag_vector(dense, examples + key) : read_row(step.weights, output_row(step, key));
         const float unit = COSINE ? unit_factor(answer.dot(answer)) : 1;
-        const float score = input.dot(answer) * unit * rule.inverse_temperature;
-        if (row < 0) return;
-        const float chance = SOFTMAX ? answers * __expf(score - log_mass) : fminf(sigmoid(score), 1 - LEAST_CHANCE);
+        const float score = vector.dot(answer) * unit * rule.inverse_temperature;
+        if (key < 0) return;
+        const float chance =
+            SOFTMAX ? input.answers * __expf(fminf(0, score - log_mass)) : fminf(sigmoid(score), 1 - LEAST_CHANCE);
         const float extra_error = fabsf(chance - 1) - chance;
         loss += SOFTMAX ? log_mass - score : logistic_loss(chance - 1) - logistic_loss(chance);
         error += extra_error;
-        for_my_chunks([&](int slot, int) { add_scaled(gradient.chunks[slot], -unit, answer.chunks[slot]); });
-        if (!rule.learns || weight == 0) return;
-        u64* sums = dense.output_grads + i64(row - sampler.lexicon.first_output) * COLUMNS;
-        for_my_chunks([&](int slot, int chunk) {
-            const float4 term = -weight * input.chunks[slot];
-            u64* own = sums + 4 * chunk;
-            add_fixed(own, term.x), add_fixed(own + 1, term.y), add_fixed(own + 2, term.z), add_fixed(own + 3, term.w);
-        });
-        if (subwarp_lane() == 0) add_fixed(sums + RIDER, weight * mean_square * extra_error);
+        gradient.add(-unit, answer);
+        if (rule.learns) add_to_answer(dense, key, -input.weight, vector, input.weight * square * extra_error);
     });
-    keep_turning_part(gradient, input);
-    const float square = gradient.dot(gradient);
-    if (!exists) return 0;
-    for_my_chunks([&](int slot, int chunk) { tile.vectors[TILE + example][chunk] = gradient.chunks[slot]; });
-    if (subwarp_lane()) return 0;
-    offset_of(fragments(dense.inputs), number) = weight == 0 ? -IGNORED
-                                                 : SOFTMAX   ? log_mass * LOG2_E - log2f(answers * weight)
-                                                             : -log2f(weight);
-    finish_gradient(tile, example, square, error, answers, rate);
-    tile.answer_grads[example] = weight;
-    return weight == 0 ? 0 : weight * fmaxf(0, loss) + 0 * (loss + square + mean_square);  // A NaN must show.
+    keep_turning_part(gradient, vector);
+    const float gradient_square = gradient.dot(gradient);
+
+    loss = input.weight * fmaxf(0, loss) + 0 * (loss + gradient_square + square);  // A NaN must show.
+    loss = warp_sum(input.weight != 0 && subwarp_lane() == 0 ? loss : 0);
+    if (warp_lane() == 0 && loss != 0) atomicAdd(&wave.loss, on_grid(loss));
+    if (task.exists) store_vector(dense.vectors, i64(task.number) * CHUNKS, gradient);
+    if (!task.writes()) return;
+    input.share *= gradient_limit(gradient_square, error, input.answers, wave.rate);
+    input.mean_square = gradient_mean_square(gradient_square, error, input.answers);
+    at<Input>(dense.examples, task.number) = input;
+    dense.inputs.offsets[task.number] = input_offset(input, log2_mass);
+    dense.squares[task.number] = square;
 }
 
-__device__ inline void update_inputs(const Sampler& sampler, const Weights& weights, const Rule& rule, const Tile& tile,
-                                     float rate, u32* touched_count) {
-    for_each_claimed<TILE * PORTIONS>(claimed_to_update, [&](int task, bool exists) {
-        const int example = task / PORTIONS;
-        const float weight = exists ? tile.answer_grads[example] : 0;
-        const Direction direction = {tile_vector(tile, TILE + example),
-                                     weight == 0 ? 0 : weight * share_of(tile, example),
-                                     tile.mean_squares[TILE + example]};
-        step_bag(sampler, weights, rule, tile, example, task % PORTIONS, direction, rate, touched_count);
-    });
-}
+struct KeyGradient {
+    Vector vector;
+    float load;
+};
 
-// An output's load sums |score gradient| times each input's mean square. It bounds how far a step moves scores.
-__device__ inline void update_outputs(const Sampler& sampler, const Weights& weights, const Rule& rule,
-                                      const DenseWorkspace& dense, float rate) {
-    for_each_output(sampler.lexicon, weights, [&](int output, i64 row, bool exists) {
-        u64* sums = dense.output_grads + i64(exists ? output : 0) * COLUMNS;
-        const auto sum = [&](int column) { return as_float(__ldcg(sums + column)); };
-        Vector vector = read_row(weights, row);
-        Vector gradient = read_vector([&](int chunk) {
-            return float4{sum(4 * chunk), sum(4 * chunk + 1), sum(4 * chunk + 2), sum(4 * chunk + 3)};
-        });
-        float* state = row_state(weights, row).squares + 1;
-        const float before = __ldcg(state), moved = rate * rule.inverse_temperature * fmaxf(0, sum(RIDER)) * DIM;
-        keep_turning_part(gradient, vector);
-        const float after =
-            before + (ADAGRAD ? gradient.dot(gradient) * (1.f / DIM) : (moved - before) / REMEMBERED_WAVES);
-        // The mean alone would let a rare label's answer overshoot, and the whole next wave would be wrong about it.
-        const float crowding = fmaxf(after, moved) / LOAD_BUDGET;
-        const float step = ADAGRAD ? rate * rsqrtf(after + ADAGRAD_EPSILON) : rate / fmaxf(1, crowding);
-        for_my_chunks([&](int slot, int) { add_scaled(vector.chunks[slot], -step, gradient.chunks[slot]); });
-        const float factor = shrinkage(vector.dot(vector), row < weights.rows ? rule.max_norm : NO_CAP);
-        for_my_chunks([&](int slot, int) { vector.chunks[slot] = factor * vector.chunks[slot]; });
-        put_output(dense, output, vector, exists);
-        __syncwarp();  // All lanes have read the load and the state.
-        if (!exists) return;
-        for_my_chunks([&](int slot, int chunk) {
-            *chunk_address(weights, row, chunk) = vector.chunks[slot];
-            reinterpret_cast<uint4*>(sums)[2 * chunk] = reinterpret_cast<uint4*>(sums)[2 * chunk + 1] = {};
-        });
-        if (subwarp_lane() == 0) *state = after, sums[RIDER] = 0;
-    });
-}
-
-// As `train` in train.cu. All blocks take part in the products, also those that have no tile in a wave.
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    train(Sampler sampler, Weights weights, Rule rule, i64 first, i64 stop, i64 first_epoch, u32* counters,
-          double* losses, float* spill, DenseWorkspace dense) {
-    extern __shared__ float4 shared[];
-    __shared__ Wave both[2];  // This wave and the next.
-    Tile& tile = my_tile(shared, spill);
-    Fragment* stages = reinterpret_cast<Fragment*>(shared + (SPILL ? 0 : TILE_BYTES / 16));
-    Fragment *inputs = fragments(dense.inputs), *outputs = fragments(dense.outputs);
-    const bool leader = threadIdx.x == THREADS - 1;
-    GridBarrier barrier = {counters + ARRIVED};
-    if (leader) both[0].start_at(sampler, rule, first, stop);
-    __syncthreads();
-    both[0].prepare(sampler, tile);
-    for_each_output(sampler.lexicon, weights, [&](int output, i64 row, bool exists) {
-        put_output(dense, output, read_row(weights, row), exists);
-    });
-    __syncthreads();
-    for (int odd = 0; both[odd].first < stop; odd ^= 1) {
-        const Wave& wave = both[odd];
-        const bool has_tile = wave.has_tile();
-        const int examples = (wave.stop - wave.first) * TILE;
-        const float rate = rule.start_rate - wave.first * rule.rate_drop;
-        if (has_tile) {
-            project(sampler, weights, rule, tile);
-            __syncthreads();
-            for_each_by_subwarp(subwarp_index(), TILE, [&](int example, bool exists) {
-                if (exists)
-                    put_in_fragment(inputs, blockIdx.x * TILE + example, tile_vector(tile, example), 1,
-                                    tile.mean_squares[example]);
-            });
-        }
-        barrier.arrive();
-        if (leader) both[!odd].start_at(sampler, rule, wave.stop, stop);
-        barrier.wait();
-
-        const Division forward(examples, sampler.lexicon.outputs);
-        sum_keys(inputs, outputs, forward, rule.inverse_temperature, stages, [&](const Result& result) {
-            *reinterpret_cast<float2*>(partial(dense, forward, result.split, result.query) + result.column) =
-                result.column == RIDER + 2 ? float2{result.exponent, result.loss} : result.sums;
-        });
-        if (!DETERMINISTIC) sweep(weights, rule, wave.first / rule.tiles_at_once);
-        if (leader && blockIdx.x == 0) counters[TOUCHED] = 0;
-        barrier.sync();
-
-        float loss = 0;
-        for_each_by_subwarp(subwarp_index(), has_tile ? TILE : 0, [&](int example, bool exists) {
-            loss += differentiate(sampler, weights, rule, dense, forward, tile, rate, example, exists);
-        });
-        loss = warp_sum(loss);
-        if (warp_lane() == 0 && loss != 0) atomicAdd(losses + (wave.place.epoch - first_epoch), on_grid(loss));
-        barrier.sync();
-
-        if (rule.learns) {
-            if (has_tile) update_inputs(sampler, weights, rule, tile, rate, counters + TOUCHED);
-            const Division backward(sampler.lexicon.outputs, examples);
-            sum_keys(outputs, inputs, backward, rule.inverse_temperature, stages, [&](const Result& result) {
-                u64* sums = dense.output_grads + i64(result.query) * COLUMNS + result.column;
-                const float factor = power_of_two(result.exponent);
-                if (result.column <= RIDER) add_fixed(sums, factor * result.sums.x);
-                if (result.column < RIDER) add_fixed(sums + 1, factor * result.sums.y);
-            });
-        }
-        barrier.arrive();
-        both[!odd].prepare(sampler, tile);
-        barrier.wait();
-
-        if (!rule.learns) continue;
-        // In `train`, an output can be an input too. fastText's never are, so its next wave need not wait for them.
-        if (DETERMINISTIC) commit(weights, rule.max_norm, rule.concurrency_share, __ldcg(counters + TOUCHED));
-        if (DETERMINISTIC && !FASTTEXT) barrier.sync();
-        update_outputs(sampler, weights, rule, dense, rate);
-        if (DETERMINISTIC || !FASTTEXT) barrier.sync();
+__device__ inline KeyGradient gradient_of_key(const Step& step, const Wave& wave, int key, const Vector& vector) {
+    const Expectation expected = expectation_of_key(step, wave, key);
+    const float scale = power_of_two(expected.exponent);
+    KeyGradient gradient = {expected.vector, scale * expected.mass};
+    gradient.vector.scale(scale);
+    if (KEYS_ARE_BAGS || step.dense.is_answer[key]) {
+        const AnswerSum* sums = answer_sums(step.dense, key);
+        gradient.vector.add(1, read_vector([&](int chunk) { return sums[chunk].value(); }));
+        gradient.load += sums[CHUNKS].value().x;
     }
+    keep_turning_part(gradient.vector, vector);
+    return gradient;
 }
+
+// Update.
+
+// Steps the rows of the inputs, and of the keys that are bags, without locks.
+extern "C" __global__ void __launch_bounds__(THREADS) update_bags(Step step, u8* own_wave) {
+    const auto& [sampler, weights, rule, dense] = step;
+    Wave& wave = at<Wave>(own_wave);
+    if (wave.examples == 0) return;
+    const Task task(count_pooled_bags(step, wave), dense.portions);
+    const int key = task.number - wave.examples;
+    const bool is_key = KEYS_ARE_BAGS && key >= 0;
+    Direction direction = {bag_vector(dense, task.number)};
+    if (KEYS_ARE_BAGS && __any_sync(WHOLE_WARP, is_key)) {
+        const Vector gradient = gradient_of_key(step, wave, max(0, key), direction.vector).vector;
+        const float square = gradient.dot(gradient);
+        if (is_key) direction = {gradient, float(dense.keys.offsets[key] != -IGNORED), square * (1.f / DIM)};
+    }
+    if (!is_key) {
+        const Input input = at<Input>(dense.examples, task.number);
+        direction.factor = input.weight == 0 ? 0 : input.weight * input.share;
+        direction.mean_square = input.mean_square;
+    }
+    const Bag bag = task.exists && direction.factor != 0 ? at<Bag>(dense.bags, task.number) : Bag{};
+    step_rows(sampler, weights, rule, bag.portion(task.portion, dense.portions), is_key, direction, wave.rate,
+              &wave.touched, [](Entry&) {});
+}
+
+#if LISTS_ROWS
+extern "C" __global__ void __launch_bounds__(THREADS) settle_rows(Step step, u8* own_wave) {
+    const u32 touched = at<Wave>(own_wave).touched;
+    if (DETERMINISTIC)
+        commit(step.weights, step.rule.max_norm, step.rule.concurrency_share, touched);
+    else
+        cap_touched(step.weights, step.rule.max_norm, touched);
+}
+#endif
+
+#if !KEYS
+// Steps each output once, by the whole wave's gradient.
+extern "C" __global__ void __launch_bounds__(THREADS) update_outputs(Step step, u8* own_wave) {
+    const auto& [sampler, weights, rule, dense] = step;
+    const Wave& wave = at<Wave>(own_wave);
+    const Task task(sampler.lexicon.outputs);
+    if (wave.examples == 0 || !__any_sync(WHOLE_WARP, task.exists)) return;
+    const i64 row = output_row(step, task.number);
+    float* state = row_state(weights, row).squares + 1;
+    const float before = *state;
+    const bool was_answer = dense.is_answer[task.number];
+    Vector vector = read_row(weights, row);
+    const KeyGradient gradient = gradient_of_key(step, wave, task.number, vector);
+    float after, rate = wave.rate;
+    if (ADAGRAD) {
+        after = before + gradient.vector.dot(gradient.vector) * (1.f / DIM);
+        rate *= rsqrtf(after + ADAGRAD_EPSILON);
+    } else {
+        const float moved = rate * rule.inverse_temperature * fmaxf(0, gradient.load);
+        after = before + (moved - before) / REMEMBERED_WAVES;
+        // The mean alone would let a rare label's answer overshoot, and the whole next wave would be wrong about it.
+        rate /= fmaxf(1, fmaxf(after, moved) / LOAD_BUDGET);
+    }
+    vector.add(-rate, gradient.vector);
+    vector.scale(shrinkage(vector.dot(vector), row < weights.rows ? rule.max_norm : NO_CAP));
+    put_output(dense, task, vector);
+    __syncwarp();  // All lanes have read the state and the answers' sums.
+    if (!task.exists) return;
+    store_vector(weights.table, row * (ROW_STRIDE / 4), vector);
+    if (was_answer) clear_answer(dense, task.number);
+    if (task.writes()) *state = after;
+}
+#endif

@@ -1,15 +1,10 @@
 // From one example's scores to its loss and its score gradients. A subwarp owns the example.
-// embedgpu/backends/cpu/losses.py is the twin, and gives the reasons for `relief`, `in_turn` and `clipping`.
+// embedgpu/backends/cpu/losses.py is the twin, and gives the reason for `relief`.
 //
 // Each function replaces the scores with the loss's derivatives by them. A negative to be ignored scores IGNORED.
 #pragma once
+#include "loss_terms.cuh"
 #include "subwarp.cuh"
-
-#define IGNORED __int_as_float(0xFF800000)
-enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX };
-constexpr float LEAST_CHANCE = 1e-6f;
-constexpr float SCORE_BUDGET = 2;
-constexpr float MOST_ERROR_PER_ANSWER = 8;  // A softmax has at most 2.
 
 struct Outcome {
     float loss;
@@ -62,11 +57,6 @@ __device__ inline Outcome softmax(float answer, Scores scores, float inverse_tem
     return {logf(mass) + highest - answer, has_rivals ? fminf(-rival_mass * share, -1e-30f) : 0.f};
 }
 
-__device__ inline float sigmoid(float score) { return __fdividef(1, 1 + __expf(-fmaxf(score, -60))); }
-
-// The size of a logistic score gradient is the chance that the model gave to the wrong side.
-__device__ inline float logistic_loss(float score_grad) { return -__logf(fmaxf(1 - fabsf(score_grad), LEAST_CHANCE)); }
-
 __device__ inline void sigmoids(Scores scores) {
     scores.for_each([&](float& score) { score = fminf(sigmoid(score), 1 - LEAST_CHANCE); });
 }
@@ -86,18 +76,6 @@ __device__ inline float sampled_negatives(Scores scores, float wanted, float rel
     const float loss = weight * logistic_losses(scores);
     scores.for_each([&](float& score) { score *= __fdividef(weight, 1 + relief * score); });
     return loss;
-}
-
-// The factor on a sum of steps that fastText takes one after another, if the whole sum would move scores so far.
-__device__ inline float in_turn(float moved, int steps) {
-    const float excess = moved / SCORE_BUDGET;
-    return excess > 1 ? fmaxf(__fdividef(1 + __logf(excess), excess), __fdividef(1, steps)) : 1;
-}
-
-// The factor on an input's gradient under one-vs-all. `error` is the L1 norm of its score gradients.
-__device__ inline float clipping(float error, int answers) {
-    const float most = MOST_ERROR_PER_ANSWER * answers;
-    return error > most ? most / error : 1;
 }
 
 // In these two, the negatives are all the outputs. for_each_answer(visit) calls visit(score) in one lane.

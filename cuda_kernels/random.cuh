@@ -5,6 +5,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 using u32 = unsigned int;
 using u8 = unsigned char;
+using f16 = unsigned short;  // The bits of a half-precision number.
 
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 constexpr u64 MIX_A = 0xBF58476D1CE4E5B9ull;

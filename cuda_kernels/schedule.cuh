@@ -1,10 +1,32 @@
-// What the two training kernels, train.cu and dense.cu, share: a launch's range of tiles, its waves, and the caps.
+// How the blocks of train.cu share a launch: its range of tiles, its waves, and the rows to cap.
 #pragma once
 #include "tile.cuh"
 
-constexpr double LOSS_GRID = 1 << 16;  // Sums of multiples of its inverse are exact, so their order does not matter.
+// Places among a launch's counters, which start at 0, each in a cache line of its own.
+enum Counter { CLAIMED = 0, ARRIVED = 32, TOUCHED = 64, TOUCHED_BY_ODD_WAVES = 96 };
 
-__device__ inline double on_grid(float loss) { return rint(loss * LOSS_GRID) / LOSS_GRID; }
+// A barrier for the whole grid, in two halves, with room between them for work that does not read the table.
+struct GridBarrier {
+    u32* arrived;
+    u32 expected = 0;
+
+    __device__ void arrive() {
+        __syncthreads();
+        expected += gridDim.x;
+        if (threadIdx.x == 0) __threadfence(), atomicAdd(arrived, 1);
+    }
+
+    __device__ void wait() const {
+        if (threadIdx.x == 0) {
+            while (int(*static_cast<volatile u32*>(arrived) - expected) < 0) {
+            }
+            __threadfence();
+        }
+        __syncthreads();
+    }
+
+    __device__ void sync() { arrive(), wait(); }
+};
 
 struct Launch {
     i64 first, stop, first_epoch;
@@ -51,9 +73,3 @@ struct Wave {
         if (has_tile()) sample(sampler, place, tile);
     }
 };
-
-// Caps every row of the left-hand table. A subwarp owns a row.
-extern "C" __global__ void __launch_bounds__(THREADS) cap_rows(Weights weights, float max_norm) {
-    const i64 row = i64(blockIdx.x) * SUBWARPS + subwarp_index();
-    cap_row(weights, row < weights.rows ? row : -1, max_norm);
-}

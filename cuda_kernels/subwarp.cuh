@@ -81,6 +81,14 @@ struct Vector {
         for_my_chunks([&](int slot, int) { sum = add_dot(sum, chunks[slot], other.chunks[slot]); });
         return subwarp_sum(sum);
     }
+
+    __device__ void scale(float factor) {
+        for_my_chunks([&](int slot, int) { chunks[slot] = factor * chunks[slot]; });
+    }
+
+    __device__ void add(float factor, const Vector& other) {
+        for_my_chunks([&](int slot, int) { add_scaled(chunks[slot], factor, other.chunks[slot]); });
+    }
 };
 
 template <class Read>

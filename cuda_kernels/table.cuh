@@ -32,6 +32,17 @@ __device__ inline void add_fixed(u64* sum, float value) {
     atomicAdd(sum, u64(__float2ll_rn(value * FIXED_POINT_UNIT)));
 }
 
+__device__ inline void add_atomically(float4* target, float4 change) {
+#if VECTOR_ATOMICS
+    atomicAdd(target, change);
+#else
+    atomicAdd(&target->x, change.x);
+    atomicAdd(&target->y, change.y);
+    atomicAdd(&target->z, change.z);
+    atomicAdd(&target->w, change.w);
+#endif
+}
+
 constexpr int ROWS_IN_FLIGHT = CHUNKS_PER_LANE >= LOADS_IN_FLIGHT ? 1 : LOADS_IN_FLIGHT / CHUNKS_PER_LANE;
 
 __device__ inline float4* chunk_address(const Weights& weights, i64 row, int chunk) {
@@ -60,14 +71,8 @@ __device__ inline void add_to_row(const Weights& weights, i64 row, float factor,
         add_fixed(sums + CHUNKS, change.y);
         add_fixed(sums + 2 * CHUNKS, change.z);
         add_fixed(sums + 3 * CHUNKS, change.w);
-#elif VECTOR_ATOMICS
-        atomicAdd(chunk_address(weights, row, chunk), change);
 #else
-        float4* target = chunk_address(weights, row, chunk);
-        atomicAdd(&target->x, change.x);
-        atomicAdd(&target->y, change.y);
-        atomicAdd(&target->z, change.z);
-        atomicAdd(&target->w, change.w);
+        add_atomically(chunk_address(weights, row, chunk), change);
 #endif
     });
 }
@@ -119,8 +124,14 @@ __device__ inline void cap_row(const Weights& weights, i64 row, float max_norm) 
     if (row >= 0) vector = read_row(weights, row);
     const float factor = shrinkage(vector.dot(vector), max_norm);
     if (factor == 1) return;
-    if (DETERMINISTIC)
+    if (LISTS_ROWS)  // Then nothing else writes meanwhile.
         for_my_chunks([&](int slot, int chunk) { *chunk_address(weights, row, chunk) = factor * vector.chunks[slot]; });
     else
         add_to_row(weights, row, factor - 1, vector);  // So that no concurrent update is lost.
+}
+
+// Caps every row of the left-hand table. A subwarp owns a row.
+extern "C" __global__ void __launch_bounds__(THREADS) cap_rows(Weights weights, float max_norm) {
+    const i64 row = i64(blockIdx.x) * SUBWARPS + subwarp_index();
+    cap_row(weights, row < weights.rows ? row : -1, max_norm);
 }

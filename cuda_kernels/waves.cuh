@@ -1,11 +1,12 @@
-// Deterministic training goes in waves of one tile for each block. Between them, all blocks meet and commit the
-// wave's integer sums to the table. A subwarp owns a row while committing.
+// The end of a wave. The rows that it touched are capped, and in a deterministic run they first get its integer sums.
+// A subwarp owns a row, and the whole grid shares them out.
 #pragma once
-#include "losses.cuh"
+#include "loss_terms.cuh"
 #include "table.cuh"
 
-// Places among a launch's counters, which start at 0, each in a cache line of its own.
-enum Counter { CLAIMED = 0, ARRIVED = 32, TOUCHED = 64, TOUCHED_BY_ODD_WAVES = 96 };
+constexpr double LOSS_GRID = 1 << 16;  // Sums of multiples of its inverse are exact, so their order does not matter.
+
+__device__ inline double on_grid(float loss) { return rint(loss * LOSS_GRID) / LOSS_GRID; }
 
 // Sums beyond this are about to wrap round, which would hide that the run has diverged.
 constexpr float LARGEST_SUM = 0x1p24f;
@@ -13,29 +14,6 @@ constexpr float LARGEST_SUM = 0x1p24f;
 __device__ inline void mark_touched(const Weights& weights, i64 row, u32* count) {
     if (!__ldcg(weights.marks + row) && !atomicExch(weights.marks + row, 1)) weights.touched[atomicAdd(count, 1)] = row;
 }
-
-// A barrier for the whole grid, in two halves, with room between them for work that does not read the table.
-struct GridBarrier {
-    u32* arrived;
-    u32 expected = 0;
-
-    __device__ void arrive() {
-        __syncthreads();
-        expected += gridDim.x;
-        if (threadIdx.x == 0) __threadfence(), atomicAdd(arrived, 1);
-    }
-
-    __device__ void wait() const {
-        if (threadIdx.x == 0) {
-            while (int(*static_cast<volatile u32*>(arrived) - expected) < 0) {
-            }
-            __threadfence();
-        }
-        __syncthreads();
-    }
-
-    __device__ void sync() { arrive(), wait(); }
-};
 
 __device__ inline float as_float(u64 sum) {
     const float value = __ll2float_rn(sum) * (1 / FIXED_POINT_UNIT);
@@ -52,11 +30,23 @@ __device__ inline float joint_damping(const Weights& weights, i64 row, float bef
     return fmaxf(1, crowding * (before + added) * (1 / SCORE_BUDGET));
 }
 
-__device__ inline void commit(const Weights& weights, float max_norm, float concurrency_share, u32 count) {
+// Calls visit(row) for each touched row, or with -1.
+template <class Visit>
+__device__ inline void for_each_touched(const Weights& weights, u32 count, Visit visit) {
     // Neighbours in the list go to different blocks, so that a short list still occupies them all.
-    for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count);
-         i += SUBWARPS * gridDim.x) {
-        const i64 row = i < count ? __ldcg(weights.touched + i) : -1;
+    for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += SUBWARPS * gridDim.x)
+        visit(i < count ? __ldcg(weights.touched + i) : -1);
+}
+
+__device__ inline void cap_touched(const Weights& weights, float max_norm, u32 count) {
+    for_each_touched(weights, count, [&](i64 row) {
+        cap_row(weights, row < weights.rows ? row : -1, max_norm);
+        if (row >= 0 && subwarp_lane() == 0) weights.marks[row] = 0;
+    });
+}
+
+__device__ inline void commit(const Weights& weights, float max_norm, float concurrency_share, u32 count) {
+    for_each_touched(weights, count, [&](i64 row) {
         u64* sums = weights.sums + row * SUMS_PER_ROW;
         Vector vector;
         float2 *squares = reinterpret_cast<float2*>(row_state(weights, row).squares), before = {}, added = {};
@@ -78,16 +68,16 @@ __device__ inline void commit(const Weights& weights, float max_norm, float conc
         }
         const float factor = shrinkage(vector.dot(vector), max_norm);
         __syncwarp();  // All lanes have read the squares.
-        if (row < 0) continue;
+        if (row < 0) return;
         for_my_chunks([&](int slot, int chunk) {
             *chunk_address(weights, row, chunk) = (row < weights.rows ? factor : 1) * vector.chunks[slot];
             for (int component = 0; component < 4; ++component) sums[component * CHUNKS + chunk] = 0;
         });
-        if (subwarp_lane()) continue;
+        if (subwarp_lane()) return;
         if (HAS_SQUARES) {
             *squares = {fmaxf(0, before.x + added.x), fmaxf(0, before.y + added.y)};
             sums[4 * CHUNKS] = sums[4 * CHUNKS + 1] = 0;
         }
         weights.marks[row] = 0;
-    }
+    });
 }

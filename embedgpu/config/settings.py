@@ -137,7 +137,8 @@ class Settings:
     adagrad: bool = setting(True, "adagrad", _TRAINING,
         "Adagrad, or else plain SGD", None, _TRAINED)
     loss: str = setting("hinge", "loss", _TRAINING,
-        "loss over the answer and the negatives; in fullSoftmax, every label is a negative",
+        "loss over the answer and the negatives; in fullSoftmax those are all labels, or where answers are not labels, "
+        "the batch's other answers",
         one_of(*OBJECTIVES["starspace"].losses), _TRAINED)
     temperature: float = setting(0.0, "temperature", _TRAINING,
         "a softmax divides the scores by this; 0 means 0.1 for cosine with fullSoftmax or popularity, and otherwise 1",
@@ -153,14 +154,15 @@ class Settings:
     max_neg_samples: int = setting(10, "maxNegSamples", _TRAINING,
         "most negatives that one hinge update uses; 0 means all", NOT_NEGATIVE, _INHERITED, idle=_HINGE)
     batch_size: int = setting(5, "batchSize", _TRAINING,
-        "examples that share negatives, at least; the error is reported per batch", POSITIVE, _INHERITED)
+        "examples that share negatives, at least; the error is reported per batch. Where fullSoftmax takes them "
+        "from the batch it is exact, and by default suits the data", POSITIVE, _INHERITED)
     norm: float = setting(1.0, "norm", _TRAINING,
         "cap on the length of a row", POSITIVE, _TRAINED)
     dropout_lhs: float = setting(0.0, "dropoutLHS", _TRAINING,
         "chance of dropping each feature of the input", PROBABILITY, _TRAINED)
     dropout_rhs: float = setting(0.0, "dropoutRHS", _TRAINING,
         "chance of dropping each feature of the answer and the negatives", PROBABILITY, _TRAINED,
-        Idle("with -loss fullSoftmax or -popularity 1", lambda it: it.ranks_among_labels))
+        Idle("with -loss fullSoftmax or -popularity 1 on labels", lambda it: it.ranks_among_labels))
     train_word: bool = setting(False, "trainWord", _TRAINING,
         "add context-to-word examples to modes 0 to 4", None, _TRAINED)
     ws: int = setting(5, "ws", _TRAINING,
@@ -228,11 +230,14 @@ class Settings:
         """The `loss_traits`, if the other settings allow training with that loss."""
         if self.log_counts and self.has_word_examples:
             raise SettingsError("-logCounts cannot go with -trainMode 5 or -trainWord, which need the words in order.")
-        if self.ranks_among_labels and not self.answers_are_labels:
+        if self.corrects_for_draws and not self.answers_are_labels:
             raise SettingsError(
-                f"{'-popularity' if self.corrects_for_draws else '-loss fullSoftmax'} needs each answer to be one "
-                "label, which it is not with -trainMode 2 or 5, -trainWord or -fileFormat labelDoc. Use -loss softmax "
-                "alone, with a -temperature such as 0.1."
+                "-popularity needs each answer to be one label, which it is not with -trainMode 2 or 5, -trainWord or "
+                "-fileFormat labelDoc. Use -loss fullSoftmax."
+            )
+        if self.ranks_within_batch and self.batch_size < 2:
+            raise SettingsError(
+                "Here -loss fullSoftmax takes its negatives from the batch, so it needs a -batchSize of 2 or more."
             )
         return self.loss_traits
 
@@ -241,9 +246,19 @@ class Settings:
         return self.mode.answers_with_one_item and not (self.label_doc or self.has_word_examples)
 
     @property
+    def ranks_among_keys(self) -> bool:
+        """Whether `train` takes a softmax that StarSpace lacks: among the labels, or within a batch."""
+        return (self.loss_traits.scores_every_output and not self.traits.is_fasttext) or self.corrects_for_draws
+
+    @property
     def ranks_among_labels(self) -> bool:
         """Whether `train` takes a softmax over every label, or estimates one."""
-        return (self.loss_traits.scores_every_output and not self.traits.is_fasttext) or self.corrects_for_draws
+        return self.ranks_among_keys and self.answers_are_labels
+
+    @property
+    def ranks_within_batch(self) -> bool:
+        """Whether an example's negatives are the answers of the others in its batch."""
+        return self.ranks_among_keys and not (self.answers_are_labels or self.corrects_for_draws)
 
     @property
     def corrects_for_draws(self) -> bool:
@@ -261,7 +276,7 @@ class Settings:
     @property
     def inverse_temperature(self) -> float:
         """What a softmax multiplies the scores by."""
-        return 1 / (self.temperature or (0.1 if self.cosine and self.ranks_among_labels else 1))
+        return 1 / (self.temperature or (0.1 if self.cosine and self.ranks_among_keys else 1))
 
     @property
     def mode(self) -> TrainMode:

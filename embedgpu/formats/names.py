@@ -142,7 +142,7 @@ def settings_within(path: FilePath) -> dict[str, Any]:
 
 
 def _starspace_could_train(settings: Settings) -> bool:
-    uses_further_flags = settings.ranks_among_labels or settings.temperature or settings.idf or settings.every_item
+    uses_further_flags = settings.ranks_among_keys or settings.temperature or settings.idf or settings.every_item
     return not (uses_further_flags or Format.STARSPACE.obstacle(settings))
 
 

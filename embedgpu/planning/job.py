@@ -16,7 +16,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity
 from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
-from embedgpu.planning.concurrency import safe_concurrency
+from embedgpu.planning.concurrency import FEWEST_DENSE_NEGATIVES, safe_concurrency
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile, sample_profile
 from embedgpu.planning.sampling import INDEX_STEP, Census, Sampler, count_negatives
@@ -144,10 +144,12 @@ class Job:
         return 1 if self.serial else min(safe, self.concurrency_limit or safe)
 
     def is_dense(self, fewest_outputs: float) -> bool:
-        """Whether a wave's examples are scored against every output together, in matrix products.
+        """Whether a wave's examples are scored against the same keys together, in matrix products.
 
         With fewer outputs than a device asks for, each tile scores them alone. Only fastText's losses can do that.
         """
+        if self.settings.corrects_for_draws:
+            return self.negatives >= FEWEST_DENSE_NEGATIVES and not self.serial
         has_choice = bool(self.settings.traits.outputs)
         pays = self.lexicon.outputs >= fewest_outputs and not self.serial
         return self.settings.training_loss.scores_every_output and (pays or not has_choice)
@@ -182,7 +184,8 @@ class Job:
         the writes in flight, which the step multiplies by the share of `SCORE_BUDGET` that one of them takes.
         """
         settings, profile = self.settings, self.profile
-        stale = 0 if self.serial else stale + max(0, tile_size - settings.batch_size)
+        batch = 1 if settings.ranks_within_batch else settings.batch_size  # There it only counts the negatives.
+        stale = 0 if self.serial else stale + max(0, tile_size - batch)
         if settings.traits.measures_steps:
             # Where every example updates every output, even one tile's write is the sum of many.
             is_summed = (profile.noise > 0) & (settings.training_loss.scores_every_output and stale > 0)
@@ -194,6 +197,8 @@ class Job:
     @property
     def cure_for_scratch(self) -> str:
         """What to tell a user whose tiles do not fit in memory."""
+        if self.settings.ranks_within_batch:
+            return "Lower -batchSize or -dim."
         if self.settings.training_loss.scores_every_output:
             return f"Use -loss {'ns' if self.settings.traits.outputs else 'softmax'}, or lower -dim."
         if self.settings.training_loss.follows_paths:
@@ -206,6 +211,8 @@ class Job:
         profile, negatives = self.profile, self.negatives
         per_negative = self.settings.training_loss.cost_per_negative
         rows = profile.lhs_size + profile.rhs_size + profile.negative_size * negatives / tile_size
+        if self.settings.ranks_within_batch:
+            negatives = min(self.settings.batch_size, self.census.examples)
         return (self.settings.dim + 32) * (2 * rows + negatives * per_negative + 4)
 
     @property

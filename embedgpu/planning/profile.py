@@ -104,6 +104,8 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
         rows[2], shares[2], heats[2] = outputs + rhs_offset, np.zeros(len(outputs)), chances * sizes[1]
         if sampler.every_output:  # An answer is then one of the negatives.
             shares[1][:] = 0
+    if settings.ranks_within_batch:  # The right sides are the negatives too, and each is written once.
+        rows[2], shares[2], heats[2] = rows[2][:0], shares[2][:0], heats[2][:0]
     distinct, which = np.unique(np.concatenate(rows), return_inverse=True)
     frequency, heat = (np.bincount(which, np.concatenate(each)) for each in (shares, heats))
     noise = np.bincount(which[len(which) - len(outputs) :], chances, len(distinct))

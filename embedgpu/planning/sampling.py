@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.compiled.intrinsics import prefetch
-from embedgpu.compiled.jit import compiled, inlined
+from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.random import below, draw, feature_bits, shuffled, spread
 from embedgpu.config.objectives import SKIPGRAM, STARSPACE
 from embedgpu.config.settings import Settings
@@ -68,10 +68,10 @@ class Census(NamedTuple):
 
 def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
+    if settings.training_loss.follows_paths or settings.ranks_within_batch:
+        return 0
     if settings.training_loss.scores_every_output:
         return lexicon.outputs
-    if settings.training_loss.follows_paths:
-        return 0
     if not settings.traits.outputs:
         return min(settings.neg_search_limit, examples)
     return max(settings.neg_search_limit, settings.traits.fewest_negatives)
@@ -116,7 +116,7 @@ class Sampler(NamedTuple):
             words=words,
             mode=settings.train_mode,
             objective=settings.traits.code,
-            every_output=settings.training_loss.scores_every_output,
+            every_output=settings.training_loss.scores_every_output and not settings.ranks_within_batch,
             every_label=settings.training_loss.takes_every_label,
             every_item=settings.visits_every_item,
             draws_outputs=bool(settings.traits.outputs) or settings.corrects_for_draws,
@@ -293,7 +293,16 @@ def _put(spans: np.ndarray, bag: int, value: Spans) -> None:
 @compiled
 def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     """Fill `draws` with the examples and negatives of the tile with this number."""
-    corpus, size = sampler.corpus, sampler.tile_size
+    draw_stretch(sampler, number, 0, sampler.tile_size, 0, draws)
+
+
+@helper
+def draw_stretch(sampler: Sampler, number: int, first: int, stop: int, first_negative: int, draws: Draws) -> None:
+    """Fill `draws` with the examples from `first` on, which are empty from `stop` on, and with some of the negatives.
+
+    All three count from the start of the tile with this number. Examples past its end are those of the next tiles.
+    """
+    corpus, size = sampler.corpus, len(draws.weights)
     tiles = sampler.pair_tiles + sampler.word_tiles
     epoch, place = number // tiles, number % tiles
     # Pair tiles are spread evenly among word tiles.
@@ -306,9 +315,9 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
     # Lines, then their bags, then spans: each stage's cache misses overlap.
     count = sampler.words if of_words else sampler.pairs
     for i in range(size):
-        index = place * size + i
+        index = place * sampler.tile_size + first + i
         draws.keys[i] = draw(examples, index)
-        draws.lines[i] = shuffled(index, count, order) if index < count else -1
+        draws.lines[i] = shuffled(index, count, order) if index < count and first + i < stop else -1
         prefetch(sampler.word_index, draws.lines[i] // INDEX_STEP if of_words else 0)
     for i in range(size):
         if of_words and draws.lines[i] >= 0:
@@ -321,7 +330,7 @@ def draw_tile(sampler: Sampler, number: int, draws: Draws) -> None:
             draws.lines[i], draws.lines[size + i] = _line_of_item(corpus, draws.lines[i]), draws.lines[i]
         prefetch(corpus.line_starts, draws.lines[i])
     for bag in range(2 * size, len(draws.lines)):
-        index = place * sampler.negatives + bag - 2 * size
+        index = place * sampler.negatives + first_negative + bag - 2 * size
         if sampler.objective != STARSPACE:
             # A whole tile updates each negative, so an output that chance drew too often would score far too low.
             draws.keys[bag] = spread(negatives, index)

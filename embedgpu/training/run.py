@@ -43,6 +43,7 @@ from embedgpu.training.starting import (
     from_scratch,
     from_vectors,
     with_rarity,
+    with_suitable_batch,
     without_idle_settings,
 )
 from embedgpu.training.vocabulary import own_part
@@ -113,6 +114,7 @@ class Run(contextlib.AbstractContextManager):
             start = _continued_classifier(keywords, start)
             keywords = settings_for(objective, keywords, start.settings if start else None)
         self._continued = start
+        self._inherits_batch = False  # From a model that also took its negatives from the batch.
         if group.neighbours > 1:
             wanted = SPECS["thread"].check(keywords.get("thread", Settings.thread))
             keywords["thread"] = min(wanted, max(1, available_cores() // group.neighbours))
@@ -155,6 +157,8 @@ class Run(contextlib.AbstractContextManager):
         with head_start.while_reading(self.settings):
             self.model, corpus, self.coverage = self._start()
         settings = self.model.settings
+        if settings.ranks_within_batch and "batch_size" not in self.keywords and not self._inherits_batch:
+            self.model = with_suitable_batch(self.model, corpus, self._group)
         if self._continued or settings.init_model:  # Its settings were not known to `check`.
             require_fitting_model_name(settings)
         if settings.traits.learns_words and self.model.dictionary.word_count < 2:
@@ -219,6 +223,7 @@ class Run(contextlib.AbstractContextManager):
             )
         if self._continued:  # Loading has done this for a file.
             old = old.with_settings(files.merged_settings(stored, self.keywords))
+        self._inherits_batch = make_settings(stored).ranks_within_batch
         return without_idle_settings(old, stored, self.keywords)
 
     def fit(

@@ -20,6 +20,8 @@ from embedgpu.core.symbols import Strings
 from embedgpu.core.tables import Regions
 from embedgpu.distributed.group import Group
 from embedgpu.errors import DataError, SettingsError
+from embedgpu.planning.sampling import Census
+from embedgpu.planning.waves import suitable_batch
 from embedgpu.text.inputs import Input
 from embedgpu.text.reader import Scan, scan_every_line
 from embedgpu.text.source import Source
@@ -89,6 +91,8 @@ def without_idle_settings(model: ModelData, stored: Mapping[str, Any], given: Ma
         for name, spec in specs_of(type(settings)).items()
         if spec.on_load is OnLoad.TRAINED and name not in given and spec.is_idle(settings) and not spec.is_idle(before)
     }
+    if before.ranks_within_batch and not settings.ranks_within_batch and "batch_size" not in given:
+        defaults["batch_size"] = Settings.batch_size  # It counted that loss's negatives.
     return model.with_settings(replace(settings, **defaults))
 
 
@@ -99,6 +103,13 @@ def with_rarity(model: ModelData, corpus: Corpus, group: Group) -> ModelData:
     counts = count_texts([corpus], model.tables.regions)
     group.add_up(counts)
     return replace(model, rarity=Rarity.of(counts, model.tables.regions))
+
+
+def with_suitable_batch(model: ModelData, corpus: Corpus, group: Group) -> ModelData:
+    """For a loss whose negatives are the batch's own answers. StarSpace's default would give it only four."""
+    batch = suitable_batch(min(group.gather(Census.of([corpus], model.settings).examples)))
+    log.info(f"using -batchSize {batch}: an example's negatives are the other answers in its batch")
+    return model.with_settings(replace(model.settings, batch_size=batch))
 
 
 def from_model(data: Input, old: ModelData, *, grows_for_labels: bool) -> Start:

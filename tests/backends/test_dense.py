@@ -1,7 +1,9 @@
 """The dense step matches the reference on each backend, and trains as the other features expect."""
 
+import copy
 import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -13,11 +15,13 @@ from helpers import read, topic_lines
 
 import embedgpu
 from embedgpu.backends.choice import open_backend
-from embedgpu.backends.gpu.engine import GpuEngine
-from embedgpu.backends.gpu.shape import choose_shape
+from embedgpu.backends.gpu import products
+from embedgpu.backends.gpu.dense_engine import DenseGpuEngine
+from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.config.fasttext import settings_for
 from embedgpu.planning.concurrency import Stage
 from embedgpu.planning.job import Job, plan_job
+from embedgpu.planning.waves import Keys
 from embedgpu.training.trainer import Trainer
 
 
@@ -40,6 +44,14 @@ def examples_of(trainer, model, number):
     return [(left, [(model.tables.rhs_offset + row, each) for row, each in right]) for left, right in pairs], weights
 
 
+def bag_keys_of(trainer, model, first, stop):
+    """A wave's right sides before dropout, and the rows that are drawn for it."""
+    whole, offset = replace(model.settings, dropout_rhs=0.0), model.tables.rhs_offset
+    tiles = [tile_of(trainer.sampler, number, whole) for number in range(first, stop)]
+    answers = [[(offset + row, each) for row, each in right] for pairs, _, _ in tiles for _, right in pairs]
+    return answers, [offset + row for ((row, _),) in tiles[0][1]]
+
+
 @mock.patch("embedgpu.training.trainer.stage_at", lambda settings, tile, most_tiles: Stage(most_tiles, sys.maxsize))
 def assert_matches_reference(make_engine, text, settings, spread=1.0):
     """The GPU multiplies halves, which have three decimal digits. A wrong term would show a hundred times as much."""
@@ -48,24 +60,32 @@ def assert_matches_reference(make_engine, text, settings, spread=1.0):
     rows[:] = np.random.default_rng(0).normal(0, spread * settings.dim**-0.25, rows.shape)
     job = UndampedInputs(**vars(plan_job(model, corpus)))
     outputs = model.tables.rhs_offset + job.lexicon.first_output + np.arange(job.lexicon.outputs)
-    expected = reference.DenseTrainer(model.tables, settings, outputs)
+    keys_are_bags = Keys.of(settings) is not Keys.OUTPUTS
+    if keys_are_bags:
+        expected = reference.BagKeysTrainer(model.tables, settings, model.dictionary.counts)
+    else:
+        expected = reference.DenseTrainer(model.tables, settings, outputs)
     start, trainer = expected.table.copy(), Trainer(job, make_engine(job, model.tables))
     tiles, first, losses = settings.epoch * trainer.tiles, 0, np.zeros((2, settings.epoch))
     while first < tiles:
         stop = trainer.next_stop(first, first + 1)
         drawn = [examples_of(trainer, model, number) for number in range(first, stop)]
+        keys = bag_keys_of(trainer, model, first, stop) if keys_are_bags else ()
         rate = settings.lr - (settings.lr - settings.term_lr) * first / tiles
         pairs, weights = ([each for tile in part for each in tile] for part in zip(*drawn, strict=True))
-        losses[0, first // trainer.tiles] += expected.wave(pairs, weights, rate)
+        losses[0, first // trainer.tiles] += expected.wave(pairs, weights, rate, *keys)
         first = stop
     losses[1] = trainer.train(0, tiles)
     trainer.engine.write_back()
     trainer.close()
     model.tables.settle()
-    tolerance = 3e-3 if isinstance(trainer.engine, GpuEngine) else 1e-4
-    np.testing.assert_allclose(losses[1], losses[0], rtol=tolerance)
+    tolerance = 3e-3 if isinstance(trainer.engine, DenseGpuEngine) else 1e-4
+    np.testing.assert_allclose(losses[1], losses[0], rtol=tolerance, atol=tolerance * job.census.examples / 2)
     is_output = np.isin(np.arange(len(rows)), outputs)
-    for part in (is_output, ~is_output) if settings.train_mode in (0, 5) else (is_output,):
+    for part in filter(np.any, (is_output, ~is_output)):
+        if not (expected.table - start)[part].any():  # Such as the words of lines whose inputs are labels.
+            np.testing.assert_array_equal(rows[part], start[part])
+            continue
         change = np.linalg.norm((expected.table - start)[part])
         assert np.linalg.norm((rows - expected.table)[part]) < tolerance * change > 0
     assert not model.tables.rows_of_both[:, settings.dim :].any()
@@ -80,7 +100,7 @@ def labelled(count, labels, length=6, each=1):
     )
 
 
-@pytest.mark.parametrize(("dim", "deterministic"), [(1, False), (10, True), (100, False), (132, True)])
+@pytest.mark.parametrize(("dim", "deterministic"), [(1, False), (10, True), (100, False), (132, True), (300, False)])
 @pytest.mark.parametrize("loss", ["softmax", "ova"])
 @pytest.mark.parametrize("objective", ["supervised", "skipgram", "cbow"])
 def test_fasttexts_objectives(backend, objective, loss, dim, deterministic):
@@ -110,7 +130,11 @@ CASES = {
     "weights": (WEIGHTED, {"use_weight": True, "lr": 0.005}),
     "long texts": (labelled(20, 40, length=900), {"dropout_lhs": 0.3, "lr": 0.001, "similarity": "dot"}),
     "two labels": (labelled(40, 2), {}),
-    "several panels": (labelled(20, 40), {"dim": 700, "epoch": 1}),
+    "three panels": (labelled(60, 70), {"dim": 190, "epoch": 1}),
+    "four panels": (labelled(60, 70), {"dim": 256, "epoch": 1}),
+    "wide": (labelled(60, 70), {"dim": 700, "epoch": 1}),
+    "wide, weights, deterministic": (WEIGHTED, {"use_weight": True, "lr": 0.005, "dim": 258, "deterministic": True}),
+    "many waves": (labelled(8, 5), {"epoch": 50, "dim": 4, "lr": 0.02}),
     # No input occurs twice, so the order of its updates cannot matter.
     "adagrad": ("".join(f"a{i} b{i} __label__{i % 50}\n" for i in range(170)), {"adagrad": True}),
 }
@@ -122,32 +146,70 @@ def test_every_label_as_a_negative(backend, case):
     assert_matches_reference(backend.engine, text, TRAIN | settings)
 
 
-def test_scores_that_lie_far_apart(backend):
-    settings = TRAIN | {"similarity": "dot", "lr": 1e-3, "epoch": 1, "dim": 64}
-    assert_matches_reference(backend.engine, labelled(300, 400), settings, spread=4)
+def documents(count, each=2, different=1000):
+    """Lines of so many documents. With few `different` ones, a batch holds some of them several times."""
+    texts = [line.rpartition(" ")[0] for line in topic_lines(different, 0, length=5).splitlines()]
+    generator = np.random.default_rng(count)
+    return "".join("\t".join(generator.choice(texts, each)) + "\n" for _ in range(count))
+
+
+IN_BATCH = TRAIN | {"file_format": "labelDoc", "batch_size": 50, "lr": 0.02}
+DRAWN = TRAIN | {"loss": "softmax", "popularity": True, "neg_search_limit": 70, "temperature": 0.2}
+BAG_CASES = {
+    **{f"mode {mode}": (documents(70, each=3), IN_BATCH | {"train_mode": mode}) for mode in range(5)},
+    "mode 5": (documents(20), IN_BATCH | {"train_mode": 5, "maxn": 3, "bucket": 500, "lr": 0.003}),
+    "words too": (documents(20), IN_BATCH | {"train_word": True, "batch_size": 13}),
+    "labels as a bag": (labelled(60, 9, each=3), IN_BATCH | {"file_format": "fastText", "train_mode": 2}),
+    "equal documents, dropout": (documents(90, different=25), IN_BATCH | {"dropout_lhs": 0.5, "dropout_rhs": 0.7}),
+    "several strips": (documents(700, different=400), IN_BATCH | {"batch_size": 601, "epoch": 1}),
+    "two tables, dot": (documents(70), IN_BATCH | {"share_emb": False, "similarity": "dot", "deterministic": True}),
+    "wide": (documents(90, different=60), IN_BATCH | {"dim": 384, "epoch": 1}),
+    "weights": (
+        "".join(f"__weight__:{i % 3} a{i % 7}:0.5 b{i}\tc{i % 4}:{1 + i % 5 // 4} d:-1\n" for i in range(60)),
+        IN_BATCH | {"use_weight": True},
+    ),
+    "adagrad": ("".join(f"a{i} b{i}\tc{i % 40} d{i % 40}\n" for i in range(90)), IN_BATCH | {"adagrad": True}),
+    "drawn": (labelled(200, 150), DRAWN),
+    "drawn, weights, one batch": (WEIGHTED, DRAWN | {"use_weight": True, "lr": 0.005, "batch_size": 80}),
+    "drawn, wide": (labelled(90, 300, each=3), DRAWN | {"dim": 300, "train_mode": 1, "share_emb": False, "epoch": 1}),
+}
+
+
+@pytest.mark.parametrize("case", BAG_CASES)
+def test_keys_that_are_bags(backend, case):
+    assert_matches_reference(backend.engine, *BAG_CASES[case])
+
+
+@pytest.mark.parametrize("dim", [64, 260])
+def test_scores_that_lie_far_apart(backend, dim):
+    settings = TRAIN | {"similarity": "dot", "lr": 1e-3, "epoch": 1, "dim": dim}
+    assert_matches_reference(backend.engine, labelled(300, 400), settings, spread=4 if dim == 64 else 2)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "change",
     [
-        {"capability": 60, "vector_atomics": False},
-        {"capability": 75, "vector_atomics": False},
-        {"stages": 0, "spill": True},
-        {"stages": 1},
-        {"staged_fragments": 1, "threads": 64, "most_strips": 2},
+        {"capability": 60},
+        {"capability": 75, "shared_per_block": 64 << 10},
+        {"capability": 86, "shared_per_block": 27 << 10},
+        {"multiprocessors": 3},
     ],
     ids=str,
 )
-def test_kernel_paths_that_other_cards_take(change):
+def test_kernel_paths_that_other_cards_take(change, monkeypatch):
     gpu = open_backend("gpu", 1).gpu
     if change.get("capability", 0) > gpu.capability:
         pytest.skip("needs a newer card")
+    card = copy.copy(gpu)
+    vars(card).update(change)
+    monkeypatch.setattr(gpu, "multiprocessors", card.multiprocessors)
+    monkeypatch.setattr(products, "_MOST_SCORE_BYTES", 30_000)
 
     def make_engine(job, tables):
-        return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
+        return DenseGpuEngine(gpu, job, tables, DenseShape.of(job.settings, card))
 
-    assert_matches_reference(make_engine, labelled(200, 300), TRAIN | {"dim": 33, "epoch": 1})
+    assert_matches_reference(make_engine, labelled(900, 300), TRAIN | {"dim": 33, "epoch": 1})
 
 
 def test_every_label_as_a_negative_learns_more_than_a_few_do(device):
@@ -169,7 +231,7 @@ def test_rows_stay_capped_and_the_settings_are_stored(device):
 
 @pytest.mark.parametrize("flags", ["-trainMode 2", "-trainMode 5", "-trainWord 1", "-fileFormat labelDoc"])
 def test_answers_that_are_not_one_label_are_refused_before_reading(cli, topics, flags):
-    result = cli(f"train -trainFile train.txt -model m -loss fullSoftmax {flags}", expect=1)
+    result = cli(f"train -trainFile train.txt -model m -loss softmax -popularity 1 {flags}", expect=1)
     assert "needs each answer to be one label" in result.err and b"Read " not in result.out
 
 

@@ -223,7 +223,9 @@ def test_kernel_arguments_are_checked():
         )
 
     key, out = kernel_parameters("inspect.cu", "probe")
-    assert (key.pack(2**63).tobytes(), out.pack(device_array(np.uint64))) == ((2**63).to_bytes(8, "little"), 4096)
+    assert (key.pack(2**63).bytes, out.pack(device_array(np.uint64)).bytes) == tuple(
+        each.to_bytes(8, "little") for each in (2**63, 4096)
+    )
     for wrong in (device_array(np.int64), device_array(np.uint64, contiguous=False), np.zeros(1, np.uint64), None):
         with pytest.raises(TypeError, match="out must be"):
             out.pack(wrong)

@@ -11,8 +11,8 @@ from draws import fasttext_tile_of, tile_of
 from helpers import CASES, load, read, topic_lines
 
 from embedgpu.backends.choice import open_backend
-from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import choose_shape
+from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
 from embedgpu.cli import flags
 from embedgpu.config.fasttext import settings_for
 from embedgpu.config.objectives import OBJECTIVES, Loss
@@ -268,7 +268,7 @@ def test_kernel_paths_that_other_cards_and_jobs_take(change):
     gpu = open_backend("gpu", 1).gpu
 
     def make_engine(job, tables):
-        return GpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
+        return TiledGpuEngine(gpu, job, tables, choose_shape(job, gpu, **change))
 
     assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, adagrad=False, dim=33)
 
@@ -284,7 +284,7 @@ def test_a_tile_of_dim_300_fits_a_small_card(kib, bf16):
     def make_engine(job, tables):
         shape = choose_shape(job, card)
         assert not shape.spill and shape.bf16 >= bf16
-        return GpuEngine(gpu, job, tables, shape)
+        return TiledGpuEngine(gpu, job, tables, shape)
 
     settings = {"loss": "softmax", "adagrad": False, "dim": 300, "neg_search_limit": 37, "lr": 0.005}
     assert_matches_reference(make_engine, topic_lines(70, 0), OneTileAtATime, 2e-3 if bf16 else 1e-4, **settings)

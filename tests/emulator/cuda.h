@@ -20,7 +20,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
-alignas(16) static char dynamic_shared_memory[256 << 10];
+alignas(128) static char dynamic_shared_memory[256 << 10];
 
 // Threads together.
 
@@ -94,3 +94,24 @@ inline float2 floats(unsigned pair) { return {std::bit_cast<std::array<_Float16,
 #define __expf expf
 #define __logf logf
 #define __powf powf
+
+// Tensor cores. cuda_kernels/tensor_cores.cuh says which lane holds what.
+
+template <bool TRANSPOSED>
+uint4 load_cores(const uint4* row) {
+    const auto& rows = emulator::exchange(reinterpret_cast<const unsigned short*>(row));
+    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const auto element = [&](int core, int i) { return TRANSPOSED ? rows[8 * core + 2 * t + i][g] : rows[8 * core + g][2 * t + i]; };
+    const auto pair = [&](int core) { return unsigned(element(core, 0) | element(core, 1) << 16); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+inline void multiply_strip(float4& c, uint4 a, uint2 b) {
+    struct Held { float2 upper[2], lower[2], column[2]; };
+    const auto& lanes = emulator::exchange(Held{{floats(a.x), floats(a.z)}, {floats(a.y), floats(a.w)}, {floats(b.x), floats(b.y)}});
+    const auto dot = [](const float2* x, const float2* y) { return x[0].x * y[0].x + x[0].y * y[0].y + x[1].x * y[1].x + x[1].y * y[1].y; };
+    for (int i = 0; i < 4; ++i) {
+        const Held &row = lanes[threadIdx.x % 32 / 4 * 4 + i], &even = lanes[threadIdx.x % 4 * 8 + i], &odd = lanes[threadIdx.x % 4 * 8 + 4 + i];
+        c = {c.x + dot(row.upper, even.column), c.y + dot(row.upper, odd.column), c.z + dot(row.lower, even.column), c.w + dot(row.lower, odd.column)};
+    }
+}

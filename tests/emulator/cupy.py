@@ -1,7 +1,7 @@
 """A stand-in for as much of CuPy as embedgpu uses. It builds the unchanged kernels with g++ and runs them here.
 
 `pytest --emulate` puts this folder on the path. The cards that it shows have one multiprocessor, so a kernel whose
-blocks wait for each other gets a single block.
+blocks wait for each other gets a single block. Of the tensor cores' instructions it has those before Hopper's.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ CARD = {
     "sharedMemPerMultiprocessor": 228 << 10,
     "l2CacheSize": 50 << 20,
 }
+MOST_DYNAMIC_SHARED_BYTES, MOST_ARGUMENT_BYTES = 8, 4096
 one_launch_at_a_time = threading.Lock()
 cards = 1  # A test may set more.
 contexts = set()  # The cards that have been used. As in CUDA 12, choosing one is a use.
@@ -82,6 +83,9 @@ class ndarray:
 
     def __getitem__(self, rows):
         return on_device(self._array[rows])
+
+    def reshape(self, *shape):
+        return on_device(self._array.reshape(shape))
 
     def copy(self):
         return on_device(self._array.copy())
@@ -135,10 +139,12 @@ def compile_once(output, arguments, code=""):
 
 def build(code):
     code = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)dynamic_shared_memory;", code)
-    for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)", code):
+    preprocessed = subprocess.run(["g++", "-E", "-xc++", "-"], input=code, text=True, capture_output=True).stdout
+    for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)", preprocessed):
         code += f"""
-            extern "C" bool launch_{name}(unsigned x, unsigned y, unsigned threads, void** arguments) {{
-                return emulator::launch({name}, {{x, y}}, threads, arguments);
+            extern "C" bool launch_{name}(unsigned x, unsigned y, unsigned threads, void** arguments, char* copy) {{
+                if (arguments) return emulator::copy_arguments({name}, arguments, copy), true;
+                return emulator::launch({name}, {{x, y}}, threads, copy);
             }}"""
     headers = "".join(header.read_text() for header in sorted(FOLDER.glob("*.h")))
     folder = cache_folder() / "emulated" / digest(COMPILER + LINKING + headers)
@@ -149,32 +155,48 @@ def build(code):
     return ctypes.CDLL(str(library))
 
 
-class RawModule:
-    def __init__(self, code, options):
-        self._library = build(code)
+class NVRTCError(Exception):
+    pass
+
+
+def compile_program(program, options):
+    try:
+        program.library = build(program.code)
+    except RuntimeError as error:
+        program.log = str(error)
+        raise NVRTCError from error
+
+
+class Module:
+    def load(self, code):
+        """What the compiler gave is the source itself, since the library's name may change with the headers."""
+        self._library = build(code.decode())
 
     def get_function(self, name):
-        return RawKernel(getattr(self._library, f"launch_{name}"))
+        return SimpleNamespace(ptr=Function(getattr(self._library, f"launch_{name}")))
 
 
-class RawKernel:
-    max_dynamic_shared_size_bytes = 48 << 10
-
+class Function:
     def __init__(self, entry):
-        self._entry, self.kernel = entry, SimpleNamespace(ptr=self)
+        self._entry, self.attributes = entry, {MOST_DYNAMIC_SHARED_BYTES: 48 << 10}
         entry.restype = ctypes.c_bool
 
-    def __call__(self, grid, block, arguments, shared_mem):
-        addresses = np.array([argument.ctypes.data for argument in arguments], np.uint64)
-        self.launch(*grid, 1, *block, 1, 1, shared_mem, None, addresses.ctypes.data)
-
     @using_the_device
-    def launch(self, x, y, _z, threads, _threads_y, _threads_z, shared_bytes, _stream, addresses):
-        """With the arguments of cuLaunchCooperativeKernel."""
-        assert shared_bytes <= self.max_dynamic_shared_size_bytes
-        with one_launch_at_a_time:
-            if not self._entry(x, y, threads, ctypes.c_void_p(addresses)):
-                raise RuntimeError("some threads wait at a barrier that the others never reach")
+    def launch(self, x, y, _z, threads, _threads_y, _threads_z, shared_bytes, _stream, addresses, _extra=0):
+        """With the arguments of cuLaunchKernel."""
+        assert shared_bytes <= self.attributes[MOST_DYNAMIC_SHARED_BYTES]
+        copy = ctypes.create_string_buffer(MOST_ARGUMENT_BYTES)
+        self._entry(0, 0, 0, ctypes.c_void_p(addresses), copy)
+
+        def run():
+            with one_launch_at_a_time:
+                if not self._entry(x, y, threads, None, copy):
+                    raise RuntimeError("some threads wait at a barrier that the others never reach")
+
+        if getattr(current, "recording", None) is None:
+            run()
+        else:
+            current.recording.append(run)
 
 
 class Synchronous(contextlib.nullcontext):
@@ -183,11 +205,37 @@ class Synchronous(contextlib.nullcontext):
     ptr = 0
 
     def __init__(self, *_, **__):
-        super().__init__()
+        super().__init__(self)
 
     @using_the_device
     def synchronize(self):
         pass
+
+    def begin_capture(self):
+        current.recording = []
+
+    def end_capture(self):
+        launches, current.recording = current.recording, None
+        return SimpleNamespace(launch=lambda: [run() for run in launches])
+
+
+def at_address(address, dtype, *shape):
+    size = np.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+
+
+def gemm(_handle, flips_a, flips_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, *_):
+    """With the arguments of cublasGemmEx, whose matrices are stored by column."""
+
+    def matrix(address, dtype, pitch, rows, columns, is_flipped):
+        if is_flipped:
+            return at_address(address, dtype, rows, pitch)[:, :columns]
+        return at_address(address, dtype, columns, pitch)[:, :rows].T
+
+    out, (alpha,), (beta,) = matrix(c, c_type, ldc, m, n, False), *(at_address(x, "f4", 1) for x in (alpha, beta))
+    with np.errstate(all="ignore"):
+        product = matrix(a, a_type, lda, m, k, flips_a).astype("f4") @ matrix(b, b_type, ldb, k, n, flips_b)
+        out[...] = alpha * product + (beta * out if beta else 0)
 
 
 def get_default_memory_pool():
@@ -200,9 +248,23 @@ cuda = SimpleNamespace(
     get_current_stream=Synchronous,
     PinnedMemory=using_the_device(bytearray),
     PinnedMemoryPointer=lambda memory, offset: memory,
-    nvrtc=SimpleNamespace(getVersion=lambda: (12, 4)),
+    Module=Module,
+    nvrtc=SimpleNamespace(
+        NVRTCError=NVRTCError,
+        getVersion=lambda: (12, 4, "emulated"),  # So that no real card finds its code in the cache.
+        getSupportedArchs=lambda: (90,),
+        createProgram=lambda code, *_: SimpleNamespace(code=code),
+        compileProgram=compile_program,
+        getProgramLog=lambda program: program.log,
+        getCUBIN=lambda program: program.code.encode(),
+        destroyProgram=lambda program: None,
+    ),
+    cublas=SimpleNamespace(gemmEx=gemm, CUBLAS_COMPUTE_32F=68, CUBLAS_GEMM_DEFAULT=-1),
+    device=SimpleNamespace(get_cublas_handle=lambda: 1),
     runtime=SimpleNamespace(
         CUDARuntimeError=RuntimeError,
+        CUDA_R_16F=np.float16,
+        CUDA_R_32F=np.float32,
         getDevice=get_device,
         setDevice=set_device,
         getDeviceCount=lambda: cards,
@@ -213,6 +275,9 @@ cuda = SimpleNamespace(
     driver=SimpleNamespace(
         ctxGetCurrent=lambda: hasattr(current, "index"),
         occupancyMaxActiveBlocksPerMultiprocessor=lambda function, threads, shared_bytes: 1,
-        launchCooperativeKernel=RawKernel.launch,
+        funcGetAttribute=lambda attribute, function: function.attributes[attribute],
+        funcSetAttribute=lambda function, attribute, value: function.attributes.update({attribute: value}),
+        launchKernel=Function.launch,
+        launchCooperativeKernel=Function.launch,
     ),
 )

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <deque>
 #include <functional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -96,15 +97,15 @@ inline bool run_block() {
     return block.members == 0;
 }
 
-template <class... Parameters, size_t... I>
-void call(void (*function)(Parameters...), void** arguments, std::index_sequence<I...>) {
-    function(*static_cast<Parameters*>(arguments[I])...);
+// `arguments` holds the address of each argument, as for cuLaunchKernel. A launch keeps copies, since it may be replayed.
+template <class... Parameters>
+void copy_arguments(void (*)(Parameters...), void** arguments, char* copy) {
+    new (copy) std::tuple<Parameters...>{*static_cast<Parameters*>(*arguments++)...};
 }
 
-// `arguments` holds the address of each argument, as for cuLaunchKernel.
 template <class... Parameters>
-bool launch(void (*function)(Parameters...), Grid grid, unsigned threads, void** arguments) {
-    kernel = [=] { call(function, arguments, std::index_sequence_for<Parameters...>()); };
+bool launch(void (*function)(Parameters...), Grid grid, unsigned threads, char* copy) {
+    kernel = [=] { std::apply(function, *reinterpret_cast<std::tuple<Parameters...>*>(copy)); };
     gridDim = grid;
     blockDim = {threads, 1};
     while (fibers_made < threads) make_fiber();

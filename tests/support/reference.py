@@ -216,3 +216,38 @@ class DenseTrainer:
                 damping = max(1, self.states[1, row] / 4, rate * inverse_temperature * load / 4)
             self._step(1, row, self._turning(gradient, unit), rate / damping)
         return total
+
+
+class BagKeysTrainer(DenseTrainer):
+    """A wave of examples against its own right sides, and against any labels that are drawn."""
+
+    def __init__(self, tables, settings, counts):
+        super().__init__(tables, settings, outputs=[])
+        roots = np.sqrt(counts[tables.regions.span("labels")])
+        self.chances = dict(enumerate(roots / roots.sum(), tables.rhs_offset + tables.regions.words))
+
+    def wave(self, pairs, weights, rate, whole_answers, drawn):
+        """`whole_answers` are the right sides before dropout, and `drawn` are rows."""
+        settings, total, updates = self.settings, 0.0, []
+        names, keys = [tuple(sorted(bag)) for bag in whole_answers], {}
+        for name, (_, right) in zip(names, pairs, strict=True):
+            if right:
+                keys.setdefault(name, right)
+        drawn = [row for row in drawn if ((row, 1),) not in keys]
+        bags = [*keys.values(), *([(row, 1)] for row in drawn)]
+        biases = np.array([0] * len(keys) + [-np.log(settings.neg_search_limit * self.chances[row]) for row in drawn])
+        vectors = np.array([project(self.table, bag, settings) for bag in bags])
+        key_grads = np.zeros_like(vectors)
+        for name, (left, right), weight in zip(names, pairs, weights, strict=True):
+            if left and right and weight:
+                hidden, truth = project(self.table, left, settings), np.arange(len(bags)) == list(keys).index(name)
+                scores = vectors @ hidden / (settings.temperature or (0.1 if settings.cosine else 1)) + biases
+                logs = scores - np.logaddexp.reduce(scores)
+                total -= weight * logs @ truth
+                key_grads += weight * np.outer(np.exp(logs) - truth, hidden)
+                updates.append((0, left, self._turning((np.exp(logs) - truth) @ vectors, hidden), weight))
+        updates += [(1, *each, 1) for each in zip(bags, map(self._turning, key_grads, vectors), strict=True)]
+        for side, bag, gradient, share in updates:
+            for row, weight in bag:
+                self._step(side, row, gradient, rate * share * weight)
+        return total

@@ -9,7 +9,7 @@ import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Vectors
 from embedgpu.backends.cpu.centroids import nearest_codes
-from embedgpu.backends.cpu.engine import engine_for
+from embedgpu.backends.cpu.dense_engine import engine_for
 from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer

@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 
 from embedgpu.backends.base import Replica, Staged
-from embedgpu.backends.cpu.dense import train_waves
 from embedgpu.backends.cpu.hot_rows import find_hot_rows
-from embedgpu.backends.cpu.outputs import DenseWorkspace
 from embedgpu.backends.cpu.schedule import ABANDONED, COUNTERS, Barrier, train_tiles
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace
 from embedgpu.backends.cpu.writing import cap_rows
 from embedgpu.compiled.intrinsics import CACHE_LINE_BYTES
-from embedgpu.compiled.simd import LANES
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
 from embedgpu.distributed.group import Group
-from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job, Rule
+from embedgpu.planning.job import LARGEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.system.mapping import is_mapped
 from embedgpu.system.memory import host_memory_limit, require_memory
@@ -27,12 +24,8 @@ from embedgpu.system.signals import uninterrupted
 from embedgpu.system.threads import chunks, usable_threads
 
 _EXAMPLES_PER_MERGE = 256
-_THREADS_OF_A_WAVE = 16  # What its tiles are sized for, since the real number must not change the result.
+THREADS_OF_A_WAVE = 16  # What its tiles are sized for, since the real number must not change the result.
 _MOST_TILES_PER_WAVE = 64
-_DENSE_OUTPUTS_PER_THREAD = 40
-_SMALLEST_PART = 24  # Outputs. Each part has its own gradient of every example, and those must be added up.
-_LARGEST_DENSE_WAVE = 256  # Examples. A strip of their vectors then stays in the first cache.
-_MOST_SCORES = 1 << 26  # Of a dense wave.
 _FIRST_FEATURES = 4096
 _FLOATS_PER_FIRST_SLICE = 5e7  # For each thread.
 _PAGE_CACHE_SHARE = 0.6
@@ -64,7 +57,6 @@ class CpuEngine:
             stride=stride,
             rhs_offset=tables.rhs_offset,
         )
-        self._stacked = self.most_tiles if self.in_waves else 1
         scratch = self._scratch_bytes(job, stride)
         require_memory(scratch, host_memory_limit(), "The threads' scratch space", "this machine", job.cure_for_scratch)
         self._workspaces: dict[tuple[int, int], Workspace] = {}
@@ -76,17 +68,25 @@ class CpuEngine:
     def _plan(self, job: Job, threads: int) -> None:
         """Choose the size of a tile, and how many tiles and threads work at once."""
         self.in_waves = job.settings.deterministic
-        share = job.safe_concurrency // (_THREADS_OF_A_WAVE if self.in_waves else threads)
+        share = job.safe_concurrency // (THREADS_OF_A_WAVE if self.in_waves else threads)
         self.tile_size = job.tile_size(min(LARGEST_TILE, share))
         safe_tiles = max(1, job.safe_concurrency // self.tile_size)
         self._threads = threads = min(threads, safe_tiles, _MOST_TILES_PER_WAVE if self.in_waves else threads)
         self.most_tiles = (
             min(safe_tiles, _MOST_TILES_PER_WAVE) if self.in_waves else threads * self._merge_interval(safe_tiles)
         )
+        self._stacked = self.most_tiles if self.in_waves else 1  # The updates that are kept at once.
+
+    def _drawn_at_once(self, staged: Sampler) -> Sampler:
+        """A sampler with the tiles that a thread's scratch space must hold."""
+        return staged
 
     def _scratch_bytes(self, job: Job, stride: int) -> int:
         vectors = max(self._stacked, self._threads) * (3 * self.tile_size + job.negatives)
         return 4 * stride * vectors + self._threads * 12 * job.negatives * self.tile_size
+
+    def _threads_for(self, tiles_at_once: int) -> int:
+        return min(self._threads, tiles_at_once)
 
     def _merge_interval(self, tiles_at_once: int) -> int:
         """How many tiles a thread trains on its own copies of the hottest rows."""
@@ -136,7 +136,9 @@ class CpuEngine:
         key = 0 if self.in_waves else thread, staged.negatives
         if features or key not in self._updates:
             room = 2 * features + _FIRST_FEATURES
-            self._updates[key] = Update.stack(self._stacked, staged, self._weights.stride, room, rule.serial)
+            self._updates[key] = Update.stack(
+                self._stacked, self._drawn_at_once(staged), self._weights.stride, room, rule.serial
+            )
         return self._updates[key]
 
     @uninterrupted()
@@ -167,13 +169,13 @@ class CpuEngine:
         epochs = staged.epochs_of(first, stop)
         losses = np.zeros((self._threads, len(epochs) + _CACHE_LINE))
         tiles = rule.tiles_at_once
-        threads, interval = min(self._threads, tiles), self._merge_interval(tiles)
+        threads, interval = self._threads_for(tiles), self._merge_interval(tiles)
         wave = tiles if self.in_waves else 0
 
         def work(thread: int) -> tuple[int, int]:
             key = thread, staged.negatives
             if key not in self._workspaces:
-                self._workspaces[key] = Workspace.empty(staged, self._weights)
+                self._workspaces[key] = Workspace.empty(self._drawn_at_once(staged), self._weights)
             workspace, tile, features = self._workspaces[key], first + thread, 0
             while True:
                 update = self._update(staged, rule, thread, features)
@@ -190,39 +192,3 @@ class CpuEngine:
             reached, needed = self._on_all_threads(work, barrier)
             first = reached if needed else end
         return losses[:, : len(epochs)].sum(axis=0)
-
-
-class DenseCpuEngine(CpuEngine):
-    """Trains in waves that are scored against every output together."""
-
-    def __init__(self, job: Job, tables: Tables) -> None:
-        super().__init__(job, tables)
-        examples = self.most_tiles * self.tile_size
-        self._dense = DenseWorkspace.empty(examples, job.lexicon.outputs, self._parts, self._weights.stride)
-
-    def _plan(self, job: Job, threads: int) -> None:
-        outputs = job.lexicon.outputs
-        examples = min(job.safe_concurrency, _LARGEST_DENSE_WAVE, max(LARGEST_TILE, _MOST_SCORES // outputs))
-        self.in_waves, self.tile_size = True, min(SMALLEST_TILE, examples)
-        self.most_tiles = examples // self.tile_size
-        # The parts decide the order of sums.
-        wanted = _THREADS_OF_A_WAVE if job.settings.deterministic else threads
-        self._parts = max(1, min(wanted, outputs // _SMALLEST_PART))
-        self._threads = min(threads, max(self._parts, self.most_tiles))
-
-    def _scratch_bytes(self, job: Job, stride: int) -> int:
-        examples = self.most_tiles * self.tile_size + 2 * LANES
-        return 4 * (job.lexicon.outputs * (stride + examples) + (self._parts + 6) * examples * stride)
-
-    def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
-        return train_waves(self._dense, *arguments[:-1])
-
-    def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
-        return super().run(staged._replace(negatives=0), rule, first, stop)
-
-
-def engine_for(job: Job, tables: Tables) -> CpuEngine:
-    """Threads meet several times a wave, which pays only if the outputs are most of the work, and give each enough."""
-    threads = 1 if job.settings.deterministic else usable_threads(job.settings.thread)  # Waves meet in any case.
-    is_dense = job.is_dense(max(_DENSE_OUTPUTS_PER_THREAD * threads, job.profile.lhs_size))
-    return (DenseCpuEngine if is_dense else CpuEngine)(job, tables)

@@ -73,7 +73,7 @@ def _list_paths(sampler: Sampler, start: int, stop: int, key: np.uint32, out: Up
 @helper
 def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspace, out: Update) -> int:
     """List the rows of each bag in `out`. Returns 0, or if they do not fit, how many there may be."""
-    spans, size, lexicon = work.draws.spans, sampler.tile_size, sampler.lexicon
+    spans, size, lexicon = work.draws.spans, len(work.answer_grads), sampler.lexicon
     count, most = np.uint64(0), 0
     for bag in range(len(spans)):
         most += spans[bag, 1] - spans[bag, 0] + spans[bag, 3] - spans[bag, 2]
@@ -105,7 +105,7 @@ def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspac
             slot = weights.slots[np.uint64(row)] if len(weights.copied_rows) else -1
             is_copied = 0 <= slot < len(weights.copied_rows)
             out.offsets[feature] = work.copies.offset + slot * weights.stride if is_copied else row * weights.stride
-            if bag >= size and sampler.negatives:
+            if bag >= size and len(spans) > 2 * size:
                 place = np.int64(feature) - first
                 mixed = (row + 0x9E3779B9 * (float_bits(out.feature_weights[feature]) + place)) * 0x2C1B3C6D
                 fingerprint = np.uint32(fingerprint + (mixed ^ mixed >> 29))

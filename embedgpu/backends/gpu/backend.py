@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Vectors
+from embedgpu.backends.gpu.dense_engine import DenseGpuEngine, is_dense
 from embedgpu.backends.gpu.device import THREADS, WARP, blocks_for, open_gpu
-from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.backends.gpu.rows import pool
+from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
 from embedgpu.core.corpus import Bags
 from embedgpu.core.encoder import Encoder
 from embedgpu.core.pooling import SUM, Pooling
@@ -32,7 +33,7 @@ class GpuBackend:
         self.device, self.hardware = f"gpu:{index}", self.gpu.name
 
     def engine(self, job: Job, tables: Tables) -> Engine:
-        return GpuEngine(self.gpu, job, tables)
+        return (DenseGpuEngine if is_dense(job) else TiledGpuEngine)(self.gpu, job, tables)
 
     def release_memory(self) -> None:
         with self.gpu.active():

@@ -6,22 +6,21 @@ import importlib
 import logging
 import os
 import queue
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from embedgpu.backends.gpu import failures
-from embedgpu.backends.gpu.source import cuda_source, kernel_parameters
+from embedgpu.backends.gpu.compiler import kernel_cache_folder, machine_code
+from embedgpu.backends.gpu.kernel import Kernel
+from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
 from embedgpu.system.buffers import Buffers
-from embedgpu.system.caches import cache_folder, is_writable
-from embedgpu.system.timing import compiling
 
 log = logging.getLogger("embedgpu")
-COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # The latter, for generic lambdas.
 OLDEST_CAPABILITY = 60
 WARP = 32
 THREADS = 256  # In a block of the kernels that answer queries.
@@ -32,12 +31,6 @@ _SPLITMIX_FIRST_OUTPUT = 0xE220A8397B1DCDAF
 
 def blocks_for(items: int, per_block: int = THREADS) -> int:
     return -(-items // per_block)
-
-
-def kernel_cache_folder() -> Path:
-    """CuPy's own choice if it is writable, since otherwise the import itself can fail."""
-    usual = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))  # noqa: PTH111
-    return usual if not str(usual).startswith("~") and is_writable(usual) else cache_folder() / "cupy"
 
 
 def import_cupy() -> Any:
@@ -79,43 +72,14 @@ def _map_arrays(change: Callable[[np.ndarray], Any], field: Any) -> Any:
     return type(field)(*(_map_arrays(change, each) for each in field)) if isinstance(field, tuple) else field
 
 
-class Kernel:
-    """Every launch goes through here, with its arguments checked against the source."""
-
-    def __init__(self, gpu: "Gpu", module: Any, file_name: str, name: str) -> None:
-        self._cupy = gpu.cupy
-        with compiling:  # A module is compiled when its first function is asked for.
-            self._function = module.get_function(name)
-        self._parameters = kernel_parameters(file_name, name)
-        self._shared_bytes = 0
-
-    def reserve_shared_memory(self, size: int) -> None:
-        self._shared_bytes = size
-        if size > self._function.max_dynamic_shared_size_bytes:
-            self._function.max_dynamic_shared_size_bytes = size
-
-    def blocks_per_multiprocessor(self, threads: int) -> int:
-        occupancy = self._cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
-        return occupancy(self._function.kernel.ptr, threads, self._shared_bytes)
-
-    def launch(self, grid: int | tuple[int, int], threads: int, *arguments: Any, together: bool = False) -> None:
-        """With `together`, the driver runs all blocks at once or refuses, so they may wait for one another."""
-        packed = tuple(parameter.pack(value) for parameter, value in zip(self._parameters, arguments, strict=True))
-        blocks = (grid, 1) if isinstance(grid, int) else grid
-        if together:  # CuPy's own option for this would link against a library of the CUDA toolkit.
-            cuda, addresses = self._cupy.cuda, np.array([each.ctypes.data for each in packed], np.uint64)
-            shape, stream = (*blocks, 1, threads, 1, 1, self._shared_bytes), cuda.get_current_stream().ptr
-            cuda.driver.launchCooperativeKernel(self._function.kernel.ptr, *shape, stream, addresses.ctypes.data)
-        elif all(blocks):
-            self._function(blocks, (threads,), packed, shared_mem=self._shared_bytes)
-
-
 class Gpu:
     """A GPU on which a kernel has compiled and run. Use it inside `with gpu.active()`."""
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._modules: dict[str, Any] = {}
+        self._modules: dict[Any, Any] = {}
+        self._module_locks: dict[Any, threading.Lock] = {}
+        self._recording = threading.Lock()  # Freeing memory waits for the whole device, which would spoil a recording.
         self._streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.buffers = Buffers(self.pinned_bytes)
         with _explained(index):
@@ -185,11 +149,49 @@ class Gpu:
         """Wait for this thread's work."""
         self.cupy.cuda.get_current_stream().synchronize()
 
+    def module(self, file_name: str, constants: Mapping[str, int] | None = None) -> Any:
+        """Compile a file, if no thread has yet. Different ones compile side by side."""
+        key = file_name, *(constants or {}).items()
+        with self._module_locks.setdefault(key, threading.Lock()):
+            if key not in self._modules:
+                code = machine_code(self.cupy.cuda.nvrtc, cuda_source(file_name, constants or {}), self.capability)
+                module = self.cupy.cuda.Module()
+                with self._current():
+                    module.load(code)
+                self._modules[key] = module
+            return self._modules[key]
+
     def kernel(self, file_name: str, name: str, constants: Mapping[str, int] | None = None) -> Kernel:
-        source = cuda_source(file_name, constants or {})
-        if source not in self._modules:
-            self._modules[source] = self.cupy.RawModule(code=source, options=COMPILE_OPTIONS)
-        return Kernel(self, self._modules[source], file_name, name)
+        return Kernel(self.cupy.cuda, self.module(file_name, constants), file_name, name)
+
+    def record(self, launch: Callable[[], None]) -> Any:
+        """A graph of what `launch` launches. Nothing runs until the graph's own `launch` is called."""
+        with self._recording, self.cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                launch()
+            finally:
+                graph = stream.end_capture()
+        return graph
+
+    def multiply(
+        self, out: Any, left: Any, right: Any, *, factor: float = 1, adds: bool = False,
+        transposes_left: bool = False, transposes_right: bool = False,
+    ) -> None:  # fmt: skip
+        """out = factor * left @ right, by cuBLAS. The factors are float16, and are summed in float32."""
+        cuda, cublas = self.cupy.cuda, self.cupy.cuda.cublas
+        rows, depth = left.shape[::-1] if transposes_left else left.shape
+        right_depth, columns = right.shape[::-1] if transposes_right else right.shape
+        assert (depth, out.shape) == (right_depth, (rows, columns))
+        kinds = {np.dtype(np.float16): cuda.runtime.CUDA_R_16F, np.dtype(np.float32): cuda.runtime.CUDA_R_32F}
+        a, b, c = ((each.data.ptr, kinds[each.dtype], each.shape[1]) for each in (left, right, out))
+        scales = np.array([factor, adds], np.float32)
+        # cuBLAS keeps matrices by column, so it is asked for the transposed product.
+        cublas.gemmEx(
+            cuda.device.get_cublas_handle(), int(transposes_right), int(transposes_left), columns, rows, depth,
+            scales.ctypes.data, *b, *a, scales.ctypes.data + 4, *c, cublas.CUBLAS_COMPUTE_32F,
+            cublas.CUBLAS_GEMM_DEFAULT,
+        )  # fmt: skip
 
     def free_memory(self) -> int:
         """Also within the limit that CUPY_GPU_MEMORY_LIMIT sets."""
@@ -212,7 +214,8 @@ class Gpu:
 
     def release_memory(self) -> None:
         """Hand back what CuPy's pool keeps of dropped arrays."""
-        self.cupy.get_default_memory_pool().free_all_blocks()
+        with self._recording:
+            self.cupy.get_default_memory_pool().free_all_blocks()
 
     def through_host(self, change: Callable[[np.ndarray], None]) -> Callable[[Any], None]:
         """Make a function that changes a host array in place work on one of this GPU's."""

@@ -1,4 +1,4 @@
-"""The compile-time constants of the training kernel, chosen from the job and the card."""
+"""The compile-time constants of the tiled step, chosen from the job and the card."""
 
 import math
 from collections.abc import Mapping
@@ -9,14 +9,11 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.tables import row_stride
 from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job
 
-_STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
+STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
 _BAG_BYTES = 24
 _LARGEST_BATCH = 256
 _SMALL_TILE = 16
 _SHORTEST_PORTION = 8  # Features, in a left side of average length.
-_FEWEST_DENSE_OUTPUTS = 32
-_MOST_STAGED_FRAGMENTS = 4
-_DENSE_THREADS = 256  # Each may then have 255 registers.
 
 
 class Card(Protocol):
@@ -31,7 +28,6 @@ class Card(Protocol):
 class Shape(NamedTuple):
     """Each field is a macro of the kernel, in capitals."""
 
-    dense: bool  # The kernel is `dense.cu`, and not `train.cu`.
     dim: int
     row_stride: int
     tile: int
@@ -53,22 +49,22 @@ class Shape(NamedTuple):
     dropout: bool
     serial: bool
     deterministic: bool
-    negatives: int = 0  # The dense step draws none.
-    blocks_per_multiprocessor: int = 1  # What the compiler leaves registers for.
-    bf16: bool = False  # The tile keeps its vectors as bfloat16.
+    lists_rows: bool  # A wave lists the rows that it touches.
+    negatives: int
+    blocks_per_multiprocessor: int  # What the compiler leaves registers for.
+    bf16: bool  # The tile keeps its vectors as bfloat16.
     loads_in_flight: int = 4  # float4 loads that a lane starts before it needs the first.
-    # For `products.cuh`.
-    fragment_bytes: int = 0
-    stages: int = 0  # Places in shared memory for the keys,
-    staged_fragments: int = 1  # each for so many fragments.
-    most_strips: int = 40  # Whose sums a warp keeps in registers.
 
     @property
     def shared_bytes(self) -> int:
-        return (0 if self.spill else self.tile_bytes) + self.stages * self.staged_fragments * self.fragment_bytes
+        return 0 if self.spill else self.tile_bytes
 
 
-def _power_of_two_from(value: float) -> int:
+def has_vector_atomics(card: Card) -> bool:
+    return card.capability >= 90 and card.nvrtc_version >= (12, 1)
+
+
+def power_of_two_from(value: float) -> int:
     return 1 << max(0, math.ceil(value) - 1).bit_length()
 
 
@@ -92,11 +88,6 @@ def tile_bytes(job: Job, tile: int, negatives: int, bf16: bool = False, portions
     return -(-((2 * tile + negatives) * per_bag + tile * per_example + of_portions) // 16) * 16
 
 
-def fragment_columns(settings: Settings) -> int:
-    """COLUMNS in `products.cuh`."""
-    return 8 * (_chunks(settings) // 2 + 1)
-
-
 def _portions(job: Job, subwarps: int, tile: int) -> int:
     """Subwarps that would idle share the long left sides."""
     if job.settings.has_word_examples or job.serial:
@@ -115,7 +106,7 @@ def _preferred_tile(job: Job, share: float, beyond_l2: bool) -> int:
     tile = job.tile_size(min(preferred, _SMALL_TILE) if beyond_l2 and job.negatives <= 2 * _SMALL_TILE else preferred)
     if settings.training_loss.scores_every_output and job.profile.lhs_size >= 4 * _SHORTEST_PORTION:
         # No draw is shared, so long texts can have a block each, and none waits for a longer one.
-        return min(tile, _power_of_two_from(max(share / 4, job.negatives / job.profile.lhs_size)))
+        return min(tile, power_of_two_from(max(share / 4, job.negatives / job.profile.lhs_size)))
     return tile
 
 
@@ -128,24 +119,24 @@ def _fitted(job: Job, preferred: int, room: int) -> tuple[int, bool]:
     return sizes[1], False
 
 
-def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
+def _layout(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
     settings, profile, negatives, chunks = job.settings, job.profile, job.negatives, _chunks(job.settings)
     share = job.safe_concurrency / card.multiprocessors
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
     tile, bf16 = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
     tile, bf16 = tuning.get("tile", min(tile, _LARGEST_BATCH)), tuning.get("bf16", bf16)
     size = tile_bytes(job, tile, negatives, bf16)
-    blocks = min(share / tile, card.shared_per_multiprocessor // (size + _STATIC_SHARED_BYTES) or 4)
+    blocks = min(share / tile, card.shared_per_multiprocessor // (size + STATIC_SHARED_BYTES) or 4)
     resident_threads = 1024 if chunks <= 128 else 256  # A longer row needs more than 64 registers a thread.
     threads = tuning.get("threads") or min(
-        resident_threads, max(128 if blocks >= 6 and not beyond_l2 else 256, 1024 // _power_of_two_from(blocks))
+        resident_threads, max(128 if blocks >= 6 and not beyond_l2 else 256, 1024 // power_of_two_from(blocks))
     )
     # A subwarp is at least wide enough for its registers, and for long bags, and wider if threads would idle.
-    portions = _portions(job, threads // min(32, _power_of_two_from(chunks)), tile)
+    portions = _portions(job, threads // min(32, power_of_two_from(chunks)), tile)
     is_cut = settings.traits.is_classifier and tile_bytes(job, tile, negatives, bf16, portions) <= room
     portions = tuning.get("portions", portions if is_cut else 1)
-    spare = _power_of_two_from(threads / (2 * tile + negatives)) if portions == 1 else 1
-    for_bags = min(_power_of_two_from(chunks), _power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
+    spare = power_of_two_from(threads / (2 * tile + negatives)) if portions == 1 else 1
+    for_bags = min(power_of_two_from(chunks), power_of_two_from(max(profile.lhs_size, profile.rhs_size)))
     return {
         "tile": tile,
         "negatives": negatives,
@@ -154,49 +145,20 @@ def _tiled(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[s
         "spill": size > room,
         "tile_bytes": tile_bytes(job, tile, negatives, bf16, portions),
         "threads": threads,
-        "lanes": min(32, max(4, _power_of_two_from(chunks / 4), for_bags, spare)),
+        "lanes": min(32, max(4, power_of_two_from(chunks / 4), for_bags, spare)),
         "blocks_per_multiprocessor": max(1, resident_threads // threads),
-    }
-
-
-def _dense(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
-    """One block for each multiprocessor."""
-    chunks, columns = _chunks(job.settings), fragment_columns(job.settings)
-    tile = tuning.get("tile") or min(LARGEST_TILE, -(-job.safe_concurrency // card.multiprocessors))
-    threads = tuning.get("threads") or _DENSE_THREADS
-    spare = min(_power_of_two_from(chunks), _power_of_two_from(threads / tile / 2))
-    lanes = tuning.get("lanes") or min(32, max(4, _power_of_two_from(chunks / 4), spare))
-    portions = tuning.get("portions") or _portions(job, threads // lanes, tile)
-    size, fragment_bytes = tile_bytes(job, tile, 0, portions=portions), 1024 * -(-chunks // 4) + 64 * columns + 128
-    # The products need shared memory more than the tile does.
-    stages = min(2, room // fragment_bytes)
-    spill = size + stages * fragment_bytes > room
-    room_for_stages = room if spill else room - size
-    return {
-        "tile": tile,
-        "portions": portions,
-        "tile_bytes": size,
-        "threads": threads,
-        "lanes": lanes,
-        "fragment_bytes": fragment_bytes,
-        "spill": spill,
-        "stages": stages,
-        "staged_fragments": min(_MOST_STAGED_FRAGMENTS, room_for_stages // (2 * fragment_bytes)) or 1,
     }
 
 
 def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     """`tuning` overrides a choice, for experiments."""
-    settings, room = job.settings, card.shared_per_block - _STATIC_SHARED_BYTES
-    dense = tuning.get("dense", job.is_dense(max(_FEWEST_DENSE_OUTPUTS, job.profile.lhs_size / 3)))
-    layout = (_dense if dense else _tiled)(job, card, room, tuning)
+    settings, room = job.settings, card.shared_per_block - STATIC_SHARED_BYTES
     shape = Shape(
-        **layout,
-        dense=dense,
+        **_layout(job, card, room, tuning),
         dim=settings.dim,
         row_stride=row_stride(settings.dim),
         capability=card.capability,
-        vector_atomics=card.capability >= 90 and card.nvrtc_version >= (12, 1),
+        vector_atomics=has_vector_atomics(card),
         cosine=settings.cosine,
         objective=settings.traits.code,
         loss=settings.training_loss.code,
@@ -208,5 +170,6 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
         dropout=settings.dropout_lhs > 0 or settings.dropout_rhs > 0,
         serial=job.serial,
         deterministic=settings.deterministic,
+        lists_rows=settings.deterministic,
     )
     return shape._replace(**tuning)

@@ -1,9 +1,10 @@
 """Kernel sources, and the checked packing of their arguments.
 
-`RawKernel` passes whatever it is given, so a wrong dtype, stride or scalar size corrupts memory silently.
+The driver passes whatever it is given, so a wrong dtype, stride or scalar size corrupts memory silently.
 Here the parameter list is read from the CUDA source itself, and every argument is checked against it.
 """
 
+import ctypes
 import functools
 import numbers
 import re
@@ -16,6 +17,7 @@ import numpy as np
 _SCALARS = {
     "bool": np.dtype(np.bool_),
     "u8": np.dtype(np.uint8),
+    "f16": np.dtype(np.float16),
     "int": np.dtype(np.int32),
     "u32": np.dtype(np.uint32),
     "i64": np.dtype(np.int64),
@@ -27,7 +29,7 @@ _SCALARS = {
 
 @functools.cache
 def _flattened(file_name: str) -> str:
-    """A file with its headers pasted in, so that CuPy's cache notices a change in any of them."""
+    """A file with its headers pasted in, so that the cache notices a change in any of them."""
     included = set()
 
     def read(name: str) -> str:
@@ -45,6 +47,20 @@ def cuda_source(file_name: str, constants: Mapping[str, int]) -> str:
     return defines + _flattened(file_name)
 
 
+class Packed:
+    """A checked argument. Launches that share one can pass this in its place, and spare the checks."""
+
+    def __init__(self, parameter: "Parameter", value: Any) -> None:
+        self.kind = parameter.layout, parameter.points_to
+        self._array = np.zeros((), parameter.layout)  # Its padding too, so that equal arguments have equal bytes.
+        self._array[...] = parameter.checked(value)
+        self.address: int = self._array.ctypes.data
+
+    @property
+    def bytes(self) -> bytes:
+        return ctypes.string_at(self.address, self._array.nbytes)
+
+
 class Parameter(NamedTuple):
     """A parameter of a kernel, or a field of a struct."""
 
@@ -53,9 +69,11 @@ class Parameter(NamedTuple):
     points_to: np.dtype | None = None
     members: tuple["Parameter", ...] = ()
 
-    def pack(self, value: Any) -> np.ndarray:
-        """The bytes to pass. A struct takes any object that has attributes named like its fields."""
-        return np.array(self.checked(value), self.layout)
+    def pack(self, value: Any) -> Packed:
+        """A struct takes any object that has attributes named like its fields."""
+        if isinstance(value, Packed) and value.kind == (self.layout, self.points_to):
+            return value
+        return Packed(self, value)
 
     def checked(self, value: Any) -> Any:
         if self.members:
@@ -84,8 +102,17 @@ def _parameter(declaration: str, source: str) -> Parameter:
     return Parameter(name, np.dtype([(member.name, member.layout) for member in members], align=True), None, members)
 
 
+def _without_comments(file_name: str) -> str:
+    return re.sub(r"//.*", "", _flattened(file_name))
+
+
+@functools.cache
+def struct_layout(file_name: str, name: str) -> np.dtype:
+    return _parameter(f"{name} value", _without_comments(file_name)).layout
+
+
 @functools.cache
 def kernel_parameters(file_name: str, kernel: str) -> tuple[Parameter, ...]:
-    source = re.sub(r"//.*", "", _flattened(file_name))
+    source = _without_comments(file_name)
     declarations = re.findall(rf"__global__[^{{;]*?\b{kernel}\((.*?)\)", source, re.DOTALL)[0]
     return tuple(_parameter(declaration, source) for declaration in declarations.split(","))

@@ -1,0 +1,100 @@
+"""The three matrix products of a dense wave: the scores, the inputs' gradients and the keys' gradients."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from embedgpu.backends.gpu.dense_shape import KEY_TILE, DenseShape
+from embedgpu.backends.gpu.device import Gpu, blocks_for
+from embedgpu.backends.gpu.source import Packed
+
+_MOST_SCORE_BYTES = 1 << 30  # A wave with more is scored in strips of examples.
+Layouts = dict[str, tuple[tuple[int, ...], Any]]  # Each array's shape and dtype.
+
+
+def padded(count: int, unit: int = KEY_TILE) -> int:
+    return -(-count // unit) * unit
+
+
+class WaveCall(NamedTuple):
+    """What the stages of one wave are launched with."""
+
+    step: Packed
+    wave: Packed
+    examples: int  # In a recorded launch these two are the most that there may be.
+    keys: int
+    learns: bool
+    to_bits: float  # What turns a score into a binary logarithm.
+
+
+class Products(Protocol):
+    can_be_recorded: bool  # Its launches serve a wave of any size, so that they can be replayed.
+    layouts: Layouts  # Of the arrays in the workspace whose form it decides.
+
+    def forward(self, call: WaveCall, arrays: dict[str, Any]) -> None:
+        """Leave each input's weighted sum of the keys."""
+
+    def backward(self, call: WaveCall) -> None:
+        """Leave each key's weighted sum of the inputs, once those have been differentiated."""
+
+
+class FusedProducts:
+    """See `fused.cuh`."""
+
+    can_be_recorded = True
+
+    def __init__(self, gpu: Gpu, shape: DenseShape, examples: int, keys: int) -> None:
+        self._threads, self._blocks = shape.product_threads, gpu.multiprocessors
+        self._sum_keys = gpu.kernel("dense.cu", "sum_keys", shape._asdict())
+        self._sum_keys.reserve_shared_memory(shape.shared_bytes)
+        self._group = group = shape.product_threads // 2
+        self.layouts: Layouts = {"scores": ((0,), np.float16), "totals": ((0,), np.float32)}
+        for name, queries, others in (("input", examples, keys), ("key", keys, examples)):
+            pieces = self._count_blocks(queries, others) + blocks_for(queries, group)
+            self.layouts[f"{name}_halves"] = (padded(padded(queries), group), shape.width), np.float16
+            self.layouts[f"{name}_sums"] = (pieces * group, shape.chunks + 1, 4), np.float32
+
+    def _count_blocks(self, queries: int, keys: int) -> int:
+        return min(self._blocks, blocks_for(queries, self._group) * blocks_for(keys, KEY_TILE))
+
+    def forward(self, call: WaveCall, arrays: dict[str, Any]) -> None:
+        self._sum_keys.launch(self._count_blocks(call.examples, call.keys), self._threads, call.step, call.wave, 0)
+
+    def backward(self, call: WaveCall) -> None:
+        self._sum_keys.launch(self._count_blocks(call.keys, call.examples), self._threads, call.step, call.wave, 1)
+
+
+class StoredProducts:
+    """See `stored.cuh`. All three are done in `forward`, while a strip's scores are at hand."""
+
+    can_be_recorded = False
+
+    def __init__(self, gpu: Gpu, shape: DenseShape, examples: int, keys: int) -> None:
+        self._gpu, self._threads = gpu, shape.threads
+        self._weigh_scores = gpu.kernel("dense.cu", "weigh_scores", shape._asdict())
+        strips = blocks_for(examples, max(1, _MOST_SCORE_BYTES // (2 * padded(keys))))
+        self._strip = blocks_for(examples, strips)
+        self.layouts: Layouts = {
+            "scores": ((self._strip * padded(keys),), np.float16),
+            "totals": ((examples, 4), np.float32),
+            "input_halves": ((examples, shape.width), np.float16),
+            "input_sums": ((examples, shape.width), np.float32),
+            "key_halves": ((padded(keys), shape.width), np.float16),
+            "key_sums": ((padded(keys), shape.width), np.float32),
+        }
+
+    def forward(self, call: WaveCall, arrays: dict[str, Any]) -> None:
+        gpu, columns = self._gpu, padded(call.keys)
+        keys, key_sums = arrays["key_halves"][:columns], arrays["key_sums"][:columns]
+        for first in range(0, call.examples, self._strip):
+            strip = slice(first, min(call.examples, first + self._strip))
+            inputs = arrays["input_halves"][strip]
+            scores = arrays["scores"][: len(inputs) * columns].reshape(len(inputs), columns)
+            gpu.multiply(scores, inputs, keys, factor=call.to_bits, transposes_right=True)
+            self._weigh_scores.launch(len(inputs), self._threads, call.step, call.wave, first)
+            if call.learns:
+                gpu.multiply(arrays["input_sums"][strip], scores, keys)
+                gpu.multiply(key_sums, scores, inputs, transposes_left=True, adds=first > 0)
+
+    def backward(self, call: WaveCall) -> None:
+        pass
