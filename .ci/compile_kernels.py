@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from cupy.cuda import nvrtc
 
-from embedgpu.backends.gpu.corpus import corpus_constants
 from embedgpu.backends.gpu.compiler import compile_source
+from embedgpu.backends.gpu.corpus import corpus_constants
 from embedgpu.backends.gpu.dense_engine import is_dense
 from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.reading import text_constants

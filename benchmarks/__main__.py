@@ -27,6 +27,7 @@ from benchmarks import (
     recommending,
     scale,
     tuning,
+    wide,
 )
 from benchmarks.harness import EMBEDGPU, Bench, timed
 from benchmarks.sweep import suites as sweep
@@ -44,6 +45,9 @@ SUITES = {
     "dense": dense.speed,
     "dense_fb15k": dense.fb15k,
     "dense_command": dense.two_thousand_labels,
+    "dense_widths": wide.widths,
+    "dense_labels": wide.labels,
+    "in_batch": wide.in_batch,
     "gigabyte": gigabytes.one,
     "gigabyte_fasttext": gigabytes.of_fasttext,
     "ten_gigabytes": gigabytes.ten,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness import Bench, Row, seconds_of
 from embedgpu.backends.gpu.device import Gpu, open_gpu
-from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.shape import Shape, choose_shape
+from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
 from embedgpu.config.fasttext import settings_for
 from embedgpu.config.settings import make_settings
 from embedgpu.core.model_data import ModelData
@@ -20,7 +20,6 @@ _TIMED_FLOATS = 2e10  # Of `Job.floats_per_example`, which is some hundredths of
 JOBS = {
     "skipgram": ("wiki_docs", settings_for("skipgram", {"dim": 300})),
     "train": ("fb15k", {"dim": 300, "epoch": 100}),
-    "supervised": ("fb15k", settings_for("supervised", {"dim": 300})),
 }
 
 
@@ -34,7 +33,7 @@ class Limits(NamedTuple):
 CARDS = {"T4": Limits(64, 96), "RTX 3060 and 4090": Limits(100, 128)}
 
 
-def examples_per_second(engine: GpuEngine, job: Job) -> float:
+def examples_per_second(engine: TiledGpuEngine, job: Job) -> float:
     """At full width, from the middle of the run on."""
     trainer, size = Trainer(job, engine), engine.tile_size
     first = job.settings.epoch * trainer.tiles // 2
@@ -44,7 +43,7 @@ def examples_per_second(engine: GpuEngine, job: Job) -> float:
     return (stop - first) * size / seconds
 
 
-def limited_engine(gpu: Gpu, job: Job, tables: Tables, limits: Limits, **tuning: Any) -> GpuEngine:
+def limited_engine(gpu: Gpu, job: Job, tables: Tables, limits: Limits, **tuning: Any) -> TiledGpuEngine:
     """Its blocks also reserve the memory that the smaller card lacks, so that it cannot serve as a cache."""
     card = copy.copy(gpu)
     card.shared_per_multiprocessor = limits.shared << 10
@@ -56,7 +55,7 @@ def limited_engine(gpu: Gpu, job: Job, tables: Tables, limits: Limits, **tuning:
     class Ballasted(Shape):
         shared_bytes = shape.shared_bytes + ballast
 
-    return GpuEngine(gpu, job, tables, Ballasted(*shape))
+    return TiledGpuEngine(gpu, job, tables, Ballasted(*shape))
 
 
 def small_cards(bench: Bench) -> Iterator[Row]:
@@ -65,8 +64,8 @@ def small_cards(bench: Bench) -> Iterator[Row]:
         settings, gpu = make_settings(keywords), open_gpu(0)
         dictionary, corpus = TextInput.at(bench.data / folder / "train.txt", settings).read(settings)
         job = plan_job(model := ModelData.untrained(settings, dictionary), corpus)
-        whole = GpuEngine(gpu, job, model.tables)
-        spilled = {"tile": whole.shape.tile, "bf16": False, "spill": True, "stages": 0}
+        whole = TiledGpuEngine(gpu, job, model.tables)
+        spilled = {"tile": whole.shape.tile, "bf16": False, "spill": True}
         yield {"job": name, "card": gpu.name, "examples_per_s": examples_per_second(whole, job)}
         for card, limits in CARDS.items():
             for tuning in ({}, spilled):

@@ -27,14 +27,21 @@ _MOST_PYTORCH_SCORES = 1 << 32
 _FEW_LABELS, _FEW_LINES = 2000, 200_000
 
 
-def _lines(labels: int) -> np.ndarray:
+def generated_lines(labels: int) -> np.ndarray:
     """Each row has a line's words, which follow Zipf's law, and then its label."""
     generator = np.random.default_rng(0)
     words = (_WORDS ** generator.random((_LINES, _LENGTH))).astype(np.int32) - 1
     return np.column_stack([words, _WORDS + generator.integers(labels, size=_LINES, dtype=np.int32)])
 
 
-class _Pace(Observer):
+def generated_corpus(lines: np.ndarray, labels: int) -> tuple[Dictionary, Corpus]:
+    counts, unweighted = np.bincount(lines.ravel(), minlength=_WORDS + labels), np.empty(0, np.float32)
+    dictionary = Dictionary(pack_strings(b"%d" % row for row in range(len(counts))), counts, _WORDS, lines.size)
+    bag_starts = np.append(0, np.cumsum(np.tile([_LENGTH, 1], _LINES)))
+    return dictionary, Corpus(lines.ravel(), unweighted, bag_starts, 2 * np.arange(_LINES + 1), unweighted)
+
+
+class Pace(Observer):
     """The speed in the second half of the run, by when it has reached its full width."""
 
     def __init__(self) -> None:
@@ -51,13 +58,10 @@ class _Pace(Observer):
 
 def _ours(lines: np.ndarray, labels: int, device: str, threads: int) -> float:
     options = {"dim": _DIM, "epoch": 100, "max_train_time": 1 + labels // 250_000, "device": device, "thread": threads}
-    counts, unweighted = np.bincount(lines.ravel(), minlength=_WORDS + labels), np.empty(0, np.float32)
-    dictionary = Dictionary(pack_strings(b"%d" % row for row in range(len(counts))), counts, _WORDS, lines.size)
-    bag_starts = np.append(0, np.cumsum(np.tile([_LENGTH, 1], _LINES)))
-    corpus = Corpus(lines.ravel(), unweighted, bag_starts, 2 * np.arange(_LINES + 1), unweighted)
+    dictionary, corpus = generated_corpus(lines, labels)
     model = ModelData.untrained(make_settings(settings_for("supervised", options)), dictionary)
     with Examples(corpus) as examples:
-        fit(model, examples, pace := _Pace(), print)
+        fit(model, examples, pace := Pace(), print)
     return pace.examples_per_second()
 
 
@@ -94,7 +98,7 @@ def _pytorch(lines: np.ndarray, labels: int, batch: int) -> float:
 def speed(bench: Bench) -> Iterator[Row]:
     """PyTorch gets its fastest batch size, whatever that would do to its model."""
     for labels in LABEL_COUNTS:
-        lines = _lines(labels)
+        lines = generated_lines(labels)
         for device in bench.devices:
             yield {"labels": labels, "trainer": device, "examples_per_s": _ours(lines, labels, device, bench.threads)}
         if "gpu" in bench.devices and importlib.util.find_spec("torch"):

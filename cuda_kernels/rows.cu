@@ -13,16 +13,19 @@ struct Draw {
     i64 random_rows;
     i64 first_zero;
     i64 zero_stop;
+    const float* scales;
 };
 
-extern "C" __global__ void draw_rows(float* table, i64 rows, int stride, Draw recipe) {
+extern "C" __global__ void draw_rows(float* table, i64 rows, int stride, Draw recipe, i64 scaled_rows) {
     const i64 row = warp_index();
-    const u64 key = draw(draw(recipe.seed, -1), row);
+    const i64 source = scaled_rows ? row % scaled_rows : row;
+    const float scale = scaled_rows ? recipe.scales[source] : 1;
+    const u64 key = draw(draw(recipe.seed, -1), source);
     const bool is_zero = row >= recipe.random_rows || (recipe.first_zero <= row && row < recipe.zero_stop);
     for (int column = warp_lane(); row < rows && column < stride; column += 32) {
         const u64 bits = draw(key, column);
         const float value = recipe.terms[bits % TERMS] + recipe.terms[TERMS + (bits >> 32) % TERMS];
-        table[row * stride + column] = is_zero || column >= recipe.dim ? 0 : value;
+        table[row * stride + column] = is_zero || column >= recipe.dim ? 0 : scale * value;
     }
 }
 

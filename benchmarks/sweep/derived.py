@@ -107,9 +107,9 @@ _RECIPES: dict[str, tuple[str, tuple[str, ...], Callable[..., tuple[Lines, Lines
 
 
 def derive(data: Path) -> None:
-    """Add them to the data folder, where they are missing."""
+    """Add them to the data folder, where they are missing and their source is there."""
     for name, (source, files, recipe) in _RECIPES.items():
-        if not (data / name / "test.txt").exists():
+        if (data / source).exists() and not (data / name / "test.txt").exists():
             (data / name).mkdir(exist_ok=True)
             splits = recipe(*(_lines(data / source / file) for file in files))
             for split, lines in zip(_SPLITS, splits, strict=True):

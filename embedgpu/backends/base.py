@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.encoder import Encoder
 from embedgpu.core.exclusions import Exclusions
@@ -146,6 +147,15 @@ class Backend(Protocol):
     lane_speed: float  # In cores of the CPU, roughly. A faster lane gets larger batches.
 
     def engine(self, job: Job, tables: Tables) -> Engine: ...
+
+    def prepare(self, settings: Settings, outputs: int | None = None) -> None:
+        """Compile and load what training with these settings will probably need. Threads may do so side by side.
+
+        `outputs` is their number, if the data has been read.
+        """
+
+    def work_apart(self) -> None:
+        """From now on, let this thread's work run beside that of others, and not in line with it."""
 
     def release_memory(self) -> None:
         """Hand the memory of dropped arrays back to the system."""

@@ -14,15 +14,15 @@ from embedgpu.system.timing import compiling
 class Compiler:
     """It runs a module that calls the functions to compile. If that fails, they are compiled as usual."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, module: str, *arguments: str) -> None:
+        self._arguments = module, *arguments
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         if not Path(sys.executable or "").name.startswith("python"):  # It is a program that embeds Python.
             return
         same_code = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "NUMBA_CACHE_DIR": str(numba_cache_folder())}
-        command, nowhere = [sys.executable, "-P", "-m", self._module], subprocess.DEVNULL
+        command, nowhere = [sys.executable, "-P", "-m", *self._arguments], subprocess.DEVNULL
         with contextlib.suppress(OSError):
             self._process = subprocess.Popen(
                 command, env=os.environ | same_code, stdin=nowhere, stdout=nowhere, stderr=nowhere

@@ -29,6 +29,7 @@ class Draw(NamedTuple):
     random_rows: int  # The later ones start as 0,
     first_zero: int  # and so do those in this range.
     zero_stop: int
+    scales: np.ndarray  # float32, or empty: a factor for each row of a table. Two tables then start as the same.
 
     @classmethod
     def of(cls, settings: Settings, random_rows: int, zeros: slice) -> "Draw":
@@ -38,9 +39,9 @@ class Draw(NamedTuple):
         else:  # The squares of these two add up to 1.
             terms = np.outer([0.8, 0.6], _normal_quantiles()) * settings.init_rand_sd
         with np.errstate(over="ignore"):
-            return cls(
-                np.uint64(settings.seed), terms.astype(np.float32), settings.dim, random_rows, zeros.start, zeros.stop
-            )
+            terms = terms.astype(np.float32)
+        unscaled = np.empty(0, np.float32)
+        return cls(np.uint64(settings.seed), terms, settings.dim, random_rows, zeros.start, zeros.stop, unscaled)
 
     def fill(self, first: int, out: np.ndarray) -> None:
         _draw_rows(self, first, out)
@@ -50,10 +51,14 @@ class Draw(NamedTuple):
 def _draw_rows(recipe: Draw, first: int, out: np.ndarray) -> None:
     coarse, fine, mask = recipe.terms[0], recipe.terms[1], np.uint64(TERMS - 1)
     for row in range(first, first + len(out)):
-        values, key = out[row - first], draw(draw(recipe.seed, -1), row)  # Epochs have the streams from 0 on.
+        source, scale = row, np.float32(1)
+        if len(recipe.scales):
+            source = row % len(recipe.scales)
+            scale = recipe.scales[source]
+        values, key = out[row - first], draw(draw(recipe.seed, -1), source)  # Epochs have the streams from 0 on.
         drawn = 0 if row >= recipe.random_rows or recipe.first_zero <= row < recipe.zero_stop else recipe.dim
         for column in range(np.uint64(drawn)):
             bits = draw(key, column)
-            values[column] = coarse[bits & mask] + fine[bits >> np.uint64(32) & mask]
+            values[column] = scale * (coarse[bits & mask] + fine[bits >> np.uint64(32) & mask])
         for column in range(drawn, len(values)):
             values[column] = 0

@@ -51,9 +51,9 @@ class ModelData:
     @classmethod
     def untrained(cls, settings: Settings, dictionary: Dictionary, rarity: Rarity | None = None) -> "ModelData":
         tables = Tables.zeros(Regions.of(dictionary, settings), settings)
-        tables.draw(settings)
+        start = tables.draw(settings)
         if rarity:
-            rarity.scale(tables, settings)
+            tables.pending = rarity.scaled(start, tables.regions, settings)
         return cls(settings, dictionary, tables, is_untrained=not rarity, rarity=rarity)
 
     @property

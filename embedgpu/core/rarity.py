@@ -12,7 +12,8 @@ import numpy as np
 from embedgpu.compiled.jit import compiled
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
-from embedgpu.core.tables import Regions, Tables
+from embedgpu.core.initial import Draw
+from embedgpu.core.tables import Regions
 
 _USUAL_RARITY = 5  # That of a feature in one text of 150. Its first steps are those of plain SGD.
 _LEAST_RARITY = 0.01
@@ -53,15 +54,15 @@ class Rarity(NamedTuple):
         values[regions.span("labels")] = _USUAL_RARITY
         return cls(values)
 
-    def scale(self, tables: Tables, settings: Settings) -> None:
+    def scaled(self, start: Draw, regions: Regions, settings: Settings) -> Draw:
         """Labels start as long as a row may be, so that they stay apart while the features find their places.
 
         Two tables start as the same, so that a word matches itself.
         """
-        first, labels = tables.values[0], tables.region("labels")
-        first *= self.of_rows[:, None]
-        labels *= settings.norm / np.linalg.norm(labels, axis=1, keepdims=True).clip(1e-30)
-        tables.values[1:] = first
+        labels, scales = np.empty((regions.labels, settings.dim), np.float32), self.of_rows.copy()
+        start.fill(regions.words, labels)
+        scales[regions.span("labels")] = settings.norm / np.linalg.norm(labels, axis=1).clip(1e-30)
+        return start._replace(scales=scales)
 
     @property
     def squares(self) -> np.ndarray:

@@ -4,7 +4,7 @@ import enum
 import functools
 import threading
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -122,6 +122,11 @@ def _are_finite(rows: np.ndarray, threads: int) -> bool:
 class DeviceRows(Protocol):
     """A trained table that is still on a device."""
 
+    device: str  # As -device names it.
+
+    def in_place(self, rows: slice) -> Any:
+        """Padded rows, in the device's own memory."""
+
     def fill(self, first: int, out: np.ndarray) -> None:
         """Copy padded rows, from `first` on."""
 
@@ -154,10 +159,11 @@ class Tables:
         storage = aligned_zeros(1 if settings.share_emb else 2, sum(regions), row_stride(settings.dim))
         return cls(storage, settings.dim, regions, usable_threads(settings.thread))
 
-    def draw(self, settings: Settings) -> None:
+    def draw(self, settings: Settings) -> Draw:
         """Set the initial weights. fastText's outputs start as 0."""
         zeros = self.regions.span("labels") if settings.traits.outputs else slice(0, 0)
         self.pending = Draw.of(settings, self.sides * self.rows, zeros)
+        return self.pending
 
     def settle(self) -> None:
         """Bring pending values into the host's memory."""

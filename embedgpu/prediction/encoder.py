@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -111,7 +112,16 @@ class DeviceEncoder(Encoder):
 
     def _table(self, side: Side) -> DeviceTable:
         side = Side.LEFT if self.model.settings.share_emb else side
-        return self._once(("table", side), lambda: self.backend.place(self.model.tables.of_side(side), self.dim))
+        return self._once(("table", side), lambda: self._placed(side))
+
+    def _placed(self, side: Side) -> DeviceTable:
+        """A table that this device has just trained is used where it lies."""
+        tables = self.model.tables
+        if not (tables.on_device and tables.on_device.device == self.backend.device):
+            return self.backend.place(tables.of_side(side), self.dim)
+        rows = tables.shape[0] // tables.sides
+        first = side % tables.sides * rows
+        return DeviceTable(tables.on_device.in_place(slice(first, first + rows)), self.dim)
 
     def reader(self, side: Side, **rules: Any) -> Reader:
         """The fused steps. `rules` are changes to the `Reading`."""
@@ -154,5 +164,7 @@ class Devices:
         return self._encoders[backend.name]
 
     def run(self, device: str | None, cpu_seconds: float, work: Callable[[DeviceEncoder], R]) -> R:
-        """As in `Backends.run`."""
+        """As in `Backends.run`. Fetching a table that is still on a GPU would cost more than using it there."""
+        if self._model.tables.on_device:
+            cpu_seconds = math.inf
         return self._backends.run(device, cpu_seconds, lambda backend: work(self.on(backend)))

@@ -19,8 +19,11 @@ _SMALL_CORPUS_BYTES = 1 << 24
 class Examples(contextlib.AbstractContextManager):
     """A device that has trained on them keeps the corpus for the next model, until the `with` block ends."""
 
-    def __init__(self, corpus: Corpus, validation: Corpus | None = None, group: Group | None = None) -> None:
-        """In a group, `corpus` is this process's part."""
+    def __init__(
+        self, corpus: Corpus, validation: Corpus | None = None, group: Group | None = None, *, serves_many: bool = False
+    ) -> None:
+        """In a group, `corpus` is this process's part. If it `serves_many` models, even a short job is worth a GPU."""
+        self.serves_many = serves_many
         self.corpus, self.validation, self.group = corpus, validation, group or Group()
         self._copies: dict[str, Corpus] = {}
         self._backends: dict[str, Backend] = {}

@@ -1,6 +1,7 @@
 """Training a model on a corpus: plan the job, choose the device, run the loop."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,10 +33,12 @@ Review = Callable[[Epoch], bool]
 class _Fitting:
     """A job on its device, and what happens between its epochs."""
 
-    def __init__(self, model: ModelData, examples: Examples, save: Save, review: Review | None) -> None:
+    def __init__(
+        self, model: ModelData, examples: Examples, save: Save, review: Review | None, review_interval: int
+    ) -> None:
         corpus, validation, group = examples.corpus, examples.validation, examples.group
         self._model, self._examples, self._group = model, examples, group
-        self._save, self._review = save, review
+        self._save, self._review, self._review_interval = save, review, review_interval
         self._checkpoints = Checkpoints(model, corpus, validation, group) if model.settings.checkpoint else None
         self._beginning = None if group.is_distributed else Beginning(model)
         squares, self._best = self._checkpoints.restore() if self._checkpoints else (None, None)
@@ -48,7 +51,7 @@ class _Fitting:
                 negatives_from=None if settings.traits.outputs else examples.with_other_parts,
                 concurrency_limit=self._checkpoints.concurrency_limit if self._checkpoints else None,
             )
-        self._backends = Backends(settings, announce=True, turn=group.local_rank)
+        self._backends = Backends(settings, announce=not examples.serves_many, turn=group.local_rank)
         self._start(job, self._checkpoints.device if self._checkpoints else None)
 
     @phase("starting the device")
@@ -57,7 +60,8 @@ class _Fitting:
             self._backend = backend
             return self._examples.trainer(job, backend, self._model.tables)
 
-        self._local = self._backends.run(device, max(self._group.gather(job.cpu_seconds)), start)
+        cpu_seconds = math.inf if self._examples.serves_many else max(self._group.gather(job.cpu_seconds))
+        self._local = self._backends.run(device, cpu_seconds, start)
         self.trainer: Paced = self._local
         self.is_open = True
         engine = self.trainer.engine
@@ -132,17 +136,26 @@ class _Fitting:
         settings, best = self._model.settings, self._best
         improves = not best or (epoch.validation_error or 0) < (best.epoch.validation_error or 0)
         is_best = settings.keep_best and improves
-        if is_best or self._review:
+        review = self._review if (epoch.index + 1) % self._review_interval == 0 else None
+        if is_best or review:
             self.write_back()
         if is_best:
             self._best = Best(epoch, self._model.tables.rows_of_both[:, : settings.dim].copy())
-        return bool(self._review and self._review(epoch))
+        return bool(review and review(epoch))
 
 
-def fit(model: ModelData, examples: Examples, observer: Observer, save: Save, review: Review | None = None) -> None:
+def fit(
+    model: ModelData,
+    examples: Examples,
+    observer: Observer,
+    save: Save,
+    review: Review | None = None,
+    review_interval: int = 1,
+) -> None:
     """Train the model's tables in place.
 
-    `save` writes the model between epochs, given its name's suffix. `review` sees each epoch, and can stop the run.
+    `save` writes the model between epochs, given its name's suffix. `review` sees each `review_interval`-th epoch,
+    and can stop the run.
     """
     settings, validation, group = model.settings, examples.validation, examples.group
     if settings.distributed and not group.is_distributed:
@@ -153,7 +166,7 @@ def fit(model: ModelData, examples: Examples, observer: Observer, save: Save, re
     if settings.epoch == 0:
         Backends(settings, announce=True).run(None, 0, lambda backend: None)
         return
-    fitting = _Fitting(model, examples, save, review)
+    fitting = _Fitting(model, examples, save, review, review_interval)
     try:
         fitting.train(observer)
     except KeyboardInterrupt as interrupt:

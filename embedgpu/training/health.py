@@ -3,6 +3,7 @@
 import logging
 
 from embedgpu.config.settings import Settings
+from embedgpu.core.initial import Draw
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import DivergenceError
 from embedgpu.system.memory import host_memory_limit
@@ -39,15 +40,17 @@ class Beginning:
     """The weights from which a run starts. Random ones can be drawn again, and others are copied if there is room."""
 
     def __init__(self, model: ModelData) -> None:
-        room = host_memory_limit()
-        wants_copy = not model.is_untrained and (room is None or 2 * model.tables.values.nbytes < room)
+        room, pending = host_memory_limit(), model.tables.pending
+        self._draw = pending if isinstance(pending, Draw) else None
+        is_random = model.is_untrained or self._draw is not None
+        wants_copy = not is_random and (room is None or 2 * model.tables.values.nbytes < room)
         self._model, self._copy = model, model.tables.values.copy() if wants_copy else None
-        self.is_known = model.is_untrained or wants_copy
+        self.is_known = is_random or wants_copy
 
     def restore(self) -> None:
         model = self._model
         if self._copy is None:
-            model.tables.draw(model.settings)
+            model.tables.pending = self._draw or model.tables.draw(model.settings)
         else:
             model.tables.rows_of_both[:] = 0  # A NaN may have reached the padding.
             model.tables.values[:] = self._copy

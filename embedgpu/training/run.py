@@ -154,7 +154,7 @@ class Run(contextlib.AbstractContextManager):
 
     def read(self) -> None:
         """Read the data, and make or load the model that training starts from."""
-        with head_start.while_reading(self.settings):
+        with head_start.while_reading(self.settings, self._group.local_rank):
             self.model, corpus, self.coverage = self._start()
         settings = self.model.settings
         if settings.ranks_within_batch and "batch_size" not in self.keywords and not self._inherits_batch:
@@ -170,10 +170,10 @@ class Run(contextlib.AbstractContextManager):
             self._observer.read_validation(self._validation.name, validation.lines)
         self.use(corpus, validation)
 
-    def use(self, corpus: Corpus, validation: Corpus | None = None) -> None:
-        """From now on, train on these examples."""
+    def use(self, corpus: Corpus, validation: Corpus | None = None, *, serves_many: bool = False) -> None:
+        """From now on, train on these examples. See `Examples` for `serves_many`."""
         self._cleanup.close()
-        self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group))
+        self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group, serves_many=serves_many))
 
     def _start(self) -> Start:
         settings = self.settings
@@ -227,16 +227,18 @@ class Run(contextlib.AbstractContextManager):
         return without_idle_settings(old, stored, self.keywords)
 
     def fit(
-        self, model: ModelData, review: Review | None = None, *, observer: Observer | None = None, fetch: bool = True
-    ) -> None:
-        """Train the model's tables in place. `review` sees each epoch, and can stop the run.
+        self, model: ModelData, review: Review | None = None, *, observer: Observer | None = None, fetch: bool = True,
+        review_interval: int = 1,
+    ) -> None:  # fmt: skip
+        """Train the model's tables in place. `review` sees each `review_interval`-th epoch, and can stop the run.
 
-        `observer` takes the place of the run's. Without `fetch`, the tables go from a GPU straight to their files.
+        `observer` takes the place of the run's. Without `fetch`, the tables stay on a GPU until they are read.
         """
         check_room_to_save(model, self._targets(model.settings), self._group)
         model = with_rarity(model, self.examples.corpus, self._group)
         try:
-            fit(model, self.examples, observer or self._observer, functools.partial(self.save, model), review)
+            save = functools.partial(self.save, model)
+            fit(model, self.examples, observer or self._observer, save, review, review_interval)
         except TrainingInterrupted:
             model.tables.settle()
             raise

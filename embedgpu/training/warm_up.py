@@ -10,14 +10,14 @@ from embedgpu.core.symbols import pack_strings
 from embedgpu.training.run import Run
 
 
-def train_one_example() -> None:
+def train_one_example(device: str = "cpu", loss: str = "hinge") -> None:
     """From arrays, so that nothing of the reader is compiled twice."""
     dictionary = Dictionary(pack_strings([b"word", b"label"]), np.ones(2, np.int64), 1, 2)
     unweighted = np.empty(0, np.float32)
     corpus = Corpus(np.arange(2, dtype=np.int32), unweighted, np.arange(3), np.array([0, 2]), unweighted)
     with Run() as run:
         run.use(corpus)
-        run.fit(ModelData.untrained(Settings(device="cpu", thread=1), dictionary))
+        run.fit(ModelData.untrained(Settings(device=device, loss=loss, thread=1), dictionary))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from embedgpu.core.corpus import Corpus
+from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity, count_texts
 from embedgpu.evaluation.calibrating import is_multilabel, priors_of
@@ -35,19 +37,23 @@ class Bench(contextlib.AbstractContextManager):
         self._task = task
         self._is_prepared = False
         self._trials = Run()  # Unlike the run that read the data, it has no files to save to.
-        self._trials.use(self.corpus)
+        self._use(self.corpus)
         if task.validation:
             self._scorer = Scorer(task, self.model, self.corpus, task.validation.opened(run.settings))
 
     def __exit__(self, *exception: Any) -> None:
         self._trials.__exit__()
 
+    def _use(self, corpus: Corpus) -> None:
+        # A repeatable trial must choose its device as the plain command would.
+        self._trials.use(corpus, serves_many=not self.model.settings.deterministic)
+
     def prepare(self, splitter: Splitter) -> None:
         """Hold out some lines, unless there is validation data."""
         if not (self._task.validation or self._is_prepared):
             is_held = splitter.held_out(self.model, self.corpus)
             training = only_lines(self.corpus, ~is_held)
-            self._trials.use(training)
+            self._use(training)
             self._scorer = Scorer(self._task, self.model, training, only_lines(self.corpus, is_held))
         self._is_prepared = True
 
@@ -60,14 +66,26 @@ class Bench(contextlib.AbstractContextManager):
         regions = self.model.tables.regions
         return self.model.rarity or Rarity.of(count_texts([self.corpus], regions), regions)
 
-    def trained(self, changes: Mapping[str, Any], observer: Observer) -> ModelData:
-        """`changes` are to settings that play no part in reading."""
+    def trained(
+        self, changes: Mapping[str, Any], observer: Observer, halfway: Callable[[ModelData], None] | None = None
+    ) -> ModelData:
+        """`changes` are to settings that play no part in reading. `halfway` sees the model then, and may raise.
+
+        The table stays on a GPU, where it is scored too.
+        """
         start, settings = self.model, replace(self.model.settings, **changes)
         if start.is_untrained or start.rarity:
             model = ModelData.untrained(settings, start.dictionary, self._rarity if settings.idf else None)
         else:
             model = start.with_settings(settings).for_training()
-        self._trials.fit(model, observer=observer)
+
+        def review(epoch: Epoch) -> bool:
+            if halfway and epoch.index + 1 < settings.epoch:
+                halfway(model)
+            return False
+
+        interval = max(1, (settings.epoch + 1) // 2)
+        self._trials.fit(model, review if halfway else None, observer=observer, fetch=False, review_interval=interval)
         return model
 
     def finished(self, model: ModelData, observer: Observer) -> ModelData:

@@ -16,16 +16,21 @@ class TooSlow(Exception):
         self.seconds_per_epoch = seconds_per_epoch
 
 
+class Abandoned(Exception):
+    """A trial ends early, since it is poor or the search is over."""
+
+
 class Clock:
     """A search has seconds or a number of trials, or both.
 
     Until a trial has finished, the clock stands while code is compiled: that happens once on a machine, and must not
-    shorten the model's training. Later compiling, which a GPU does for most new settings, costs only further trials.
+    shorten the model's training. Later compiling costs only further trials.
     """
 
     def __init__(self, seconds: float, trials: int, shows_bar: bool) -> None:
         self.seconds, self._trials = seconds, trials
         self.finished_trials, self._bar = 0, None
+        self.is_over = False
         self.longest_start = 0.0  # Of a run, until its loop began.
         self._excused: float | None = None  # Once a trial has finished: the process's seconds of compiling until then.
         self._started = self.now()
@@ -49,8 +54,8 @@ class Clock:
         return self.seconds - (self.now() - self._started)
 
     @property
-    def has_trials_left(self) -> bool:
-        return self.finished_trials < self._trials
+    def trials_left(self) -> int:
+        return self._trials - self.finished_trials
 
     def show(self, news: str = "") -> None:
         if self._bar is not None:
@@ -75,6 +80,8 @@ class Governor(Observer):
         self._started = clock.now()
 
     def advanced(self, progress: Progress) -> None:
+        if self._clock.is_over:
+            raise Abandoned
         self._clock.show()
         start_seconds = self._clock.now() - self._started - progress.seconds
         self._clock.longest_start = max(self._clock.longest_start, start_seconds)

@@ -4,32 +4,33 @@ import contextlib
 import dataclasses
 import logging
 import math
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from embedgpu.backends.choice import has_gpu
+from embedgpu.backends.choice import has_gpu, open_backend
 from embedgpu.config.fasttext import SupervisedOptions, setting_of
 from embedgpu.config.settings import READING_SETTINGS, SPECS
 from embedgpu.config.specs import OnLoad, warn_of_idle
 from embedgpu.core.history import Trial, Tuning
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.tables import training_bytes
 from embedgpu.errors import DataError, DivergenceError, ResourceError, SettingsError, TrainingInterrupted
 from embedgpu.evaluation.setup import require_testable
 from embedgpu.planning.defaults import Keywords, Kind, good_settings, kind_of
 from embedgpu.prediction.calibrated import labels_texts
+from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import working_time
+from embedgpu.training.head_start import prepare_gpu
 from embedgpu.training.observer import Observer
 from embedgpu.tuning.bench import Bench
 from embedgpu.tuning.metric import MICRO_F1, metric_named
-from embedgpu.tuning.pace import Clock, Governor, TooSlow
+from embedgpu.tuning.pace import Abandoned, Clock, Governor, TooSlow
+from embedgpu.tuning.refining import IsPoor, Refiner
 from embedgpu.tuning.split import Splitter
-from embedgpu.tuning.starts import knobs_of, turned
+from embedgpu.tuning.starts import widths_around
 from embedgpu.tuning.task import Task
-
-try:
-    import optuna
-except ModuleNotFoundError as error:
-    raise SettingsError("tune needs Optuna: install embedgpu with the extra `tune`.") from error
 
 log = logging.getLogger("embedgpu")
 SECONDS = 60  # Without a stated time or number of trials.
@@ -38,6 +39,9 @@ _LONGEST_TRIAL = 1 / 6  # Of the whole time.
 # With fewer of the first start's epochs in a trial, one long run is worth more than a search.
 _LEAST_EPOCH_SHARE = 1 / 3
 _SPARE = 1.15  # Times a measured time is set aside.
+_SIDE_BY_SIDE = 4  # Trials on a GPU, if each is short and small.
+_SMALL_MODEL_BYTES = 1 << 29
+_WORTH_STOPPING = 10  # A trial that takes so many times as long as its scoring is also scored halfway.
 _READING = READING_SETTINGS | {"word_ngrams"}
 
 
@@ -46,6 +50,7 @@ class _Best(NamedTuple):
     chosen: Keywords
     model: ModelData
     refit_seconds: float
+    scoring_seconds: float
 
 
 @contextlib.contextmanager
@@ -81,6 +86,7 @@ class Tuner:
         self._best: _Best | None = None
         self._failure: BaseException | None = None  # The first.
         self._why_uncalibrated = ""
+        self._noting = threading.Lock()
 
     def find(self) -> None:
         with contextlib.ExitStack() as self._cleanup:
@@ -119,9 +125,21 @@ class Tuner:
         if self._metric.needs_classifier and not settings.traits.is_classifier:
             raise SettingsError(f"{self._metric.name} is a metric for `supervised`. Use precision@K or recall@K.")
         fixed, size = self._task.fixed, self._task.model_size
-        known = good_settings(self._kind, bench.model, bench.corpus, fixed, on_gpu=has_gpu(settings), model_size=size)
+        on_gpu = has_gpu(settings)
+        known = good_settings(self._kind, bench.model, bench.corpus, fixed, on_gpu=on_gpu, model_size=size)
         starts = list(map(self._allowed, known))
+        if on_gpu:
+            self._compile_ahead(starts, bench.model)
         return [start for place, start in enumerate(starts) if start not in starts[:place]]
+
+    def _compile_ahead(self, starts: list[Keywords], model: ModelData) -> None:
+        """The kernels for every dim that a trial may have, side by side, while the first trials go on."""
+        pool = ThreadPoolExecutor(usable_threads(model.settings.thread))
+        self._cleanup.callback(pool.shutdown, cancel_futures=True)
+        for chosen in [*starts, *(each for start in starts for each in widths_around(start))]:
+            if chosen.get("epoch") != 0:
+                changes = {setting_of(name): value for name, value in chosen.items()}
+                pool.submit(prepare_gpu, dataclasses.replace(model.settings, **changes), model.dictionary.label_count)
 
     def _allowed(self, start: Keywords) -> Keywords:
         """Without what the user, a prepared corpus or a starting model has decided, and what that leaves idle."""
@@ -149,7 +167,7 @@ class Tuner:
         except TooSlow as slow:
             return self._one_long_run(starts[0], slow.seconds_per_epoch)
         for start in starts[1:]:
-            if self._goes_on:
+            if self._goes_on():
                 with contextlib.suppress(TooSlow):
                     self._try(start)
         if not self._best:
@@ -158,26 +176,27 @@ class Tuner:
         return self._best.chosen
 
     def _refine(self, start: _Best) -> None:
-        turn = optuna.distributions.FloatDistribution(-1, 1)
-        knobs = dict.fromkeys(knobs_of(start.chosen), turn)
-        sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=self.run.settings.seed % 2**32)
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        unturned = dict.fromkeys(knobs, 0.0)
-        study.add_trial(optuna.trial.create_trial(params=unturned, distributions=knobs, value=start.trial.score))
-        misses = 0
-        while knobs and self._goes_on and misses < MOST_TRIALS:
-            asked = study.ask(knobs)
-            try:
-                score = self._try(turned(start.chosen, asked.params))
-            except TooSlow:
-                score, misses = None, misses + 1
-            study.tell(asked, score or 0)
+        settings = start.model.settings
+        # Which trials stop early, and which run together, depends on the clock. A repeatable search has neither.
+        stops_early = not settings.deterministic and start.trial.seconds > _WORTH_STOPPING * start.scoring_seconds
+        stops_early = stops_early and self._task.model_size is None  # Quantising changes the order of the scores.
 
-    @property
-    def _goes_on(self) -> bool:
+        def attempt(chosen: Keywords, is_poor: IsPoor) -> float | None:
+            return self._try(chosen, is_poor=is_poor if stops_early else None)
+
+        refiner = Refiner(start.chosen, start.trial.score or 0, settings.seed, attempt, self._goes_on)
+        on_device = start.model.tables.on_device
+        is_small = training_bytes(start.model.tables.rows, settings) <= _SMALL_MODEL_BYTES
+        is_short = _SIDE_BY_SIDE * start.trial.seconds <= self._trial_seconds
+        if on_device and is_small and is_short and not settings.deterministic:
+            refiner.side_by_side(_SIDE_BY_SIDE, open_backend(on_device.device, settings.thread), self._clock)
+        else:
+            refiner.one_by_one()
+
+    def _goes_on(self, running: int = 0) -> bool:
         best = self._best
         has_time = self._trial_seconds > (best.trial.seconds / 2 if best else 0)
-        return self._clock.has_trials_left and has_time and not (best and best.trial.score == 1)
+        return self._clock.trials_left > running and has_time and not (best and best.trial.score == 1)
 
     @property
     def _trial_seconds(self) -> float:
@@ -200,14 +219,20 @@ class Tuner:
         self._training_share = bench.training_share
         return bench, {setting_of(name): value for name, value in chosen.items() if name not in names}
 
-    def _try(self, chosen: Keywords, least_share: float = 0) -> float | None:
+    def _try(self, chosen: Keywords, least_share: float = 0, is_poor: IsPoor | None = None) -> float | None:
         """Train and score a model, with fewer epochs if the time asks for that."""
         bench, changes = self._bench(chosen)
         started = working_time()
         epochs, seconds = changes.get("epoch", bench.model.settings.epoch), self._trial_seconds
+
+        def halfway(model: ModelData) -> None:
+            if is_poor and is_poor(bench.score(model, self._kind, self._metric)):
+                self._note(Trial(chosen | self._task.fixed, None, working_time() - started))
+                raise Abandoned
+
         try:
             try:
-                model = bench.trained(changes, Governor(self._clock, epochs, seconds))
+                model = bench.trained(changes, Governor(self._clock, epochs, seconds), halfway if is_poor else None)
             except TooSlow as slow:
                 fewer = int(self._trial_seconds / slow.seconds_per_epoch)
                 if "epoch" not in chosen or fewer < max(1, least_share * epochs):
@@ -219,17 +244,20 @@ class Tuner:
             self._failure = self._failure or failure.with_traceback(None)
             self._note(Trial(chosen | self._task.fixed, None, working_time() - started))
             return None
-        refit_seconds = _SPARE * (bench.reading_seconds + (working_time() - started) / bench.training_share)
+        training_seconds = working_time() - started
+        refit_seconds = _SPARE * (bench.reading_seconds + training_seconds / bench.training_share)
         score = bench.score(model, self._kind, self._metric)
         trial = Trial(chosen | self._task.fixed, score, working_time() - started)
-        if not self._best or score > (self._best.trial.score or 0):
-            self._best = _Best(trial, chosen, model, refit_seconds)
+        with self._noting:
+            if not self._best or score > (self._best.trial.score or 0):
+                self._best = _Best(trial, chosen, model, refit_seconds, trial.seconds - training_seconds)
         self._note(trial)
         return score
 
     def _note(self, trial: Trial) -> None:
-        self._trials.append(trial)
-        self._clock.count_trial()
+        with self._noting:
+            self._trials.append(trial)
+            self._clock.count_trial()
         if self._best:
             self._clock.show(f"trial {len(self._trials)}, best {self._metric.name} {self._best.trial.score:.4f}")
 
@@ -274,6 +302,7 @@ class Tuner:
         if self.run.model.settings.grow_dictionary:  # The command `train` would not add new labels by itself.
             keywords["grow_dictionary"] = True
         score = self._best.trial.score if self._best else None
+        model.tables.settle()
         self.model = model
         self.tuning = Tuning(
             self._metric.name, score, keywords, self._task.command(keywords, model), tuple(self._trials)

@@ -11,6 +11,11 @@ def knobs_of(start: Keywords) -> list[str]:
     return [name for name in _REACHES if name in start] if start.get("epoch") != 0 else []
 
 
+def widths_around(start: Keywords) -> list[Keywords]:
+    """The start with each dim that the search may give it, its own first."""
+    return [turned(start, {"dim": turn}) for turn in (0, 1, -1)] if "dim" in knobs_of(start) else [start]
+
+
 def turned(start: Keywords, turns: dict[str, float]) -> Keywords:
     """A start, with each knob turned by -1 to 1. The values are round, since people will read them."""
     changed = dict(start)

@@ -211,6 +211,9 @@ class Synchronous(contextlib.nullcontext):
     def synchronize(self):
         pass
 
+    def use(self):
+        pass
+
     def begin_capture(self):
         current.recording = []
 

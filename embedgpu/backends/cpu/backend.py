@@ -13,6 +13,7 @@ from embedgpu.backends.cpu.dense_engine import engine_for
 from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer
+from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
 from embedgpu.core.encoder import Encoder
 from embedgpu.core.pooling import Pooling, pool
@@ -31,6 +32,12 @@ class CpuBackend:
 
     def engine(self, job: Job, tables: Tables) -> Engine:
         return engine_for(job, tables)
+
+    def prepare(self, settings: Settings, outputs: int | None = None) -> None:
+        pass
+
+    def work_apart(self) -> None:
+        pass
 
     def release_memory(self) -> None:
         pass

@@ -35,7 +35,7 @@ def _fingerprint(corpus: Corpus, spans: np.ndarray, bag: int) -> np.uint64:
     total = np.uint64(0)
     for span in (0, 2):
         for position in range(spans[bag, span], spans[bag, span + 1]):
-            row = np.int64(corpus.tokens[position]) if position >= 0 else -1 - position
+            row = int(np.int64(corpus.tokens[position])) if position >= 0 else -1 - position
             weight = corpus.weights[position] if len(corpus.weights) and position >= 0 else np.float32(1)
             total += draw(np.uint64(float_bits(weight)) << np.uint64(32), row)
     return total | np.uint64(1)
@@ -70,7 +70,7 @@ def match_keys(dense: DenseWorkspace, thread: int, threads: int) -> None:
     for key in range(thread, dense.layout.keys, threads):
         own, first = dense.fingerprints[key], key
         for other in range(np.uint64(min(key, right_sides))):  # Without a branch, which lets LLVM use vectors.
-            first = min(first, np.int64(other) if dense.fingerprints[other] == own else key)
+            first = min(first, int(np.int64(other)) if dense.fingerprints[other] == own else key)
         if first != key:
             dense.biases[key] = _ABSENT
         if key < right_sides:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Vectors
-from embedgpu.backends.gpu.dense_engine import DenseGpuEngine, is_dense
+from embedgpu.backends.gpu.dense_engine import DenseGpuEngine, is_dense, is_likely_dense
+from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.device import THREADS, WARP, blocks_for, open_gpu
 from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.backends.gpu.rows import pool
 from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
+from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
 from embedgpu.core.encoder import Encoder
 from embedgpu.core.pooling import SUM, Pooling
@@ -34,6 +36,20 @@ class GpuBackend:
 
     def engine(self, job: Job, tables: Tables) -> Engine:
         return (DenseGpuEngine if is_dense(job) else TiledGpuEngine)(self.gpu, job, tables)
+
+    def prepare(self, settings: Settings, outputs: int | None = None) -> None:
+        with self.gpu.active():
+            if is_likely_dense(settings, outputs):
+                shape = DenseShape.of(settings, self.gpu)
+                self.gpu.module("dense.cu", shape._asdict())
+                if not shape.fused:
+                    self.gpu.load_cublas()
+            self.gpu.module("rows.cu")
+            self.gpu.module("rank.cu")
+
+    def work_apart(self) -> None:
+        with self.gpu.active():
+            self.gpu.cupy.cuda.Stream(non_blocking=True).use()
 
     def release_memory(self) -> None:
         with self.gpu.active():

@@ -12,7 +12,6 @@ from typing import Any
 
 from embedgpu.system import atomic
 from embedgpu.system.caches import cache_folder, is_writable
-from embedgpu.system.timing import compiling
 
 _OPTIONS = ("--std=c++17", "-default-device", "-ftz=true")  # The second is for generic lambdas.
 _HOPPER = 90
@@ -58,8 +57,7 @@ def machine_code(nvrtc: Any, source: str, capability: int) -> bytes:
         entry = path.read_bytes()
         if (code := entry[_CHECKSUM_BYTES:]) and entry[:_CHECKSUM_BYTES] == _checksum(code):
             return code
-    with compiling:
-        code = compile_source(nvrtc, source, capability)
+    code = compile_source(nvrtc, source, capability)
     with contextlib.suppress(OSError):
         atomic.write_files({path: [_checksum(code), code]}, expendable=True)
     return code

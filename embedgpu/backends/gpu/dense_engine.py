@@ -11,12 +11,15 @@ from embedgpu.backends.gpu.device import Gpu, blocks_for
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.products import FusedProducts, Layouts, Products, StoredProducts, WaveCall, padded
 from embedgpu.backends.gpu.source import Packed, struct_layout
+from embedgpu.config.settings import Settings
 from embedgpu.core.tables import Tables
+from embedgpu.planning.concurrency import FEWEST_DENSE_NEGATIVES
 from embedgpu.planning.job import LARGEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.planning.waves import Keys, Waves
 from embedgpu.system.threads import chunks
 
+_FEWEST_OUTPUTS = 32  # With fewer, fastText's losses take the tiled step.
 _WIDEST_WAVE = 4224  # Examples: whole groups of queries, whether those have 128 or 192.
 _TILES_PER_WAVE = 132  # Where tiles can be so small. A slow start begins with one.
 _SHORTEST_PORTION = 4  # Features, in a bag of average length.
@@ -26,7 +29,15 @@ _BAG_BYTES, _INPUT_BYTES = 24, 20
 
 
 def is_dense(job: Job) -> bool:
-    return job.is_dense(fewest_outputs=max(32, job.profile.lhs_size / 3))
+    return job.is_dense(fewest_outputs=max(_FEWEST_OUTPUTS, job.profile.lhs_size / 3))
+
+
+def is_likely_dense(settings: Settings, outputs: int | None) -> bool:
+    """Before there is a job."""
+    if settings.corrects_for_draws:
+        return settings.neg_search_limit >= FEWEST_DENSE_NEGATIVES
+    has_enough = not settings.traits.outputs or (outputs or 0) >= _FEWEST_OUTPUTS
+    return settings.training_loss.scores_every_output and has_enough
 
 
 class DenseGpuEngine(GpuEngine):

@@ -19,6 +19,7 @@ from embedgpu.backends.gpu.kernel import Kernel
 from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.errors import DeviceError, EmbedGPUError, ResourceError
 from embedgpu.system.buffers import Buffers
+from embedgpu.system.timing import compiling
 
 log = logging.getLogger("embedgpu")
 OLDEST_CAPABILITY = 60
@@ -70,6 +71,10 @@ def _map_arrays(change: Callable[[np.ndarray], Any], field: Any) -> Any:
     if isinstance(field, np.ndarray):
         return change(field)
     return type(field)(*(_map_arrays(change, each) for each in field)) if isinstance(field, tuple) else field
+
+
+def _module_key(file_name: str, constants: Mapping[str, int] | None) -> tuple[Any, ...]:
+    return file_name, *(constants or {}).items()
 
 
 class Gpu:
@@ -151,7 +156,7 @@ class Gpu:
 
     def module(self, file_name: str, constants: Mapping[str, int] | None = None) -> Any:
         """Compile a file, if no thread has yet. Different ones compile side by side."""
-        key = file_name, *(constants or {}).items()
+        key = _module_key(file_name, constants)
         with self._module_locks.setdefault(key, threading.Lock()):
             if key not in self._modules:
                 code = machine_code(self.cupy.cuda.nvrtc, cuda_source(file_name, constants or {}), self.capability)
@@ -162,7 +167,11 @@ class Gpu:
             return self._modules[key]
 
     def kernel(self, file_name: str, name: str, constants: Mapping[str, int] | None = None) -> Kernel:
-        return Kernel(self.cupy.cuda, self.module(file_name, constants), file_name, name)
+        module = self._modules.get(_module_key(file_name, constants))
+        if module is None:
+            with compiling:
+                module = self.module(file_name, constants)
+        return Kernel(self.cupy.cuda, module, file_name, name)
 
     def record(self, launch: Callable[[], None]) -> Any:
         """A graph of what `launch` launches. Nothing runs until the graph's own `launch` is called."""
@@ -192,6 +201,12 @@ class Gpu:
             scales.ctypes.data, *b, *a, scales.ctypes.data + 4, *c, cublas.CUBLAS_COMPUTE_32F,
             cublas.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
+
+    def load_cublas(self) -> None:
+        """The library is large, and its first product takes a good part of a second."""
+        square = self.zeros((WARP, WARP), np.float16)
+        self.multiply(self.empty(square.shape, np.float32), square, square)
+        self.finish()
 
     def free_memory(self) -> int:
         """Also within the limit that CUPY_GPU_MEMORY_LIMIT sets."""

@@ -22,7 +22,8 @@ def on_gpu(gpu: Gpu, tables: Tables) -> Any:
     """A copy of `rows_of_both`. Weights that have not been drawn yet are drawn there."""
     if not isinstance(tables.pending, Draw):
         return gpu.upload(tables.rows_of_both)
-    _on_rows(gpu, "draw_rows", table := gpu.empty(tables.shape, np.float32), gpu.upload_fields(tables.pending))
+    table = gpu.empty(tables.shape, np.float32)
+    _on_rows(gpu, "draw_rows", table, gpu.upload_fields(tables.pending), len(tables.pending.scales))
     return table
 
 
@@ -43,6 +44,10 @@ class GpuRows:
 
     def __init__(self, gpu: Gpu, table: Any, dim: int) -> None:
         self._gpu, self._table, self._dim = gpu, table, dim
+        self.device = f"gpu:{gpu.index}"
+
+    def in_place(self, rows: slice) -> Any:
+        return self._table[rows]
 
     def _fetched(self, array: Any) -> np.ndarray:
         return array.get(out=self._gpu.buffers.take(array.nbytes).view(array.dtype).reshape(array.shape))
