@@ -59,7 +59,8 @@ struct Delivery {
 #endif
     }
 
-    // It has served `uses` times before, and LATER others were sent since. A __syncthreads() must follow.
+    // It has served `uses` times before, and LATER others were sent since. Only on Hopper does a thread not wait
+    // for the whole block here.
     template <int LATER>
     __device__ void await(u32 uses) {
 #if HOPPER
@@ -71,5 +72,6 @@ struct Delivery {
 #elif COPIES_IN_BACKGROUND
         asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory");
 #endif
+        if (!HOPPER) __syncthreads();
     }
 };

@@ -13,6 +13,7 @@
 #include "stored.cuh"
 #endif
 
+constexpr int RESIDENT_BLOCKS = CHUNKS_PER_LANE <= 2 ? 4 : 1;  // Short rows wait for memory more than for registers.
 constexpr float REMEMBERED_WAVES = 4;  // In the running mean of how far a wave moves an output's scores.
 constexpr float LOAD_BUDGET = 4;       // How far a wave may move them. embedgpu/planning/job.py says why.
 
@@ -103,7 +104,7 @@ __device__ inline Input describe(const Sampler& sampler, const Example& example,
 }
 
 // Draws the wave's bags, and gives each its vector.
-extern "C" __global__ void __launch_bounds__(THREADS) encode(Step step, u8* own_wave) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) encode(Step step, u8* own_wave) {
     const auto& [sampler, weights, rule, dense] = step;
     Wave& wave = at<Wave>(own_wave);
     const int examples = wave.examples;
@@ -153,8 +154,10 @@ __device__ inline void put_output(const DenseWorkspace& dense, const Task& task,
 extern "C" __global__ void __launch_bounds__(THREADS) encode_outputs(Step step) {
     const Task task(step.sampler.lexicon.outputs);
     put_output(step.dense, task, read_row(step.weights, output_row(step, task.number)));
-    if (task.writes()) step.dense.keys.offsets[task.number] = 0;
     task.pad(step.dense.keys, step.sampler.lexicon.outputs);
+    if (!task.writes()) return;
+    step.dense.keys.offsets[task.number] = 0;
+    step.dense.keys.riders[task.number] = 1;
 }
 
 #if KEYS
@@ -191,8 +194,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) match_keys(Step step, u8* 
 
 // Loss and backward.
 
+// Each thread brings its part. Atomics on one address queue up, so a block makes only one.
+__device__ inline void add_loss(Wave& wave, float loss) {
+    __shared__ float of_warps[THREADS / 32];
+    loss = warp_sum(loss);
+    if (warp_lane() == 0) of_warps[threadIdx.x / 32] = loss;
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    loss = warp_sum(threadIdx.x < THREADS / 32 ? of_warps[threadIdx.x] : 0);
+    if (threadIdx.x == 0 && loss != 0) atomicAdd(&wave.loss, on_grid(loss));
+}
+
 // From what the products found and from its answers, to an example's loss and gradient.
-extern "C" __global__ void __launch_bounds__(THREADS) differentiate(Step step, u8* own_wave) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) differentiate(Step step, u8* own_wave) {
     const Rule& rule = step.rule;
     const DenseWorkspace& dense = step.dense;
     Wave& wave = at<Wave>(own_wave);
@@ -230,15 +244,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) differentiate(Step step, u
     const float gradient_square = gradient.dot(gradient);
 
     loss = input.weight * fmaxf(0, loss) + 0 * (loss + gradient_square + square);  // A NaN must show.
-    loss = warp_sum(input.weight != 0 && subwarp_lane() == 0 ? loss : 0);
-    if (warp_lane() == 0 && loss != 0) atomicAdd(&wave.loss, on_grid(loss));
+    add_loss(wave, input.weight != 0 && subwarp_lane() == 0 ? loss : 0);
     if (task.exists) store_vector(dense.vectors, i64(task.number) * CHUNKS, gradient);
     if (!task.writes()) return;
     input.share *= gradient_limit(gradient_square, error, input.answers, wave.rate);
     input.mean_square = gradient_mean_square(gradient_square, error, input.answers);
     at<Input>(dense.examples, task.number) = input;
     dense.inputs.offsets[task.number] = input_offset(input, log2_mass);
-    dense.squares[task.number] = square;
+    dense.inputs.riders[task.number] = square;
 }
 
 struct KeyGradient {

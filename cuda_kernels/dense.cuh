@@ -36,14 +36,14 @@ struct Input {
 struct Operand {
     f16* halves;
     float* offsets;  // What is taken from the binary logarithms of the weights of its scores.
-    float* sums;  // Of the other operand's vectors, each times a weight. The products decide the layout.
+    float* riders;   // With loads, what each of those weights counts in the mass: 1, or an input's squared length.
+    float* sums;   // Of the other operand's vectors, each times a weight. The products decide the layout.
 };
 
 struct DenseWorkspace {
     u8* bags;             // A Bag for each.
     float* vectors;       // CHUNKS float4s for each bag. An input's becomes its gradient.
     float* portion_sums;  // One more for each portion of a bag, with its count of features.
-    float* squares;       // Each input's squared length, for the loads.
     u8* examples;         // An Input for each.
     u64* fingerprints;    // For each key among bags: equal for equal ones, and 0 for an empty one.
     u8* answer_sums;      // For each key, CHUNKS + 1 `AnswerSum`s from the examples that it answers,
@@ -88,12 +88,12 @@ __device__ inline float input_offset(const Input& input, float log2_mass) {
 __device__ inline float log_weight(float score, float offset, float& loss) {
     if (SOFTMAX) return score - offset;
     const float bend = __log2f(1 + power_of_two(-fabsf(score)));
-    if (offset == 0) loss += fminf(fmaxf(score, 0) + bend, -log2f(LEAST_CHANCE));
+    loss = fmaf(offset == 0, fminf(fmaxf(score, 0) + bend, -log2f(LEAST_CHANCE)), loss);
     return fminf(score, 0) - bend - offset;
 }
 
-// What the products found for an input or a key: the weighted sum of the others' vectors, and the sum of the weights,
-// which for a key with a load are each times an input's squared length. The true sums are 2^exponent times these.
+// What the products found for an input or a key: the weighted sum of the others' vectors, and the mass of the weights,
+// which for a key is its load. The true sums are 2^exponent times these.
 struct Expectation {
     Vector vector;
     float mass = 0, exponent = LOWEST_EXPONENT, loss = 0;

@@ -14,7 +14,7 @@ constexpr int GROUP = PRODUCT_THREADS / 2;  // Queries.
 constexpr int STEPS = (CHUNKS + 3) / 4;     // Of 16 dimensions.
 constexpr int PANELS = WIDTH / 64;
 constexpr int TILES_AHEAD = STAGES - 2;  // One more tile is being scored, and the one before may still be summed.
-constexpr int FEWEST_TILES = 2;          // That are worth a block.
+constexpr int MOST_PIECES = 24;          // Of a group, roughly. Joining more would take longer than they save.
 // A half ends at 2^16, and loses digits below 2^-14. So a query's weights are scaled to make the largest about 2^6,
 // and are scaled anew only when one passes 2^15.
 constexpr float USUAL_EXPONENT = 6, LARGEST_EXPONENT = 15;
@@ -30,7 +30,7 @@ __device__ inline void put_halves(const Operand& operand, int number, const Vect
 struct __align__(128) KeyTile {
     uint4 halves[KEY_TILE / 8 * WIDTH];
     float2 offsets[KEY_TILE / 2];
-    float2 squares[KEY_TILE / 2];  // Only where the keys here are inputs, whose loads are wanted.
+    float2 riders[KEY_TILE / 2];
     Delivery delivery;
 };
 
@@ -42,7 +42,8 @@ struct Division {
     __device__ Division(const DenseWorkspace& dense, int queries, int keys) {
         tiles = (keys + KEY_TILE - 1) / KEY_TILE;
         units = (queries + GROUP - 1) / GROUP * tiles;
-        per_block = max(FEWEST_TILES, (units + dense.product_blocks - 1) / dense.product_blocks);
+        per_block = max((tiles + MOST_PIECES - 1) / MOST_PIECES,
+                        (units + dense.product_blocks - 1) / dense.product_blocks);
     }
 
     __device__ int first_block(int group) const { return group * tiles / per_block; }
@@ -91,8 +92,7 @@ __device__ inline void keep_in_range(Sums& sums, const Panel& exponents) {
 }
 
 // From a tile's scores to their weights, as the left factors of four products with 16 keys each.
-__device__ inline void weigh(Panel& scores, uint4 (&weights)[4], Sums& sums, const KeyTile& tile, float to_bits,
-                             bool is_backward) {
+__device__ inline void weigh(Panel& scores, uint4 (&weights)[4], Sums& sums, const KeyTile& tile, float to_bits) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         const auto [even, odd] = tile.offsets[4 * i + warp_lane() % 4];
@@ -104,8 +104,8 @@ __device__ inline void weigh(Panel& scores, uint4 (&weights)[4], Sums& sums, con
     const auto pair = [&](int i, int row) {
         const float even = power_of_two((row ? scores[i].z : scores[i].x) - sums.exponents[row]);
         const float odd = power_of_two((row ? scores[i].w : scores[i].y) - sums.exponents[row]);
-        const float2 counts = HAS_LOADS && is_backward ? tile.squares[4 * i + warp_lane() % 4] : float2{1, 1};
-        sums.masses[row] = fmaf(odd, counts.y, fmaf(even, counts.x, sums.masses[row]));
+        const float2 riders = HAS_LOADS ? tile.riders[4 * i + warp_lane() % 4] : float2{1, 1};
+        sums.masses[row] = fmaf(odd, riders.y, fmaf(even, riders.x, sums.masses[row]));
         return halves(even, odd);
     };
 #pragma unroll
@@ -113,29 +113,31 @@ __device__ inline void weigh(Panel& scores, uint4 (&weights)[4], Sums& sums, con
 }
 
 __device__ inline void add_tile(Sums& sums, const uint4 (&queries)[STEPS], const KeyTile& tile, float to_bits,
-                                bool is_backward) {
+                                const Turns& turns) {
     await_products();  // The sums of the tile before. Their weights make room for the scores.
     Panel scores;
     begin_products();
 #pragma unroll
     for (int step = 0; step < STEPS; ++step)
-        multiply<false, CORE, WIDTH>(scores, queries[step], tile.halves + 2 * step * CORE, step > 0);
+        multiply<false, CORE, WIDTH>(scores, queries[step], tile.halves, 2 * step * CORE, step > 0);
     end_products();
     await_products();
     pin(scores), sums.pin_all();
 
     uint4 weights[4];
-    weigh(scores, weights, sums, tile, to_bits, is_backward);
+    weigh(scores, weights, sums, tile, to_bits);
 
     sums.pin_all();
+    turns.take();
     begin_products();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel)
-            multiply<true, WIDTH, CORE>(sums.panels[panel], weights[i], tile.halves + 2 * i * WIDTH + 8 * panel * CORE,
+            multiply<true, WIDTH, CORE>(sums.panels[panel], weights[i], tile.halves, 2 * i * WIDTH + 8 * panel * CORE,
                                         true);
     end_products();
+    turns.pass();
 }
 
 __device__ inline void store_sums(const Sums& sums, const Operand& queries, int first_query) {
@@ -170,6 +172,7 @@ extern "C" __global__ void __launch_bounds__(PRODUCT_THREADS, 1) sum_keys(Step s
     const int key_count = count_keys(step, wave);
     const Division division(dense, is_backward ? key_count : wave.examples, is_backward ? wave.examples : key_count);
     const u32 first = blockIdx.x * division.per_block, stop = min(u32(division.units), first + division.per_block);
+    if (first >= stop) return;
 
     const auto copy_keys = [&](u32 unit) {
         KeyTile& target = stages[(unit - first) % STAGES];
@@ -177,14 +180,15 @@ extern "C" __global__ void __launch_bounds__(PRODUCT_THREADS, 1) sum_keys(Step s
             const i64 key = unit % division.tiles * KEY_TILE;
             target.delivery.add<sizeof(target.halves)>(target.halves, keys.halves + key * WIDTH);
             target.delivery.add<sizeof(target.offsets)>(target.offsets, keys.offsets + key);
-            if (HAS_LOADS && is_backward)
-                target.delivery.add<sizeof(target.squares)>(target.squares, dense.squares + key);
+            if (HAS_LOADS) target.delivery.add<sizeof(target.riders)>(target.riders, keys.riders + key);
         }
         target.delivery.send();
     };
     for (int stage = 0; stage < STAGES; ++stage) stages[stage].delivery.prepare();
     __syncthreads();
     for (int ahead = 0; ahead < TILES_AHEAD; ++ahead) copy_keys(first + ahead);
+    const Turns turns;
+    turns.begin();
 
     for (u32 unit = first; unit < stop;) {
         const int group = unit / division.tiles, first_query = group * GROUP + threadIdx.x / 32 * 16;
@@ -195,14 +199,16 @@ extern "C" __global__ void __launch_bounds__(PRODUCT_THREADS, 1) sum_keys(Step s
         for (const u32 end = min(stop, u32(group + 1) * division.tiles); unit < end; ++unit) {
             KeyTile& tile = stages[(unit - first) % STAGES];
             tile.delivery.await<TILES_AHEAD - 1>((unit - first) / STAGES);
-            __syncthreads();
-            add_tile(sums, held, tile, step.rule.inverse_temperature * LOG2_E, is_backward);
-            copy_keys(unit + TILES_AHEAD);
+#pragma unroll
+            for (int i = 0; i < STEPS; ++i) keep(held[i], unit >> 31);
+            add_tile(sums, held, tile, step.rule.inverse_temperature * LOG2_E, turns);
+            copy_keys(unit + TILES_AHEAD);  // By now every warp is done with the tile two back.
         }
         await_products();
         sums.pin_all();
         store_sums(sums, queries, first_query);
     }
+    turns.end();
 }
 
 // A subwarp joins the pieces of a query, always in the same order.
@@ -212,7 +218,7 @@ __device__ inline Expectation join_pieces(const Operand& queries, const Division
     for (int block = first + subwarp_lane(); block <= last; block += LANES)
         whole.exponent = fmaxf(whole.exponent, partial_sums(queries, block, query)[CHUNKS].y);
     whole.exponent = subwarp_max(whole.exponent);
-#pragma unroll 4
+#pragma unroll(CHUNKS_PER_LANE == 1 ? 8 : 4)
     for (int block = first; block <= last; ++block) {
         const float4* chunks = partial_sums(queries, block, query);
         const float4 end = chunks[CHUNKS];

@@ -50,12 +50,12 @@ __device__ inline void multiply_strip(float4& c, uint4 a, uint2 b) {
 #define WHOLE(c) FOUR(c[0]), FOUR(c[1]), FOUR(c[2]), FOUR(c[3]), FOUR(c[4]), FOUR(c[5]), FOUR(c[6]), FOUR(c[7])
 #endif
 
-// The next core of b is DOWN uint4s on along its 16 rows, and ACROSS along its 64 columns. Within a core, the halves
-// of a column are neighbours, or with TRANSPOSED those of a row. Unless it `adds`, c starts from 0.
+// b begins at tile[start]. Its next core is DOWN uint4s on along its 16 rows, and ACROSS along its 64 columns. Within a
+// core, the halves of a column are neighbours, or with TRANSPOSED those of a row. Unless it `adds`, c starts from 0.
 template <bool TRANSPOSED, int DOWN, int ACROSS>
-__device__ inline void multiply(Panel& c, uint4 a, const uint4* b, bool adds) {
+__device__ inline void multiply(Panel& c, uint4 a, const uint4* tile, int start, bool adds) {
 #if HOPPER
-    const u64 descriptor = u64(ACROSS) << 32 | (DOWN << 16) + (shared_address(b) >> 4 & 0x3FFF);
+    const u64 descriptor = u64(ACROSS) << 32 | (shared_address(tile) >> 4 & 0x3FFF) + (DOWN << 16) + start;
     asm volatile(
         "{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
@@ -63,7 +63,7 @@ __device__ inline void multiply(Panel& c, uint4 a, const uint4* b, bool adds) {
         : WHOLE(c)
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "r"(int(adds)), "n"(int(TRANSPOSED)));
 #else
-    const uint4* row = b + warp_lane() / 8 % 2 * DOWN + warp_lane() / 16 * ACROSS + warp_lane() % 8;
+    const uint4* row = tile + start + warp_lane() / 8 % 2 * DOWN + warp_lane() / 16 * ACROSS + warp_lane() % 8;
 #pragma unroll
     for (int strip = 0; strip < 8; strip += 2) {
         const uint4 cores = load_cores<TRANSPOSED>(row + strip * ACROSS);
@@ -98,3 +98,38 @@ __device__ inline void pin(Panel& c) {
     asm volatile("" : WHOLE(c)::"memory");
 #endif
 }
+
+// For an `a` that serves in every round of a loop. `zero` must be one that the compiler cannot know. Otherwise ptxas 13.0
+// may take the registers for dead after the first round, and put other values in them.
+__device__ inline void keep(uint4& a, u32 zero) {
+#if HOPPER
+    a = {a.x ^ zero, a.y ^ zero, a.z ^ zero, a.w ^ zero};
+#endif
+}
+
+// On Hopper, a block's groups of four warps start their products in turn. One group's exponentials then overlap with the
+// others' products. Left alone, the groups would stay in step, and the tensor cores would idle half of the time.
+struct Turns {
+    static constexpr int GROUPS = PRODUCT_THREADS / 128;
+    const int group = threadIdx.x / 128;
+
+    __device__ void take() const {
+#if HOPPER
+        asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+#endif
+    }
+
+    __device__ void pass() const {
+#if HOPPER
+        asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 < GROUPS ? 2 + group : 1) : "memory");
+#endif
+    }
+
+    __device__ void begin() const {
+        if (group == GROUPS - 1) pass();
+    }
+
+    __device__ void end() const {
+        if (group == 0) take();
+    }
+};

@@ -134,6 +134,14 @@ CASES = {
     "four panels": (labelled(60, 70), {"dim": 256, "epoch": 1}),
     "wide": (labelled(60, 70), {"dim": 700, "epoch": 1}),
     "wide, weights, deterministic": (WEIGHTED, {"use_weight": True, "lr": 0.005, "dim": 258, "deterministic": True}),
+    # A block's stretch of the keys is several tiles long, also on a large card.
+    **{
+        f"many tiles, dim {dim}": (
+            "".join(f"a{i} __label__{i}\n" for i in range(1700)),
+            {"adagrad": True, "dim": dim, "epoch": 1},
+        )
+        for dim in (8, 64, 128, 192, 256)
+    },
     "many waves": (labelled(8, 5), {"epoch": 50, "dim": 4, "lr": 0.02}),
     # No input occurs twice, so the order of its updates cannot matter.
     "adagrad": ("".join(f"a{i} b{i} __label__{i % 50}\n" for i in range(170)), {"adagrad": True}),

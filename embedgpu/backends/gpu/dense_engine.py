@@ -22,7 +22,8 @@ from embedgpu.system.threads import chunks
 _FEWEST_OUTPUTS = 32  # With fewer, fastText's losses take the tiled step.
 _WIDEST_WAVE = 4224  # Examples: whole groups of queries, whether those have 128 or 192.
 _TILES_PER_WAVE = 132  # Where tiles can be so small. A slow start begins with one.
-_SHORTEST_PORTION = 4  # Features, in a bag of average length.
+_SHORTEST_PORTION, _LONGEST_PORTION = 4, 10  # Features, in a bag of average length.
+_RESIDENT_THREADS = 1024  # On a multiprocessor.
 _WAVES_AT_ONCE = 32  # Their launches are recorded once, and then replayed with one call.
 _SETTLING_BLOCKS = 8  # For each multiprocessor.
 _BAG_BYTES, _INPUT_BYTES = 24, 20
@@ -52,16 +53,24 @@ class DenseGpuEngine(GpuEngine):
         waves = Waves.of(job, _WIDEST_WAVE, min(LARGEST_TILE, blocks_for(job.safe_concurrency, _TILES_PER_WAVE)))
         self.tile_size, self.most_tiles = waves.tile_size, waves.most_tiles
         self._keys_are_bags, self._subwarps = waves.keys is not Keys.OUTPUTS, shape.threads // shape.lanes
-        longest = max(job.profile.lhs_size, job.profile.rhs_size if self._keys_are_bags else 0)
-        # Subwords and windows draw by a word's place in its whole bag.
-        is_cut = not (shape.subwords or job.settings.traits.learns_words)
-        portions = max(1, int(longest / _SHORTEST_PORTION)) if is_cut else 1
-        self._portions = min(self._subwarps, 1 << portions.bit_length() - 1)
         names = ["encode", "differentiate", "update_bags"]
         names += ["match_keys"] if self._keys_are_bags else ["encode_outputs", "update_outputs"]
         names += ["settle_rows"] if shape.lists_rows else []
         self._kernels = {name: gpu.kernel("dense.cu", name, shape._asdict()) for name in names}
+        self._portions = self._count_portions(job, waves.examples)
         self._recording: tuple[bytes, Any] | None = None
+
+    def _count_portions(self, job: Job, examples: int) -> int:
+        """Into which a bag is cut: short ones if subwarps would idle, and otherwise enough to shorten the longest."""
+        settings, profile = job.settings, job.profile
+        if self.shape.subwords or settings.traits.learns_words:  # They draw by a word's place in its whole bag.
+            return 1
+        features = max(profile.lhs_size, profile.rhs_size if self._keys_are_bags else 0)
+        before_dropout = features / max(0.05, 1 - settings.dropout_lhs)
+        resident = self._gpu.multiprocessors * _RESIDENT_THREADS // self.shape.lanes
+        for_idlers = min(features / _SHORTEST_PORTION, resident / self._count_pooled_bags(examples))
+        portions = max(1, int(for_idlers), int(features / _LONGEST_PORTION), int(before_dropout / self.shape.lanes))
+        return min(self._subwarps, 1 << portions.bit_length() - 1)
 
     def _count_keys(self, examples: int) -> int:
         return self._job.negatives + (examples if self._keys_are_bags else 0)
@@ -80,7 +89,8 @@ class DenseGpuEngine(GpuEngine):
             "fingerprints": ((keys if self._keys_are_bags else 0,), np.uint64),
             "answer_sums": ((keys, chunks_of_row + 1, sum_bytes), np.uint8),
             "is_answer": ((keys,), np.bool_),
-            "squares": ((padded(examples),), np.float32),
+            "input_riders": ((padded(examples),), np.float32),
+            "key_riders": ((padded(keys),), np.float32),
             "input_offsets": ((padded(examples),), np.float32),
             "key_offsets": ((padded(keys),), np.float32),
         }
@@ -97,7 +107,7 @@ class DenseGpuEngine(GpuEngine):
         self._require_memory(size, f"Scoring {keys:,} candidates", self._job.cure_for_scratch)
         arrays = {name: gpu.zeros(shape, dtype) for name, (shape, dtype) in layouts.items()}
         inputs, keys_operand = (
-            SimpleNamespace(**{field: arrays[f"{name}_{field}"] for field in ("halves", "offsets", "sums")})
+            SimpleNamespace(**{field: arrays[f"{name}_{field}"] for field in ("halves", "offsets", "riders", "sums")})
             for name in ("input", "key")
         )
         workspace = SimpleNamespace(

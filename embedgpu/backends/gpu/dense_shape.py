@@ -64,7 +64,7 @@ class DenseShape(NamedTuple):
             dim=settings.dim,
             row_stride=row_stride(settings.dim),
             width=panels_width if fused else row_stride(4 * chunks + riders),
-            lanes=min(32, max(4, power_of_two_from(chunks))),
+            lanes=min(32, max(4, power_of_two_from(chunks if chunks <= 8 else chunks / 2))),
             capability=card.capability,
             vector_atomics=has_vector_atomics(card),
             cosine=settings.cosine,

@@ -1,6 +1,7 @@
 """One GPU: starting it, its memory, and launching kernels. Only this file imports CuPy."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import logging
@@ -183,30 +184,30 @@ class Gpu:
                 graph = stream.end_capture()
         return graph
 
-    def multiply(
+    def product(
         self, out: Any, left: Any, right: Any, *, factor: float = 1, adds: bool = False,
         transposes_left: bool = False, transposes_right: bool = False,
-    ) -> None:  # fmt: skip
-        """out = factor * left @ right, by cuBLAS. The factors are float16, and are summed in float32."""
+    ) -> Callable[[], None]:  # fmt: skip
+        """A function that sets out = factor * left @ right, by cuBLAS. It multiplies float16, and sums float32."""
         cuda, cublas = self.cupy.cuda, self.cupy.cuda.cublas
         rows, depth = left.shape[::-1] if transposes_left else left.shape
         right_depth, columns = right.shape[::-1] if transposes_right else right.shape
         assert (depth, out.shape) == (right_depth, (rows, columns))
         kinds = {np.dtype(np.float16): cuda.runtime.CUDA_R_16F, np.dtype(np.float32): cuda.runtime.CUDA_R_32F}
         a, b, c = ((each.data.ptr, kinds[each.dtype], each.shape[1]) for each in (left, right, out))
-        scales = np.array([factor, adds], np.float32)
+        alpha, beta = ctypes.c_float(factor), ctypes.c_float(adds)
         # cuBLAS keeps matrices by column, so it is asked for the transposed product.
-        cublas.gemmEx(
-            cuda.device.get_cublas_handle(), int(transposes_right), int(transposes_left), columns, rows, depth,
-            scales.ctypes.data, *b, *a, scales.ctypes.data + 4, *c, cublas.CUBLAS_COMPUTE_32F,
-            cublas.CUBLAS_GEMM_DEFAULT,
+        sizes = int(transposes_right), int(transposes_left), columns, rows, depth
+        return lambda: cublas.gemmEx(
+            cuda.device.get_cublas_handle(), *sizes, ctypes.addressof(alpha), *b, *a, ctypes.addressof(beta), *c,
+            cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
 
     def load_cublas(self) -> None:
         """The library is large, and its first product takes a good part of a second."""
         square = self.zeros((WARP, WARP), np.float16)
-        self.multiply(self.empty(square.shape, np.float32), square, square)
-        self.finish()
+        self.product(out := self.empty(square.shape, np.float32), square, square)()
+        out.get()
 
     def free_memory(self) -> int:
         """Also within the limit that CUPY_GPU_MEMORY_LIMIT sets."""

@@ -1,5 +1,6 @@
 """The three matrix products of a dense wave: the scores, the inputs' gradients and the keys' gradients."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from embedgpu.backends.gpu.dense_shape import KEY_TILE, DenseShape
 from embedgpu.backends.gpu.device import Gpu, blocks_for
 from embedgpu.backends.gpu.source import Packed
+from embedgpu.system.threads import chunks
 
 _MOST_SCORE_BYTES = 1 << 30  # A wave with more is scored in strips of examples.
 Layouts = dict[str, tuple[tuple[int, ...], Any]]  # Each array's shape and dtype.
@@ -64,6 +66,16 @@ class FusedProducts:
         self._sum_keys.launch(self._count_blocks(call.keys, call.examples), self._threads, call.step, call.wave, 1)
 
 
+class _Strip(NamedTuple):
+    """Some examples of a wave, and their three products."""
+
+    first: int
+    examples: int
+    score: Callable[[], None]
+    sum_keys: Callable[[], None]
+    sum_inputs: Callable[[], None]
+
+
 class StoredProducts:
     """See `stored.cuh`. All three are done in `forward`, while a strip's scores are at hand."""
 
@@ -74,6 +86,7 @@ class StoredProducts:
         self._weigh_scores = gpu.kernel("dense.cu", "weigh_scores", shape._asdict())
         strips = blocks_for(examples, max(1, _MOST_SCORE_BYTES // (2 * padded(keys))))
         self._strip = blocks_for(examples, strips)
+        self._strips: dict[int, list[_Strip]] = {}  # For each size of a wave.
         self.layouts: Layouts = {
             "scores": ((self._strip * padded(keys),), np.float16),
             "totals": ((examples, 4), np.float32),
@@ -84,17 +97,28 @@ class StoredProducts:
         }
 
     def forward(self, call: WaveCall, arrays: dict[str, Any]) -> None:
-        gpu, columns = self._gpu, padded(call.keys)
-        keys, key_sums = arrays["key_halves"][:columns], arrays["key_sums"][:columns]
-        for first in range(0, call.examples, self._strip):
-            strip = slice(first, min(call.examples, first + self._strip))
-            inputs = arrays["input_halves"][strip]
-            scores = arrays["scores"][: len(inputs) * columns].reshape(len(inputs), columns)
-            gpu.multiply(scores, inputs, keys, factor=call.to_bits, transposes_right=True)
-            self._weigh_scores.launch(len(inputs), self._threads, call.step, call.wave, first)
+        if call.examples not in self._strips:
+            self._strips[call.examples] = list(self._plan_strips(call, arrays))
+        for strip in self._strips[call.examples]:
+            strip.score()
+            self._weigh_scores.launch(strip.examples, self._threads, call.step, call.wave, strip.first)
             if call.learns:
-                gpu.multiply(arrays["input_sums"][strip], scores, keys)
-                gpu.multiply(key_sums, scores, inputs, transposes_left=True, adds=first > 0)
+                strip.sum_keys()
+                strip.sum_inputs()
+
+    def _plan_strips(self, call: WaveCall, arrays: dict[str, Any]) -> Iterator[_Strip]:
+        product, columns = self._gpu.product, padded(call.keys)
+        keys, key_sums = arrays["key_halves"][:columns], arrays["key_sums"][:columns]
+        for rows in chunks(call.examples, self._strip):
+            inputs = arrays["input_halves"][rows]
+            scores = arrays["scores"][: len(inputs) * columns].reshape(len(inputs), columns)
+            yield _Strip(
+                first=rows.start,
+                examples=len(inputs),
+                score=product(scores, inputs, keys, factor=call.to_bits, transposes_right=True),
+                sum_keys=product(arrays["input_sums"][rows], scores, keys),
+                sum_inputs=product(key_sums, scores, inputs, transposes_left=True, adds=rows.start > 0),
+            )
 
     def backward(self, call: WaveCall) -> None:
         pass

@@ -51,7 +51,7 @@ class Packed:
     """A checked argument. Launches that share one can pass this in its place, and spare the checks."""
 
     def __init__(self, parameter: "Parameter", value: Any) -> None:
-        self.kind = parameter.layout, parameter.points_to
+        self.parameter = parameter
         self._array = np.zeros((), parameter.layout)  # Its padding too, so that equal arguments have equal bytes.
         self._array[...] = parameter.checked(value)
         self.address: int = self._array.ctypes.data
@@ -71,7 +71,7 @@ class Parameter(NamedTuple):
 
     def pack(self, value: Any) -> Packed:
         """A struct takes any object that has attributes named like its fields."""
-        if isinstance(value, Packed) and value.kind == (self.layout, self.points_to):
+        if isinstance(value, Packed) and value.parameter is self:
             return value
         return Packed(self, value)
 
@@ -93,6 +93,11 @@ class Parameter(NamedTuple):
 
 def _parameter(declaration: str, source: str) -> Parameter:
     *_, kind, name = declaration.split()
+    return _parameter_of(kind, name, source)
+
+
+@functools.cache  # Kernels then share a parameter, and know its packed values at a glance.
+def _parameter_of(kind: str, name: str, source: str) -> Parameter:
     if kind.endswith("*"):
         return Parameter(name, np.dtype(np.uint64), points_to=_SCALARS[kind[:-1]])
     if kind in _SCALARS:
