@@ -14,7 +14,7 @@ constexpr int GROUP = PRODUCT_THREADS / 2;  // Queries.
 constexpr int STEPS = (CHUNKS + 3) / 4;     // Of 16 dimensions.
 constexpr int PANELS = WIDTH / 64;
 constexpr int TILES_AHEAD = STAGES - 2;  // One more tile is being scored, and the one before may still be summed.
-constexpr int MOST_PIECES = 24;          // Of a group, roughly. Joining more would take longer than they save.
+constexpr int PIECES_OF_A_GROUP = 24;          // At most, roughly. Joining more would take longer than they save.
 // A half ends at 2^16, and loses digits below 2^-14. So a query's weights are scaled to make the largest about 2^6,
 // and are scaled anew only when one passes 2^15.
 constexpr float USUAL_EXPONENT = 6, LARGEST_EXPONENT = 15;
@@ -42,7 +42,7 @@ struct Division {
     __device__ Division(const DenseWorkspace& dense, int queries, int keys) {
         tiles = (keys + KEY_TILE - 1) / KEY_TILE;
         units = (queries + GROUP - 1) / GROUP * tiles;
-        per_block = max((tiles + MOST_PIECES - 1) / MOST_PIECES,
+        per_block = max((tiles + PIECES_OF_A_GROUP - 1) / PIECES_OF_A_GROUP,
                         (units + dense.product_blocks - 1) / dense.product_blocks);
     }
 

@@ -14,6 +14,7 @@ struct Reading {
     int end_row;
     int start_row;
     const int* bucket_places;
+    int intercept;
 };
 
 // -1 for the bucket -1, and for one that was pruned.

@@ -21,14 +21,14 @@ struct SummedRows {
 
 struct Partials {
     float* sums;  // CHUNKS float4s for each segment.
-    i64* notes;   // For each segment: 4 x its number of features, 2 if one is known, and 1 if it ends the text.
+    i64* notes;   // For each segment: 8 x its features, 4 if one is a label, 2 if one is known, 1 if it ends the text.
 };
 
 // What a warp has gathered. Each subwarp has a part of the sum, and each thread a part of the rest.
 struct Bag {
     Vector sum;
     i64 features = 0;
-    bool is_known = false;
+    bool is_known = false, has_label = false;
 
     // Each thread brings a row, or -1.
     __device__ void add(const float* table, int row, int weight = 1) {
@@ -44,6 +44,7 @@ struct Bag {
     // Each thread brings a token. The warp then spells out one at a time, with a thread for each n-gram.
     __device__ void add_tokens(Token token, Meaning meaning, Reading reading, SummedRows rows) {
         is_known |= meaning.row >= 0 && meaning.row != reading.end_row && meaning.row != reading.start_row;
+        has_label |= meaning.row >= reading.word_count;
         const bool is_summed = meaning.has_subwords && 0 <= meaning.row && meaning.row < rows.summed_count;
         add(rows.table, is_summed ? -1 : meaning.row);
         if (MAXN < MINN) return;
@@ -170,26 +171,31 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
     float4* sum = reinterpret_cast<float4*>(out.sums) + segment * CHUNKS;
     if (warp_lane() < LANES) for_my_chunks([&](int slot, int chunk) { sum[chunk] = bag.sum.chunks[slot]; });
-    const i64 note = 4 * warp_sum(bag.features) + 2 * bool(__any_sync(WHOLE_WARP, bag.is_known)) + ends_text;
+    const i64 note = 8 * warp_sum(bag.features) + 4 * bool(__any_sync(WHOLE_WARP, bag.has_label)) +
+                     2 * bool(__any_sync(WHOLE_WARP, bag.is_known)) + ends_text;
     if (warp_lane() == 0) out.notes[segment] = note;
 }
 
 // A warp owns a text, and a thread every 32nd column of its vector. A block is only a group of warps.
-extern "C" __global__ void join_segments(Texts texts, Partials partials, Pooling pooling, float* out, i64 width,
-                                         u8* contents) {
+extern "C" __global__ void join_segments(Texts texts, Reading reading, SummedRows rows, Partials partials,
+                                         Pooling pooling, float* out, i64 width, u8* contents) {
     const i64 text = warp_index();
     if (text >= texts.count) return;
     const i64 first = texts.plan[3 * text + 2];
     i64 stop = first, features = 0, notes = 0;
     while (stop < texts.plan[3 * text + 5] && !(notes & 1)) {
         const i64 note = partials.notes[stop++];
-        features += note / 4, notes |= note;
+        features += note / 8, notes |= note;
     }
+    const int intercept_row = reading.intercept && features && !(notes & 4) ? row_of_bucket(0, reading) : -1;
+    if (intercept_row >= 0) features += reading.intercept;
     float* vector = out + text * width;
     for (int column = warp_lane(); column < width; column += 32) {
         double sum = 0;
         for (i64 segment = first; segment < stop && column < DIM; ++segment)
             sum += partials.sums[segment * 4 * CHUNKS + column];
+        if (intercept_row >= 0 && column < DIM)
+            sum += reading.intercept * rows.table[i64(intercept_row) * PITCH + column];
         vector[column] = sum;
     }
     const double square = normalize(vector, DIM, features, pooling);

@@ -148,10 +148,10 @@ class Backend(Protocol):
 
     def engine(self, job: Job, tables: Tables) -> Engine: ...
 
-    def prepare(self, settings: Settings, outputs: int | None = None) -> None:
+    def prepare(self, settings: Settings, job: Job | None = None) -> None:
         """Compile and load what training with these settings will probably need. Threads may do so side by side.
 
-        `outputs` is their number, if the data has been read.
+        Before there is a `job` with those settings, it can only be the dense step.
         """
 
     def work_apart(self) -> None:

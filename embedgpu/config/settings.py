@@ -89,6 +89,9 @@ class Settings:
     bucket: int = setting(2_000_000, "bucket", _TEXT,
         "rows that word and character n-grams are hashed into", NOT_NEGATIVE, _FIXED,
         idle=without("-ngrams above 1, or -maxn", lambda it: it.ngram_rows))
+    intercept: int = setting(0, "intercept", _TEXT,
+        "every text also holds the first bucket's row so many times, which gives a classifier a prior",
+        between(0, 256), _FIXED, idle=without("-ngrams above 1, or -maxn", lambda it: it.ngram_rows))
     minn: int = setting(0, "minn", _TEXT,
         "shortest character n-gram", NOT_NEGATIVE, _FIXED, idle=without("-maxn", lambda it: it.maxn or not it.minn))
     maxn: int = setting(0, "maxn", _TEXT,
@@ -228,8 +231,9 @@ class Settings:
     @property
     def training_loss(self) -> Loss:
         """The `loss_traits`, if the other settings allow training with that loss."""
-        if self.log_counts and self.has_word_examples:
-            raise SettingsError("-logCounts cannot go with -trainMode 5 or -trainWord, which need the words in order.")
+        if (self.log_counts or self.intercept_weight) and self.has_word_examples:
+            flag = "-logCounts" if self.log_counts else "-intercept"
+            raise SettingsError(f"{flag} cannot go with -trainMode 5 or -trainWord, which need the words as they are.")
         if self.corrects_for_draws and not self.answers_are_labels:
             raise SettingsError(
                 "-popularity needs each answer to be one label, which it is not with -trainMode 2 or 5, -trainWord or "
@@ -298,6 +302,11 @@ class Settings:
     @property
     def ngram_rows(self) -> int:
         return self.bucket if self.ngrams > 1 or self.maxn else 0
+
+    @property
+    def intercept_weight(self) -> int:
+        """How often a text holds the first bucket's row, if it has any feature and no label among them."""
+        return self.intercept if self.ngram_rows else 0
 
     @property
     def has_word_examples(self) -> bool:

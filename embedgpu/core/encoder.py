@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     bucket: int
     bucket_places: np.ndarray  # As in `Dictionary`.
     pruned: bool
+    intercept: int  # See `Settings.intercept_weight`.
     fasttext: bool  # A label is no feature. The word </s> has no subwords.
     ends_lines: bool  # That word is added to each text.
     unit_words: bool  # As in skipgram and cbow, a text is the mean of its words' unit vectors.
@@ -136,6 +137,7 @@ class Encoder:
             bucket=settings.ngram_rows,
             bucket_places=dictionary.bucket_places,
             pruned=len(dictionary.bucket_places) > 0,
+            intercept=settings.intercept_weight,
             fasttext=traits.ends_lines,
             ends_lines=traits.is_classifier,
             unit_words=traits.learns_words,

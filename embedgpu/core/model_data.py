@@ -24,7 +24,7 @@ _FOLDED_AT_ONCE = 1 << 21  # Floats.
 # The settings that decide a text's scores. With others, a calibration no longer holds.
 _SCORING = (
     "objective", "train_mode", "loss", "similarity", "normalize_text", "tokenizer", "ngrams", "minn", "maxn",
-    "log_counts", "use_weight",
+    "log_counts", "intercept", "use_weight",
 )  # fmt: skip
 
 

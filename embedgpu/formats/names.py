@@ -63,6 +63,7 @@ class Format(enum.Enum):
             f"the {settings.objective} objective": settings.traits.tool is not tool,
             "a tokenizer": settings.tokenizer != "space",
             "-logCounts": settings.log_counts,
+            "-intercept": settings.intercept_weight,
             "character n-grams": settings.maxn and self is Format.STARSPACE,
             "a quantised model": is_quantized and self is Format.STARSPACE,
         }
@@ -135,7 +136,7 @@ def _misfit(path: FilePath, settings: Settings, is_quantized: bool) -> str:
 
 def settings_within(path: FilePath) -> dict[str, Any]:
     """The values that `train`'s model needs to fit this name, for a search that would otherwise choose them."""
-    in_starspace_format = {"tokenizer": "space", "minn": 0, "maxn": 0, "log_counts": False}
+    in_starspace_format = {"tokenizer": "space", "minn": 0, "maxn": 0, "log_counts": False, "intercept": 0}
     if _ending(path) in (".tsv", ".vec"):
         return in_starspace_format | {"ngrams": 1, "share_emb": True}
     return in_starspace_format if _ending(path) == ".bin" else {}

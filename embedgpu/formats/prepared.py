@@ -39,7 +39,8 @@ from embedgpu.text.scan import Stream, translate
 from embedgpu.text.source import Source
 
 _KIND = "embedgpu_corpus"
-_SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format", "log_counts")
+_LACKED_AT_FIRST = {"log_counts": False, "intercept": 0}  # By the files of earlier releases.
+_SHAPING_TOKENS = ("ngrams", "bucket", "minn", "maxn", "tokenizer", "file_format", "log_counts", "intercept")
 _NAMES = *Corpus._fields, *framing.DICTIONARY_TENSORS
 _LINES_PER_CHECK = 1 << 16
 _MOST_MEMORY_SHARE = 0.25  # A larger corpus is mapped, and leaves the memory to the tables.
@@ -212,7 +213,7 @@ class Prepared(Input):
         if "objective" in given or given.get("spm_model"):
             user = given.get("objective", "-spmModel")
             raise SettingsError(f"'{self.name}' is a prepared corpus, and {user} needs the text itself.")
-        for name, value in ({"log_counts": False} | self.stored).items():  # The first release's files lack it.
+        for name, value in (_LACKED_AT_FIRST | self.stored).items():
             wanted = SPECS[name].check(given.get(name, value))
             has_same_lines = name == "train_mode" and TRAIN_MODES[wanted].needs == TRAIN_MODES[value].needs
             if wanted != value and not has_same_lines:

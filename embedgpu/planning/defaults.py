@@ -11,11 +11,14 @@ from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
+from embedgpu.planning.waves import suitable_batch
 
 Keywords = dict[str, Any]
 _MOST_LABELS_ON_CPU, _MOST_LABELS_ON_GPU = 2000, 200_000  # For a full softmax. More are sampled.
 _FEWEST_NEGATIVES, _MOST_NEGATIVES = 64, 256
 _MOST_SPELLED_WORDS = 20_000_000  # Character n-grams make a corpus about twenty times as large.
+_INTERCEPT = 64  # Features, about as many as the character n-grams of three words.
+_LARGEST_BATCH_ON_CPU = 256  # Where the batch gives the negatives.
 _SEARCH_TABLE_FLOATS = 1 << 28
 _MARGIN: Keywords = {"margin": 0.4}  # It serves if the user insists on the hinge loss.
 
@@ -113,7 +116,9 @@ def _for_texts(data: _Data) -> list[Keywords]:
     by_rarity = data.softmax | {"idf": True, "init_rand_sd": 1e-6, "dim": min(256, 2 * data.dim), "lr": 0.002}
     by_rarity |= {"epoch": 6, "dropout_lhs": 0.4, "temperature": 0.18, "every_item": data.is_multilabel}
     first, second = (by_rarity, dropping) if data.is_multilabel else (dropping, by_rarity)
-    return [first | features, second | features, first | {"dropout_lhs": 0.3}]
+    # Without an intercept, cosine cannot tell that a short text is likelier to have one label than another.
+    with_prior = [dropping | features | {"intercept": _INTERCEPT}] if features and not data.is_multilabel else []
+    return [first | features, *with_prior, second | features, first | {"dropout_lhs": 0.3}]
 
 
 def _for_fasttext(data: _Data, kind: Kind, model_size: int | None) -> list[Keywords]:
@@ -134,7 +139,7 @@ def _for_graph(data: _Data) -> list[Keywords]:
     return [start, longer | by_dot, longer | {"temperature": 0.03, "lr": 0.3}]
 
 
-def _for_documents(data: _Data) -> list[Keywords]:
+def _for_documents(data: _Data, fixed: Mapping[str, Any], on_gpu: bool) -> list[Keywords]:
     """Untrained rows match words, the better the longer they are. Training can add what matching misses."""
 
     def matching(features: Keywords) -> Keywords:
@@ -145,11 +150,16 @@ def _for_documents(data: _Data) -> list[Keywords]:
     words = {"tokenizer": "words", "log_counts": True} if data.spelling else {}
     stems = words | ({"minn": 4, "maxn": 4, "bucket": 40_000} if "maxn" in data.spelling else {})
     learning = data.softmax | {"neg_search_limit": 64, "temperature": 0.05, "epoch": 5, "dropout_lhs": 0.2}
+    if fixed.get("loss", "fullSoftmax") == "fullSoftmax":
+        batch = suitable_batch(data.corpus.lines)
+        learning |= {"loss": "fullSoftmax", "batch_size": batch if on_gpu else min(batch, _LARGEST_BATCH_ON_CPU)}
+    from_nothing = words | learning | {"dim": 256}
     return [
         matching(stems),
         matching(words),
         matching(words) | learning | {"dim": 512, "init_rand_sd": 0.004, "lr": 0.01},
-        words | learning | {"dim": 256, "lr": 0.02, "temperature": 0.1, "epoch": 20, "dropout_rhs": 0.5},
+        from_nothing | {"lr": 0.05, "temperature": 0.07, "epoch": 8, "dropout_lhs": 0.0, "init_rand_sd": 0.02},
+        from_nothing | {"lr": 0.02, "temperature": 0.1, "epoch": 20, "dropout_rhs": 0.5},
     ]
 
 
@@ -196,8 +206,10 @@ def good_settings(
         are_labels = model.settings.answers_are_labels
         start = settings_for_histories(dictionary.counts[dictionary.word_count :], on_gpu and are_labels, fixed)
         starts = [start | _MARGIN if are_labels else start | _MARGIN | {"popularity": False}]
+    elif kind is Kind.DOCUMENTS:
+        starts = _for_documents(data, fixed, on_gpu)
     else:
-        starts = {Kind.TEXTS: _for_texts, Kind.GRAPH: _for_graph, Kind.DOCUMENTS: _for_documents}[kind](data)
+        starts = _for_texts(data) if kind is Kind.TEXTS else _for_graph(data)
     if model_size:  # Its centroids have half precision, so it can afford twice the dimensions.
         return [start | {"dim": _dim_within(2 * model_size, start["dim"])} for start in starts]
     return starts

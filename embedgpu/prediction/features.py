@@ -18,6 +18,7 @@ from embedgpu.text.cutting import WordByWord
 from embedgpu.text.scan import LARGEST_QUERY_WEIGHT, WEIGHT_MARKER
 
 _NUMBER = re.compile(rb"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|(?:inf|nan|infinity)$)", re.IGNORECASE)
+_INTERCEPT = b"(the intercept)"
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
@@ -97,6 +98,14 @@ class FeatureLister:
                     features.append(Feature(name, len(self._dictionary) + place))
         return features
 
+    def _intercept(self, features: list[Feature]) -> list[Feature]:
+        dictionary, places = self._dictionary, self._dictionary.bucket_places
+        place = int(places[0]) - 1 if len(places) else 0
+        has_label = any(dictionary.word_count <= feature.row < len(dictionary) for feature in features)
+        if not features or has_label or place < 0:
+            return []
+        return [Feature(_INTERCEPT, len(dictionary) + place)] * self._settings.intercept_weight
+
     def features(self, text: bytes) -> list[Feature]:
         settings, dictionary = self._settings, self._dictionary
         features, words = [], []
@@ -114,6 +123,8 @@ class FeatureLister:
                 features += [Feature(token.name, row, token.weight) for _, row in ngrams]
         if settings.ngrams > 1 and settings.ngram_rows:
             features += self._word_ngrams(words)
+        if settings.intercept_weight:
+            features += self._intercept(features)
         if not settings.log_counts:
             return features
         counts = Counter(feature.row for feature in features)

@@ -118,6 +118,8 @@ class _Planner:
             gains[dictionary.end_row] = np.inf
         elif words:  # A file's dictionary is never empty.
             gains[gains[:words].argmax()] = np.inf
+        if self._model.settings.intercept_weight:  # Every text has that row.
+            gains[rows == words] = np.inf
         places = np.argsort(-gains, kind="stable")[: self._options.cutoff if self._options.cutoff > 0 else None]
         order = rows[places]
         pruning = codes.most_pruning_bytes(self._regions.buckets, np.cumsum(order >= words))

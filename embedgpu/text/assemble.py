@@ -37,6 +37,7 @@ class Grouping(NamedTuple):
     end_row: int = _NO_TOKEN  # The row of the word that ends every line, in fastText's objectives.
     unhashes_labels: bool = False  # The first pass hashed every token, since only the dictionary knows the labels.
     log_counts: bool = False
+    intercept: int = 0
 
     @classmethod
     def of(cls, settings: Settings, dictionary: Dictionary, free_text: bool = False) -> "Grouping":
@@ -47,8 +48,9 @@ class Grouping(NamedTuple):
         end_row = dictionary.end_row if has_end else _NO_TOKEN
         unhashes = settings.traits.ends_lines and settings.ngrams > 1
         return cls(
-            kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts
-        )
+            kind, needs, settings.mode.words_are_input, *sizes, _NO_TOKEN, end_row, unhashes, settings.log_counts,
+            settings.intercept_weight,
+        )  # fmt: skip
 
     @property
     def has_fields(self) -> bool:
@@ -92,6 +94,18 @@ def _append_ngrams(hashes: np.ndarray, start: int, stop: int, grouping: Grouping
                 place = place_of(int(np.int64(state % np.uint64(grouping.bucket))), grouping.bucket_places)
                 if place >= 0:
                     size = _append(out, size, grouping.symbol_count + place, 1.0)
+    return size
+
+
+@helper
+def _append_intercept(grouping: Grouping, out: Corpus, start: int, size: int) -> int:
+    """To the bag that begins at `start`, unless it is empty or holds a label."""
+    place = place_of(0, grouping.bucket_places)
+    is_text = size > start and place >= 0
+    for position in range(start, size):
+        is_text &= not grouping.word_count <= out.tokens[position] < grouping.symbol_count
+    for _ in range(grouping.intercept if is_text else 0):
+        size = _append(out, size, grouping.symbol_count + place, 1.0)
     return size
 
 
@@ -142,6 +156,8 @@ def _assemble(
                 entry += 1
             if grouping.ngrams > 1:
                 size = _append_ngrams(stream.hashes, start, entry, grouping, out, size)
+            if grouping.intercept:
+                size = _append_intercept(grouping, out, out.bag_starts[bags], size)
             if bags == first_bag or size > out.bag_starts[bags]:
                 bags += 1
                 out.bag_starts[bags] = size
@@ -198,6 +214,8 @@ def assemble(
     if len(subwords.rows):
         tokens = stream.ids[stream.ids >= 0]
         most_tokens += int((subwords.stops[tokens] - subwords.starts[tokens]).sum())
+    if grouping.intercept:
+        most_tokens += grouping.intercept * (lines + np.count_nonzero(stream.ids == FIELD_END))
     weighted = len(stream.weights) > 0
     out = Corpus(
         tokens=scratch.array("tokens", most_tokens, np.int32),

@@ -96,7 +96,7 @@ class TextInput(Input):
     def source_for_gpu(self, settings: Settings) -> Source | None:
         source, has_plain_tokens = (
             self._source,
-            not (settings.use_weight or settings.normalize_text or settings.log_counts),
+            not (settings.use_weight or settings.normalize_text or settings.log_counts or settings.intercept_weight),
         )
         is_whole = source.paths and source.share.parts == 1 and settings.tokenizer == "space"
         return source if has_plain_tokens and is_whole and not any(map(is_pipe, source.paths)) else None

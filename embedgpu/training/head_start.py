@@ -12,16 +12,17 @@ from embedgpu.compiled.background import Compiler
 from embedgpu.compiled.jit import first_compile
 from embedgpu.config.settings import Settings
 from embedgpu.errors import EmbedGPUError
+from embedgpu.planning.job import Job
 from embedgpu.system.threads import usable_threads
 
 compiler = Compiler("embedgpu.training.warm_up")
 
 
-def prepare_gpu(settings: Settings, outputs: int | None = None, turn: int = 0) -> None:
+def prepare_gpu(settings: Settings, job: Job | None = None, turn: int = 0) -> None:
     """A failure is left for the run itself to meet and report."""
     with contextlib.suppress(EmbedGPUError):
         device = "gpu" if settings.device == "auto" else settings.device
-        open_backend(device, settings.thread, turn).prepare(settings, outputs)
+        open_backend(device, settings.thread, turn).prepare(settings, job)
 
 
 @contextlib.contextmanager

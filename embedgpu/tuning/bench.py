@@ -13,6 +13,7 @@ from embedgpu.core.rarity import Rarity, count_texts
 from embedgpu.evaluation.calibrating import is_multilabel, priors_of
 from embedgpu.evaluation.calibration import fitted
 from embedgpu.planning.defaults import Kind
+from embedgpu.planning.job import Job, plan_job
 from embedgpu.system.timing import working_time
 from embedgpu.text.joining import only_lines
 from embedgpu.training.observer import Observer
@@ -87,6 +88,12 @@ class Bench(contextlib.AbstractContextManager):
         interval = max(1, (settings.epoch + 1) // 2)
         self._trials.fit(model, review if halfway else None, observer=observer, fetch=False, review_interval=interval)
         return model
+
+    def jobs(self, variants: list[dict[str, Any]]) -> list[Job]:
+        """Those of trials with these changes, which differ only in dim and epochs. No table is made for them."""
+        settings = [replace(self.model.settings, **changes) for changes in variants]
+        job = plan_job(self.model.with_settings(settings[0]), self._trials.examples.corpus)
+        return [replace(job, settings=each) for each in settings]
 
     def finished(self, model: ModelData, observer: Observer) -> ModelData:
         return self._task.finished(model, self._trials.examples.corpus, observer)

@@ -29,7 +29,7 @@ from embedgpu.tuning.metric import MICRO_F1, metric_named
 from embedgpu.tuning.pace import Abandoned, Clock, Governor, TooSlow
 from embedgpu.tuning.refining import IsPoor, Refiner
 from embedgpu.tuning.split import Splitter
-from embedgpu.tuning.starts import widths_around
+from embedgpu.tuning.starts import sizes_around
 from embedgpu.tuning.task import Task
 
 log = logging.getLogger("embedgpu")
@@ -87,6 +87,7 @@ class Tuner:
         self._failure: BaseException | None = None  # The first.
         self._why_uncalibrated = ""
         self._noting = threading.Lock()
+        self._compilers: ThreadPoolExecutor | None = None  # With a GPU.
 
     def find(self) -> None:
         with contextlib.ExitStack() as self._cleanup:
@@ -129,17 +130,19 @@ class Tuner:
         known = good_settings(self._kind, bench.model, bench.corpus, fixed, on_gpu=on_gpu, model_size=size)
         starts = list(map(self._allowed, known))
         if on_gpu:
-            self._compile_ahead(starts, bench.model)
+            self._compilers = ThreadPoolExecutor(usable_threads(settings.thread))
+            self._cleanup.callback(self._compilers.shutdown, cancel_futures=True)
+        for start in starts:
+            self._compile_ahead(start, bench)
         return [start for place, start in enumerate(starts) if start not in starts[:place]]
 
-    def _compile_ahead(self, starts: list[Keywords], model: ModelData) -> None:
-        """The kernels for every dim that a trial may have, side by side, while the first trials go on."""
-        pool = ThreadPoolExecutor(usable_threads(model.settings.thread))
-        self._cleanup.callback(pool.shutdown, cancel_futures=True)
-        for chosen in [*starts, *(each for start in starts for each in widths_around(start))]:
-            if chosen.get("epoch") != 0:
-                changes = {setting_of(name): value for name, value in chosen.items()}
-                pool.submit(prepare_gpu, dataclasses.replace(model.settings, **changes), model.dictionary.label_count)
+    def _compile_ahead(self, start: Keywords, bench: Bench) -> None:
+        """Have threads compile the kernels of a start and of the trials around it, while other trials go on."""
+        if not self._compilers or start.get("epoch") == 0:
+            return
+        variants = [{setting_of(name): value for name, value in each.items()} for each in sizes_around(start)]
+        for job in bench.jobs(variants):
+            self._compilers.submit(prepare_gpu, job.settings, job)
 
     def _allowed(self, start: Keywords) -> Keywords:
         """Without what the user, a prepared corpus or a starting model has decided, and what that leaves idle."""
@@ -177,6 +180,7 @@ class Tuner:
 
     def _refine(self, start: _Best) -> None:
         settings = start.model.settings
+        self._compile_ahead(start.chosen, self._bench(start.chosen)[0])  # The tiled step follows its reading too.
         # Which trials stop early, and which run together, depends on the clock. A repeatable search has neither.
         stops_early = not settings.deterministic and start.trial.seconds > _WORTH_STOPPING * start.scoring_seconds
         stops_early = stops_early and self._task.model_size is None  # Quantising changes the order of the scores.

@@ -1,5 +1,7 @@
 """How far a search strays from the best of its starts."""
 
+import itertools
+
 from embedgpu.planning.defaults import Keywords
 
 # The search around the best start multiplies and divides each of these by up to so much.
@@ -11,9 +13,11 @@ def knobs_of(start: Keywords) -> list[str]:
     return [name for name in _REACHES if name in start] if start.get("epoch") != 0 else []
 
 
-def widths_around(start: Keywords) -> list[Keywords]:
-    """The start with each dim that the search may give it, its own first."""
-    return [turned(start, {"dim": turn}) for turn in (0, 1, -1)] if "dim" in knobs_of(start) else [start]
+def sizes_around(start: Keywords) -> list[Keywords]:
+    """The start with each dim that it may get and a range of epochs. Only these can change a GPU's kernel."""
+    turns = {"dim": (0, 1, -1), "epoch": (0, 1, -1, 0.5, -0.5)}
+    turns = {name: each for name, each in turns.items() if name in knobs_of(start)}
+    return [turned(start, dict(zip(turns, each, strict=True))) for each in itertools.product(*turns.values())]
 
 
 def turned(start: Keywords, turns: dict[str, float]) -> Keywords:

@@ -5,6 +5,7 @@ import sys
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -19,6 +20,7 @@ from embedgpu.backends.gpu import products
 from embedgpu.backends.gpu.dense_engine import DenseGpuEngine
 from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.config.fasttext import settings_for
+from embedgpu.config.settings import Settings
 from embedgpu.planning.concurrency import Stage
 from embedgpu.planning.job import Job, plan_job
 from embedgpu.planning.waves import Keys
@@ -257,10 +259,37 @@ def test_an_overflow_is_reported(device):
 
 
 def test_scores_take_bounded_memory_with_a_million_labels(backend):
-    """A smaller wave makes up for more labels on the CPU, and the GPU keeps no scores."""
+    """A smaller wave makes up for more labels on the CPU, and the GPU keeps its scores in its own memory."""
     model, corpus = read("".join(f"w{i % 9} __label__{i}\n" for i in range(10**6)), **TRAIN | {"dim": 4})
     tracemalloc.start()
     backend.engine(plan_job(model, corpus), model.tables).close()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 500e6
+
+
+def test_a_search_needs_one_kernel_for_each_dim():
+    card = SimpleNamespace(capability=90, shared_per_block=227 << 10, nvrtc_version=(13, 0))
+    start = Settings(loss="fullSoftmax", file_format="labelDoc", batch_size=64)
+    changes = {"lr": 1, "epoch": 99, "temperature": 0.3, "dropout_lhs": 0.5, "batch_size": 2048, "maxn": 4, "idf": True}
+    assert DenseShape.of(start, card) == DenseShape.of(replace(start, **changes), card)
+    assert DenseShape.of(start, card) != DenseShape.of(replace(start, dim=200), card)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 1024])
+def test_the_scratch_space_for_a_million_labels_fits_a_card_of_24_gb(dim, monkeypatch):
+    gpu, asked = open_backend("gpu", 1).gpu, []
+    model, corpus = read(labelled(50, 5), loss="fullSoftmax", dim=dim)
+    job = plan_job(model, corpus)
+    job = replace(job, lexicon=job.lexicon._replace(outputs=10**6), census=job.census._replace(pairs=10**8))
+
+    def refuse(engine, size, what, remedy):
+        if what.startswith("Scoring 1,000,000"):
+            asked.append(size)
+            raise embedgpu.ResourceError(what)
+
+    monkeypatch.setattr(DenseGpuEngine, "_require_memory", refuse)
+    with pytest.raises(embedgpu.ResourceError):
+        DenseGpuEngine(gpu, job, model.tables)
+    assert asked[0] < 3 * 4 * dim * 10**6 + 2**30 < 20e9 - 4 * dim * 10**6

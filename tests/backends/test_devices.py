@@ -17,6 +17,7 @@ from embedgpu.backends.gpu import backend as gpu_backend
 from embedgpu.backends.gpu import device as gpu_device
 from embedgpu.backends.gpu import failures
 from embedgpu.backends.gpu.backend import GpuBackend
+from embedgpu.backends.gpu.compiler import machine_code
 from embedgpu.backends.gpu.source import kernel_parameters
 from embedgpu.planning import job
 from embedgpu.planning.job import plan_job
@@ -257,3 +258,27 @@ def test_a_cupy_that_lacks_a_name_is_explained_and_auto_falls_back(cli, topics, 
     monkeypatch.setattr(choice, "GPU_START_SECONDS", 0)
     assert re.search(f"using the CPU: .*{cause}", cli(TRAIN).err)
     assert Path("m").exists()
+
+
+class CountingCompiler:
+    """A stand-in for NVRTC, whose machine code is its options."""
+
+    NVRTCError, programs = OSError, 0
+    getVersion, getSupportedArchs = staticmethod(lambda: (13, 0)), staticmethod(lambda: (75, 90, 120))
+    createProgram, destroyProgram = staticmethod(lambda *_: []), staticmethod(list.clear)
+    getCUBIN = getPTX = staticmethod(lambda program: program[-1].encode())
+
+    def compileProgram(self, program, options):
+        self.programs += 1
+        program += options
+
+
+def test_a_kernel_is_compiled_once_for_each_card_and_again_if_its_entry_is_damaged(monkeypatch):
+    monkeypatch.setenv("CUPY_CACHE_DIR", "kernels")
+    nvrtc = CountingCompiler()
+    for _ in range(2):
+        targets = [machine_code(nvrtc, "source", capability) for capability in (75, 90, 130)]
+        assert (targets, nvrtc.programs) == ([b"-arch=sm_75", b"-arch=sm_90a", b"-arch=compute_120"], 3)
+    for entry in Path("kernels").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert (machine_code(nvrtc, "source", 75), nvrtc.programs) == (b"-arch=sm_75", 4)

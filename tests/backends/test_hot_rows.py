@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import embedgpu
-from embedgpu.backends.cpu import engine
+from embedgpu.backends.cpu import dense_engine, engine
 from embedgpu.backends.cpu.hot_rows import find_hot_rows
 from embedgpu.backends.cpu.workspace import Copies, Update
 from embedgpu.backends.cpu.writing import apply_update, merge_copies
@@ -27,7 +27,8 @@ def run(monkeypatch):
         return train_tiles(sampler, weights, rule, *rest)
 
     monkeypatch.setattr(engine, "train_tiles", record)
-    monkeypatch.setattr(engine, "usable_threads", lambda wanted: 16)
+    for module in (engine, dense_engine):
+        monkeypatch.setattr(module, "usable_threads", lambda wanted: 16)
     lines = [f"the word{line} __label__{line % LABELS}" for line in range(15_000)]
     model = embedgpu.supervised(lines, loss="ova", dim=16, epoch=10, device="cpu")
     weights, rule = seen[-1]

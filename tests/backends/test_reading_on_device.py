@@ -47,6 +47,8 @@ MODELS = {
     "words": (embedgpu.train, {"dim": 100}),
     "n-grams": (embedgpu.train, {"dim": 7, "ngrams": 3, "similarity": "dot", "share_emb": False}),
     "subwords": (embedgpu.train, {"dim": 16, "ngrams": 2, "minn": 2, "maxn": 4}),
+    "intercept": (embedgpu.train, {"dim": 19, "ngrams": 2, "intercept": 5, "similarity": "dot"}),
+    "cut intercept": (embedgpu.train, {"dim": 6, "maxn": 3, "intercept": 16, "tokenizer": "words"}),
     "literal": (embedgpu.train, {"dim": 3, "ngrams": 2, "labels": ["1", "2"]}),
     "classifier": (embedgpu.supervised, {"dim": 2, "word_ngrams": 2}),
     "long n-grams": (embedgpu.supervised, {"dim": 5, "word_ngrams": 40}),

@@ -141,14 +141,16 @@ models = [
     embedgpu.train(texts, labels=labels, lr=0.05, tokenizer="sentencepiece", vocab_size=150, **common),
     embedgpu.supervised(lines, lr=0.5, **common),
     embedgpu.train(lines, loss="fullSoftmax", lr=0.05, **common),
+    embedgpu.train(lines, loss="fullSoftmax", lr=0.05, train_word=True, **common),
+    embedgpu.train(lines, loss="softmax", popularity=True, neg_search_limit=1024, lr=0.05, epoch=2, **common),
     embedgpu.skipgram("train.txt", bucket=99, t=0.01, **common),
     embedgpu.cbow(lines, maxn=0, t=0.01, loss="softmax", callback=lambda model, epoch: rank == 1, **common),
 ]
-labels = [model.predict("w3_1 w3_2", k=1).labels[0, 0] for model in models[:4]]
-json.dump([labels, len(models[5].history), [model.lhs_table.tolist() for model in models]], open(f"{{rank}}.json", "w"))
+labels = [model.predict("w3_1 w3_2", k=1).labels[0, 0] for model in models[:6]]
+json.dump([labels, len(models[7].history), [model.lhs_table.tolist() for model in models]], open(f"{{rank}}.json", "w"))
 """))  # fmt: skip
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in range(2))
-    assert first[:2] == second[:2] == [["__label__3", "3", "__label__3", "__label__3"], 1]
+    assert first[:2] == second[:2] == [["__label__3", "3", *["__label__3"] * 4], 1]
     for mine, theirs in zip(first[2], second[2], strict=True):
         np.testing.assert_allclose(mine, theirs, atol=1e-6)
 

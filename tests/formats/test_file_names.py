@@ -59,6 +59,7 @@ def test_text_that_would_not_answer_as_the_model_is_written_only_as_vectors(more
         (f"{TRAIN} -model m -loss fullSoftmax -similarity dot", "m"),
         (f"{TRAIN} -model m -tokenizer words", "m"),
         (f"{TRAIN} -model m -logCounts 1", "m"),
+        (f"{TRAIN} -model m -ngrams 2 -bucket 9 -intercept 3", "m"),
         (f"{TRAIN} -model m -trainMode 5 -maxn 3 -bucket 9", "m m.tsv"),
         (f"{SUPERVISED} -wordNgrams 2 -maxn 3 -bucket 9", "m.bin m.vec"),
         (f"{SUPERVISED} -tokenizer words", "m.safetensors"),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import embedgpu
-from embedgpu.backends.cpu import engine
+from embedgpu.backends.cpu import dense_engine, engine
 from embedgpu.planning import job
 from embedgpu.planning.concurrency import Stage
 from embedgpu.training import trainer
@@ -147,7 +147,7 @@ def test_a_thread_that_was_put_aside_lands_its_steps_before_the_rate_has_halved(
 
 def test_one_tile_that_updates_every_output_is_damped(monkeypatch):
     write_texts(12_000, 1 / np.arange(1, 301), length=3, on_topic=0.6)
-    monkeypatch.setattr(engine, "_DENSE_OUTPUTS_PER_THREAD", sys.maxsize)
+    monkeypatch.setattr(dense_engine, "_OUTPUTS_PER_THREAD", sys.maxsize)
     settings = {"loss": "ova", "lr": 1, "epoch": 10, "deterministic": False}
     ruled = accuracy(embedgpu.supervised, **settings)
     assert ruled > 0.6

@@ -19,6 +19,7 @@ QUICK = {"dim": 8, "bucket": 50, "device": "cpu", "thread": 1}
         {"tokenizer": "words", "ngrams": 2, "minn": 2, "maxn": 4},
         {"tokenizer": "sentencepiece", "ngrams": 2},
         {"use_weight": True, "ngrams": 2, "maxn": 3},
+        {"ngrams": 2, "intercept": 4, "similarity": "dot"},
         {"normalize_text": True, "ngrams": 2},
         {"tokenizer": "words", "log_counts": True, "similarity": "dot", "use_weight": True},
     ],

@@ -26,6 +26,7 @@ KINDS = {
     "dot": (embedgpu.train, TUNED | {"similarity": "dot", "p": 0.5}),
     "two tables": (embedgpu.train, TUNED | {"share_emb": False}),
     "two tables and idf": (embedgpu.train, TUNED | {"share_emb": False, "idf": True, "init_rand_sd": 1e-6, "lr": 0.01}),
+    "intercept": (embedgpu.train, TUNED | {"intercept": 16}),
     "log counts": (embedgpu.train, TUNED | {"log_counts": True}),
     "few rows": (embedgpu.train, RUN),
     "supervised": (embedgpu.supervised, SUPERVISED),

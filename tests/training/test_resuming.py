@@ -26,6 +26,9 @@ RUNS = {
     "hinge": f"{TRAIN} -epoch 6 -validationFile test.txt -keepBest 1",
     "softmax": f"{TRAIN} -epoch 6 -loss softmax -similarity dot -adagrad 0 -shareEmb 0 -dropoutLHS 0.2 -trainWord 1",
     "every label": f"{TRAIN} -epoch 6 -loss fullSoftmax -validationFile test.txt",
+    "in batch": f"{TRAIN} -epoch 6 -loss fullSoftmax -trainWord 1 -dropoutRHS 0.1 -validationFile test.txt",
+    "in batch, wide": f"{TRAIN} -epoch 3 -loss fullSoftmax -trainMode 5 -dim 260 -batchSize 300",
+    "drawn keys": f"{TRAIN} -epoch 6 -loss softmax -popularity 1 -negSearchLimit 1024 -batchSize 500",
     "every word": "cbow -input train.txt -output m -dim 20 -epoch 12 -maxn 0 -t 0.01 -loss softmax",
     "pieces": f"{TRAIN} -epoch 6 -tokenizer sentencepiece -vocabSize 60 -model m.safetensors",
     "supervised": "supervised -input train.txt -output m -dim 20 -lr 0.5 -epoch 60 -loss ova -wordNgrams 2 -bucket 999",
@@ -86,7 +89,7 @@ def test_a_deterministic_run_that_diverges_says_so(cli, device):
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["resident", "streamed"])
 @pytest.mark.parametrize("interval", [0, 1e-9], ids=["each epoch", "within epochs"])
-@pytest.mark.parametrize("run", ["hinge", "softmax", "supervised", "skipgram"])
+@pytest.mark.parametrize("run", ["hinge", "softmax", "every label", "in batch", "drawn keys", "supervised", "skipgram"])
 def test_a_resumed_run_ends_with_the_same_bytes(cli, device, monkeypatch, run, interval, streamed):
     for engine in (CpuEngine, GpuEngine) if streamed else ():
         monkeypatch.setattr(engine, "corpus_room", lambda self, corpus: 280_000)

@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import shlex
+import threading
 import types
 from pathlib import Path
 
@@ -13,10 +14,13 @@ import pytest
 from helpers import topic_lines
 
 import embedgpu
+from embedgpu.backends.cpu.backend import CpuBackend
+from embedgpu.backends.gpu.rows import GpuRows
 from embedgpu.system import timing
 from embedgpu.training import fit, run
 from embedgpu.training.observer import Progress
-from embedgpu.tuning import bench, pace
+from embedgpu.tuning import bench, pace, search
+from embedgpu.tuning.refining import Refiner
 
 pytestmark = pytest.mark.usefixtures("topics")
 SMALL = {"dim": 16, "bucket": 2000}
@@ -130,7 +134,7 @@ def test_trials_share_their_reading(monkeypatch):
     readings, read = [], bench.Run.read
     monkeypatch.setattr(bench.Run, "read", lambda run: readings.append(read(run)))
     embedgpu.tune("train.txt", metric="ndcg@3", trials=8, **SMALL)
-    assert len(readings) == 3  # As it stands, with the start's tokenizer, and for the refit.
+    assert len(readings) == 4  # As it stands, with the starts' tokenizer, with an intercept too, and for the refit.
 
 
 def test_a_prepared_corpus_and_a_starting_model_keep_their_dictionary(cli):
@@ -257,3 +261,40 @@ def test_data_too_large_for_a_search_gets_one_run_that_fits(monkeypatch, caplog)
 def test_mistakes_are_named(keywords, message):
     with pytest.raises(embedgpu.EmbedGPUError, match=message):
         embedgpu.tune("train.txt", **keywords)
+
+
+def test_a_trial_that_is_poor_halfway_stops_there(monkeypatch):
+    monkeypatch.setattr(search, "_WORTH_STOPPING", 0)
+    scores, real = itertools.count(), bench.Bench.score
+    monkeypatch.setattr(bench.Bench, "score", lambda *arguments: real(*arguments) * 0.5 ** next(scores))
+    tuning = embedgpu.tune("train.txt", trials=14, metric="precision@2", device="cpu", **SMALL).tuning
+    assert [trial.score is None for trial in tuning.trials[-3:]] == [True] * 3
+    assert len(tuning.trials) == 14 and tuning.score == tuning.trials[0].score
+
+
+@pytest.mark.gpu
+def test_a_gpu_scores_its_trials_where_they_lie_and_runs_some_side_by_side(monkeypatch):
+    fetched, threads, fill, trained = [], set(), GpuRows.fill, bench.Bench.trained
+    monkeypatch.setattr(GpuRows, "fill", lambda rows, *arguments: (fetched.append(rows), fill(rows, *arguments)))
+    monkeypatch.setattr(bench.Bench, "trained", lambda *given: (threads.add(threading.get_ident()), trained(*given))[1])
+    model = embedgpu.tune("train.txt", trials=12, metric="precision@2", device="gpu", epoch=2, **SMALL)
+    assert len(model.tuning.trials) == 12 and len(threads) > 2
+    assert len(set(fetched)) <= 2  # The final model, and the best trial for calibrating it.
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, embedgpu.DataError])
+def test_a_failure_ends_the_trials_beside_it(failure):
+    clock, started, ended = pace.Clock(60, 100, shows_bar=False), threading.Barrier(3), []
+
+    def attempt(chosen, is_poor):
+        if started.wait() == 0:
+            raise failure
+        try:
+            while True:
+                pace.Governor(clock).advanced(Progress(1, 0, 2, 0, 0, 0, 0, 0))
+        finally:
+            ended.append(chosen)
+
+    with pytest.raises(failure):
+        Refiner({"lr": 0.1}, 0.5, 0, attempt, goes_on=lambda running: True).side_by_side(3, CpuBackend(1), clock)
+    assert len(ended) == 2 and not clock.is_over

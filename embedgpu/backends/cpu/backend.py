@@ -33,7 +33,7 @@ class CpuBackend:
     def engine(self, job: Job, tables: Tables) -> Engine:
         return engine_for(job, tables)
 
-    def prepare(self, settings: Settings, outputs: int | None = None) -> None:
+    def prepare(self, settings: Settings, job: Job | None = None) -> None:
         pass
 
     def work_apart(self) -> None:

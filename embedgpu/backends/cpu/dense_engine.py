@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from embedgpu.backends.cpu.dense import train_waves
 from embedgpu.backends.cpu.dense_workspace import DenseWorkspace, Layout
 from embedgpu.backends.cpu.engine import THREADS_OF_A_WAVE, CpuEngine
 from embedgpu.compiled.simd import LANES
 from embedgpu.core.tables import Tables
-from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job
+from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.planning.waves import Keys, Waves
 from embedgpu.system.threads import usable_threads
@@ -21,6 +23,7 @@ _MOST_SCORES = 1 << 26  # Of a strip.
 class DenseCpuEngine(CpuEngine):
     def __init__(self, job: Job, tables: Tables) -> None:
         super().__init__(job, tables)
+        self._negatives = job.negatives
         self._dense = DenseWorkspace.empty(self._layout, self._weights.stride)
 
     def _plan(self, job: Job, threads: int) -> None:
@@ -59,6 +62,10 @@ class DenseCpuEngine(CpuEngine):
 
     def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
         return train_waves(self._dense, *arguments[:-1])
+
+    def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
+        """Validation data draws as many keys as the training data, for which there is room."""
+        return super().run(staged._replace(negatives=self._negatives), rule, first, stop)
 
 
 def engine_for(job: Job, tables: Tables) -> CpuEngine:

@@ -26,7 +26,8 @@ _ROWS_PER_LIST = 128
 _REMEMBERED_BYTES, _MOST_REMEMBERED = 1 << 25, 1 << 16
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 _NUL_ALONE = 1  # As separators.
-_IS_KNOWN, _IS_HASHED = 1, 2  # Of a token: it makes its text known; it takes part in word n-grams.
+# Of a token: it makes its text known; it takes part in word n-grams; it is a label with a row.
+_IS_KNOWN, _IS_HASHED, _IS_LABEL = 1, 2, 4
 
 
 class _Scratch(NamedTuple):
@@ -101,7 +102,8 @@ def _look_up(reading: Reading, key: np.uint64, data: np.ndarray, start: int, sto
 
 @inlined
 def _flags(reading: Reading, row: int, is_word: bool) -> int:
-    return _IS_KNOWN * int(row >= 0 and row != reading.end_row and row != reading.start_row) + _IS_HASHED * int(is_word)
+    is_known = row >= 0 and row != reading.end_row and row != reading.start_row
+    return _IS_KNOWN * int(is_known) + _IS_HASHED * int(is_word) + _IS_LABEL * int(row >= reading.word_count)
 
 
 @inlined
@@ -172,6 +174,20 @@ def _next_group(reading: Reading, data: np.ndarray, position: int, stop: int, sc
 
 
 @inlined
+def _add_intercept(reading: Reading, table: np.ndarray, dim: int, sums: np.ndarray, target: int) -> int:
+    """Returns the number of features that it counts as."""
+    place = place_of(0, reading.bucket_places)
+    if place < 0:
+        return 0
+    row, weight = (reading.first_bucket + place) * table.shape[1], splat(np.float32(reading.intercept))
+    for column in range(0, dim, LANES):
+        store(
+            sums, target + column, load(sums, target + column) + weight * load_some(table, row + column, dim - column)
+        )
+    return reading.intercept
+
+
+@inlined
 def _sum_text(
     reading: Reading, table: np.ndarray, dim: int, data: np.ndarray, position: int, stop: int, scratch: _Scratch
 ) -> tuple[int, bool]:
@@ -217,7 +233,10 @@ def _sum_text(
                 _add_rows(table, dim, rows, count, sums, target)
                 features, count = features + count, 0
     _add_rows(table, dim, rows, count, sums, target)
-    return features + count, all_flags & _IS_KNOWN != 0
+    features += count
+    if reading.intercept and features and not all_flags & _IS_LABEL:
+        features += _add_intercept(reading, table, dim, sums, target)
+    return features, all_flags & _IS_KNOWN != 0
 
 
 @compiled

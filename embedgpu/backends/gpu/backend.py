@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from embedgpu.backends.base import DeviceTable, Engine, Vectors
-from embedgpu.backends.gpu.dense_engine import DenseGpuEngine, is_dense, is_likely_dense
+from embedgpu.backends.gpu.dense_engine import DenseGpuEngine, is_dense
 from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.device import THREADS, WARP, blocks_for, open_gpu
 from embedgpu.backends.gpu.ranking import GpuScorer, GpuTreeScorer
 from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.backends.gpu.rows import pool
+from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
@@ -37,9 +38,11 @@ class GpuBackend:
     def engine(self, job: Job, tables: Tables) -> Engine:
         return (DenseGpuEngine if is_dense(job) else TiledGpuEngine)(self.gpu, job, tables)
 
-    def prepare(self, settings: Settings, outputs: int | None = None) -> None:
+    def prepare(self, settings: Settings, job: Job | None = None) -> None:
         with self.gpu.active():
-            if is_likely_dense(settings, outputs):
+            if job and not is_dense(job):
+                self.gpu.module("train.cu", choose_shape(job, self.gpu)._asdict())
+            elif job or (settings.ranks_among_keys and not settings.corrects_for_draws):
                 shape = DenseShape.of(settings, self.gpu)
                 self.gpu.module("dense.cu", shape._asdict())
                 if not shape.fused:

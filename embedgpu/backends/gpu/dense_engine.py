@@ -11,9 +11,7 @@ from embedgpu.backends.gpu.device import Gpu, blocks_for
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.products import FusedProducts, Layouts, Products, StoredProducts, WaveCall, padded
 from embedgpu.backends.gpu.source import Packed, struct_layout
-from embedgpu.config.settings import Settings
 from embedgpu.core.tables import Tables
-from embedgpu.planning.concurrency import FEWEST_DENSE_NEGATIVES
 from embedgpu.planning.job import LARGEST_TILE, Job, Rule
 from embedgpu.planning.sampling import Sampler
 from embedgpu.planning.waves import Keys, Waves
@@ -31,14 +29,6 @@ _BAG_BYTES, _INPUT_BYTES = 24, 20
 
 def is_dense(job: Job) -> bool:
     return job.is_dense(fewest_outputs=max(_FEWEST_OUTPUTS, job.profile.lhs_size / 3))
-
-
-def is_likely_dense(settings: Settings, outputs: int | None) -> bool:
-    """Before there is a job."""
-    if settings.corrects_for_draws:
-        return settings.neg_search_limit >= FEWEST_DENSE_NEGATIVES
-    has_enough = not settings.traits.outputs or (outputs or 0) >= _FEWEST_OUTPUTS
-    return settings.training_loss.scores_every_output and has_enough
 
 
 class DenseGpuEngine(GpuEngine):

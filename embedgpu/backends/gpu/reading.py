@@ -111,5 +111,6 @@ class GpuReader:
             partials = _Partials(sums, gpu.empty(segments, np.int64))
             out, contents = gpu.empty((count, stride), np.float32), gpu.empty(count, np.uint8)
             self._sum.launch(blocks_for(segments * WARP), THREADS, batch, self._reading, self._rows, partials)
-            self._join.launch(blocks_for(count * WARP), THREADS, batch, partials, pooling, out, stride, contents)
+            joined = batch, self._reading, self._rows, partials, pooling, out, stride, contents
+            self._join.launch(blocks_for(count * WARP), THREADS, *joined)
             return Vectors(out, self._dim), contents.get()
