@@ -45,7 +45,7 @@ class Trial:
 
     __module__ = "embedgpu"  # Pickles name the public path.
     keywords: dict[str, Any]
-    score: float | None  # None if it diverged or ran out of memory.
+    score: float | None  # None if it diverged, ran out of memory, or was stopped early.
     seconds: float
 
     def __getstate__(self) -> dict[str, Any]:
