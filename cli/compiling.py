@@ -16,14 +16,23 @@ from embedgpu.console.streams import say
 from embedgpu.prediction.calibrated import labels_texts
 from embedgpu.system.threads import available_cores
 
+_MOST_READERS = 4  # Processes for the pieces that read text. Each compiles the reader again.
+
+
+def _share_out(cores: int) -> list[range]:
+    """The numbers of the pieces for each process."""
+    if cores == 1:
+        return []
+    steps = [range(2)] if cores < 4 else [range(1), range(1, 2)]
+    readers = min(_MOST_READERS, cores - len(steps))
+    return steps + [range(2 + first, len(warm_up.ON_THE_CPU), readers) for first in range(readers)]
+
 
 @contextlib.contextmanager
 def compiling_on_all_cores() -> Iterator[None]:
     """While the block runs, other processes fill an empty cache with the CPU's code. Its end waits for them."""
-    processes = min(available_cores(), len(warm_up.ON_THE_CPU))
-    if processes == 1 or is_cached(train_waves):
-        processes = 0
-    compilers = [Compiler(warm_up.__name__, str(first), str(processes)) for first in range(processes)]
+    shares = [] if is_cached(train_waves) else _share_out(available_cores())
+    compilers = [Compiler(warm_up.__name__, *map(str, share)) for share in shares]
     for compiler in compilers:
         compiler.start()
     yield

@@ -1,4 +1,4 @@
-"""Tiny jobs that together run all compiled code. As a script, this runs a share of them on the CPU."""
+"""Tiny jobs that together run all compiled code. As a script, this runs those with the given numbers on the CPU."""
 
 import sys
 import tempfile
@@ -156,7 +156,7 @@ def _around_training(data: Path, where: str) -> None:
 
 
 Piece = Callable[[Path, str], None]
-# None needs another. The longest come first.
+# None needs another. The two steps come first, and each takes as long as several of the rest.
 ON_ANY_DEVICE: list[Piece] = [
     _tiled_step, _dense_step, _spelled_queries, _quantized_tree, _testing, _plain_queries, _queries_in_pieces,
 ]  # fmt: skip
@@ -176,6 +176,5 @@ def check_training(data: Path, where: str) -> None:
 
 
 if __name__ == "__main__":
-    first, step = map(int, sys.argv[1:])
-    for own in ON_THE_CPU[first::step]:
-        run_piece(own, "cpu")
+    for number in sys.argv[1:]:
+        run_piece(ON_THE_CPU[int(number)], "cpu")

@@ -12,7 +12,7 @@ from embedgpu.training.run import Run
 
 def train_one_example(device: str = "cpu", loss: str = "hinge") -> None:
     """From arrays, so that nothing of the reader is compiled twice."""
-    dictionary = Dictionary(pack_strings([b"word", b"label"]), np.ones(2, np.int64), 1, 2)
+    dictionary = Dictionary(pack_strings([b"word", b"label", b"rival"]), np.ones(3, np.int64), 1, 3)
     unweighted = np.empty(0, np.float32)
     corpus = Corpus(np.arange(2, dtype=np.int32), unweighted, np.arange(3), np.array([0, 2]), unweighted)
     with Run() as run:
