@@ -71,6 +71,7 @@ SUITES = {
     "recommend": recommending.ours,
     "recommend_baselines": recommending.baselines,
     "tune": tuning.ours,
+    "tune_cold": tuning.from_empty_caches,
     "tune_baselines": tuning.baselines,
     "autotune": tuning.autotune,
     "classify": classify.bulk,

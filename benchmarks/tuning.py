@@ -4,6 +4,7 @@ Nothing but the last step of each sees a test set. A test line that a model cann
 """
 
 import itertools
+import json
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import embedgpu
-from benchmarks.harness import Bench, Row
+from benchmarks.harness import EMBEDGPU, Bench, Row, timed
 from benchmarks.sweep.derived import derive
 
 _TEXTS = "clinc150", "ag_news_subset", "wisesight_thai", "langid75", "bibtex", "cooking"
@@ -67,6 +68,20 @@ def ours(bench: Bench) -> Iterator[Row]:
             model, row = tuned(folder, file_format="labelDoc", basedoc=documents, seconds=_SECONDS, **running)
             row |= _ranks(model, folder / "test.txt", basedoc=documents)
         yield {"data": name, "device": device} | row
+
+
+def from_empty_caches(bench: Bench) -> Iterator[Row]:
+    """The whole command on a GPU, as on a machine that has never run embedgpu."""
+    for name in bench.chosen(["clinc150", "cooking"]) if "gpu" in bench.devices else ():
+        folder, caches = bench.data / name, str(bench.scratch / name)
+        model, trials = bench.scratch / "model.safetensors", bench.scratch / "trials.json"
+        files = "-trainFile", folder / "train.txt", "-model", model, "-trialsFile", trials
+        running = "-seconds", _SECONDS_FOR_TEXTS_ON_GPU, "-device", "gpu", "-thread", bench.threads
+        empty = dict.fromkeys(["EMBEDGPU_CACHE_DIR", "NUMBA_CACHE_DIR", "CUPY_CACHE_DIR"], caches)
+        row = {"data": name, "seconds": round(timed(*EMBEDGPU, "tune", *files, *running, env=empty).seconds, 1)}
+        texts, labels = labelled(folder / "test.txt")
+        best = embedgpu.load(model).predict(texts, k=1).labels[:, 0]
+        yield row | {"trials": len(json.loads(trials.read_text())["trials"])} | _precision(best, labels)
 
 
 def _svm(folder: Path) -> Row:

@@ -48,8 +48,8 @@ __device__ inline void clear_answer(const DenseWorkspace& dense, int key) {
     dense.is_answer[key] = false;
 }
 
-// Calls visit(key), in every lane of the subwarp, for each answer that counts, or with -1. In one-vs-all, a repeated one
-// counts once.
+// Calls visit(key), in every lane of the subwarp, for each answer that counts, or with -1. In one-vs-all, a repeated
+// one counts once.
 template <class Visit>
 __device__ inline void for_each_answer_key(const Sampler& sampler, const Input& input, const Bag& right, Visit visit) {
     if (KEYS_ARE_BAGS) return visit(input.weight != 0 ? input.own_key : -1);

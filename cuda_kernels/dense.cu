@@ -2,8 +2,8 @@
 //
 //     encode -> match_keys -> products -> differentiate -> products -> update_bags -> settle_rows -> update_outputs
 //
-// fused.cuh or stored.cuh has the products. In the kernels here a subwarp owns one thing: a portion of a bag, an example,
-// a key or a row. A warp is only a group of subwarps that move in step, and a block holds all portions of its bags.
+// fused.cuh or stored.cuh has the products. In the kernels here a subwarp owns one thing: a portion of a bag, an
+// example, a key or a row. A warp is a group of subwarps that move in step, and a block holds all portions of its bags.
 //
 // The host defines the names in capitals; see embedgpu/backends/gpu/dense_shape.py.
 #include "answers.cuh"

@@ -13,7 +13,7 @@ constexpr float LOWEST_EXPONENT = -1e30f;  // It is finite, so that it can be su
 constexpr int KEY_TILE = 64;               // Vectors are padded to a multiple of this many.
 static_assert(EVERY_OUTPUT || KEYS == DRAWN, "the dense step lacks this loss");
 
-// The host lists the waves, and reads their losses. A wave's bags are its inputs, their right sides, and the drawn keys.
+// The host lists the waves, and reads their losses. A wave's bags are its inputs, its right sides and its drawn keys.
 struct Wave {
     i64 first_tile;
     int examples;  // The last ones may be empty.
@@ -31,6 +31,9 @@ struct Input {
     float share;        // The part of its gradient that each feature takes.
     float mean_square;  // Of its gradient.
 };
+
+constexpr int BAG_BYTES = 24, INPUT_BYTES = 20;
+static_assert(sizeof(Bag) == BAG_BYTES && sizeof(Input) == INPUT_BYTES, "the host reserves other sizes");
 
 // The wave's inputs or its keys, as the products see them. The weight of a score is its exponential or its sigmoid.
 struct Operand {

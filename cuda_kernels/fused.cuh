@@ -33,6 +33,7 @@ struct __align__(128) KeyTile {
     float2 riders[KEY_TILE / 2];
     Delivery delivery;
 };
+static_assert(sizeof(KeyTile) == KEY_TILE * (2 * WIDTH + 8) + 128, "the host reserves another size");
 
 // The pairs of a group and a tile stand in one line, of which each block gets an equal stretch. Every piece that
 // this makes of a group has its own partial sums.

@@ -99,16 +99,16 @@ __device__ inline void pin(Panel& c) {
 #endif
 }
 
-// For an `a` that serves in every round of a loop. `zero` must be one that the compiler cannot know. Otherwise ptxas 13.0
-// may take the registers for dead after the first round, and put other values in them.
+// For an `a` that serves in every round of a loop. `zero` must be one that the compiler cannot know. Without this,
+// ptxas 13.0 may take the registers for dead after the first round, and put other values in them.
 __device__ inline void keep(uint4& a, u32 zero) {
 #if HOPPER
     a = {a.x ^ zero, a.y ^ zero, a.z ^ zero, a.w ^ zero};
 #endif
 }
 
-// On Hopper, a block's groups of four warps start their products in turn. One group's exponentials then overlap with the
-// others' products. Left alone, the groups would stay in step, and the tensor cores would idle half of the time.
+// On Hopper, a block's groups of four warps start their products in turn. One group's exponentials then overlap with
+// the others' products. Left alone, the groups would stay in step, and the tensor cores would wait for all of them.
 struct Turns {
     static constexpr int GROUPS = PRODUCT_THREADS / 128;
     const int group = threadIdx.x / 128;

@@ -108,7 +108,7 @@ class starSpace:
         path, given = self._required("trainFile"), only_settings(_values(self._args, assigned_only=True))
         run = Run(Given(path), given | {"init_model": None}, observer=transcript.Transcript(self._flags()))
         run.read()
-        _adopt(self._args, run.keywords)
+        _adopt(self._args, run.keywords | {"batch_size": run.model.settings.batch_size})  # It may follow the data.
         self._use(run.model)
         self._corpora[_corpus_key(path, run.settings)] = run.examples.corpus
         if run.settings.validation_file and run.examples.validation:

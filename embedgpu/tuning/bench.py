@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from embedgpu.backends.choice import has_gpu
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.history import Epoch
 from embedgpu.core.model_data import ModelData
@@ -47,7 +48,8 @@ class Bench(contextlib.AbstractContextManager):
 
     def _use(self, corpus: Corpus) -> None:
         # A repeatable trial must choose its device as the plain command would.
-        self._trials.use(corpus, serves_many=not self.model.settings.deterministic)
+        settings = self.model.settings
+        self._trials.use(corpus, serves_many=not settings.deterministic and has_gpu(settings))
 
     def prepare(self, splitter: Splitter) -> None:
         """Hold out some lines, unless there is validation data."""

@@ -307,6 +307,8 @@ class Tuner:
             keywords["grow_dictionary"] = True
         score = self._best.trial.score if self._best else None
         model.tables.settle()
+        if self._best:  # The trial's own table may still be on a GPU, whose memory is about to be released.
+            self._best = self._best._replace(model=model)
         self.model = model
         self.tuning = Tuning(
             self._metric.name, score, keywords, self._task.command(keywords, model), tuple(self._trials)

@@ -10,6 +10,7 @@ from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.device import Gpu, blocks_for
 from embedgpu.backends.gpu.engine import GpuEngine
 from embedgpu.backends.gpu.products import FusedProducts, Layouts, Products, StoredProducts, WaveCall, padded
+from embedgpu.backends.gpu.shape import BAG_BYTES
 from embedgpu.backends.gpu.source import Packed, struct_layout
 from embedgpu.core.tables import Tables
 from embedgpu.planning.job import LARGEST_TILE, Job, Rule
@@ -24,7 +25,7 @@ _SHORTEST_PORTION, _LONGEST_PORTION = 4, 10  # Features, in a bag of average len
 _RESIDENT_THREADS = 1024  # On a multiprocessor.
 _WAVES_AT_ONCE = 32  # Their launches are recorded once, and then replayed with one call.
 _SETTLING_BLOCKS = 8  # For each multiprocessor.
-_BAG_BYTES, _INPUT_BYTES = 24, 20
+_INPUT_BYTES = 20
 
 
 def is_dense(job: Job) -> bool:
@@ -72,7 +73,7 @@ class DenseGpuEngine(GpuEngine):
         chunks_of_row, pooled = self.shape.chunks, self._count_pooled_bags(examples)
         sum_bytes = 32 if self.shape.deterministic else 16  # sizeof(AnswerSum)
         return self._products.layouts | {
-            "bags": ((max(2 * examples, pooled), _BAG_BYTES), np.uint8),
+            "bags": ((max(2 * examples, pooled), BAG_BYTES), np.uint8),
             "vectors": ((pooled, chunks_of_row, 4), np.float32),
             "portion_sums": ((pooled * self._portions if self._portions > 1 else 0, chunks_of_row + 1, 4), np.float32),
             "examples": ((examples, _INPUT_BYTES), np.uint8),

@@ -10,7 +10,7 @@ from embedgpu.core.tables import row_stride
 from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job
 
 STATIC_SHARED_BYTES = 1024 + 256  # What CUDA reserves for each block, and the kernel's own few words.
-_BAG_BYTES = 24
+BAG_BYTES = 24
 _LARGEST_BATCH = 256
 _SMALL_TILE = 16
 _SHORTEST_PORTION = 8  # Features, in a left side of average length.
@@ -81,7 +81,7 @@ def _chunks(settings: Settings) -> int:
 def tile_bytes(job: Job, tile: int, negatives: int, bf16: bool = False, portions: int = 1) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
     pitch = _chunks(job.settings) | 1
-    per_bag = (8 if bf16 else 16) * pitch + _BAG_BYTES + 8
+    per_bag = (8 if bf16 else 16) * pitch + BAG_BYTES + 8
     for_fasttext = 1 + _most_answers(job) if job.settings.traits.outputs else 0
     per_example = 4 * ((negatives | 1) + 2 + for_fasttext)
     of_portions = tile * portions * (16 * pitch + 4) + 32 if portions > 1 else 0
