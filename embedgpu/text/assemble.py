@@ -215,7 +215,7 @@ def assemble(
         tokens = stream.ids[stream.ids >= 0]
         most_tokens += int((subwords.stops[tokens] - subwords.starts[tokens]).sum())
     if grouping.intercept:
-        most_tokens += grouping.intercept * (lines + np.count_nonzero(stream.ids == FIELD_END))
+        most_tokens += grouping.intercept * (lines + int(np.count_nonzero(stream.ids == FIELD_END)))
     weighted = len(stream.weights) > 0
     out = Corpus(
         tokens=scratch.array("tokens", most_tokens, np.int32),
