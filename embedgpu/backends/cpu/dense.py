@@ -85,7 +85,7 @@ def _collect_gradients(
     return on_grid(total_loss)
 
 
-@helper
+@inlined
 def _encode(
     dense: DenseWorkspace, sampler: Sampler, weights: Weights, rule: Rule, rate: np.float32, work: Workspace,
     out: Update, first_tile: int, examples: int, group: int,
@@ -102,7 +102,7 @@ def _encode(
     return features
 
 
-@helper
+@inlined
 def _train_strip(
     dense: DenseWorkspace, first_row: int, weights: Weights, rule: Rule, rate: np.float32, updates: Update,
     barrier: Barrier, thread: int, first: int, stop: int,
