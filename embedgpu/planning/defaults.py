@@ -29,7 +29,7 @@ _RATE = 0.05
 # A GPU's examples in flight miss one another's steps, so it runs this many times the epochs at a rate as much lower.
 _GPU_STRETCH = 4
 _ITEMS_PER_NEGATIVE = 64
-_MOST_SCORES = 2e12  # In a run with a full softmax: about a minute on an H200.
+_MOST_SCORES = 2e12  # In a run with a full softmax: about 20 s on an H200.
 
 
 class _Softmax(NamedTuple):
