@@ -16,15 +16,19 @@ SAMPLED_SOFTMAX_ROUNDS = 4096  # Each example updates every negative, so example
 SPARSE_ROUNDS = 256  # Examples that seldom meet on a row lose little by not seeing one another.
 SPARSE_SPACING = 1000  # They seldom meet if so many pass between two updates of the typical row.
 ROUNDS_PER_EPOCH = 4
-FEWEST_DENSE_NEGATIVES = 1024  # With so many, -popularity takes the dense step, which updates each key once a wave.
+_FEWEST_DENSE_NEGATIVES = 1024
 LEAD = 8  # While that grows, it has finished at least this many times as many tiles as it has in flight.
 _GROWTH = 4  # From one stage to the next.
 
 
+def has_drawn_keys(settings: Settings, examples: int) -> bool:
+    """Whether -popularity draws enough negatives for the dense step, which updates each key once a wave."""
+    return settings.corrects_for_draws and min(settings.neg_search_limit, examples) >= _FEWEST_DENSE_NEGATIVES
+
+
 def safe_concurrency(settings: Settings, examples: int, spacing: float) -> int:
     """In examples. fastText's runs are never sparse: with no cap on lengths, a few hot rows can spoil one."""
-    is_dense = settings.corrects_for_draws and min(settings.neg_search_limit, examples) >= FEWEST_DENSE_NEGATIVES
-    if settings.training_loss.code == SAMPLED_SOFTMAX and not is_dense:
+    if settings.training_loss.code == SAMPLED_SOFTMAX and not has_drawn_keys(settings, examples):
         rounds = SAMPLED_SOFTMAX_ROUNDS
     elif spacing >= SPARSE_SPACING and settings.traits.caps_rows:
         rounds = SPARSE_ROUNDS

@@ -16,7 +16,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.rarity import Rarity
 from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
-from embedgpu.planning.concurrency import FEWEST_DENSE_NEGATIVES, safe_concurrency
+from embedgpu.planning.concurrency import has_drawn_keys, safe_concurrency
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.planning.profile import Profile, sample_profile
 from embedgpu.planning.sampling import INDEX_STEP, Census, Sampler, count_negatives
@@ -148,8 +148,8 @@ class Job:
 
         With fewer outputs than a device asks for, each tile scores them alone. Only fastText's losses can do that.
         """
-        if self.settings.corrects_for_draws:
-            return self.negatives >= FEWEST_DENSE_NEGATIVES and not self.serial
+        if has_drawn_keys(self.settings, self.census.examples):
+            return not self.serial
         has_choice = bool(self.settings.traits.outputs)
         pays = self.lexicon.outputs >= fewest_outputs and not self.serial
         return self.settings.training_loss.scores_every_output and (pays or not has_choice)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from embedgpu.config.settings import Settings
 from embedgpu.planning.job import Job
 
-LARGEST_BATCH = 2048  # That -batchSize defaults to where a batch's own right sides are its keys.
+_LARGEST_BATCH = 2048  # That -batchSize defaults to where a batch's own right sides are its keys.
 _SMALLEST_BATCH = 32
 _BATCHES_PER_EPOCH = 16
 
@@ -57,4 +57,4 @@ class Waves(NamedTuple):
 def suitable_batch(examples: int) -> int:
     """For an epoch of so many examples. A larger batch has harder negatives, but leaves fewer steps."""
     power_of_two = 1 << max(0, (examples // _BATCHES_PER_EPOCH).bit_length() - 1)
-    return min(LARGEST_BATCH, max(_SMALLEST_BATCH, power_of_two))
+    return min(_LARGEST_BATCH, max(_SMALLEST_BATCH, power_of_two))

@@ -5,7 +5,7 @@ Rate, epochs, temperature, dropout, batch and tile are arguments, so a search co
 
 from typing import NamedTuple
 
-from embedgpu.backends.gpu.shape import STATIC_SHARED_BYTES, Card, has_vector_atomics, power_of_two_from
+from embedgpu.backends.gpu.shape import STATIC_SHARED_BYTES, Card, count_chunks, power_of_two_from, shared_constants
 from embedgpu.config.settings import Settings
 from embedgpu.core.tables import row_stride
 from embedgpu.planning.waves import Keys
@@ -46,7 +46,7 @@ class DenseShape(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return -(-self.dim // 4)
+        return count_chunks(self.dim)
 
     @property
     def shared_bytes(self) -> int:
@@ -54,26 +54,17 @@ class DenseShape(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, card: Card) -> "DenseShape":
-        keys, chunks = Keys.of(settings), -(-settings.dim // 4)
+        keys, chunks = Keys.of(settings), count_chunks(settings.dim)
         panels_width = -(-settings.dim // _PANEL) * _PANEL
         stages = min(_MOST_STAGES, (card.shared_per_block - STATIC_SHARED_BYTES) // _tile_bytes(panels_width))
         fused = panels_width <= _WIDEST_FUSED and card.capability >= _OLDEST_FUSED and stages >= _FEWEST_STAGES
         riders = 1 if keys is Keys.OUTPUTS and not settings.adagrad else 0  # Only plain SGD asks for an output's load.
         return cls(
+            **shared_constants(settings, card),
             keys=keys,
-            dim=settings.dim,
-            row_stride=row_stride(settings.dim),
             width=panels_width if fused else row_stride(4 * chunks + riders),
             lanes=min(32, max(4, power_of_two_from(chunks if chunks <= 8 else chunks / 2))),
-            capability=card.capability,
-            vector_atomics=has_vector_atomics(card),
-            cosine=settings.cosine,
-            objective=settings.traits.code,
-            loss=settings.training_loss.code,
-            corrected=settings.corrects_for_draws,
             subwords=bool(settings.maxn) and settings.has_word_examples,
-            adagrad=settings.adagrad,
-            deterministic=settings.deterministic,
             lists_rows=settings.deterministic or settings.traits.caps_rows,
             fused=fused,
             product_threads=384 if panels_width <= 2 * _PANEL else 256,  # As many as the registers allow.

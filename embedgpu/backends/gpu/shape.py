@@ -60,8 +60,20 @@ class Shape(NamedTuple):
         return 0 if self.spill else self.tile_bytes
 
 
-def has_vector_atomics(card: Card) -> bool:
-    return card.capability >= 90 and card.nvrtc_version >= (12, 1)
+def shared_constants(settings: Settings, card: Card) -> dict[str, Any]:
+    """Those that the tiled and the dense step have alike."""
+    return {
+        "dim": settings.dim,
+        "row_stride": row_stride(settings.dim),
+        "capability": card.capability,
+        "vector_atomics": card.capability >= 90 and card.nvrtc_version >= (12, 1),
+        "cosine": settings.cosine,
+        "objective": settings.traits.code,
+        "loss": settings.training_loss.code,
+        "corrected": settings.corrects_for_draws,
+        "adagrad": settings.adagrad,
+        "deterministic": settings.deterministic,
+    }
 
 
 def power_of_two_from(value: float) -> int:
@@ -74,13 +86,14 @@ def _most_answers(job: Job) -> int:
     return (2 * settings.ws if has_several else 1) * job.lexicon.longest_path
 
 
-def _chunks(settings: Settings) -> int:
-    return -(-settings.dim // 4)
+def count_chunks(dim: int) -> int:
+    """The float4s of a vector."""
+    return -(-dim // 4)
 
 
 def tile_bytes(job: Job, tile: int, negatives: int, bf16: bool = False, portions: int = 1) -> int:
     """sizeof(Tile), rounded up. The kernel asserts that it is enough."""
-    pitch = _chunks(job.settings) | 1
+    pitch = count_chunks(job.settings.dim) | 1
     per_bag = (8 if bf16 else 16) * pitch + BAG_BYTES + 8
     for_fasttext = 1 + _most_answers(job) if job.settings.traits.outputs else 0
     per_example = 4 * ((negatives | 1) + 2 + for_fasttext)
@@ -120,7 +133,7 @@ def _fitted(job: Job, preferred: int, room: int) -> tuple[int, bool]:
 
 
 def _layout(job: Job, card: Card, room: int, tuning: Mapping[str, Any]) -> dict[str, Any]:
-    settings, profile, negatives, chunks = job.settings, job.profile, job.negatives, _chunks(job.settings)
+    settings, profile, negatives, chunks = job.settings, job.profile, job.negatives, count_chunks(job.settings.dim)
     share = job.safe_concurrency / card.multiprocessors
     beyond_l2 = 4 * row_stride(settings.dim) * job.table_rows > 4 * card.l2_bytes
     tile, bf16 = _fitted(job, _preferred_tile(job, share, beyond_l2), room)
@@ -155,21 +168,12 @@ def choose_shape(job: Job, card: Card, **tuning: Any) -> Shape:
     settings, room = job.settings, card.shared_per_block - STATIC_SHARED_BYTES
     shape = Shape(
         **_layout(job, card, room, tuning),
-        dim=settings.dim,
-        row_stride=row_stride(settings.dim),
-        capability=card.capability,
-        vector_atomics=has_vector_atomics(card),
-        cosine=settings.cosine,
-        objective=settings.traits.code,
-        loss=settings.training_loss.code,
+        **shared_constants(settings, card),
         answers=_most_answers(job),
-        corrected=settings.corrects_for_draws,
         subwords=job.lexicon.expanded > 0,
-        adagrad=settings.adagrad,
         weighted=any(len(corpus.weights) > 0 for corpus in (job.corpus, job.validation) if corpus),
         dropout=settings.dropout_lhs > 0 or settings.dropout_rhs > 0,
         serial=job.serial,
-        deterministic=settings.deterministic,
         lists_rows=settings.deterministic,
     )
     return shape._replace(**tuning)
