@@ -19,7 +19,7 @@ def _shuffled(lines: Lines) -> Lines:
     return random.Random(0).sample(lines, len(lines))
 
 
-def _graph(train: Lines, test: Lines) -> tuple[Lines, Lines]:
+def _graph(train: Lines, test: Lines, valid: Lines) -> tuple[Lines, Lines, Lines]:
     """Each triple gives two lines, which ask for its tail and for its head."""
 
     def questions(triples: Lines) -> Lines:
@@ -31,7 +31,7 @@ def _graph(train: Lines, test: Lines) -> tuple[Lines, Lines]:
             ]
         return lines
 
-    return _shuffled(questions(train)), questions(test)
+    return _shuffled(questions(train)), questions(test), questions(valid)
 
 
 def _rare_class(train: Lines, test: Lines) -> tuple[Lines, Lines]:
@@ -94,15 +94,16 @@ def _films(ratings: Lines) -> tuple[Lines, Lines]:
 
 
 _SPLITS = ("train.txt", "test.txt")
+_ALL_SPLITS = (*_SPLITS, "valid.txt")
 # For each data set, the folder and the files that it follows from.
-_RECIPES: dict[str, tuple[str, tuple[str, ...], Callable[..., tuple[Lines, Lines]]]] = {
+_RECIPES: dict[str, tuple[str, tuple[str, ...], Callable[..., tuple[Lines, ...]]]] = {
     "ag_news_rare": ("ag_news_subset", _SPLITS, _rare_class),
     "clinc150_weighted": ("clinc150", _SPLITS, _weighted),
     "cooking_top10": ("cooking", _SPLITS, _commonest_labels),
     "langid_top10": ("langid75", _SPLITS, _commonest_labels),
     "beauty_lines": ("amazon_beauty", ("sequences.tsv",), _purchases),
     "movielens_lines": ("movielens_100k", ("ratings.tsv",), _films),
-    **{f"{name}_lines": (name, _SPLITS, _graph) for name in ("umls", "codex_s", "wn18rr", "fb15k237")},
+    **{f"{name}_lines": (name, _ALL_SPLITS, _graph) for name in ("umls", "codex_s", "wn18rr", "fb15k237")},
 }
 
 
@@ -112,5 +113,5 @@ def derive(data: Path) -> None:
         if (data / source).exists() and not (data / name / "test.txt").exists():
             (data / name).mkdir(exist_ok=True)
             splits = recipe(*(_lines(data / source / file) for file in files))
-            for split, lines in zip(_SPLITS, splits, strict=True):
+            for split, lines in zip(_ALL_SPLITS, splits, strict=False):
                 (data / name / split).write_bytes(b"".join(line + b"\n" for line in lines))
