@@ -17,8 +17,9 @@ from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.reading import text_constants
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
+from embedgpu.config.distilling import DistillSettings
 from embedgpu.config.fasttext import implied_settings
-from embedgpu.config.settings import make_settings
+from embedgpu.config.settings import declaration_of
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.encoder import Reading
 from embedgpu.planning.job import Job
@@ -46,7 +47,9 @@ SETTINGS: list[dict[str, Any]] = [
 ]
 
 
-def train_constants(capability: int, settings: dict[str, Any], serial: bool, outputs: int = 700) -> dict[str, int]:
+def train_constants(
+    capability: int, settings: dict[str, Any], serial: bool, outputs: int = 700, declaration: Any = None
+) -> dict[str, int]:
     shared, ones = SHARED_MEMORY[capability], np.ones(1)
     card = SimpleNamespace(
         capability=capability, multiprocessors=56, shared_per_block=shared, shared_per_multiprocessor=shared + 1024,
@@ -55,7 +58,14 @@ def train_constants(capability: int, settings: dict[str, Any], serial: bool, out
     census, profile = Census(10**6, 0, 1), Profile(ones, ones, ones, ones, 40, 1, 1)
     lexicon = Lexicon.none()._replace(expanded=settings.get("maxn", 0), outputs=outputs)
     job = Job(
-        make_settings(settings), Corpus(ones, ones, ones, ones, ones), None, census, profile, 10**5, serial, lexicon
+        (declaration or declaration_of(settings))(**settings),
+        Corpus(ones, ones, ones, ones, ones),
+        None,
+        census,
+        profile,
+        10**5,
+        serial,
+        lexicon,
     )
     return (DenseShape.of(job.settings, card) if is_dense(job) else choose_shape(job, card))._asdict()
 
@@ -85,6 +95,7 @@ def main() -> int:
         shapes = [train_constants(capability, each, serial=False) for each in SETTINGS]
         shapes.append(train_constants(capability, {}, serial=True))
         shapes.append(train_constants(capability, implied_settings("supervised"), serial=False, outputs=2))
+        shapes.append(train_constants(capability, {"dim": 384}, serial=False, declaration=DistillSettings))
         variants = {
             "train.cu": [shape for shape in shapes if "fused" not in shape],
             "dense.cu": [shape for shape in shapes if "fused" in shape],

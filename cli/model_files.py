@@ -14,6 +14,7 @@ from embedgpu.core.quantized import QuantizedTables
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
 from embedgpu.formats.prepared import Prepared, holds_corpus
+from embedgpu.formats.static_folder import files_in
 from embedgpu.system import atomic
 from embedgpu.system.memory import format_size
 
@@ -30,16 +31,15 @@ def _open(arguments: Arguments) -> Opened:
 
 def run_export(arguments: Arguments[ExportFlags]) -> None:
     source, target = arguments.positional
-    name = arguments.own.format
+    name, inputs = arguments.own.format, [source, *files_in(source)]
     if name == "projector":
-        written = files.save_for_projector(_open(arguments).model, target, [source])
+        written = files.save_for_projector(_open(arguments).model, target, inputs)
     else:
         files.check_target(target)
-        atomic.check_output(target, [source])
-        model, written = _open(arguments).model, [target]
-        kind = Format.chosen(name, target, model.settings, isinstance(model.tables, QuantizedTables))
-        files.warn_of_omissions({target: kind}, model.settings)
-        files.save(model, {target: kind})
+        if name != Format.MODEL2VEC.value:
+            atomic.check_output(target, inputs)
+        files.save_as(_open(arguments).model, target, name, inputs)
+        written = [target]
     say(f"Wrote {', '.join(map(str, written))}.")
 
 

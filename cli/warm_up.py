@@ -10,7 +10,7 @@ import numpy as np
 import embedgpu
 from embedgpu.backends.base import Ranking
 from embedgpu.backends.choice import open_backend
-from embedgpu.backends.gpu.reading import plan_segments
+from embedgpu.backends.gpu.segments import plan_segments
 from embedgpu.config.settings import Settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.shards import cut_into_shards

@@ -2,6 +2,8 @@
 //
 //     encode -> match_keys -> products -> differentiate -> products -> update_bags -> settle_rows -> update_outputs
 //
+// With fixed targets, `pull_to_targets` stands for all between `encode` and `update_bags`.
+//
 // fused.cuh or stored.cuh has the products. In the kernels here a subwarp owns one thing: a portion of a bag, an
 // example, a key or a row. A warp is a group of subwarps that move in step, and a block holds all portions of its bags.
 //
@@ -129,10 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) encode(St
 
     whole.sum.scale(factor);
     store_vector(dense.vectors, i64(task.number) * CHUNKS, whole.sum);
-    if (is_left)
-        put_halves(dense.inputs, task.number, whole.sum, 1, square * factor * factor);
-    else
-        put_halves(dense.keys, key, whole.sum, 1, 0);
+    if (is_left && KEYS != TARGETS) put_halves(dense.inputs, task.number, whole.sum, 1, square * factor * factor);
+    if (!is_left) put_halves(dense.keys, key, whole.sum, 1, 0);
     if (!task.writes()) return;
     at<Bag>(dense.bags, task.number) = bag;
     if (!is_left) {
@@ -252,6 +252,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) different
     at<Input>(dense.examples, task.number) = input;
     dense.inputs.offsets[task.number] = input_offset(input, log2_mass);
     dense.inputs.riders[task.number] = square;
+}
+
+// An example's loss is 1 less the cosine with its target. embedgpu/backends/cpu/targets.py is the twin.
+extern "C" __global__ void __launch_bounds__(THREADS) pull_to_targets(Step step, u8* own_wave) {
+    const DenseWorkspace& dense = step.dense;
+    Wave& wave = at<Wave>(own_wave);
+    if (wave.examples == 0) return;
+    const Task task(wave.examples);
+    const float weight = task.exists ? at<Input>(dense.examples, task.number).weight : 0;
+    const Bag right = at<Bag>(dense.bags, wave.examples + task.number);
+    const i64 number = weight != 0 ? step.sampler.corpus.tokens[right.start] : 0;
+    const Vector target = load_vector(const_cast<float*>(step.sampler.lexicon.targets), number * (ROW_STRIDE / 4));
+    Vector gradient = bag_vector(dense, task.number);
+    const float cosine = gradient.dot(target);
+    gradient.scale(cosine);
+    gradient.add(-1, target);
+    const float square = gradient.dot(gradient);
+    add_loss(wave, weight != 0 && subwarp_lane() == 0 ? weight * (1 - cosine) : 0);
+    if (task.exists) store_vector(dense.vectors, i64(task.number) * CHUNKS, gradient);
+    if (task.writes()) at<Input>(dense.examples, task.number).mean_square = square * (1.f / DIM);
 }
 
 struct KeyGradient {

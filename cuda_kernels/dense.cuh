@@ -3,15 +3,15 @@
 #include "bags.cuh"
 #include "halves.cuh"
 
-enum Keys { OUTPUTS, BATCH, DRAWN };  // embedgpu/planning/waves.py describes them.
-constexpr bool KEYS_ARE_BAGS = KEYS != OUTPUTS;
+enum Keys { OUTPUTS, BATCH, DRAWN, TARGETS };  // embedgpu/planning/waves.py describes them.
+constexpr bool KEYS_ARE_BAGS = KEYS == BATCH || KEYS == DRAWN;
 constexpr bool SOFTMAX = LOSS != ONE_VS_ALL;
 // A key's load sums |score gradient| times each input's squared length. It bounds how far a step moves its scores.
 constexpr bool HAS_LOADS = !KEYS_ARE_BAGS && !ADAGRAD;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST_EXPONENT = -1e30f;  // It is finite, so that it can be subtracted from itself.
 constexpr int KEY_TILE = 64;               // Vectors are padded to a multiple of this many.
-static_assert(EVERY_OUTPUT || KEYS == DRAWN, "the dense step lacks this loss");
+static_assert(EVERY_OUTPUT || KEYS == DRAWN || KEYS == TARGETS, "the dense step lacks this loss");
 
 // The host lists the waves, and reads their losses. A wave's bags are its inputs, its right sides and its drawn keys.
 struct Wave {

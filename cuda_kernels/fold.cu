@@ -1,10 +1,9 @@
 // `-tokenizer words`. embedgpu/text/folder.py is the twin, and it and folding.py describe the tables.
-#include "texts.cuh"
+#include "cutting.cuh"
 
-constexpr int FOLDED_BYTES = 128;  // Of a segment.
 constexpr int CLASS_BITS = 0xFF, CONTINUES = 0x100, CHANGES = 0x200, COMPOSES = 0x400, ENTRY_SHIFT = 11, CODE_BITS = 21;
-constexpr int FIRST_JOINER = 0x200C, LAST_JOINER = 0x200D, ESCAPED_BYTES = 0xDC00;
-constexpr int LONGEST_CLUSTER = 64;  // In codes. The host cuts a batch that has a longer one.
+constexpr int FIRST_JOINER = 0x200C, LAST_JOINER = 0x200D;
+constexpr int LONGEST_CLUSTER = 64;  // In codes. The host cuts a text that has a longer one.
 
 struct Characters {
     const int* traits;
@@ -23,23 +22,6 @@ struct Folding {
     bool drops_labels;
     bool has_end_token;
 };
-
-// It advances `position`. A byte that is not UTF-8 is a lone surrogate.
-__device__ inline int next_character(const u8* data, i64& position, i64 stop) {
-    const int lead = data[position++];
-    if (lead < 0x80) return lead;
-    const int more = lead < 0xE0 ? 1 : lead < 0xF0 ? 2 : 3;
-    int code = lead & 0x3F >> more;
-    bool is_valid = 0xC2 <= lead && lead <= 0xF4 && position + more <= stop;
-    for (int i = 0; is_valid && i < more; ++i) {
-        code = code << 6 | (data[position + i] & 0x3F);
-        is_valid = data[position + i] >> 6 == 2;
-    }
-    const bool is_shortest = more == 1 || code >= (more == 2 ? 0x800 : 0x10000);
-    if (!is_valid || !is_shortest || code > 0x10FFFF || (0xD800 <= code && code <= 0xDFFF)) return ESCAPED_BYTES + lead;
-    position += more;
-    return code;
-}
 
 struct Cluster {
     int codes[LONGEST_CLUSTER];
@@ -133,21 +115,11 @@ struct Writer {
     }
 };
 
-__device__ inline bool separates(const Folding& folding, u8 byte) { return byte <= ' ' && folding.separators >> byte & 1; }
-
-__device__ inline bool starts_with(const u8* bytes, i64 size, const u8* other, int count) {
-    bool same = 0 <= count && count <= size;
-    for (int i = 0; same && i < count; ++i) same = bytes[i] == other[i];
-    return same;
-}
-
 // If a label or the word </s> starts at `position`, it passes over that.
 __device__ inline bool copy_markup(const Folding& folding, const u8* data, i64& position, i64 stop, Writer& writer) {
-    const u8 end_token[] = {'<', '/', 's', '>'};
     const bool is_label = starts_with(data + position, stop - position, folding.label_prefix, folding.prefix_size);
-    const bool is_end = folding.has_end_token && starts_with(data + position, stop - position, end_token, 4) &&
-                        (position + 4 == stop || separates(folding, data[position + 4]));
-    for (; (is_label || is_end) && position < stop && !separates(folding, data[position]); ++position)
+    const bool is_end = folding.has_end_token && is_end_token(data + position, stop - position, folding.separators);
+    for (; (is_label || is_end) && position < stop && !is_among(folding.separators, data[position]); ++position)
         if (!(is_label && folding.drops_labels)) writer.put_byte(data[position]);
     return is_label || is_end;
 }
@@ -175,22 +147,20 @@ __device__ inline bool fold_cluster(const Characters& table, const u8* data, i64
 // A thread owns the tokens that start in one segment, and reads past its end to finish them. Warps and blocks own
 // nothing. Without `out`, it puts the size of its result in offsets[segment], or -1 if a cluster is too long.
 // With `out`, `offsets` has the running sums of those sizes, and it writes its result there.
-extern "C" __global__ void fold_segments(Texts texts, Folding folding, i64* offsets, u8* out) {
+extern "C" __global__ void cut_segments(Texts texts, Folding folding, i64* offsets, u8* out) {
     const i64 segment = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (segment >= texts.segments) return;
     const u8* data = texts.data;
-    const i64* plan = texts.plan + 3 * text_of(segment, texts);
-    const i64 start = plan[0], stop = plan[1];
-    i64 position = start + (segment - plan[2]) * FOLDED_BYTES;
-    const i64 limit = min(position + FOLDED_BYTES, stop);
-    while (start < position && position < limit && !separates(folding, data[position - 1])) ++position;
+    const Segment own = Segment::at(segment, texts, folding.separators);
+    const i64 limit = own.limit, stop = own.stop;
+    i64 position = own.position;
 
     Writer writer = out ? Writer{out + offsets[segment], offsets[segment + 1] - offsets[segment]} : Writer{};
     bool starts_token = true, fits = true;
     while (position < (starts_token ? limit : stop)) {
         const u8 byte = data[position];
         const u32 plain = folding.ascii[byte];
-        if (separates(folding, byte)) {
+        if (is_among(folding.separators, byte)) {
             writer.put(byte ? ' ' : 0);
             ++position;
         } else if (starts_token && copy_markup(folding, data, position, stop, writer)) {
@@ -200,7 +170,7 @@ extern "C" __global__ void fold_segments(Texts texts, Folding folding, i64* offs
         } else {
             fits &= fold_cluster(folding.characters, data, position, stop, writer);
         }
-        starts_token = separates(folding, byte);
+        starts_token = is_among(folding.separators, byte);
     }
     writer.end_piece();
     if (!out) offsets[segment] = fits ? writer.size : -1;

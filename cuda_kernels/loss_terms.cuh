@@ -3,7 +3,7 @@
 #pragma once
 
 #define IGNORED __int_as_float(0xFF800000)
-enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX };
+enum Loss { HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX, TO_TARGET };
 constexpr float LEAST_CHANCE = 1e-6f;
 constexpr float SCORE_BUDGET = 2;
 constexpr float MOST_ERROR_PER_ANSWER = 8;  // A softmax has at most 2.

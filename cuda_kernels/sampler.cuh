@@ -24,6 +24,7 @@ struct Lexicon {
     const int* paths;
     int first_output;
     int outputs;
+    const float* targets;
 };
 
 struct Sampler {

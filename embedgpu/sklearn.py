@@ -14,7 +14,7 @@ import numpy as np
 from embedgpu.api import supervised, train
 from embedgpu.backends.base import CHANCE_OFFSET
 from embedgpu.config.fasttext import SupervisedOptions
-from embedgpu.config.settings import SETTING_NAMES, SPECS, TABLE_SETTINGS
+from embedgpu.config.settings import SETTING_NAMES, SPECS, TABLE_SETTINGS, is_tokenizer_path
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.core.calibration import SCORE, Calibration
 from embedgpu.core.model_data import Label
@@ -49,7 +49,7 @@ _SUPERVISED_DEFAULTS = {
     for name, spec in specs_of(SupervisedOptions).items()
     if name not in _NOT_PARAMETERS | {"output", "save_output", "lr_update_rate", "t", "ws"}
 }
-_PATH_PARAMETERS = "init_model", "pretrained_vectors", "spm_model"
+_PATH_PARAMETERS = "init_model", "pretrained_vectors", "spm_model", "tokenizer"
 _PATH_LEFT_OUT = "<not pickled>"
 _PICKLE_VERSION = 3  # Earlier pickles state none.
 
@@ -151,7 +151,8 @@ class _Estimator(BaseEstimator):
         """Once it is fitted, it needs no file, and its pickle names none. Before that, parallel searches need them."""
         state = super().__getstate__() | {"_pickle_version": _PICKLE_VERSION}
         for name in _PATH_PARAMETERS:
-            if "model_" in state and state.get(name) and isinstance(state[name], str | os.PathLike):
+            is_path = state.get(name) and isinstance(state[name], str | os.PathLike)
+            if "model_" in state and is_path and (name != "tokenizer" or is_tokenizer_path(state[name])):
                 state[name] = _PATH_LEFT_OUT
         return state
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 # The codes by which the sampler and the step know them. `sampler.cuh` and `losses.cuh` have the same.
 STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
-HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX = range(6)
+HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX, TO_TARGET = range(7)
 
 
 class Tool(enum.Enum):
@@ -23,6 +23,7 @@ class Loss(NamedTuple):
     follows_paths: bool = False  # An answer stands for the nodes above it in a tree, and there are no negatives.
     has_margin: bool = False  # Only the negatives that score within -margin of the answer count.
     is_softmax: bool = False  # An output's probability depends on the scores of all the others.
+    has_targets: bool = False  # An example's answer is a given vector, and there are no negatives.
 
     @property
     def is_sampled_softmax(self) -> bool:
@@ -69,6 +70,7 @@ class Objective:
         return self.outputs == "words"
 
 
+DISTILLING = Loss(TO_TARGET, 0, has_targets=True)  # No flag chooses it.
 _FULL_SOFTMAX = Loss(FULL_SOFTMAX, 0.3, scores_every_output=True, is_softmax=True)
 _STARSPACE = Objective(
     code=STARSPACE,

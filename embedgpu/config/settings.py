@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from embedgpu.config.objectives import OBJECTIVES, TRAIN_MODES, Loss, Needs, Objective, TrainMode
@@ -30,13 +31,29 @@ from embedgpu.system.paths import FilePath
 _PREFIX = Constraint("a prefix without spaces", lambda value: re.fullmatch(r"[^ \t\r\n\0]*", value))
 _SEPARATOR = Constraint("one character other than a space", lambda value: re.match(r"[^ \t\r\n\0]", value))
 _DEVICE = Constraint("auto, cpu, gpu or gpu:N", lambda value: re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", value))
+HUGGING_FACE = "huggingface"  # What a model keeps in the place of its tokenizer's path.
+_TOKENIZER_KINDS = "space", "words", "sentencepiece", HUGGING_FACE
+_TOKENIZER = Constraint(
+    "space or words or sentencepiece, or the path of a tokenizer.json",
+    lambda value: (
+        value in _TOKENIZER_KINDS or "/" in value or value.endswith(".json") or (value and Path(value).is_dir())
+    ),
+)
 _FILES, _TEXT, _MODEL, _TRAINING, _TEST, _RUN = "Files", "Text", "Model", "Training", "Test", "Running"
 _TABLES = "Tables"
 _HINGE = without("-loss hinge", lambda it: it.loss_traits.has_margin)
 _SAMPLED = Idle("with -loss fullSoftmax", lambda it: it.loss_traits.scores_every_output)
 _FIXED, _INHERITED, _TRAINED = OnLoad.FIXED, OnLoad.INHERITED, OnLoad.TRAINED
 
-FORMAT_NAMES = "auto", "starspace", "fasttext", "safetensors", "tsv", "vec", "word2vec"
+FORMAT_NAMES = "auto", "starspace", "fasttext", "safetensors", "tsv", "vec", "word2vec", "model2vec"
+
+
+def tokenizer_kind(tokenizer: Any) -> str:
+    return tokenizer if tokenizer in _TOKENIZER_KINDS else HUGGING_FACE
+
+
+def is_tokenizer_path(tokenizer: Any) -> bool:
+    return tokenizer not in _TOKENIZER_KINDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +114,8 @@ class Settings:
     maxn: int = setting(0, "maxn", _TEXT,
         "longest character n-gram; 0 means none", NOT_NEGATIVE, _FIXED)
     tokenizer: str = setting("space", "tokenizer", _TEXT,
-        "words folds case and splits off punctuation; sentencepiece cuts words into pieces, learned from the text",
-        one_of("space", "words", "sentencepiece"), _FIXED)
+        "words folds case and splits off punctuation; sentencepiece cuts words into pieces, learned from the text; "
+        "a path names a tokenizer.json of Hugging Face, or a model's folder", _TOKENIZER, _FIXED)
     vocab_size: int = setting(8000, "vocabSize", _TEXT,
         "most pieces that sentencepiece learns", POSITIVE, _TRAINED,
         idle=without("learning a -tokenizer", lambda it: it.tokenizer == "sentencepiece" and not it.spm_model))
@@ -120,6 +137,9 @@ class Settings:
         "one table for both sides of a pair", None, _FIXED)
     similarity: str = setting("cosine", "similarity", _MODEL,
         "how two vectors are scored", one_of("cosine", "dot"), _FIXED)
+    unit_length: bool = setting(True, "unitLength", _MODEL,
+        "with cosine, a text's vector has length 1; with 0 it is the mean of its rows, and scores stay cosines",
+        None, _INHERITED, idle=without("-similarity cosine", lambda it: it.cosine))
     p: float = setting(0.5, "p", _MODEL,
         "with dot, a bag of n features is divided by n to this power", None, _INHERITED,
         idle=without("-similarity dot", lambda it: not it.cosine))
@@ -211,14 +231,25 @@ class Settings:
         check_fields(self)
         if self.bucket == 0 and (self.ngrams > 1 or self.maxn):
             raise SettingsError(f"{self.flag_of('maxn' if self.maxn else 'ngrams')} needs a -bucket above 0")
-        if self.spm_model and self.tokenizer == "words":
-            raise SettingsError("-spmModel cannot go with -tokenizer words.")
+        if self.spm_model and self.tokenizer not in ("space", "sentencepiece"):
+            raise SettingsError(f"-spmModel cannot go with -tokenizer {self.tokenizer}.")
+        if self.tokenizer_kind == HUGGING_FACE and (self.use_weight or self.normalize_text):
+            flag = "-useWeight" if self.use_weight else "-normalizeText"
+            raise SettingsError(f"{flag} cannot go with a tokenizer.json, which needs the text as it is.")
         if self.spm_model:
             object.__setattr__(self, "tokenizer", "sentencepiece")
 
     @property
     def objective(self) -> str:
         return "starspace"
+
+    @property
+    def tokenizer_kind(self) -> str:
+        return tokenizer_kind(self.tokenizer)
+
+    @property
+    def tokenizer_path(self) -> str | None:
+        return self.tokenizer if is_tokenizer_path(self.tokenizer) else None
 
     @property
     def traits(self) -> Objective:
@@ -319,7 +350,8 @@ class Settings:
     def stored(self) -> dict[str, Any]:
         """The settings that a model file keeps."""
         specs = specs_of(type(self))
-        return {name: getattr(self, name) for name, spec in specs.items() if spec.on_load is not OnLoad.FORGOTTEN}
+        kept = {name: getattr(self, name) for name, spec in specs.items() if spec.on_load is not OnLoad.FORGOTTEN}
+        return kept | {"tokenizer": self.tokenizer_kind}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -423,14 +455,20 @@ def for_table(settings: Settings, given: Mapping[str, Any]) -> Settings:
     return replace(settings, **{name: given.get(name, SPECS[name].default) for name in TABLE_SETTINGS})
 
 
-def merge_stored(stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Combine a model file's settings with explicit ones. Also returns a note on each that was overruled."""
+def merge_stored(
+    stored: Mapping[str, Any], given: Mapping[str, Any], *, has_labels: bool = True
+) -> tuple[dict[str, Any], list[str]]:
+    """Combine a model file's settings with explicit ones. Also returns a note on each that was overruled.
+
+    A model without labels can learn from examples of either format.
+    """
     merged, overruled = dict(given), []
     if "file_format" in stored and merged.pop("spm_model", None):
         overruled.append("-spmModel has no effect: the loaded model cuts its words as it did in training")
     for name, value in stored.items():
         spec = specs_of(declaration_of(stored))[name]
-        if spec.on_load in (OnLoad.INHERITED, OnLoad.TRAINED):
+        is_free = name == "file_format" and not (has_labels or "objective" in stored)
+        if is_free or spec.on_load in (OnLoad.INHERITED, OnLoad.TRAINED):
             merged.setdefault(name, value)
         elif spec.on_load is OnLoad.FIXED:
             if merged.get(name, value) != value:

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import field, fields
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from embedgpu.errors import SettingsError
@@ -123,6 +124,8 @@ class Spec(NamedTuple):
                 return float(value)
             case "text" if isinstance(value, str):
                 return value
+            case "text" if self.name == "tokenizer" and isinstance(value, os.PathLike):
+                return os.fspath(Path(value).absolute())  # So that it cannot be taken for a kind's name.
             case "path" if value is None or isinstance(value, str | os.PathLike):
                 return (os.fspath(value) or None) if value else None
         raise self.refusal(value, EXPECTED_KIND[self.kind])

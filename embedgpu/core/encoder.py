@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.core.model_data import ModelData
-from embedgpu.core.pooling import Pooling
+from embedgpu.core.pooling import MEAN, Pooling
 from embedgpu.core.symbols import END_TOKEN, Lookup, padded
 from embedgpu.core.texts import bits_of
 from embedgpu.core.tokenizer import Cutter, Markup
@@ -59,6 +59,8 @@ class Encoder:
         self.model, self.dim = model, model.settings.dim
         self.tokenizer = model.dictionary.spelling.tokenizer
         self.pooling = Pooling.of(model.settings)
+        # Of the vectors that a user gets. Scores are always those of `pooling`.
+        self.output_pooling = MEAN if model.settings.cosine and not model.settings.unit_length else self.pooling
 
     @functools.cached_property
     def is_fusable(self) -> bool:
@@ -116,7 +118,7 @@ class Encoder:
     @property
     def host_cutter(self) -> Cutter | None:
         """The cutter, if no GPU can do its work."""
-        return self.cutter if self.cutter and not self.cutter.folding else None
+        return self.cutter if self.cutter and not self.cutter.on_gpu else None
 
     @functools.cached_property
     def reading(self) -> Reading:

@@ -40,6 +40,24 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How a distilled model compares with its teacher, on texts that it was not trained on."""
+
+    __module__ = "embedgpu"  # Pickles name the public path.
+    texts: int
+    cosine: float  # The mean, between a text's two vectors.
+    neighbours: float  # The share of the teacher's 10 nearest texts that are also among the student's.
+    is_centred: bool  # The direction that all the teacher's vectors share was taken out, also for `cosine`.
+
+    def __str__(self) -> str:
+        centred = ", apart from the direction that all its vectors share" if self.is_centred else ""
+        return (
+            f"on {self.texts:,} held-out texts, the mean cosine with the teacher is {self.cosine:.3f}{centred}, and "
+            f"{self.neighbours:.1%} of their nearest neighbours are the same"
+        )
+
+
+@dataclass(frozen=True)
 class Trial:
     """One model that `tune` trained and scored."""
 

@@ -23,7 +23,7 @@ Label = str | int
 _FOLDED_AT_ONCE = 1 << 21  # Floats.
 # The settings that decide a text's scores. With others, a calibration no longer holds.
 _SCORING = (
-    "objective", "train_mode", "loss", "similarity", "normalize_text", "tokenizer", "ngrams", "minn", "maxn",
+    "objective", "train_mode", "loss", "similarity", "normalize_text", "tokenizer_kind", "ngrams", "minn", "maxn",
     "log_counts", "intercept", "use_weight",
 )  # fmt: skip
 

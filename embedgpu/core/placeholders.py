@@ -6,19 +6,23 @@ import shlex
 from typing import Any
 
 from embedgpu.config.fasttext import SupervisedOptions
-from embedgpu.config.settings import SPECS
+from embedgpu.config.settings import SPECS, is_tokenizer_path
 from embedgpu.config.specs import specs_of
 
 _OUTPUTS = {"model", "output"}
-_PATHS = _OUTPUTS | {"train_file", "basedoc", "init_model", "pretrained_vectors", "spm_model"}
+_PATHS = _OUTPUTS | {"train_file", "basedoc", "init_model", "pretrained_vectors", "spm_model", "tokenizer"}
 _SPECS = SPECS | specs_of(SupervisedOptions)
-_PLACEHOLDERS = {f"-{_SPECS[name].flag}": name.upper() for name in _PATHS} | {"-input": "INPUT"}
+_NAMES_BY_FLAG = {f"-{_SPECS[name].flag}": name for name in _PATHS} | {"-input": "input"}
+
+
+def _is_path(name: str | None, value: Any) -> bool:
+    return is_tokenizer_path(value) if name == "tokenizer" else name in _NAMES_BY_FLAG.values() and bool(value)
 
 
 def keywords_without_paths(keywords: dict[str, Any]) -> dict[str, Any]:
     """Outputs are left out. An input's name stands for its path, so that training with these fails until it is set."""
     return {
-        name: name.upper() if name in _PATHS and value else value
+        name: name.upper() if _is_path(name, value) else value
         for name, value in keywords.items()
         if name not in _OUTPUTS
     }
@@ -31,7 +35,8 @@ def command_without_paths(command: str) -> str:
 
 def _shell_without_paths(command: str) -> str:
     words = shlex.split(command)
-    replaced = (_PLACEHOLDERS.get(before, word) for before, word in itertools.pairwise(["", *words]))
+    named = ((_NAMES_BY_FLAG.get(before, ""), word) for before, word in itertools.pairwise(["", *words]))
+    replaced = (name.upper() if _is_path(name, word) else word for name, word in named)
     return " ".join(word if word == "&&" else shlex.quote(word) for word in replaced)
 
 
@@ -41,6 +46,6 @@ def _call_without_paths(command: str) -> str:
         if isinstance(call, ast.Call):
             call.args = [ast.Name("data") if isinstance(each, ast.Constant) else each for each in call.args]
             for keyword in call.keywords:
-                if keyword.arg in _PATHS:
+                if keyword.arg and _is_path(keyword.arg, getattr(keyword.value, "value", True)):
                     keyword.value = ast.Name(keyword.arg)
     return ast.unparse(tree)

@@ -8,6 +8,7 @@ import numpy as np
 from embedgpu.compiled.intrinsics import equal_bytes, load_word, trailing_zeros
 from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.core.lists import offsets_of
+from embedgpu.core.symbols import gather_strings
 
 TEXT_PADDING = 64  # Line ends are searched so many bytes at a time.
 ESCAPED_BYTES = 0xDC00  # Plus a byte that is not UTF-8, it is the code that stands for that.
@@ -77,6 +78,33 @@ class Texts(NamedTuple):
     def as_list(self) -> list[bytes]:
         data = self.data.data
         return [bytes(data[start:stop]) for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
+
+
+def with_replaced(texts: Texts, places: np.ndarray, others: Texts) -> Texts:
+    """A copy, in which the texts at these places are the others."""
+    starts, stops = texts.starts.copy(), texts.stops.copy()
+    starts[places], stops[places] = len(texts.data) + others.starts, len(texts.data) + others.stops
+    return Texts.between(*gather_strings(np.append(texts.data, others.data), starts, stops), new_bytes)
+
+
+def shortened(texts: Texts, max_characters: int) -> Texts:
+    """Each text's first characters. 0 is no limit."""
+    if not max_characters:
+        return texts
+    out = texts._replace(stops=texts.stops.copy())
+    _shorten(out, max_characters)
+    return out
+
+
+@compiled
+def _shorten(texts: Texts, max_characters: int) -> None:
+    for text in range(len(texts.starts)):
+        position, stop = texts.starts[text], texts.stops[text]
+        if stop - position > max_characters:
+            for _ in range(max_characters):
+                if position < stop:
+                    _, position = character_at(texts.data, position, stop)
+            texts.stops[text] = position
 
 
 @inlined

@@ -20,15 +20,26 @@ class Markup(NamedTuple):
     keeps_byte_order_mark: bool
 
 
-class Cutter(Protocol):
-    """It spells queries in their pieces, with spaces between words and NUL between the pieces of one word.
+NO_MARKUP = Markup(b"", b"", has_labels=False, drops_labels=False, has_end_token=False, keeps_byte_order_mark=True)
 
-    Any number of threads may share it.
+
+class GpuCutter(NamedTuple):
+    """What a GPU needs to cut as a `Cutter` does."""
+
+    source: str  # The file of its kernel `cut_segments`.
+    tables: Any  # That kernel's argument.
+    max_characters: int = 0  # A text ends after so many characters, and then after so many pieces. 0 is no limit.
+    max_pieces: int = 0
+
+
+class Cutter(Protocol):
+    """It spells queries in their pieces, with spaces between words. Any number of threads may share it.
+
+    Where labels are dropped, the model embeds each word on its own, so NUL parts the pieces of one word.
     """
 
     @property
-    def folding(self) -> Any:
-        """The tables with which a GPU can cut as this does, or None."""
+    def on_gpu(self) -> GpuCutter | None: ...
 
     def cut(self, texts: Texts) -> Texts: ...
 
@@ -46,6 +57,10 @@ class Tokenizer(Protocol):
     @property
     def word_start(self) -> bytes:
         """What the first piece of a word starts with, if anything. As a piece of its own, it says nothing."""
+
+    @property
+    def cuts_word_by_word(self) -> bool:
+        """Otherwise a word's pieces depend on its neighbours, so it is given whole runs of words."""
 
     def stored(self) -> bytes:
         """The definition as a file keeps it."""

@@ -36,6 +36,8 @@ def as_damage(problem: str = "its header is damaged") -> Iterator[None]:
     """For a block that uses a file's values, whose types and sizes may be anything."""
     try:
         yield
+    except EmbedGPUError:  # Such as a missing library. Some of these are ValueErrors too.
+        raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise Damaged(problem) from error
 

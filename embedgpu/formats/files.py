@@ -1,8 +1,10 @@
 """Saving and loading: a path's ending chooses the format to write, a file's content the format to read."""
 
 import contextlib
+import errno
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +14,25 @@ import numpy as np
 
 from embedgpu.config.fasttext import OPTIONS
 from embedgpu.config.settings import Settings, make_settings, merge_stored
+from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData, Origin
 from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Regions
 from embedgpu.errors import ModelFileError, OutputError, SettingsError
-from embedgpu.formats import checksums, fasttext, framing, starspace, tensors, vectors, word2vec
+from embedgpu.formats import (
+    checksums,
+    fasttext,
+    framing,
+    model2vec,
+    starspace,
+    static_folder,
+    tensors,
+    vectors,
+    word2vec,
+)
 from embedgpu.formats.contents import Contents, Damaged, refused_as
 from embedgpu.formats.names import Format, Targets, lacking_in_text, with_tsv, with_vec
-from embedgpu.system import atomic, streams
+from embedgpu.system import atomic, hub, streams
 from embedgpu.system.mapping import bytes_of, first_bytes, is_mapped
 from embedgpu.system.paths import FilePath, refuse_url
 from embedgpu.system.threads import available_cores, usable_threads
@@ -80,12 +93,28 @@ def save(model: ModelData, targets: Targets) -> None:
         atomic.write_large_files({path: _WRITERS[kind](model, threads) for path, kind in targets.items()})
 
 
-def save_for_projector(model: ModelData, folder: FilePath, inputs: Iterable[FilePath]) -> list[FilePath]:
-    """Write the Embedding Projector's files into a folder, and list them. None may replace one of the `inputs`."""
+def save_as(model: ModelData, path: FilePath, format_name: str, inputs: Iterable[FilePath] = ()) -> None:
+    """Write it under one name, in one of `FORMAT_NAMES`. Nothing may replace one of the `inputs`."""
+    kind = Format.chosen(format_name, path, model.settings, isinstance(model.tables, QuantizedTables))
+    if kind is Format.MODEL2VEC:
+        model.origin.verify()
+        _write_folder(path, model2vec.files_of(model, Path(path)), inputs)
+        return
+    atomic.check_output(path, inputs)
+    warn_of_omissions({path: kind}, model.settings)
+    save(model, {path: kind})
+
+
+def _write_folder(folder: FilePath, contents: Mapping[Any, Iterable[Any]], inputs: Iterable[FilePath]) -> None:
     atomic.make_folder(folder)
-    contents: dict[FilePath, Any] = {Path(folder, name): each for name, each in vectors.projector_files(model).items()}
     atomic.check_outputs(contents, inputs)
     atomic.write_files(contents)
+
+
+def save_for_projector(model: ModelData, folder: FilePath, inputs: Iterable[FilePath]) -> list[FilePath]:
+    """Write the Embedding Projector's files into a folder, and list them. None may replace one of the `inputs`."""
+    contents: dict[FilePath, Any] = {Path(folder, name): each for name, each in vectors.projector_files(model).items()}
+    _write_folder(folder, contents, inputs)
     return list(contents)
 
 
@@ -167,8 +196,8 @@ def holds_fasttext(path: FilePath | None) -> bool:
     return False
 
 
-def merged_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
-    merged, overruled = merge_stored(stored, given)
+def merged_settings(stored: Mapping[str, Any], given: Mapping[str, Any], dictionary: Dictionary) -> Settings:
+    merged, overruled = merge_stored(stored, given, has_labels=dictionary.label_count > 0)
     for note in overruled:
         log.warning(note)
     return make_settings(merged)
@@ -215,7 +244,7 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
     defaults: dict[str, Any] = {"grow_dictionary": kind in (Format.VEC, Format.WORD2VEC)}
     if kind is Format.FASTTEXT and "lr" not in contents.stored:
         defaults["lr"] = OPTIONS[contents.stored["objective"]].lr
-    settings = merged_settings(contents.stored, defaults | dict(given))
+    settings = merged_settings(contents.stored, defaults | dict(given), contents.dictionary)
     tables = contents.tables
     if _missing_rows(kind, settings):
         tables = tables.extended(Regions.of(contents.dictionary, settings), settings)
@@ -231,16 +260,31 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
     return Opened(model, kind, contents.stored)
 
 
+def _require_no_bare_hub_name(path: FilePath) -> None:
+    """A mistyped path is never looked up on the hub, but a name from there deserves a hint."""
+    if re.fullmatch(r"[\w-]+/[\w-]+", os.fspath(path)) and not Path(path).parent.exists():
+        raise FileNotFoundError(errno.ENOENT, f"No such file or directory. For the hub, write {hub.PREFIX}{path}")
+
+
 def load(path: FilePath, given: Mapping[str, Any], *, for_training: bool = False) -> Opened:
     """Load a model, and combine its settings with the explicit ones in `given`.
 
     Only `for_training` may these ask for rows that the file lacks, which then start as a new model's do.
     """
-    refuse_url(path, ModelFileError)
+    if not hub.is_on_hub(path):
+        refuse_url(path, ModelFileError)
     settings, subject = make_settings(given), f"Model file '{path}'"
     with _named_damage(subject), phase("loading the model"):
-        data = _bytes_of(path, settings)
-        contents, kind = _read(data, path, settings)
+        if hub.is_on_hub(path) or Path(path).is_dir():
+            folder = static_folder.located(path)
+            data = _bytes_of(static_folder.tensors_file(folder), replace(settings, mmap=False))
+            contents, kind = static_folder.read(folder, data), Format.MODEL2VEC
+            if settings.mmap:
+                log.warning("-mmap has no effect on a folder. Save the model as safetensors, and map that")
+        else:
+            _require_no_bare_hub_name(path)
+            data = _bytes_of(path, settings)
+            contents, kind = _read(data, path, settings)
         origin = _origin(data, contents, kind, subject, usable_threads(settings.thread))
     opened = _opened(path, contents, kind, given, origin)
     if not for_training:

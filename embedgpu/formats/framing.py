@@ -15,12 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import HUGGING_FACE, Settings
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import PADDING, Strings
 from embedgpu.formats import checksums
 from embedgpu.formats.contents import Damaged, Seal, as_damage
 from embedgpu.system.paths import FilePath
+from embedgpu.text.huggingface import HuggingFace
 from embedgpu.text.sentencepiece import SentencePiece
 from embedgpu.text.words import Words
 
@@ -34,6 +35,11 @@ _DTYPE_NAMES: dict[np.dtype, str] = {
     np.dtype("u1"): "U8",
 }
 _ITEM_SIZES = {name: dtype.itemsize for dtype, name in _DTYPE_NAMES.items()}
+_FOREIGN_DTYPES = {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind, sizes in {"f": (2, 4, 8), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}.items()
+    for size in sizes
+}
 _ALIGNMENT = 64
 DICTIONARY_TENSORS = "tokenizer", "sizes", "counts", "symbol_starts", "symbol_bytes"
 TensorType = tuple[tuple[int, ...], Any]  # Shape and dtype.
@@ -54,9 +60,20 @@ def frame(metadata: Mapping[str, str], layouts: Mapping[str, TensorType]) -> tup
     for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: -np.dtype(item[1][1]).itemsize):
         starts[name], offset = offset, offset + math.prod(shape) * np.dtype(dtype).itemsize
         header[name] = {"dtype": _DTYPE_NAMES[np.dtype(dtype)], "shape": shape, "data_offsets": [starts[name], offset]}
+    head = _head(header)
+    return head, {name: len(head) + start for name, start in starts.items()}
+
+
+def _head(header: Mapping[str, Any]) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH.size + len(text)) % _ALIGNMENT)
-    return _LENGTH.pack(len(text)) + text, {name: _LENGTH.size + len(text) + start for name, start in starts.items()}
+    return _LENGTH.pack(len(text)) + text
+
+
+def plain(name: str, array: np.ndarray) -> list[Any]:
+    """A file for another library, with one tensor and no checksums."""
+    entry = {"dtype": _DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [0, array.nbytes]}
+    return [_head({name: entry}), np.ascontiguousarray(array).data]
 
 
 def encode(descriptions: Mapping[str, Any], tensors: Mapping[str, np.ndarray], threads: int) -> Iterator[Any]:
@@ -152,6 +169,16 @@ class Framed:
             array = content.reshape(-1).view(dtype).reshape(shape)
         return array if array.flags.aligned else array.copy()
 
+    def numbers(self, name: str, dimensions: int = 1) -> np.ndarray:
+        """Another library's tensor, whose elements may be of any common type."""
+        with as_damage(f"its tensor {name} is damaged, or has elements of an unknown type"):
+            content, entry = self._rows_as_bytes(name).reshape(-1), self._header[name]
+            if len(entry["shape"]) != dimensions:
+                raise ValueError(entry)
+            if entry["dtype"] == "BF16":  # It is the upper half of a float32.
+                return (content.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
+            return content.view(_FOREIGN_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
     def dictionary(self, spelling: Spelling, settings: Settings) -> Dictionary:
         """Every reader needs it, so this is also where a cut or zeroed end is noticed."""
         for name in self.names:
@@ -159,6 +186,11 @@ class Framed:
         if settings.tokenizer == "sentencepiece":
             with as_damage("its tokenizer is damaged"):
                 spelling = replace(spelling, tokenizer=SentencePiece(self.tensor("tokenizer", np.uint8).tobytes()))
+        elif settings.tokenizer == HUGGING_FACE:
+            with as_damage("its tokenizer is damaged"):
+                spelling = replace(
+                    spelling, tokenizer=HuggingFace.checked(self.tensor("tokenizer", np.uint8).tobytes())
+                )
         elif settings.tokenizer == "words":
             spelling = replace(spelling, tokenizer=Words())
         sizes, counts, starts = (self.tensor(name, np.int64) for name in ("sizes", "counts", "symbol_starts"))

@@ -21,6 +21,7 @@ class Format(enum.Enum):
     VEC = "vec"
     OUTPUTS = "output"  # fastText's .output file.
     WORD2VEC = "word2vec"  # The binary one.
+    MODEL2VEC = "model2vec"  # A folder.
 
     @classmethod
     def for_path(cls, path: FilePath, settings: Settings, is_quantized: bool = False) -> "Format":
@@ -36,6 +37,8 @@ class Format(enum.Enum):
         if name != "auto" and (obstacle := cls(name).obstacle(settings, is_quantized)):
             raise SettingsError(f"{obstacle}. Export it as safetensors, or its vectors as vec.")
         kind = cls.for_path(path, settings, is_quantized) if name == "auto" else cls(name)
+        if kind is cls.MODEL2VEC and _ending(path) in _PROMISED_BY:
+            raise SettingsError(f"'{path}' names a file, and model2vec's format is a folder. Leave out the ending.")
         if _ending(path) == ".ftz" and not is_quantized:
             raise SettingsError(
                 f"'{path}' names a quantised model, and this one is not. Save a .bin, or `quantize` it."
@@ -52,7 +55,7 @@ class Format(enum.Enum):
     @property
     def is_complete(self) -> bool:
         """Whether it holds the settings, the n-gram rows and the right-hand table."""
-        return self in (Format.STARSPACE, Format.FASTTEXT, Format.SAFETENSORS)
+        return self in (Format.STARSPACE, Format.FASTTEXT, Format.SAFETENSORS, Format.MODEL2VEC)
 
     def obstacle(self, settings: Settings, is_quantized: bool = False) -> str:
         """Why one of the two tools' binary formats cannot express a model, or nothing."""
@@ -63,6 +66,7 @@ class Format(enum.Enum):
             f"the {settings.objective} objective": settings.traits.tool is not tool,
             "a tokenizer": settings.tokenizer != "space",
             "-logCounts": settings.log_counts,
+            "-unitLength 0": settings.cosine and not settings.unit_length,
             "-intercept": settings.intercept_weight,
             "character n-grams": settings.maxn and self is Format.STARSPACE,
             "a quantised model": is_quantized and self is Format.STARSPACE,
@@ -106,7 +110,7 @@ def lacking_in_text(kind: Format, settings: Settings) -> str:
     """What a `.tsv` or `.vec` lacks to serve as the model, or nothing. A word model's needs only its words' vectors."""
     traits = settings.traits
     if traits.learns_words or not settings.mode.has_pairs:
-        needs = {"the tokenizer": settings.tokenizer == "sentencepiece"}
+        needs = {"the tokenizer": settings.tokenizer not in ("space", "words")}
     elif traits.is_classifier:
         needs = {"the tokenizer": settings.tokenizer != "space", "the classifier": kind is Format.TSV}
     else:

@@ -17,7 +17,7 @@ import numpy as np
 
 from embedgpu.compiled.jit import compiled
 from embedgpu.config.objectives import TRAIN_MODES
-from embedgpu.config.settings import READING_SETTINGS, SPECS, Settings
+from embedgpu.config.settings import READING_SETTINGS, SPECS, Settings, is_tokenizer_path
 from embedgpu.core.corpus import Corpus, Extent, Share
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.shards import cut_into_shards
@@ -210,8 +210,8 @@ class Prepared(Input):
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add the corpus's settings to explicit ones, which must agree with them."""
-        if "objective" in given or given.get("spm_model"):
-            user = given.get("objective", "-spmModel")
+        if "objective" in given or given.get("spm_model") or is_tokenizer_path(given.get("tokenizer", "space")):
+            user = given.get("objective", "-spmModel" if given.get("spm_model") else "a path as -tokenizer")
             raise SettingsError(f"'{self.name}' is a prepared corpus, and {user} needs the text itself.")
         for name, value in (_LACKED_AT_FIRST | self.stored).items():
             wanted = SPECS[name].check(given.get(name, value))
@@ -239,7 +239,7 @@ class Prepared(Input):
 
     def scan(self, settings: Settings, spelling: Spelling, learn: Learner = sentencepiece.learn) -> Scan:
         """Its tokens are rows already, so they suit only a model with the same dictionary."""
-        self.complete({name: getattr(settings, name) for name in _SHAPING_TOKENS})
+        self.complete({name: settings.stored()[name] for name in _SHAPING_TOKENS})
         own, corpus = self.read(settings)
 
         def build(dictionary: Dictionary) -> Corpus:

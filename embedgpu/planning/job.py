@@ -148,6 +148,8 @@ class Job:
 
         With fewer outputs than a device asks for, each tile scores them alone. Only fastText's losses can do that.
         """
+        if self.settings.training_loss.has_targets:
+            return True
         if has_drawn_keys(self.settings, self.census.examples):
             return not self.serial
         has_choice = bool(self.settings.traits.outputs)
@@ -201,6 +203,8 @@ class Job:
             return "Lower -batchSize or -dim."
         if self.settings.training_loss.scores_every_output:
             return f"Use -loss {'ns' if self.settings.traits.outputs else 'softmax'}, or lower -dim."
+        if self.settings.training_loss.has_targets:
+            return "Use shorter vectors."
         if self.settings.training_loss.follows_paths:
             return "Lower -ws or -dim."
         batch = ", -batchSize" if self.settings.batch_size > 1 else ""
@@ -228,9 +232,14 @@ class Job:
         return min(self.settings.max_train_time, epochs * self.cpu_epoch_seconds)
 
 
-def plan_job(model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False) -> Job:
-    """Count and profile the examples with which a model is to be trained."""
+def plan_job(
+    model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False,
+    targets: np.ndarray | None = None,
+) -> Job:  # fmt: skip
+    """Count and profile the examples with which a model is to be trained. `targets` are padded like its rows."""
     settings, lexicon = model.settings, Lexicon.of(model)
+    if targets is not None:
+        lexicon = lexicon._replace(targets=targets.reshape(-1))
     for examples in filter(None, (corpus, validation)):
         if settings.has_word_examples and not Census.of([examples], settings).words:
             raise DataError("-trainWord needs words, and the usable lines hold only labels.")

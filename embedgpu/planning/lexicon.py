@@ -1,4 +1,4 @@
-"""What the sampler and the step need to know about each word. See `Lexicon` in `cuda_kernels/sampler.cuh`."""
+"""What the sampler and the step need to know about each word, and any fixed targets. See `Lexicon` in `cuda_kernels/sampler.cuh`."""
 
 from typing import NamedTuple
 
@@ -28,11 +28,13 @@ class Lexicon(NamedTuple):
     paths: np.ndarray
     first_output: int
     outputs: int
+    # float32, flat (targets, row stride): unit vectors. With any, a line's item is the number of its own, and no row.
+    targets: np.ndarray
 
     @classmethod
     def none(cls) -> "Lexicon":
         drawing = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.float32)
-        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0)
+        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0, np.empty(0, np.float32))
 
     @property
     def longest_path(self) -> int:

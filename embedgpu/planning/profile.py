@@ -92,6 +92,8 @@ def sample_profile(sampler: Sampler, settings: Settings, rhs_offset: int) -> Pro
     corpus, spans = sampler.corpus, _draw_spans(sampler)
     examples = _TILES * _TILE if settings.traits.learns_words else max(1, int(np.count_nonzero(spans[:, 1, :, 0, 1])))
     rows, shares, heats, sizes = [], [], [], []
+    if settings.training_loss.has_targets:  # Only the inputs are rows.
+        spans[:, 1:] = 0
     for role, dropout in enumerate((settings.dropout_lhs, settings.dropout_rhs, settings.dropout_rhs)):
         features = _features(sampler, settings, spans[:, role], role)
         rows.append(features.rows + np.int64(rhs_offset if role else 0))

@@ -68,7 +68,7 @@ class Census(NamedTuple):
 
 def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
-    if settings.training_loss.follows_paths or settings.ranks_within_batch:
+    if settings.training_loss.follows_paths or settings.training_loss.has_targets or settings.ranks_within_batch:
         return 0
     if settings.training_loss.scores_every_output:
         return lexicon.outputs

@@ -18,9 +18,16 @@ class Keys(enum.IntEnum):
     OUTPUTS = 0  # Every label, or every word of fastText's: rows of the table.
     BATCH = 1  # The wave's own right sides, which are bags. Equal ones are one key.
     DRAWN = 2  # Those, which are labels here, and drawn labels that stand for all the others.
+    TARGETS = 3  # Each example has only its own, a given vector. There are no products.
+
+    @property
+    def are_bags(self) -> bool:
+        return self in (Keys.BATCH, Keys.DRAWN)
 
     @classmethod
     def of(cls, settings: Settings) -> "Keys":
+        if settings.training_loss.has_targets:
+            return cls.TARGETS
         if settings.ranks_within_batch:
             return cls.BATCH
         return cls.DRAWN if settings.corrects_for_draws else cls.OUTPUTS

@@ -127,23 +127,27 @@ class DeviceEncoder(Encoder):
         """The fused steps. `rules` are changes to the `Reading`."""
         return self._once(("reader", side, *rules.items()), lambda: self.backend.reader(self._table(side), self, rules))
 
-    def project(self, bags: Bags, side: Side = Side.LEFT, padded: bool = True) -> Vectors:
-        return self.backend.project(self._table(side), bags, self.pooling, padded)
+    def project(self, bags: Bags, side: Side = Side.LEFT) -> Vectors:
+        return self.backend.project(self._table(side), bags, self.pooling)
 
-    def embed(self, queries: Queries, side: Side = Side.LEFT, padded: bool = True) -> tuple[Vectors, np.ndarray]:
-        """The vectors on the device, and on the host what each query holds: `KNOWN` and so on."""
+    def embed(self, queries: Queries, side: Side = Side.LEFT, as_output: bool = False) -> tuple[Vectors, np.ndarray]:
+        """The vectors on the device, and on the host what each query holds: `KNOWN` and so on.
+
+        They are padded for scoring, unless they are wanted `as_output`.
+        """
+        pooling, padded = (self.output_pooling, False) if as_output else (self.pooling, True)
         if isinstance(queries, Texts):
-            return self.reader(side).embed(queries, self.pooling, padded)
+            return self.reader(side).embed(queries, pooling, padded)
         if isinstance(queries, CutTexts):
-            return self.reader(side).embed(queries.texts, self.pooling, padded, is_cut=True)
+            return self.reader(side).embed(queries.texts, pooling, padded, is_cut=True)
         if isinstance(queries, Bags):
-            return self.project(queries, side, padded), contents_of(queries, self.model)
+            return self.backend.project(self._table(side), queries, pooling, padded), contents_of(queries, self.model)
         contents = np.where(queries.values.any(axis=1), np.uint8(KNOWN), np.uint8(UNKNOWN))
         return self.backend.from_host(queries.values), contents
 
     def vectors(self, queries: Queries, side: Side = Side.LEFT) -> np.ndarray:
         """On the host."""
-        return finite(self.backend.to_host(self.embed(queries, side, padded=False)[0]))
+        return finite(self.backend.to_host(self.embed(queries, side, as_output=True)[0]))
 
 
 class Devices:

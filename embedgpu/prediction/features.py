@@ -15,6 +15,7 @@ from embedgpu.core.encoder import NGRAM_MULTIPLIER, Encoder
 from embedgpu.core.subwords import hash_of, named_ngrams
 from embedgpu.core.symbols import END_TOKEN
 from embedgpu.text.cutting import WordByWord
+from embedgpu.text.huggingface import HuggingFace
 from embedgpu.text.scan import LARGEST_QUERY_WEIGHT, WEIGHT_MARKER
 
 _NUMBER = re.compile(rb"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|(?:inf|nan|infinity)$)", re.IGNORECASE)
@@ -46,7 +47,9 @@ class FeatureLister:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._markup = encoder, encoder.markup
         self._settings, self._dictionary = encoder.model.settings, encoder.model.dictionary
-        self._cutter = WordByWord(encoder.tokenizer, self._markup) if encoder.tokenizer else None
+        tokenizer = encoder.tokenizer
+        self._text_cutter = tokenizer.plain_cutter(self._markup) if isinstance(tokenizer, HuggingFace) else None
+        self._cutter = WordByWord(tokenizer, self._markup) if tokenizer and not self._text_cutter else None
         self._to_spaces = bytes.maketrans(encoder.separators, b" " * len(encoder.separators))
         symbols = self._dictionary.symbols.as_list()
         if self._dictionary.spelling.literal:
@@ -54,6 +57,8 @@ class FeatureLister:
         self._rows = {symbol: row for row, symbol in enumerate(symbols)}
 
     def _words(self, text: bytes) -> list[bytes]:
+        if self._text_cutter:
+            text = self._text_cutter.cut_one(text)
         if not self._markup.keeps_byte_order_mark:
             text = text.removeprefix(codecs.BOM_UTF8)
         words = text.rstrip(b"\r\n").translate(self._to_spaces).split(b" ")

@@ -56,7 +56,8 @@ class _Shortcut:
         texts = Texts(self._data, self._offsets[:count], self._offsets[1 : count + 1])
         vectors, contents = np.empty((count, encoder.dim), np.float32), bytearray(count)
         as_array = np.frombuffer(contents, np.uint8)
-        embed = bound(*self._reader.call(texts, encoder.pooling, self._scratch, vectors, as_array))
+        pooling = encoder.output_pooling if k is None else encoder.pooling
+        embed = bound(*self._reader.call(texts, pooling, self._scratch, vectors, as_array))
         if ranker is None or k is None:
             return _Call(embed, vectors, contents)
         assert isinstance(ranker.scorer, CpuScorer | CpuTreeScorer)

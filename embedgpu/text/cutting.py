@@ -1,15 +1,18 @@
-"""Cutting queries with any tokenizer. It sees each distinct word once, and its answers are remembered."""
+"""Cutting queries with any tokenizer, a word or a text at a time."""
 
 import codecs
 import itertools
+import re
+from collections.abc import Callable
 
 import numpy as np
 
 from embedgpu.compiled.jit import compiled
-from embedgpu.core.lists import offsets_of
+from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import END_TOKEN, Ranges, Strings, SymbolTable, key_of, pack_strings
 from embedgpu.core.texts import Texts, bits_of, new_bytes, token_end, trimmed
 from embedgpu.core.tokenizer import NOT_A_LABEL, Markup, Tokenizer
+from embedgpu.text.scan import WEIGHT_MARKER
 
 _MOST_REMEMBERED_BYTES = 1 << 28
 _BYTES_PER_ENTRY = 120  # Of a dictionary of strings, beside their letters.
@@ -44,9 +47,9 @@ def list_words(texts: Texts, spaces: bytes, keeps_mark: bool) -> tuple[Ranges, n
 
 
 class WordByWord:
-    """A `Cutter`."""
+    """A `Cutter`. The tokenizer sees each distinct word once, and its answers are remembered."""
 
-    folding = None
+    on_gpu = None
 
     def __init__(self, tokenizer: Tokenizer, markup: Markup, threads: int = 1) -> None:
         """`threads` share the cutting of many new words."""
@@ -109,3 +112,43 @@ class WordByWord:
         if len(met) <= _MOST_MET_WORDS and len(spellings.data) <= _MOST_MET_BYTES:
             self._idle.append((met, spellings))
         return Texts.between(spelled.data, spelled.starts[firsts], new_bytes)
+
+
+class TextByText:
+    """A `Cutter` for a tokenizer that must see whole texts. `ids_of` gives their pieces, as places among `names`."""
+
+    on_gpu = None
+
+    def __init__(self, ids_of: Callable[[list[bytes]], Lists], names: list[bytes], markup: Markup) -> None:
+        self._ids_of, self.markup, prefix = ids_of, markup, markup.label_prefix
+        self.names = pack_strings((NOT_A_LABEL + name if name.startswith(prefix) else name) + b" " for name in names)
+        self._spaces = markup.spaces + b"\0"
+        rest, marks = b"[^%s]" % re.escape(self._spaces), []
+        if markup.has_labels:
+            marks.append(re.escape(prefix) + rest + (b"*" if prefix else b"+"))
+        if markup.has_labels and not markup.has_end_token:  # To fastText's classifier it is a word.
+            marks.append(rest + b"*" + WEIGHT_MARKER + rest + b"*")
+        if markup.has_end_token:
+            marks.append(END_TOKEN)
+        self._marks = re.compile(b"(?<!%s)(%s)(?!%s)" % (rest, b"|".join(marks), rest)) if marks else None
+
+    def _split(self, text: bytes) -> list[bytes]:
+        """Stretches of words, and between each two of them a token that is not cut."""
+        parts = self._marks.split(text) if self._marks else [text]
+        return parts if len(parts) == 1 else [part.strip(self._spaces) for part in parts]
+
+    def _spelled(self, texts: list[bytes]) -> list[bytes]:
+        split = list(map(self._split, texts))
+        starts, ids = self._ids_of([stretch for parts in split for stretch in parts[::2]])
+        pieces = self.names.take(ids)
+        stretches = iter(Strings(pieces.data, pieces.starts[starts]).as_list())
+        for parts in split:
+            parts[::2] = itertools.islice(stretches, len(parts[::2]))
+            parts[1::2] = [mark + b" " for mark in parts[1::2]]
+        return list(map(b"".join, split))
+
+    def cut_one(self, text: bytes) -> bytes:
+        return self._spelled([text])[0]
+
+    def cut(self, texts: Texts) -> Texts:
+        return Texts.of(self._spelled(texts.as_list()))

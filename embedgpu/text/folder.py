@@ -9,7 +9,7 @@ from embedgpu.compiled.intrinsics import store_word
 from embedgpu.compiled.jit import bound, compiled, helper, inlined
 from embedgpu.core.symbols import END_TOKEN, is_end_token, padded
 from embedgpu.core.texts import ESCAPED_BYTES, TEXT_PADDING, Texts, bits_of, character_at, token_end, trimmed
-from embedgpu.core.tokenizer import Markup
+from embedgpu.core.tokenizer import GpuCutter, Markup
 from embedgpu.text.folding import (
     CHANGES,
     CLASS_BITS,
@@ -245,14 +245,15 @@ class Folder:
     """A `Cutter`, for a label prefix that is ASCII and that no piece can start with."""
 
     def __init__(self, markup: Markup) -> None:
-        self.folding = Folding.of(markup)
+        self._folding = Folding.of(markup)
+        self.on_gpu = GpuCutter("fold.cu", self._folding)
         self._idle: list[tuple[Callable[[], int], memoryview, memoryview, memoryview]] = []
 
     def cut(self, texts: Texts) -> Texts:
         out = np.empty((_ASCII_GROWTH + 1) * (texts.span.stop - texts.span.start + TEXT_PADDING), np.uint8)
         codes, offsets = np.empty((2, _USUAL_CLUSTER), np.int32), np.empty(texts.size + 1, np.int64)
         while True:
-            size = _fold(self.folding, texts, codes, out, offsets)
+            size = _fold(self._folding, texts, codes, out, offsets)
             if size == _LACKS_CODES:
                 codes = np.empty((2, 8 * codes.shape[1]), np.int32)
             elif size == _LACKS_BYTES:
@@ -264,7 +265,7 @@ class Folder:
         """A call for one text, and its input's bytes, its input's length and its output's bytes."""
         texts = Texts.of([bytes(_LONGEST_SINGLE_TEXT)])
         out, codes = np.empty(_ASCII_GROWTH * len(texts.data), np.uint8), np.empty((2, _USUAL_CLUSTER), np.int32)
-        call = bound(_fold, self.folding, texts, codes, out, np.empty(2, np.int64))
+        call = bound(_fold, self._folding, texts, codes, out, np.empty(2, np.int64))
         return call, texts.data.data, texts.stops.data, out.data
 
     def cut_one(self, text: bytes) -> bytes:

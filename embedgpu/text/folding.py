@@ -43,13 +43,13 @@ class _Spacing(dict[int, str]):
         return self[code]
 
 
-_SPACING = _Spacing()
+SPACING = _Spacing()
 
 
 def folded(text: bytes) -> str:
     """In lower case, in Unicode's NFKC, and with spaces around punctuation."""
     lowered = unicodedata.normalize("NFKC", text.decode(errors="surrogateescape")).casefold()
-    return unicodedata.normalize("NFKC", lowered.translate(_SPACING))
+    return unicodedata.normalize("NFKC", lowered.translate(SPACING))
 
 
 def pieces_of(word: bytes) -> list[str]:
@@ -76,7 +76,7 @@ def _decomposed(character: str) -> str:
 
 
 def _mapped(character: str) -> str:
-    spaced = "".join(map(_decomposed, character.casefold().translate(_SPACING)))
+    spaced = "".join(map(_decomposed, character.casefold().translate(SPACING)))
     return "".join("\0" if each.isspace() else each for each in spaced)
 
 

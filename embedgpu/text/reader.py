@@ -10,17 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.config.objectives import Needs
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import HUGGING_FACE, Settings
 from embedgpu.core.corpus import Corpus, Extent
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.symbols import Strings, pack_strings
 from embedgpu.core.tokenizer import Tokenizer
-from embedgpu.errors import DataError
+from embedgpu.errors import DataError, SettingsError
 from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import phase
 from embedgpu.text import diagnose, sentencepiece
 from embedgpu.text.assemble import BLANK, OVERFLOW, USABLE, VERDICTS
 from embedgpu.text.build import Allocator, Loaded, Plan, build_corpus
+from embedgpu.text.huggingface import HuggingFace
 from embedgpu.text.pieces import are_words, cut_into_pieces
 from embedgpu.text.scan import Splitting
 from embedgpu.text.source import Excerpt, Place, Source, in_groups
@@ -35,6 +36,10 @@ Learner = Callable[[Strings, np.ndarray, Settings], Tokenizer]  # It takes words
 def new_spelling(settings: Settings, spelling: Spelling = Spelling()) -> Spelling:  # noqa: B008
     if settings.spm_model:
         return replace(spelling, tokenizer=sentencepiece.SentencePiece.read(settings.spm_model))
+    if settings.tokenizer_kind == HUGGING_FACE:
+        if not settings.tokenizer_path:
+            raise SettingsError(f"-tokenizer {HUGGING_FACE} only describes a model. Give the path of a tokenizer.json.")
+        return replace(spelling, tokenizer=HuggingFace.read(settings.tokenizer_path))
     return replace(spelling, tokenizer=Words()) if settings.tokenizer == "words" else spelling
 
 

@@ -52,6 +52,7 @@ class SentencePiece:
 
     definition: bytes = field(repr=False)
     word_start = "\u2581".encode()
+    cuts_word_by_word = True
 
     def __post_init__(self) -> None:
         _processor_of(self.definition)

@@ -8,17 +8,16 @@ import numpy as np
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import Strings, SymbolTable
 from embedgpu.core.texts import Texts, new_bytes
-from embedgpu.core.tokenizer import Cutter, Markup
+from embedgpu.core.tokenizer import NO_MARKUP, Cutter, Markup
 from embedgpu.text.cutting import WordByWord, list_words
 from embedgpu.text.folder import Folder
 from embedgpu.text.folding import pieces_of
 
 _COMPILED_FROM = 1 << 19  # Bytes of words. Python has folded fewer before the tables are made.
-_NO_MARKUP = Markup(b"", b"", has_labels=False, drops_labels=False, has_end_token=False, keeps_byte_order_mark=True)
 
 
 def _pieces_by_tables(words: Strings) -> tuple[Lists, list[bytes]]:
-    cut = Folder(_NO_MARKUP).cut(Texts.between(words.data, words.starts, new_bytes))
+    cut = Folder(NO_MARKUP).cut(Texts.between(words.data, words.starts, new_bytes))
     pieces, firsts = list_words(cut, spaces=b"\0", keeps_mark=True)
     distinct = SymbolTable()
     return Lists(firsts, distinct.add(pieces)), distinct.strings.as_list()
@@ -30,6 +29,7 @@ class Words:
 
     definition = b"words"
     word_start = b""
+    cuts_word_by_word = True
 
     def stored(self) -> bytes:
         return self.definition

@@ -5,6 +5,8 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from embedgpu.backends.base import Backend
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
@@ -20,10 +22,14 @@ class Examples(contextlib.AbstractContextManager):
     """A device that has trained on them keeps the corpus for the next model, until the `with` block ends."""
 
     def __init__(
-        self, corpus: Corpus, validation: Corpus | None = None, group: Group | None = None, *, serves_many: bool = False
-    ) -> None:
-        """In a group, `corpus` is this process's part. If it `serves_many` models, even a short job is worth a GPU."""
-        self.serves_many = serves_many
+        self, corpus: Corpus, validation: Corpus | None = None, group: Group | None = None, *,
+        serves_many: bool = False, targets: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        """In a group, `corpus` is this process's part. If it `serves_many` models, even a short job is worth a GPU.
+
+        `targets` are those of the `Lexicon`.
+        """
+        self.serves_many, self.targets = serves_many, targets
         self.corpus, self.validation, self.group = corpus, validation, group or Group()
         self._copies: dict[str, Corpus] = {}
         self._backends: dict[str, Backend] = {}

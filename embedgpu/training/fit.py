@@ -46,7 +46,7 @@ class _Fitting:
         with phase("planning"):
             settings = replace(model.settings, seed=seed_of_part(model.settings.seed, group.share.number))
             job = replace(
-                plan_job(model.with_settings(settings), corpus, validation),
+                plan_job(model.with_settings(settings), corpus, validation, targets=examples.targets),
                 squares=squares,
                 negatives_from=None if settings.traits.outputs else examples.with_other_parts,
                 concurrency_limit=self._checkpoints.concurrency_limit if self._checkpoints else None,

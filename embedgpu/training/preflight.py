@@ -14,6 +14,7 @@ from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import checkpoint, files
 from embedgpu.formats.files import Targets
+from embedgpu.formats.static_folder import files_in
 from embedgpu.system import atomic
 from embedgpu.system.memory import host_memory_limit
 from embedgpu.system.paths import FilePath
@@ -59,7 +60,9 @@ def check_training_run(
     require_fitting_model_name(settings)
     if group.leads:
         pretrained = settings.pretrained_vectors if isinstance(settings, FastTextSettings) else None
-        _check_outputs(settings, targets, [*inputs, settings.spm_model, pretrained])
+        in_folders = [*files_in(settings.tokenizer_path), *files_in(settings.init_model)]
+        others = [settings.spm_model, settings.tokenizer_path, pretrained, *in_folders]
+        _check_outputs(settings, targets, [*inputs, *others])
     check_checkpoint(settings)
     if not settings.init_model:
         require_room(settings.ngram_rows + 1, settings, host_memory_limit(), "this machine")

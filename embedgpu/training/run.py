@@ -170,10 +170,10 @@ class Run(contextlib.AbstractContextManager):
             self._observer.read_validation(self._validation.name, validation.lines)
         self.use(corpus, validation)
 
-    def use(self, corpus: Corpus, validation: Corpus | None = None, *, serves_many: bool = False) -> None:
-        """From now on, train on these examples. See `Examples` for `serves_many`."""
+    def use(self, corpus: Corpus, validation: Corpus | None = None, **of_examples: Any) -> None:
+        """From now on, train on these examples. The keywords are those of `Examples`."""
         self._cleanup.close()
-        self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group, serves_many=serves_many))
+        self.examples = self._cleanup.enter_context(Examples(corpus, validation, self._group, **of_examples))
 
     def _start(self) -> Start:
         settings = self.settings
@@ -222,7 +222,7 @@ class Run(contextlib.AbstractContextManager):
                 "its .vec file, which `embedgpu export` writes."
             )
         if self._continued:  # Loading has done this for a file.
-            old = old.with_settings(files.merged_settings(stored, self.keywords))
+            old = old.with_settings(files.merged_settings(stored, self.keywords, old.dictionary))
         self._inherits_batch = make_settings(stored).ranks_within_batch
         return without_idle_settings(old, stored, self.keywords)
 

@@ -22,6 +22,7 @@ from embedgpu.distributed.group import Group
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.planning.sampling import Census
 from embedgpu.planning.waves import suitable_batch
+from embedgpu.text.huggingface import HuggingFace
 from embedgpu.text.inputs import Input
 from embedgpu.text.reader import Scan, scan_every_line
 from embedgpu.text.source import Source
@@ -118,8 +119,14 @@ def from_model(data: Input, old: ModelData, *, grows_for_labels: bool) -> Start:
     may_grow = settings.grow_dictionary or (grows_for_labels and _learns_labels(settings))
     if isinstance(old.tables, QuantizedTables):
         raise SettingsError("A quantised model cannot be trained further. Start from the one that it was made from.")
-    if data.spelling.literal and may_grow and not dictionary.label_count:  # Its first labels.
-        dictionary = dictionary.with_spelling(replace(data.spelling, tokenizer=dictionary.spelling.tokenizer))
+    spelling, tokenizer = dictionary.spelling, dictionary.spelling.tokenizer
+    is_spelled_anew = data.spelling.literal or (spelling.literal and _learns_labels(settings))
+    if is_spelled_anew and may_grow and not dictionary.label_count:  # Its first labels.
+        spelling = data.spelling
+    if isinstance(tokenizer, HuggingFace):  # Its pieces are few, so those that are new can all have rows.
+        tokenizer = tokenizer.for_training()
+        settings = replace(settings, grow_dictionary=settings.grow_dictionary or grows_for_labels)
+    dictionary = dictionary.with_spelling(replace(spelling, tokenizer=tokenizer))
     scan = data.scan(settings, dictionary.spelling)
     is_new = scan.are_unknown_to(old.dictionary)
     new = np.flatnonzero(is_new)
@@ -136,7 +143,7 @@ def from_model(data: Input, old: ModelData, *, grows_for_labels: bool) -> Start:
             *dictionary.grown(scan.symbols.take(new), scan.counts[new], scan.is_label[new], settings)
         )
     else:
-        model = old.for_training()
+        model = replace(old.for_training(), dictionary=dictionary)
     coverage = _coverage(scan, is_new, len(model.dictionary) - len(dictionary))
     if coverage.ignored_symbols and not (settings.grow_dictionary or data.has_dictionary):
         log.warning(f"{coverage.ignored_symbols:,} words and labels are new, and ignored; -growDictionary 1 adds them")

@@ -13,11 +13,13 @@ from embedgpu.backends.cpu.keys import Part, backward, differentiate_scores, sco
 from embedgpu.backends.cpu.rows import ZERO, dot, keep_turning_part
 from embedgpu.backends.cpu.schedule import ABANDONED, FEATURES_NEEDED, Barrier, end_of_wave, on_grid, wait_for_all
 from embedgpu.backends.cpu.step import add_update, finish_gradient, input_rate, is_usable, project
+from embedgpu.backends.cpu.targets import pull_to_targets
 from embedgpu.backends.cpu.workspace import Update, Weights, Workspace, update_at
 from embedgpu.backends.cpu.writing import apply_update
 from embedgpu.compiled.intrinsics import observe, synchronize
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.simd import LANES, load, splat, store
+from embedgpu.config.objectives import TO_TARGET
 from embedgpu.planning.job import Rule
 from embedgpu.planning.sampling import Sampler, draw_stretch
 
@@ -94,12 +96,16 @@ def _encode(
     layout = dense.layout
     draw_stretch(sampler, first_tile, group * layout.group, examples, group * layout.drawn_per_group, work.draws)
     features = list_features(sampler, weights, rule, work, out)
-    if not features:
-        project(weights, rule, work, out)
-        _post_examples(dense, weights.stride, rule, rate, work, out, group)
-        if layout.keys_are_bags:
-            post_keys(dense, sampler, weights.stride, rate, work, out, group)
-    return features
+    if features:
+        return features
+    project(weights, rule, work, out)
+    if rule.loss == TO_TARGET:
+        dense.target_losses[group] = pull_to_targets(sampler, weights.stride, rule, rate, work, out)
+        return 0
+    _post_examples(dense, weights.stride, rule, rate, work, out, group)
+    if layout.keys_are_bags:
+        post_keys(dense, sampler, weights.stride, rate, work, out, group)
+    return 0
 
 
 @inlined
@@ -109,6 +115,10 @@ def _train_strip(
 ) -> float:  # fmt: skip
     """Score, loss and backward for the groups from `first` to `stop`. Returns this thread's share of the loss."""
     layout, loss = dense.layout, 0.0
+    if rule.loss == TO_TARGET:  # Each group has done all that as it was encoded.
+        for group in range(first + thread, stop, barrier.threads):
+            loss += dense.target_losses[group]
+        return loss
     strip = first_row, first * layout.group, (stop - first) * layout.group
     for group in range(first + thread, stop, barrier.threads):
         _post_inputs(dense, weights.stride, rule, update_at(updates, group), group)

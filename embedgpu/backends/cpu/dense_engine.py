@@ -33,14 +33,14 @@ class DenseCpuEngine(CpuEngine):
         group = min(SMALLEST_TILE, waves.tile_size)
         groups = -(-waves.examples // group)
         drawn_per_group = -(-job.negatives // groups) if waves.keys is Keys.DRAWN else 0
-        keys = job.lexicon.outputs if waves.keys is Keys.OUTPUTS else groups * (group + drawn_per_group)
+        keys = groups * (group + drawn_per_group) if waves.keys.are_bags else job.lexicon.outputs
         # The parts decide the order of sums.
         parts = max(1, min(THREADS_OF_A_WAVE if job.settings.deterministic else threads, keys // _SMALLEST_PART))
         self._layout = Layout(
             group=group,
             groups=groups,
             groups_per_strip=min(groups, strip // group),
-            keys_are_bags=waves.keys is not Keys.OUTPUTS,
+            keys_are_bags=waves.keys.are_bags,
             drawn_per_group=drawn_per_group,
             keys=keys,
             parts=parts,

@@ -33,6 +33,7 @@ class DenseWorkspace(NamedTuple):
     mean_squares: np.ndarray  # Times the weights.
     answers: np.ndarray  # int64 (examples, 2): the range of its right side's features in its group.
     own_keys: np.ndarray  # int64: among bags, the key that is its answer.
+    target_losses: np.ndarray  # float64, for each group whose keys are fixed targets.
     # For each key.
     keys: np.ndarray  # Flat (keys, stride): its vector, as it is scored.
     biases: np.ndarray  # Among bags: what is added to its scores,
@@ -64,6 +65,7 @@ class DenseWorkspace(NamedTuple):
             mean_squares=aligned_zeros(examples),
             answers=np.zeros((examples, 2), np.int64),
             own_keys=np.zeros(examples, np.int64),
+            target_losses=np.zeros(layout.groups),
             keys=aligned_zeros(layout.keys * stride),
             biases=aligned_zeros(bags),
             fingerprints=np.zeros(bags, np.uint64),

@@ -87,6 +87,8 @@ def list_features(sampler: Sampler, weights: Weights, rule: Rule, work: Workspac
         expanded = lexicon.expanded if bag < size or rule.objective == STARSPACE else 0
         for span in (0, 2):
             start, stop = spans[bag, span], spans[bag, span + 1]
+            if len(lexicon.targets) and bag >= size:
+                break
             if len(lexicon.path_starts) and bag >= size:
                 count = _list_paths(sampler, start, stop, key, out, count)
             elif lexicon.expanded or len(lexicon.discards) or start < 0:

@@ -42,10 +42,14 @@ class GpuBackend:
         with self.gpu.active():
             if job and not is_dense(job):
                 self.gpu.module("train.cu", choose_shape(job, self.gpu)._asdict())
-            elif job or (settings.ranks_among_keys and not settings.corrects_for_draws):
+            elif (
+                job
+                or settings.training_loss.has_targets
+                or (settings.ranks_among_keys and not settings.corrects_for_draws)
+            ):
                 shape = DenseShape.of(settings, self.gpu)
                 self.gpu.module("dense.cu", shape._asdict())
-                if not shape.fused:
+                if not (shape.fused or settings.training_loss.has_targets):
                     self.gpu.load_cublas()
             self.gpu.module("rows.cu")
             self.gpu.module("rank.cu")

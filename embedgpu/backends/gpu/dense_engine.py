@@ -9,7 +9,15 @@ import numpy as np
 from embedgpu.backends.gpu.dense_shape import DenseShape
 from embedgpu.backends.gpu.device import Gpu, blocks_for
 from embedgpu.backends.gpu.engine import GpuEngine
-from embedgpu.backends.gpu.products import FusedProducts, Layouts, Products, StoredProducts, WaveCall, padded
+from embedgpu.backends.gpu.products import (
+    FusedProducts,
+    Layouts,
+    NoProducts,
+    Products,
+    StoredProducts,
+    WaveCall,
+    padded,
+)
 from embedgpu.backends.gpu.shape import BAG_BYTES
 from embedgpu.backends.gpu.source import Packed, struct_layout
 from embedgpu.core.tables import Tables
@@ -26,6 +34,12 @@ _RESIDENT_THREADS = 1024  # On a multiprocessor.
 _WAVES_AT_ONCE = 32  # Their launches are recorded once, and then replayed with one call.
 _SETTLING_BLOCKS = 8  # For each multiprocessor.
 _INPUT_BYTES = 20
+_KERNELS_OF_KEYS = {
+    Keys.OUTPUTS: ["encode_outputs", "differentiate", "update_outputs"],
+    Keys.BATCH: ["match_keys", "differentiate"],
+    Keys.DRAWN: ["match_keys", "differentiate"],
+    Keys.TARGETS: ["pull_to_targets"],
+}
 
 
 def is_dense(job: Job) -> bool:
@@ -43,9 +57,8 @@ class DenseGpuEngine(GpuEngine):
         gpu, shape = self._gpu, self.shape
         waves = Waves.of(job, _WIDEST_WAVE, min(LARGEST_TILE, blocks_for(job.safe_concurrency, _TILES_PER_WAVE)))
         self.tile_size, self.most_tiles = waves.tile_size, waves.most_tiles
-        self._keys_are_bags, self._subwarps = waves.keys is not Keys.OUTPUTS, shape.threads // shape.lanes
-        names = ["encode", "differentiate", "update_bags"]
-        names += ["match_keys"] if self._keys_are_bags else ["encode_outputs", "update_outputs"]
+        self._keys, self._subwarps = waves.keys, shape.threads // shape.lanes
+        names = ["encode", "update_bags", *_KERNELS_OF_KEYS[waves.keys]]
         names += ["settle_rows"] if shape.lists_rows else []
         self._kernels = {name: gpu.kernel("dense.cu", name, shape._asdict()) for name in names}
         self._portions = self._count_portions(job, waves.examples)
@@ -56,7 +69,7 @@ class DenseGpuEngine(GpuEngine):
         settings, profile = job.settings, job.profile
         if self.shape.subwords or settings.traits.learns_words:  # They draw by a word's place in its whole bag.
             return 1
-        features = max(profile.lhs_size, profile.rhs_size if self._keys_are_bags else 0)
+        features = max(profile.lhs_size, profile.rhs_size if self._keys.are_bags else 0)
         before_dropout = features / max(0.05, 1 - settings.dropout_lhs)
         resident = self._gpu.multiprocessors * _RESIDENT_THREADS // self.shape.lanes
         for_idlers = min(features / _SHORTEST_PORTION, resident / self._count_pooled_bags(examples))
@@ -64,10 +77,10 @@ class DenseGpuEngine(GpuEngine):
         return min(self._subwarps, 1 << portions.bit_length() - 1)
 
     def _count_keys(self, examples: int) -> int:
-        return self._job.negatives + (examples if self._keys_are_bags else 0)
+        return self._job.negatives + (examples if self._keys.are_bags else 0)
 
     def _count_pooled_bags(self, examples: int) -> int:
-        return examples + (self._count_keys(examples) if self._keys_are_bags else 0)
+        return examples + (self._count_keys(examples) if self._keys.are_bags else 0)
 
     def _layouts(self, examples: int, keys: int) -> Layouts:
         chunks_of_row, pooled = self.shape.chunks, self._count_pooled_bags(examples)
@@ -77,7 +90,7 @@ class DenseGpuEngine(GpuEngine):
             "vectors": ((pooled, chunks_of_row, 4), np.float32),
             "portion_sums": ((pooled * self._portions if self._portions > 1 else 0, chunks_of_row + 1, 4), np.float32),
             "examples": ((examples, _INPUT_BYTES), np.uint8),
-            "fingerprints": ((keys if self._keys_are_bags else 0,), np.uint64),
+            "fingerprints": ((keys if self._keys.are_bags else 0,), np.uint64),
             "answer_sums": ((keys, chunks_of_row + 1, sum_bytes), np.uint8),
             "is_answer": ((keys,), np.bool_),
             "input_riders": ((padded(examples),), np.float32),
@@ -90,9 +103,8 @@ class DenseGpuEngine(GpuEngine):
         """The `DenseWorkspace` of `dense.cuh`, and the list of waves."""
         gpu, examples = self._gpu, self.most_tiles * self.tile_size
         keys = self._count_keys(examples)
-        self._products: Products = (FusedProducts if self.shape.fused else StoredProducts)(
-            gpu, self.shape, examples, keys
-        )
+        kind = FusedProducts if self.shape.fused else StoredProducts
+        self._products: Products = NoProducts() if self._keys is Keys.TARGETS else kind(gpu, self.shape, examples, keys)
         layouts = self._layouts(examples, keys)
         size = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts.values())
         self._require_memory(size, f"Scoring {keys:,} candidates", self._job.cure_for_scratch)
@@ -117,17 +129,17 @@ class DenseGpuEngine(GpuEngine):
         call = WaveCall(step, wave, examples, keys, rule.learns, float(rule.inverse_temperature) / math.log(2))
         portions = self._count_pooled_bags(examples) * self._portions
         self._launch("encode", portions, step, wave)
-        if self._keys_are_bags:
+        if self._keys.are_bags:
             self._launch("match_keys", padded(keys), step, wave)
         self._products.forward(call, self._scratch.arrays)
-        self._launch("differentiate", padded(examples), step, wave)
+        self._launch("pull_to_targets" if self._keys is Keys.TARGETS else "differentiate", padded(examples), step, wave)
         if not rule.learns:
             return
         self._products.backward(call)
         self._launch("update_bags", portions, step, wave)
         if self.shape.lists_rows:
             self._launch("settle_rows", _SETTLING_BLOCKS * self._gpu.multiprocessors * self._subwarps, step, wave)
-        if not self._keys_are_bags:
+        if self._keys is Keys.OUTPUTS:
             self._launch("update_outputs", keys, step, wave)
 
     def _recorded(self, step: Packed, rule: Rule) -> Any:
@@ -183,7 +195,7 @@ class DenseGpuEngine(GpuEngine):
                     )
                 )
             )
-            if not self._keys_are_bags:  # A merge may have changed their rows.
+            if self._keys is Keys.OUTPUTS:  # A merge may have changed their rows.
                 self._launch("encode_outputs", padded(self._job.negatives), step)
             losses = [self._train(step, rule, waves[part]) for part in chunks(len(waves), _WAVES_AT_ONCE)]
         return np.bincount(waves["first_tile"] // staged.tiles - epochs.start, np.concatenate(losses), len(epochs))

@@ -58,6 +58,7 @@ class DenseShape(NamedTuple):
         panels_width = -(-settings.dim // _PANEL) * _PANEL
         stages = min(_MOST_STAGES, (card.shared_per_block - STATIC_SHARED_BYTES) // _tile_bytes(panels_width))
         fused = panels_width <= _WIDEST_FUSED and card.capability >= _OLDEST_FUSED and stages >= _FEWEST_STAGES
+        fused = fused and keys is not Keys.TARGETS  # They need no products, and the others compile sooner.
         riders = 1 if keys is Keys.OUTPUTS and not settings.adagrad else 0  # Only plain SGD asks for an output's load.
         return cls(
             **shared_constants(settings, card),

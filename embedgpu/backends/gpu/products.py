@@ -40,6 +40,22 @@ class Products(Protocol):
         """Leave each key's weighted sum of the inputs, once those have been differentiated."""
 
 
+class NoProducts:
+    """For fixed targets, where no example meets another's key."""
+
+    can_be_recorded = True
+
+    def __init__(self) -> None:
+        self.layouts: Layouts = dict.fromkeys(["scores", "input_halves", "key_halves"], ((0,), np.float16))
+        self.layouts |= dict.fromkeys(["totals", "input_sums", "key_sums"], ((0,), np.float32))
+
+    def forward(self, call: WaveCall, arrays: dict[str, Any]) -> None:
+        pass
+
+    def backward(self, call: WaveCall) -> None:
+        pass
+
+
 class FusedProducts:
     """See `fused.cuh`."""
 
