@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from embedgpu.api import cbow, load, quantize, skipgram, supervised, train, tune
     from embedgpu.core.history import Coverage, Epoch, Trial, Tuning
     from embedgpu.evaluation.metrics import LabelScores, Metrics
+    from embedgpu.evaluation.retrieval import RetrievalMetrics
     from embedgpu.model import Model
-    from embedgpu.prediction.index import Index, Predictions
+    from embedgpu.prediction.document_index import Index
+    from embedgpu.prediction.index import Predictions
 
 __version__ = "0.3.0"
 __all__ = [
@@ -45,6 +47,7 @@ __all__ = [
     "Predictions",
     "RankError",
     "ResourceError",
+    "RetrievalMetrics",
     "SettingsError",
     "TrainingInterrupted",
     "Trial",
@@ -67,8 +70,9 @@ _LAZY_MODULES = {
     **dict.fromkeys(("Coverage", "Epoch", "Trial", "Tuning"), "core.history"),
     "LabelScores": "evaluation.metrics",
     "Metrics": "evaluation.metrics",
+    "RetrievalMetrics": "evaluation.retrieval",
     "Model": "model",
-    "Index": "prediction.index",
+    "Index": "prediction.document_index",
     "Predictions": "prediction.index",
 }
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from embedgpu.core.pooling import unit_rows
 from embedgpu.core.quantized import QuantizedTables
 from embedgpu.core.tables import Side
 from embedgpu.errors import DataError, SettingsError
-from embedgpu.evaluation import setup
+from embedgpu.evaluation import retrieval, setup
 from embedgpu.evaluation.metrics import Metrics
+from embedgpu.evaluation.retrieval import RetrievalMetrics
 from embedgpu.formats import files
 from embedgpu.prediction import lookup
 from embedgpu.prediction.calibrated import has_probabilities
-from embedgpu.prediction.index import CandidateIndex, Index, Predictions
+from embedgpu.prediction.document_index import Index, content_of, open_index
+from embedgpu.prediction.index import CandidateIndex, Predictions
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
@@ -186,12 +188,34 @@ class Model:
         first, second, third = unit_rows(self.word_vectors([a, b, c]))
         return self.predictor.words_near(first - second + third, [a, b, c], _count(k), device)
 
-    def index(self, documents: FilePath | Iterable[Label], *, device: str | None = None) -> Index:
-        """Embed documents or labels, or the lines of a file, once. Pass the result to `predict` as `candidates`.
+    def index(
+        self,
+        documents: Any,
+        *,
+        ids: Any = None,
+        vectors: Any = None,
+        lexical_weight: float | Literal["auto"] | None = None,
+        language: str = "auto",
+        device: str | None = None,
+        **table: Any,
+    ) -> Index:
+        """Embed documents or labels once. Pass the result to `predict` as `candidates`.
 
-        Given a file that `Index.save` wrote, it loads that.
+        `documents` is a list, perhaps with `ids`, a dictionary from ids to texts, a data frame, or the path of lines, a
+        table or a folder. `table` are the keywords that describe a table, such as `field` and `id_field`. `vectors`
+        are used for the documents in place of the model's own.
+
+        `lexical_weight` is the share of BM25 in the ranking, from 0, the default, to 1, or "auto". BM25 needs the extra
+        `search`, and takes its stems and stop words from `language`.
+
+        Given a file that `Index.save` wrote, it loads that, by default with the weight that it was saved with.
         """
-        return Index(self.predictor.index(documents, device))
+        index = open_index(
+            self._data, documents,
+            ids=ids, vectors=vectors, lexical_weight=lexical_weight, language=language, table=table,
+        )  # fmt: skip
+        self.predictor.run(device, 0, content_of(index).ranker)
+        return index
 
     def predict(
         self,
@@ -304,12 +328,19 @@ class Model:
             labels=labels, vectors=vectors, exclude_input=exclude_input,
         )  # fmt: skip
 
+    @overload
+    def evaluate(self, data: Any = None, *, qrels: None = None, **keywords: Any) -> Metrics: ...
+
+    @overload
+    def evaluate(self, data: Any, *, qrels: Any, **keywords: Any) -> RetrievalMetrics: ...
+
     def evaluate(
         self,
-        data: FilePath | Iterable[str] | Iterable[bytes] | None = None,
+        data: Any = None,
         *,
         labels: Any = None,
-        basedoc: Index | FilePath | Iterable[str] | None = None,
+        qrels: Any = None,
+        basedoc: Any = None,
         k: int = 5,
         filter_by: FilePath | Iterable[FilePath | Iterable[str]] = (),
         exclude_input: bool = False,
@@ -321,7 +352,7 @@ class Model:
         held_out: Any = None,
         probabilities: bool | None = None,
         **table: Any,
-    ) -> Metrics:
+    ) -> Metrics | RetrievalMetrics:
         """Rank each example's answer among the labels, or among the documents of `basedoc`.
 
         A label or an input of which the model knows nothing counts as missed.
@@ -331,14 +362,30 @@ class Model:
         answers are its "last" item, or those in the same row of `held_out`, which has the form of `labels` or `data`.
         With `probabilities`, the threshold is one on those of `predict_proba`. `data` has any form that training takes,
         and `table` are the keywords that describe a table, such as `field` and `label_field`.
+
+        With `qrels`, which are graded judgements, `data` are queries and `basedoc` is what they search. Both have any
+        form that `index` takes. The result is then `RetrievalMetrics`, with nDCG, recall and MRR as in trec_eval.
         """
+        if qrels is not None:
+            retrieval.refuse_unused(
+                labels=labels is not None, filter_by=bool(filter_by), prediction_file=prediction_file is not None,
+                exclude_lhs=exclude_lhs, seed=bool(seed), held_out=held_out is not None, probabilities=probabilities,
+            )  # fmt: skip
+            if data is None or basedoc is None:
+                raise SettingsError("With qrels, give the queries first, and an index or documents as basedoc.")
+            index = self._own(basedoc if isinstance(basedoc, Index) else self.index(basedoc, device=device))
+            test = retrieval.RetrievalTest.read(self.predictor, index, data, qrels, table)
+            return test.metrics(_count(k), threshold=_threshold(threshold), exclude_input=exclude_input, device=device)
+        if isinstance(basedoc, Index):
+            index = self._own(basedoc)
+            basedoc = index.candidates.as_basedoc(index.lexical_weight)
         if threshold is not None and probabilities is None and basedoc is None:
             self._explain_threshold()
         return setup.evaluate(
             self.predictor,
             data,
             labels=labels,
-            basedoc=self._own(basedoc).candidates if isinstance(basedoc, Index) else basedoc,
+            basedoc=basedoc,
             k=_count(k),
             filter_by=filter_by,
             exclude_input=exclude_input,
@@ -353,6 +400,7 @@ class Model:
         )
 
     def _own(self, index: Index) -> CandidateIndex:
-        if index.content.model is not self._data:
+        content = content_of(index)
+        if content.model is not self._data:
             raise SettingsError("These candidates were embedded by another model.")
-        return index.content
+        return content

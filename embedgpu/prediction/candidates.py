@@ -64,25 +64,41 @@ def items_within(corpus: Corpus, side: Bags | None) -> np.ndarray:
     return corpus.are_items & (((a <= starts) & (starts < b)) | ((c <= starts) & (starts < d)))
 
 
-def listed(documents: FilePath | Iterable[Any], model: ModelData) -> list[Any]:
-    if not isinstance(documents, str | os.PathLike):
-        return list(cells_of(documents, "candidates"))
-    lines = read_lines(Source.single(documents), model, interactive=False)
+def lines_in(source: Source, model: ModelData) -> list[str]:
+    lines = read_lines(source, model, interactive=False)
     return [text.decode(errors="surrogateescape") for batch in lines for text in batch.texts]
 
 
-def _read(source: Source, model: ModelData) -> tuple[Bags, np.ndarray]:
-    """A bag for each line, and which lines are not blank."""
+def listed(documents: FilePath | Iterable[Any], model: ModelData) -> list[Any]:
+    if not isinstance(documents, str | os.PathLike):
+        return list(cells_of(documents, "candidates"))
+    return lines_in(Source.single(documents), model)
+
+
+def _read(source: Source, model: ModelData, keeps_blanks: bool = False) -> tuple[Bags, np.ndarray]:
+    """A bag for each line, and which lines are kept."""
     corpus, verdicts = read_documents(source, model.settings, model.dictionary)
-    kept = (verdicts != BLANK) | (np.diff(corpus.bag_starts) > 0)
+    kept = (verdicts != BLANK) | (np.diff(corpus.bag_starts) > 0) | keeps_blanks
     if not kept.any():
         raise DataError(f"There are no candidates: '{source.name}' is empty.")
     return Bags.of_corpus(corpus), kept
 
 
+def _read_list(texts: list[Any], model: ModelData, keeps_blanks: bool = False) -> tuple[Bags, np.ndarray]:
+    bags, kept = _read(LinesInMemory("the candidates", (), map(spelled, texts)), model, keeps_blanks)
+    if model.settings.traits.learns_words:
+        bags = bags_of_sentences([one_line(spelled(text)) for text in texts], model)
+    return bags, kept
+
+
 def _report(which: np.ndarray, texts: list[Any], problem: str) -> None:
     if which.any():
         log.warning(f"{which.sum():,} of {len(texts):,} candidates, first {texts[which.argmax()]!r:.60}, {problem}")
+
+
+def _report_unknown(bags: Bags, kept: np.ndarray, texts: list[Any], model: ModelData) -> None:
+    are_unknown = kept & (contents_of(bags, model) != KNOWN)
+    _report(are_unknown, texts, "hold no known word or label, so their scores mean nothing")
 
 
 def _labels_meant(texts: list[Any], bags: Bags, model: ModelData) -> np.ndarray:
@@ -117,7 +133,8 @@ class Candidates:
     bags: Bags
     are_labels: bool
     indices: np.ndarray  # Each one's place among the labels, or its line in the file, from 0; -1 if not on offer.
-    vectors: np.ndarray | None = None  # Those of a saved index.
+    vectors: np.ndarray | None = None  # Without them, each device embeds the bags.
+    are_given: bool = False  # The vectors are not those of the bags.
 
     @classmethod
     def labels(cls, model: ModelData) -> "Candidates":
@@ -132,9 +149,7 @@ class Candidates:
     @classmethod
     def from_list(cls, texts: list[Any], model: ModelData) -> "Candidates":
         """Documents, or the names of labels."""
-        bags, kept = _read(LinesInMemory("the candidates", (), map(spelled, texts)), model)
-        if model.settings.traits.learns_words:
-            bags = bags_of_sentences([one_line(spelled(text)) for text in texts], model)
+        bags, kept = _read_list(texts, model)
         rows = _labels_meant(texts, bags, model)
         if model.settings.traits.is_classifier and (rows >= 0).any():
             _report(kept & (rows < 0), texts, "are not labels of the model, and are left out")
@@ -144,32 +159,28 @@ class Candidates:
             places[named[named >= 0] - model.dictionary.word_count] = first[named >= 0]
             return cls(labels.bags, True, places)
         bags, kept = _with_rows(bags, rows), kept | (rows >= 0)
-        _report(
-            kept & (contents_of(bags, model) != KNOWN),
-            texts,
-            "hold no known word or label, so their scores mean nothing",
-        )
+        _report_unknown(bags, kept, texts, model)
         return cls(bags.take(kept), False, np.flatnonzero(kept))
 
     @classmethod
-    def from_index_file(cls, path: FilePath, model: ModelData) -> tuple["Candidates", list[Any]]:
-        """Also their names. A few are embedded again, which shows whether the model has been trained since."""
-        try:
-            with named_failure(os.fspath(path)):
-                stored = index_file.read(np.fromfile(Path(path), np.uint8), model)
-            some = slice(None, None, 1 + stored.bags.size // _VECTORS_COMPARED)
-            again = cls(stored.bags.take(some), stored.are_labels, stored.indices[some]).embedded(model)
-            if not np.allclose(again, stored.vectors[some], 1e-5, 1e-5 * np.abs(again).max()):
-                raise Damaged("it was made by another model")
-        except Damaged as error:
-            raise DataError(f"The index '{path}' cannot be used: {error}.") from error
-        return cls(stored.bags, stored.are_labels, stored.indices, stored.vectors), stored.names
+    def of_documents(
+        cls, texts: list[Any], model: ModelData, *, keeps_blanks: bool, warns_of_unknown: bool
+    ) -> "Candidates":
+        """Like `from_list`, but a classifier reads them all as texts, since it cannot rank a label among those."""
+        bags, kept = _read_list(texts, model, keeps_blanks)
+        if not model.settings.traits.is_classifier:
+            rows = _labels_meant(texts, bags, model)
+            bags, kept = _with_rows(bags, rows), kept | (rows >= 0)
+        if warns_of_unknown:
+            _report_unknown(bags, kept, texts, model)
+        return cls(bags.take(kept), False, np.flatnonzero(kept))
 
     @classmethod
     def of(cls, model: ModelData, basedoc: FilePath | Iterable[str] | None) -> "Candidates":
         """A basedoc is read as StarSpace reads it, unless the model's labels cannot be written inside a text."""
         if isinstance(basedoc, str | os.PathLike) and index_file.holds_index(basedoc):
-            return cls.from_index_file(basedoc, model)[0]
+            candidates, stored = read_index_file(basedoc, model)
+            return candidates.as_basedoc(stored.lexical_weight)
         apart = model.dictionary.spelling.literal and model.dictionary.label_count and not model.settings.traits.outputs
         if basedoc is not None and apart:
             return cls.from_list(listed(basedoc, model), model)
@@ -184,6 +195,20 @@ class Candidates:
     @property
     def size(self) -> int:
         return self.bags.size
+
+    def as_basedoc(self, lexical_weight: float) -> "Candidates":
+        """For StarSpace's tests and tools, which rank by the model's own vectors alone."""
+        if lexical_weight or self.are_given:
+            raise SettingsError(
+                f"An index with {'BM25' if lexical_weight else 'given vectors'} cannot serve as the basedoc here. "
+                "Search it with predict or `embedgpu search`, and test it with qrels."
+            )
+        return self
+
+    def probes(self, model: ModelData) -> np.ndarray:
+        """The model's vectors of a few of the bags. Another model gives others."""
+        some = _probed(self.size)
+        return Candidates(self.bags.take(some), self.are_labels, self.indices[some]).embedded(model)
 
     def embedded(self, model: ModelData) -> np.ndarray:
         if self.vectors is not None:
@@ -208,3 +233,23 @@ class Candidates:
     def owned(self, corpus: Corpus, chosen: np.ndarray) -> Owned:
         """The lines and keys of the chosen bags."""
         return Owned(corpus.lines_of_bags[chosen], self.keys(Bags.of_corpus(corpus).take(chosen)))
+
+
+def _probed(size: int) -> slice:
+    return slice(None, None, 1 + size // _VECTORS_COMPARED)
+
+
+def read_index_file(path: FilePath, model: ModelData) -> tuple[Candidates, index_file.Stored]:
+    """A few candidates are embedded again, which shows whether the model has been trained since."""
+    try:
+        with named_failure(os.fspath(path)):
+            stored = index_file.read(np.fromfile(Path(path), np.uint8), model)
+        are_given = stored.probes is not None
+        candidates = Candidates(stored.bags, stored.are_labels, stored.indices, stored.vectors, are_given)
+        then = stored.vectors[_probed(candidates.size)] if stored.probes is None else stored.probes
+        now = candidates.probes(model)
+        if not np.allclose(now, then, 1e-5, 1e-5 * np.abs(now).max()):
+            raise Damaged("it was made by another model")
+    except Damaged as error:
+        raise DataError(f"The index '{path}' cannot be used: {error}.") from error
+    return candidates, stored

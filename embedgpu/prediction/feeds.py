@@ -109,7 +109,8 @@ def _of_labelled(model: ModelData, texts: Any, labels: Any) -> Feed:
     return _in_memory(whole.lengths, lambda rows, _: whole.take(rows))
 
 
-def _of_vectors(vectors: Any, dim: int) -> Feed:
+def checked_vectors(vectors: Any, dim: int) -> np.ndarray:
+    """A user's vectors as finite float32 rows. They may still be the user's array."""
     try:
         with np.errstate(over="ignore"):
             values = np.array(vectors, np.float32, copy=None, order="C", ndmin=2)
@@ -119,6 +120,11 @@ def _of_vectors(vectors: Any, dim: int) -> Feed:
         raise DataError(f"vectors must have the shape (n, {dim}) or ({dim},), not {np.shape(vectors)}.")
     if (wrong := ~np.isfinite(values).all(axis=1)).any():
         raise DataError(f"Row {wrong.argmax()} of vectors holds NaN or an infinity.")
+    return values
+
+
+def _of_vectors(vectors: Any, dim: int) -> Feed:
+    values = checked_vectors(vectors, dim)
     return _in_memory(GivenVectors(values).lengths, lambda rows, _: GivenVectors(values[rows].copy()))
 
 

@@ -1,9 +1,11 @@
 """Candidates that are embedded once, and the results of searching them."""
 
+import copy
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,18 +14,19 @@ from embedgpu.core.encoder import EMPTY, KNOWN, UNKNOWN
 from embedgpu.core.model_data import Label, ModelData
 from embedgpu.core.tables import Side
 from embedgpu.errors import SettingsError
-from embedgpu.formats import index as index_file
-from embedgpu.formats.names import require_fitting_name
 from embedgpu.prediction.candidates import Candidates
 from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors
+from embedgpu.prediction.fusion import Spread
+from embedgpu.prediction.ids import key_of
 from embedgpu.prediction.probabilities import ranker_of
 from embedgpu.prediction.ranking import Found, Ranker
 from embedgpu.prediction.shortcut import Shortcuts
-from embedgpu.system import atomic
-from embedgpu.system.paths import FilePath
+from embedgpu.text.cells import spelled
 
 if TYPE_CHECKING:
     import pandas
+
+    from embedgpu.prediction.bm25 import Bm25
 
 _NAMED_AT_ONCE = 1 << 12
 
@@ -49,20 +52,32 @@ class Predictions:
     def __len__(self) -> int:
         return len(self.known)
 
+    @property
+    def ids(self) -> np.ndarray:
+        """(n, k): the documents' ids as they were given, with None in an empty place. Without any, the `indices`."""
+        return vars(self).get("_ids", self.indices)
+
     def to_frame(self) -> "pandas.DataFrame":
         """A pandas frame with a row for each input.
 
         Its columns are `label` and `score` for the best candidate, `label_2` and `score_2` for the next and so on, and
-        `known`.
+        `known`. Documents with ids of their own also give `id`, `id_2` and so on.
         """
         columns = {}
+        named = {"id": self.ids, "label": self.labels} if "_ids" in vars(self) else {"label": self.labels}
         for place in range(self.labels.shape[1]):
             suffix = f"_{place + 1}" if place else ""
-            labels, is_listed = self.labels[:, place], self.indices[:, place] >= 0
-            # From a list, pandas finds the labels' type. But it would make floats of integers that have gaps.
-            columns[f"label{suffix}"] = labels.tolist() if is_listed.all() else labels
+            are_listed = (self.indices[:, place] >= 0).all()
+            for name, values in named.items():
+                # From a list, pandas finds the values' type. But it would make floats of integers that have gaps.
+                columns[f"{name}{suffix}"] = values[:, place].tolist() if are_listed else values[:, place]
             columns[f"score{suffix}"] = self.scores[:, place]
         return data_frame(columns | {"known": self.known})
+
+
+def keep_ids(predictions: Predictions, ids: np.ndarray) -> None:
+    """They are no field, so that the fields stay those that programs unpack and that old pickles hold."""
+    vars(predictions)["_ids"] = ids
 
 
 class CandidateIndex:
@@ -71,11 +86,11 @@ class CandidateIndex:
     def __init__(
         self, model: ModelData, candidates: Candidates, name_of: Callable[[int], Label] = int, *,
         side: Side = Side.RIGHT, needed: int = KNOWN,
-        make_ranker: Callable[[DeviceEncoder, Bags], Ranker] | None = None,
+        make_ranker: Callable[[DeviceEncoder, Bags], Ranker] | None = None, ids: list[Any] | None = None,
     ) -> None:  # fmt: skip
         """`name_of` takes a candidate's index. A query gets candidates only if it holds what is `needed`.
 
-        Without `make_ranker`, the scores are those that the model's own tool gives.
+        Without `make_ranker`, the scores are those that the model's own tool gives. `ids` are the candidates' own.
         """
         self._make_ranker = make_ranker
         self.model, self.candidates, self.side, self.needed = model, candidates, side, needed
@@ -85,6 +100,10 @@ class CandidateIndex:
         self.indices = np.append(candidates.indices, -1)  # The last element is for the id -1, here and in the names.
         self._are_in_place = np.array_equal(candidates.indices, np.arange(candidates.size))
         self._name_of, self._names = name_of, np.full(len(self.indices), None, object)
+        self.ids = None if ids is None else np.fromiter([*ids, None], object, len(ids) + 1)
+        self.bm25: Bm25 | None = None
+        self.spread: Spread | None = None
+        self.lexical_weight = 0.0
         self._lacks_name: np.ndarray | None = self.indices >= 0
         self._rankers: dict[DeviceEncoder, Ranker] = {}
         self._lock = threading.Lock()
@@ -104,6 +123,21 @@ class CandidateIndex:
     def ranked_by(self, make_ranker: Callable[[DeviceEncoder, Bags], Ranker]) -> "CandidateIndex":
         """The same candidates with other scores."""
         return CandidateIndex(self.model, self.candidates, self._name_of, side=self.side, make_ranker=make_ranker)
+
+    def with_bm25(self, bm25: "Bm25 | None", lexical_weight: float) -> "CandidateIndex":
+        """The same candidates, with the same vectors on each device. For BM25 they must be on the host too."""
+        other = copy.copy(self)
+        other.bm25, other.lexical_weight = bm25, lexical_weight
+        if bm25 and not self.spread:
+            other.spread = Spread.of(self.candidates.embedded(self.model))
+        return other
+
+    @functools.cached_property
+    def places_by_text(self) -> dict[bytes, list[int]]:
+        places: dict[bytes, list[int]] = {}
+        for place, name in enumerate(self.all_names()):
+            places.setdefault(spelled(name), []).append(place)
+        return places
 
     def ranker(self, encoder: DeviceEncoder) -> Ranker:
         with self._lock:
@@ -131,6 +165,13 @@ class CandidateIndex:
         self._lacks_name = None
         return names
 
+    def all_ids(self) -> list[Any] | None:
+        return None if self.ids is None else self.ids[:-1].tolist()
+
+    def all_keys(self) -> list[str]:
+        """Those of its ids. A candidate without an id of its own goes by its index."""
+        return list(map(key_of, self.all_ids() or self.candidates.indices.tolist()))
+
     def predictions(self, found: Found) -> Predictions:
         """They share no memory with `found`."""
         ids = found.ranking.top_ids.astype(np.int64)
@@ -140,30 +181,6 @@ class CandidateIndex:
         fields["scores"] = found.ranking.top_scores.copy()
         fields["indices"] = ids if self._are_in_place else self.indices.take(ids)
         fields["known"] = found.known.copy()
+        if self.ids is not None:
+            keep_ids(predictions, self.ids.take(ids))
         return predictions
-
-
-class Index:
-    """Candidates that are embedded once, for many calls of `Model.predict`. `Model.index` makes one, or loads it."""
-
-    def __init__(self, content: CandidateIndex) -> None:
-        self.content = content
-
-    def __len__(self) -> int:
-        return len(self.content)
-
-    def __repr__(self) -> str:
-        return f"<embedgpu.Index: {len(self):,} candidates>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("An Index cannot be pickled. Use its method save, and give the file to Model.index.")
-
-    def save(self, path: FilePath) -> None:
-        """Write the documents and their vectors to the file `path`, atomically. `Model.index` loads it."""
-        model, candidates = self.content.model, self.content.candidates
-        require_fitting_name(path, "An index")
-        atomic.check_output(path)
-        model.origin.verify()
-        names, vectors = self.content.all_names(), candidates.embedded(model)
-        stored = index_file.Stored(candidates.bags, candidates.are_labels, candidates.indices, names, vectors)
-        atomic.write_files({path: index_file.encode(stored, model)})

@@ -25,7 +25,7 @@ from embedgpu.core.tables import Regions, Side, Tables
 from embedgpu.core.texts import new_bytes
 from embedgpu.errors import SettingsError
 from embedgpu.formats.index import holds_index
-from embedgpu.prediction import feeds
+from embedgpu.prediction import feeds, indexing
 from embedgpu.prediction.all_scores import AllScores
 from embedgpu.prediction.alphabet import Alphabet
 from embedgpu.prediction.calibrated import LabelScoring, ProbabilityRanker, calibration_of
@@ -36,7 +36,8 @@ from embedgpu.prediction.explaining import contributions
 from embedgpu.prediction.features import FeatureLister
 from embedgpu.prediction.feeds import Feed, Page
 from embedgpu.prediction.host_scores import ranked
-from embedgpu.prediction.index import CandidateIndex, Predictions
+from embedgpu.prediction.hybrid import HybridSearch
+from embedgpu.prediction.index import CandidateIndex, Predictions, keep_ids
 from embedgpu.prediction.lookup import Scored
 from embedgpu.prediction.pipeline import Ask, Pipeline, Question
 from embedgpu.prediction.questions import Embedding, Search
@@ -98,12 +99,10 @@ class Predictor:
     def index(self, documents: FilePath | Iterable[Label], device: str | None = None) -> CandidateIndex:
         """Of documents or labels, of the lines of a file, or from a saved index. They are embedded now."""
         if isinstance(documents, str | os.PathLike) and holds_index(documents):
-            candidates, names = Candidates.from_index_file(documents, self.model)
-            name_of = dict(zip(candidates.indices.tolist(), names, strict=True)).__getitem__
+            index, _ = indexing.load(documents, self.model)
         else:
             texts = listed(documents, self.model)
-            candidates, name_of = Candidates.from_list(texts, self.model), texts.__getitem__
-        index = CandidateIndex(self.model, candidates, name_of)
+            index = CandidateIndex(self.model, Candidates.from_list(texts, self.model), texts.__getitem__)
         self.run(device, 0, index.ranker)
         return index
 
@@ -159,7 +158,7 @@ class Predictor:
         self, index: CandidateIndex, k: int, threshold: float = -np.inf, *, exclude_input: bool = False,
         by_vector: bool = False, has_labels: bool = False,
     ) -> Search:  # fmt: skip
-        return Search(
+        return (HybridSearch if index.lexical_weight else Search)(
             self.encoder, self._alphabet, index, k, threshold,
             exclude_input=exclude_input, by_vector=by_vector, has_labels=has_labels,
         )  # fmt: skip
@@ -168,8 +167,14 @@ class Predictor:
         self, question: Question[T], feed: Feed, finish: Callable[[Page, T], R], device: str | None = None
     ) -> Iterator[R]:
         """What `finish` makes of each part's answer, in order."""
-        pipeline = Pipeline([Ask(self.devices, question)], device, feed)
-        return pipeline.results(lambda page, answers: finish(page, answers[0]))
+
+        def finished(page: Page, answers: list[Any]) -> R:
+            (answer,) = answers
+            if isinstance(question, HybridSearch):  # The host's half runs here, so that it holds no stream of a GPU.
+                answer = question.fused(page.inputs, answer)
+            return finish(page, answer)
+
+        return Pipeline([Ask(self.devices, question)], device, feed).results(finished)
 
     def embed(self, texts: Any, labels: Any = None, side: str = "lhs", device: str | None = None) -> np.ndarray:
         question = self.embedding(side)
@@ -202,7 +207,7 @@ class Predictor:
         labels: Any = None, vectors: Any = None, exclude_input: bool = False,
     ) -> Predictions:  # fmt: skip
         """The k best candidates for each text, with its `labels` if there are any, or for each of `vectors`."""
-        is_plain = labels is None and vectors is None and not exclude_input
+        is_plain = labels is None and vectors is None and not exclude_input and not index.lexical_weight
         few = self._few(texts, device) if is_plain and index.takes_shortcuts else None
         if few:
             if index.shortcuts is None and not self.is_starting_cold:
@@ -223,11 +228,15 @@ class Predictor:
         out = Predictions(
             np.empty(shape, object), np.empty(shape, np.float32), np.empty(shape, np.int64), np.empty(feed.count, bool)
         )
+        if index.ids is not None:
+            keep_ids(out, np.empty(shape, object))
 
         def fill(page: Page, found: Found) -> None:
             ids, rows = found.ranking.top_ids, page.rows
             out.labels[rows], out.indices[rows] = index.names_of(ids), index.indices.take(ids)
             out.scores[rows], out.known[rows] = found.ranking.top_scores, found.known
+            if index.ids is not None:
+                out.ids[rows] = index.ids.take(ids)
 
         deque(self.stream(search, feed, fill, device), maxlen=0)
         return out
