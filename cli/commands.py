@@ -84,6 +84,32 @@ class EmbedFlags(RecordFlags):
 
 
 @dataclass(frozen=True)
+class DocumentFlags(RecordFlags):
+    field: str = _own("field", "the columns that hold the text, separated by commas [text, after any title]")
+    id: str = _own("id", "the column that holds the ids [id, _id and the like, or else the row's number]")
+
+
+@dataclass(frozen=True)
+class IndexFlags(DocumentFlags):
+    output: FilePath | None = setting(None, "output", OWN, "the index to write [that of update]")
+    lexical_weight: str = _own("lexicalWeight", "the share of BM25 in the ranking, from 0 to 1 [auto]")
+    language: str = _own("language", "whose stems and stop words BM25 uses, such as german, or none [auto]")
+    vectors: FilePath | None = setting(None, "vectors", OWN, "a .npy file with the documents' vectors [the model's]")
+    update: FilePath | None = setting(None, "update", OWN, "an index to add the documents to, or to remove some from")
+    remove: FilePath | None = setting(None, "remove", OWN, "with update, a file with an id a line, to remove first")
+
+
+@dataclass(frozen=True)
+class SearchFlags(DocumentFlags):
+    queries: FilePath | None = setting(None, "queries", OWN, "a file of lines, a table or a folder [standard input]")
+    qrels: FilePath | None = setting(None, "qrels", OWN, "graded judgements; it then prints nDCG, recall and MRR")
+    lexical_weight: str = _own("lexicalWeight", "the share of BM25 in the ranking, from 0 to 1, or auto [the index's]")
+    format: str = _own("format", "tsv or jsonl [tsv]", choices=("tsv", "jsonl"))
+    scores_only: bool = setting(False, "scoresOnly", OWN, "write each document's id and score, and not its text")
+    output: FilePath | None = setting(None, "output", OWN, "the file to write [standard output]")
+
+
+@dataclass(frozen=True)
 class ExportFlags:
     format: str = _own(
         "format", f"{', '.join(FORMAT_NAMES[1:])}, or projector for a folder", "auto", (*FORMAT_NAMES, "projector")
@@ -210,6 +236,14 @@ COMMANDS = {
     "predict": Command("inference", "MODEL [FILE] [-K 5] [-threshold P] [-basedoc FILE] [-excludeInput 1]",
         "give each line its best labels or documents",
         range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}, reads=(0, 1)),
+    "index": Command("search", "MODEL DOCUMENTS -output INDEX, or MODEL [DOCUMENTS] -update INDEX [-remove IDS]",
+        "make the documents of a table, a folder or a file of lines searchable",
+        range(1, 3), own=IndexFlags, uses=QUERYING, reads=(0, 1)),
+    "search": Command("search",
+        "MODEL INDEX [QUERY... | -queries FILE] [-K 10] [-threshold S] [-excludeInput 1] [-qrels FILE [-json PATH]]",
+        "give each query its best documents, or test the search against judgements",
+        range(2, sys.maxsize), own=SearchFlags, uses=QUERYING | {"k", "threshold", "exclude_input", "json"},
+        reads=(0, 1), writes=("output", "json")),
     "classify": Command("classify",
         "MODEL [FILE|FOLDER...] [-output PATH] [-keep LABEL] [-threshold P | -top SHARE] [-json SUMMARY] "
         "[-model MODEL [its flags]]... [-distributed mpi]",

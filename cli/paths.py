@@ -45,6 +45,8 @@ def check_no_loss(name: str, arguments: Arguments[Any]) -> None:
     atomic.check_stdout(inputs.values())
     if COMMANDS[name].objective:
         outputs.pop("output", None)  # It is only the start of the files' names.
+    if name == "index":  # An index may be saved over the one that it updates.
+        outputs.setdefault("output", inputs.pop("update", ""))
     # A model may be saved over the one that it continues.
     atomic.check_distinct(outputs.values(), (path for flag, path in inputs.items() if flag != "init_model"))
     atomic.check_distinct((path for flag, path in outputs.items() if flag != "model"), [inputs.get("init_model")])
