@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,9 @@ from embedgpu.text import kinds
 from embedgpu.text.source import Streamed
 
 log = logging.getLogger("embedgpu.data")
+_HEADER_LINES = 10  # Titles and remarks may stand above a header.
 _USUAL_IDS = "id", "doc_id", "document_id", "corpus_id", "query_id", "qid"  # The first also finds BEIR's _id.
+_HEADER_OR_RECORD = re.compile(r'(?i)(^|[\t,;|])"?text"? *([\t,;|]|$)|^\s*\{"')
 _LAYOUT_KEYWORDS = "header", "separator", "escape", "encoding"
 
 
@@ -110,7 +113,10 @@ def _table_columns(path: str, head: bytes, columns: Columns) -> Columns | None:
     text = text_of(head, columns.layout)
     if kinds.table_kind(path, text.encode(errors="replace"), is_cut=len(head) >= streams.HEAD_SIZE):
         return columns
+    if format_named(path) and any(map(_HEADER_OR_RECORD.search, text.splitlines()[:_HEADER_LINES])):
+        return columns
     if _is_ids_and_texts(path, text):
+        log.info(f"'{path}' is read as ids and texts without a header. If it has one, give -field and -id")
         return Columns(layout=Layout("tab", columns.layout.encoding, header=False))
     return None
 
@@ -124,6 +130,8 @@ def _of_file(path: str, columns: Columns, model: ModelData) -> Documents:
         as_table = None if model.settings.lines else _table_columns(path, content.head, columns)
         if as_table:
             return _of_table(path, as_table, content)
+        if format_named(path) and not model.settings.lines:
+            log.warning(f"each line of '{path}' is read as one text. If it is a table, give -field, or -header 0")
         return Documents(lines_in(Streamed(path, (path,), content.stream, columns.layout.encoding), model))
 
 

@@ -60,17 +60,21 @@ def test_documents_in_memory():
         ("corpus.tsv", "id\ttext\nb\tw1_1 w1_2\n007\tw2_1\n", {}),
         ("corpus.tsv", "b\tw1_1 w1_2\n007\tw2_1\n", {}),
         ("corpus.tsv", "b\tw1_1 w1_2\r\n007\tw2_1".encode("utf-16"), {}),
+        ("corpus.csv", "Our articles\n\nid,text\nb,w1_1 w1_2\n007,w2_1\n", {}),
         ("corpus", "b,w1_1,w1_2\n007,,w2_1\n", {"header": False}),
         ("corpus.parquet", pd.DataFrame(RECORDS).to_parquet(), {}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_tables(name, content, keywords):
     assert held(search_model().index(written(name, content), **keywords)) == EXPECTED
 
 
-def test_plain_lines_stay_lines():
+def test_plain_lines_stay_lines(caplog):
     assert held(search_model().index(written("lines.txt", "1\tw1_1\n\n2\tw2_1\n"))) == {0: "1\tw1_1", 2: "2\tw2_1"}
+    assert not caplog.text
+    assert held(search_model().index(written("lines.tsv", "w1_1 w1_2\nw2_1\n"))) == {0: "w1_1 w1_2", 1: "w2_1"}
+    assert "each line of 'lines.tsv' is read as one text" in caplog.text
 
 
 def test_a_folder_of_texts_or_of_tables(caplog):
