@@ -5,6 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from embedgpu.config.distilling import DISTILL_KEYWORDS
 from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, FastTextFlags, QuantizeOptions
 from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS, TABLE_SETTINGS
 from embedgpu.config.specs import NOT_NEGATIVE, Constraint, Spec, like, one_of, setting, specs_of
@@ -107,6 +108,12 @@ class SearchFlags(DocumentFlags):
     format: str = _own("format", "tsv or jsonl [tsv]", choices=("tsv", "jsonl"))
     scores_only: bool = setting(False, "scoresOnly", OWN, "write each document's id and score, and not its text")
     output: FilePath | None = setting(None, "output", OWN, "the file to write [standard output]")
+
+
+@dataclass(frozen=True)
+class DistillFlags:
+    teacher: str = _own("teacher", "the name or the folder of a model of sentence-transformers")
+    vectors: str = _own("vectors", "or else its vectors: a .npy file, or a column beside the texts [embedding]")
 
 
 @dataclass(frozen=True)
@@ -233,6 +240,9 @@ COMMANDS = {
         uses=SETTING_NAMES | _REPORTING | {"train_file", "basedoc", "filter_by"}),
     "tune supervised": _fasttext("supervised", "find good settings for supervised, and train with them")._replace(
         module="tune", own=SupervisedTuneFlags),
+    "distill": Command("distill", "TEXTS -model MODEL [-teacher NAME | -vectors FILE.npy|COLUMN] [-tokenizer PATH]",
+        "make a static model whose vectors match a teacher's", range(1, 2), required=("model",), own=DistillFlags,
+        uses=_REPORTING | set(DISTILL_KEYWORDS), writes=("model",)),
     "predict": Command("inference", "MODEL [FILE] [-K 5] [-threshold P] [-basedoc FILE] [-excludeInput 1]",
         "give each line its best labels or documents",
         range(1, 3), own=PredictFlags, uses=QUERYING | {"k", "threshold", "basedoc", "exclude_input"}, reads=(0, 1)),

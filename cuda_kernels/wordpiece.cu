@@ -81,7 +81,7 @@ struct Cutter {
         needs_host |= !is_too_long && !word_fits();
         if (is_too_long || !word_fits() || !write_pieces(word)) {
             size = size_before;
-            if (vocabulary.unknown_id >= 0) write_piece(vocabulary.unknown_id);
+            write_piece(vocabulary.unknown_id);
         }
         word_size = characters = 0;
     }
@@ -148,7 +148,7 @@ extern "C" __global__ void cut_segments(Texts texts, Cutting cutting, i64* offse
 // of its last piece that counts. Warps and blocks own nothing.
 extern "C" __global__ void truncate_texts(const u8* data, const i64* starts, i64* stops, i64 count, i64 max_pieces) {
     const i64 text = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (text >= count || stops[text] - starts[text] <= 2 * max_pieces) return;
+    if (text >= count || stops[text] - starts[text] <= max_pieces) return;
     i64 position = starts[text];
     for (i64 pieces = 0; position < stops[text] && pieces < max_pieces; ++position) pieces += data[position] == ' ';
     stops[text] = position;

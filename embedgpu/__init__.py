@@ -22,8 +22,8 @@ from embedgpu.errors import (
 )
 
 if TYPE_CHECKING:
-    from embedgpu.api import cbow, load, quantize, skipgram, supervised, train, tune
-    from embedgpu.core.history import Coverage, Epoch, Trial, Tuning
+    from embedgpu.api import cbow, distill, load, quantize, skipgram, supervised, train, tune
+    from embedgpu.core.history import Agreement, Coverage, Epoch, Trial, Tuning
     from embedgpu.evaluation.metrics import LabelScores, Metrics
     from embedgpu.evaluation.retrieval import RetrievalMetrics
     from embedgpu.model import Model
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = [
+    "Agreement",
     "Coverage",
     "DataError",
     "DeviceError",
@@ -53,6 +54,7 @@ __all__ = [
     "Trial",
     "Tuning",
     "cbow",
+    "distill",
     "load",
     "quantize",
     "skipgram",
@@ -66,8 +68,8 @@ if not (Path(__file__).parent / "cuda_kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 _LAZY_MODULES = {
-    **dict.fromkeys(("cbow", "load", "quantize", "skipgram", "supervised", "train", "tune"), "api"),
-    **dict.fromkeys(("Coverage", "Epoch", "Trial", "Tuning"), "core.history"),
+    **dict.fromkeys(("cbow", "distill", "load", "quantize", "skipgram", "supervised", "train", "tune"), "api"),
+    **dict.fromkeys(("Agreement", "Coverage", "Epoch", "Trial", "Tuning"), "core.history"),
     "LabelScores": "evaluation.metrics",
     "Metrics": "evaluation.metrics",
     "RetrievalMetrics": "evaluation.retrieval",

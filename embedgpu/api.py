@@ -186,6 +186,34 @@ def tune(
     return Model(search.model, search.run.coverage, search.tuning)
 
 
+def distill(
+    texts: Any, vectors: Any = None, *, teacher: Any = None, progress: bool | None = None, **keywords: Any
+) -> Model:
+    """Learn a table whose pooled rows match a teacher's vectors, and return it. Its `agreement` says how well they do.
+
+    texts: A list or a column, a data frame, or the path of lines, a table or a folder.
+    vectors: The teacher's: an array with a row for each text, a `.npy` file, or the name of a column beside the texts.
+    teacher: In place of `vectors`, a model of sentence-transformers or its name. It needs the extra `teacher`.
+    keywords: `tokenizer`, which is by default the teacher's, or else "words"; `field` and the others that describe a
+        table; and of `train`'s, `model`, `epoch`, `lr`, `dropout_lhs`, `min_count`, `ngrams`, `minn`, `maxn`, `bucket`,
+        `vocab_size`, `spm_model`, `device`, `thread`, `seed` and `deterministic`.
+
+    Ctrl-C raises `TrainingInterrupted`, whose `model` has the work so far.
+    """
+    from embedgpu.distillation.distilling import Distillation
+
+    distillation = Distillation(texts, vectors, teacher, keywords, shows_bar=_shows_bar(progress))
+    try:
+        student, agreement = distillation.train()
+    except TrainingInterrupted as interrupt:
+        interrupt.model = Model(distillation.interrupted)
+        raise
+    if agreement and _shows_bar(progress):
+        print(f"Agreement: {agreement}.", file=sys.stderr)
+    distillation.save(student)
+    return Model(student, agreement=agreement)
+
+
 @_with_keywords_of(QuantizeOptions)
 def quantize(
     model: Model, data: Data = None, *, labels: Any = None, sample_weight: Any = None, progress: bool | None = None,
@@ -211,6 +239,9 @@ def load(path: FilePath, *, mmap: bool | None = None, **given: Any) -> Model:
     The file is read and verified, and nothing that happens to it afterwards changes the model. `mmap=True` maps a
     safetensors or `.bin` file instead. It then opens at once and processes share its memory, but it is verified only
     when the model is saved or trained further, and nothing may write into it meanwhile.
+
+    A folder holds a static model of model2vec or sentence-transformers, and "hf://OWNER/NAME" names one on Hugging
+    Face's hub. Both need the extra `static`.
     """
     for name in given.keys() & TABLE_SETTINGS:
         log.warning(f"{name} describes a table, so a model does not keep it. Give it to the call that reads the table")

@@ -12,7 +12,7 @@ from embedgpu.config.fasttext import as_options
 from embedgpu.config.objectives import Tool
 from embedgpu.config.settings import SPECS
 from embedgpu.config.specs import INT32_MAX, suggestion
-from embedgpu.core.history import Coverage, Epoch, Tuning
+from embedgpu.core.history import Agreement, Coverage, Epoch, Tuning
 from embedgpu.core.model_data import Label, ModelData
 from embedgpu.core.pooling import unit_rows
 from embedgpu.core.quantized import QuantizedTables
@@ -27,7 +27,6 @@ from embedgpu.prediction.calibrated import has_probabilities
 from embedgpu.prediction.document_index import Index, content_of, open_index
 from embedgpu.prediction.index import CandidateIndex, Predictions
 from embedgpu.prediction.predictor import Predictor
-from embedgpu.system import atomic
 from embedgpu.system.paths import FilePath
 from embedgpu.tabular.cells import cells_of
 from embedgpu.text.cells import encoded, spelled
@@ -57,7 +56,10 @@ class Model:
     A model never changes, so any number of threads may query it. `device` defaults to the one it was made with.
     """
 
-    def __init__(self, data: ModelData, coverage: Coverage | None = None, tuning: Tuning | None = None) -> None:
+    def __init__(
+        self, data: ModelData, coverage: Coverage | None = None, tuning: Tuning | None = None,
+        agreement: Agreement | None = None,
+    ) -> None:  # fmt: skip
         self._data = data
         self._must_explain_threshold = data.calibration is not None
         self.predictor = Predictor(data)
@@ -65,6 +67,8 @@ class Model:
         """After continued training: how much of the data the starting model knew."""
         self.tuning = tuning
         """From `tune`: the trials, and the settings that won."""
+        self.agreement = agreement
+        """From `distill`: how it compares with its teacher. None if there were too few texts to hold some out."""
 
     def __repr__(self) -> str:
         dictionary = self._data.dictionary
@@ -72,11 +76,12 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"file": files.as_bytes(self._data), "coverage": self.coverage and vars(self.coverage)}
-        return state | ({"tuning": self.tuning} if self.tuning else {})
+        reports = {"tuning": self.tuning, "agreement": self.agreement}
+        return state | {name: report for name, report in reports.items() if report}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         coverage = state["coverage"] and Coverage(**state["coverage"])
-        Model.__init__(self, files.from_bytes(state["file"]), coverage, state.get("tuning"))
+        Model.__init__(self, files.from_bytes(state["file"]), coverage, state.get("tuning"), state.get("agreement"))
 
     @property
     def dim(self) -> int:
@@ -140,12 +145,10 @@ class Model:
         """Write one file, atomically. `.safetensors`, `.tsv` and `.vec` choose a format; otherwise the tool's own.
 
         `format` names one, as in `embedgpu export`. An ending that stands for another format is refused. So is a
-        `.tsv` or `.vec` that would not answer as the model does, unless `format` asks for it.
+        `.tsv` or `.vec` that would not answer as the model does, unless `format` asks for it. With
+        "model2vec", `path` is a folder, which model2vec and sentence-transformers load.
         """
-        targets = {path: files.Format.chosen(format, path, self._data.settings, self.is_quantized)}
-        atomic.check_output(path)
-        files.warn_of_omissions(targets, self._data.settings)
-        files.save(self._data, targets)
+        files.save_as(self._data, path, format)
 
     def embed(
         self,

@@ -10,6 +10,8 @@ DISTILL_SETTINGS = (
     "model", "tokenizer", "vocab_size", "spm_model", "min_count", "ngrams", "minn", "maxn", "bucket", "epoch", "lr",
     "dropout_lhs", "device", "thread", "seed", "deterministic",
 )  # fmt: skip
+TABLE_KEYWORDS = "field", "header", "separator", "escape", "encoding"
+DISTILL_KEYWORDS = *DISTILL_SETTINGS, *TABLE_KEYWORDS, "lines"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -143,6 +143,8 @@ class Settings:
     p: float = setting(0.5, "p", _MODEL,
         "with dot, a bag of n features is divided by n to this power", None, _INHERITED,
         idle=without("-similarity dot", lambda it: not it.cosine))
+    bm25_weight: float = setting(0.5, "bm25Weight", _MODEL,
+        "the share of BM25 in an index whose lexical weight is auto; tune chooses it", between(0, 1), _INHERITED)
     init_rand_sd: float = setting(0.001, "initRandSd", _MODEL,
         "standard deviation of the initial weights", POSITIVE, _TRAINED)
     idf: bool = setting(False, "idf", _MODEL,

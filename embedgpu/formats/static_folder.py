@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.settings import HUGGING_FACE, Settings
+from embedgpu.config.settings import HUGGING_FACE, Settings, make_settings
 from embedgpu.core.dictionary import Dictionary, Spelling
 from embedgpu.core.pretrained import settings_to_adapt
 from embedgpu.core.symbols import pack_strings
@@ -57,9 +57,9 @@ def holds_static_model(folder: Path) -> bool:
         return False
 
 
-def files_in(path: FilePath | None) -> list[Path]:
+def files_in(path: FilePath | None) -> list[str]:
     """Those that loading a folder may read, so that no output replaces one."""
-    return [*Path(path).glob("*"), *Path(path).glob("0_*/*")] if path and Path(path).is_dir() else []
+    return [str(file) for pattern in ("*", "0_*/*") for file in Path(path).glob(pattern)] if path else []
 
 
 def located(path: FilePath) -> Path:
@@ -130,4 +130,4 @@ def read(folder: Path, data: np.ndarray) -> Contents:
     spelling, counts = Spelling(literal=True, tokenizer=tokenizer), np.ones(len(tokens), np.int64)
     dictionary = Dictionary(pack_strings(tokenizer.names), counts, len(tokens), len(tokens), spelling)
     own = {"dim": tables.dim, "tokenizer": HUGGING_FACE, "unit_length": is_normalized}
-    return Contents(Settings(**own | settings_to_adapt(tables.lhs)).stored(), dictionary, tables, history=[])
+    return Contents(make_settings(own | settings_to_adapt(tables.lhs)).stored(), dictionary, tables, history=[])

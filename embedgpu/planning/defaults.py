@@ -11,6 +11,7 @@ from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.model_data import ModelData
+from embedgpu.core.pretrained import rounded, usual_length
 from embedgpu.planning.waves import suitable_batch
 
 Keywords = dict[str, Any]
@@ -139,6 +140,28 @@ def _for_graph(data: _Data) -> list[Keywords]:
     return [start, longer | by_dot, longer | {"temperature": 0.03, "lr": 0.3}]
 
 
+def _among_documents(data: _Data, fixed: Mapping[str, Any], on_gpu: bool) -> Keywords:
+    """The loss, and where its negatives come from."""
+    sampled = data.softmax | {"neg_search_limit": 64}
+    if fixed.get("loss", "fullSoftmax") != "fullSoftmax":
+        return sampled
+    batch = suitable_batch(data.corpus.lines)
+    return sampled | {"loss": "fullSoftmax", "batch_size": batch if on_gpu else min(batch, _LARGEST_BATCH_ON_CPU)}
+
+
+def _for_adapting(data: _Data, kind: Kind, fixed: Mapping[str, Any], on_gpu: bool) -> list[Keywords]:
+    """From a model that knows its words. The rate, as a share of its rows' length, decides how far they move."""
+    length = usual_length(data.model.tables.region("words"))
+    if kind is Kind.DOCUMENTS:
+        start = _among_documents(data, fixed, on_gpu) | {"temperature": 0.07, "epoch": 10, "dropout_lhs": 0.2}
+        start["dropout_rhs"], shares, unmoved = 0.2, (0.003, 0.001, 0.01), [{"epoch": 0}]
+    else:
+        start = data.softmax | {"epoch": 25, "dropout_lhs": 0.1, "every_item": data.is_multilabel}
+        start["temperature"] = round(0.5 / math.log(np.clip(data.model.dictionary.label_count, 3, 200)), 2)
+        shares, unmoved = (0.002, 0.0003, 0.01), []  # Its labels may be new, and must learn.
+    return [start | {"lr": rounded(share * length)} for share in shares] + unmoved
+
+
 def _for_documents(data: _Data, fixed: Mapping[str, Any], on_gpu: bool) -> list[Keywords]:
     """Untrained rows match words, the better the longer they are. Training can add what matching misses."""
 
@@ -149,10 +172,7 @@ def _for_documents(data: _Data, fixed: Mapping[str, Any], on_gpu: bool) -> list[
 
     words = {"tokenizer": "words", "log_counts": True} if data.spelling else {}
     stems = words | ({"minn": 4, "maxn": 4, "bucket": 40_000} if "maxn" in data.spelling else {})
-    learning = data.softmax | {"neg_search_limit": 64, "temperature": 0.05, "epoch": 5, "dropout_lhs": 0.2}
-    if fixed.get("loss", "fullSoftmax") == "fullSoftmax":
-        batch = suitable_batch(data.corpus.lines)
-        learning |= {"loss": "fullSoftmax", "batch_size": batch if on_gpu else min(batch, _LARGEST_BATCH_ON_CPU)}
+    learning = _among_documents(data, fixed, on_gpu) | {"temperature": 0.05, "epoch": 5, "dropout_lhs": 0.2}
     from_nothing = words | learning | {"dim": 256}
     return [
         matching(stems),
@@ -195,13 +215,16 @@ def settings_for_histories(counts: np.ndarray, on_gpu: bool, fixed: Mapping[str,
 
 
 def good_settings(
-    kind: Kind, model: ModelData, corpus: Corpus, fixed: Mapping[str, Any], *, on_gpu: bool, model_size: int | None
-) -> list[Keywords]:
+    kind: Kind, model: ModelData, corpus: Corpus, fixed: Mapping[str, Any], *, on_gpu: bool, model_size: int | None,
+    continues: bool,
+) -> list[Keywords]:  # fmt: skip
     """Some sets of keywords for the data, with the likeliest first. `model_size` is the bytes of a quantised model."""
     dictionary = model.dictionary
     data = _Data(model, corpus, dictionary.label_count <= (_MOST_LABELS_ON_GPU if on_gpu else _MOST_LABELS_ON_CPU))
     if model.settings.traits.is_classifier:
         return _for_fasttext(data, kind, model_size)
+    if continues and kind in (Kind.TEXTS, Kind.DOCUMENTS) and model.settings.cosine:
+        return _for_adapting(data, kind, fixed, on_gpu)
     if kind is Kind.HISTORIES:
         are_labels = model.settings.answers_are_labels
         start = settings_for_histories(dictionary.counts[dictionary.word_count :], on_gpu and are_labels, fixed)

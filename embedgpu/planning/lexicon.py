@@ -1,4 +1,4 @@
-"""What the sampler and the step need to know about each word, and any fixed targets. See `Lexicon` in `cuda_kernels/sampler.cuh`."""
+"""What the sampler and the step know about each word, and any fixed targets. `sampler.cuh` has the twin."""
 
 from typing import NamedTuple
 

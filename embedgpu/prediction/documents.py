@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ log = logging.getLogger("embedgpu.data")
 _HEADER_LINES = 10  # Titles and remarks may stand above a header.
 _USUAL_IDS = "id", "doc_id", "document_id", "corpus_id", "query_id", "qid"  # The first also finds BEIR's _id.
 _HEADER_OR_RECORD = re.compile(r'(?i)(^|[\t,;|])"?text"? *([\t,;|]|$)|^\s*\{"')
+_NAMES_OF_LISTS = {"document": "candidates", "query": "The queries", "text": "texts"}
 _LAYOUT_KEYWORDS = "header", "separator", "escape", "encoding"
 
 
@@ -42,6 +43,7 @@ class Columns:
     field: str = ""  # The columns of text, separated by commas.
     id_field: str = ""
     layout: Layout = Layout()  # noqa: RUF009  # It is frozen.
+    only_texts: bool = False  # They are examples, and not documents: they have no ids or titles, and a line is one.
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Columns":
@@ -56,7 +58,7 @@ class Columns:
 
     @property
     def describes_a_table(self) -> bool:
-        return self != Columns(layout=Layout(encoding=self.layout.encoding))
+        return self != Columns(layout=Layout(encoding=self.layout.encoding), only_texts=self.only_texts)
 
     @property
     def fields(self) -> list[str]:
@@ -64,6 +66,8 @@ class Columns:
 
     def chosen_among(self, names: Sequence[Any]) -> tuple[list[str], str]:
         """The columns of text, and that of the ids if there is one."""
+        if self.only_texts and (self.fields or self.layout.header):
+            return self.fields or ["text"], ""
         if not self.layout.header:
             id_field = self.id_field or ("1" if len(names) > 1 and "1" not in self.fields else "")
             return self.fields or [name for name in names if name != id_field], id_field
@@ -77,7 +81,7 @@ def _of_table(source: Any, columns: Columns, content: Content | None = None) -> 
         fields, id_field = columns.chosen_among(table.names)
         cells = table.read(list(dict.fromkeys(filter(None, [*fields, id_field]))))
     texts = [" ".join(filter(None, row)) for row in zip(*(cells[name].strings() for name in fields), strict=True)]
-    if not id_field:
+    if not id_field or columns.only_texts:
         return Documents(texts)
     ids, gaps = cells[id_field], cells[id_field].gaps()
     if gaps.any():
@@ -89,7 +93,7 @@ def _of_values(values: list[Any], columns: Columns) -> Documents:
     """Texts, or records such as BEIR's {"title": ..., "text": ...}."""
     are_records = [isinstance(value, Mapping) for value in values]
     if not any(are_records):
-        if columns != Columns():
+        if columns != Columns(only_texts=columns.only_texts):
             raise SettingsError("field, id_field and the like describe a table, and these texts are in none.")
         return Documents(values)
     if not all(are_records):
@@ -117,7 +121,7 @@ def _table_columns(path: str, head: bytes, columns: Columns) -> Columns | None:
         return columns
     if _is_ids_and_texts(path, text):
         log.info(f"'{path}' is read as ids and texts without a header. If it has one, give -field and -id")
-        return Columns(layout=Layout("tab", columns.layout.encoding, header=False))
+        return replace(columns, layout=Layout("tab", columns.layout.encoding, header=False))
     return None
 
 
@@ -152,7 +156,7 @@ def _of_folder(path: str, columns: Columns, model: ModelData) -> Documents:
     listing = folders.list_files(path)
     parts, not_text = {}, []
     for file in listing.files:
-        if model.settings.lines:
+        if model.settings.lines or columns.only_texts:
             parts[file.path] = _of_file(file.path, columns, model)
             continue
         with contextlib.ExitStack() as closing:
@@ -196,7 +200,7 @@ def read_documents(source: Any, ids: Any, columns: Columns, model: ModelData, no
     elif is_frame(source):
         found = _of_table(source, columns)
     else:
-        found = _of_values(list(cells_of(source, "candidates" if noun == "document" else "The queries")), columns)
+        found = _of_values(list(cells_of(source, _NAMES_OF_LISTS[noun])), columns)
     if ids is not None and found.ids is not None:
         raise SettingsError(f"Each {noun} has an id already, so ids cannot be given too.")
     ids = found.ids if ids is None else ids

@@ -15,7 +15,6 @@ from embedgpu.compiled.jit import compiled, inlined
 from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 
-USUAL_LEXICAL_WEIGHT = 0.5
 _MOST_SAMPLED = 1 << 15  # Documents. They give a standard deviation to within a percent.
 _LEAST_DEVIATION = 1e-7  # Less is rounding, and the scores are all the same.
 
@@ -23,7 +22,7 @@ _LEAST_DEVIATION = 1e-7  # Less is rounding, and the scores are all the same.
 def resolve_lexical_weight(weight: float | str, model: ModelData) -> float:
     """The share of BM25 that a user's `lexical_weight` stands for with this model."""
     if isinstance(weight, str) and weight == "auto":
-        return USUAL_LEXICAL_WEIGHT
+        return model.settings.bm25_weight
     if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) <= 1:
         raise SettingsError(f"The lexical weight must be auto or a number from 0 to 1, not {weight!r}.")
     return float(weight)

@@ -200,7 +200,7 @@ class Predictor:
         gpu = next(each for each in (self.resolve(device), self.resolve(None), "gpu") if each.startswith("gpu"))
         (load,) = feed.loaders(feed.size)
         queries = question.read(load(new_bytes).inputs).queries
-        return self.run(gpu, 0, lambda encoder: encoder.embed(queries, question.side, padded=False)[0].array)
+        return self.run(gpu, 0, lambda encoder: encoder.embed(queries, question.side, as_output=True)[0].array)
 
     def predict(
         self, index: CandidateIndex, texts: Any, k: int, threshold: float = -np.inf, device: str | None = None, *,

@@ -34,8 +34,8 @@ class Rules(NamedTuple):
     """What another library does around the tokenizer. Our own models drop unknown pieces, and read whole texts."""
 
     keeps_unknown: bool = False
-    max_characters: int = 0  # A text ends after so many characters, and then after so many pieces. 0 is no limit.
-    max_pieces: int = 0
+    max_characters: int = 0  # A text ends after so many characters. 0 is no limit.
+    max_pieces: int = 0  # It then ends after so many pieces, known or not.
 
 
 def _tokenizers() -> Any:
@@ -124,13 +124,17 @@ class HuggingFace:
         number = self.library.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         return -1 if number is None else number
 
+    @property
+    def _dropped_id(self) -> int:
+        return -1 if self.rules.keeps_unknown else self.unknown_id
+
     @functools.cached_property
     def _is_wordpiece(self) -> bool:
         return has_tables(self.description)
 
     @functools.cached_property
     def _wordpiece(self) -> WordPiece:
-        return WordPiece(self.library, self.description, self.unknown_id, self.rules.keeps_unknown)
+        return WordPiece(self.library, self.description)
 
     @property
     def cuts_word_by_word(self) -> bool:
@@ -138,11 +142,6 @@ class HuggingFace:
 
     def for_training(self) -> "HuggingFace":
         return self if self.rules == Rules() else HuggingFace.of(self.description)
-
-    @functools.cached_property
-    def with_unknown(self) -> "HuggingFace":
-        """As a transformer reads."""
-        return HuggingFace.of(self.description, Rules(keeps_unknown=True))
 
     def token_texts(self) -> list[bytes]:
         """By id: what a token is in a text, without the marks that say where in a word it stands."""
@@ -154,16 +153,13 @@ class HuggingFace:
         rules, lists = self.rules, []
         for part in chunks(len(texts), _TEXTS_PER_BATCH):
             batch = [text.decode(errors="replace")[: rules.max_characters or None] for text in texts[part]]
-            for encoding in self.library.encode_batch_fast(batch, add_special_tokens=False):
-                ids = encoding.ids
-                if not rules.keeps_unknown and self.unknown_id in ids:
-                    ids = [each for each in ids if each != self.unknown_id]
-                lists.append(np.array(ids[: rules.max_pieces or None], np.int32))
+            encodings = self.library.encode_batch_fast(batch, add_special_tokens=False)
+            lists += [np.array(each.ids[: rules.max_pieces or None], np.int32) for each in encodings]
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return Lists(offsets_of(lengths), np.concatenate([np.empty(0, np.int32), *lists]))
 
     def ids(self, texts: Strings) -> Lists:
-        """Each text's pieces, as the library numbers them."""
+        """Each text's pieces, as the library numbers them. The unknown ones are still among them."""
         if not self.cuts_word_by_word or len(texts.data) < _COMPILED_FROM:
             return self.ids_by_library(texts.as_list())
         ids, left_out = self._wordpiece.ids(Texts.between(texts.data, texts.starts, new_bytes))
@@ -175,6 +171,8 @@ class HuggingFace:
 
     def pieces(self, words: Strings, threads: int) -> tuple[Lists, list[bytes]]:
         starts, ids = self.ids(words)
+        is_kept = ids != self._dropped_id
+        starts, ids = offsets_of(is_kept)[starts], ids[is_kept]
         is_used = np.zeros(len(self.names), bool)
         is_used[ids] = True
         places = np.cumsum(is_used, dtype=np.int32) - 1
@@ -182,7 +180,8 @@ class HuggingFace:
 
     def plain_cutter(self, markup: Markup) -> TextByText:
         """It needs no compiler."""
-        return TextByText(self.ids_by_library, self.names, markup)
+        names = [b"" if number == self._dropped_id else name for number, name in enumerate(self.names)]
+        return TextByText(self.ids_by_library, names, markup)
 
     def cutter(self, markup: Markup, threads: int) -> Cutter:
         if markup.drops_labels:  # Such a model embeds each word on its own.

@@ -58,10 +58,9 @@ def word_level(dictionary: Dictionary) -> HuggingFace:
     except UnicodeDecodeError as error:
         raise SettingsError(f"A tokenizer.json cannot hold the word {error.object!r}, which is not UTF-8.") from error
     vocabulary = {word: number for number, word in enumerate(dict.fromkeys([*words, _UNKNOWN]))}
-    description = {"version": "1.0", "added_tokens": [], "normalizer": None, "post_processor": None, "decoder": None}
     if dictionary.spelling.tokenizer:
         steps = _folding()
     else:
         steps = {"pre_tokenizer": _split("[ \\t\\n\\r\\x00]|\\A\\x{FEFF}", "Removed")}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": _UNKNOWN}
-    return HuggingFace.of(description | steps | {"model": model})
+    return HuggingFace.of({"version": "1.0", "added_tokens": [], **steps, "model": model})

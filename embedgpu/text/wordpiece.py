@@ -49,7 +49,7 @@ class Vocabulary(NamedTuple):
     prefix_size: int
     longest: int  # In bytes.
     max_word_characters: int
-    unknown_id: int  # It stands for a whole word that cannot be cut. With -1, such a word is left out.
+    unknown_id: int  # It stands for a whole word that cannot be cut.
 
 
 class Cutting(NamedTuple):
@@ -136,7 +136,7 @@ def _cut_word(vocabulary: Vocabulary, words: np.ndarray, start: int, stop: int, 
     if piece >= 0:
         return count
     ids[first_piece] = vocabulary.unknown_id
-    return first_piece + int(vocabulary.unknown_id >= 0)
+    return first_piece + 1
 
 
 @inlined
@@ -217,7 +217,7 @@ def _spell(
 class WordPiece:
     """The tables of a tokenizer for which `has_tables` holds."""
 
-    def __init__(self, library: Any, description: dict[str, Any], unknown_id: int, keeps_unknown: bool) -> None:
+    def __init__(self, library: Any, description: dict[str, Any]) -> None:
         model, table = description["model"], SymbolTable()
         tokens = pack_strings(token.encode() for token in sorted(model["vocab"], key=model["vocab"].get))
         table.add(tokens.keyed())
@@ -229,7 +229,7 @@ class WordPiece:
             prefix_size=len(prefix),
             longest=int(np.diff(tokens.starts).max()),
             max_word_characters=model["max_input_chars_per_word"],
-            unknown_id=unknown_id if keeps_unknown else -1,
+            unknown_id=model["vocab"][model["unk_token"]],
         )
 
     def cutting(self, markup: Markup, names: Strings) -> Cutting:

@@ -61,8 +61,12 @@ class Bench(contextlib.AbstractContextManager):
         self._is_prepared = True
 
     @property
+    def training(self) -> Corpus:
+        return self._trials.examples.corpus
+
+    @property
     def training_share(self) -> float:
-        return self._trials.examples.corpus.lines / self.corpus.lines
+        return self.training.lines / self.corpus.lines
 
     @functools.cached_property
     def _rarity(self) -> Rarity:
@@ -94,11 +98,11 @@ class Bench(contextlib.AbstractContextManager):
     def jobs(self, variants: list[dict[str, Any]]) -> list[Job]:
         """Those of trials with these changes, which differ only in dim and epochs. No table is made for them."""
         settings = [replace(self.model.settings, **changes) for changes in variants]
-        job = plan_job(self.model.with_settings(settings[0]), self._trials.examples.corpus)
+        job = plan_job(self.model.with_settings(settings[0]), self.training)
         return [replace(job, settings=each) for each in settings]
 
     def finished(self, model: ModelData, observer: Observer) -> ModelData:
-        return self._task.finished(model, self._trials.examples.corpus, observer)
+        return self._task.finished(model, self.training, observer)
 
     def calibrated(self, final: ModelData, trial: ModelData) -> ModelData:
         """`final`, with probabilities from a model that lacks the held-out lines. Its labels keep their order."""

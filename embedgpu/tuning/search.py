@@ -24,6 +24,7 @@ from embedgpu.system.threads import usable_threads
 from embedgpu.system.timing import working_time
 from embedgpu.training.head_start import prepare_gpu
 from embedgpu.training.observer import Observer
+from embedgpu.tuning import lexical_weight
 from embedgpu.tuning.bench import Bench
 from embedgpu.tuning.metric import MICRO_F1, metric_named
 from embedgpu.tuning.pace import Abandoned, Clock, Governor, TooSlow
@@ -96,7 +97,7 @@ class Tuner:
             try:
                 with _quietly():
                     chosen = self._search(starts)
-                    self._conclude(chosen, self._calibrated(chosen, self._refitted(chosen)))
+                    self._conclude(*self._with_bm25_weight(chosen, self._calibrated(chosen, self._refitted(chosen))))
             except KeyboardInterrupt as interrupt:
                 if not self._best:
                     raise KeyboardInterrupt from interrupt
@@ -127,7 +128,9 @@ class Tuner:
             raise SettingsError(f"{self._metric.name} is a metric for `supervised`. Use precision@K or recall@K.")
         fixed, size = self._task.fixed, self._task.model_size
         on_gpu = has_gpu(settings)
-        known = good_settings(self._kind, bench.model, bench.corpus, fixed, on_gpu=on_gpu, model_size=size)
+        known = good_settings(
+            self._kind, bench.model, bench.corpus, fixed, on_gpu=on_gpu, model_size=size, continues=self._task.continues
+        )
         starts = list(map(self._allowed, known))
         if on_gpu:
             self._compilers = ThreadPoolExecutor(usable_threads(settings.thread))
@@ -297,6 +300,15 @@ class Tuner:
         except DataError as error:
             self._why_uncalibrated = str(error)
             return model
+
+    def _with_bm25_weight(self, chosen: Keywords, model: ModelData) -> tuple[Keywords, ModelData]:
+        """For a search. The best trial was scored by its vectors alone, which is how an index ranks by default."""
+        if not self._best or self.run.is_prepared or not lexical_weight.can_choose(model.settings, self._task):
+            return chosen, model
+        weight = lexical_weight.best_weight(self._task, self._best.model, self._bench(chosen)[0].training)
+        return chosen | {"bm25_weight": weight}, model.with_settings(
+            dataclasses.replace(model.settings, bm25_weight=weight)
+        )
 
     def _conclude(self, chosen: Keywords, model: ModelData) -> None:
         specs, fixed = self._task.specs, self._task.fixed

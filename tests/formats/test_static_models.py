@@ -32,7 +32,7 @@ def ids_of(tokenizer, text):
 
 def as_model2vec_reads(tokenizer, text, max_length):
     characters = max_length and max_length * int(np.median(list(map(len, tokenizer.get_vocab()))))
-    return [each for each in ids_of(tokenizer, text[:characters]) if each != unknown_id(tokenizer)][:max_length]
+    return [each for each in ids_of(tokenizer, text[:characters])[:max_length] if each != unknown_id(tokenizer)]
 
 
 def model2vec_folder(path="theirs", kind="uncased", **config):

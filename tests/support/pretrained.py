@@ -31,7 +31,7 @@ AWKWARD = [
     "__label__fox __weight__:2 </s> dogs",
     "fox" * 40 + " the " + "o" * 100 + " " + "o" * 101,
     "the \U00020000 fox \U000e0067\U0010ffff dogs",
-    " ".join(SENTENCES * 12),
+    " \u2603 ".join(["the", *SENTENCES * 12]),
 ]
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 

@@ -58,7 +58,9 @@ def test_compiled_wordpiece_gives_the_ids_of_the_library(kind):
     _, left_out = ours._wordpiece.ids(Texts.of([text.encode() for text in SENTENCES + AWKWARD]))
     assert left_out.tolist() == [len(SENTENCES) + 3, len(SENTENCES) + 8]  # Only these two need the library.
     starts, items = ours.ids(pack_strings(text.encode() for text in texts))
-    assert [each.tolist() for each in np.split(items, starts[1:-1])] == ids_of(tokenizer, texts)
+    assert [each.tolist() for each in np.split(items, starts[1:-1])] == [
+        each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -23,7 +23,7 @@ def pull_to_targets(sampler: Sampler, stride: int, rule: Rule, rate: np.float32,
         weight, vector, gradient = work.draws.weights[example], example * stride, (2 * size + example) * stride
         if weight == 0 or work.bag_starts[example] == work.bag_starts[example + 1]:
             continue
-        target = np.int64(sampler.corpus.tokens[work.draws.spans[size + example, 0]]) * stride
+        target = int(np.int64(sampler.corpus.tokens[work.draws.spans[size + example, 0]])) * stride
         cosine = dot_across(targets, target, out.vectors, vector, stride)
         for column in range(0, stride, LANES):  # Only the part of the pull that turns the vector counts.
             own = load(out.vectors, vector + column)

@@ -1,0 +1,1 @@
+"""Making a static model whose vectors match those of a teacher."""
