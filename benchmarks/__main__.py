@@ -26,6 +26,8 @@ from benchmarks import (
     quantizing,
     recommending,
     scale,
+    sentences,
+    static_speed,
     tuning,
     wide,
 )
@@ -70,6 +72,12 @@ SUITES = {
     "streaming": scale.streaming,
     "recommend": recommending.ours,
     "recommend_baselines": recommending.baselines,
+    "distill": sentences.distilled,
+    "adapt": sentences.adapted,
+    "tune_pairs": sentences.from_nothing,
+    "sentence_baselines": sentences.baselines,
+    "static_bulk": static_speed.bulk,
+    "static_calls": static_speed.calls,
     "tune": tuning.ours,
     "tune_cold": tuning.from_empty_caches,
     "tune_baselines": tuning.baselines,
@@ -110,9 +118,11 @@ def main() -> int:
     parser.add_argument("--devices", nargs="+", choices=("cpu", "gpu"), help="by default, those that work")
     parser.add_argument("--sets", nargs="+", default=[], help="the data sets for tune, deploy and recommend")
     parser.add_argument("--compiled", dest="is_compiled", action="store_true", help="the caches are full already")
-    parser.add_argument("--corpus", type=Path, help="keep the shards of the corpus suites here, for later runs")
+    parser.add_argument("--corpus", type=Path, help="keep the shards and the distilled model here, for later runs")
     parser.add_argument("--gigabytes", type=float, default=10, help="how much text those shards have")
     parser.add_argument("--repeats", type=int, default=3, help="the corpus suites give the median of so many runs")
+    parser.add_argument("--teacher", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or its folder")
+    parser.add_argument("--static-model", type=Path, help="the folder of a static model, to score beside ours")
     options = parser.parse_args()
     if options.repeats < 1 or options.gigabytes <= 0:
         parser.error("--repeats and --gigabytes must be positive")
@@ -133,7 +143,10 @@ def main() -> int:
         for suite in options.suites:
             with tempfile.TemporaryDirectory() as scratch:
                 cores = available_cores()
-                bench = Bench(options.data, Path(scratch), tasks, devices, binary, cores, options.sets, *corpus)
+                bench = Bench(
+                    options.data, Path(scratch), tasks, devices, binary, cores, options.sets, *corpus,
+                    teacher=options.teacher, static_model=options.static_model,
+                )  # fmt: skip
                 for row in SUITES[suite](bench):
                     print(json.dumps({"suite": suite, **row}), flush=True)
                     failed |= not row.get("holds", True)

@@ -41,6 +41,8 @@ class Bench:
     corpus: Path  # Where shards are made and kept, for all suites.
     gigabytes: float
     repeats: int
+    teacher: str  # A model of sentence-transformers.
+    static_model: Path | None  # The folder of a published one.
 
     def chosen(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.sets or not self.sets]

@@ -7,7 +7,6 @@ import importlib.util
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 import embedgpu
 from benchmarks.dense import Pace, generated_corpus, generated_lines
 from benchmarks.harness import Bench, LoopTimer, Row, seconds_of
+from benchmarks.sentence_tasks import joined_pairs, stsb
 from benchmarks.sweep.derived import derive
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
@@ -60,16 +60,6 @@ def labels(bench: Bench) -> Iterator[Row]:
         yield _beside_pytorch(*generated_corpus(generated_lines(count), count), dim=128)
 
 
-def _rank_correlation(model: embedgpu.Model, ratings: Path) -> float:
-    from scipy.stats import spearmanr
-
-    first, second, rated = zip(
-        *(line.split("\t") for line in ratings.read_text().rstrip("\n").split("\n")), strict=True
-    )
-    cosines = np.sum(model.embed(list(first)) * model.embed(list(second)), axis=1)
-    return round(float(spearmanr(cosines, np.array(rated, float))[0]), 4)
-
-
 def _pairs_per_second_of_products() -> float:
     """A batch's three matrix products and nothing else, in NumPy's BLAS on all cores."""
     batch = IN_BATCH["batch_size"]
@@ -85,8 +75,7 @@ def _pairs_per_second_of_products() -> float:
 
 
 def in_batch(bench: Bench) -> Iterator[Row]:
-    text = bench.scratch / "pairs.txt"
-    text.write_bytes(b"".join(path.read_bytes() for path in sorted((bench.data / "pairs").glob("*.tsv"))))
+    text = joined_pairs(bench)
     pairs, timer = IN_BATCH["epoch"] * text.read_bytes().count(b"\n"), LoopTimer()
     for device in bench.devices:
         start = time.perf_counter()
@@ -95,4 +84,4 @@ def in_batch(bench: Bench) -> Iterator[Row]:
         row["pairs_per_s"] = round(pairs / timer.seconds)
         if device == "cpu":
             row["products_alone"] = round(_pairs_per_second_of_products())
-        yield row | {part: _rank_correlation(model, bench.data / "stsb" / f"{part}.tsv") for part in ("dev", "test")}
+        yield row | {part: stsb(model.embed, bench.data, part) for part in ("dev", "test")}

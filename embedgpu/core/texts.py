@@ -99,12 +99,18 @@ def shortened(texts: Texts, max_characters: int) -> Texts:
 @compiled
 def _shorten(texts: Texts, max_characters: int) -> None:
     for text in range(len(texts.starts)):
-        position, stop = texts.starts[text], texts.stops[text]
-        if stop - position > max_characters:
-            for _ in range(max_characters):
-                if position < stop:
-                    _, position = character_at(texts.data, position, stop)
-            texts.stops[text] = position
+        texts.stops[text] = after_characters(texts.data, texts.starts[text], texts.stops[text], max_characters)
+
+
+@inlined
+def after_characters(data: np.ndarray, position: int, stop: int, count: int) -> int:
+    """Where a text's first characters end."""
+    while 0 < count < stop - position:
+        if count >= 8 and not load_word(data, position) & _EACH_BYTE * np.uint64(0x80):
+            position, count = position + 8, count - 8
+        else:
+            position, count = character_at(data, position, stop)[1], count - 1
+    return stop if count else position
 
 
 @inlined

@@ -6,6 +6,7 @@ few small queries take the plain steps instead. If a second one comes, another p
 
 import threading
 
+from embedgpu.backends.cpu.piece_reading import embed_pieces
 from embedgpu.backends.cpu.reading import embed_texts
 from embedgpu.compiled.background import Compiler
 from embedgpu.compiled.jit import has_run, is_cached
@@ -25,7 +26,7 @@ class _ColdStart:
     @property
     def is_on(self) -> bool:
         """A process that has read data to train or test on is past its start."""
-        if has_run(embed_texts) or has_run(scan_text) or self._queries >= _MOST_QUERIES:
+        if any(map(has_run, (embed_texts, embed_pieces, scan_text))) or self._queries >= _MOST_QUERIES:
             return False
         return self._compiler.is_running if self._queries > 1 else not is_cached(embed_texts)
 

@@ -63,7 +63,7 @@ class Predictor:
         self.resolve, self.run = self.devices.resolve, self.devices.run
         self._is_on_gpu = model.settings.device.startswith("gpu")
         self._symbols: dict[tuple[str, Side], CandidateIndex] = {}
-        self._embedding_shortcuts: dict[Side, Shortcuts] = {}
+        self._embedding_shortcuts: dict[str, Shortcuts] = {}
 
     @classmethod
     def of_vectors(cls, settings: Settings) -> "Predictor":
@@ -177,12 +177,13 @@ class Predictor:
         return Pipeline([Ask(self.devices, question)], device, feed).results(finished)
 
     def embed(self, texts: Any, labels: Any = None, side: str = "lhs", device: str | None = None) -> np.ndarray:
-        question = self.embedding(side)
         few = self._few(texts, device) if labels is None else None
-        if few and question.side not in self._embedding_shortcuts and not self.is_starting_cold:
-            self._embedding_shortcuts[question.side] = self.shortcuts(side=question.side)
-        if few and question.side in self._embedding_shortcuts:
-            return self._embedding_shortcuts[question.side].embed(*few)
+        if few and side in self._embedding_shortcuts:
+            return self._embedding_shortcuts[side].embed(*few)
+        question = self.embedding(side)
+        if few and not self.is_starting_cold:
+            self._embedding_shortcuts[side] = self.shortcuts(side=question.side)
+            return self._embedding_shortcuts[side].embed(*few)
         feed = feeds.of_arguments(self.model, texts, labels)
         vectors = np.empty((feed.count, self.encoder.dim), np.float32)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from embedgpu.backends.base import Ranking
+from embedgpu.backends.cpu.piece_reading import UNREAD, PieceReader
 from embedgpu.backends.cpu.ranking import CpuScorer
 from embedgpu.backends.cpu.reading import CpuReader
 from embedgpu.backends.cpu.tree import CpuTreeScorer
@@ -42,10 +43,10 @@ class _Call:
 class _Shortcut:
     """It serves one thread at a time."""
 
-    def __init__(self, owner: "Shortcuts", room: int) -> None:
-        reader = owner.encoder.reader(owner.side, **owner.rules)
-        assert isinstance(reader, CpuReader)
-        self._owner, self._reader, self._scratch = owner, reader, reader.scratch()
+    def __init__(self, owner: "Shortcuts", room: int, of_pieces: PieceReader | None = None) -> None:
+        """With `of_pieces`, it takes texts that are not cut."""
+        self._owner, self._reader = owner, of_pieces or owner.reader
+        self._scratch: Any = of_pieces.scratch(room) if of_pieces else owner.reader.scratch()
         self._data, self._offsets = np.zeros(room + TEXT_PADDING, np.uint8), np.zeros(2 * MOST_TEXTS + 1, np.int64)
         self._bytes, self._stops = self._data.data, self._offsets[1:].data
         self._calls: dict[_Key, _Call] = {}
@@ -105,9 +106,13 @@ class Shortcuts:
         alphabet: Alphabet | None = None, **rules: Any,
     ) -> None:  # fmt: skip
         """`rules` are changes to the model's `Reading`."""
-        self.encoder, self.side, self.ranker, self.alphabet, self.rules = encoder, side, ranker, alphabet, rules
+        self.encoder, self.ranker, self.alphabet = encoder, ranker, alphabet
         self._cutter: Any = encoder.cutter
+        reader = encoder.reader(side, **rules)
+        assert isinstance(reader, CpuReader)
+        self.reader = reader
         self._idle: list[_Shortcut] = []
+        self._idle_of_pieces: list[_Shortcut] = []
 
     def _cut(self, texts: list[bytes]) -> tuple[list[bytes], int]:
         texts = list(map(self._cutter.cut_one, texts))
@@ -119,7 +124,21 @@ class Shortcuts:
         except IndexError:
             return _Shortcut(self, _ROOM)
 
+    def _embed_pieces(self, texts: list[bytes]) -> np.ndarray | None:
+        """None if one of them needs the usual reader."""
+        try:
+            shortcut = self._idle_of_pieces.pop()
+        except IndexError:
+            shortcut = _Shortcut(self, MOST_BYTES, self.reader.of_pieces)
+        call = shortcut.embed(texts, (len(texts), None, 0))
+        vectors = None if UNREAD in call.contents else call.vectors.copy()
+        self._idle_of_pieces.append(shortcut)
+        return vectors
+
     def embed(self, texts: list[bytes], size: int) -> np.ndarray:
+        vectors = self._embed_pieces(texts) if self.reader.of_pieces else None
+        if vectors is not None:
+            return vectors
         if self._cutter:
             texts, size = self._cut(texts)
         shortcut = self._take(size)

@@ -123,8 +123,10 @@ class TextByText:
     on_gpu = None
 
     def __init__(self, ids_of: Callable[[list[bytes]], Lists], names: list[bytes], markup: Markup) -> None:
-        self._ids_of, self.markup, prefix = ids_of, markup, markup.label_prefix
-        self.names = pack_strings((NOT_A_LABEL + name if name and name.startswith(prefix) else name) + b" " for name in names)
+        self._ids_of, prefix = ids_of, markup.label_prefix
+        self.names = pack_strings(
+            (NOT_A_LABEL + name if name and name.startswith(prefix) else name) + b" " for name in names
+        )
         self._spaces = markup.spaces + b"\0"
         rest, marks = b"[^%s]" % re.escape(self._spaces), []
         if markup.has_labels:

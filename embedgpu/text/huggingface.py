@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.core.lists import Lists, offsets_of
-from embedgpu.core.symbols import END_TOKEN, Strings
+from embedgpu.core.symbols import END_TOKEN, Strings, pack_strings
 from embedgpu.core.texts import Texts, new_bytes
-from embedgpu.core.tokenizer import NOT_A_LABEL, Cutter, Markup
+from embedgpu.core.tokenizer import NO_MARKUP, NOT_A_LABEL, Cutter, Markup
 from embedgpu.errors import ModelFileError
 from embedgpu.system import hub
 from embedgpu.system.extras import imported
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import chunks
 from embedgpu.text.cutting import TextByText, WordByWord
-from embedgpu.text.wordpiece import WordPiece, WordPieceCutter
-from embedgpu.text.wordpiece_tables import has_tables
+from embedgpu.text.wordpiece import WordPieceCutter, ids_of
+from embedgpu.text.wordpiece_tables import WordPieceTables, has_tables
 
 FILE_NAME = "tokenizer.json"
 _TEXTS_PER_BATCH = 1 << 13
@@ -133,8 +133,8 @@ class HuggingFace:
         return has_tables(self.description)
 
     @functools.cached_property
-    def _wordpiece(self) -> WordPiece:
-        return WordPiece(self.library, self.description)
+    def _tables(self) -> WordPieceTables:
+        return WordPieceTables(self.library, self.description)
 
     @property
     def cuts_word_by_word(self) -> bool:
@@ -162,7 +162,8 @@ class HuggingFace:
         """Each text's pieces, as the library numbers them. The unknown ones are still among them."""
         if not self.cuts_word_by_word or len(texts.data) < _COMPILED_FROM:
             return self.ids_by_library(texts.as_list())
-        ids, left_out = self._wordpiece.ids(Texts.between(texts.data, texts.starts, new_bytes))
+        cutting = self._tables.cutting(NO_MARKUP, names=pack_strings([]))
+        ids, left_out = ids_of(cutting, Texts.between(texts.data, texts.starts, new_bytes))
         others = self.ids_by_library(texts.take(left_out).as_list())
         lengths = np.diff(ids.starts)
         lengths[left_out] = np.diff(others.starts)
@@ -189,7 +190,7 @@ class HuggingFace:
         plain, (_, max_characters, max_pieces) = self.plain_cutter(markup), self.rules
         if not self._is_wordpiece or (max_pieces and markup.has_labels):
             return plain
-        return WordPieceCutter(self._wordpiece, plain, max_characters, max_pieces)
+        return WordPieceCutter(self._tables.cutting(markup, plain.names), plain, max_characters, max_pieces)
 
 
 def read_description(path: Path) -> dict[str, Any]:

@@ -9,23 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.compiled.intrinsics import load_word, store_word
+from embedgpu.compiled.intrinsics import equal_bytes, load_word, prefetch, store_word, trailing_zeros
 from embedgpu.compiled.jit import bound, compiled, helper, inlined
 from embedgpu.core.lists import Lists
-from embedgpu.core.symbols import (
-    END_TOKEN,
-    PADDING,
-    Lookup,
-    Strings,
-    SymbolTable,
-    find_symbol,
-    is_end_token,
-    key_of,
-    pack_strings,
-    padded,
-)
-from embedgpu.core.texts import TEXT_PADDING, Texts, bits_of, character_at, shortened, token_end, with_replaced
-from embedgpu.core.tokenizer import NO_MARKUP, GpuCutter, Markup
+from embedgpu.core.symbols import PADDING, Strings, find_symbol, is_end_token, key_of
+from embedgpu.core.texts import TEXT_PADDING, Texts, after_characters, character_at, token_end, with_replaced
+from embedgpu.core.tokenizer import GpuCutter
 from embedgpu.text.cutting import TextByText
 from embedgpu.text.wordpiece_tables import (
     BREAK,
@@ -33,34 +22,39 @@ from embedgpu.text.wordpiece_tables import (
     FOR_LIBRARY,
     MARKUP,
     TABLED_CODES,
-    Normalizing,
-    normalizing_of,
+    Cutting,
+    Vocabulary,
 )
 
 _SPACE = 32
 _GROWTH = 4  # No character's spelling has more bytes than so many times its own.
 _LONGEST_SINGLE_TEXT = 1 << 14
+_NO_LIMIT = np.iinfo(np.int64).max
 _NEEDS_LIBRARY, _LACKS_BYTES = -1, -2
+_REMEMBERED_BITS, _REMEMBERED_PIECES = 17, 5
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Vocabulary(NamedTuple):
-    lookup: Lookup  # A token's place is its id.
-    prefix: np.ndarray  # It marks a piece that continues a word.
-    prefix_size: int
-    longest: int  # In bytes.
-    max_word_characters: int
-    unknown_id: int  # It stands for a whole word that cannot be cut.
+class Room(NamedTuple):
+    """One thread's scratch space."""
 
+    words: np.ndarray  # uint8: a text, normalised.
+    edges: np.ndarray  # int64: where each of its words starts and ends.
+    keys: np.ndarray  # uint64, for each word.
+    ids: np.ndarray  # int32: its pieces.
+    # int32, flat: for the words that were met last, 8 numbers each. They are its key, its pieces' count, and those.
+    remembered: np.ndarray
 
-class Cutting(NamedTuple):
-    normalizing: Normalizing
-    vocabulary: Vocabulary
-    names: Strings  # By id: what a piece is written as, with the space after it.
-    ascii: np.ndarray  # uint32, by byte: up to three bytes that it becomes, and their number. 0 needs a closer look.
-    label_prefix: np.ndarray
-    label_prefix_size: int  # -1 if a text has no labels.
-    separators: int  # A bit for each byte up to the space.
-    has_end_token: bool
+    @classmethod
+    def of(cls, cutting: Cutting, longest_text: int, old: "Room | None" = None) -> "Room":
+        size = longest_text + cutting.vocabulary.prefix_size + PADDING + TEXT_PADDING
+        return cls(
+            words=np.empty(_GROWTH * size, np.uint8),
+            edges=np.empty(2 * size, np.int64),
+            keys=np.empty(size, np.uint64),
+            ids=np.empty(_GROWTH * size, np.int32),
+            remembered=old.remembered if old else np.zeros(8 << _REMEMBERED_BITS, np.int32),
+        )
 
 
 @inlined
@@ -82,9 +76,11 @@ def _markup_end(cutting: Cutting, data: np.ndarray, start: int, stop: int) -> in
 
 
 @inlined
-def _normalize(cutting: Cutting, data: np.ndarray, start: int, stop: int, out: np.ndarray, size: int) -> int:
-    """Write the text's words from out[size] on. Returns where they end, or `_NEEDS_LIBRARY`."""
+def _normalize(cutting: Cutting, data: np.ndarray, start: int, stop: int, out: np.ndarray) -> tuple[int, int]:
+    """Write the text's words. Returns where they start, and where they end or else `_NEEDS_LIBRARY`."""
     spellings, endings, position = cutting.normalizing.spellings, cutting.normalizing.endings, start
+    size = origin = cutting.vocabulary.prefix_size + PADDING  # It leaves room for a prefix, and for an ending.
+    store_word(out, origin - PADDING, np.uint64(0))
     while position < stop:
         plain = cutting.ascii[data[np.uint64(position)]]
         if plain:
@@ -103,16 +99,16 @@ def _normalize(cutting: Cutting, data: np.ndarray, start: int, stop: int, out: n
                 continue
         code, position = character_at(data, position, stop)
         if code >= TABLED_CODES:
-            return _NEEDS_LIBRARY
+            return origin, _NEEDS_LIBRARY
         first, size = size, _copy(spellings.data, spellings.starts[code], spellings.starts[code + 1], out, size)
         for place in range(first, size):
             if out[place] == FOR_LIBRARY:
-                return _NEEDS_LIBRARY
+                return origin, _NEEDS_LIBRARY
         ending = load_word(out, size - 8) >> np.uint64(8 * (8 - ENDING_BYTES))
         for place in range(len(endings)):
             if endings[place] == ending:
-                return _NEEDS_LIBRARY
-    return size
+                return origin, _NEEDS_LIBRARY
+    return origin, size
 
 
 @helper
@@ -140,159 +136,140 @@ def _cut_word(vocabulary: Vocabulary, words: np.ndarray, start: int, stop: int, 
 
 
 @inlined
-def _add_word(vocabulary: Vocabulary, words: np.ndarray, start: int, stop: int, ids: np.ndarray, count: int) -> int:
-    """Like `_cut_word`, and quick for a word that is one piece, as most are."""
-    piece = find_symbol(vocabulary.lookup, key_of(words, start, stop), words, start, stop)
-    if piece < 0 or stop - start > vocabulary.max_word_characters:
-        return _cut_word(vocabulary, words, start, stop, ids, count)
-    ids[np.uint64(count)] = piece
-    return count + 1
+def _entry_of(key: np.uint64) -> np.uint64:
+    return ((key ^ key >> np.uint64(32)) * _SCATTER >> np.uint64(64 - _REMEMBERED_BITS)) * np.uint64(8)
 
 
 @inlined
-def _normalize_text(cutting: Cutting, texts: Texts, text: int, words: np.ndarray) -> tuple[int, int]:
-    """Where its words start and end in `words`. The bytes before them leave room for a prefix and an ending."""
-    start = cutting.vocabulary.prefix_size + PADDING
-    store_word(words, start - PADDING, np.uint64(0))
-    return start, _normalize(cutting, texts.data, texts.starts[text], texts.stops[text], words, start)
+def _find_words(room: Room, start: int, stop: int) -> int:
+    """Fill the edges and the keys. Returns twice the number of words."""
+    count, was_break = np.uint64(0), np.uint64(1)
+    for block in range(start, stop + 1, 64):
+        breaks = equal_bytes(room.words, block, BREAK)
+        if stop - block < 64:
+            breaks |= ~np.uint64(0) << np.uint64(stop - block)
+        changes, was_break = breaks ^ (breaks << np.uint64(1) | was_break), breaks >> np.uint64(63)
+        while changes:
+            room.edges[count] = block + trailing_zeros(changes)
+            count, changes = count + np.uint64(1), changes & changes - np.uint64(1)
+    for word in range(count // np.uint64(2)):
+        key = room.keys[word] = key_of(room.words, room.edges[word + word], room.edges[word + word + np.uint64(1)])
+        prefetch(room.remembered, _entry_of(key))
+    return int(np.int64(count))
+
+
+@inlined
+def _add_word(vocabulary: Vocabulary, room: Room, edge: int, count: int) -> int:
+    """Like `_cut_word`, and quick for a word that was met lately. `edge` is the place of its start."""
+    key, ids, remembered = room.keys[edge // 2], room.ids, room.remembered
+    entry = _entry_of(key)
+    low, high, first = np.int32(key), np.int32(key >> np.uint64(32)), entry + np.uint64(3)
+    if remembered[entry] == low and remembered[entry + np.uint64(1)] == high:
+        for place in range(np.uint64(_REMEMBERED_PIECES)):  # Copying too many spares a branch.
+            ids[np.uint64(count) + place] = remembered[first + place]
+        return count + remembered[entry + np.uint64(2)]
+    after = _cut_word(vocabulary, room.words, room.edges[edge], room.edges[edge + 1], ids, count)
+    if after - count <= _REMEMBERED_PIECES:
+        remembered[entry], remembered[entry + np.uint64(1)], remembered[entry + np.uint64(2)] = low, high, after - count
+        for place in range(np.uint64(_REMEMBERED_PIECES)):
+            remembered[first + place] = ids[np.uint64(count) + place]
+    return after
+
+
+@helper
+def list_pieces(cutting: Cutting, data: np.ndarray, start: int, stop: int, room: Room) -> int:
+    """Put a text's ids in the room. Returns their number, or -1 if it holds markup or needs the library."""
+    start, stop = _normalize(cutting, data, start, stop, room.words)
+    count, edges = 0, room.edges
+    for edge in range(0, _find_words(room, start, stop), 2):
+        if room.words[np.uint64(edges[edge])] == MARKUP:
+            return _NEEDS_LIBRARY
+        count = _add_word(cutting.vocabulary, room, edge, count)
+    return _NEEDS_LIBRARY if stop == _NEEDS_LIBRARY else count
 
 
 @compiled
-def _list_ids(cutting: Cutting, texts: Texts, words: np.ndarray, out: Lists, is_left_out: np.ndarray) -> None:
-    count = out.starts[0] = 0
+def _list_ids(cutting: Cutting, texts: Texts, room: Room, out: Lists, is_left_out: np.ndarray) -> None:
+    out.starts[0] = 0
     for text in range(len(texts.starts)):
-        position, stop = _normalize_text(cutting, texts, text, words)
-        is_left_out[text] = stop == _NEEDS_LIBRARY
-        while position < stop:
-            end = token_end(words, position, stop, 1 << BREAK)
-            if end > position:
-                count = _add_word(cutting.vocabulary, words, position, end, out.items, count)
-            position = end + 1
-        out.starts[text + 1] = count
+        count = list_pieces(cutting, texts.data, texts.starts[text], texts.stops[text], room)
+        for place in range(count):
+            out.items[out.starts[text] + place] = room.ids[place]
+        out.starts[text + 1], is_left_out[text] = out.starts[text] + max(0, count), count < 0
+
+
+def ids_of(cutting: Cutting, texts: Texts) -> tuple[Lists, np.ndarray]:
+    """Each text's pieces, and the places of the texts that were left to the library."""
+    most, is_left_out = _GROWTH * (texts.span.stop - texts.span.start), np.empty(texts.size, bool)
+    out = Lists(np.empty(texts.size + 1, np.int64), np.empty(most, np.int32))
+    _list_ids(cutting, texts, Room.of(cutting, texts.lengths.max(initial=0)), out, is_left_out)
+    return Lists(out.starts, out.items[: out.starts[-1]]), np.flatnonzero(is_left_out)
 
 
 @inlined
 def _spell_text(
-    cutting: Cutting, words: np.ndarray, position: int, stop: int, max_pieces: int, ids: np.ndarray, out: np.ndarray,
-    size: int,
-) -> int:  # fmt: skip
-    names, pieces = cutting.names, 0
-    while position < stop and pieces < max_pieces:
-        end = token_end(words, position, stop, 1 << BREAK)
-        if end > position and words[np.uint64(position)] == MARKUP:
+    cutting: Cutting, room: Room, start: int, stop: int, max_pieces: int, out: np.ndarray, size: int
+) -> int:
+    names, words, ids, pieces = cutting.names, room.words, room.ids, 0
+    for edge in range(0, _find_words(room, start, stop), 2):
+        position, end = room.edges[edge], room.edges[edge + 1]
+        if words[np.uint64(position)] == MARKUP:
             if size + end - position + TEXT_PADDING > len(out):
                 return _LACKS_BYTES
             size = _copy(words, position + 1, end, out, size) + 1
             out[size - 1] = _SPACE
-        elif end > position:
-            count = min(_add_word(cutting.vocabulary, words, position, end, ids, 0), max_pieces - pieces)
+        elif pieces < max_pieces:
+            count = min(_add_word(cutting.vocabulary, room, edge, 0), max_pieces - pieces)
             for place in range(np.uint64(count)):
                 first, last = names.starts[np.uint32(ids[place])], names.starts[np.uint32(ids[place] + 1)]
                 if size + last - first + TEXT_PADDING > len(out):
                     return _LACKS_BYTES
                 size = _copy(names.data, first, last, out, size)
             pieces += count
-        position = end + 1
     return size
 
 
 @compiled
 def _spell(
-    cutting: Cutting, texts: Texts, max_pieces: int, words: np.ndarray, ids: np.ndarray, out: Strings,
+    cutting: Cutting, texts: Texts, max_characters: int, max_pieces: int, room: Room, out: Strings,
     is_left_out: np.ndarray,
 ) -> int:  # fmt: skip
     """Returns the number of bytes, or else `_LACKS_BYTES` or, if a text was left out, `_NEEDS_LIBRARY`."""
     size = out.starts[0] = 0
     is_whole = True
     for text in range(len(texts.starts)):
-        start, stop = _normalize_text(cutting, texts, text, words)
+        end = after_characters(texts.data, texts.starts[text], texts.stops[text], max_characters)
+        start, stop = _normalize(cutting, texts.data, texts.starts[text], end, room.words)
         is_left_out[text] = stop == _NEEDS_LIBRARY
         is_whole &= stop != _NEEDS_LIBRARY
-        size = out.starts[text + 1] = _spell_text(cutting, words, start, stop, max_pieces, ids, out.data, size)
+        size = out.starts[text + 1] = _spell_text(cutting, room, start, stop, max_pieces, out.data, size)
         if size == _LACKS_BYTES:
             return size
     return size if is_whole else _NEEDS_LIBRARY
 
 
-class WordPiece:
-    """The tables of a tokenizer for which `has_tables` holds."""
-
-    def __init__(self, library: Any, description: dict[str, Any]) -> None:
-        model, table = description["model"], SymbolTable()
-        tokens = pack_strings(token.encode() for token in sorted(model["vocab"], key=model["vocab"].get))
-        table.add(tokens.keyed())
-        prefix = model["continuing_subword_prefix"].encode()
-        self._normalizing = normalizing_of(library, description)
-        self._vocabulary = Vocabulary(
-            lookup=Lookup(*tokens, table.slots, np.uint64(len(table.slots) // 2 - 1)),
-            prefix=padded(prefix),
-            prefix_size=len(prefix),
-            longest=int(np.diff(tokens.starts).max()),
-            max_word_characters=model["max_input_chars_per_word"],
-            unknown_id=model["vocab"][model["unk_token"]],
-        )
-
-    def cutting(self, markup: Markup, names: Strings) -> Cutting:
-        spellings, plain = self._normalizing.spellings, np.zeros(256, np.uint32)
-        for byte in range(128):
-            plain[byte] = int.from_bytes(spellings.at(byte), "little") | len(spellings.at(byte)) << 24
-        plain[list(b"]>")] = 0  # These may end an added token,
-        if markup.has_end_token:  # and these start markup.
-            plain[END_TOKEN[0]] = 0
-        if markup.has_labels:
-            plain[markup.label_prefix[0] if markup.label_prefix else slice(None)] = 0
-        return Cutting(
-            normalizing=self._normalizing,
-            vocabulary=self._vocabulary,
-            names=names,
-            ascii=plain,
-            label_prefix=padded(markup.label_prefix),
-            label_prefix_size=len(markup.label_prefix) if markup.has_labels else -1,
-            separators=bits_of(markup.spaces + b"\0"),
-            has_end_token=markup.has_end_token,
-        )
-
-    def room_for(self, longest_text: int) -> np.ndarray:
-        """For the words of one text."""
-        return np.empty(_GROWTH * longest_text + self._vocabulary.prefix_size + TEXT_PADDING, np.uint8)
-
-    def ids(self, texts: Texts) -> tuple[Lists, np.ndarray]:
-        """Each text's pieces, and the places of the texts that were left to the library."""
-        most = _GROWTH * (texts.span.stop - texts.span.start) + 1
-        out, is_left_out = (
-            Lists(np.empty(texts.size + 1, np.int64), np.empty(most, np.int32)),
-            np.empty(texts.size, bool),
-        )
-        words = self.room_for(texts.lengths.max(initial=0))
-        _list_ids(self.cutting(NO_MARKUP, pack_strings([])), texts, words, out, is_left_out)
-        return Lists(out.starts, out.items[: out.starts[-1]]), np.flatnonzero(is_left_out)
-
-
 class WordPieceCutter:
     """A `Cutter`. `by_library` cuts the texts that the tables cannot. A limit of 0 is none."""
 
-    def __init__(self, wordpiece: WordPiece, by_library: TextByText, max_characters: int, max_pieces: int) -> None:
-        self._wordpiece, self._by_library = wordpiece, by_library
-        self._cutting = wordpiece.cutting(by_library.markup, by_library.names)
-        self._max_characters, self._max_pieces = max_characters, max_pieces or np.iinfo(np.int64).max
-        self._longest_single_text = min(_LONGEST_SINGLE_TEXT, max_characters or _LONGEST_SINGLE_TEXT)
+    def __init__(self, cutting: Cutting, by_library: TextByText, max_characters: int, max_pieces: int) -> None:
+        self.cutting, self._by_library = cutting, by_library
+        self.max_characters, self.max_pieces = max_characters or _NO_LIMIT, max_pieces or _NO_LIMIT
+        self.on_gpu = GpuCutter("wordpiece.cu", cutting, max_characters, max_pieces)
         self._idle: list[tuple[Callable[[], int], memoryview, memoryview, memoryview]] = []
-        self.on_gpu = GpuCutter("wordpiece.cu", self._cutting, max_characters, max_pieces)
 
-    def _arguments(self, texts: Texts, room: int) -> tuple[Any, ...]:
-        words = self._wordpiece.room_for(texts.lengths.max(initial=0))
-        ids = np.empty(min(len(words), _GROWTH * self._cutting.vocabulary.max_word_characters) + 1, np.int32)
-        out = Strings(np.empty(room + TEXT_PADDING, np.uint8), np.empty(texts.size + 1, np.int64))
-        return self._cutting, texts, self._max_pieces, words, ids, out, np.empty(texts.size, bool)
+    def room(self, longest_text: int, old: Room | None = None) -> Room:
+        return Room.of(self.cutting, longest_text, old)
+
+    def _arguments(self, texts: Texts, size: int) -> tuple[Any, ...]:
+        out = Strings(np.empty(size + TEXT_PADDING, np.uint8), np.empty(texts.size + 1, np.int64))
+        room, is_left_out = self.room(texts.lengths.max(initial=0)), np.empty(texts.size, bool)
+        return self.cutting, texts, self.max_characters, self.max_pieces, room, out, is_left_out
 
     def cut(self, texts: Texts) -> Texts:
-        kept, room = shortened(texts, self._max_characters), 2 * (texts.span.stop - texts.span.start) + TEXT_PADDING
-        while True:
-            *arguments, out, is_left_out = self._arguments(kept, room)
-            if _spell(*arguments, out, is_left_out) != _LACKS_BYTES:  # type: ignore[call-arg]
-                break
-            room *= 2
-        left_out = np.flatnonzero(is_left_out)
+        arguments = self._arguments(texts, 2 * (texts.span.stop - texts.span.start) + TEXT_PADDING)
+        while _spell(*arguments) == _LACKS_BYTES:
+            arguments = self._arguments(texts, 2 * len(arguments[-2].data))
+        out, left_out = arguments[-2], np.flatnonzero(arguments[-1])
         cut = Texts(out.data[: out.starts[-1] + TEXT_PADDING], out.starts[:-1], out.starts[1:])
         return with_replaced(cut, left_out, self._by_library.cut(texts.take(left_out))) if len(left_out) else cut
 
@@ -303,7 +280,7 @@ class WordPieceCutter:
         return bound(_spell, *arguments), texts.data.data, texts.stops.data, arguments[-2].data.data
 
     def cut_one(self, text: bytes) -> bytes:
-        if len(text) <= self._longest_single_text:
+        if len(text) <= _LONGEST_SINGLE_TEXT:
             try:
                 buffers = self._idle.pop()
             except IndexError:

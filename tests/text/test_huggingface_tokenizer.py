@@ -12,9 +12,11 @@ from pretrained import AWKWARD, SENTENCES, means, tiny_tokenizer, unknown_id
 import embedgpu
 from embedgpu.core.symbols import pack_strings
 from embedgpu.core.texts import Texts
+from embedgpu.core.tokenizer import NO_MARKUP
 from embedgpu.prediction import batches
 from embedgpu.prediction.encoder import DeviceEncoder
 from embedgpu.prediction.features import FeatureLister
+from embedgpu.text import wordpiece
 from embedgpu.text.huggingface import HuggingFace
 from embedgpu.text.wordpiece import WordPieceCutter
 
@@ -55,7 +57,9 @@ def test_compiled_wordpiece_gives_the_ids_of_the_library(kind):
     texts = SENTENCES + AWKWARD + drawn_texts(0, 2000) + every_character
     tokenizer = saved(kind, SENTENCES + CHARACTERS[:0x3100] + ["a\U0001d165\U0001d16d\u302e\u1b44"])
     ours = HuggingFace.read("tokenizer.json")
-    _, left_out = ours._wordpiece.ids(Texts.of([text.encode() for text in SENTENCES + AWKWARD]))
+    _, left_out = wordpiece.ids_of(
+        ours.cutter(NO_MARKUP, 1).cutting, Texts.of([text.encode() for text in SENTENCES + AWKWARD])
+    )
     assert left_out.tolist() == [len(SENTENCES) + 3, len(SENTENCES) + 8]  # Only these two need the library.
     starts, items = ours.ids(pack_strings(text.encode() for text in texts))
     assert [each.tolist() for each in np.split(items, starts[1:-1])] == [

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.backends.base import Vectors
+from embedgpu.backends.cpu.piece_reading import UNREAD, PieceReader
 from embedgpu.backends.cpu.rows import ZERO, dot, prefetch_row, scale_row
 from embedgpu.compiled.intrinsics import multiply_high, prefetch
 from embedgpu.compiled.jit import compiled, helper, inlined
@@ -20,6 +21,7 @@ from embedgpu.core.symbols import END_TOKEN_SIZE, find_symbol, is_end_token, key
 from embedgpu.core.tables import Rows, aligned_zeros, row_stride
 from embedgpu.core.texts import Texts, token_end, trimmed
 from embedgpu.core.tokenizer import Cutter
+from embedgpu.text.wordpiece import WordPieceCutter
 
 _TOKENS_PER_GROUP = 32
 _ROWS_PER_LIST = 128
@@ -263,6 +265,9 @@ class CpuReader:
         self._reading = reading._replace(first_bucket=reading.first_bucket - len(rows.apart))
         self._table, self._dim, self._cutter = rows.table, dim, cutter
         self._idle: list[_Scratch] = []
+        self.of_pieces = None  # A shorter way for most texts, if the model has one.
+        if isinstance(cutter, WordPieceCutter) and not (reading.bucket or reading.fasttext):
+            self.of_pieces = PieceReader(rows.table, reading, dim, cutter)
 
     def scratch(self) -> _Scratch:
         try:
@@ -279,6 +284,16 @@ class CpuReader:
     def embed(
         self, texts: Texts, pooling: Pooling, padded: bool = True, is_cut: bool = False
     ) -> tuple[Vectors, np.ndarray]:
+        if self.of_pieces and not is_cut:
+            out, contents = self.of_pieces.embed(texts, pooling)
+            unread = np.flatnonzero(contents == UNREAD)
+            if len(unread):
+                out[unread], contents[unread] = self._embed(texts.take(unread), pooling, is_cut=False)
+        else:
+            out, contents = self._embed(texts, pooling, is_cut=is_cut)
+        return Vectors(out, self._dim), contents
+
+    def _embed(self, texts: Texts, pooling: Pooling, *, is_cut: bool) -> tuple[np.ndarray, np.ndarray]:
         if self._cutter and not is_cut:
             texts = self._cutter.cut(texts)
         out, contents = np.empty((texts.size, self._dim), np.float32), np.empty(texts.size, np.uint8)
@@ -286,4 +301,4 @@ class CpuReader:
         function, *arguments = self.call(texts, pooling, scratch, out, contents)
         function(*arguments)
         self._idle.append(scratch)
-        return Vectors(out, self._dim), contents
+        return out, contents
