@@ -76,8 +76,8 @@ def adapted(bench: Bench) -> Iterator[Row]:
         yield {"device": device, "scifact": scores, "chosen": model.tuning and model.tuning.keywords}
         for seed in _SHOT_SEEDS:
             lines, row = few_shots(bench.data, seed), {"device": device, "clinc150_draw": seed}
-            for name, keywords in {"from_nothing": {}, "from_student": {"init_model": start}}.items():
-                model = embedgpu.tune(lines, **keywords, **running)
+            for name, init_model in {"from_nothing": None, "from_student": start}.items():
+                model = embedgpu.tune(lines, init_model=init_model, **running)
                 row[name] = round(model.evaluate(bench.data / "clinc150" / "test.txt").hit_at_1, 4)
             yield row
 

@@ -14,10 +14,11 @@ import embedgpu
 from embedgpu.backends.choice import anticipate_gpu
 from embedgpu.cli import flags, paths
 from embedgpu.cli.commands import COMMANDS, OWN, QuantizeFlags
+from embedgpu.config.distilling import DISTILL_KEYWORDS
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
 from embedgpu.config.fasttext import OPTIONS, Options
 from embedgpu.config.objectives import OBJECTIVES
-from embedgpu.config.settings import Flags
+from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import specs_of, suggestion
 from embedgpu.console import streams
 from embedgpu.errors import EmbedGPUError
@@ -47,6 +48,8 @@ def usage(name: str) -> str:
         return f"{text} Defaults are in brackets.\n{flags.flag_help(specs.values(), groups)}"
     if own := specs_of(command.own):
         text += "\n" + flags.flag_help(own.values(), [OWN])
+    if name == "distill":
+        text += f"\n\nIt also takes these of train's: {' '.join(f'-{SPECS[each].flag}' for each in DISTILL_KEYWORDS)}"
     if name in ("train", "test", "prepare"):
         text += f"\n\nEvery flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
     return text
@@ -149,7 +152,7 @@ def run() -> NoReturn:
     # and freeing them one by one at the end, would cost a short command a third of its time.
     gc.set_threshold(200_000, 50, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, which starts a thread per core.
-    if sys.argv[1:2] != ["plot"]:
+    if sys.argv[1:2] not in (["plot"], ["distill"]):  # Their libraries need pandas.
         sys.meta_path.insert(0, _WithoutPandas())
     if sys.argv[1:2] in (["classify"], ["embed"]):
         memory.reuse_freed_memory()

@@ -14,7 +14,6 @@ from embedgpu.core.quantized import QuantizedTables
 from embedgpu.formats import files
 from embedgpu.formats.files import Format, Opened
 from embedgpu.formats.prepared import Prepared, holds_corpus
-from embedgpu.formats.static_folder import files_in
 from embedgpu.system import atomic
 from embedgpu.system.memory import format_size
 
@@ -31,7 +30,7 @@ def _open(arguments: Arguments) -> Opened:
 
 def run_export(arguments: Arguments[ExportFlags]) -> None:
     source, target = arguments.positional
-    name, inputs = arguments.own.format, [source, *files_in(source)]
+    name, inputs = arguments.own.format, [source]
     if name == "projector":
         written = files.save_for_projector(_open(arguments).model, target, inputs)
     else:

@@ -1,9 +1,11 @@
 """Tiny jobs that together run all compiled code. As a script, this runs those with the given numbers on the CPU."""
 
+import json
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from embedgpu.backends.gpu.segments import plan_segments
 from embedgpu.config.settings import Settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.shards import cut_into_shards
-from embedgpu.core.texts import TEXT_PADDING, Texts, new_bytes
+from embedgpu.core.texts import TEXT_PADDING, Texts, new_bytes, shortened
 from embedgpu.curation.judge import Judge, Rule
 from embedgpu.curation.summary import count_verdicts
 from embedgpu.distributed.group import Group
@@ -27,6 +29,7 @@ from embedgpu.planning.job import plan_job
 from embedgpu.planning.lexicon import Lexicon
 from embedgpu.prediction.cold_start import MOST_BYTES
 from embedgpu.prediction.ranking import Found
+from embedgpu.system.extras import is_installed
 from embedgpu.tabular.json_lines import JsonObjects
 from embedgpu.tabular.json_scan import unescaped
 from embedgpu.tabular.opening import open_table
@@ -124,6 +127,27 @@ def _queries_in_pieces(data: Path, where: str) -> None:
     ask(embedgpu.supervised(data, dim=4, epoch=0, tokenizer="sentencepiece", device=where))
 
 
+def _static_queries(data: Path, where: str) -> None:
+    """WordPiece and BM25, if their extras are installed."""
+    if not is_installed("tokenizers"):
+        return
+    normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "lowercase": True}
+    pieces: dict[str, Any] = {"type": "WordPiece", "vocab": {"?": 0, "a": 1, "word0": 2}, "unk_token": "?"}
+    pieces |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    description = {"added_tokens": [], "normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
+    data.with_suffix(".json").write_text(json.dumps(description | {"model": pieces}))
+    model = embedgpu.train(data, dim=4, epoch=0, tokenizer=data.with_suffix(".json"), device=where)
+    ask(model)
+    model.index(["a " + "a" * 4 * MOST_BYTES])  # So many bytes of words are cut as in training.
+    shortened(Texts.of([b"word"]), max_characters=1)
+
+
+def _hybrid_search(data: Path, where: str) -> None:
+    if is_installed("bm25s"):
+        model = embedgpu.train(data, dim=4, epoch=0, device=where)
+        model.predict("word0", candidates=model.index(["word0", "word1"], lexical_weight="auto"))
+
+
 def _writers(data: Path, where: str) -> None:
     compile_writers()
 
@@ -159,8 +183,9 @@ Piece = Callable[[Path, str], None]
 # None needs another. The two steps come first, and each takes as long as several of the rest.
 ON_ANY_DEVICE: list[Piece] = [
     _tiled_step, _dense_step, _spelled_queries, _quantized_tree, _testing, _plain_queries, _queries_in_pieces,
+    _static_queries,
 ]  # fmt: skip
-ON_THE_CPU: list[Piece] = [*ON_ANY_DEVICE, _other_inputs, _around_training, _writers]
+ON_THE_CPU: list[Piece] = [*ON_ANY_DEVICE, _other_inputs, _around_training, _hybrid_search, _writers]
 
 
 def run_piece(piece: Piece, where: str) -> None:

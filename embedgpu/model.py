@@ -167,6 +167,11 @@ class Model:
             return self.predictor.embed_on_gpu(texts, labels, side, device)
         return self.predictor.embed(texts, labels, side, device)
 
+    def encode(self, texts: Texts) -> np.ndarray:
+        """`embed`, for libraries that expect a sentence encoder, such as SemHash. One string gives one vector."""
+        vectors = self.embed(texts)
+        return vectors[0] if isinstance(texts, str | bytes) else vectors
+
     def word_vectors(self, words: str | Iterable[Label] | Iterable[bytes]) -> np.ndarray:
         """An (n, dim) float32 array, not normalised. With subwords, unknown words have vectors too; otherwise zeros."""
         several = [words] if isinstance(words, str | bytes) else list(cells_of(words, "words"))

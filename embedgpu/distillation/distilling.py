@@ -16,10 +16,9 @@ from embedgpu.distillation import vectors as teacher_vectors
 from embedgpu.distillation.student import Distiller, Student, finished, student_settings
 from embedgpu.distillation.teacher import Teacher
 from embedgpu.errors import DataError, SettingsError, TrainingInterrupted
-from embedgpu.formats.static_folder import files_in
 from embedgpu.prediction.documents import Columns, read_documents
 from embedgpu.prediction.predictor import Predictor
-from embedgpu.system import folders
+from embedgpu.system import folders, streams
 from embedgpu.system.timing import phase
 from embedgpu.tabular.opening import is_frame
 from embedgpu.text.in_memory import one_line
@@ -35,6 +34,10 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _may_be_table(texts: Any) -> bool:
+    return is_frame(texts) or (_is_path(texts) and streams.content_ending(os.fspath(texts)) != ".txt")
+
+
 class Distillation:
     """Call `train`, and then `save`."""
 
@@ -45,7 +48,7 @@ class Distillation:
             raise SettingsError(f"distill takes no {name!r}.{suggestion(name, DISTILL_KEYWORDS)}")
         if teacher is not None and vectors is not None:
             raise SettingsError("Give a teacher or its vectors, not both.")
-        if teacher is None and vectors is None and not (_is_path(texts) or is_frame(texts)):
+        if teacher is None and vectors is None and not _may_be_table(texts):
             raise SettingsError("distill needs the texts' vectors, or a teacher that makes them.")
         self._texts, self._vectors, self._teacher, self._shows_bar = texts, vectors, teacher, shows_bar
         columns = Columns.of({name: keywords[name] for name in TABLE_KEYWORDS if name in keywords})
@@ -58,15 +61,15 @@ class Distillation:
             observer=BarObserver() if shows_bar else Observer(),
         )
         inputs = [file.path for file in folders.list_files(texts).files] if _is_path(texts) else []
-        inputs += [os.fspath(vectors)] if teacher_vectors.is_npy(vectors) else []
-        self._run.check([*inputs, *files_in(teacher if _is_path(teacher) else None)])
+        inputs += [os.fspath(vectors)] if teacher_vectors.is_file(vectors) else []
+        self._run.check([*inputs, os.fspath(teacher)] if _is_path(teacher) else inputs)
 
     def _read_texts(self) -> list[Any]:
         return read_documents(self._texts, None, self._columns, self._reading, noun="text").texts
 
     def _with_vectors(self) -> tuple[list[Any], np.ndarray]:
         vectors = _USUAL_COLUMN if self._vectors is None else self._vectors
-        if isinstance(vectors, str) and not teacher_vectors.is_npy(vectors):
+        if isinstance(vectors, str) and not teacher_vectors.is_file(vectors):
             fields = self._columns.fields or ["text"]
             return teacher_vectors.read_table(self._texts, fields, vectors, self._columns.layout)
         texts, matrix = self._read_texts(), teacher_vectors.as_matrix(vectors)

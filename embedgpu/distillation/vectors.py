@@ -15,14 +15,16 @@ from embedgpu.tabular.opening import open_table
 _ROWS_AT_ONCE = 1 << 12
 
 
-def is_npy(vectors: Any) -> bool:
-    return isinstance(vectors, os.PathLike) or (isinstance(vectors, str) and vectors.lower().endswith(".npy"))
+def is_file(vectors: Any) -> bool:
+    """Any other string names a column."""
+    is_named_as_one = isinstance(vectors, str) and vectors.lower().endswith((".npy", ".npz", ".pt"))
+    return is_named_as_one or isinstance(vectors, os.PathLike)
 
 
 def as_matrix(vectors: Any) -> np.ndarray:
     """A file is mapped, and an array is used as it is."""
     try:
-        if is_npy(vectors):
+        if is_file(vectors):
             with streams.named_failure(os.fspath(vectors)):
                 matrix = np.load(vectors, mmap_mode="r", allow_pickle=False)
         elif hasattr(vectors, "detach"):  # A tensor of PyTorch's.
@@ -34,7 +36,7 @@ def as_matrix(vectors: Any) -> np.ndarray:
     except (TypeError, ValueError, EOFError) as error:
         raise DataError(f"The vectors must be rows of numbers, all of one length: {error}") from error
     if getattr(matrix, "ndim", 0) != 2 or not matrix.shape[1] or matrix.dtype.kind not in "fiu":
-        raise DataError("The vectors must be a matrix of numbers, with a row for each text.")
+        raise DataError("The vectors must be a matrix of numbers, with a row for each text. As a file, that is .npy.")
     return matrix
 
 

@@ -57,11 +57,6 @@ def holds_static_model(folder: Path) -> bool:
         return False
 
 
-def files_in(path: FilePath | None) -> list[str]:
-    """Those that loading a folder may read, so that no output replaces one."""
-    return [str(file) for pattern in ("*", "0_*/*") for file in Path(path).glob(pattern)] if path else []
-
-
 def located(path: FilePath) -> Path:
     """A folder, or a name on the hub, whose table is downloaded only if it is a static model's."""
     if hub.is_on_hub(path):

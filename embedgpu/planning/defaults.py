@@ -173,13 +173,16 @@ def _for_documents(data: _Data, fixed: Mapping[str, Any], on_gpu: bool) -> list[
     words = {"tokenizer": "words", "log_counts": True} if data.spelling else {}
     stems = words | ({"minn": 4, "maxn": 4, "bucket": 40_000} if "maxn" in data.spelling else {})
     learning = _among_documents(data, fixed, on_gpu) | {"temperature": 0.05, "epoch": 5, "dropout_lhs": 0.2}
-    from_nothing = words | learning | {"dim": 256}
+    from_nothing = learning | {"dim": 256}
+    # Learned rows need more buckets than random ones. Without -logCounts, a device can read the raw text.
+    learned_stems = stems | ({"log_counts": False} if words else {}) | ({"bucket": 100_000} if "maxn" in stems else {})
+    gently = {"lr": 0.05, "temperature": 0.08, "epoch": 8, "dropout_lhs": 0.1, "dropout_rhs": 0.1, "init_rand_sd": 0.02}
     return [
         matching(stems),
         matching(words),
         matching(words) | learning | {"dim": 512, "init_rand_sd": 0.004, "lr": 0.01},
-        from_nothing | {"lr": 0.05, "temperature": 0.07, "epoch": 8, "dropout_lhs": 0.0, "init_rand_sd": 0.02},
-        from_nothing | {"lr": 0.02, "temperature": 0.1, "epoch": 20, "dropout_rhs": 0.5},
+        learned_stems | from_nothing | gently,
+        words | from_nothing | {"lr": 0.02, "temperature": 0.1, "epoch": 20, "dropout_rhs": 0.5},
     ]
 
 

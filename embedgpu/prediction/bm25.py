@@ -13,7 +13,7 @@ from embedgpu.formats.index import Postings, StoredTerms
 from embedgpu.prediction.terms import Analyzer, check_language, language_of
 from embedgpu.text.cells import spelled
 
-import bm25s  # isort: skip  # After `terms`, which says what to install.
+import bm25s  # isort: skip  # After `terms`, which imports it safely and says what to install.
 
 _K1, _B = 1.2, 0.75  # Lucene's.
 _REMEMBERED_WORDS = 1 << 19

@@ -9,12 +9,15 @@ from typing import Any
 
 from embedgpu.config.specs import suggestion
 from embedgpu.errors import SettingsError
+from embedgpu.system.extras import hidden
 from embedgpu.text.cells import spelled
 from embedgpu.text.folding import pieces_of
 
 try:
     import Stemmer
-    from bm25s import stopwords
+
+    with hidden("jax"), hidden("jax.lax"):  # bm25s would start JAX, which takes most of a GPU's memory.
+        from bm25s import stopwords
 except ModuleNotFoundError as error:
     raise SettingsError(
         "BM25 needs bm25s and PyStemmer: install embedgpu with the extra `search`, or give a lexical weight of 0."

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from embedgpu.errors import OutputError
+from embedgpu.system.hub import files_of_model
 from embedgpu.system.memory import format_size
 from embedgpu.system.paths import FilePath, refuse_url
 
@@ -67,8 +68,14 @@ def _identity(file: FilePath | IO[Any]) -> tuple[int, int] | None:
 
 
 def check_distinct(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath | None] = ()) -> None:
-    """Fail if an output is one of the inputs or another output, under any name. An input `-` is standard input."""
-    read = {_identity(sys.stdin if path == "-" else path) for path in inputs if path} - {None}
+    """Fail if an output is one of the inputs or another output, under any name. An input `-` is standard input.
+
+    The folder of a model stands for its files.
+    """
+    read: set[tuple[int, int]] = set()
+    for path in filter(None, inputs):
+        identity = _identity(sys.stdin if path == "-" else path)
+        read.update([identity] if identity else filter(None, map(_identity, files_of_model(path))))
     written: dict[object, FilePath] = {}
     for path in filter(None, outputs):
         with named_failure(path):

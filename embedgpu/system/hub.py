@@ -1,4 +1,4 @@
-"""Models on Hugging Face's hub. Only a name that starts with hf:// is looked up there."""
+"""Models as Hugging Face keeps them: folders, here or on its hub. Only a name with hf:// is looked up there."""
 
 import os
 from pathlib import Path
@@ -8,10 +8,19 @@ from embedgpu.system.extras import imported
 from embedgpu.system.paths import FilePath
 
 PREFIX = "hf://"
+_FILES_OF_A_MODEL = "model.safetensors", "tokenizer*.json", "config*.json", "modules.json"
 
 
 def is_on_hub(path: FilePath) -> bool:
     return os.fspath(path).startswith(PREFIX)
+
+
+def files_of_model(path: FilePath) -> list[Path]:
+    """Those that make up the model in a folder. Any other path has none."""
+    folder = Path(path)
+    if not (os.path.exists(folder / "tokenizer.json") or os.path.exists(folder / "modules.json")):  # noqa: PTH110
+        return []
+    return [file for pattern in _FILES_OF_A_MODEL for place in ("", "*/") for file in folder.glob(place + pattern)]
 
 
 def downloaded(path: FilePath, patterns: list[str]) -> Path:

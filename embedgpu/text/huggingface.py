@@ -144,9 +144,12 @@ class HuggingFace:
         return self if self.rules == Rules() else HuggingFace.of(self.description)
 
     def token_texts(self) -> list[bytes]:
-        """By id: what a token is in a text, without the marks that say where in a word it stands."""
+        """By id: what a token is in a text, without the marks that say where in a word it stands.
+
+        A special token, such as [CLS], is nothing.
+        """
         prefix = self.description["model"].get("continuing_subword_prefix") or ""
-        texts = self.library.decode_batch([[number] for number in range(len(self.tokens))], skip_special_tokens=False)
+        texts = self.library.decode_batch([[number] for number in range(len(self.tokens))])
         return [text.removeprefix(prefix).strip().encode() for text in texts]
 
     def ids_by_library(self, texts: list[bytes]) -> Lists:

@@ -103,7 +103,9 @@ def _normalizing(library: Any, description: dict[str, Any]) -> Normalizing:
         changes |= {code: chr(FOR_LIBRARY) for code in characters.tolist() if unicodedata.combining(chr(code))}
     spellings = normalized.translate(changes).encode().split(b"|")[:-1]
     spellings[_BAR] = bar.encode()
-    added = (b"".join(spellings[ord(each)] for each in token["content"]) for token in description["added_tokens"])
+    added = (
+        b"".join(spellings[ord(each)] for each in token["content"]) for token in description.get("added_tokens") or []
+    )
     endings = sorted({int.from_bytes(token[-ENDING_BYTES:], "little") for token in added})
     strings = Strings(padded(b"".join(spellings)), offsets_of(np.fromiter(map(len, spellings), np.int64)))
     return Normalizing(strings, np.array(endings, np.uint64), len(endings))

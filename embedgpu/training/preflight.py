@@ -14,8 +14,8 @@ from embedgpu.distributed.group import Group
 from embedgpu.errors import SettingsError
 from embedgpu.formats import checkpoint, files
 from embedgpu.formats.files import Targets
-from embedgpu.formats.static_folder import files_in
 from embedgpu.system import atomic
+from embedgpu.system.hub import files_of_model
 from embedgpu.system.memory import host_memory_limit
 from embedgpu.system.paths import FilePath
 from embedgpu.training.resuming import check_checkpoint
@@ -60,8 +60,8 @@ def check_training_run(
     require_fitting_model_name(settings)
     if group.leads:
         pretrained = settings.pretrained_vectors if isinstance(settings, FastTextSettings) else None
-        in_folders = [*files_in(settings.tokenizer_path), *files_in(settings.init_model)]
-        others = [settings.spm_model, settings.tokenizer_path, pretrained, *in_folders]
+        in_folder = files_of_model(settings.init_model) if settings.init_model else []  # A file may be saved over.
+        others = [settings.spm_model, settings.tokenizer_path, pretrained, *in_folder]
         _check_outputs(settings, targets, [*inputs, *others])
     check_checkpoint(settings)
     if not settings.init_model:

@@ -1,6 +1,5 @@
 """Choosing BM25's share in a search, on the pairs that a trial was not trained on."""
 
-import importlib.util
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from embedgpu.prediction.candidates import fingerprints, listed
 from embedgpu.prediction.document_index import content_of, open_index
 from embedgpu.prediction.documents import Documents
 from embedgpu.prediction.predictor import Predictor
+from embedgpu.system.extras import is_installed
 from embedgpu.text.cells import spelled
 from embedgpu.text.in_memory import LinesInMemory
 from embedgpu.text.reader import read_documents
@@ -37,7 +37,7 @@ class _Pair(NamedTuple):
 def can_choose(settings: Settings, task: Task) -> bool:
     """It takes pairs of a query and its documents, in text, and the extra `search`."""
     has_pairs = settings.label_doc and settings.mode.words_are_input and not settings.use_weight
-    return has_pairs and "bm25_weight" not in task.fixed and importlib.util.find_spec("bm25s") is not None
+    return has_pairs and "bm25_weight" not in task.fixed and is_installed("bm25s")
 
 
 def _pairs(data: Given, settings: Settings) -> list[_Pair]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pretrained import tiny_tokenizer
+from searching import require_bm25
 
 import embedgpu
 from embedgpu.config.distilling import DistillSettings
@@ -255,7 +256,7 @@ def test_pairs_adapt_it_and_tune_decides_how_far(start, device):
 
 @pytest.mark.parametrize("helps", ["vectors", "bm25"])
 def test_tune_chooses_the_share_of_bm25(helps):
-    pytest.importorskip("bm25s")
+    require_bm25()
     generator, start = np.random.default_rng(0), embedgpu.distill(TEXTS, teach(TEXTS))
     questions, answers = sentences(400, seed=1), sentences(400, seed=2)
     if helps == "bm25":  # Only a name that the model does not know joins them.

@@ -92,6 +92,12 @@ def test_sentence_transformers_count_unknown_tokens_and_obey_the_tokenizers_limi
     assert_embeds(model, means(rows, [ids_of(tokenizer, text) for text in TEXTS], normalize=bool(steps)))
 
 
+def test_encode_has_the_shapes_of_other_sentence_encoders():
+    model = embedgpu.load(model2vec_folder())
+    np.testing.assert_array_equal(model.encode(SENTENCES), model.embed(SENTENCES))
+    np.testing.assert_array_equal(model.encode(SENTENCES[0]), model.embed(SENTENCES)[0], strict=True)
+
+
 def test_vectors_that_are_not_normalised_are_still_ranked_by_cosine(device):
     model = embedgpu.load(model2vec_folder(normalize=False), device=device)
     found = model.predict(SENTENCES, k=1, candidates=SENTENCES)
@@ -115,7 +121,26 @@ def test_our_own_file_and_the_commands_keep_their_rules(cli):
     assert_embeds(embedgpu.load("ours.safetensors"), model.embed(TEXTS))
     assert_embeds(embedgpu.load("again"), model.embed(TEXTS))
     assert b"model2vec" in cli("info theirs").out
-    assert "also an input" in cli("export theirs theirs/model.safetensors", expect=1).err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "export theirs theirs/model.safetensors",
+        "export theirs theirs -format model2vec",
+        "embed theirs texts.txt -output theirs/model.safetensors",
+        "index theirs texts.txt -output theirs/model.safetensors",
+        "predict theirs texts.txt -basedoc texts.txt -output theirs/config.json",
+        "train -trainFile texts.txt -initModel theirs -model theirs/model.safetensors",
+        "train -trainFile texts.txt -tokenizer theirs -model theirs/model.safetensors",
+        "distill texts.txt -teacher theirs -model theirs/model.safetensors",
+    ],
+)
+def test_no_command_replaces_a_file_of_the_folder_that_it_reads(command, cli):
+    before = {path: path.read_bytes() for path in Path(model2vec_folder()).iterdir()}
+    Path("texts.txt").write_text("the fox __label__a\n")
+    assert "also an input" in cli(command, expect=1).err
+    assert {path: path.read_bytes() for path in Path("theirs").iterdir()} == before
 
 
 def trained(tokenizer, **keywords):
@@ -241,3 +266,10 @@ def test_the_hub_is_asked_only_for_a_name_that_says_so(monkeypatch):
     with pytest.raises(embedgpu.ModelFileError, match="holds a transformer"):
         embedgpu.load("hf://someone/bert")
     assert "safetensors" not in str(asked)
+
+
+def test_a_stored_model_with_a_tokenizer_json_still_opens():
+    """Its rows are 0 to 11 in pairs. It counts unknown tokens, and ends a text after three."""
+    model = embedgpu.load(Path(__file__).parents[1] / "fixtures" / "v2" / "static.safetensors")
+    assert model.words == ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "##a")
+    np.testing.assert_allclose(model.embed(["A", "aa b a", ""]), [[8, 9], [20 / 3, 23 / 3], [0, 0]], rtol=1e-6)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import topic_lines
-from searching import DOCUMENTS, QUERIES, assert_same_listings, search_model
+from searching import DOCUMENTS, QUERIES, assert_same_listings, require_bm25, search_model
 
 import embedgpu
 from embedgpu.formats.framing import read_metadata
@@ -24,7 +24,7 @@ EXPECTED = {"b": "w1_1 w1_2", "007": "w2_1"}
 @pytest.fixture(params=[0, 0.5])
 def weight(request):
     if request.param:
-        pytest.importorskip("bm25s")
+        require_bm25()
         pytest.importorskip("Stemmer")
     return request.param
 
@@ -239,7 +239,7 @@ def test_an_index_has_the_oldest_version_that_holds_it():
 
 
 def test_the_stored_versions_open_and_can_be_changed():
-    pytest.importorskip("bm25s")
+    require_bm25()
     pytest.importorskip("Stemmer")
     model = embedgpu.load(FIXTURES / "index_v1" / "model.tsv")
     first = model.index(FIXTURES / "index_v1" / "documents.index", lexical_weight=1)

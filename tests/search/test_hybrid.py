@@ -4,15 +4,16 @@ import math
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import topic_lines
-from searching import DOCUMENTS, QUERIES, assert_same_listings, search_model
+from searching import DOCUMENTS, QUERIES, assert_same_listings, require_bm25, search_model
 
 import embedgpu
 
-pytest.importorskip("bm25s")
+require_bm25()
 pytest.importorskip("Stemmer")
 
 
@@ -172,3 +173,13 @@ def test_without_the_library_the_message_names_the_extra():
     code += "print(len(model.index('index', lexical_weight=0))); model.index('index')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "300\n" and "SettingsError: BM25 needs" in result.stderr and "`search`" in result.stderr
+
+
+def test_bm25_does_not_start_jax():
+    """JAX reserves most of a GPU's memory as it starts."""
+    Path("jax").mkdir()
+    Path("jax/__init__.py").write_text("")
+    Path("jax/lax.py").write_text("def top_k(*arguments):\n    raise SystemExit('started')")
+    for before in "", "import jax.lax; ":
+        code = f"{before}import embedgpu.prediction.bm25; import jax.lax; print(jax.lax.top_k.__name__)"
+        assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "top_k\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from searching import DOCUMENTS, QUERIES, search_model
+from searching import DOCUMENTS, QUERIES, require_bm25, search_model
 
 import embedgpu
 from embedgpu.evaluation.retrieval import RetrievalTest
@@ -102,7 +102,7 @@ def drawn_task():
 @pytest.mark.parametrize("has_ids", [True, False])
 def test_the_metrics_are_pytrec_evals(device, weight, k, has_ids):
     pytrec_eval = pytest.importorskip("pytrec_eval")
-    pytest.importorskip("bm25s")
+    require_bm25()
     model, (documents, queries, qrels) = search_model(), drawn_task()
     index = model.index(documents if has_ids else list(documents.values()), lexical_weight=weight)
     ours = model.evaluate(queries, qrels=qrels, basedoc=index, k=k, device=device)
@@ -122,7 +122,7 @@ def test_the_metrics_are_pytrec_evals(device, weight, k, has_ids):
 
 
 def test_one_test_scores_many_weights():
-    pytest.importorskip("bm25s")
+    require_bm25()
     pytest.importorskip("Stemmer")
     model, (documents, queries, qrels) = search_model(), drawn_task()
     test = RetrievalTest.read(model.predictor, content_of(model.index(documents, lexical_weight=1)), queries, qrels, {})

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from searching import search_model
+from searching import require_bm25, search_model
 
-pytest.importorskip("bm25s")
+require_bm25()
 pytest.importorskip("Stemmer")
 
 MANUAL = Path(__file__).parents[2] / "docs" / "search.md"

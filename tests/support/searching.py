@@ -3,9 +3,11 @@
 import functools
 
 import numpy as np
+import pytest
 from helpers import topic_lines
 
 import embedgpu
+from embedgpu.system.extras import is_installed
 
 DOCUMENTS = [f"{line} rare{place % 37}" for place, line in enumerate(topic_lines(300, 1, documents=1).splitlines())]
 QUERIES = [f"{line} rare{place}" for place, line in enumerate(topic_lines(40, 2, documents=1, length=3).splitlines())]
@@ -20,3 +22,9 @@ def search_model(**settings):
 def assert_same_listings(actual, expected):
     assert actual.ids.tolist() == expected.ids.tolist() and actual.labels.tolist() == expected.labels.tolist()
     np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-4)
+
+
+def require_bm25():
+    """It is not imported here, since that would start JAX where that is installed."""
+    if not is_installed("bm25s"):
+        pytest.skip("needs bm25s", allow_module_level=True)
