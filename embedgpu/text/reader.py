@@ -170,7 +170,7 @@ def scan_examples(source: Source, settings: Settings, spelling: Spelling, learn:
 @phase("reading")
 def scan_every_line(source: Source, settings: Settings, spelling: Spelling, free_text: bool = False) -> Scan:
     """No line is skipped. In `free_text`, each is one bag."""
-    text, _ = tokenize_source(source, settings, spelling, free_text, queries=free_text)
+    text, spelling = tokenize_source(source, settings, spelling, free_text, queries=free_text)
     if not free_text:
         _require_sound_start(source.name, text.head, settings)
     verdicts = np.empty(0, np.uint8)

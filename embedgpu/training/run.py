@@ -104,12 +104,13 @@ class Run(contextlib.AbstractContextManager):
 
         `start` is a model in memory to continue, in the place of -initModel. With `grows_for_labels`, the data's new
         labels are added to a continued model unless -growDictionary is given, so that no class is lost unasked.
+        They always are if the model has a tokenizer and no labels yet.
         """
         self._group = group = group or Group()
         self._observer = observer if observer and group.leads else Observer()
         self._cleanup = contextlib.ExitStack()
         keywords = dict(keywords or {})
-        self._grows_for_labels = grows_for_labels and "grow_dictionary" not in keywords
+        self._grows_for_labels, self._growth_is_given = grows_for_labels, "grow_dictionary" in keywords
         if OBJECTIVES[objective].is_fasttext:
             start = _continued_classifier(keywords, start)
             keywords = settings_for(objective, keywords, start.settings if start else None)
@@ -187,7 +188,9 @@ class Run(contextlib.AbstractContextManager):
         if continues:
             old = self._model_to_continue()
             self._reopen(old.settings)
-            return from_model(own_part(self._data, self._group), old, grows_for_labels=self._grows_for_labels)
+            is_static = old.dictionary.spelling.tokenizer is not None and not old.dictionary.label_count
+            grows = (self._grows_for_labels or is_static) and not self._growth_is_given
+            return from_model(own_part(self._data, self._group), old, grows_for_labels=grows)
         data = own_part(self._data, self._group)
         if isinstance(settings, FastTextSettings) and settings.pretrained_vectors:
             vectors = files.load(settings.pretrained_vectors, {"label": settings.label, "thread": settings.thread})

@@ -97,6 +97,23 @@ def test_the_student_matches_on_new_texts_and_says_how_well(device):
     assert (found.labels[:, 0] == np.array(new)).mean() > 0.95
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"tokenizer": "space"},
+        {"tokenizer": "sentencepiece"},
+        {"tokenizer": "tokenizer.json"},
+        {"ngrams": 2, "bucket": 99},
+    ],
+    ids=str,
+)
+def test_the_student_reads_new_texts_as_it_read_its_own(keywords):
+    tiny_tokenizer("bytes", TEXTS).save("tokenizer.json")
+    model = embedgpu.distill(TEXTS, teach(TEXTS), model="m.safetensors", **keywords)
+    assert model.agreement.cosine > 0.9
+    assert cosines(embedgpu.load("m.safetensors"), sentences(100, seed=1)).mean() > 0.9
+
+
 def test_the_agreement_is_that_of_texts_which_were_not_learned():
     texts = [f"a{number} b{number}" for number in range(400)] * 3
     vectors = np.tile(np.random.default_rng(0).normal(size=(400, DIM)), (3, 1))
@@ -230,6 +247,13 @@ def test_a_few_labelled_texts_make_a_classifier_of_words_that_they_lack(start, f
     model = function(labelled(10, slice(0, 10)), init_model=start, device=device)
     assert model.labels[0] == "__label__0"
     assert model.evaluate(labelled(30, slice(10, None))).hit_at_1 > 0.9
+
+
+def test_the_command_train_gives_it_its_first_labels(cli):
+    embedgpu.distill(TEXTS, teach(TEXTS), model="m.safetensors")
+    Path("train.txt").write_text("__label__a t0w0\n__label__b t1w0\n")
+    cli("train -trainFile train.txt -initModel m.safetensors -model c.safetensors")
+    assert embedgpu.load("c.safetensors").predict("t1w5 t1w6", k=1).labels[0, 0] == "__label__b"
 
 
 def test_pairs_adapt_it_and_tune_decides_how_far(start, device):

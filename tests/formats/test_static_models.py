@@ -37,7 +37,8 @@ def as_model2vec_reads(tokenizer, text, max_length):
 
 def model2vec_folder(path="theirs", kind="uncased", **config):
     tokenizer = tiny_tokenizer(kind)
-    return write_folder(path, tokenizer, {"embeddings": random_rows(tokenizer)}, {"config.json": config})
+    files = {"config.json": config, "modules.json": modules("StaticEmbedding")}
+    return write_folder(path, tokenizer, {"embeddings": random_rows(tokenizer)}, files)
 
 
 def assert_embeds(model, expected, texts=TEXTS):
@@ -262,7 +263,7 @@ def test_the_hub_is_asked_only_for_a_name_that_says_so(monkeypatch):
     assert_embeds(embedgpu.load("hf://someone/static@v2"), embedgpu.load(folder).embed(TEXTS))
     assert {each[:2] for each in asked} == {("someone/static", "v2")}
     asked.clear()
-    Path(folder, "config.json").write_text('{"model_type": "bert"}')
+    Path(folder, "modules.json").write_text(json.dumps(modules("Transformer", "Pooling")))
     with pytest.raises(embedgpu.ModelFileError, match="holds a transformer"):
         embedgpu.load("hf://someone/bert")
     assert "safetensors" not in str(asked)
