@@ -1,6 +1,7 @@
 """The words and labels of a model."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
-from embedgpu.core.symbols import END_TOKEN, Lookup, Ranges, Strings, SymbolTable
-from embedgpu.core.tokenizer import Tokenizer
+from embedgpu.core.symbols import END_TOKEN, Lookup, Ranges, Strings, SymbolTable, pack_strings
+from embedgpu.core.tokenizer import Tokenizer, as_piece, unlike_a_label
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class Dictionary:
 
     def with_spelling(self, spelling: Spelling) -> "Dictionary":
         return replace(self, spelling=spelling)
+
+    def with_label_prefix(self, old: str, new: str) -> "Dictionary":
+        """A tokenizer's pieces are spelled so that none starts like a label, as ##ing would under the prefix #."""
+        if old == new or not self.spelling.tokenizer:
+            return self
+        names, old_prefix, new_prefix = self.symbols.as_list(), os.fsencode(old), os.fsencode(new)
+        words = [unlike_a_label(as_piece(name, old_prefix), new_prefix) for name in names[: self.word_count]]
+        return replace(self, symbols=pack_strings([*words, *names[self.word_count :]]))
 
     def grown(
         self, symbols: Strings, counts: np.ndarray, is_label: np.ndarray, settings: Settings

@@ -9,6 +9,15 @@ from embedgpu.core.texts import Texts
 NOT_A_LABEL = "\u2060".encode()  # Goes before a piece that happens to start like a label.
 
 
+def unlike_a_label(piece: bytes, label_prefix: bytes) -> bytes:
+    return NOT_A_LABEL + piece if piece and piece.startswith(label_prefix) else piece
+
+
+def as_piece(name: bytes, label_prefix: bytes) -> bytes:
+    """The reverse of `unlike_a_label`."""
+    return name.removeprefix(NOT_A_LABEL) if name.startswith(NOT_A_LABEL + label_prefix) else name
+
+
 class Markup(NamedTuple):
     """How a model's queries are laid out: what parts their words, and what in them is no word."""
 

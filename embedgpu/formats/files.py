@@ -248,7 +248,7 @@ def _opened(path: FilePath, contents: Contents, kind: Format, given: Mapping[str
     tables = contents.tables
     if _missing_rows(kind, settings):
         tables = tables.extended(Regions.of(contents.dictionary, settings), settings)
-    dictionary = contents.dictionary
+    dictionary = contents.dictionary.with_label_prefix(contents.stored.get("label", settings.label), settings.label)
     if settings.tokenizer != "space" and not dictionary.spelling.tokenizer:
         if settings.tokenizer == "sentencepiece" and not settings.spm_model:
             raise SettingsError(f"'{path}' holds no tokenizer. Give -spmModel, or the whole model.")

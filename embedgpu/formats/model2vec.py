@@ -1,6 +1,7 @@
 """Writing a model as a folder that model2vec and sentence-transformers both load."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
+from embedgpu.core.tokenizer import unlike_a_label
 from embedgpu.errors import OutputError, SettingsError
 from embedgpu.formats import framing
 from embedgpu.formats.static_folder import CONFIG, MODULES, TENSORS, holds_static_model
@@ -42,7 +44,9 @@ def _has_unit_length(settings: Settings) -> bool:
 
 def _table(model: ModelData, tokenizer: HuggingFace) -> np.ndarray:
     """A row for each token. One that the model lacks is 0, which does not turn a vector."""
-    rows = model.dictionary.find(pack_strings(tokenizer.names).keyed())
+    prefix = os.fsencode(model.settings.label)
+    names = (unlike_a_label(name, prefix) if model.dictionary.spelling.tokenizer else name for name in tokenizer.names)
+    rows = model.dictionary.find(pack_strings(names).keyed())
     table = model.tables.lhs[rows]
     table[rows < 0] = 0
     if tokenizer.rules.keeps_unknown and tokenizer.unknown_id >= 0 and table[tokenizer.unknown_id].any():
@@ -69,7 +73,7 @@ def files_of(model: ModelData, folder: Path) -> dict[Path, list[Any]]:
         raise SettingsError(f"model2vec's format cannot hold {obstacle}. Save the model as safetensors.")
     tokenizer = model.dictionary.spelling.tokenizer
     if not isinstance(tokenizer, HuggingFace):
-        tokenizer = word_level(model.dictionary)
+        tokenizer = word_level(model.dictionary, os.fsencode(model.settings.label))
     table, max_length = _table(model, tokenizer), tokenizer.rules.max_pieces or None
     if max_length and not tokenizer.rules.max_characters:
         raise SettingsError("model2vec's format cannot hold this model: model2vec would cut long texts elsewhere.")

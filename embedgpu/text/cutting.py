@@ -11,7 +11,7 @@ from embedgpu.compiled.jit import compiled
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import END_TOKEN, Ranges, Strings, SymbolTable, key_of, pack_strings
 from embedgpu.core.texts import Texts, bits_of, new_bytes, token_end, trimmed
-from embedgpu.core.tokenizer import NOT_A_LABEL, Markup, Tokenizer
+from embedgpu.core.tokenizer import Markup, Tokenizer, unlike_a_label
 from embedgpu.text.scan import WEIGHT_MARKER
 
 _MOST_REMEMBERED_BYTES = 1 << 28
@@ -62,7 +62,7 @@ class WordByWord:
     def _spelled_anew(self, words: list[bytes]) -> dict[bytes, bytes]:
         markup, prefix = self._markup, self._markup.label_prefix
         (starts, items), names = self._tokenizer.pieces(pack_strings(words), self._threads)
-        names = [(NOT_A_LABEL + name if name.startswith(prefix) else name) + b"\0" for name in names]
+        names = [unlike_a_label(name, prefix) + b"\0" for name in names]
         joined = b"".join(map(names.__getitem__, items.tolist()))
         edges = offsets_of(np.fromiter(map(len, names), np.int64)[items])[starts].tolist()
         spelled = {}
@@ -124,9 +124,7 @@ class TextByText:
 
     def __init__(self, ids_of: Callable[[list[bytes]], Lists], names: list[bytes], markup: Markup) -> None:
         self._ids_of, prefix = ids_of, markup.label_prefix
-        self.names = pack_strings(
-            (NOT_A_LABEL + name if name and name.startswith(prefix) else name) + b" " for name in names
-        )
+        self.names = pack_strings(unlike_a_label(name, prefix) + b" " for name in names)
         self._spaces = markup.spaces + b"\0"
         rest, marks = b"[^%s]" % re.escape(self._spaces), []
         if markup.has_labels:

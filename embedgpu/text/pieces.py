@@ -8,7 +8,7 @@ import numpy as np
 from embedgpu.config.settings import Settings
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import END_TOKEN, Strings, SymbolTable, gather_strings, pack_strings
-from embedgpu.core.tokenizer import NOT_A_LABEL, Tokenizer
+from embedgpu.core.tokenizer import Tokenizer, unlike_a_label
 from embedgpu.system.threads import usable_threads
 from embedgpu.text.scan import NOT_IN_NGRAMS, Splitting, Stream, hash_strings
 from embedgpu.text.tokens import Kept, KeptInMemory, ScannedBlock, Tokenized, Vocabulary
@@ -63,7 +63,7 @@ def cut_into_pieces(text: Tokenized, tokenizer: Tokenizer, splitting: Splitting,
     is_word = are_words(seen.strings, splitting)
     words = seen.strings.take(np.flatnonzero(is_word))
     encoded, names = tokenizer.pieces(words, threads)
-    spelled = pack_strings(NOT_A_LABEL + name if name.startswith(prefix) else name for name in names)
+    spelled = pack_strings(unlike_a_label(name, prefix) for name in names)
     symbols = spelled.followed_by(seen.strings.take(np.flatnonzero(~is_word)))
     lengths = np.zeros(seen.size, np.int64)
     lengths[is_word] = np.diff(encoded.starts)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from embedgpu.core.dictionary import Dictionary
+from embedgpu.core.tokenizer import as_piece
 from embedgpu.errors import SettingsError
 from embedgpu.text.folding import JOINERS, SPACING
 from embedgpu.text.huggingface import HuggingFace
@@ -51,10 +52,10 @@ def _folding() -> dict[str, Any]:
     }
 
 
-def word_level(dictionary: Dictionary) -> HuggingFace:
+def word_level(dictionary: Dictionary, label_prefix: bytes) -> HuggingFace:
     """For the words of `-tokenizer space` or `-tokenizer words`."""
     try:
-        words = [word.decode() for word in dictionary.symbols.as_list()]
+        words = [as_piece(word, label_prefix).decode() for word in dictionary.symbols.as_list()]
     except UnicodeDecodeError as error:
         raise SettingsError(f"A tokenizer.json cannot hold the word {error.object!r}, which is not UTF-8.") from error
     vocabulary = {word: number for number, word in enumerate(dict.fromkeys([*words, _UNKNOWN]))}

@@ -226,6 +226,7 @@ class Run(contextlib.AbstractContextManager):
             )
         if self._continued:  # Loading has done this for a file.
             old = old.with_settings(files.merged_settings(stored, self.keywords, old.dictionary))
+            old = replace(old, dictionary=old.dictionary.with_label_prefix(stored["label"], old.settings.label))
         self._inherits_batch = make_settings(stored).ranks_within_batch
         return without_idle_settings(old, stored, self.keywords)
 

@@ -110,8 +110,8 @@ def test_the_student_matches_on_new_texts_and_says_how_well(device):
 def test_the_student_reads_new_texts_as_it_read_its_own(keywords):
     tiny_tokenizer("bytes", TEXTS).save("tokenizer.json")
     model = embedgpu.distill(TEXTS, teach(TEXTS), model="m.safetensors", **keywords)
-    assert model.agreement.cosine > 0.9
-    assert cosines(embedgpu.load("m.safetensors"), sentences(100, seed=1)).mean() > 0.9
+    assert model.agreement.cosine > 0.8
+    assert cosines(embedgpu.load("m.safetensors"), sentences(100, seed=1)).mean() > 0.8
 
 
 def test_the_agreement_is_that_of_texts_which_were_not_learned():

@@ -93,6 +93,18 @@ def test_sentence_transformers_count_unknown_tokens_and_obey_the_tokenizers_limi
     assert_embeds(model, means(rows, [ids_of(tokenizer, text) for text in TEXTS], normalize=bool(steps)))
 
 
+def test_a_label_prefix_that_pieces_start_with_loses_none_of_them():
+    model = embedgpu.load(model2vec_folder(max_length=None, normalize=True))
+    with_prefix = embedgpu.load("theirs", label="#")
+    assert_embeds(with_prefix, model.embed(TEXTS))
+    with_prefix.save("again", format="model2vec")
+    assert_embeds(embedgpu.load("again"), model.embed(TEXTS))
+    for start in "theirs", model:
+        tagger = embedgpu.train(["#a the jumping fox"], label="#", init_model=start, epoch=0)
+        assert (tagger.labels, len(tagger.words)) == (("#a",), len(model.words))
+        assert_embeds(tagger, model.embed(SENTENCES[:-1]), SENTENCES[:-1])
+
+
 def test_encode_has_the_shapes_of_other_sentence_encoders():
     model = embedgpu.load(model2vec_folder())
     np.testing.assert_array_equal(model.encode(SENTENCES), model.embed(SENTENCES))
