@@ -49,12 +49,17 @@ class Spread(NamedTuple):
         sample -= mean
         return cls(mean, sample.T @ sample / len(sample))
 
-    def scaling(self, query: np.ndarray, bm25: np.ndarray, lexical_weight: float) -> Scaling:
-        """A kind of score that is the same for all documents adds nothing."""
-        by_similarity = _factor(1 - lexical_weight, np.sqrt(max(0.0, query @ self.covariance @ query)))
-        mean_bm25, deviation_bm25 = _mean_and_deviation(bm25)
-        by_bm25 = _factor(lexical_weight, deviation_bm25)
-        return Scaling(by_similarity, by_bm25, -float(by_similarity * (query @ self.mean) + by_bm25 * mean_bm25))
+    def of_similarities(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each query, the mean and the standard deviation of its similarities to the documents."""
+        variances = np.einsum("qd,qd->q", queries @ self.covariance, queries)
+        return queries @ self.mean, np.sqrt(variances.clip(0))
+
+
+def scaling_of(mean: float, deviation: float, bm25: np.ndarray, lexical_weight: float) -> Scaling:
+    """The first two are of a query's similarities. A kind of score that is the same for all adds nothing."""
+    mean_bm25, deviation_bm25 = _mean_and_deviation(bm25)
+    by_similarity, by_bm25 = _factor(1 - lexical_weight, deviation), _factor(lexical_weight, deviation_bm25)
+    return Scaling(by_similarity, by_bm25, -float(by_similarity * mean + by_bm25 * mean_bm25))
 
 
 def _factor(share: float, deviation: float) -> float:

@@ -13,7 +13,7 @@ from embedgpu.prediction.alphabet import Alphabet
 from embedgpu.prediction.batches import Batch
 from embedgpu.prediction.encoder import DeviceEncoder
 from embedgpu.prediction.feeds import Inputs
-from embedgpu.prediction.fusion import Scaling, list_best
+from embedgpu.prediction.fusion import Scaling, list_best, scaling_of
 from embedgpu.prediction.index import CandidateIndex
 from embedgpu.prediction.pipeline import Cost
 from embedgpu.prediction.questions import Search
@@ -72,14 +72,15 @@ class HybridSearch(Search):
         assert isinstance(inputs, Texts) and index.bm25 and index.spread and vectors is not None
         texts = inputs.as_list()
         ranking, known = Ranking.empty(len(texts), self.k, has_answers=False), np.empty(len(texts), bool)
+        queries = np.where((answer.ids >= 0).any(axis=1, keepdims=True), answer.vectors, np.float32(0))
+        means, deviations = index.spread.of_similarities(queries)
         for row, bm25 in enumerate(index.bm25.scores(texts)):
-            nearest = answer.ids[row][answer.ids[row] >= 0]
-            query = answer.vectors[row] if len(nearest) else np.zeros_like(answer.vectors[row])
+            query, nearest = queries[row], answer.ids[row][answer.ids[row] >= 0]
             known[row] = len(nearest) or bm25.any()
             if index.lexical_weight == 1:
                 scaling = _PLAIN_BM25
             else:
-                scaling = index.spread.scaling(query, bm25, index.lexical_weight)
+                scaling = scaling_of(means[row], deviations[row], bm25, index.lexical_weight)
             if not len(nearest):  # Only a shared term speaks for a document.
                 bm25[bm25 == 0] = -1
             bm25[self._equal_texts.get(texts[row], [])] = -1

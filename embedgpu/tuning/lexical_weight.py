@@ -9,10 +9,7 @@ from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.dictionary import BagSpeller
 from embedgpu.core.model_data import ModelData
-from embedgpu.evaluation.retrieval import RetrievalTest
 from embedgpu.prediction.candidates import fingerprints, listed
-from embedgpu.prediction.document_index import content_of, open_index
-from embedgpu.prediction.documents import Documents
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system.extras import is_installed
 from embedgpu.text.cells import spelled
@@ -25,6 +22,7 @@ from embedgpu.tuning.task import Task
 _WEIGHTS = 0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8, 0.1, 0.9
 _MOST_LINES, _MOST_QUERIES, _MOST_OTHER_DOCUMENTS = 50_000, 1000, 5000
 _LISTED = 10
+_LEAST_DEVIATION = 1e-7
 _AS_WRITTEN = {"tokenizer": "space", "spm_model": None, "ngrams": 1, "minn": 0, "maxn": 0, "min_count": 1}
 _AS_WRITTEN |= {"log_counts": False, "normalize_text": False}
 
@@ -57,6 +55,25 @@ def _unseen(pairs: list[_Pair], trial: ModelData, training: Corpus) -> list[_Pai
     return [pair for pair, is_seen in zip(pairs, are_seen.tolist(), strict=True) if not is_seen]
 
 
+def _standard_scores(model: ModelData, queries: list[bytes], documents: list[bytes]) -> list[np.ndarray]:
+    """The two kinds that an index mixes. Here they are few enough to keep, so that each weight costs one sum."""
+    from embedgpu.prediction.bm25 import Bm25, DocumentTerms
+
+    predictor = Predictor(model.with_settings(replace(model.settings, unit_length=True)))
+    similarities = predictor.embed(queries) @ predictor.embed(documents, side="rhs").T
+    bm25 = np.stack(list(Bm25(DocumentTerms.of(documents, "auto")).scores(queries)))
+    return [scores / scores.std(axis=1, keepdims=True).clip(_LEAST_DEVIATION) for scores in (similarities, bm25)]
+
+
+def _ndcg(scores: np.ndarray, are_answers: np.ndarray) -> float:
+    listed = min(_LISTED, scores.shape[1])
+    best = np.argpartition(-scores, listed - 1, axis=1)[:, :listed]
+    best = np.take_along_axis(best, np.argsort(-np.take_along_axis(scores, best, axis=1), axis=1), axis=1)
+    discounts = 1 / np.log2(np.arange(listed) + 2)
+    ideal = np.cumsum(discounts)[np.minimum(are_answers.sum(axis=1), listed) - 1]
+    return float(np.mean(np.take_along_axis(are_answers, best, axis=1) @ discounts / ideal))
+
+
 def best_weight(task: Task, trial: ModelData, training: Corpus) -> float:
     """The one with the highest nDCG@10. `trial` has learned from `training`."""
     pairs = _pairs(task.data, trial.settings)
@@ -70,8 +87,9 @@ def best_weight(task: Task, trial: ModelData, training: Corpus) -> float:
         others = [b" ".join(spelled(each).split()) for each in listed(task.basedoc, trial)]
     answers = [document for pair in tested for document in pair.documents]
     documents = list(filter(None, dict.fromkeys([*answers, *others[:_MOST_OTHER_DOCUMENTS]])))
-    keys = {document: str(place) for place, document in enumerate(documents)}
-    qrels = {str(place): {keys[each]: 1 for each in pair.documents} for place, pair in enumerate(tested)}
-    index = content_of(open_index(trial, documents, lexical_weight=_WEIGHTS[0], table={}))
-    test = RetrievalTest(Predictor(trial), index, Documents([pair.query for pair in tested]), qrels)
-    return max(_WEIGHTS, key=lambda weight: test.metrics(_LISTED, lexical_weight=weight).ndcg_at_k)
+    places = {document: place for place, document in enumerate(documents)}
+    are_answers = np.zeros((len(tested), len(documents)), bool)
+    for row, pair in enumerate(tested):
+        are_answers[row, [places[each] for each in pair.documents]] = True
+    similarities, bm25 = _standard_scores(trial, [pair.query for pair in tested], documents)
+    return max(_WEIGHTS, key=lambda weight: _ndcg((1 - weight) * similarities + weight * bm25, are_answers))
