@@ -132,13 +132,17 @@ def _static_queries(data: Path, where: str) -> None:
     if not is_installed("tokenizers"):
         return
     normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "lowercase": True}
-    pieces: dict[str, Any] = {"type": "WordPiece", "vocab": {"?": 0, "a": 1, "word0": 2}, "unk_token": "?"}
+    pieces: dict[str, Any] = {
+        "type": "WordPiece",
+        "vocab": {"?": 0, "word": 1, "##0": 2, "##1": 3, "##2": 4, "##3": 5},
+        "unk_token": "?",
+    }
     pieces |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     description = {"added_tokens": [], "normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
     data.with_suffix(".json").write_text(json.dumps(description | {"model": pieces}))
     model = embedgpu.train(data, dim=4, epoch=0, tokenizer=data.with_suffix(".json"), device=where)
     ask(model)
-    model.index(["a " + "a" * 4 * MOST_BYTES])  # So many bytes of words are cut as in training.
+    model.index(["word " + "a" * 4 * MOST_BYTES])  # So many bytes of words are cut as in training.
     shortened(Texts.of([b"word"]), max_characters=1)
 
 
