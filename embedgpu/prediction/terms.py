@@ -14,13 +14,13 @@ from embedgpu.text.cells import spelled
 from embedgpu.text.folding import pieces_of
 
 try:
-    import Stemmer
+    import snowballstemmer
 
     with hidden("jax"), hidden("jax.lax"):  # bm25s would start JAX, which takes most of a GPU's memory.
         from bm25s import stopwords
 except ModuleNotFoundError as error:
     raise SettingsError(
-        "BM25 needs bm25s and PyStemmer: install embedgpu with the extra `search`, or give a lexical weight of 0."
+        "BM25 needs bm25s and snowballstemmer: install embedgpu with the extra `search`, or give a lexical weight of 0."
     ) from error
 
 NO_LANGUAGE = "none"
@@ -66,7 +66,7 @@ def language_of(texts: Sequence[Any]) -> str:
 
 @functools.cache
 def _languages() -> list[str]:
-    return [*Stemmer.algorithms(), NO_LANGUAGE]
+    return [*snowballstemmer.algorithms(), NO_LANGUAGE]
 
 
 def check_language(language: str) -> str:
@@ -83,7 +83,7 @@ class Analyzer:
 
     def __init__(self, language: str) -> None:
         self._stop_words = _STOP_WORDS.get(language, frozenset())
-        self._stem = str if language == NO_LANGUAGE else Stemmer.Stemmer(language, 0).stemWord
+        self._stem = str if language == NO_LANGUAGE else snowballstemmer.stemmer(language).stemWord
 
     def _terms_of(self, words: list[str]) -> list[str]:
         terms = []

@@ -14,7 +14,7 @@ from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import END_TOKEN, Strings, pack_strings
 from embedgpu.core.texts import Texts, new_bytes
 from embedgpu.core.tokenizer import NO_MARKUP, NOT_A_LABEL, Cutter, Markup
-from embedgpu.errors import ModelFileError
+from embedgpu.errors import DataError, ModelFileError
 from embedgpu.system import hub
 from embedgpu.system.extras import imported
 from embedgpu.system.paths import FilePath
@@ -156,7 +156,10 @@ class HuggingFace:
         rules, lists = self.rules, []
         for part in chunks(len(texts), _TEXTS_PER_BATCH):
             batch = [text.decode(errors="replace")[: rules.max_characters or None] for text in texts[part]]
-            encodings = self.library.encode_batch_fast(batch, add_special_tokens=False)
+            try:
+                encodings = self.library.encode_batch_fast(batch, add_special_tokens=False)
+            except Exception as error:  # As when it lacks its own unknown token.
+                raise DataError(f"The model's tokenizer.json cannot cut a text: {error}.") from error
             lists += [np.array(each.ids[: rules.max_pieces or None], np.int32) for each in encodings]
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return Lists(offsets_of(lengths), np.concatenate([np.empty(0, np.int32), *lists]))

@@ -25,7 +25,6 @@ EXPECTED = {"b": "w1_1 w1_2", "007": "w2_1"}
 def weight(request):
     if request.param:
         require_bm25()
-        pytest.importorskip("Stemmer")
     return request.param
 
 
@@ -240,7 +239,6 @@ def test_an_index_has_the_oldest_version_that_holds_it():
 
 def test_the_stored_versions_open_and_can_be_changed():
     require_bm25()
-    pytest.importorskip("Stemmer")
     model = embedgpu.load(FIXTURES / "index_v1" / "model.tsv")
     first = model.index(FIXTURES / "index_v1" / "documents.index", lexical_weight=1)
     first.add(["birches"])

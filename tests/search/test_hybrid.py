@@ -14,7 +14,6 @@ from searching import DOCUMENTS, QUERIES, assert_same_listings, require_bm25, se
 import embedgpu
 
 require_bm25()
-pytest.importorskip("Stemmer")
 
 
 def plain_bm25(queries, documents):

@@ -123,7 +123,6 @@ def test_the_metrics_are_pytrec_evals(device, weight, k, has_ids):
 
 def test_one_test_scores_many_weights():
     require_bm25()
-    pytest.importorskip("Stemmer")
     model, (documents, queries, qrels) = search_model(), drawn_task()
     test = RetrievalTest.read(model.predictor, content_of(model.index(documents, lexical_weight=1)), queries, qrels, {})
     for weight in (0, 0.3, 1):

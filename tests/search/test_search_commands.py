@@ -11,7 +11,6 @@ import pytest
 from searching import require_bm25, search_model
 
 require_bm25()
-pytest.importorskip("Stemmer")
 
 MANUAL = Path(__file__).parents[2] / "docs" / "search.md"
 

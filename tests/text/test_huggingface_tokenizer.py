@@ -163,6 +163,7 @@ def test_the_model_keeps_the_tokenizer_and_not_its_path(cli):
         ({"tokenizer": "missing.json"}, "'missing.json' gives no tokenizer.json that can be loaded: No such file"),
         ({"tokenizer": "config.json"}, "config.json describes no tokenizer"),
         ({"tokenizer": "broken.json"}, "'broken.json' gives no tokenizer.json"),
+        ({"tokenizer": "lacking.json"}, "cannot cut a text"),
         ({"tokenizer": "tokenizer.json", "use_weight": True}, "-useWeight cannot go with a tokenizer.json"),
         ({"tokenizer": "tokenizer.json", "spm_model": "a.model"}, "-spmModel cannot go with"),
         ({"tokenizer": "./tokenizer.json", "model": "m.bin"}, "cannot hold a tokenizer"),
@@ -170,6 +171,7 @@ def test_the_model_keeps_the_tokenizer_and_not_its_path(cli):
 )
 def test_refusals(keywords, message):
     saved("uncased")
+    Path("lacking.json").write_text('{"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}}')
     Path("config.json").write_text("{}")
     Path("broken.json").write_text('{"model": {"type": "WordPiece"}}')
     with pytest.raises(embedgpu.EmbedGPUError, match=message):
