@@ -20,7 +20,7 @@ from embedgpu.core.texts import TEXT_PADDING, Texts, new_bytes, shortened
 from embedgpu.curation.judge import Judge, Rule
 from embedgpu.curation.summary import count_verdicts
 from embedgpu.distributed.group import Group
-from embedgpu.errors import DeviceError
+from embedgpu.errors import DeviceError, SettingsError
 from embedgpu.formats import cells, results
 from embedgpu.formats.prepared import prepare
 from embedgpu.model import Model
@@ -33,6 +33,7 @@ from embedgpu.system.extras import is_installed
 from embedgpu.tabular.json_lines import JsonObjects
 from embedgpu.tabular.json_scan import unescaped
 from embedgpu.tabular.opening import open_table
+from embedgpu.text import huggingface
 from embedgpu.text.reader import read_training_data
 from embedgpu.text.scan import hash_strings
 from embedgpu.text.source import Source
@@ -128,8 +129,10 @@ def _queries_in_pieces(data: Path, where: str) -> None:
 
 
 def _static_queries(data: Path, where: str) -> None:
-    """WordPiece and BM25, if their extras are installed."""
-    if not is_installed("tokenizers"):
+    """WordPiece, if its extra is installed."""
+    try:
+        huggingface.imported_library()
+    except SettingsError:
         return
     normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "lowercase": True}
     pieces: dict[str, Any] = {

@@ -14,7 +14,7 @@ from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.core.symbols import END_TOKEN, Strings, pack_strings
 from embedgpu.core.texts import Texts, new_bytes
 from embedgpu.core.tokenizer import NO_MARKUP, NOT_A_LABEL, Cutter, Markup
-from embedgpu.errors import DataError, ModelFileError
+from embedgpu.errors import DataError, ModelFileError, SettingsError
 from embedgpu.system import hub
 from embedgpu.system.extras import imported
 from embedgpu.system.paths import FilePath
@@ -38,8 +38,15 @@ class Rules(NamedTuple):
     max_pieces: int = 0  # It then ends after so many pieces, known or not.
 
 
-def _tokenizers() -> Any:
-    return imported("tokenizers", "A tokenizer.json", extra="static")
+def imported_library() -> Any:
+    """Its version 1 has another interface, which cannot show how a word is normalised. Our tables need that."""
+    library = imported("tokenizers", "A tokenizer.json", extra="static")
+    if not library.__version__.startswith("0."):
+        raise SettingsError(
+            f"A tokenizer.json needs tokenizers below version 1, and {library.__version__} is installed: "
+            "install embedgpu with the extra `static`."
+        )
+    return library
 
 
 def _name_of(token: str) -> bytes:
@@ -72,7 +79,7 @@ class HuggingFace:
     @classmethod
     def read(cls, path: FilePath) -> "HuggingFace":
         """From the file, from the folder of a model, or from the hub."""
-        _tokenizers()  # Its absence is no fault of the file.
+        imported_library()  # Its absence is no fault of the file.
         local = hub.downloaded(path, [FILE_NAME])
         try:
             return cls.of(read_description(local / FILE_NAME if local.is_dir() else local))
@@ -100,7 +107,7 @@ class HuggingFace:
 
     @functools.cached_property
     def library(self) -> Any:
-        tokenizers, text = _tokenizers(), json.dumps(self.description)
+        tokenizers, text = imported_library(), json.dumps(self.description)
         try:
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # It raises no narrower kind.

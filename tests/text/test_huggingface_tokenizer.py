@@ -178,6 +178,17 @@ def test_refusals(keywords, message):
         embedgpu.train(["the fox __label__a"], **keywords)
 
 
+def test_a_library_with_another_interface_is_refused_wherever_a_tokenizer_is_needed(monkeypatch):
+    saved("uncased")
+    model = embedgpu.distill(SENTENCES, np.eye(len(SENTENCES)), tokenizer="tokenizer.json", epoch=1)
+    model.save("model")
+    model.save("folder", format="model2vec")
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    for use in (lambda: untrained(SENTENCES), lambda: embedgpu.load("model"), lambda: embedgpu.load("folder")):
+        with pytest.raises(embedgpu.SettingsError, match=r"below version 1, and 1\.0\.1 is installed"):
+            use()
+
+
 def test_a_missing_library_is_named_with_its_extra(monkeypatch):
     saved("uncased")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
