@@ -16,7 +16,7 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.errors import SettingsError
 
 _MOST_SAMPLED = 1 << 15  # Documents. They give a standard deviation to within a percent.
-_LEAST_DEVIATION = 1e-7  # Less is rounding, and the scores are all the same.
+LEAST_DEVIATION = 1e-7  # Less is rounding, and the scores are all the same.
 
 
 def resolve_lexical_weight(weight: float | str, model: ModelData) -> float:
@@ -63,7 +63,7 @@ def scaling_of(mean: float, deviation: float, bm25: np.ndarray, lexical_weight: 
 
 
 def _factor(share: float, deviation: float) -> float:
-    return float(share / deviation) if deviation > _LEAST_DEVIATION else 0.0
+    return float(share / deviation) if deviation > LEAST_DEVIATION else 0.0
 
 
 @compiled

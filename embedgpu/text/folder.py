@@ -1,6 +1,5 @@
 """`-tokenizer words` in compiled code. `folding.py` has the rule, and `cuda_kernels/fold.cu` is the twin."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from embedgpu.compiled.jit import bound, compiled, helper, inlined
 from embedgpu.core.symbols import END_TOKEN, is_end_token, padded
 from embedgpu.core.texts import ESCAPED_BYTES, TEXT_PADDING, Texts, bits_of, character_at, token_end, trimmed
 from embedgpu.core.tokenizer import GpuCutter, Markup
+from embedgpu.text.compiled_cutter import BoundCall, CompiledCutter
 from embedgpu.text.folding import (
     CHANGES,
     CLASS_BITS,
@@ -241,13 +241,13 @@ def _fold(folding: Folding, texts: Texts, codes: np.ndarray, out: np.ndarray, of
     return size
 
 
-class Folder:
+class Folder(CompiledCutter):
     """A `Cutter`, for a label prefix that is ASCII and that no piece can start with."""
 
     def __init__(self, markup: Markup) -> None:
+        super().__init__(_LONGEST_SINGLE_TEXT)
         self._folding = Folding.of(markup)
         self.on_gpu = GpuCutter("fold.cu", self._folding)
-        self._idle: list[tuple[Callable[[], int], memoryview, memoryview, memoryview]] = []
 
     def cut(self, texts: Texts) -> Texts:
         out = np.empty((_ASCII_GROWTH + 1) * (texts.span.stop - texts.span.start + TEXT_PADDING), np.uint8)
@@ -261,25 +261,8 @@ class Folder:
             else:
                 return Texts(out[: size + TEXT_PADDING], offsets[:-1], offsets[1:])
 
-    def _bound(self) -> tuple[Callable[[], int], memoryview, memoryview, memoryview]:
-        """A call for one text, and its input's bytes, its input's length and its output's bytes."""
+    def _bound(self) -> BoundCall:
         texts = Texts.of([bytes(_LONGEST_SINGLE_TEXT)])
         out, codes = np.empty(_ASCII_GROWTH * len(texts.data), np.uint8), np.empty((2, _USUAL_CLUSTER), np.int32)
         call = bound(_fold, self._folding, texts, codes, out, np.empty(2, np.int64))
         return call, texts.data.data, texts.stops.data, out.data
-
-    def cut_one(self, text: bytes) -> bytes:
-        if len(text) <= _LONGEST_SINGLE_TEXT:
-            try:
-                buffers = self._idle.pop()
-            except IndexError:
-                buffers = self._bound()
-            fold, source, stops, target = buffers
-            source[: len(text)] = text
-            stops[0] = len(text)
-            size = fold()
-            spelled = target[:size].tobytes() if size >= 0 else None
-            self._idle.append(buffers)
-            if spelled is not None:
-                return spelled
-        return self.cut(Texts.of([text])).as_list()[0]

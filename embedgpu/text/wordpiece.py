@@ -4,7 +4,6 @@ A text is normalised, and each word then takes the longest pieces that fit. The 
 such as one that spells out [SEP], is left to the library.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from embedgpu.core.lists import Lists
 from embedgpu.core.symbols import PADDING, Strings, find_symbol, is_end_token, key_of
 from embedgpu.core.texts import TEXT_PADDING, Texts, after_characters, character_at, token_end, with_replaced
 from embedgpu.core.tokenizer import GpuCutter
+from embedgpu.text.compiled_cutter import BoundCall, CompiledCutter
 from embedgpu.text.cutting import TextByText
 from embedgpu.text.wordpiece_tables import (
     BREAK,
@@ -248,14 +248,14 @@ def _spell(
     return size if is_whole else _NEEDS_LIBRARY
 
 
-class WordPieceCutter:
+class WordPieceCutter(CompiledCutter):
     """A `Cutter`. `by_library` cuts the texts that the tables cannot. A limit of 0 is none."""
 
     def __init__(self, cutting: Cutting, by_library: TextByText, max_characters: int, max_pieces: int) -> None:
+        super().__init__(_LONGEST_SINGLE_TEXT)
         self.cutting, self._by_library = cutting, by_library
         self.max_characters, self.max_pieces = max_characters or _NO_LIMIT, max_pieces or _NO_LIMIT
         self.on_gpu = GpuCutter("wordpiece.cu", cutting, max_characters, max_pieces)
-        self._idle: list[tuple[Callable[[], int], memoryview, memoryview, memoryview]] = []
 
     def room(self, longest_text: int, old: Room | None = None) -> Room:
         return Room.of(self.cutting, longest_text, old)
@@ -273,24 +273,7 @@ class WordPieceCutter:
         cut = Texts(out.data[: out.starts[-1] + TEXT_PADDING], out.starts[:-1], out.starts[1:])
         return with_replaced(cut, left_out, self._by_library.cut(texts.take(left_out))) if len(left_out) else cut
 
-    def _bound(self) -> tuple[Callable[[], int], memoryview, memoryview, memoryview]:
-        """A call for one text, and its input's bytes, its input's length and its output's bytes."""
+    def _bound(self) -> BoundCall:
         texts = Texts.of([bytes(_LONGEST_SINGLE_TEXT)])
         arguments = self._arguments(texts, _GROWTH * _LONGEST_SINGLE_TEXT)
         return bound(_spell, *arguments), texts.data.data, texts.stops.data, arguments[-2].data.data
-
-    def cut_one(self, text: bytes) -> bytes:
-        if len(text) <= _LONGEST_SINGLE_TEXT:
-            try:
-                buffers = self._idle.pop()
-            except IndexError:
-                buffers = self._bound()
-            spell, source, stops, target = buffers
-            source[: len(text)] = text
-            stops[0] = len(text)
-            size = spell()
-            spelled = target[:size].tobytes() if size >= 0 else None
-            self._idle.append(buffers)
-            if spelled is not None:
-                return spelled
-        return self.cut(Texts.of([text])).as_list()[0]

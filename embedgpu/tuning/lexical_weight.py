@@ -10,6 +10,7 @@ from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.dictionary import BagSpeller
 from embedgpu.core.model_data import ModelData
 from embedgpu.prediction.candidates import fingerprints, listed
+from embedgpu.prediction.fusion import LEAST_DEVIATION
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.system.extras import is_installed
 from embedgpu.text.cells import spelled
@@ -22,7 +23,6 @@ from embedgpu.tuning.task import Task
 _WEIGHTS = 0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8, 0.1, 0.9
 _MOST_LINES, _MOST_QUERIES, _MOST_OTHER_DOCUMENTS = 50_000, 1000, 5000
 _LISTED = 10
-_LEAST_DEVIATION = 1e-7
 _AS_WRITTEN = {"tokenizer": "space", "spm_model": None, "ngrams": 1, "minn": 0, "maxn": 0, "min_count": 1}
 _AS_WRITTEN |= {"log_counts": False, "normalize_text": False}
 
@@ -62,7 +62,7 @@ def _standard_scores(model: ModelData, queries: list[bytes], documents: list[byt
     predictor = Predictor(model.with_settings(replace(model.settings, unit_length=True)))
     similarities = predictor.embed(queries) @ predictor.embed(documents, side="rhs").T
     bm25 = np.stack(list(Bm25(DocumentTerms.of(documents, "auto")).scores(queries)))
-    return [scores / scores.std(axis=1, keepdims=True).clip(_LEAST_DEVIATION) for scores in (similarities, bm25)]
+    return [scores / scores.std(axis=1, keepdims=True).clip(LEAST_DEVIATION) for scores in (similarities, bm25)]
 
 
 def _ndcg(scores: np.ndarray, are_answers: np.ndarray) -> float:
