@@ -45,7 +45,9 @@ def _pairs(data: Given, settings: Settings) -> list[_Pair]:
     speller, bags, starts = BagSpeller(dictionary), Bags.of_corpus(corpus), corpus.line_starts
     lines = np.random.default_rng(settings.seed).permutation(corpus.lines)[:_MOST_LINES].tolist()
     texts = ([speller.spell(bags, bag).strip() for bag in range(starts[line], starts[line + 1])] for line in lines)
-    return [_Pair(query, documents) for query, *documents in texts]
+    # A form feed is a word to the reader, so a column that holds nothing else is blank only here.
+    pairs = (_Pair(query, list(filter(None, documents))) for query, *documents in texts)
+    return [pair for pair in pairs if pair.query and pair.documents]
 
 
 def _unseen(pairs: list[_Pair], trial: ModelData, training: Corpus) -> list[_Pair]:

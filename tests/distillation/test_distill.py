@@ -292,3 +292,14 @@ def test_tune_chooses_the_share_of_bm25(helps):
     assert weight > 0.5 if helps == "bm25" else weight < 0.5
     model.save("m.safetensors")
     assert embedgpu.load("m.safetensors").index(answers, lexical_weight="auto").lexical_weight == weight
+
+
+@pytest.mark.parametrize("blank", ["\f", "\v"])
+def test_a_column_of_rare_white_space_does_not_stop_the_choice_of_bm25s_share(blank):
+    require_bm25()
+    start = embedgpu.distill(TEXTS, teach(TEXTS))
+    keywords = {"file_format": "labelDoc", "init_model": start, "trials": 1, "epoch": 0}
+    texts = enumerate(zip(sentences(400, seed=1), sentences(400, seed=2), strict=True))
+    pairs = [f"{question} name{n}\t{answer} name{n}\t{blank}" for n, (question, answer) in texts]
+    tuned = embedgpu.tune(pairs, validation_data=[*pairs[:100], f"{TEXTS[0]}\t{blank}"], **keywords)
+    assert tuned.tuning.keywords["bm25_weight"] > 0.5
