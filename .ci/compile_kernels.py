@@ -19,6 +19,7 @@ from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.config.distilling import DistillSettings
 from embedgpu.config.fasttext import implied_settings
+from embedgpu.config.histories import HistorySettings
 from embedgpu.config.settings import declaration_of
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.encoder import Reading
@@ -96,6 +97,7 @@ def main() -> int:
         shapes.append(train_constants(capability, {}, serial=True))
         shapes.append(train_constants(capability, implied_settings("supervised"), serial=False, outputs=2))
         shapes.append(train_constants(capability, {"dim": 384}, serial=False, declaration=DistillSettings))
+        shapes.append(train_constants(capability, {"dim": 128}, serial=False, declaration=HistorySettings))
         variants = {
             "train.cu": [shape for shape in shapes if "fused" not in shape],
             "dense.cu": [shape for shape in shapes if "fused" in shape],

@@ -45,7 +45,10 @@ __device__ inline void for_each_feature(const Sampler& sampler, const Bag& bag, 
         if ((FASTTEXT || CORRECTED) && position < 0) return Entry{int(-1 - position), 1.f};
         const int row = __ldg(corpus.tokens + position);
         if (WINDOWS && !is_sampled(lexicon, row, bag.dropout_key, position)) return Entry{};
-        return Entry{row, WEIGHTED && corpus.weights ? __ldg(corpus.weights + position) : 1.f};
+        Entry entry = {row, WEIGHTED && corpus.weights ? __ldg(corpus.weights + position) : 1.f};
+        if (LOSS == MASKED_SOFTMAX && place >= bag.first_size)
+            entry.factor *= recency_weight(sampler.recency, bag.size - place);
+        return entry;
     };
     Entry next = feature(subwarp_lane());
     for (int first = 0, listed = 0; __any_sync(WHOLE_WARP, first < bag.size); first += LANES) {

@@ -2,68 +2,26 @@
 //
 //     encode -> match_keys -> products -> differentiate -> products -> update_bags -> settle_rows -> update_outputs
 //
-// With fixed targets, `pull_to_targets` stands for all between `encode` and `update_bags`.
+// With fixed targets, `pull_to_targets` stands for all between `encode` and `update_bags`. catalogue.cuh has
+// the stages in which whole histories differ.
 //
 // fused.cuh or stored.cuh has the products. In the kernels here a subwarp owns one thing: a portion of a bag, an
 // example, a key or a row. A warp is a group of subwarps that move in step, and a block holds all portions of its bags.
 //
 // The host defines the names in capitals; see embedgpu/backends/gpu/dense_shape.py.
-#include "answers.cuh"
+#include "stages.cuh"
 #if FUSED
 #include "fused.cuh"
 #else
 #include "stored.cuh"
 #endif
+#if HISTORIES
+#include "catalogue.cuh"
+#endif
 
 constexpr int RESIDENT_BLOCKS = CHUNKS_PER_LANE <= 2 ? 4 : 1;  // Short rows wait for memory more than for registers.
 constexpr float REMEMBERED_WAVES = 4;  // In the running mean of how far a wave moves an output's scores.
 constexpr float LOAD_BUDGET = 4;       // How far a wave may move them. embedgpu/planning/job.py says why.
-
-// A subwarp's part in `count` things. Those past the end come along with the last, for the warp's sake.
-struct Task {
-    int asked, number, portion;
-    bool exists;
-
-    __device__ Task(int count, int portions = 1) {
-        const int subwarp = blockIdx.x * SUBWARPS + subwarp_index();
-        asked = subwarp / portions, portion = subwarp % portions;
-        number = min(asked, count - 1), exists = asked < count;
-    }
-
-    __device__ bool writes() const { return exists && subwarp_lane() == 0; }
-
-    // The products read whole tiles, so what follows the last vector must weigh nothing.
-    __device__ void pad(const Operand& operand, int count) const {
-        if (!exists && asked < round_up(count, KEY_TILE) && subwarp_lane() == 0) operand.offsets[asked] = -IGNORED;
-    }
-};
-
-__device__ inline int count_pooled_bags(const Step& step, const Wave& wave) {
-    return wave.examples + (KEYS_ARE_BAGS ? count_keys(step, wave) : 0);
-}
-
-__device__ inline Vector load_vector(float* vectors, i64 first_chunk) {
-    return read_vector([&](int chunk) { return at<float4>(vectors, first_chunk + chunk); });
-}
-
-__device__ inline Vector bag_vector(const DenseWorkspace& dense, int bag) {
-    return load_vector(dense.vectors, i64(bag) * CHUNKS);
-}
-
-__device__ inline void store_vector(float* vectors, i64 first_chunk, const Vector& vector) {
-    for_my_chunks([&](int slot, int chunk) { at<float4>(vectors, first_chunk + chunk) = vector.chunks[slot]; });
-}
-
-__device__ inline i64 output_row(const Step& step, int output) {
-    return step.weights.rhs_offset + step.sampler.lexicon.first_output + output;
-}
-
-// Under cosine, only the part of a gradient that turns a vector counts.
-__device__ inline void keep_turning_part(Vector& gradient, const Vector& vector) {
-    if (!COSINE) return;
-    const float unit = unit_factor(vector.dot(vector));
-    gradient.add(-gradient.dot(vector) * unit * unit, vector);
-}
 
 // Encode.
 
@@ -94,8 +52,11 @@ __device__ inline u64 fingerprint_of(const Corpus& corpus, const Bag& bag) {
 }
 
 __device__ inline Input describe(const Sampler& sampler, const Example& example, int features, float pooling) {
-    Input input = {features ? example.weight : 0, KEYS_ARE_BAGS, 0, OBJECTIVE == int(SUPERVISED) ? pooling : 1, 0};
-    if (KEYS_ARE_BAGS) return input;
+    Input input = {features ? example.weight : 0, 0, 0, OBJECTIVE == int(SUPERVISED) ? pooling : 1};
+    if (KEYS_ARE_BAGS || HISTORIES) {  // The answers of a history share one distribution.
+        input.answers = 1;
+        return input;
+    }
     for_each_answer(sampler, example.right, [&](Entry answer, int) {
         if (answer.row < 0) return;
         input.weight *= fmaxf(0, answer.factor);  // An output's weight is its example's.
@@ -193,17 +154,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) match_keys(Step step, u8* 
 #endif
 
 // Loss and backward.
-
-// Each thread brings its part. Atomics on one address queue up, so a block makes only one.
-__device__ inline void add_loss(Wave& wave, float loss) {
-    __shared__ float of_warps[THREADS / 32];
-    loss = warp_sum(loss);
-    if (warp_lane() == 0) of_warps[threadIdx.x / 32] = loss;
-    __syncthreads();
-    if (threadIdx.x >= 32) return;
-    loss = warp_sum(threadIdx.x < THREADS / 32 ? of_warps[threadIdx.x] : 0);
-    if (threadIdx.x == 0 && loss != 0) atomicAdd(&wave.loss, on_grid(loss));
-}
 
 // From what the products found and from its answers, to an example's loss and gradient.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) differentiate(Step step, u8* own_wave) {

@@ -3,7 +3,7 @@
 #include "bags.cuh"
 #include "halves.cuh"
 
-enum Keys { OUTPUTS, BATCH, DRAWN, TARGETS };  // embedgpu/planning/waves.py describes them.
+enum Keys { OUTPUTS, BATCH, DRAWN, TARGETS, CATALOGUE };  // embedgpu/planning/waves.py describes them.
 constexpr bool KEYS_ARE_BAGS = KEYS == BATCH || KEYS == DRAWN;
 constexpr bool SOFTMAX = LOSS != ONE_VS_ALL;
 // A key's load sums |score gradient| times each input's squared length. It bounds how far a step moves its scores.
@@ -11,7 +11,7 @@ constexpr bool HAS_LOADS = !KEYS_ARE_BAGS && !ADAGRAD;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST_EXPONENT = -1e30f;  // It is finite, so that it can be subtracted from itself.
 constexpr int KEY_TILE = 64;               // Vectors are padded to a multiple of this many.
-static_assert(EVERY_OUTPUT || KEYS == DRAWN || KEYS == TARGETS, "the dense step lacks this loss");
+static_assert(EVERY_OUTPUT || KEYS == DRAWN || KEYS == TARGETS || KEYS == CATALOGUE, "the dense step lacks this loss");
 
 // The host lists the waves, and reads their losses. A wave's bags are its inputs, its right sides and its drawn keys.
 struct Wave {
@@ -21,6 +21,8 @@ struct Wave {
     double loss;
     u32 touched;   // How many rows are listed.
     u32 heaviest;  // The bits of the largest `weighted_answers`.
+    u32 items;     // In a catalogue, how many items are listed,
+    u32 features;  // and how many of their features.
 };
 
 // What is known of an example.
@@ -30,9 +32,12 @@ struct Input {
     int own_key;        // Among bags, the key that is its answer.
     float share;        // The part of its gradient that each feature takes.
     float mean_square;  // Of its gradient.
+    // Of a history's answers: their summed weights, and the binary logarithm of the sum of their exponentials.
+    float answers_weight;
+    float answers_log2_mass;
 };
 
-constexpr int BAG_BYTES = 24, INPUT_BYTES = 20;
+constexpr int BAG_BYTES = 24, INPUT_BYTES = 28;
 static_assert(sizeof(Bag) == BAG_BYTES && sizeof(Input) == INPUT_BYTES, "the host reserves other sizes");
 
 // The wave's inputs or its keys, as the products see them. The weight of a score is its exponential or its sigmoid.
@@ -50,7 +55,8 @@ struct DenseWorkspace {
     u8* examples;         // An Input for each.
     u64* fingerprints;    // For each key among bags: equal for equal ones, and 0 for an empty one.
     u8* answer_sums;      // For each key, CHUNKS + 1 `AnswerSum`s from the examples that it answers,
-    bool* is_answer;      // and among outputs, whether it has any.
+    bool* is_answer;      // and among outputs, whether it has any. A catalogue has both for each row,
+    int* listed;          // and lists those that a wave will step.
     Operand inputs;
     Operand keys;
     f16* scores;  // Only for stored.cuh,
@@ -75,6 +81,7 @@ __device__ inline T& at(void* buffer, i64 index = 0) {
 __device__ inline int round_up(int count, int unit) { return (count + unit - 1) / unit * unit; }
 
 __device__ inline int count_keys(const Step& step, const Wave& wave) {
+    if (HISTORIES) return step.sampler.negatives;
     return KEYS_ARE_BAGS ? wave.examples + step.sampler.negatives : step.sampler.lexicon.outputs;
 }
 

@@ -12,7 +12,13 @@ struct Corpus {
     i64 lines;
 };
 
-// embedgpu/planning/lexicon.py describes the fields.
+// embedgpu/planning/lexicon.py describes the fields of these two.
+struct ItemFeatures {
+    const i64* starts;
+    const int* rows;  // Null if there are none.
+    const float* weights;
+};
+
 struct Lexicon {
     const i64* subword_starts;
     const int* subwords;
@@ -25,6 +31,7 @@ struct Lexicon {
     int first_output;
     int outputs;
     const float* targets;
+    ItemFeatures item_features;
 };
 
 struct Sampler {
@@ -41,6 +48,8 @@ struct Sampler {
     bool every_item;
     bool draws_outputs;
     bool label_doc;
+    bool histories;
+    float recency;
     int window;
     float word_weight;
     int tile_size;
@@ -51,6 +60,8 @@ struct Sampler {
 };
 
 constexpr int INDEX_STEP = 16;
+constexpr int RECENT_ITEMS = 64, NEXT_ITEMS = 8, NEWCOMER_ODDS = 8;
+constexpr i64 CERTAIN = 1 << 24;
 enum Objective { STARSPACE, SUPERVISED, SKIPGRAM, CBOW };
 // The training kernel fixes the objective as it is compiled, and so carries no code for the others.
 #ifndef OBJECTIVE
@@ -134,6 +145,19 @@ __device__ inline Example item_pair(const Corpus& corpus, int mode, i64 line, u6
     return {words_and_item, span(starts[other], starts[other + 1])};
 }
 
+// `number` is that in the corpus of the first answer, or -1 if the history has no order.
+__device__ inline Example history_pair(const Corpus& corpus, i64 line, u64 key, i64 number) {
+    const i64* starts = corpus.bag_starts;
+    const i64 bag = corpus.line_starts[line];
+    const i64 words = starts[bag], first = starts[bag + 1], end = starts[corpus.line_starts[line + 1]];
+    if (number >= 0) {
+        const i64 cut = starts[number + line + 1];
+        return {spans(words, first, max(first, cut - RECENT_ITEMS), cut), span(cut, min(end, cut + NEXT_ITEMS))};
+    }
+    const bool is_newcomer = words < first && below(draw(key, 0), NEWCOMER_ODDS) == 0;
+    return {spans(words, first, first, is_newcomer ? first : end), span(first, end)};
+}
+
 // The context and the word of a line's word example number `slot`.
 __device__ inline Example word_pair(const Sampler& sampler, i64 line, i64 slot, u64 rotation) {
     const i64* starts = sampler.corpus.bag_starts;
@@ -206,7 +230,8 @@ __device__ inline Example draw_example(const Sampler& sampler, const TilePlace& 
         const Corpus& corpus = sampler.corpus;
         const i64 item = OBJECTIVE == STARSPACE && sampler.every_item ? line : -1;
         if (item >= 0) line = line_of_item(corpus, item);
-        example = item_pair(corpus, sampler.mode, line, key, item);
+        example = OBJECTIVE == STARSPACE && sampler.histories ? history_pair(corpus, line, key, item)
+                                                              : item_pair(corpus, sampler.mode, line, key, item);
         if (OBJECTIVE == SUPERVISED && sampler.every_label)
             example.right =
                 span(example.left.start + example.left.size, corpus.bag_starts[corpus.line_starts[line + 1]]);
@@ -246,3 +271,29 @@ __device__ inline Bag draw_negative(const Sampler& sampler, const TilePlace& til
     bag.dropout_key = u32(key);
     return bag;
 }
+
+// A wave's keys in a catalogue. embedgpu/planning/catalogue.py is the twin, and says how they are drawn.
+
+__device__ inline i64 phase_of_wave(const Sampler& sampler, i64 tile) {
+    return below(spread(draw(sampler.seed, -2), tile), CERTAIN);
+}
+
+__device__ inline int item_of_key(const Lexicon& lexicon, i64 phase, int key) {
+    int item = 0;
+    for (int end = lexicon.outputs + 1; end - item > 1;) {
+        const int middle = item + (end - item) / 2;
+        (__ldg(lexicon.noise + middle) <= phase + key * CERTAIN ? item : end) = middle;
+    }
+    return item;
+}
+
+__device__ inline int key_of_item(const Lexicon& lexicon, i64 phase, int item) {
+    const i64 key = (__ldg(lexicon.noise + item) - phase + CERTAIN - 1) / CERTAIN;
+    return phase + key * CERTAIN < __ldg(lexicon.noise + item + 1) ? int(key) : -1;
+}
+
+__device__ inline float chance_of_item(const Lexicon& lexicon, int item) {
+    return float(lexicon.noise[item + 1] - lexicon.noise[item]) / CERTAIN;
+}
+
+__device__ inline float recency_weight(float recency, int distance) { return recency ? __powf(distance, -recency) : 1; }

@@ -29,7 +29,7 @@ struct Eight {
         for (int i = 0; i < 4; ++i) {
             const int key = 8 * eighth + 2 * i;
             const float2 both = floats(pairs[i]);
-            const float2 offsets = KEYS_ARE_BAGS ? at<float2>(dense.keys.offsets, key / 2) : float2{};
+            const float2 offsets = KEYS_ARE_BAGS || HISTORIES ? at<float2>(dense.keys.offsets, key / 2) : float2{};
             values[2 * i] = key < keys ? log_weight(both.x, offsets.x, loss) : IGNORED;
             values[2 * i + 1] = key + 1 < keys ? log_weight(both.y, offsets.y, loss) : IGNORED;
         }
@@ -53,6 +53,19 @@ __device__ inline void join_threads(float& highest, float& mass, float& loss) {
     join_lanes();
 }
 
+// Takes the items of a history, from its first to its last answer, out of the example's row of scores.
+__device__ inline void mask_history(const Step& step, const Wave& wave, int example, f16* row) {
+    constexpr f16 MINUS_INFINITY = 0xFC00;
+    const Lexicon& lexicon = step.sampler.lexicon;
+    const Bag left = at<Bag>(step.dense.bags, example), right = at<Bag>(step.dense.bags, wave.examples + example);
+    const i64 phase = phase_of_wave(step.sampler, wave.first_tile), stop = right.start + right.size;
+    for (i64 position = left.start + left.first_size + threadIdx.x; position < stop; position += THREADS) {
+        const int key = key_of_item(lexicon, phase, step.sampler.corpus.tokens[position] - lexicon.first_output);
+        if (key >= 0) row[key] = MINUS_INFINITY;
+    }
+    __syncthreads();
+}
+
 // The scores are in bits, and are those of the examples from `first` on.
 extern "C" __global__ void __launch_bounds__(THREADS) weigh_scores(Step step, u8* own_wave, int first) {
     const DenseWorkspace& dense = step.dense;
@@ -60,6 +73,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) weigh_scores(Step step, u8
     const int example = first + blockIdx.x, keys = count_keys(step, wave), eighths = round_up(keys, KEY_TILE) / 8;
     uint4* row = &at<uint4>(dense.scores, i64(blockIdx.x) * eighths);
     float highest = LOWEST_EXPONENT, mass = 0, loss = 0;
+    if (HISTORIES) {
+        mask_history(step, wave, example, reinterpret_cast<f16*>(row));
+        if (threadIdx.x == 0) highest = at<Input>(dense.examples, example).answers_log2_mass, mass = 1;
+    }
 #pragma unroll 4
     for (int eighth = threadIdx.x; eighth < eighths; eighth += THREADS) {
         const Eight own(dense, row[eighth], eighth, keys, loss);

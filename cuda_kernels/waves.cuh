@@ -30,23 +30,23 @@ __device__ inline float joint_damping(const Weights& weights, i64 row, float bef
     return fmaxf(1, crowding * (before + added) * (1 / SCORE_BUDGET));
 }
 
-// Calls visit(row) for each touched row, or with -1.
+// Calls visit(row) for each row of a list, or with -1.
 template <class Visit>
-__device__ inline void for_each_touched(const Weights& weights, u32 count, Visit visit) {
+__device__ inline void for_each_listed(const int* rows, u32 count, Visit visit) {
     // Neighbours in the list go to different blocks, so that a short list still occupies them all.
     for (u32 i = subwarp_index() * gridDim.x + blockIdx.x; __any_sync(WHOLE_WARP, i < count); i += SUBWARPS * gridDim.x)
-        visit(i < count ? __ldcg(weights.touched + i) : -1);
+        visit(i < count ? __ldcg(rows + i) : -1);
 }
 
 __device__ inline void cap_touched(const Weights& weights, float max_norm, u32 count) {
-    for_each_touched(weights, count, [&](i64 row) {
+    for_each_listed(weights.touched, count, [&](i64 row) {
         cap_row(weights, row < weights.rows ? row : -1, max_norm);
         if (row >= 0 && subwarp_lane() == 0) weights.marks[row] = 0;
     });
 }
 
 __device__ inline void commit(const Weights& weights, float max_norm, float concurrency_share, u32 count) {
-    for_each_touched(weights, count, [&](i64 row) {
+    for_each_listed(weights.touched, count, [&](i64 row) {
         u64* sums = weights.sums + row * SUMS_PER_ROW;
         Vector vector;
         float2 *squares = reinterpret_cast<float2*>(row_state(weights, row).squares), before = {}, added = {};

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 # The codes by which the sampler and the step know them. `sampler.cuh` and `losses.cuh` have the same.
 STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
-HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX, TO_TARGET = range(7)
+HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX = range(6)
+TO_TARGET, MASKED_SOFTMAX = range(6, 8)
 
 
 class Tool(enum.Enum):
@@ -24,6 +25,7 @@ class Loss(NamedTuple):
     has_margin: bool = False  # Only the negatives that score within -margin of the answer count.
     is_softmax: bool = False  # An output's probability depends on the scores of all the others.
     has_targets: bool = False  # An example's answer is a given vector, and there are no negatives.
+    splits_histories: bool = False  # A part of a line is the input, and the rest are answers. Neither is a negative.
 
     @property
     def is_sampled_softmax(self) -> bool:
@@ -70,7 +72,9 @@ class Objective:
         return self.outputs == "words"
 
 
-DISTILLING = Loss(TO_TARGET, 0, has_targets=True)  # No flag chooses it.
+# No flag chooses these two.
+DISTILLING = Loss(TO_TARGET, 0, has_targets=True)
+OVER_CATALOGUE = Loss(MASKED_SOFTMAX, 0.3, is_softmax=True, splits_histories=True)
 _FULL_SOFTMAX = Loss(FULL_SOFTMAX, 0.3, scores_every_output=True, is_softmax=True)
 _STARSPACE = Objective(
     code=STARSPACE,

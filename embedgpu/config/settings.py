@@ -311,6 +311,11 @@ class Settings:
         return self.every_item and self.mode.picks_an_item
 
     @property
+    def dropped_shares(self) -> tuple[float, float]:
+        """Of the features of a left side, and of a right side."""
+        return self.dropout_lhs, 0 if self.ranks_among_labels else self.dropout_rhs
+
+    @property
     def inverse_temperature(self) -> float:
         """What a softmax multiplies the scores by."""
         return 1 / (self.temperature or (0.1 if self.cosine and self.ranks_among_keys else 1))

@@ -47,6 +47,7 @@ class ModelData:
     rarity: Rarity | None = None  # Of a model that starts with -idf. No file keeps it.
     origin: Origin = field(default_factory=Origin)
     calibration: Calibration | None = None  # Of the labels' scores. It holds only for these weights and settings.
+    squares: np.ndarray | None = None  # If given, training starts from these sums of Adagrad's, and updates them.
 
     @classmethod
     def untrained(cls, settings: Settings, dictionary: Dictionary, rarity: Rarity | None = None) -> "ModelData":

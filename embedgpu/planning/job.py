@@ -17,7 +17,7 @@ from embedgpu.core.rarity import Rarity
 from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
 from embedgpu.planning.concurrency import has_drawn_keys, safe_concurrency
-from embedgpu.planning.lexicon import Lexicon
+from embedgpu.planning.lexicon import ItemFeatures, Lexicon
 from embedgpu.planning.profile import Profile, sample_profile
 from embedgpu.planning.sampling import INDEX_STEP, Census, Sampler, count_negatives
 from embedgpu.system.threads import usable_threads
@@ -77,6 +77,7 @@ class Rule(NamedTuple):
     @classmethod
     def of(cls, job: "Job", tiles_per_epoch: int) -> "Rule":
         settings = job.settings
+        drop_lhs, drop_rhs = (int(share * 2**32) for share in settings.dropped_shares)
         return cls(
             dim=settings.dim,
             cosine=settings.cosine,
@@ -90,8 +91,8 @@ class Rule(NamedTuple):
             max_violators=settings.max_neg_samples or settings.neg_search_limit,
             adagrad=settings.adagrad,
             max_norm=np.float32(settings.norm),
-            drop_lhs=int(settings.dropout_lhs * 2**32),
-            drop_rhs=0 if settings.ranks_among_labels else int(settings.dropout_rhs * 2**32),
+            drop_lhs=drop_lhs,
+            drop_rhs=drop_rhs,
             start_rate=settings.lr,
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
             serial=job.serial,
@@ -148,7 +149,7 @@ class Job:
 
         With fewer outputs than a device asks for, each tile scores them alone. Only fastText's losses can do that.
         """
-        if self.settings.training_loss.has_targets:
+        if self.settings.training_loss.has_targets or self.settings.training_loss.splits_histories:
             return True
         if has_drawn_keys(self.settings, self.census.examples):
             return not self.serial
@@ -234,12 +235,14 @@ class Job:
 
 def plan_job(
     model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False,
-    targets: np.ndarray | None = None,
+    targets: np.ndarray | None = None, item_features: ItemFeatures | None = None,
 ) -> Job:  # fmt: skip
     """Count and profile the examples with which a model is to be trained. `targets` are padded like its rows."""
     settings, lexicon = model.settings, Lexicon.of(model)
     if targets is not None:
         lexicon = lexicon._replace(targets=targets.reshape(-1))
+    if item_features is not None:
+        lexicon = lexicon._replace(item_features=item_features)
     for examples in filter(None, (corpus, validation)):
         if settings.has_word_examples and not Census.of([examples], settings).words:
             raise DataError("-trainWord needs words, and the usable lines hold only labels.")

@@ -10,6 +10,26 @@ from embedgpu.core.model_data import ModelData
 from embedgpu.core.tree import paths_to_root
 
 _NOISE_PRECISION = 1024
+CERTAIN = 1 << 24  # In a catalogue, the share of `Lexicon.noise` that an item has if every wave draws it.
+
+
+class ItemFeatures(NamedTuple):
+    """Item i adds the right-hand rows[starts[i]:starts[i + 1]], each times its weight, to its own."""
+
+    starts: np.ndarray  # int64
+    rows: np.ndarray  # int32. They are words. Empty if no item has any.
+    weights: np.ndarray  # float32
+
+
+def _chances_in_catalogue(counts: np.ndarray, keys: int) -> np.ndarray:
+    """They add up to `keys`, and follow the square roots of the counts up to 1. An item that nobody has gets 0."""
+    if keys >= np.count_nonzero(counts):
+        return (counts > 0).astype(np.float64)
+    roots = np.sqrt(counts)
+    ascending = np.sort(roots)
+    # For each number of the commonest items that are certain, the factor that would make the others add up.
+    factors = (keys - np.arange(keys)) / np.cumsum(ascending)[::-1][:keys]
+    return np.minimum(1, roots * factors.max())
 
 
 class Lexicon(NamedTuple):
@@ -30,11 +50,13 @@ class Lexicon(NamedTuple):
     outputs: int
     # float32, flat (targets, row stride): unit vectors. With any, a line's item is the number of its own, and no row.
     targets: np.ndarray
+    item_features: ItemFeatures
 
     @classmethod
     def none(cls) -> "Lexicon":
         drawing = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.float32)
-        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0, np.empty(0, np.float32))
+        no_features = ItemFeatures(*Lists.none(), np.empty(0, np.float32))
+        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0, np.empty(0, np.float32), no_features)
 
     @property
     def longest_path(self) -> int:
@@ -50,6 +72,9 @@ class Lexicon(NamedTuple):
         outputs = model.tables.regions.span(settings.traits.outputs or "labels")
         counts = np.maximum(1, dictionary.counts[outputs])
         lexicon = lexicon._replace(first_output=outputs.start, outputs=len(counts))
+        if settings.training_loss.splits_histories:
+            chances = _chances_in_catalogue(dictionary.counts[outputs], settings.neg_search_limit)
+            return lexicon._replace(noise=offsets_of((chances * CERTAIN).astype(np.int64)))
         if not (settings.traits.outputs or settings.corrects_for_draws):
             return lexicon
         if settings.traits.learns_words:

@@ -13,14 +13,17 @@ import numpy as np
 from embedgpu.compiled.intrinsics import prefetch
 from embedgpu.compiled.jit import compiled, helper, inlined
 from embedgpu.compiled.random import below, draw, feature_bits, shuffled, spread
+from embedgpu.config.histories import HistorySettings
 from embedgpu.config.objectives import SKIPGRAM, STARSPACE
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags, Corpus
 from embedgpu.core.lists import offsets_of
-from embedgpu.planning.lexicon import Lexicon
+from embedgpu.planning.lexicon import CERTAIN, Lexicon
 from embedgpu.system.threads import chunks
 
 INDEX_STEP = 16  # Word examples between entries of `Sampler.word_index`.
+RECENT_ITEMS, NEXT_ITEMS = 64, 8  # In order of time, the most that an input holds, and the most answers.
+_NEWCOMER_ODDS = 8  # One example in so many knows only the user's features, if there are any.
 _ORDER, _EXAMPLES, _NEGATIVE_DRAWS, _ROTATION = range(4)
 _PREFETCHED_TOKENS = 128
 _NO_SPANS = (0, 0, 0, 0)
@@ -70,6 +73,8 @@ def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
     if settings.training_loss.follows_paths or settings.training_loss.has_targets or settings.ranks_within_batch:
         return 0
+    if settings.training_loss.splits_histories:
+        return -int(-lexicon.noise[-1] // CERTAIN)
     if settings.training_loss.scores_every_output:
         return lexicon.outputs
     if not settings.traits.outputs:
@@ -93,6 +98,8 @@ class Sampler(NamedTuple):
     every_item: bool  # A pair's number names an item, instead of a line.
     draws_outputs: bool  # The negatives are rows from the lexicon, instead of items of the corpus.
     label_doc: bool
+    histories: bool  # See `_history_pair`.
+    recency: np.float32
     window: int
     word_weight: np.float32
     negatives: int
@@ -121,6 +128,8 @@ class Sampler(NamedTuple):
             every_item=settings.visits_every_item,
             draws_outputs=bool(settings.traits.outputs) or settings.corrects_for_draws,
             label_doc=settings.label_doc,
+            histories=settings.training_loss.splits_histories,
+            recency=np.float32(settings.recency if isinstance(settings, HistorySettings) else 0),
             window=settings.ws,
             word_weight=np.float32(settings.word_weight if pairs else 1),
             negatives=count_negatives(settings, lexicon, pairs or words),
@@ -206,6 +215,21 @@ def _pair(corpus: Corpus, mode: int, line: int, key: np.uint64, item: int) -> tu
     other = first + below(draw(key, 1), end - first - 1)
     other += int(other >= picked)
     return words_and_item, (starts[other], starts[other + 1], 0, 0)
+
+
+@inlined
+def _history_pair(corpus: Corpus, line: int, key: np.uint64, item: int) -> tuple[Spans, Spans]:
+    """The user's features and some items, and the answers. `item` is the number in the corpus of the first answer.
+
+    With -1 the history has no order. Both sides then hold all its items, and dropout gives each to one of them.
+    """
+    starts, bag = corpus.bag_starts, corpus.line_starts[line]
+    words, first, end = starts[bag], starts[bag + 1], starts[corpus.line_starts[line + 1]]
+    if item >= 0:
+        cut = starts[item + line + 1]
+        return (words, first, max(first, cut - RECENT_ITEMS), cut), (cut, min(end, cut + NEXT_ITEMS), 0, 0)
+    is_newcomer = words < first and below(draw(key, 0), _NEWCOMER_ODDS) == 0
+    return (words, first, first, first if is_newcomer else end), (first, end, 0, 0)
 
 
 @inlined
@@ -361,7 +385,10 @@ def draw_stretch(sampler: Sampler, number: int, first: int, stop: int, first_neg
                 left, right = _word_pair(sampler, line, draws.lines[size + i], draw(key, _ROTATION))
             else:
                 item = draws.lines[size + i] if sampler.every_item else -1
-                left, right = _pair(corpus, sampler.mode, line, draws.keys[i], item)
+                if sampler.histories:
+                    left, right = _history_pair(corpus, line, draws.keys[i], item)
+                else:
+                    left, right = _pair(corpus, sampler.mode, line, draws.keys[i], item)
                 if sampler.every_label:
                     right = (left[1], corpus.bag_starts[corpus.line_starts[line + 1]], 0, 0)
                 if len(sampler.lexicon.corrections):  # The answer is a row like its rivals, and weighs the example.

@@ -19,6 +19,7 @@ class Keys(enum.IntEnum):
     BATCH = 1  # The wave's own right sides, which are bags. Equal ones are one key.
     DRAWN = 2  # Those, which are labels here, and drawn labels that stand for all the others.
     TARGETS = 3  # Each example has only its own, a given vector. There are no products.
+    CATALOGUE = 4  # Every item, or drawn ones that stand for all, but for those of the example's own history.
 
     @property
     def are_bags(self) -> bool:
@@ -28,6 +29,8 @@ class Keys(enum.IntEnum):
     def of(cls, settings: Settings) -> "Keys":
         if settings.training_loss.has_targets:
             return cls.TARGETS
+        if settings.training_loss.splits_histories:
+            return cls.CATALOGUE
         if settings.ranks_within_batch:
             return cls.BATCH
         return cls.DRAWN if settings.corrects_for_draws else cls.OUTPUTS
@@ -52,7 +55,7 @@ class Waves(NamedTuple):
         batch = min(job.settings.batch_size, max(job.census.pairs, job.census.words))
         if keys is Keys.DRAWN:
             width = min(width, job.negatives)
-        if keys is Keys.BATCH or (keys is Keys.DRAWN and batch > width):
+        if keys in (Keys.BATCH, Keys.CATALOGUE) or (keys is Keys.DRAWN and batch > width):
             return cls(keys, batch, most_tiles=1)
         # An epoch ends a wave, and a short last wave would take nearly as long as a full one.
         tile_size = min(tile_size, width)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from embedgpu.backends.base import Backend
 from embedgpu.backends.choice import Backends
@@ -45,9 +46,10 @@ class _Fitting:
         self._is_untrained = model.is_untrained and squares is None
         with phase("planning"):
             settings = replace(model.settings, seed=seed_of_part(model.settings.seed, group.share.number))
+            of_lexicon: dict[str, Any] = {"targets": examples.targets, "item_features": examples.item_features}
             job = replace(
-                plan_job(model.with_settings(settings), corpus, validation, targets=examples.targets),
-                squares=squares,
+                plan_job(model.with_settings(settings), corpus, validation, **of_lexicon),
+                squares=model.squares if squares is None else squares,
                 negatives_from=None if settings.traits.outputs else examples.with_other_parts,
                 concurrency_limit=self._checkpoints.concurrency_limit if self._checkpoints else None,
             )
@@ -122,6 +124,8 @@ class _Fitting:
         self.trainer.engine.write_back()
         if not self._model.tables.are_finite(usable_threads(self._model.settings.thread)):
             raise divergence(self._model.settings)
+        if self._model.squares is not None:
+            self._model.squares[:] = self.trainer.engine.squares()
 
     def _save_epoch(self, epoch: int) -> None:
         self.write_back()

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.backends.cpu.catalogue import CatalogueWorkspace, train_histories
 from embedgpu.backends.cpu.dense import train_waves
 from embedgpu.backends.cpu.dense_workspace import DenseWorkspace, Layout
 from embedgpu.backends.cpu.engine import THREADS_OF_A_WAVE, CpuEngine
+from embedgpu.backends.cpu.items import ItemSums
 from embedgpu.compiled.simd import LANES
 from embedgpu.core.tables import Tables
 from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job, Rule
@@ -18,6 +20,7 @@ _OUTPUTS_PER_THREAD = 40
 _SMALLEST_PART = 24  # Keys. Each part has its own gradient of every example, and those must be added up.
 _WIDEST_STRIP = 256  # Examples. Their vectors then stay in a core's own cache.
 _MOST_SCORES = 1 << 26  # Of a strip.
+_HISTORIES_IN_A_GROUP = 24  # Whole blocks of a product. Each group reads all the keys.
 
 
 class DenseCpuEngine(CpuEngine):
@@ -68,8 +71,40 @@ class DenseCpuEngine(CpuEngine):
         return super().run(staged._replace(negatives=self._negatives), rule, first, stop)
 
 
+class CatalogueCpuEngine(CpuEngine):
+    """For whole histories."""
+
+    def __init__(self, job: Job, tables: Tables) -> None:
+        super().__init__(job, tables)
+        stride, threads = self._weights.stride, self._threads
+        sums = ItemSums.empty(tables.rows, stride, threads)
+        self._dense = CatalogueWorkspace.empty(self._stacked * self._group, job.negatives, stride, threads, sums)
+
+    def _plan(self, job: Job, threads: int) -> None:
+        self.in_waves, self.most_tiles = True, 1
+        self.tile_size = Waves.of(job, _WIDEST_STRIP, SMALLEST_TILE).tile_size
+        self._group = min(_HISTORIES_IN_A_GROUP, self.tile_size)
+        self._stacked = -(-self.tile_size // self._group)
+        self._threads = min(threads, self._stacked, job.negatives)
+
+    def _drawn_at_once(self, staged: Sampler) -> Sampler:
+        return staged._replace(tile_size=self._group, negatives=0)
+
+    def _threads_for(self, tiles_at_once: int) -> int:
+        return self._threads
+
+    def _scratch_bytes(self, job: Job, stride: int) -> int:
+        examples = self._stacked * self._group
+        return 4 * (job.negatives * examples + stride * (2 * job.negatives + 5 * examples + job.table_rows))
+
+    def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
+        return train_histories(self._dense, *arguments[:-1])
+
+
 def engine_for(job: Job, tables: Tables) -> CpuEngine:
     """Threads meet several times a wave, which pays only if the outputs are most of the work, and give each enough."""
+    if job.settings.training_loss.splits_histories:
+        return CatalogueCpuEngine(job, tables)
     threads = 1 if job.settings.deterministic else usable_threads(job.settings.thread)  # Waves meet in any case.
     is_dense = job.is_dense(max(_OUTPUTS_PER_THREAD * threads, job.profile.lhs_size))
     return (DenseCpuEngine if is_dense else CpuEngine)(job, tables)

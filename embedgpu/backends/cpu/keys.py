@@ -11,7 +11,7 @@ import numpy as np
 from embedgpu.backends.cpu import losses
 from embedgpu.backends.cpu.dense_workspace import BLOCK, DenseWorkspace
 from embedgpu.backends.cpu.products import Matrix, add_product
-from embedgpu.backends.cpu.rows import ONE, ZERO, dot, keep_turning_part, unit_factor
+from embedgpu.backends.cpu.rows import ONE, ZERO, dot, fill, keep_turning_part, unit_factor
 from embedgpu.backends.cpu.workspace import RHS, Update, Weights
 from embedgpu.backends.cpu.writing import update_row
 from embedgpu.compiled.jit import helper, inlined
@@ -31,12 +31,6 @@ class Part(NamedTuple):
     first_row: int  # Key 0 is this row, if the keys are outputs.
     first_example: int
     examples: int
-
-
-@inlined
-def _fill(data: np.ndarray, start: int, count: int, value: np.float32) -> None:
-    for i in range(start, start + count, LANES):
-        store(data, i, splat(value))
 
 
 @inlined
@@ -74,7 +68,7 @@ def score(dense: DenseWorkspace, weights: Weights, rule: Rule, updates: Update, 
         for key in range(first, first + count):
             if not dense.layout.keys_are_bags:
                 _encode_output(dense, weights, rule, part.first_row + key, key)
-            _fill(dense.scores, key * pitch, part.examples, dense.biases[key] if dense.layout.keys_are_bags else ZERO)
+            fill(dense.scores, key * pitch, part.examples, dense.biases[key] if dense.layout.keys_are_bags else ZERO)
         scores, keys = Matrix(dense.scores, first * pitch, pitch, 1), Matrix(dense.keys, first * stride, stride, 1)
         add_product(scores, keys, Matrix(dense.columns, 0, pitch, 1), count, rule.dim, part.examples)
         for key in range(first, first + count):
@@ -188,14 +182,14 @@ def backward(dense: DenseWorkspace, weights: Weights, rule: Rule, rate: np.float
     """
     stride, pitch, are_bags = weights.stride, dense.pitch, dense.layout.keys_are_bags
     gradients = Matrix(dense.gradients, part.number * pitch * stride, stride, 1)
-    _fill(dense.gradients, gradients.start, part.examples * stride, ZERO)
-    _fill(dense.errors[part.number], 0, part.examples, ZERO)
+    fill(dense.gradients, gradients.start, part.examples * stride, ZERO)
+    fill(dense.errors[part.number], 0, part.examples, ZERO)
     for first in range(part.first, part.stop, BLOCK):
         count, keys = min(BLOCK, part.stop - first), Matrix(dense.keys, first * stride, stride, 1)
         add_product(gradients, Matrix(dense.scores, first * pitch, 1, pitch), keys, part.examples, count, stride)
         key_grads = Matrix(dense.key_grads, (first if are_bags else part.number * BLOCK) * stride, stride, 1)
         if part.first_example == 0:
-            _fill(dense.key_grads, key_grads.start, count * stride, ZERO)
+            fill(dense.key_grads, key_grads.start, count * stride, ZERO)
         score_grads = Matrix(dense.scores, first * pitch, pitch, 1)
         add_product(key_grads, score_grads, Matrix(dense.inputs, 0, stride, 1), count, part.examples, stride)
         if not are_bags:

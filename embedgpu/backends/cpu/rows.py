@@ -49,6 +49,12 @@ def dot_with_four(data: np.ndarray, a: int, first: int, stride: int, out: np.nda
 
 
 @inlined
+def fill(data: np.ndarray, start: int, count: int, value: np.float32) -> None:
+    for i in range(start, start + count, LANES):
+        store(data, i, splat(value))
+
+
+@inlined
 def scale_row(data: np.ndarray, row: int, stride: int, factor: np.float32) -> None:
     for column in range(row, row + stride, LANES):
         store(data, column, load(data, column) * splat(factor))

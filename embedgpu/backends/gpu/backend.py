@@ -45,6 +45,7 @@ class GpuBackend:
             elif (
                 job
                 or settings.training_loss.has_targets
+                or settings.training_loss.splits_histories
                 or (settings.ranks_among_keys and not settings.corrects_for_draws)
             ):
                 shape = DenseShape.of(settings, self.gpu)

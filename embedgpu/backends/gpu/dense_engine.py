@@ -33,13 +33,15 @@ _SHORTEST_PORTION, _LONGEST_PORTION = 4, 10  # Features, in a bag of average len
 _RESIDENT_THREADS = 1024  # On a multiprocessor.
 _WAVES_AT_ONCE = 32  # Their launches are recorded once, and then replayed with one call.
 _SETTLING_BLOCKS = 8  # For each multiprocessor.
-_INPUT_BYTES = 20
+_INPUT_BYTES = 28
 _KERNELS_OF_KEYS = {
     Keys.OUTPUTS: ["encode_outputs", "differentiate", "update_outputs"],
     Keys.BATCH: ["match_keys", "differentiate"],
     Keys.DRAWN: ["match_keys", "differentiate"],
     Keys.TARGETS: ["pull_to_targets"],
+    Keys.CATALOGUE: ["encode_items", "weigh_answers", "differentiate_histories", "update_items", "update_features"],
 }
+_LOSS_OF_KEYS = {Keys.TARGETS: "pull_to_targets", Keys.CATALOGUE: "differentiate_histories"}
 
 
 def is_dense(job: Job) -> bool:
@@ -67,7 +69,8 @@ class DenseGpuEngine(GpuEngine):
     def _count_portions(self, job: Job, examples: int) -> int:
         """Into which a bag is cut: short ones if subwarps would idle, and otherwise enough to shorten the longest."""
         settings, profile = job.settings, job.profile
-        if self.shape.subwords or settings.traits.learns_words:  # They draw by a word's place in its whole bag.
+        # These go by a feature's place in its whole bag.
+        if self.shape.subwords or settings.traits.learns_words or self.shape.histories:
             return 1
         features = max(profile.lhs_size, profile.rhs_size if self._keys.are_bags else 0)
         before_dropout = features / max(0.05, 1 - settings.dropout_lhs)
@@ -85,14 +88,16 @@ class DenseGpuEngine(GpuEngine):
     def _layouts(self, examples: int, keys: int) -> Layouts:
         chunks_of_row, pooled = self.shape.chunks, self._count_pooled_bags(examples)
         sum_bytes = 32 if self.shape.deterministic else 16  # sizeof(AnswerSum)
+        summed = self._job.table_rows if self.shape.histories else keys
         return self._products.layouts | {
             "bags": ((max(2 * examples, pooled), BAG_BYTES), np.uint8),
             "vectors": ((pooled, chunks_of_row, 4), np.float32),
             "portion_sums": ((pooled * self._portions if self._portions > 1 else 0, chunks_of_row + 1, 4), np.float32),
             "examples": ((examples, _INPUT_BYTES), np.uint8),
             "fingerprints": ((keys if self._keys.are_bags else 0,), np.uint64),
-            "answer_sums": ((keys, chunks_of_row + 1, sum_bytes), np.uint8),
-            "is_answer": ((keys,), np.bool_),
+            "answer_sums": ((summed, chunks_of_row + 1, sum_bytes), np.uint8),
+            "is_answer": ((summed,), np.bool_),
+            "listed": ((summed if self.shape.histories else 0,), np.int32),
             "input_riders": ((padded(examples),), np.float32),
             "key_riders": ((padded(keys),), np.float32),
             "input_offsets": ((padded(examples),), np.float32),
@@ -131,14 +136,22 @@ class DenseGpuEngine(GpuEngine):
         self._launch("encode", portions, step, wave)
         if self._keys.are_bags:
             self._launch("match_keys", padded(keys), step, wave)
+        if self._keys is Keys.CATALOGUE:
+            self._launch("encode_items", keys, step, wave)
+            self._launch("weigh_answers", examples, step, wave)
         self._products.forward(call, self._scratch.arrays)
-        self._launch("pull_to_targets" if self._keys is Keys.TARGETS else "differentiate", padded(examples), step, wave)
+        self._launch(_LOSS_OF_KEYS.get(self._keys, "differentiate"), padded(examples), step, wave)
         if not rule.learns:
             return
         self._products.backward(call)
         self._launch("update_bags", portions, step, wave)
+        whole_card = _SETTLING_BLOCKS * self._gpu.multiprocessors * self._subwarps
         if self.shape.lists_rows:
-            self._launch("settle_rows", _SETTLING_BLOCKS * self._gpu.multiprocessors * self._subwarps, step, wave)
+            self._launch("settle_rows", whole_card, step, wave)
+        if self._keys is Keys.CATALOGUE:
+            self._launch("update_items", whole_card, step, wave)
+        if len(self._job.lexicon.item_features.rows):
+            self._launch("update_features", whole_card, step, wave)
         if self._keys is Keys.OUTPUTS:
             self._launch("update_outputs", keys, step, wave)
 

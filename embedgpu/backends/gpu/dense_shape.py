@@ -21,6 +21,7 @@ class DenseShape(NamedTuple):
     """Each field is a macro of the kernels, in capitals."""
 
     keys: int
+    histories: bool  # The keys are a catalogue's.
     dim: int
     row_stride: int
     width: int  # The halves that the products keep of a vector.
@@ -59,10 +60,12 @@ class DenseShape(NamedTuple):
         stages = min(_MOST_STAGES, (card.shared_per_block - STATIC_SHARED_BYTES) // _tile_bytes(panels_width))
         fused = panels_width <= _WIDEST_FUSED and card.capability >= _OLDEST_FUSED and stages >= _FEWEST_STAGES
         fused = fused and keys is not Keys.TARGETS  # They need no products, and the others compile sooner.
+        fused = fused and keys is not Keys.CATALOGUE  # Only scores that are stored can be masked.
         riders = 1 if keys is Keys.OUTPUTS and not settings.adagrad else 0  # Only plain SGD asks for an output's load.
         return cls(
             **shared_constants(settings, card),
             keys=keys,
+            histories=keys is Keys.CATALOGUE,
             width=panels_width if fused else row_stride(4 * chunks + riders),
             lanes=min(32, max(4, power_of_two_from(chunks if chunks <= 8 else chunks / 2))),
             subwords=bool(settings.maxn) and settings.has_word_examples,

@@ -1,0 +1,183 @@
+"""Each user's items, from the oldest to the newest, in flat arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from embedgpu.compiled.jit import compiled
+from embedgpu.core.lists import expand_ranges, offsets_of
+from embedgpu.planning.sampling import RECENT_ITEMS
+from embedgpu.recommend.events import as_weights
+
+
+class Histories(NamedTuple):
+    """User u has the entries from starts[u] to starts[u + 1]. An item stands once, where its latest row does."""
+
+    starts: np.ndarray  # int64
+    items: np.ndarray  # int32
+    weights: np.ndarray  # float32: the sum of its rows' weights. It is never 0.
+    moments: np.ndarray  # int32: it grows with time. Entries with the same have no order.
+    repeats: np.ndarray  # int32: how often the user came back to it.
+
+    @classmethod
+    def of_matrix(cls, matrix: Any) -> "Histories":
+        """Of a CSR matrix without repeats or zeros."""
+        moments, repeats = np.zeros((2, matrix.nnz), np.int32)
+        return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, moments, repeats)
+
+    @classmethod
+    def of_rows(
+        cls, users: np.ndarray, items: np.ndarray, weights: np.ndarray, moments: np.ndarray, *, user_count: int,
+        repeats: np.ndarray | None = None,
+    ) -> "Histories":  # fmt: skip
+        """Each user's rows are in order of time. Those with a negative user or item are left out."""
+        size = len(users)
+        repeats = np.zeros(size, np.int32) if repeats is None else repeats
+        columns = (items, np.int32), (weights, np.float32), (moments, np.int32), (repeats, np.int32)
+        rows = cls(np.empty(0, np.int64), *(np.require(values, kind, ["C", "W"]) for values, kind in columns))
+        out = cls(np.zeros(user_count + 2, np.int64), *(np.empty(size, kind) for _, kind in columns))
+        _sort_by_user(np.require(users, np.int32, ["C", "W"]), rows, out)
+        out = out._replace(starts=out.starts[:-1])
+        item_count = int(rows.items.max(initial=0)) + 1
+        _merge_repeats(out, np.empty(item_count, np.int64), np.empty((item_count, 2), np.float64))
+        merged = cls(out.starts, *(values[: out.starts[-1]] for values in out[1:]))
+        as_weights(merged.weights)
+        return merged
+
+    @classmethod
+    def empty(cls, users: int) -> "Histories":
+        return cls.of_matrix(sparse.csr_array((users, 1), dtype=np.float32))
+
+    @property
+    def users(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each entry's user."""
+        return np.repeat(np.arange(self.users, dtype=np.int32), self.sizes)
+
+    @property
+    def has_order(self) -> bool:
+        """Whether any user has entries from two moments."""
+        return bool(self.moments.any() and not self.are_latest().all())
+
+    def take(self, users: np.ndarray) -> "Histories":
+        """These users' histories. The user -1 has an empty one."""
+        sizes = np.where(users >= 0, self.starts[users + 1] - self.starts[users], 0)
+        entries = expand_ranges(self.starts[users], sizes)
+        return Histories(offsets_of(sizes), *(values[entries] for values in self[1:]))
+
+    def only(self, are_kept: np.ndarray) -> "Histories":
+        """With some of the entries."""
+        if are_kept.all():
+            return self
+        return Histories(offsets_of(are_kept)[self.starts], *(values[are_kept] for values in self[1:]))
+
+    def followed_by(self, later: "Histories") -> "Histories":
+        """Each user's entries, and then those of the same user in `later`, which may have more users."""
+        shift = self.moments.max(initial=0) + 1 if later.moments.any() else 0
+        return Histories.of_rows(
+            np.append(self.owners, later.owners),
+            np.append(self.items, later.items),
+            np.append(self.weights, later.weights),
+            np.append(self.moments, later.moments + shift),
+            user_count=max(self.users, later.users),
+            repeats=np.append(self.repeats, later.repeats),
+        )
+
+    def matrix(self, item_count: int, values: np.ndarray | None = None) -> Any:
+        """With the weights, or with other `values` for the entries. It is a copy, which SciPy may sort."""
+        values = self.weights if values is None else values
+        return sparse.csr_array((values, self.items, self.starts), (self.users, item_count), copy=True)
+
+    def holds(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Whether each of these pairs is an entry. Either number may be -1."""
+        distinct, places = np.unique(users, return_inverse=True)
+        theirs = self.take(distinct)
+        return np.isin(places << 32 | items + 1, theirs.owners.astype(np.int64) << 32 | theirs.items + 1)
+
+    def are_latest(self) -> np.ndarray:
+        """For each entry, whether it is of its user's last moment."""
+        sizes = self.sizes
+        return self.moments == np.repeat(self.moments[self.starts[1:][sizes > 0] - 1], sizes[sizes > 0])
+
+    def strengths(self, usual_weight: float, recency: float = 0) -> np.ndarray:
+        """How much each entry adds to its user's vector.
+
+        A thousand plays do not say a thousand times as much as one, and a negative weight says nothing of taste.
+        """
+        strengths = np.empty(len(self.items), np.float32)
+        _weigh(self, float(usual_weight), float(recency), strengths)
+        return strengths
+
+
+@compiled
+def _sort_by_user(users: np.ndarray, rows: Histories, out: Histories) -> None:
+    """`out.starts` is 0, and has a spare place at its end."""
+    for row in range(len(users)):
+        if users[row] >= 0 and rows.items[row] >= 0:
+            out.starts[users[row] + 2] += 1
+    for user in range(2, len(out.starts)):
+        out.starts[user] += out.starts[user - 1]
+    for row in range(len(users)):
+        if users[row] >= 0 and rows.items[row] >= 0:
+            entry = out.starts[users[row] + 1]
+            out.starts[users[row] + 1] += 1
+            out.items[entry], out.weights[entry] = rows.items[row], rows.weights[row]
+            out.moments[entry], out.repeats[entry] = rows.moments[row], rows.repeats[row]
+
+
+@compiled
+def _merge_repeats(rows: Histories, latest: np.ndarray, sums: np.ndarray) -> None:
+    """In place. For each item, `latest` has room for an entry, and `sums` for its likes and its dislikes."""
+    first, kept = 0, 0
+    for user in range(len(rows.starts) - 1):
+        stop = rows.starts[user + 1]
+        for entry in range(first, stop):
+            latest[rows.items[entry]] = -1
+        for entry in range(first, stop):
+            item, weight = rows.items[entry], rows.weights[entry]
+            before = latest[item]
+            if before < 0:
+                sums[item, 0] = sums[item, 1] = 0
+            else:  # Two lines of one order are one purchase. Without times, all rows have the moment 0.
+                is_return = rows.moments[entry] == 0 or rows.moments[entry] != rows.moments[before]
+                rows.repeats[entry] += rows.repeats[before] + int(is_return and weight > 0 and sums[item, 0] > 0)
+            latest[item] = entry
+            sums[item, int(weight < 0)] += weight
+        for entry in range(first, stop):
+            item = rows.items[entry]
+            weight = np.float32(sums[item, 0] + sums[item, 1])
+            if weight == 0:  # Where a dislike cancels a purchase, the user still has the item.
+                weight = np.float32(sums[item, 1])
+            if latest[item] == entry and weight != 0:
+                rows.items[kept], rows.weights[kept] = item, weight
+                rows.moments[kept], rows.repeats[kept] = rows.moments[entry], rows.repeats[entry]
+                kept += 1
+        first, rows.starts[user + 1] = stop, kept
+
+
+@compiled
+def _weigh(histories: Histories, usual_weight: float, recency: float, out: np.ndarray) -> None:
+    for entry in range(len(out)):
+        weight = histories.weights[entry]
+        out[entry] = 1 if weight == usual_weight else np.log1p(max(0.0, weight) / usual_weight) / np.log(2.0)
+    if recency == 0:
+        return
+    for user in range(len(histories.starts) - 1):
+        first, stop, later = histories.starts[user], histories.starts[user + 1], 0
+        while stop > first:  # The entries of one moment share their places.
+            start, liked = stop, 0
+            while start > first and histories.moments[start - 1] == histories.moments[stop - 1]:
+                start -= 1
+                liked += int(out[start] > 0)
+            factor = (later + (liked + 1) / 2) ** -recency if later < RECENT_ITEMS else 0.0
+            for entry in range(start, stop):
+                out[entry] *= factor
+            stop, later = start, later + liked
