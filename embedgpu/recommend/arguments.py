@@ -5,7 +5,7 @@ Each has several natural forms. One that can be read in two ways is refused.
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ from scipy import sparse
 from embedgpu.errors import DataError
 from embedgpu.recommend.events import as_weights, opened
 from embedgpu.recommend.forms import fields_of, has_default_index, is_collection, is_pandas
+from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.ids import Ids, read_ids
-from embedgpu.recommend.interactions import as_matrix, matrix_of
+from embedgpu.recommend.interactions import as_matrix
 from embedgpu.recommend.roles import TableReading, is_amount
 from embedgpu.tabular.cells import is_missing, library_of
 from embedgpu.tabular.names import plain
@@ -31,6 +32,7 @@ class Axis(NamedTuple):
     ids: Ids
     used: int  # How many come up to the last that has an interaction. The others came from features.
     reading: TableReading
+    is_timed: bool = False  # The times in a table of them matter.
 
     def is_one(self, value: Any) -> bool:
         """Whether the value is a single id. A tuple is one if the model's ids are tuples."""
@@ -42,12 +44,17 @@ class Axis(NamedTuple):
 class Weighted(NamedTuple):
     names: np.ndarray
     weights: np.ndarray
+    moments: np.ndarray  # As in `Histories`.
+
+    @classmethod
+    def unordered(cls, names: np.ndarray, weights: np.ndarray) -> "Weighted":
+        return cls(names, weights, np.zeros(len(names), np.int32))
 
     @classmethod
     def evenly(cls, names: np.ndarray) -> "Weighted":
-        """An id that a list repeats counts once."""
-        names = Ids.distinct(names).names
-        return cls(names, np.ones(len(names), np.float32))
+        """A list goes from the oldest to the newest. An id that it repeats has the weight 1 in all."""
+        numbers = Ids.distinct(names).find(names)
+        return cls(names, 1 / np.bincount(numbers)[numbers], np.arange(1, len(names) + 1))
 
 
 def _single(value: Any) -> Any:
@@ -125,7 +132,7 @@ def _is_path(given: Any, axis: Axis) -> bool:
     return isinstance(given, os.PathLike) and given not in axis.ids
 
 
-def _is_table(given: Any, axis: Axis) -> bool:
+def is_table(given: Any, axis: Axis) -> bool:
     """Whether it is a table, a dictionary of columns or a list of records, with the axis' ids in a column."""
     if isinstance(given, list) and given and not is_pandas(given[0], 1) and not sparse.issparse(given[0]):
         columns = fields_of(given[0])
@@ -164,24 +171,26 @@ def weighted_ids(given: Any, axis: Axis, name: str) -> Weighted:
         matrix = _fitting_matrix(given, axis, name)
         if matrix.shape[0] != 1:
             raise DataError(f"{name} must be one row, and has {matrix.shape[0]:,}.")
-        return Weighted(matrix.indices, matrix.data)
+        return Weighted.unordered(matrix.indices, matrix.data)
     if is_collection(given) and not hasattr(given, "__len__") and not is_frame(given):
         given = list(given)
-    if _is_table(given, axis):
+    if is_table(given, axis):
         with opened(given, axis.reading) as source:
-            rows = source.events(source.choose([axis.role]))
-        return Weighted(rows.ids[axis.role], rows.weights)
+            rows = source.events(source.choose([axis.role], with_times=axis.is_timed))
+        return Weighted(rows.ids[axis.role].values, rows.weights, rows.moments)
     if axis.is_one(given):
         return Weighted.evenly(_flat([] if is_missing(given) else _single(given), axis, name))
     if isinstance(given, Mapping):
         if any(map(is_collection, given.values())):
             raise DataError(f"The dictionary in {name} must map {axis.role}s to weights, and holds lists.")
-        return Weighted(_flat(given, axis, name), as_weights(list(given.values())))
+        return Weighted.unordered(_flat(given, axis, name), as_weights(list(given.values())))
     if is_pandas(given, 1) and _holds_weights(given, axis, name):
         present = given.dropna()
-        return Weighted(_flat(present.index, axis, name), as_weights(present.tolist()))
+        return Weighted.unordered(_flat(present.index, axis, name), as_weights(present.tolist()))
     names = _flat(given, axis, name)
     _refuse_dense_row(names, axis, name)
+    if isinstance(given, Set):
+        return Weighted.unordered(names, np.ones(len(names)))
     return Weighted.evenly(names)
 
 
@@ -191,21 +200,21 @@ def listed_ids(given: Any, axis: Axis, name: str) -> np.ndarray:
         given = dict(given.dropna().items())
     if isinstance(given, Mapping) and any(value is None or isinstance(value, str) for value in given.values()):
         given = list(given)  # The values are remarks, such as why each is blocked.
-    if _is_table(given, axis):
+    if is_table(given, axis):
         with opened(given, axis.reading) as source:
             other = "item" if axis.role == "user" else "user"
             rows = source.events(source.choose([axis.role, other] if source.has(other) else [axis.role]))
-        if other in rows.ids and len(Ids.distinct(rows.ids[other])) > 1:
+        if other in rows.ids and len(rows.ids[other].numbered()[0]) > 1:
             raise DataError(f"{name} holds for every {other} alike. Give only the table's column of {axis.role}s.")
-        return rows.ids[axis.role]
-    names, weights = weighted_ids(given, axis, name)
+        return rows.ids[axis.role].values
+    names, weights, _ = weighted_ids(given, axis, name)
     return names[weights != 0]
 
 
-class Histories(NamedTuple):
+class GivenHistories(NamedTuple):
     """What each of the ids that were asked about has."""
 
-    matrix: Any
+    histories: Histories
     are_given: np.ndarray  # A table or a dictionary may leave some out.
 
 
@@ -218,14 +227,14 @@ class HistoryReader(NamedTuple):
     owned: Axis
     name: str
 
-    def read(self, given: Any) -> Histories:
+    def read(self, given: Any) -> GivenHistories:
         if sparse.issparse(given):
             matrix = _fitting_matrix(given, self.owned, self.name)
             self._require_one_each(matrix.shape[0])
-            return Histories(matrix, np.ones(len(self.asked), bool))
+            return GivenHistories(Histories.of_matrix(matrix), np.ones(len(self.asked), bool))
         if is_collection(given) and not hasattr(given, "__len__") and not is_frame(given):
             given = list(given)
-        if _is_table(given, self.owned) or self._is_rows(given):
+        if is_table(given, self.owned) or self._is_rows(given):
             return self._of_table(given)
         if self._is_by_owner(given):
             return self._by_owner(given)
@@ -241,16 +250,22 @@ class HistoryReader(NamedTuple):
                 f"{self.name} must have one row for each of the {len(self.asked):,} ids, and has {count:,}."
             )
 
-    def _matrix(self, lists: list[Weighted]) -> Any:
-        rows = np.repeat(np.arange(len(lists)), [len(each.names) for each in lists])
-        columns = np.concatenate([np.empty(0, np.int64), *(self.owned.ids.find(each.names) for each in lists)])
-        weights = np.concatenate([np.empty(0, np.float32), *(each.weights for each in lists)])
-        return matrix_of(rows, columns, weights, (len(lists), len(self.owned.ids)))
+    def _joined(self, histories: list[Any], owners: np.ndarray, owner_count: int) -> Histories:
+        """`owners` has a number for each of the histories."""
+        lists = [weighted_ids(each, self.owned, self.name) for each in histories]
+        nothing = np.empty(0, np.int64)
+        return Histories.of_rows(
+            np.repeat(owners, [len(each.names) for each in lists]),
+            np.concatenate([nothing, *(self.owned.ids.find(each.names) for each in lists)]),
+            np.concatenate([nothing, *(each.weights for each in lists)]),
+            np.concatenate([nothing, *(each.moments for each in lists)]),
+            user_count=owner_count,
+        )
 
-    def _in_order(self, histories: list[Any]) -> Histories:
+    def _in_order(self, histories: list[Any]) -> GivenHistories:
         self._require_one_each(len(histories))
-        matrix = self._matrix([weighted_ids(each, self.owned, self.name) for each in histories])
-        return Histories(matrix, np.array([each is not None for each in histories], bool))
+        are_given = np.array([each is not None for each in histories], bool)
+        return GivenHistories(self._joined(histories, np.arange(len(histories)), len(histories)), are_given)
 
     def _is_rows(self, given: Any) -> bool:
         """Whether it is rows of (user, item), as `fit` takes them, and not a list of items for each user."""
@@ -299,23 +314,29 @@ class HistoryReader(NamedTuple):
             "Give its tolist(), or its to_dict()."
         )
 
-    def _by_owner(self, given: Any) -> Histories:
+    def _by_owner(self, given: Any) -> GivenHistories:
         names = read_ids(given.index if is_pandas(given, 1) else list(given), self.name)
         histories = given.tolist() if is_pandas(given, 1) else list(given.values())
         asked = Ids.distinct(self.asked)
         places = self._places_of(names, asked)
         wanted = np.flatnonzero(places >= 0)
-        entries = self._matrix([weighted_ids(histories[row], self.owned, self.name) for row in wanted]).tocoo()
-        return self._gathered(asked, places, places[wanted][entries.row], entries.col, entries.data)
+        joined = self._joined([histories[row] for row in wanted], places[wanted], len(asked))
+        return self._gathered(asked, places, joined)
 
-    def _of_table(self, given: Any) -> Histories:
+    def _of_table(self, given: Any) -> GivenHistories:
         asked, owner, owned = Ids.distinct(self.asked), self.owners.role, self.owned.role
         with opened(given, self.owned.reading, asked) as source:
             lacks_owners = self.is_one and not source.has(owner)
             is_one_history = lacks_owners and (len(source.table.names) == 1 or source.has(owned))
-            rows = source.events(source.choose([owned] if is_one_history else ["user", "item"]))
-        places = np.zeros(len(rows.weights), np.int64) if is_one_history else self._places_of(rows.ids[owner], asked)
-        return self._gathered(asked, places, places, self.owned.ids.find(rows.ids[owned]), rows.weights)
+            roles = [owned] if is_one_history else ["user", "item"]
+            rows = source.events(source.choose(roles, with_times=self.owned.is_timed))
+        places = np.zeros(len(rows.weights), np.int64)
+        if not is_one_history:
+            owners, numbers = rows.ids[owner].numbered()
+            places = self._places_of(owners.names, asked)[numbers]
+        items = self.owned.ids.find(rows.ids[owned].names)[rows.ids[owned].codes]
+        histories = Histories.of_rows(places, items, rows.weights, rows.moments, user_count=len(asked))
+        return self._gathered(asked, places, histories)
 
     def _places_of(self, names: np.ndarray, asked: Ids) -> np.ndarray:
         places = asked.find(names)
@@ -330,10 +351,7 @@ class HistoryReader(NamedTuple):
             )
         return places
 
-    def _gathered(
-        self, asked: Ids, named: np.ndarray, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
-    ) -> Histories:
-        """`named` and `rows` are numbers among the distinct ids that were asked about."""
+    def _gathered(self, asked: Ids, named: np.ndarray, histories: Histories) -> GivenHistories:
+        """`named` are numbers among the distinct ids that were asked about, and each of those has a history."""
         places = asked.find(self.asked)
-        matrix = matrix_of(rows, columns, weights, (len(asked), len(self.owned.ids)))
-        return Histories(matrix[places], np.isin(places, named))
+        return GivenHistories(histories.take(places), np.isin(places, named))

@@ -1,4 +1,4 @@
-"""Items' features in their many forms, made into texts or into one sparse matrix."""
+"""Features of items or of users in their many forms, made into texts or into one sparse matrix."""
 
 import hashlib
 import math
@@ -73,82 +73,87 @@ def _are_vectors(values: list[Any]) -> bool:
     return bool((matrix != np.floor(matrix)).any() or (np.diff(np.sort(matrix)) == 0).any(axis=1).mean() > 0.5)
 
 
-class ItemFeatures(NamedTuple):
-    """Some items, and the features of each."""
+class Features(NamedTuple):
+    """Some items or users, and the features of each."""
 
-    items: np.ndarray
-    values: Any  # A list of texts, or a sparse matrix with a row for each item.
+    owners: np.ndarray
+    values: Any  # A list of texts, or a sparse matrix with a row for each.
 
     @classmethod
-    def of(cls, given: Any, items: Ids, reading: TableReading) -> "ItemFeatures":
-        """`items` are the model's. `reading` knows what their column was called in `fit`."""
+    def of(cls, given: Any, role: str, known: Ids, reading: TableReading) -> "Features":
+        """`role` is "item" or "user", and `known` are the model's. `reading` has their column's name in `fit`."""
+        name = f"{role}_features"
         if sparse.issparse(given) or (isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind in "biuf"):
-            items.require_within(given.shape[0], "item", "rows of item_features")
-            return cls._of_matrix(np.arange(given.shape[0]), given)
+            known.require_within(given.shape[0], role, f"rows of {name}")
+            return cls.of_matrix(np.arange(given.shape[0]), given)
         if is_pandas(given, 1):
             if has_default_index(given):
-                items.require_within(len(given), "item", "rows of item_features")
-            return cls._of_values(read_ids(given.index, "item_features"), given.tolist())
-        if isinstance(given, Mapping) and not _is_of_columns(given, items, reading):
-            return cls._of_values(read_ids(list(given), "item_features"), list(given.values()))
+                known.require_within(len(given), role, f"rows of {name}")
+            return cls._of_values(read_ids(given.index, name), given.tolist())
+        if isinstance(given, Mapping) and not _is_of_columns(given, role, known, reading):
+            return cls._of_values(read_ids(list(given), name), list(given.values()))
         if isinstance(given, str | os.PathLike) or is_frame(given):
-            return cls._of_table(given, reading)
+            return cls._of_table(given, role, reading)
         raise DataError(
-            "Features must map each item to a text, to tags or to attributes, or be a table with a column of items, "
-            f"or a matrix with a row for each item, and not a {type(given).__name__}."
+            f"Features must map each {role} to a text, to tags or to attributes, or be a table with a column of "
+            f"{role}s, or a matrix with a row for each {role}, and not a {type(given).__name__}."
         )
 
     @classmethod
-    def _of_matrix(cls, items: np.ndarray, matrix: Any) -> "ItemFeatures":
-        return cls(items, as_matrix(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(np.float32))))
+    def of_matrix(cls, owners: np.ndarray, matrix: Any) -> "Features":
+        return cls(
+            owners, as_matrix(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(np.float32)))
+        )
 
     @classmethod
-    def _of_values(cls, items: np.ndarray, values: list[Any]) -> "ItemFeatures":
+    def _of_values(cls, owners: np.ndarray, values: list[Any]) -> "Features":
         if _are_vectors(values):
-            return cls._of_matrix(items, np.array(values, float))
-        return cls._joined(items, list(map(_text, values)))
+            return cls.of_matrix(owners, np.array(values, float))
+        return cls._joined(owners, list(map(_text, values)))
 
     @classmethod
-    def _of_table(cls, given: Any, reading: TableReading) -> "ItemFeatures":
+    def _of_table(cls, given: Any, role: str, reading: TableReading) -> "Features":
         if is_pandas(given, 2):
             has_labels = given.index.names == [None] and given.index.dtype.kind not in "iu"
-            if has_labels and _column_of_items(list(given.columns), reading) is None:
-                given = given.rename_axis("item")
+            if has_labels and _column_of_ids(list(given.columns), role, reading) is None:
+                given = given.rename_axis(role)
             given = with_index_as_columns(given)
         with open_table(given, [*reading.expected, "id"]) as table:
-            item = _column_of_items(list(table.names), reading)
-            if item is None:
-                raise DataError("The table of features needs a column of items, named item or as in the interactions.")
-            names = [name for name in table.names if plain(name) not in (plain(item), "", "unnamed:0")]
-            columns = table.read([item, *names])
-        has_item = ~columns[item].gaps()
-        texts = [list[bytes]() for _ in range(has_item.sum())]
+            own = _column_of_ids(list(table.names), role, reading)
+            if own is None:
+                raise DataError(
+                    f"The table of features needs a column of {role}s, named {role} or as in the interactions."
+                )
+            names = [name for name in table.names if plain(name) not in (plain(own), "", "unnamed:0")]
+            columns = table.read([own, *names])
+        has_id = ~columns[own].gaps()
+        texts = [list[bytes]() for _ in range(has_id.sum())]
         for name in names:
-            for words, values in zip(texts, columns[name].take(has_item).lists(), strict=True):
+            for words, values in zip(texts, columns[name].take(has_id).lists(), strict=True):
                 words.extend(_words_of_attribute(name, values))
-        return cls._joined(columns[item].take(has_item).ids(), list(map(b" ".join, texts)))
+        return cls._joined(columns[own].take(has_id).ids(), list(map(b" ".join, texts)))
 
     @classmethod
-    def _joined(cls, items: np.ndarray, texts: list[bytes]) -> "ItemFeatures":
-        """An item with several rows has the features of all."""
+    def _joined(cls, owners: np.ndarray, texts: list[bytes]) -> "Features":
+        """One with several rows has the features of all."""
         parts: dict[Any, list[bytes]] = {}
-        for item, text in zip(items.tolist(), texts, strict=True):
-            if item is not None:
-                parts.setdefault(item, []).append(text)
+        for owner, text in zip(owners.tolist(), texts, strict=True):
+            if owner is not None:
+                parts.setdefault(owner, []).append(text)
         return cls(np.fromiter(parts, object, len(parts)), list(map(b" ".join, parts.values())))
 
 
-def _column_of_items(names: list[Any], reading: TableReading) -> Any:
+def _column_of_ids(names: list[Any], role: str, reading: TableReading) -> Any:
     """In a catalogue, `artist` or `album` is rather a feature, so `id` comes before such names."""
-    found, ids = reading.find("item", names), positions_of("id", names)
-    is_sure = found is not None and (found == reading.remembered.get("item") or plain(found).startswith("item"))
+    found, ids = reading.find(role, names), positions_of("id", names)
+    is_sure = found is not None and (found == reading.remembered.get(role) or plain(found).startswith(role))
     return found if is_sure or not ids else names[ids[0]]
 
 
-def _is_of_columns(given: Mapping[Any, Any], items: Ids, reading: TableReading) -> bool:
+def _is_of_columns(given: Mapping[Any, Any], role: str, known: Ids, reading: TableReading) -> bool:
     if not all(is_collection(value) and not isinstance(value, Mapping) for value in given.values()):
         return False
     names = [name for name in given if isinstance(name, str)]
-    if len(names) < len(given) or any(name in items for name in names):
+    if len(names) < len(given) or any(name in known for name in names):
         return False
-    return len(names) > 1 and _column_of_items(names, reading) is not None
+    return len(names) > 1 and _column_of_ids(names, role, reading) is not None

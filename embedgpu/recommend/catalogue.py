@@ -1,46 +1,76 @@
 """Vectors of items or of users, among which queries find their best on a device."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from embedgpu.backends.base import TopK
 from embedgpu.config.settings import Settings
-from embedgpu.core.exclusions import Kinds, Owned
+from embedgpu.core.exclusions import Mask
+from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.prediction.ranking import Ranker, cpu_seconds
+from embedgpu.recommend.histories import Histories
 
 NO_SCORE = np.finfo(np.float32).min  # As in `implicit`.
+NOTHING = np.empty(0, np.int64)
+
+
+class Best(NamedTuple):
+    """A row for each query, with the best first. A place without an item has -1 and `NO_SCORE`."""
+
+    numbers: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def blank(cls, queries: int, k: int) -> "Best":
+        return cls(np.full((queries, k), -1), np.full((queries, k), NO_SCORE))
+
+    @classmethod
+    def among(cls, owners: np.ndarray, numbers: np.ndarray, scores: np.ndarray, queries: int, k: int) -> "Best":
+        """Of scored pairs of a query and an item."""
+        order = np.lexsort((-scores, owners))
+        places = np.arange(len(order)) - offsets_of(np.bincount(owners, minlength=queries))[owners[order]]
+        best, order, places = cls.blank(queries, k), order[places < k], places[places < k]
+        best.numbers[owners[order], places], best.scores[owners[order], places] = numbers[order], scores[order]
+        return best
 
 
 class Catalogue:
     def __init__(self, vectors: np.ndarray, settings: Settings, numbers: np.ndarray | None = None) -> None:
         """It holds the vectors with these `numbers`. By default those are all that are not 0."""
         self.numbers = np.flatnonzero(vectors.any(axis=1)) if numbers is None else np.unique(numbers)
-        self._vectors, self._kinds = vectors, Kinds.of(self.numbers)
+        self._vectors = vectors
+        # An item is a kind of candidates, with one member or none.
+        is_held = np.bincount(self.numbers, minlength=len(vectors))
+        self._members = Lists(offsets_of(is_held), np.arange(len(self.numbers), dtype=np.int32))
         self._predictor = Predictor.of_vectors(replace(settings, dim=vectors.shape[1]))
         self._rankers: dict[DeviceEncoder, Ranker] = {}
 
-    def best(self, queries: np.ndarray, k: int, banned: np.ndarray, owned: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """Each query's k best numbers and scores, with -1 and `NO_SCORE` where there are too few.
+    def holds(self, numbers: np.ndarray) -> np.ndarray:
+        return (numbers >= 0) & (self._members.starts[numbers + 1] > self._members.starts[numbers])
 
-        No query gets those that are `banned`, or those in its row of the sparse matrix `owned`.
-        """
-        numbers, scores = np.full((len(queries), k), -1), np.full((len(queries), k), NO_SCORE)
+    def _mask(self, queries: int, banned: np.ndarray, owned: Histories | None) -> Mask:
+        banned = banned[banned >= 0].astype(np.int32)
+        shared, nothing = Lists(np.array([0, len(banned)]), banned), Lists(np.zeros(queries + 1, np.int64), banned[:0])
+        own = nothing if owned is None else Lists(owned.starts, owned.items)
+        return Mask(self._members, shared, np.zeros(queries, np.int64), own, nothing)
+
+    def best(self, queries: np.ndarray, k: int, banned: np.ndarray = NOTHING, owned: Histories | None = None) -> Best:
+        """No query gets those that are `banned`, or the items of its own history among `owned`."""
+        best, mask = Best.blank(len(queries), k), self._mask(len(queries), banned, owned)
         k = min(k, len(self.numbers))
-        own = None if owned is None else Owned(*(each.astype(np.int64) for each in owned.tocoo().coords))
-        mask = self._kinds.withheld(np.zeros(len(queries), np.int64), Owned(np.zeros_like(banned), banned), own)
 
         def rank(encoder: DeviceEncoder) -> None:
             if encoder not in self._rankers:
                 self._rankers[encoder] = Ranker(encoder, GivenVectors(self._vectors[self.numbers]))
             for part, (ranking, _) in self._rankers[encoder].batches(GivenVectors(queries), TopK(k), excluded=mask):
                 is_listed = ranking.top_ids >= 0
-                numbers[part, :k] = np.where(is_listed, self.numbers[ranking.top_ids], -1)
-                scores[part, :k] = np.where(is_listed, ranking.top_scores, NO_SCORE)
+                best.numbers[part, :k] = np.where(is_listed, self.numbers[ranking.top_ids], -1)
+                best.scores[part, :k] = np.where(is_listed, ranking.top_scores, NO_SCORE)
 
         if k:
             self._predictor.run(None, cpu_seconds(self._predictor.model, len(queries), len(self.numbers), 0), rank)
-        return numbers, scores
+        return best

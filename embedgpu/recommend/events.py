@@ -9,8 +9,10 @@ import numpy as np
 
 from embedgpu.errors import DataError
 from embedgpu.recommend.forms import MAY_BE_MATRIX, as_table
-from embedgpu.recommend.ids import Ids
+from embedgpu.recommend.ids import IdColumn, Ids
 from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed
+from embedgpu.recommend.times import Times, moments_of, order_in_time, read_times
+from embedgpu.system.threads import ordered_map
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import open_table
@@ -36,15 +38,6 @@ def as_weights(values: Any) -> np.ndarray:
     if not is_finite.all():
         raise DataError(f"A weight is {weights[~is_finite][0]}, and all must be finite.")
     return weights
-
-
-def order_in_time(times: Sequence["Column"], time_format: str = "") -> np.ndarray:
-    """The rows' places, sorted by the first column, then by the next, and then as they stand."""
-    order = np.arange(len(times[0]))
-    for column in reversed(times):
-        values = column.times(time_format if column is times[0] else "")
-        order = order[np.argsort(values[order], kind="stable")]
-    return order
 
 
 def _refuse_matrix(users: "Column", items: "Column", width: int) -> None:
@@ -78,9 +71,31 @@ class Chosen(NamedTuple):
 class Events(NamedTuple):
     """A table's rows, in order of time if they have one. Those that lack a user or an item are left out."""
 
-    ids: dict[str, np.ndarray]  # By role.
+    ids: dict[str, IdColumn]  # By role.
     weights: np.ndarray
     places: np.ndarray  # In the table.
+    times: Times
+
+    @classmethod
+    def joined(cls, parts: Sequence["Events"]) -> "Events":
+        """Those of several files, which have as many columns of times, and of the same kinds."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            {role: IdColumn.joined([part.ids[role] for part in parts]) for role in parts[0].ids},
+            np.concatenate([part.weights for part in parts]),
+            np.concatenate([part.places for part in parts]),
+            list(map(np.concatenate, zip(*(part.times for part in parts), strict=True))),
+        ).in_order()
+
+    @property
+    def moments(self) -> np.ndarray:
+        return moments_of(self.times, len(self.weights))
+
+    def in_order(self) -> "Events":
+        order = order_in_time(self.times)
+        ids = {role: column.take(order) for role, column in self.ids.items()}
+        return Events(ids, self.weights[order], self.places[order], [values[order] for values in self.times])
 
 
 class EventTable(NamedTuple):
@@ -112,23 +127,28 @@ class EventTable(NamedTuple):
         if is_by_place and len(ids) == 2 and table.format is Format.FRAME:
             _refuse_matrix(ids["user"], ids["item"], len(table.names))
         places = np.arange(len(next(iter(ids.values()))))
+        are_all_rows = True  # Then no column need be copied.
         for role in chosen.ids:
             column, bounds = ids[role].items(keeps_tuples=True)  # A tuple is one id.
             if column is not ids[role]:
                 rows = np.repeat(np.arange(len(places)), np.diff(bounds))
                 ids = {name: each.take(rows) for name, each in ids.items()} | {role: column}
-                places = places[rows]
-        gaps = np.any([column.gaps() for column in ids.values()], axis=0)
+                places, are_all_rows = places[rows], False
+        factorized = dict(
+            zip(ids, ordered_map(lambda column: column.factorized(), ids.values(), len(ids)), strict=True)
+        )
+        gaps = np.any([cells.gaps()[codes] for cells, codes in factorized.values()], axis=0)
+        coded = {role: IdColumn(cells.ids(), codes) for role, (cells, codes) in factorized.items()}
         if gaps.any():
             log.warning(f"skipped {gaps.sum():,} of {len(gaps):,} rows that lack a user or an item")
-        kept = np.flatnonzero(~gaps)
-        if chosen.times:
-            kept = kept[_order_of([columns[name].take(places[kept]) for name in chosen.times], reading)]
-        places = places[kept]
-        weights = np.ones(len(kept), np.float32)
+            coded = {role: column.take(~gaps) for role, column in coded.items()}
+            places, are_all_rows = places[~gaps], False
+        kept = slice(None) if are_all_rows else places
+        times = _times_of([columns[name].take(kept) for name in chosen.times], reading)
+        weights = np.ones(len(places), np.float32)
         if chosen.weight is not None:
-            weights = _weights(columns[chosen.weight].take(places))
-        return Events({role: column.ids()[kept] for role, column in ids.items()}, weights, places)
+            weights = _weights(columns[chosen.weight].take(kept))
+        return Events(coded, weights, places, times).in_order()
 
 
 @contextlib.contextmanager
@@ -139,9 +159,9 @@ def opened(data: Any, reading: TableReading, users: Ids | None = None) -> Iterat
         yield EventTable(table, of_source)
 
 
-def _order_of(times: Sequence["Column"], reading: TableReading) -> np.ndarray:
+def _times_of(columns: Sequence["Column"], reading: TableReading) -> Times:
     try:
-        return order_in_time(times, reading.time_format)
+        return read_times(columns, reading.time_format or reading.remembered_format)
     except DataError as error:
         if "time" in reading.columns:
             raise

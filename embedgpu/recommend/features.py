@@ -1,85 +1,99 @@
-"""Vectors for items that nobody has yet, from their features."""
+"""Features as rows of a table: which there are, how much each counts, and who has which."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from embedgpu.api import train
+from embedgpu.core.lists import offsets_of
 from embedgpu.core.pooling import unit_rows
 from embedgpu.errors import DataError
-from embedgpu.model import Model
-from embedgpu.recommend.attributes import ItemFeatures
-from embedgpu.recommend.ids import Ids
-from embedgpu.recommend.interactions import matrix_of
+from embedgpu.recommend.attributes import Features
+from embedgpu.recommend.ids import Ids, as_array
+from embedgpu.text.folding import pieces_of
 
-_DIM = 1024
-_RIDGE = 1.0  # Against vectors of length 1.
+MOST_FEATURES, MOST_OF_ONE = 1 << 17, 64  # In all, and of one item or user.
 _LEAST_IDF = 0.01
 
 
-class Projection(NamedTuple):
-    """A random projection of a matrix' rows, in which each column counts by its IDF."""
+class _Entries(NamedTuple):
+    """Each row's features, by their names."""
 
-    columns: np.ndarray  # The numbers of those that were used.
-    vectors: np.ndarray  # One for each of them.
-
-    @classmethod
-    def fitted(cls, matrix: Any) -> "Projection":
-        columns, counts = np.unique(matrix.indices, return_counts=True)
-        filled_rows = np.count_nonzero(np.diff(matrix.indptr))
-        vectors = np.random.default_rng(0).standard_normal((len(columns), _DIM), np.float32)
-        vectors *= np.log((filled_rows + 1) / (counts[:, None] + 0.5)).clip(_LEAST_IDF)
-        return cls(columns, vectors)
-
-    def embed(self, matrix: Any) -> np.ndarray:
-        """A unit vector for each row, or 0 if none of its columns is known."""
-        entries = matrix.tocoo()
-        used, places = np.unique(entries.col, return_inverse=True)
-        peaks = np.zeros(matrix.shape[0], np.float32)
-        np.maximum.at(peaks, entries.row, np.abs(entries.data))
-        weights = entries.data / peaks[entries.row]  # So that no length overflows.
-        shape = matrix.shape[0], len(self.columns)
-        return unit_rows(matrix_of(entries.row, Ids(self.columns).find(used)[places], weights, shape) @ self.vectors)
-
-
-def _encoder_for(values: Any, running: dict[str, Any]) -> Model | Projection:
-    """For texts, an untrained model with IDF is the random projection."""
-    if sparse.issparse(values):
-        if values.nnz:
-            return Projection.fitted(values)
-    elif any(map(bytes.strip, values)):
-        labels = [None] * len(values)
-        return train(values, labels=labels, train_mode=5, tokenizer="words", idf=True, epoch=0, dim=_DIM, **running)
-    raise DataError("item_features holds no features.")
-
-
-class FeatureMap(NamedTuple):
-    """A ridge regression from what features say of an item to the vectors that interactions gave it."""
-
-    encoder: Model | Projection
-    weights: np.ndarray  # Its last row is the intercept.
+    rows: np.ndarray
+    names: np.ndarray  # The words of texts, or the numbers of a matrix' columns.
+    weights: np.ndarray
 
     @classmethod
-    def fitted(cls, features: ItemFeatures, vectors: np.ndarray, **running: Any) -> "FeatureMap":
-        """`vectors` has a row for each of the features' items, which is 0 if the item has no interactions."""
-        encoder = _encoder_for(features.values, running)
-        inputs = encoder.embed(features.values)
-        are_usable = inputs.any(axis=1) & vectors.any(axis=1)
-        if not are_usable.any():
-            raise DataError("No item has both features and interactions. Do the two name items in the same way?")
-        inputs, vectors = inputs[are_usable], vectors[are_usable]
-        centre = inputs.mean(axis=0)
-        inputs -= centre
-        weights = np.linalg.solve(inputs.T @ inputs + _RIDGE * np.eye(_DIM), inputs.T @ vectors)
-        return cls(encoder, np.vstack([weights, vectors.mean(axis=0) - centre @ weights]).astype(np.float32))
+    def of(cls, values: Any) -> "_Entries":
+        if sparse.issparse(values):
+            entries = values.tocoo()
+            return cls(entries.row, entries.col, entries.data.astype(np.float64))
+        words = [
+            dict.fromkeys(word for word in pieces_of(text) if not word.isascii() or word.isalnum()) for text in values
+        ]
+        rows = np.repeat(np.arange(len(words)), list(map(len, words)))
+        return cls(rows, np.fromiter((word for own in words for word in own), object, len(rows)), np.ones(len(rows)))
 
-    def vectors_for(self, features: ItemFeatures) -> np.ndarray:
-        """A row for each of the features' items, which is 0 if none of its features is known."""
-        if sparse.issparse(features.values) != isinstance(self.encoder, Projection):
-            raise DataError(
-                "Give these features in the form that those of `fit` had: a matrix or vectors, or else texts, tags "
-                "and attributes."
-            )
-        inputs = self.encoder.embed(features.values)
-        return np.where(inputs.any(axis=1, keepdims=True), inputs @ self.weights[:-1] + self.weights[-1], 0)
+
+class FeatureTable(NamedTuple):
+    """The features of a model's items, or of its users."""
+
+    names: Ids
+    idf: np.ndarray
+    matrix: Any  # CSR, with a row for each item or user, and a column for each feature.
+    vectors: (
+        np.ndarray
+    )  # What training has made of each feature, and its sums for Adagrad. Before that, both are empty.
+    squares: np.ndarray
+
+    @classmethod
+    def of(cls, features: Features, owners: Ids, role: str) -> "FeatureTable":
+        """A feature that only one has would just repeat its id, so it is left out unless there are no others."""
+        entries = _Entries.of(features.values)
+        if not len(entries.names):
+            raise DataError(f"{role}_features holds no features.")
+        names = Ids.distinct(entries.names)
+        counts = np.bincount(names.find(entries.names))
+        kept = np.argsort(-counts, kind="stable")[: min(MOST_FEATURES, np.count_nonzero(counts > 1) or len(counts))]
+        idf = np.log((len(np.unique(entries.rows)) + 1) / (counts[kept] + 0.5)).clip(_LEAST_IDF).astype(np.float32)
+        nobody = sparse.csr_array((0, len(kept)), dtype=np.float32)
+        table = cls(Ids(as_array(names.names[kept].tolist())), idf, nobody, np.empty((0, 0), np.float32), idf[:0])
+        return table.with_owners(owners, features)
+
+    @property
+    def is_of_matrix(self) -> bool:
+        return self.names.names.dtype != object
+
+    def rows_of(self, values: Any) -> Any:
+        """A CSR row of length 1 for each of the texts or rows, with its heaviest features that are known."""
+        require_same_form(values, of_matrix=self.is_of_matrix)
+        count, entries = (values.shape[0] if sparse.issparse(values) else len(values)), _Entries.of(values)
+        columns = self.names.find(entries.names)
+        rows, weights = entries.rows[columns >= 0], (entries.weights * self.idf[columns])[columns >= 0]
+        order = np.lexsort((-np.abs(weights), rows))
+        order = order[np.arange(len(order)) - offsets_of(np.bincount(rows, minlength=count))[rows[order]] < MOST_OF_ONE]
+        rows, columns, weights = rows[order], columns[columns >= 0][order], weights[order]
+        weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
+        return sparse.csr_array((weights.astype(np.float32), (rows, columns)), (count, len(self.names)))
+
+    def embed(self, values: Any) -> np.ndarray:
+        """A unit vector for each of the texts or rows, or 0 if none of its features is known."""
+        return unit_rows(self.rows_of(values) @ self.vectors)
+
+    def with_owners(self, owners: Ids, features: Features | None = None) -> "FeatureTable":
+        """With a row for each of the model's items or users. Those that `features` names get new ones."""
+        matrix = self.matrix.copy()
+        matrix.resize(len(owners), len(self.names))
+        if features is None:
+            return self._replace(matrix=matrix)
+        sources = np.arange(len(owners))
+        sources[owners.find(features.owners)] = len(owners) + np.arange(len(features.owners))
+        return self._replace(matrix=sparse.vstack([matrix, self.rows_of(features.values)], format="csr")[sources])
+
+
+def require_same_form(values: Any, *, of_matrix: bool) -> None:
+    if sparse.issparse(values) != of_matrix:
+        raise DataError(
+            "Give these features in the form that those of `fit` had: a matrix or vectors, or else texts, tags and "
+            "attributes."
+        )

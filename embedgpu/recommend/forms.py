@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ def _of_rows(rows: Any, reading: TableReading) -> tuple[Columns, TableReading]:
     are_tuples = isinstance(rows, list) and isinstance(rows[0], tuple)  # Other rows may be those of a matrix.
     if are_tuples and not (reading.columns.keys() & {"user", "item"} or 0 in claimed or 1 in claimed):
         usual |= {"user": 0, "item": 1}
-    return dict(enumerate(columns)), TableReading(usual | dict(reading.columns), reading.time_format, reading.layout)
+    return dict(enumerate(columns)), replace(reading, columns=usual | dict(reading.columns), remembered={})
 
 
 def _is_pivot(frame: Any, reading: TableReading) -> bool:

@@ -45,10 +45,6 @@ class Histories(NamedTuple):
         as_weights(merged.weights)
         return merged
 
-    @classmethod
-    def empty(cls, users: int) -> "Histories":
-        return cls.of_matrix(sparse.csr_array((users, 1), dtype=np.float32))
-
     @property
     def users(self) -> int:
         return len(self.starts) - 1
@@ -67,17 +63,41 @@ class Histories(NamedTuple):
         """Whether any user has entries from two moments."""
         return bool(self.moments.any() and not self.are_latest().all())
 
+    def _sizes_of(self, users: np.ndarray) -> np.ndarray:
+        return np.where(users >= 0, self.starts[users + 1] - self.starts[users], 0)
+
+    def entries_of(self, users: np.ndarray) -> np.ndarray:
+        return expand_ranges(self.starts[users], self._sizes_of(users))
+
     def take(self, users: np.ndarray) -> "Histories":
         """These users' histories. The user -1 has an empty one."""
-        sizes = np.where(users >= 0, self.starts[users + 1] - self.starts[users], 0)
-        entries = expand_ranges(self.starts[users], sizes)
-        return Histories(offsets_of(sizes), *(values[entries] for values in self[1:]))
+        entries = self.entries_of(users)
+        return Histories(offsets_of(self._sizes_of(users)), *(values[entries] for values in self[1:]))
+
+    def without(self, entries: np.ndarray) -> "Histories":
+        """The entries are in ascending order."""
+        starts = self.starts - np.searchsorted(entries, self.starts)
+        return Histories(starts, *(np.delete(values, entries) for values in self[1:]))
 
     def only(self, are_kept: np.ndarray) -> "Histories":
         """With some of the entries."""
-        if are_kept.all():
-            return self
-        return Histories(offsets_of(are_kept)[self.starts], *(values[are_kept] for values in self[1:]))
+        return self if are_kept.all() else self.without(np.flatnonzero(~are_kept))
+
+    def liked(self) -> "Histories":
+        return self.only(self.weights > 0)
+
+    def with_users(self, count: int) -> "Histories":
+        """With empty ones for the users that it lacks."""
+        return self._replace(starts=np.pad(self.starts, (0, count - self.users), mode="edge"))
+
+    def replaced(self, users: np.ndarray, others: "Histories") -> "Histories":
+        """With one of the `others` in the place of each of these users' histories."""
+        both = Histories(
+            np.append(self.starts, self.starts[-1] + others.starts[1:]), *map(np.append, self[1:], others[1:])
+        )
+        sources = np.arange(self.users)
+        sources[users] = self.users + np.arange(len(users))
+        return both.take(sources)
 
     def followed_by(self, later: "Histories") -> "Histories":
         """Each user's entries, and then those of the same user in `later`, which may have more users."""
@@ -91,10 +111,9 @@ class Histories(NamedTuple):
             repeats=np.append(self.repeats, later.repeats),
         )
 
-    def matrix(self, item_count: int, values: np.ndarray | None = None) -> Any:
-        """With the weights, or with other `values` for the entries. It is a copy, which SciPy may sort."""
-        values = self.weights if values is None else values
-        return sparse.csr_array((values, self.items, self.starts), (self.users, item_count), copy=True)
+    def matrix(self, item_count: int) -> Any:
+        """A copy of the weights, which SciPy may sort."""
+        return sparse.csr_array((self.weights, self.items, self.starts), (self.users, item_count), copy=True)
 
     def holds(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Whether each of these pairs is an entry. Either number may be -1."""

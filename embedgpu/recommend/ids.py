@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedgpu.core.lists import first_places
 from embedgpu.errors import DataError
 
 
@@ -125,9 +126,11 @@ class Ids:
     def grown(self, names: np.ndarray) -> "Ids":
         """With those of the names that are new."""
         new = dict.fromkeys(names[self.find(names) < 0].tolist())
-        return Ids(as_array([*self.names.tolist(), *new]))
+        return Ids(as_array([*self.names.tolist(), *new])) if new else self
 
     def stored(self) -> list[Any] | int:
+        if self.names.dtype != object:
+            return self.names.tolist()
         return [name.item() if isinstance(name, np.generic) else name for name in self.names.tolist()]
 
     @staticmethod
@@ -149,8 +152,40 @@ class Places(Ids):
     def grown(self, names: np.ndarray) -> "Ids":
         new = as_array(names[self.find(names) < 0].tolist())
         if len(new) and (new.dtype.kind != "i" or new.min() < 0):
-            raise DataError("This model was fitted on a matrix, so an item is the number of its column.")
+            raise DataError("This model was fitted on a matrix, so an id is the number of a row or a column.")
         return Places(np.arange(max(len(self), new.max(initial=-1) + 1)))
 
     def stored(self) -> int:
         return len(self)
+
+
+class IdColumn(NamedTuple):
+    """The ids of many rows. Row i has names[codes[i]]."""
+
+    names: np.ndarray
+    codes: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: list["IdColumn"]) -> "IdColumn":
+        """Those of several files. One may have read the id 7 as a number, and another as a text."""
+        names = [part.names.tolist() for part in parts]
+        if any(isinstance(name, str) for own in names for name in own):
+            names = [[str(name) if type(name) is int else name for name in own] for own in names]
+        firsts = np.cumsum([0, *map(len, names)])
+        codes = np.concatenate([part.codes + first for part, first in zip(parts, firsts.tolist(), strict=False)])
+        return cls(as_array(name for own in names for name in own), codes)
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.names[self.codes]
+
+    def take(self, rows: np.ndarray | slice) -> "IdColumn":
+        return IdColumn(self.names, self.codes[rows])
+
+    def numbered(self) -> tuple[Ids, np.ndarray]:
+        """The distinct ids, and each row's number among them."""
+        firsts = first_places(self.codes, len(self.names))
+        used = np.argsort(firsts, kind="stable")[: np.count_nonzero(firsts < len(self.codes))]
+        ids, numbers = Ids.distinct(self.names[used]), np.zeros(len(self.names), np.int32)
+        numbers[used] = np.arange(len(used)) if len(ids) == len(used) else ids.find(self.names[used])
+        return ids, numbers[self.codes]

@@ -14,13 +14,14 @@ LONGEST_LINE = 512  # Items. A GPU gives a line to one subwarp, which the whole 
 
 
 def training_lines(
-    histories: Histories, usual_weight: float, user_features: Any, *, first_item: int, seed: int
-) -> Corpus:
+    histories: Histories, usual_weight: float, user_features: Any, user_weights: np.ndarray | None = None, *,
+    first_item: int, seed: int,
+) -> Corpus:  # fmt: skip
     """A line for each user with something to predict from, or several for a long history.
 
     `user_features` is a CSR matrix with a row for each user. Its columns are words, and the items' rows follow them.
     """
-    liked = histories.only(histories.weights > 0)
+    liked = histories.liked()
     words = np.diff(user_features.indptr)
     sizes = np.where(liked.sizes + (words > 0) > 1, liked.sizes, 0)
     parts = -(-sizes // LONGEST_LINE)
@@ -33,7 +34,7 @@ def training_lines(
         weights=np.empty(token_count, np.float32),
         bag_starts=np.zeros(line_starts[-1] + 1, np.int64),
         line_starts=line_starts,
-        line_weights=np.empty(0, np.float32),
+        line_weights=np.empty(0, np.float32) if user_weights is None else user_weights[owners].astype(np.float32),
     )
     features = Histories.of_matrix(user_features)
     order = np.empty(sizes.max(initial=0), np.int64)

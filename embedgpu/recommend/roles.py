@@ -75,7 +75,9 @@ class TableReading:
     columns: Mapping[str, Any] = field(default_factory=dict)  # By role. False says that no column has it.
     time_format: str = ""
     layout: Layout = field(default_factory=Layout)
-    remembered: Mapping[str, Any] = field(default_factory=dict)  # The columns of `fit`, for tables that have them.
+    remembered: Mapping[str, Any] = field(default_factory=dict)  # The columns of `fit`, for tables that have them,
+    remembered_times: Sequence[str] = ()  # and those of its times,
+    remembered_format: str = ""  # with their format.
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], function: str) -> "TableReading":
@@ -96,7 +98,7 @@ class TableReading:
     @property
     def expected(self) -> list[Any]:
         """The names by which the header of a CSV can be told from a title above it."""
-        return [*self._all_given, *self.remembered.values(), *_ROLE_OF]
+        return [*self._all_given, *self.remembered.values(), *self.remembered_times, *_ROLE_OF]
 
     @property
     def _all_given(self) -> list[Any]:
@@ -125,6 +127,8 @@ class TableReading:
         """The columns to sort by, with the most significant first."""
         if "time" in self.columns:
             return self._given("time")
+        if self.remembered_times and all(positions_of(name, names) for name in self.remembered_times):
+            return list(self.remembered_times)
         time = self.find("time", names)
         if time is None:
             return []

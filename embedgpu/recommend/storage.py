@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import zipfile
 import zlib
 from typing import IO, Any
@@ -13,28 +14,51 @@ from scipy import sparse
 from embedgpu.errors import DataError, ModelFileError
 from embedgpu.formats.contents import Damaged, require_known_version
 from embedgpu.model import Model
-from embedgpu.recommend.factors import Factors
-from embedgpu.recommend.features import FeatureMap, Projection
+from embedgpu.recommend.factors import Factors, ItemState
+from embedgpu.recommend.features import FeatureTable
+from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.ids import Ids
+from embedgpu.recommend.interactions import Columns
+from embedgpu.recommend.new_items import FeatureMap, Projection
 
 State = dict[str, Any]
-VERSION = 2  # It added the names of the table's columns, `Projection`, and to a pickle its checksum.
+# Version 2 added the names of the table's columns, `Projection`, and to a pickle its checksum. Version 3 added the
+# order and the repeats of histories, trained features, and what further training needs.
+VERSION = 3
+_TABLES = "user_features", "item_features"
+_SQUARES_PER_USER = 8.0  # About what Adagrad sums for a row over a fit, for each of its item's users, times dim.
 _DESCRIPTION = "embedgpu_recommender"  # The array that has, as JSON, all that is no array.
 # `zipfile` raises RuntimeError for a member that claims to be encrypted, or compressed in an unknown way.
 _ARCHIVE_FAILURES = ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
+def with_ending(path: Any) -> str:
+    return os.fspath(path).removesuffix(".npz") + ".npz"
+
+
 def state_of(fixed: dict[str, Any], factors: Factors | None) -> State:
     state: State = {"version": VERSION, "fixed": fixed}
-    if factors:
-        state |= {"users": factors.users.stored(), "items": factors.items.stored()}
-        state |= {name: getattr(factors, name) for name in ("usual_weight", "inputs", "outputs", "keywords", "columns")}
-        state |= {name: getattr(factors.histories, name) for name in ("data", "indices", "indptr")}
-    if factors and factors.feature_map:
-        encoder, state["feature_weights"] = factors.feature_map
+    if not factors:
+        return state
+    histories, columns = factors.histories, factors.columns
+    state |= {"users": factors.users.stored(), "items": factors.items.stored(), **factors.state._asdict()}
+    state |= {name: getattr(factors, name) for name in ("usual_weight", "inputs", "outputs", "keywords", "latest_time")}
+    state |= {"columns": columns.names, "time_columns": columns.times, "time_format": columns.time_format}
+    state |= {"data": histories.weights, "indices": histories.items, "indptr": histories.starts}
+    state |= {name: getattr(histories, name) for name in ("moments", "repeats") if getattr(histories, name).any()}
+    for prefix in _TABLES:
+        table = getattr(factors, prefix)
+        if table:
+            parts = {name: getattr(table, name) for name in ("idf", "vectors", "squares")} | {
+                "names": table.names.stored()
+            }
+            parts |= {name: getattr(table.matrix, name) for name in ("data", "indices", "indptr")}
+            state |= {f"{prefix}_{name}": value for name, value in parts.items()}
+    if factors.feature_map:
+        state["feature_weights"], state["feature_scale"], encoder = factors.feature_map
         if isinstance(encoder, Projection):
             state["feature_columns"], state["feature_vectors"] = encoder
-        else:
+        elif encoder:
             state["feature_reader"] = np.frombuffer(encoder.__getstate__()["file"], np.uint8)
     return state
 
@@ -78,20 +102,75 @@ def _feature_encoder_in(state: State) -> Model | Projection:
     return model
 
 
+def _matrix_in(state: State, prefix: str, shape: tuple[int, int]) -> Any:
+    matrix = sparse.csr_array(tuple(state[prefix + name] for name in ("data", "indices", "indptr")), shape, np.float32)
+    matrix.check_format()
+    return matrix
+
+
+def _floats_in(state: State, name: str, *shape: int) -> np.ndarray:
+    if state[name].shape != shape:
+        raise Damaged(f"its {name.replace('_', ' ')} do not fit its ids")
+    return np.asarray(state[name], np.float32)
+
+
+def _histories_in(state: State, shape: tuple[int, int]) -> Histories:
+    histories = Histories.of_matrix(_matrix_in(state, "", shape))
+    for name in {"moments", "repeats"} & state.keys():
+        getattr(histories, name)[:] = state[name]
+    return histories
+
+
+def _feature_table_in(state: State, prefix: str, owners: int, dim: int) -> FeatureTable | None:
+    if f"{prefix}_names" not in state:
+        return None
+    names = Ids.restored(state[f"{prefix}_names"])
+    return FeatureTable(
+        names=names,
+        idf=_floats_in(state, f"{prefix}_idf", len(names)),
+        matrix=_matrix_in(state, f"{prefix}_", (owners, len(names))),
+        vectors=_floats_in(state, f"{prefix}_vectors", len(names), dim),
+        squares=_floats_in(state, f"{prefix}_squares", len(names)),
+    )
+
+
+def _item_state_in(state: State, histories: Histories, outputs: np.ndarray) -> ItemState:
+    """For files before version 3 it is estimated. Their items without interactions have vectors from features."""
+    items, dim = outputs.shape
+    if state["version"] >= 3:
+        return ItemState(_floats_in(state, "lengths", items), _floats_in(state, "squares", 2, items))
+    counts = np.bincount(histories.items, minlength=items) * outputs.any(axis=1)
+    squares = np.tile(counts * _SQUARES_PER_USER / dim, (2, 1))
+    return ItemState((counts > 0).astype(np.float32), squares.astype(np.float32))
+
+
 def _factors_in(state: State) -> Factors | None:
     if "users" not in state:
         return None
-    users, items = Ids.restored(state["users"]), Ids.restored(state["items"])
-    histories = sparse.csr_array((state["data"], state["indices"], state["indptr"]), (len(users), len(items)))
-    histories.check_format()
-    inputs, outputs = (np.asarray(state[name], np.float32) for name in ("inputs", "outputs"))
-    if not inputs.shape == outputs.shape == (len(items), state["keywords"]["dim"]):
-        raise Damaged("its vectors do not fit its items")
+    users, items, dim = Ids.restored(state["users"]), Ids.restored(state["items"]), state["keywords"]["dim"]
+    histories = _histories_in(state, (len(users), len(items)))
+    inputs, outputs = (_floats_in(state, name, len(items), dim) for name in ("inputs", "outputs"))
+    item_features = _feature_table_in(state, "item_features", len(items), dim)
     feature_map = None
-    if any(name.startswith("feature_") for name in state):
-        feature_map = FeatureMap(_feature_encoder_in(state), state["feature_weights"])
-    usual_weight, keywords, columns = state["usual_weight"], state["keywords"], state.get("columns", {})
-    return Factors(users, items, histories, usual_weight, inputs, outputs, keywords, feature_map, columns)
+    if item_features:
+        feature_map = FeatureMap(state["feature_weights"], state["feature_scale"])
+    elif any(name.startswith("feature_") for name in state):
+        feature_map = FeatureMap(state["feature_weights"], None, _feature_encoder_in(state))
+    return Factors(
+        users=users,
+        items=items,
+        histories=histories,
+        usual_weight=state["usual_weight"],
+        inputs=inputs,
+        outputs=outputs,
+        state=_item_state_in(state, histories, outputs),
+        keywords=state["keywords"],
+        columns=Columns(state.get("columns", {}), state.get("time_columns", []), state.get("time_format", "")),
+        latest_time=state.get("latest_time"),
+        user_features=_feature_table_in(state, "user_features", len(users), dim),
+        item_features=item_features,
+        feature_map=feature_map,
+    )
 
 
 def write(file: IO[bytes], state: State) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedgpu.core.lists import offsets_of
+from embedgpu.core.lists import first_places, offsets_of
 from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 from embedgpu.tabular.cells import as_id, describe_rounding, exact_limit, is_gap, is_missing
@@ -188,6 +188,15 @@ class Column:
         items, bounds = self._spelled_items()
         strings = items.strings()
         return [strings[start:stop] for start, stop in pairwise(bounds.tolist())]
+
+    def factorized(self) -> tuple["Column", np.ndarray]:
+        """A column that holds each cell at least once, and each row's place in it. A cell is then read only once."""
+        if self._holds_objects or not (pa.types.is_integer(self.values.type) or arrays.is_text(self.values.type)):
+            return self, np.arange(len(self))
+        encoded = self.values.dictionary_encode(null_encoding="encode")
+        codes = arrays.as_numpy(encoded.indices)
+        places = self.places[first_places(codes, len(encoded.dictionary))]
+        return replace(self, values=encoded.dictionary, places=places), codes
 
     def ids(self) -> np.ndarray:
         """int64 or uint64 if all are whole numbers, and otherwise objects as they were given. A gap is 0 or None.

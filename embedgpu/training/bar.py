@@ -22,6 +22,7 @@ class BarObserver(Observer):
             self._bar = self._make_bar(
                 total=progress.total, initial=progress.resumed, unit=" examples", unit_scale=True, dynamic_ncols=True
             )
+        self._bar.total = progress.total
         self._bar.set_description_str(f"epoch {progress.epoch}", refresh=False)
         self._bar.set_postfix_str(f"loss {progress.error:.5f}, lr {progress.rate:.5f}", refresh=False)
         self._bar.update(progress.done - self._bar.n)

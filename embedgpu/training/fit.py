@@ -41,7 +41,9 @@ class _Fitting:
         self._model, self._examples, self._group = model, examples, group
         self._save, self._review, self._review_interval = save, review, review_interval
         self._checkpoints = Checkpoints(model, corpus, validation, group) if model.settings.checkpoint else None
-        self._beginning = None if group.is_distributed else Beginning(model)
+        # A wave of histories is one tile, so it cannot start again with fewer.
+        can_narrow = not (group.is_distributed or model.settings.training_loss.splits_histories)
+        self._beginning = Beginning(model) if can_narrow else None
         squares, self._best = self._checkpoints.restore() if self._checkpoints else (None, None)
         self._is_untrained = model.is_untrained and squares is None
         with phase("planning"):

@@ -12,7 +12,7 @@ from scipy import sparse
 
 import embedgpu
 from embedgpu.planning.defaults import settings_for_histories
-from embedgpu.recommend import Recommender, factors, hold_out_last
+from embedgpu.recommend import Recommender, hold_out_last
 
 GENRES, PER_GENRE, USERS = 4, 15, 160
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "recommender_v1.npz"

@@ -1,0 +1,116 @@
+"""Choosing recency, temperature and epochs on held-out rows, without throwing the training away.
+
+Short runs from scratch would favour a lower temperature than a long run wants. So one model trains on, in rounds. Each
+round tries a few changes from the same rows, and keeps the best. The rounds end when the model stops gaining.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedgpu.config.settings import Settings
+from embedgpu.core.pooling import unit_rows
+from embedgpu.recommend.catalogue import Catalogue
+from embedgpu.recommend.factors import Factors
+from embedgpu.recommend.histories import Histories
+from embedgpu.system.threads import usable_threads
+
+log = logging.getLogger("embedgpu")
+FIRST_RECENCY = 0.75
+_STEPS = {"temperature": 1.18, "recency": 1.5}  # Factors, up and down.
+_HELD_OUT_SHARE = 0.15  # Of a history without an order.
+_FEWEST_USERS = 30
+_LISTED = 50  # A longer list than users see makes the score less noisy.
+Keywords = dict[str, Any]
+
+
+class Validation(NamedTuple):
+    """Some users' last rows, or without an order a random part of their rows."""
+
+    training: Histories  # Of all users, without those rows.
+    users: np.ndarray
+    held: Histories  # Of these users.
+
+    @classmethod
+    def of(cls, histories: Histories, most_users: int, seed: int, *, in_order: bool) -> "Validation | None":
+        """None if too few users can spare a row."""
+        generator = np.random.default_rng(seed)
+        users = np.sort(generator.permutation(np.flatnonzero(histories.sizes > 2))[:most_users])
+        theirs = histories.take(users)
+        is_held = theirs.are_latest() if in_order else generator.random(len(theirs.items)) < _HELD_OUT_SHARE
+        is_held &= theirs.weights > 0
+        is_held &= (theirs.only((theirs.weights > 0) & ~is_held).sizes > 1)[theirs.owners]
+        held = theirs.only(is_held)
+        tested = np.flatnonzero(held.sizes)
+        if len(tested) < _FEWEST_USERS:
+            return None
+        return cls(histories.without(histories.entries_of(users)[is_held]), users[tested], held.take(tested))
+
+    def gains(self, factors: Factors, running: Settings) -> np.ndarray:
+        """Each user's NDCG."""
+        inputs = self.training.take(self.users)
+        queries = factors.summed(inputs, factors.features_of(self.users), usable_threads(running.thread))
+        found = Catalogue(factors.outputs, running).best(unit_rows(queries), _LISTED, owned=inputs).numbers
+        hits = self.held.holds(np.repeat(np.arange(len(found)), _LISTED), found.ravel()).reshape(found.shape)
+        discounts = 1 / np.log2(np.arange(_LISTED) + 2)
+        return hits @ discounts / np.cumsum(discounts)[np.minimum(self.held.sizes, _LISTED) - 1]
+
+
+class Trial(NamedTuple):
+    factors: Factors  # Its keywords have the epochs of a whole run.
+    gains: np.ndarray
+    epochs: int  # That it has been trained for.
+
+    def beats(self, other: "Trial") -> bool:
+        """By more than half a standard error, so that noise alone seldom changes a setting."""
+        differences = self.gains - other.gains
+        return bool(differences.mean() > 0.5 * differences.std() / np.sqrt(len(differences)))
+
+
+def _best_of(trials: Iterator[Trial]) -> Trial:
+    """The first, unless another beats it."""
+    first = best = next(trials)
+    for trial in trials:
+        if trial.beats(first) and trial.gains.mean() > best.gains.mean():
+            best = trial
+    return best
+
+
+class Search(NamedTuple):
+    train: Callable[[Factors | None, Keywords, range], Factors]  # From some rows, for these epochs of a run.
+    validation: Validation
+    fixed: Mapping[str, Any]
+    running: Settings
+    has_time: Callable[[], bool]
+
+    def _trial(self, start: Trial | None, keywords: Keywords, epochs: int) -> Trial:
+        done = start.epochs if start else 0
+        factors = self.train(start.factors if start else None, keywords, range(done, done + epochs))
+        trial = Trial(factors, self.validation.gains(factors, self.running), done + epochs)
+        tried = ", ".join(f"{name} {keywords[name]:g}" for name in _STEPS)
+        log.debug(f"after {trial.epochs} epochs, {tried}: held-out NDCG@{_LISTED} {trial.gains.mean():.4f}")
+        return trial
+
+    def begin(self, starts: list[Keywords]) -> Trial:
+        return _best_of(self._trial(None, keywords, max(1, keywords["epoch"] // 3)) for keywords in starts)
+
+    def _changes(self, keywords: Keywords) -> Iterator[Keywords]:
+        yield keywords
+        for name, step in _STEPS.items():
+            if name not in self.fixed and keywords[name]:
+                yield from (keywords | {name: round(keywords[name] * factor, 3)} for factor in (1 / step, step))
+
+    def go_on(self, trial: Trial, rounds: int) -> tuple[Trial, bool]:
+        """The best after at most so many rounds, and whether it was still gaining."""
+        for _ in range(rounds):
+            if not self.has_time():
+                break
+            keywords = trial.factors.keywords
+            epochs = max(1, keywords["epoch"] // 8)
+            best = _best_of(self._trial(trial, changed, epochs) for changed in self._changes(keywords))
+            if not best.beats(trial):
+                return trial, False
+            trial = best
+        return trial, True

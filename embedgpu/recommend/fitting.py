@@ -1,0 +1,154 @@
+"""A fit from nothing: choose the settings on held-out rows, and then train on all rows."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from embedgpu.backends.choice import has_gpu
+from embedgpu.config.settings import Settings
+from embedgpu.errors import DataError, SettingsError
+from embedgpu.recommend.attributes import Features
+from embedgpu.recommend.catalogue import Catalogue
+from embedgpu.recommend.choosing import FIRST_RECENCY, Keywords, Search, Validation
+from embedgpu.recommend.defaults import Size
+from embedgpu.recommend.factors import Factors, ItemState
+from embedgpu.recommend.features import FeatureTable
+from embedgpu.recommend.interactions import Interactions
+from embedgpu.recommend.keywords import running, stored, without_idle
+from embedgpu.recommend.learning import Learner, passes_per_epoch
+from embedgpu.recommend.new_items import FeatureMap, evenly
+from embedgpu.recommend.watching import Watcher
+
+_FEWEST_ON_GPU = 20_000  # Interactions. With fewer, the CPU is done before a GPU has started.
+_MOST_WEIGHTS = 1 << 20  # That the usual one is taken from.
+_CALIBRATING_USERS, _CALIBRATING_PLACES = 1000, 10
+_FEWEST_EPOCHS_FOR_ROUNDS = 4
+
+
+def _untrained(data: Interactions, user_features: Features | None, item_features: Features | None) -> Factors:
+    users = data.users.grown(user_features.owners) if user_features else data.users
+    items = data.items.grown(item_features.owners) if item_features else data.items
+    histories = data.histories().with_users(len(users))
+    liked = histories.liked()
+    if liked.sizes.max(initial=0) < (1 if user_features else 2):
+        raise DataError("No user has two items, so there is nothing to learn from.")
+    of_users = user_features and FeatureTable.of(user_features, users, "user")
+    if of_users and not (np.diff(of_users.matrix.indptr) * liked.sizes).any():
+        raise DataError("No user has both features and interactions. Do the two name users in the same way?")
+    of_items = item_features and FeatureTable.of(item_features, items, "item")
+    if of_items and not np.diff(of_items.matrix.indptr)[liked.items].any():
+        raise DataError("No item has both features and interactions. Do the two name items in the same way?")
+    no_vectors = np.empty((len(items), 0), np.float32)
+    return Factors(
+        users=users,
+        items=items,
+        histories=histories,
+        usual_weight=float(np.median(evenly(liked.weights, _MOST_WEIGHTS))),
+        inputs=no_vectors,
+        outputs=no_vectors,
+        state=ItemState(np.zeros(len(items), np.float32), np.zeros((2, len(items)), np.float32)),
+        keywords={},
+        columns=data.columns,
+        latest_time=data.latest_time,
+        user_features=of_users,
+        item_features=of_items,
+    )
+
+
+class Training:
+    """Where and for how long one call of `fit` or `partial_fit` trains."""
+
+    def __init__(self, fixed: Mapping[str, Any], interactions: int, watcher: Watcher) -> None:
+        self.fixed, self.watcher, self.seed = fixed, watcher, fixed.get("seed", 0)
+        self.running = Settings(**running(fixed))
+        is_worth_asking = self.running.device != "auto" or interactions >= _FEWEST_ON_GPU
+        self.on_gpu = is_worth_asking and has_gpu(self.running)
+        if not self.on_gpu:
+            self.running = replace(self.running, device="cpu")
+        self._began = time.perf_counter()
+
+    def seconds_left(self, share: float = 1) -> float:
+        """Of a share of `max_train_time`."""
+        return share * self.fixed.get("max_train_time", Settings.max_train_time) - (time.perf_counter() - self._began)
+
+    def train(
+        self, learner: Learner, start: Factors | None, keywords: Keywords, epochs: range, share: float = 1
+    ) -> Factors:
+        """Some of a run's epochs. It stops when a `share` of the time has passed."""
+        now = {"device": self.running.device, "thread": self.running.thread, "epoch": len(epochs)}
+        now["max_train_time"] = max(0, math.ceil(self.seconds_left(share)))
+        now["seed"] = (self.seed + epochs.start) % 2**64
+        return replace(learner.train(start, keywords | now, self.watcher), keywords=keywords)
+
+
+def _recencies(factors: Factors, fixed: Mapping[str, Any]) -> list[float]:
+    """Those to try, with the one that wins a tie first."""
+    if fixed.get("recency") and not factors.histories.has_order:
+        raise SettingsError("recency needs histories in order, and these have no times, or only one for each user.")
+    if "recency" in fixed or fixed.get("loss") == "hinge":
+        return [fixed.get("recency", 0.0)]
+    return [0.0, FIRST_RECENCY] if factors.histories.has_order else [0.0]
+
+
+def _searched(factors: Factors, starts: list[Keywords], training: Training) -> tuple[Factors | None, Keywords, range]:
+    """The rows to go on from, if any, the keywords of the whole run, and its epochs that are still to come."""
+    fixed, first = training.fixed, starts[0]
+    has_rounds = "epoch" not in fixed and first["loss"] != "hinge"
+    if not (len(starts) > 1 or has_rounds) or first["epoch"] == 0:
+        return None, first, range(first["epoch"])
+    in_order = bool(starts[-1]["recency"])
+    validation = Validation.of(factors.histories, 20_000 if training.on_gpu else 3000, training.seed, in_order=in_order)
+    if not validation:
+        return None, first, range(first["epoch"])
+    users = np.arange(len(factors.users))
+    with Learner.on(factors, validation.training, users, seed=training.seed, on_gpu=training.on_gpu) as learner:
+        search = Search(
+            train=lambda start, keywords, epochs: training.train(learner, start, keywords, epochs, share=0.5),
+            validation=validation,
+            fixed=fixed,
+            running=training.running,
+            has_time=lambda: training.seconds_left(0.5) > 0,
+        )
+        trial = search.begin(starts)
+        planned = trial.factors.keywords["epoch"]
+        if not has_rounds:
+            return None, trial.factors.keywords, range(planned)
+        rounds = 0 if planned < _FEWEST_EPOCHS_FOR_ROUNDS else 3 if training.on_gpu else 1
+        trial, was_gaining = search.go_on(trial, rounds)
+    epochs = trial.epochs + max(1, planned // 2 if was_gaining else planned // 3)
+    return trial.factors, trial.factors.keywords | {"epoch": epochs}, range(trial.epochs, epochs)
+
+
+def _with_feature_map(factors: Factors, settings: Settings) -> Factors:
+    assert factors.item_features
+    users = evenly(np.flatnonzero(factors.histories.sizes), _CALIBRATING_USERS)
+    queries, catalogue = factors.vectors_of(users, threads=1), Catalogue(factors.outputs, settings)
+    places = int(np.clip(len(catalogue.numbers) // 4, 1, _CALIBRATING_PLACES))
+    thresholds = catalogue.best(queries, places, owned=factors.histories.take(users)).scores[:, -1]
+    listing = queries, thresholds, places / len(catalogue.numbers)
+    return replace(
+        factors, feature_map=FeatureMap.fitted(factors.item_features, factors.inputs, factors.outputs, *listing)
+    )
+
+
+def fitted(
+    data: Interactions, user_features: Features | None, item_features: Features | None, fixed: Mapping[str, Any],
+    watcher: Watcher,
+) -> Factors:  # fmt: skip
+    """`fixed` has the user's own keywords."""
+    factors = _untrained(data, user_features, item_features)
+    size, fixed = Size.of(factors.histories, factors.counts), without_idle(fixed)
+    training = Training(fixed, size.interactions, watcher)
+    starts = [size.keywords(stored(fixed), recency, on_gpu=training.on_gpu) for recency in _recencies(factors, fixed)]
+    start, keywords, epochs = _searched(factors, starts, training)
+    users = np.arange(len(factors.users))
+    with Learner.on(factors, factors.histories, users, seed=training.seed, on_gpu=training.on_gpu) as learner:
+        watcher.call_back_every(passes_per_epoch(keywords))
+        factors = training.train(learner, start, keywords, epochs)
+    if item_features:
+        factors = _with_feature_map(factors, training.running).with_guesses(item_features)
+    return factors
