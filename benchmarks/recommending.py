@@ -1,95 +1,148 @@
-"""`Recommender()` beside the most popular items and implicit's ALS. One NumPy scorer serves all three."""
+"""`Recommender()` without settings: its quality, the nightly update, and its speed."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+import pandas as pd
 
-from benchmarks.harness import Bench, Row
+from benchmarks import interactions
+from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, timed
 from embedgpu.recommend import Recommender
 
-_SETS = "gowalla", "amazon_cds", "lastfm", "gowalla_dense"
-_K = 20
-_CORE = 25  # In the dense part, each user and each item has so many interactions.
-_HELD_OUT = 0.2
-_ALS_GRID = {"factors": (128, 256), "regularization": (30, 100, 300), "alpha": (10, 30, 100)}
-_MOST_SEARCHED = 400_000  # Interactions. With more, ALS is not tried with the lowest values.
+WITHOUT_ORDER = "gowalla", "amazon_cds", "lastfm", "movielens_100k", "gowalla_dense"
+IN_ORDER = "amazon_beauty", "movielens_100k"
+_NEW_SHARE, _DRAWS = 0.15, 5
+_DAY = 0.01  # Of the rows.
 
 
-def _matrix(pairs: np.ndarray, shape: Any) -> Any:
-    return sparse.csr_matrix((np.ones(len(pairs), np.float32), tuple(pairs.T)), tuple(shape))
-
-
-def _split(matrix: Any, seed: int) -> tuple[Any, Any]:
-    pairs = np.transpose(matrix.nonzero())
-    is_held = np.random.default_rng(seed).random(len(pairs)) < _HELD_OUT
-    return _matrix(pairs[~is_held], matrix.shape), _matrix(pairs[is_held], matrix.shape)
-
-
-def _data(folder: Path, name: str) -> tuple[Any, Any]:
-    """The published split, or where there is none, a random one."""
-    files = [folder / name.removesuffix("_dense") / part for part in ("train.txt", "test.txt")]
-    if name == "lastfm":
-        lines = [line.split() for file in files for line in file.read_text().splitlines()]
-        users = np.repeat(np.arange(len(lines)), list(map(len, lines)))
-        pairs = np.stack([users, np.unique(np.concatenate(lines), return_inverse=True)[1]], axis=1)
-        return _split(_matrix(pairs, pairs.max(axis=0) + 1), seed=1)
-    parts = [np.loadtxt(file, np.int64) for file in files]
-    training, test = (_matrix(part, np.concatenate(parts).max(axis=0) + 1) for part in parts)
-    if not name.endswith("_dense"):
-        return training, test
-    whole = training + test
-    while min(whole.getnnz(0).min(), whole.getnnz(1).min()) < _CORE:
-        whole = whole[whole.getnnz(1) >= _CORE][:, whole.getnnz(0) >= _CORE]
-    return _split(whole, seed=1)
-
-
-def _scores(best_for: Callable[[np.ndarray], np.ndarray], test: Any) -> Row:
-    users = np.flatnonzero(test.getnnz(1))
-    found, sizes, discounts = best_for(users), test.getnnz(1)[users], 1 / np.log2(np.arange(_K) + 2)
-    hits = np.asarray(test[np.repeat(users, _K), found.ravel()]).reshape(found.shape) > 0
-    gains = hits @ discounts / np.cumsum(discounts)[np.minimum(sizes, _K) - 1]
-    return {"recall@20": round(np.mean(hits.sum(axis=1) / sizes), 4), "ndcg@20": round(gains.mean(), 4)}
-
-
-def _trial(model: Any, training: Any, test: Any) -> Row:
+def _fitted(bench: Bench, device: str, data: Any, **keywords: Any) -> tuple[Recommender, float]:
+    """A small fit comes first, which loads the code and starts the device."""
+    for columns in (["user", "item"], ["user", "item", "time"]):
+        Recommender(device=device, epoch=1).fit(interactions.synthetic(5000, 200, 1000)[columns], show_progress=False)
     start = time.perf_counter()
-    model.fit(training, show_progress=False)
-    seconds = round(time.perf_counter() - start, 1)
-    return {"fit_s": seconds} | _scores(lambda users: model.recommend(users, training[users], N=_K)[0], test)
+    model = Recommender(device=device, thread=bench.threads).fit(data, show_progress=False, **keywords)
+    return model, round(time.perf_counter() - start, 2)
 
 
-class _Popularity:
-    def fit(self, matrix: Any, show_progress: bool) -> None:
-        self._order = np.argsort(-matrix.getnnz(0), kind="stable")
-
-    def recommend(self, users: np.ndarray, histories: Any, N: int) -> tuple[np.ndarray]:
-        best = (np.setdiff1d(self._order[: N + row.nnz], row.indices, assume_unique=True)[:N] for row in histories)
-        return (np.array(list(best)),)
+def _scores(model: Recommender, test: Any, k: int) -> Row:
+    return interactions.scores_of(lambda users, count: model.recommend(users, N=count)[0], test, k)
 
 
 def ours(bench: Bench) -> Iterator[Row]:
-    for name, device in itertools.product(bench.chosen(_SETS), bench.devices):
-        model = Recommender(device=device, thread=bench.threads)
-        yield {"data": name, "device": device} | _trial(model, *_data(bench.data, name)) | {"settings": model.settings}
+    for name, device in itertools.product(bench.chosen(WITHOUT_ORDER), bench.devices):
+        training, test = interactions.without_order(bench.data, name)
+        model, seconds = _fitted(bench, device, training)
+        yield {"data": name, "device": device, "fit_s": seconds, **_scores(model, test, 20), "settings": model.settings}
+    for name, device in itertools.product(bench.chosen(IN_ORDER), bench.devices):
+        training, test = interactions.last_rows(interactions.in_order(bench.data, name))
+        model, seconds = _fitted(bench, device, training)
+        row = {"data": f"{name}, last item", "device": device, "fit_s": seconds}
+        yield row | _scores(model, interactions.as_matrices(training, test)[1], 10) | {"settings": model.settings}
 
 
-def baselines(bench: Bench) -> Iterator[Row]:
-    """ALS's settings are chosen on a part of the training data."""
-    from implicit.cpu.als import AlternatingLeastSquares
-    from threadpoolctl import threadpool_limits
+class NewItems(NamedTuple):
+    """MovieLens with each user's last row held out, and some films of which training sees only the genres."""
 
-    for name in bench.chosen(_SETS):
-        training, test = _data(bench.data, name)
-        yield {"data": name, "model": "popularity"} | _trial(_Popularity(), training, test)
-        choices = itertools.product(*(values[training.nnz > _MOST_SEARCHED :] for values in _ALS_GRID.values()))
-        grid, validation = [dict(zip(_ALS_GRID, choice, strict=True)) for choice in choices], _split(training, seed=2)
-        with threadpool_limits(1, "blas"):
-            gains = [_trial(AlternatingLeastSquares(**each, random_state=0), *validation)["ndcg@20"] for each in grid]
-            best = grid[int(np.argmax(gains))]
-            row = _trial(AlternatingLeastSquares(**best, random_state=0), training, test)
-        yield {"data": name, "model": "ALS", "settings": best, "tried": len(grid)} | row
+    films: Any
+    new: np.ndarray
+    training: Any
+    test: Any
+
+    @classmethod
+    def draws(cls, bench: Bench) -> Iterator["NewItems"]:
+        training, test = interactions.last_rows(interactions.in_order(bench.data, "movielens_100k"))
+        columns = ["item", "title", "year", "genres"]
+        films = pd.read_csv(bench.data / "movielens_100k" / "items.tsv", sep="\t", names=columns, quoting=3)
+        for seed in range(_DRAWS):
+            new = np.random.default_rng(seed).choice(films.item, int(_NEW_SHARE * len(films)), replace=False)
+            yield cls(films[["item", "genres"]], new, training[~training.item.isin(new)], test)
+
+    def scores(self, lists: np.ndarray) -> Row:
+        """`lists` has a row for each held-out row."""
+        hits, is_new = (lists == self.test.item.to_numpy()[:, None]).any(axis=1), self.test.item.isin(self.new)
+        shares = {"new_of_held_out": is_new.mean(), "new_of_lists": np.isin(lists, self.new).mean()}
+        scores = shares | {"recall@10_of_new": hits[is_new].mean(), "recall@10": hits.mean()}
+        return {name: round(float(value), 4) for name, value in scores.items()}
+
+
+def new_items(bench: Bench) -> Iterator[Row]:
+    for device, draw in itertools.product(bench.devices, NewItems.draws(bench)):
+        model, _ = _fitted(bench, device, draw.training, item_features=draw.films)
+        yield {"device": device} | draw.scores(model.recommend(draw.test.user)[0])
+
+
+def _days(bench: Bench) -> Iterator[tuple[str, Any, np.ndarray, Any]]:
+    """Training rows, which of them are the last day's, and a test set. Only MovieLens has dates."""
+    generator = np.random.default_rng(0)
+    for name in bench.chosen(("gowalla", *IN_ORDER)):
+        if name == "gowalla":
+            training, test = interactions.without_order(bench.data, name)
+            table = pd.DataFrame(np.transpose(training.nonzero()), columns=["user", "item"])
+            is_new = generator.random(len(table)) < _DAY / 2
+            is_new |= (table.user % 400 == 1) | (table.item % 400 == 1)
+        else:
+            table, last = interactions.last_rows(interactions.in_order(bench.data, name))
+            test, is_new = interactions.as_matrices(table, last)[1], table.time >= table.time.quantile(1 - _DAY)
+        if name == "amazon_beauty":
+            is_last = ~table.duplicated("user", keep="last")
+            is_new = is_last & (generator.random(len(table)) < _DAY / is_last.mean())
+            table = table.assign(time=table.time.where(~is_new, table.time.max() + 1))
+        yield name, table, np.asarray(is_new), test
+
+
+def nightly(bench: Bench) -> Iterator[Row]:
+    for device, (name, table, is_new, test) in itertools.product(bench.devices, _days(bench)):
+        model, _ = _fitted(bench, device, table[~is_new])
+        before, start = model.item_factors, time.perf_counter()
+        model.partial_fit(table[is_new], show_progress=False)
+        row = {"data": name, "device": device, "update_s": round(time.perf_counter() - start, 2)}
+        cosines = np.vecdot(before, model.item_factors[: len(before)])[before.any(axis=1)]
+        refitted, seconds = _fitted(bench, device, table)
+        row |= {"fit_s": seconds, "cosine": round(float(cosines.mean()), 4)}
+        k = 20 if name == "gowalla" else 10
+        yield row | {"updated": _scores(model, test, k), "refitted": _scores(refitted, test, k)}
+
+
+def timed_calls(recommend: Callable[[int], object]) -> Row:
+    seconds = []
+    for user in range(1000):
+        start = time.perf_counter()
+        recommend(user)
+        seconds.append(time.perf_counter() - start)
+    return {"median_ms": round(1e3 * float(np.median(seconds)), 3)}
+
+
+def calls(bench: Bench) -> Iterator[Row]:
+    """At the dim of each device's defaults. A single user is served by the CPU."""
+    training = interactions.without_order(bench.data, "gowalla")[0]
+    for dim in (128, 256):
+        model = Recommender(dim=dim, epoch=1, thread=bench.threads).fit(training, show_progress=False)
+        yield {"dim": dim} | timed_calls(lambda user, model=model: model.recommend(user, training[user]))  # type: ignore[misc]
+
+
+def scale(bench: Bench) -> Iterator[Row]:
+    """100M rows of 1M users and 1M items: in the library without their times, and by the command with them."""
+    table = interactions.synthetic(100_000_000, 1_000_000, 1_000_000)
+    earlier, day = table[: -len(table) // 100], table[-len(table) // 100 :]
+    model, seconds = _fitted(bench, "gpu", earlier, time=False)
+    row: Row = {"fit_s": seconds, "settings": model.settings}
+    start = time.perf_counter()
+    users = sum(len(batch[0]) for batch in model.recommend_in_batches(10))
+    row |= {"users": users, "items": len(model.item_ids), "lists_s": round(time.perf_counter() - start, 1)}
+    scores, start = model.evaluate(day[:20_000], k=10), time.perf_counter()
+    model.partial_fit(day, show_progress=False)
+    yield (
+        row
+        | {"update_s": round(time.perf_counter() - start, 1)}
+        | {name: scores[name] for name in ("recall", "popular_recall")}
+    )
+    del model
+    table.to_parquet(orders := bench.scratch / "orders.parquet")
+    del table, earlier, day
+    run = timed(
+        *WITH_PEAK_MEMORY, *EMBEDGPU, "recommend", orders, "-output", bench.scratch / "lists.parquet", "-device", "gpu"
+    )
+    yield {"command_s": round(run.seconds, 1), "peak_gb": round(run.peak_bytes / 1e9, 1)}

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from embedgpu.config.distilling import DISTILL_KEYWORDS
 from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, FastTextFlags, QuantizeOptions
+from embedgpu.config.histories import RECOMMENDER_SETTINGS, HistorySettings
 from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS, TABLE_SETTINGS
-from embedgpu.config.specs import NOT_NEGATIVE, Constraint, Spec, like, one_of, setting, specs_of
+from embedgpu.config.specs import NOT_NEGATIVE, POSITIVE, Constraint, Spec, like, one_of, setting, specs_of
 from embedgpu.system.paths import FilePath
 from embedgpu.tabular.layout import Layout
 
@@ -114,6 +115,29 @@ class SearchFlags(DocumentFlags):
 class DistillFlags:
     teacher: str = _own("teacher", "the name or the folder of a model of sentence-transformers")
     vectors: str = _own("vectors", "or else its vectors: a .npy file, or a column beside the texts [embedding]")
+
+
+@dataclass(frozen=True)
+class RecommendFlags(TableFlags):
+    output: FilePath | None = setting(None, "output", OWN, "the lists to write: .parquet, .csv or .tsv")
+    update: FilePath | None = setting(None, "update", OWN, "a model to add the table's rows to; it is saved again")
+    n: int = setting(10, "N", OWN, "the length of a list", POSITIVE)
+    neighbours: bool = setting(False, "neighbours", OWN, "list each item's most similar ones, and not each user's best")
+    repeats: str = _own("repeats", "list what a user has; auto does if users come back", "auto", ("auto", "0", "1"))
+    items: FilePath | None = setting(None, "items", OWN, "a table of the items that alone may be listed")
+    filter_items: FilePath | None = setting(None, "filterItems", OWN, "a table of items to leave out, perhaps by user")
+    item_features: FilePath | None = setting(None, "itemFeatures", OWN, "a table that describes the items")
+    user_features: FilePath | None = setting(None, "userFeatures", OWN, "a table that describes the users")
+    test: FilePath | None = setting(
+        None, "test", OWN, "a table of held-out rows; their scores at N are printed as JSON"
+    )
+    user: str = _own("user", "the column of users [one with a usual name]")
+    item: str = _own("item", "the column of items [one with a usual name]")
+    weight: str = _own("weight", "the column of weights, or none [weight]")
+    time: str = _own("time", "the column of times, several with commas, or none [one with a usual name]")
+    time_format: str = _own("timeFormat", "the form of its dates, as %d/%m/%Y [ISO, or any clear one]")
+    recency: float = like(specs_of(HistorySettings)["recency"], group=OWN, help="how much more recent items count; "
+        "by default it is chosen on each user's last rows")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -254,6 +278,10 @@ COMMANDS = {
         "give each query its best documents, or test the search against judgements",
         range(2, sys.maxsize), own=SearchFlags, uses=QUERYING | {"k", "threshold", "exclude_input", "json"},
         reads=(0, 1), writes=("output", "json")),
+    "recommend": Command("recommend",
+        "[TABLE|FOLDER] [-model MODEL | -update MODEL] [-output LISTS.parquet] [-N 10] [-neighbours 1]",
+        "fit or update a recommender, and write each user's best items", range(2), own=RecommendFlags,
+        uses=_REPORTING | {"model", *RECOMMENDER_SETTINGS}),
     "classify": Command("classify",
         "MODEL [FILE|FOLDER...] [-output PATH] [-keep LABEL] [-threshold P | -top SHARE] [-json SUMMARY] "
         "[-model MODEL [its flags]]... [-distributed mpi]",

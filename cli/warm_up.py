@@ -155,6 +155,14 @@ def _hybrid_search(data: Path, where: str) -> None:
         model.predict("word0", candidates=model.index(["word0", "word1"], lexical_weight="auto"))
 
 
+def _recommending(data: Path, where: str) -> None:
+    if is_installed("scipy"):
+        from embedgpu.recommend import Recommender
+
+        rows = [(row % 5, row % 7) for row in range(20)]
+        Recommender(epoch=1, device=where).fit(rows, show_progress=False).recommend([0, 1])
+
+
 def _writers(data: Path, where: str) -> None:
     compile_writers()
 
@@ -187,10 +195,10 @@ def _around_training(data: Path, where: str) -> None:
 
 
 Piece = Callable[[Path, str], None]
-# None needs another. The two steps come first, and each takes as long as several of the rest.
+# None needs another. The three steps come first, and each takes as long as several of the rest.
 ON_ANY_DEVICE: list[Piece] = [
-    _tiled_step, _dense_step, _spelled_queries, _quantized_tree, _testing, _plain_queries, _queries_in_pieces,
-    _static_queries,
+    _tiled_step, _dense_step, _recommending, _spelled_queries, _quantized_tree, _testing, _plain_queries,
+    _queries_in_pieces, _static_queries,
 ]  # fmt: skip
 ON_THE_CPU: list[Piece] = [*ON_ANY_DEVICE, _other_inputs, _around_training, _hybrid_search, _writers]
 

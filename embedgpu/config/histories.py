@@ -4,9 +4,14 @@ from dataclasses import dataclass
 
 from embedgpu.config.objectives import OVER_CATALOGUE, Loss
 from embedgpu.config.settings import Settings
-from embedgpu.config.specs import NOT_NEGATIVE, Constraint, setting
+from embedgpu.config.specs import NOT_NEGATIVE, setting
 
-_SHARE = Constraint("between 0.01 and 0.99", lambda value: 0.01 <= value <= 0.99)
+# Those that a user may give, besides the recency.
+RECOMMENDER_SETTINGS = (
+    "dim", "epoch", "lr", "term_lr", "loss", "temperature", "margin", "neg_search_limit", "batch_size", "norm",
+    "dropout_lhs", "init_rand_sd", "max_train_time", "seed", "deterministic", "device", "thread",
+)  # fmt: skip
+INPUT_SHARE = 0.5  # Without an order, each item is part of the input with this chance, and otherwise an answer.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +22,6 @@ class HistorySettings(Settings):
     recency: float = setting(0.0, "recency", "Training",
         "an item that is n places from the present counts 1 / n to this power; with 0, histories have no order",
         NOT_NEGATIVE)
-    input_share: float = setting(0.5, "inputShare", "Training",
-        "without an order, each item is part of the input with this chance, and otherwise an answer", _SHARE)
     # fmt: on
 
     @property
@@ -34,4 +37,4 @@ class HistorySettings(Settings):
     def dropped_shares(self) -> tuple[float, float]:
         if self.recency:
             return self.dropout_lhs, 0
-        return 1 - self.input_share * (1 - self.dropout_lhs), self.input_share
+        return 1 - INPUT_SHARE * (1 - self.dropout_lhs), INPUT_SHARE

@@ -11,13 +11,6 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return starts
 
 
-def first_places(numbers: np.ndarray, count: int) -> np.ndarray:
-    """Where each number below `count` first stands, or the length for one that does not."""
-    places = np.full(count, len(numbers))
-    np.minimum.at(places, numbers, np.arange(len(numbers)))
-    return places
-
-
 def expand_ranges(starts: np.ndarray, lengths: np.ndarray, every: int = 1) -> np.ndarray:
     """The concatenation of range(start, start + length) for each pair, or each `every`-th element of it."""
     stops = np.cumsum(lengths)

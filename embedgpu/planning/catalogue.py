@@ -1,7 +1,7 @@
 """Drawing a wave's keys from a catalogue of items. `cuda_kernels/sampler.cuh` has the twin.
 
-The items lie side by side on a line, each as wide as its chance to be drawn. A comb with a tooth for each key is laid on
-that line at a random phase. So no item is drawn twice, and an item's key follows from its place, without any search.
+The items lie side by side on a line, each as wide as its chance to be drawn. A comb with a tooth for each key is laid
+on that line at a random phase. So no item is drawn twice, and an item's key follows from its place without a search.
 """
 
 import numpy as np

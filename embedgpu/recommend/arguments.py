@@ -204,6 +204,8 @@ def listed_ids(given: Any, axis: Axis, name: str) -> np.ndarray:
         with opened(given, axis.reading) as source:
             other = "item" if axis.role == "user" else "user"
             rows = source.events(source.choose([axis.role, other] if source.has(other) else [axis.role]))
+        if len(source.table.names) == 1 and source.table.names[0] in axis.ids:
+            raise DataError(f"The table in {name} starts with an id. Put the header {axis.role} above it.")
         if other in rows.ids and len(rows.ids[other].numbered()[0]) > 1:
             raise DataError(f"{name} holds for every {other} alike. Give only the table's column of {axis.role}s.")
         return rows.ids[axis.role].values

@@ -1,7 +1,7 @@
 """Vectors of items or of users, among which queries find their best on a device."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from embedgpu.backends.base import TopK
 from embedgpu.config.settings import Settings
 from embedgpu.core.exclusions import Mask
 from embedgpu.core.lists import Lists, offsets_of
-from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors
+from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors, finite
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.prediction.ranking import Ranker, cpu_seconds
 from embedgpu.recommend.histories import Histories
+from embedgpu.system.threads import usable_threads
 
 NO_SCORE = np.finfo(np.float32).min  # As in `implicit`.
 NOTHING = np.empty(0, np.int64)
@@ -37,12 +38,16 @@ class Best(NamedTuple):
         best.numbers[owners[order], places], best.scores[owners[order], places] = numbers[order], scores[order]
         return best
 
+    def forget(self, queries: Any) -> None:
+        self.numbers[queries], self.scores[queries] = -1, NO_SCORE
+
 
 class Catalogue:
     def __init__(self, vectors: np.ndarray, settings: Settings, numbers: np.ndarray | None = None) -> None:
         """It holds the vectors with these `numbers`. By default those are all that are not 0."""
         self.numbers = np.flatnonzero(vectors.any(axis=1)) if numbers is None else np.unique(numbers)
-        self._vectors = vectors
+        self._vectors = vectors if len(self.numbers) == len(vectors) else vectors[self.numbers]
+        self._has_one_thread_or_gpu = usable_threads(settings.thread) == 1 or settings.device.startswith("gpu")
         # An item is a kind of candidates, with one member or none.
         is_held = np.bincount(self.numbers, minlength=len(vectors))
         self._members = Lists(offsets_of(is_held), np.arange(len(self.numbers), dtype=np.int32))
@@ -58,14 +63,27 @@ class Catalogue:
         own = nothing if owned is None else Lists(owned.starts, owned.items)
         return Mask(self._members, shared, np.zeros(queries, np.int64), own, nothing)
 
+    def _best_for_one(self, query: np.ndarray, k: int, left_out: np.ndarray) -> Best:
+        """Reading the vectors is all the work, and BLAS shares that among threads that are already waiting."""
+        scores = finite(self._vectors @ query)
+        scores[self._members.starts[left_out[self.holds(left_out)]]] = NO_SCORE
+        place = max(0, len(scores) - k)
+        listed = np.flatnonzero((scores >= np.partition(scores, place)[place]) & (scores > NO_SCORE))
+        listed = listed[np.argsort(scores[listed], kind="stable")[::-1][:k]]  # As a device breaks ties.
+        best = Best.blank(1, k)
+        best.numbers[0, : len(listed)], best.scores[0, : len(listed)] = self.numbers[listed], scores[listed]
+        return best
+
     def best(self, queries: np.ndarray, k: int, banned: np.ndarray = NOTHING, owned: Histories | None = None) -> Best:
         """No query gets those that are `banned`, or the items of its own history among `owned`."""
+        if len(queries) == 1 and k and len(self.numbers) and not self._has_one_thread_or_gpu:
+            return self._best_for_one(queries[0], k, banned if owned is None else np.append(banned, owned.items))
         best, mask = Best.blank(len(queries), k), self._mask(len(queries), banned, owned)
         k = min(k, len(self.numbers))
 
         def rank(encoder: DeviceEncoder) -> None:
             if encoder not in self._rankers:
-                self._rankers[encoder] = Ranker(encoder, GivenVectors(self._vectors[self.numbers]))
+                self._rankers[encoder] = Ranker(encoder, GivenVectors(self._vectors))
             for part, (ranking, _) in self._rankers[encoder].batches(GivenVectors(queries), TopK(k), excluded=mask):
                 is_listed = ranking.top_ids >= 0
                 best.numbers[part, :k] = np.where(is_listed, self.numbers[ranking.top_ids], -1)

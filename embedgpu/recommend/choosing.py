@@ -1,4 +1,4 @@
-"""Choosing recency, temperature and epochs on held-out rows, without throwing the training away.
+"""Choosing recency, temperature and epochs on held-out rows.
 
 Short runs from scratch would favour a lower temperature than a long run wants. So one model trains on, in rounds. Each
 round tries a few changes from the same rows, and keeps the best. The rounds end when the model stops gaining.
@@ -19,6 +19,7 @@ from embedgpu.system.threads import usable_threads
 
 log = logging.getLogger("embedgpu")
 FIRST_RECENCY = 0.75
+MOST_SEARCHED = 20_000_000  # Interactions.
 _STEPS = {"temperature": 1.18, "recency": 1.5}  # Factors, up and down.
 _HELD_OUT_SHARE = 0.15  # Of a history without an order.
 _FEWEST_USERS = 30
@@ -29,29 +30,33 @@ Keywords = dict[str, Any]
 class Validation(NamedTuple):
     """Some users' last rows, or without an order a random part of their rows."""
 
-    training: Histories  # Of all users, without those rows.
-    users: np.ndarray
-    held: Histories  # Of these users.
+    users: np.ndarray  # That the search trains on: all, or a sample of very many.
+    training: Histories  # Theirs, without those rows.
+    tested: np.ndarray  # Places among them.
+    held: Histories  # Of those.
 
     @classmethod
-    def of(cls, histories: Histories, most_users: int, seed: int, *, in_order: bool) -> "Validation | None":
+    def of(cls, histories: Histories, most_tested: int, seed: int, *, in_order: bool) -> "Validation | None":
         """None if too few users can spare a row."""
-        generator = np.random.default_rng(seed)
-        users = np.sort(generator.permutation(np.flatnonzero(histories.sizes > 2))[:most_users])
-        theirs = histories.take(users)
+        generator, users = np.random.default_rng(seed), np.arange(histories.users)
+        if len(histories.items) > MOST_SEARCHED:
+            users = users[generator.random(len(users)) < MOST_SEARCHED / len(histories.items)]
+            histories = histories.take(users)
+        chosen = np.sort(generator.permutation(np.flatnonzero(histories.sizes > 2))[:most_tested])
+        theirs = histories.take(chosen)
         is_held = theirs.are_latest() if in_order else generator.random(len(theirs.items)) < _HELD_OUT_SHARE
         is_held &= theirs.weights > 0
         is_held &= (theirs.only((theirs.weights > 0) & ~is_held).sizes > 1)[theirs.owners]
         held = theirs.only(is_held)
-        tested = np.flatnonzero(held.sizes)
-        if len(tested) < _FEWEST_USERS:
+        places = np.flatnonzero(held.sizes)
+        if len(places) < _FEWEST_USERS:
             return None
-        return cls(histories.without(histories.entries_of(users)[is_held]), users[tested], held.take(tested))
+        return cls(users, histories.without(histories.entries_of(chosen)[is_held]), chosen[places], held.take(places))
 
     def gains(self, factors: Factors, running: Settings) -> np.ndarray:
-        """Each user's NDCG."""
-        inputs = self.training.take(self.users)
-        queries = factors.summed(inputs, factors.features_of(self.users), usable_threads(running.thread))
+        """Each tested user's NDCG."""
+        inputs, features = self.training.take(self.tested), factors.features_of(self.users[self.tested])
+        queries = factors.summed(inputs, features, usable_threads(running.thread))
         found = Catalogue(factors.outputs, running).best(unit_rows(queries), _LISTED, owned=inputs).numbers
         hits = self.held.holds(np.repeat(np.arange(len(found)), _LISTED), found.ravel()).reshape(found.shape)
         discounts = 1 / np.log2(np.arange(_LISTED) + 2)
@@ -64,9 +69,9 @@ class Trial(NamedTuple):
     epochs: int  # That it has been trained for.
 
     def beats(self, other: "Trial") -> bool:
-        """By more than half a standard error, so that noise alone seldom changes a setting."""
+        """By more than a standard error, so that noise alone seldom changes a setting."""
         differences = self.gains - other.gains
-        return bool(differences.mean() > 0.5 * differences.std() / np.sqrt(len(differences)))
+        return bool(differences.mean() > differences.std() / np.sqrt(len(differences)))
 
 
 def _best_of(trials: Iterator[Trial]) -> Trial:
@@ -94,7 +99,7 @@ class Search(NamedTuple):
         return trial
 
     def begin(self, starts: list[Keywords]) -> Trial:
-        return _best_of(self._trial(None, keywords, max(1, keywords["epoch"] // 3)) for keywords in starts)
+        return _best_of(self._trial(None, keywords, max(1, keywords["epoch"] // 4)) for keywords in starts)
 
     def _changes(self, keywords: Keywords) -> Iterator[Keywords]:
         yield keywords
@@ -102,15 +107,17 @@ class Search(NamedTuple):
             if name not in self.fixed and keywords[name]:
                 yield from (keywords | {name: round(keywords[name] * factor, 3)} for factor in (1 / step, step))
 
-    def go_on(self, trial: Trial, rounds: int) -> tuple[Trial, bool]:
-        """The best after at most so many rounds, and whether it was still gaining."""
+    def refined(self, trial: Trial, rounds: int) -> Keywords:
+        """The keywords after at most so many rounds. A model that gets worse by training on gets fewer epochs."""
         for _ in range(rounds):
+            keywords = trial.factors.keywords
             if not self.has_time():
                 break
-            keywords = trial.factors.keywords
             epochs = max(1, keywords["epoch"] // 8)
             best = _best_of(self._trial(trial, changed, epochs) for changed in self._changes(keywords))
-            if not best.beats(trial):
-                return trial, False
+            if trial.beats(best):
+                return keywords | {"epoch": min(keywords["epoch"], 2 * trial.epochs)}
+            if best.factors.keywords == keywords and not best.beats(trial):
+                break
             trial = best
-        return trial, True
+        return trial.factors.keywords

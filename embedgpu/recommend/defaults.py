@@ -13,7 +13,7 @@ from embedgpu.recommend.learning import SPLITS_PER_EPOCH
 _FIRST_STEP = 0.9  # The length of Adagrad's first step on a row. An input's is capped at 1.
 _MOST_ITEMS_AT_FULL_DIM = 300_000
 _SCORES_IN_A_RUN, _SCORES_PER_INTERACTION = 4e11, 5e3  # What a GPU affords: the larger of the two.
-_KEYS_PER_ITEM_OF_A_HISTORY = 32  # On the CPU, the products then cost a few times as much as the rows.
+_KEYS_PER_ITEM_OF_A_HISTORY = 40  # On the CPU, the products then cost a few times as much as the rows.
 
 
 class _Effort(NamedTuple):
@@ -28,7 +28,7 @@ class _Effort(NamedTuple):
 
 # By whether it is a GPU, and whether the histories have an order.
 _EFFORTS = {
-    (False, False): _Effort(1e7, 6, 32, waves_per_pass=4, largest_batch=384),
+    (False, False): _Effort(1.1e7, 6, 32, waves_per_pass=4, largest_batch=384),
     (False, True): _Effort(8e6, 2, 6, waves_per_pass=32, largest_batch=384),
     (True, False): _Effort(8e8, 6, 64, waves_per_pass=8, largest_batch=8192),
     (True, True): _Effort(2e8, 2, 8, waves_per_pass=32, largest_batch=16384),
@@ -41,7 +41,7 @@ class Size(NamedTuple):
 
     @classmethod
     def of(cls, histories: Histories, counts: np.ndarray) -> "Size":
-        return cls(counts, max(1, np.count_nonzero(histories.sizes)))
+        return cls(counts, max(1, int(np.count_nonzero(histories.sizes))))
 
     @property
     def interactions(self) -> int:
@@ -65,7 +65,7 @@ class Size(NamedTuple):
         examples = self.interactions if recency else self.users
         epochs = int(np.clip(effort.interactions // self.interactions, effort.fewest_epochs, effort.most_epochs))
         if fixed.get("loss") == "fullSoftmax":
-            keys = items
+            keys: float = items
         elif on_gpu:
             examples_in_run = examples * epochs * (1 if recency else SPLITS_PER_EPOCH)
             keys = max(2048, max(_SCORES_IN_A_RUN, _SCORES_PER_INTERACTION * self.interactions) / examples_in_run)

@@ -126,18 +126,21 @@ class EventTable(NamedTuple):
         is_by_place = are_unnamed(table.names) and not chosen.ids.keys() <= reading.columns.keys()
         if is_by_place and len(ids) == 2 and table.format is Format.FRAME:
             _refuse_matrix(ids["user"], ids["item"], len(table.names))
-        places = np.arange(len(next(iter(ids.values()))))
+        places = np.arange(len(next(iter(ids.values()))), dtype=np.int32)
         are_all_rows = True  # Then no column need be copied.
         for role in chosen.ids:
-            column, bounds = ids[role].items(keeps_tuples=True)  # A tuple is one id.
-            if column is not ids[role]:
+            if ids[role].holds_lists(keeps_tuples=True):  # A tuple is one id.
+                column, bounds = ids[role].items(keeps_tuples=True)
                 rows = np.repeat(np.arange(len(places)), np.diff(bounds))
                 ids = {name: each.take(rows) for name, each in ids.items()} | {role: column}
                 places, are_all_rows = places[rows], False
         factorized = dict(
             zip(ids, ordered_map(lambda column: column.factorized(), ids.values(), len(ids)), strict=True)
         )
-        gaps = np.any([cells.gaps()[codes] for cells, codes in factorized.values()], axis=0)
+        gaps = np.zeros(len(places), bool)
+        for cells, codes in factorized.values():
+            if (are_gaps := cells.gaps()).any():
+                gaps |= are_gaps[codes]
         coded = {role: IdColumn(cells.ids(), codes) for role, (cells, codes) in factorized.items()}
         if gaps.any():
             log.warning(f"skipped {gaps.sum():,} of {len(gaps):,} rows that lack a user or an item")

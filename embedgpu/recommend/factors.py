@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.core.corpus import Bags
+from embedgpu.core.counting import counts_of
 from embedgpu.core.pooling import SUM, pool, unit_rows
 from embedgpu.core.tables import Rows
 from embedgpu.errors import DataError
@@ -92,7 +93,7 @@ class Factors:
     @functools.cached_property
     def counts(self) -> np.ndarray:
         """For each item, the users who like it."""
-        return np.bincount(self.histories.liked().items, minlength=len(self.items))
+        return counts_of(self.histories.liked().items, len(self.items))
 
     @functools.cached_property
     def popularity(self) -> np.ndarray:

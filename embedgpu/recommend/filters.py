@@ -1,5 +1,6 @@
 """Which items or users a query must not get, and which alone it may get: for the whole batch, or for each user."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from embedgpu.recommend.events import opened
 from embedgpu.recommend.forms import is_collection, is_pandas
 from embedgpu.recommend.histories import Histories
 
+log = logging.getLogger("embedgpu.data")
+
 
 def _is_by_user(given: Any, reader: HistoryReader) -> bool:
     items = reader.owned
+    if given is None:
+        return False
     if sparse.issparse(given):
         return given.ndim == 2 and given.shape[0] > 1
     if is_table(given, items):
@@ -36,24 +41,29 @@ class Filters(NamedTuple):
     own_allowed: Histories | None = None
 
     @classmethod
-    def of(cls, axis: Axis, banned: Any, allowed: Any) -> "Filters":
-        """For the whole batch. An unknown id can be banned, but not allowed."""
+    def of(cls, axis: Axis, banned: Any, allowed: Any, *, skips_unknown: bool = False) -> "Filters":
+        """For the whole batch. An unknown id among the allowed is an error, unless it `skips_unknown` ones."""
         filters, role = cls(), axis.role
         if banned is not None:
             filters = filters._replace(banned=axis.ids.find(listed_ids(banned, axis, f"filter_{role}s")))
         if allowed is not None:
-            filters = filters._replace(allowed=axis.ids.numbers_of(listed_ids(allowed, axis, f"{role}s"), role))
+            names = listed_ids(allowed, axis, f"{role}s")
+            are_known = axis.ids.find(names) >= 0
+            if skips_unknown and are_known.any() and not are_known.all():
+                log.warning(f"the model does not know {(~are_known).sum():,} of the {len(names):,} allowed {role}s")
+                names = names[are_known]
+            filters = filters._replace(allowed=axis.ids.numbers_of(names, role))
         return filters
 
     @classmethod
-    def for_users(cls, reader: HistoryReader, banned: Any, allowed: Any) -> "Filters":
+    def for_users(cls, reader: HistoryReader, banned: Any, allowed: Any, *, skips_unknown: bool = False) -> "Filters":
         """Each of the two may also have the form of a history for each of the users that `reader` is about."""
-        own = {}
+        own: dict[str, Any] = {}
         if _is_by_user(banned, reader):
             own["own_banned"], banned = reader._replace(name="filter_items").read(banned).histories, None
         if _is_by_user(allowed, reader):
             own["own_allowed"], allowed = reader._replace(name="items").read(allowed).histories, None
-        return cls.of(reader.owned, banned, allowed)._replace(**own)
+        return cls.of(reader.owned, banned, allowed, skips_unknown=skips_unknown)._replace(**own)
 
     def take(self, queries: np.ndarray) -> "Filters":
         return self._replace(

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +14,17 @@ from embedgpu.config.settings import Settings
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.recommend.attributes import Features
 from embedgpu.recommend.catalogue import Catalogue
-from embedgpu.recommend.choosing import FIRST_RECENCY, Keywords, Search, Validation
+from embedgpu.recommend.choosing import FIRST_RECENCY, MOST_SEARCHED, Keywords, Search, Validation
 from embedgpu.recommend.defaults import Size
 from embedgpu.recommend.factors import Factors, ItemState
 from embedgpu.recommend.features import FeatureTable
+from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
 from embedgpu.recommend.keywords import running, stored, without_idle
 from embedgpu.recommend.learning import Learner, passes_per_epoch
 from embedgpu.recommend.new_items import FeatureMap, evenly
 from embedgpu.recommend.watching import Watcher
+from embedgpu.system.threads import usable_threads
 
 _FEWEST_ON_GPU = 20_000  # Interactions. With fewer, the CPU is done before a GPU has started.
 _MOST_WEIGHTS = 1 << 20  # That the usual one is taken from.
@@ -75,6 +78,10 @@ class Training:
         """Of a share of `max_train_time`."""
         return share * self.fixed.get("max_train_time", Settings.max_train_time) - (time.perf_counter() - self._began)
 
+    def on(self, factors: Factors, histories: Histories, users: np.ndarray) -> AbstractContextManager[Learner]:
+        threads = usable_threads(self.running.thread)
+        return Learner.on(factors, histories, users, seed=self.seed, threads=threads, on_gpu=self.on_gpu)
+
     def train(
         self, learner: Learner, start: Factors | None, keywords: Keywords, epochs: range, share: float = 1
     ) -> Factors:
@@ -94,18 +101,17 @@ def _recencies(factors: Factors, fixed: Mapping[str, Any]) -> list[float]:
     return [0.0, FIRST_RECENCY] if factors.histories.has_order else [0.0]
 
 
-def _searched(factors: Factors, starts: list[Keywords], training: Training) -> tuple[Factors | None, Keywords, range]:
-    """The rows to go on from, if any, the keywords of the whole run, and its epochs that are still to come."""
+def _chosen(factors: Factors, starts: list[Keywords], training: Training) -> Keywords:
+    """The keywords for the run on all rows."""
     fixed, first = training.fixed, starts[0]
     has_rounds = "epoch" not in fixed and first["loss"] != "hinge"
     if not (len(starts) > 1 or has_rounds) or first["epoch"] == 0:
-        return None, first, range(first["epoch"])
-    in_order = bool(starts[-1]["recency"])
-    validation = Validation.of(factors.histories, 20_000 if training.on_gpu else 3000, training.seed, in_order=in_order)
+        return first
+    in_order, most_users = bool(starts[-1]["recency"]), 20_000 if training.on_gpu else 3000
+    validation = Validation.of(factors.histories, most_users, training.seed, in_order=in_order)
     if not validation:
-        return None, first, range(first["epoch"])
-    users = np.arange(len(factors.users))
-    with Learner.on(factors, validation.training, users, seed=training.seed, on_gpu=training.on_gpu) as learner:
+        return first
+    with training.on(factors, validation.training, validation.users) as learner:
         search = Search(
             train=lambda start, keywords, epochs: training.train(learner, start, keywords, epochs, share=0.5),
             validation=validation,
@@ -114,13 +120,11 @@ def _searched(factors: Factors, starts: list[Keywords], training: Training) -> t
             has_time=lambda: training.seconds_left(0.5) > 0,
         )
         trial = search.begin(starts)
-        planned = trial.factors.keywords["epoch"]
-        if not has_rounds:
-            return None, trial.factors.keywords, range(planned)
-        rounds = 0 if planned < _FEWEST_EPOCHS_FOR_ROUNDS else 3 if training.on_gpu else 1
-        trial, was_gaining = search.go_on(trial, rounds)
-    epochs = trial.epochs + max(1, planned // 2 if was_gaining else planned // 3)
-    return trial.factors, trial.factors.keywords | {"epoch": epochs}, range(trial.epochs, epochs)
+        if not has_rounds or trial.factors.keywords["epoch"] < _FEWEST_EPOCHS_FOR_ROUNDS:
+            return trial.factors.keywords
+        return search.refined(
+            trial, rounds=3 if training.on_gpu and len(factors.histories.items) <= MOST_SEARCHED else 1
+        )
 
 
 def _with_feature_map(factors: Factors, settings: Settings) -> Factors:
@@ -144,11 +148,10 @@ def fitted(
     size, fixed = Size.of(factors.histories, factors.counts), without_idle(fixed)
     training = Training(fixed, size.interactions, watcher)
     starts = [size.keywords(stored(fixed), recency, on_gpu=training.on_gpu) for recency in _recencies(factors, fixed)]
-    start, keywords, epochs = _searched(factors, starts, training)
-    users = np.arange(len(factors.users))
-    with Learner.on(factors, factors.histories, users, seed=training.seed, on_gpu=training.on_gpu) as learner:
+    keywords = _chosen(factors, starts, training)
+    with training.on(factors, factors.histories, np.arange(len(factors.users))) as learner:
         watcher.call_back_every(passes_per_epoch(keywords))
-        factors = training.train(learner, start, keywords, epochs)
+        factors = training.train(learner, None, keywords, range(keywords["epoch"]))
     if item_features:
         factors = _with_feature_map(factors, training.running).with_guesses(item_features)
     return factors

@@ -24,7 +24,7 @@ class Histories(NamedTuple):
     def of_matrix(cls, matrix: Any) -> "Histories":
         """Of a CSR matrix without repeats or zeros."""
         moments, repeats = np.zeros((2, matrix.nnz), np.int32)
-        return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, moments, repeats)
+        return cls(matrix.indptr.astype(np.int64), np.asarray(matrix.indices, np.int32), matrix.data, moments, repeats)
 
     @classmethod
     def of_rows(
@@ -61,7 +61,8 @@ class Histories(NamedTuple):
     @property
     def has_order(self) -> bool:
         """Whether any user has entries from two moments."""
-        return bool(self.moments.any() and not self.are_latest().all())
+        filled = self.sizes > 0
+        return bool((self.moments[self.starts[:-1][filled]] != self.moments[self.starts[1:][filled] - 1]).any())
 
     def _sizes_of(self, users: np.ndarray) -> np.ndarray:
         return np.where(users >= 0, self.starts[users + 1] - self.starts[users], 0)
@@ -71,8 +72,10 @@ class Histories(NamedTuple):
 
     def take(self, users: np.ndarray) -> "Histories":
         """These users' histories. The user -1 has an empty one."""
-        entries = self.entries_of(users)
-        return Histories(offsets_of(self._sizes_of(users)), *(values[entries] for values in self[1:]))
+        starts = offsets_of(self._sizes_of(users))
+        taken = Histories(starts, *(np.empty(starts[-1], values.dtype) for values in self[1:]))
+        _copy_users(self, users.astype(np.int64), taken)
+        return taken
 
     def without(self, entries: np.ndarray) -> "Histories":
         """The entries are in ascending order."""
@@ -91,7 +94,7 @@ class Histories(NamedTuple):
         return self._replace(starts=np.pad(self.starts, (0, count - self.users), mode="edge"))
 
     def replaced(self, users: np.ndarray, others: "Histories") -> "Histories":
-        """With one of the `others` in the place of each of these users' histories."""
+        """With one of the `others` in the place of each of these users' histories. No user stands twice."""
         both = Histories(
             np.append(self.starts, self.starts[-1] + others.starts[1:]), *map(np.append, self[1:], others[1:])
         )
@@ -134,6 +137,15 @@ class Histories(NamedTuple):
         strengths = np.empty(len(self.items), np.float32)
         _weigh(self, float(usual_weight), float(recency), strengths)
         return strengths
+
+
+@compiled
+def _copy_users(source: Histories, users: np.ndarray, out: Histories) -> None:
+    for place in range(len(users)):
+        shift = source.starts[users[place]] - out.starts[place]
+        for entry in range(out.starts[place], out.starts[place + 1]):
+            out.items[entry], out.weights[entry] = source.items[entry + shift], source.weights[entry + shift]
+            out.moments[entry], out.repeats[entry] = source.moments[entry + shift], source.repeats[entry + shift]
 
 
 @compiled

@@ -1,12 +1,13 @@
 """Users' and items' ids, and the numbers of their rows."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedgpu.core.lists import first_places
+from embedgpu.core.counting import first_places
 from embedgpu.errors import DataError
 
 
@@ -53,6 +54,8 @@ class Ids:
 
     @staticmethod
     def distinct(names: np.ndarray) -> "Ids":
+        if names.dtype.kind == "i":
+            return Ids(names[np.sort(np.unique(names, return_index=True)[1])].astype(np.int64))
         return Ids(as_array(dict.fromkeys(names.tolist())))
 
     def __len__(self) -> int:
@@ -91,7 +94,10 @@ class Ids:
 
     def find(self, names: np.ndarray) -> np.ndarray:
         """The numbers of these ids, with -1 for those that are unknown."""
-        return np.fromiter(map(self._number_of, names.tolist()), np.int64, len(names))
+        numbers = np.fromiter(map(self._numbers.get, names.tolist(), itertools.repeat(-1)), np.int64, len(names))
+        missed = np.flatnonzero(numbers < 0)
+        numbers[missed] = list(map(self._number_of, names[missed].tolist()))
+        return numbers
 
     def numbers_of(self, names: np.ndarray, role: str) -> np.ndarray:
         """Like `find`, but an unknown id is an error."""

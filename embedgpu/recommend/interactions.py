@@ -126,9 +126,11 @@ class Interactions(NamedTuple):
             if NO_COLUMNS.recalled_by(reading) != NO_COLUMNS.recalled_by(TableReading()):
                 raise DataError("A matrix has no columns to name: its rows are users, and its columns items.")
             matrix = as_matrix(data)
-            users, items = (Places(np.arange(size)) for size in matrix.shape)
-            rows = Histories.of_matrix(matrix)
-            return cls(users, items, rows.owners, rows.items, rows.weights, rows.moments, None, NO_COLUMNS)
+            rows, (of_rows, of_columns) = (
+                Histories.of_matrix(matrix),
+                (Places(np.arange(size)) for size in matrix.shape),
+            )
+            return cls(of_rows, of_columns, rows.owners, rows.items, rows.weights, rows.moments, None, NO_COLUMNS)
         if isinstance(data, str | os.PathLike) and folders.is_tree(data):
             events, columns, unused = _read_folder(data, reading, with_times=with_times)
         else:

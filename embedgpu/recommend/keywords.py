@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.histories import HistorySettings
-from embedgpu.config.settings import SPECS, Settings
+from embedgpu.config.histories import RECOMMENDER_SETTINGS, HistorySettings
+from embedgpu.config.settings import SPECS, make_settings, only_settings
 from embedgpu.config.specs import INT32_MAX, specs_of, suggestion, warn_of_idle
 from embedgpu.errors import SettingsError
 
 RUNNING = "device", "thread"
-KEYWORDS = {"dim", "epoch", "lr", "term_lr", "loss", "temperature", "margin", "neg_search_limit", "batch_size", "norm"}
-KEYWORDS |= {"dropout_lhs", "init_rand_sd", "max_train_time", "seed", "deterministic", "recency", *RUNNING}
+KEYWORDS = {*RECOMMENDER_SETTINGS, "recency"}
 _IMPLICIT_NAMES = {"factors": "dim", "iterations": "epoch", "learning_rate": "lr", "random_state": "seed"}
 _IMPLICIT_NAMES |= {"use_gpu": "device", "num_threads": "thread"}
 
@@ -61,7 +60,7 @@ def stored(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_idle(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """It warns of those that it leaves out."""
-    settings = Settings(**{"loss": "softmax"} | {name: value for name, value in keywords.items() if name in SPECS})
+    settings = make_settings({"loss": "softmax"} | only_settings(keywords))
     warn_of_idle(settings)
     return {name: value for name, value in keywords.items() if name not in SPECS or not SPECS[name].is_idle(settings)}
 

@@ -11,6 +11,7 @@ from scipy import sparse
 from embedgpu.config.histories import HistorySettings
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
+from embedgpu.core.counting import counts_of
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import Strings, padded
@@ -57,26 +58,25 @@ class Learner:
     @classmethod
     @contextlib.contextmanager
     def on(
-        cls, factors: Factors, histories: Histories, users: np.ndarray, *, seed: int, on_gpu: bool,
-        user_weights: np.ndarray | None = None, counts: np.ndarray | None = None,
-    ) -> Iterator["Learner"]:  # fmt: skip
-        """`histories` are those of these `users`. Keys are drawn by `counts`, by default those among the histories."""
+        cls, factors: Factors, histories: Histories, users: np.ndarray, *, seed: int, threads: int, on_gpu: bool
+    ) -> Iterator["Learner"]:
+        """`histories` are those of these `users`. Items that were trained before are keys, even if they lack them."""
         first_item = max(_count_features(factors.user_features), _count_features(factors.item_features))
         features = factors.features_of(users)
-        features = sparse.csr_array((len(users), 1), dtype=np.float32) if features is None else features
+        if features is None:
+            features = sparse.csr_array((len(users), 1), dtype=np.float32)
         lines = training_lines(
-            histories, factors.usual_weight, features, user_weights, first_item=first_item, seed=seed
+            histories, factors.usual_weight, features, first_item=first_item, seed=seed, threads=threads
         )
-        own_counts = np.bincount(lines.tokens, minlength=first_item + len(factors.items))
-        if counts is not None:
-            own_counts[first_item:] = np.where(own_counts[first_item:] + factors.state.lengths > 0, counts, 0)
+        counts = counts_of(lines.tokens, first_item + len(factors.items))
+        np.copyto(counts[first_item:], factors.counts, where=factors.state.lengths > 0)
         item_features = None
         if factors.item_features:
             matrix = factors.item_features.matrix
             item_features = ItemFeatures(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data)
         with Run() as run:
             run.use(lines, serves_many=on_gpu, item_features=item_features)
-            yield cls(run, factors, lines, own_counts)
+            yield cls(run, factors, lines, counts)
 
     @property
     def _first_item(self) -> int:

@@ -12,7 +12,7 @@ from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import matrix_of
 
 _RIDGE = 1.0  # Against vectors of length 1.
-_MOST_REGRESSED, _MOST_TWINS = 100_000, 2000  # Items.
+_MOST_REGRESSED, _FEWEST_GUESSED, _MOST_GUESSED = 100_000, 50, 2000  # Items.
 _SCALES = 0.25, 4.0
 
 
@@ -56,9 +56,11 @@ class FeatureMap(NamedTuple):
         """`users` are some users' vectors. `listed_share` of all items score above each one's threshold.
 
         A guess lies in the middle of its kind, where at full length it would beat every real item. So the scale is
-        the one at which guesses for the known items would be listed as often as the items themselves.
+        the one at which the average guess is listed as often as the average item. It is measured on the new items,
+        or if those are few, on guesses for the known ones, which are somewhat too good.
         """
-        usable = np.flatnonzero((np.diff(table.matrix.indptr) > 0) & outputs.any(axis=1))
+        has_features, is_trained = np.diff(table.matrix.indptr) > 0, outputs.any(axis=1)
+        usable, new = np.flatnonzero(has_features & is_trained), np.flatnonzero(has_features & ~is_trained)
         if not len(usable):
             raise DataError("No item has both features and interactions. Do the two name items in the same way?")
         usable = evenly(usable, _MOST_REGRESSED)
@@ -67,8 +69,9 @@ class FeatureMap(NamedTuple):
         centred = sums - centre
         weights = np.linalg.solve(centred.T @ centred + _RIDGE * np.eye(len(centre)), centred.T @ wanted)
         unscaled = cls(np.vstack([weights, wanted.mean(axis=0) - centre @ weights]).astype(np.float32), 1.0)
-        twins = unscaled.vectors_for(evenly(sums, _MOST_TWINS))[1]
-        ratios = (users @ twins.T)[thresholds > 0] / thresholds[thresholds > 0, None]
+        guessed = evenly(new if len(new) >= _FEWEST_GUESSED else usable, _MOST_GUESSED)
+        guesses = unscaled.vectors_for(unit_rows(table.matrix[guessed] @ table.vectors))[1]
+        ratios = (users @ guesses.T)[thresholds > 0] / thresholds[thresholds > 0, None]
         least_listed = np.quantile(ratios, 1 - listed_share) if ratios.size else 1
         return unscaled._replace(scale=float(np.clip(1 / max(least_listed, 1e-9), *_SCALES)))
 

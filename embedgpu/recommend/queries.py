@@ -1,5 +1,6 @@
 """Reading what a call asks about into the model's numbers, and giving the answers their ids."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,10 @@ from embedgpu.recommend.filters import Filters
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.roles import TableReading
+from embedgpu.recommend.serving import Server, batches_of
 
 Found = tuple[np.ndarray, np.ndarray]
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # Whose the lists are, their ids, and their scores.
 
 
 def user_axis(factors: Factors) -> Axis:
@@ -51,12 +54,23 @@ class AskedUsers(NamedTuple):
         if self.given is None:
             return known, known
         are_given = self.are_given[part]
-        owned = known.replaced(np.flatnonzero(are_given), self.given.take(part[are_given]))
+        owned = self.given.take(part)
+        if not are_given.all():
+            owned = known.replaced(np.flatnonzero(are_given), owned.take(np.flatnonzero(are_given)))
         if recalculates:
             return owned, owned
         is_telling = (known.weights > 0) & (factors.inputs[known.items, 0] != 0)
-        anew = np.flatnonzero(are_given & (known.only(is_telling).sizes == 0))
-        return known.replaced(anew, self.given.take(part[anew])), owned
+        anew = np.flatnonzero(known.only(is_telling).sizes == 0)  # Nothing is known of these but what was given.
+        return (known.replaced(anew, owned.take(anew)) if len(anew) else known), owned
+
+    def answers(
+        self, server: Server, k: int, filters: Filters, *, recalculates: bool, repeats: bool
+    ) -> Iterator[tuple[slice, Best]]:
+        for part in batches_of(len(self.numbers), k):
+            rows = np.arange(part.start, part.stop)
+            inputs, owned = self.histories(server.factors, rows, recalculates=recalculates)
+            features = None if self.features is None else self.features[part]
+            yield part, server.recommend(inputs, features, owned, k, filters.take(rows), repeats=repeats)
 
 
 def _given_features(factors: Factors, reader: HistoryReader, given: Any, known: Any) -> Any:

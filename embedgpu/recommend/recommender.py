@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -19,13 +20,12 @@ from embedgpu.recommend.fitting import fitted
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Columns, Interactions
 from embedgpu.recommend.keywords import as_keywords, checked_count, running, stored
-from embedgpu.recommend.queries import AskedUsers, Found, item_axis, most_listed, named, user_axis
+from embedgpu.recommend.queries import AskedUsers, Batch, Found, item_axis, most_listed, named, user_axis
 from embedgpu.recommend.roles import TableReading
 from embedgpu.recommend.scoring import evaluated
-from embedgpu.recommend.serving import USERS_AT_ONCE, Server
+from embedgpu.recommend.serving import Server
 from embedgpu.recommend.watching import Callback, Watcher
 from embedgpu.system import atomic
-from embedgpu.system.threads import chunks
 
 
 class Recommender:
@@ -143,7 +143,7 @@ class Recommender:
         self._serve(updating.with_histories(factors, asked.reader.asked, asked.given))
 
     def partial_fit_items(self, itemids: Any, item_users: Any) -> None:
-        """Set all the users of each of these items, which may be new, and train them. No other item's vector changes."""
+        """Set all the users of each of these items, which may be new, and train them. No other item changes."""
         factors = self._serving.factors
         names, is_one = asked_ids(itemids, item_axis(factors), "itemids")
         reader = HistoryReader(names, is_one, item_axis(factors), user_axis(factors), "item_users")
@@ -169,19 +169,37 @@ class Recommender:
         popular. Nobody gets `filter_items`, and only `items` are listed. Both can be given for each user.
         """
         server = self._serving
-        factors = server.factors
-        asked = AskedUsers.of(factors, userid, user_items, user_features)
+        asked = AskedUsers.of(server.factors, userid, user_items, user_features)
         filters = Filters.for_users(asked.reader, filter_items, items)
-        count = most_listed(checked_count(N, "N", least=0), filters, len(factors.items))
-        best = Best.blank(len(asked.numbers), count)
-        for part in chunks(len(asked.numbers), USERS_AT_ONCE):
-            rows = np.arange(part.start, part.stop)
-            inputs, owned = asked.histories(factors, rows, recalculates=bool(recalculate_user))
-            features = None if asked.features is None else asked.features[part]
-            best.numbers[part], best.scores[part] = server.recommend(
-                inputs, features, owned, count, filters.take(rows), repeats=not filter_already_liked_items
-            )
-        return named(factors.items, best, filters, is_one=asked.reader.is_one)
+        count = most_listed(checked_count(N, "N", least=0), filters, len(server.factors.items))
+        best, repeats = Best.blank(len(asked.numbers), count), not filter_already_liked_items
+        for part, own in asked.answers(server, count, filters, recalculates=bool(recalculate_user), repeats=repeats):
+            best.numbers[part], best.scores[part] = own
+        return named(server.factors.items, best, filters, is_one=asked.reader.is_one)
+
+    def recommend_in_batches(
+        self, N: int = 10, *, filter_already_liked_items: bool = True, filter_items: Any = None, items: Any = None
+    ) -> Iterator[Batch]:
+        """Every user's list, in bounded memory. A batch has some users' ids, and `recommend`'s two results for them.
+
+        Unlike there, `items` may name some that the model does not know, and a list is never filled up.
+        """
+        server = self._serving
+        asked, ids = AskedUsers.of(server.factors, server.factors.users.names, None), server.factors.items
+        filters = Filters.for_users(asked.reader, filter_items, items, skips_unknown=True)
+        count = most_listed(checked_count(N, "N", least=0), filters, len(ids))
+        answers = asked.answers(server, count, filters, recalculates=False, repeats=not filter_already_liked_items)
+        return ((asked.reader.asked[part], ids.names_of(best.numbers), best.scores) for part, best in answers)
+
+    def neighbours_in_batches(self, N: int = 10, *, filter_items: Any = None, items: Any = None) -> Iterator[Batch]:
+        """Like `recommend_in_batches`, with the N most similar others of every item."""
+        server = self._serving
+        filters, ids = (
+            Filters.of(item_axis(server.factors), filter_items, items, skips_unknown=True),
+            server.factors.items,
+        )
+        answers = server.neighbours(most_listed(checked_count(N, "N", least=0), filters, len(ids)), filters)
+        return ((ids.names[part], ids.names_of(best.numbers), best.scores) for part, best in answers)
 
     def explain(
         self, userid: Any, user_items: Any = None, itemid: Any = None, user_weights: float | None = None, N: int = 10

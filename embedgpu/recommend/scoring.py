@@ -9,8 +9,7 @@ from embedgpu.evaluation.metrics import recalls_and_gains
 from embedgpu.recommend.filters import Filters
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
-from embedgpu.recommend.serving import USERS_AT_ONCE, Server
-from embedgpu.system.threads import chunks
+from embedgpu.recommend.serving import Server, batches_of
 
 log = logging.getLogger("embedgpu.data")
 _METRICS = "recall", "ndcg", "hit_rate", "mrr"
@@ -38,7 +37,7 @@ def evaluated(server: Server, truth: Interactions, k: int, *, repeats: bool) -> 
     wanted = wanted._replace(items=np.where(items < 0, len(factors.items), items).astype(np.int32)).only(~is_seen)
     tested, listed = np.flatnonzero(wanted.sizes), min(k, len(factors.items))
     ours, popular, is_shown = np.zeros(len(_METRICS)), np.zeros(len(_METRICS)), np.zeros(len(factors.items), bool)
-    for part in chunks(len(tested), USERS_AT_ONCE):
+    for part in batches_of(len(tested), listed):
         own, answers = users[tested[part]], wanted.take(tested[part])
         histories = factors.histories.take(own)
         found = server.recommend(histories, factors.features_of(own), histories, listed, Filters(), repeats=repeats)

@@ -1,20 +1,25 @@
 """A fitted model's answers, by the numbers of its users and items."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from embedgpu.config.settings import Settings
 from embedgpu.core.pooling import unit_rows
-from embedgpu.recommend.catalogue import NO_SCORE, Best, Catalogue
+from embedgpu.recommend.catalogue import Best, Catalogue
 from embedgpu.recommend.factors import Factors
 from embedgpu.recommend.filters import Filters
 from embedgpu.recommend.histories import Histories
 from embedgpu.system.threads import chunks, usable_threads
 
-USERS_AT_ONCE = 1 << 15
-_PAIRS_AT_ONCE = 1 << 14
+_USERS_AT_ONCE, _PLACES_AT_ONCE, _PAIRS_AT_ONCE = 1 << 15, 1 << 22, 1 << 14
+
+
+def batches_of(queries: int, k: int = 1) -> Iterator[slice]:
+    """So many at a time that their lists of k, and their vectors, take little memory."""
+    return chunks(queries, min(_USERS_AT_ONCE, _PLACES_AT_ONCE // max(1, k)))
 
 
 class Server:
@@ -32,9 +37,7 @@ class Server:
     @functools.cached_property
     def user_vectors(self) -> np.ndarray:
         factors, users = self.factors, np.arange(len(self.factors.users))
-        return np.concatenate(
-            [factors.vectors_of(users[part], self.threads) for part in chunks(len(users), USERS_AT_ONCE)]
-        )
+        return np.concatenate([factors.vectors_of(users[part], self.threads) for part in batches_of(len(users))])
 
     def _vectors(self, kind: str) -> np.ndarray:
         return self.user_vectors if kind == "users" else getattr(self.factors, kind)
@@ -99,8 +102,7 @@ class Server:
     def similar(self, kind: str, queries: np.ndarray, selves: np.ndarray, k: int, filters: Filters) -> Best:
         """Each of the `selves` comes first in its own list, if the filters allow it."""
         best = self._best(kind, queries, k, filters)
-        is_blank = ~queries.any(axis=1)  # Nothing is like that of which nothing is known.
-        best.numbers[is_blank], best.scores[is_blank] = -1, NO_SCORE
+        best.forget(~queries.any(axis=1))  # Nothing is like that of which nothing is known.
         may_stand = self._catalogue(kind, filters.allowed).holds(selves) & ~np.isin(selves, filters.banned)
         # Those with the same interactions tie, and each is still its own nearest.
         for row in np.flatnonzero(may_stand & (best.numbers[:, :1] != selves[:, None]).any(axis=1)):
@@ -108,3 +110,14 @@ class Server:
             best.numbers[row] = [selves[row], *best.numbers[row, others]]
             best.scores[row] = [1, *best.scores[row, others]]
         return best
+
+    def neighbours(self, k: int, filters: Filters) -> Iterator[tuple[slice, Best]]:
+        """Of each item in turn, without itself."""
+        for part in batches_of(len(self.factors.items), k):
+            selves, queries = np.arange(part.start, part.stop), self.factors.profiles[part]
+            own = Histories.of_rows(
+                selves - part.start, selves, np.ones(len(selves)), np.zeros_like(selves), user_count=len(selves)
+            )
+            best = self._best("profiles", queries, k, filters.also_banning(own))
+            best.forget(~queries.any(axis=1))
+            yield part, best

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.core.counting import counts_of
 from embedgpu.errors import DataError
 from embedgpu.recommend.attributes import Features
 from embedgpu.recommend.defaults import Size
@@ -14,17 +15,16 @@ from embedgpu.recommend.factors import Factors, ItemState
 from embedgpu.recommend.fitting import Training
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
-from embedgpu.recommend.keywords import KEYWORDS
-from embedgpu.recommend.learning import Learner
+from embedgpu.recommend.keywords import KEYWORDS, stored, without_idle
 from embedgpu.recommend.times import as_numbers
 from embedgpu.recommend.watching import Watcher
 
 log = logging.getLogger("embedgpu.data")
 _FEWEST_REPLAYED = 256  # Users.
 _SHARE_OF_EPOCHS = 1 / 8  # Of those that a fit would plan.
-_SHARE_OF_RATE = 1.0
+_SHARE_OF_RATE = 0.4
+_OF_A_RUN = {"epoch", "batch_size", "neg_search_limit"}
 _FROZEN = 1e20  # A sum for Adagrad that leaves a row no step.
-_REPLAY_WEIGHT_POWER = 0.0
 
 
 def _without_known_rows(rows: Interactions, factors: Factors) -> Interactions:
@@ -39,37 +39,36 @@ def _without_known_rows(rows: Interactions, factors: Factors) -> Interactions:
     return rows.only(~is_known)
 
 
+def _keywords(factors: Factors, histories: Histories, fixed: Mapping[str, Any], *, on_gpu: bool) -> dict[str, Any]:
+    """Those of the fit, but for what suits its device and its size, which may have been others."""
+    kept = {name: value for name, value in factors.keywords.items() if name in KEYWORDS - _OF_A_RUN}
+    kept |= stored(without_idle(fixed))
+    whole, part = (
+        size.keywords(kept, factors.recency, on_gpu=on_gpu)
+        for size in (
+            Size.of(factors.histories, factors.counts),
+            Size.of(histories, counts_of(histories.items, len(factors.items))),
+        )
+    )
+    epochs = max(1, round(whole["epoch"] * _SHARE_OF_EPOCHS))
+    return whole | {"epoch": epochs, "lr": whole["lr"] * _SHARE_OF_RATE, "batch_size": part["batch_size"]}
+
+
 def _trained_on(factors: Factors, users: np.ndarray, fixed: Mapping[str, Any], watcher: Watcher) -> Factors:
     """On these users, and on as many others, who keep the model from drifting towards the few."""
-    generator = np.random.default_rng([fixed.get("seed", 0), len(factors.histories.items)])
+    night = len(factors.histories.items)  # It seeds the draws, which should not be the same every time.
     others = np.setdiff1d(np.flatnonzero(factors.histories.sizes), users, assume_unique=True)
-    replayed = generator.permutation(others)[: max(len(users), _FEWEST_REPLAYED)]
-    weights = np.repeat([1, (len(others) / max(1, len(replayed))) ** _REPLAY_WEIGHT_POWER], [len(users), len(replayed)])
-    users = np.append(users, replayed)
+    others = np.random.default_rng([fixed.get("seed", 0), night]).permutation(others)
+    users = np.append(users, others[: max(len(users), _FEWEST_REPLAYED)])
     histories = factors.histories.take(users)
+    if not len(histories.liked().items):
+        return factors
     training = Training(fixed, len(histories.items), watcher)
-    whole, sample = Size.of(factors.histories, factors.counts), Size.of(histories, np.bincount(histories.items))
-    kept = {name: value for name, value in factors.keywords.items() if name in KEYWORDS - {"epoch", "batch_size"}}
-    if "neg_search_limit" not in fixed:  # The fit may have had a GPU.
-        kept.pop("neg_search_limit", None)
-    keywords = whole.keywords(kept, factors.recency, on_gpu=training.on_gpu)
-    keywords["batch_size"] = (
-        fixed.get("batch_size") or sample.keywords(kept, factors.recency, on_gpu=training.on_gpu)["batch_size"]
-    )
-    first = len(factors.histories.items)  # It only seeds the draws, which should differ from night to night.
-    keywords["lr"] *= _SHARE_OF_RATE
-    with Learner.on(
-        factors,
-        histories,
-        users,
-        seed=training.seed,
-        on_gpu=training.on_gpu,
-        counts=factors.counts,
-        user_weights=weights,
-    ) as learner:
+    keywords = _keywords(factors, histories, fixed, on_gpu=training.on_gpu)
+    with training.on(factors, histories, users) as learner:
         if not learner.lines.lines:
             return factors
-        trained = training.train(learner, factors, keywords, range(first, first + max(1, round(keywords["epoch"] * _SHARE_OF_EPOCHS))))
+        trained = training.train(learner, factors, keywords, range(night, night + keywords["epoch"]))
     return replace(trained, keywords=factors.keywords)
 
 
@@ -97,20 +96,27 @@ def with_rows(
     )
 
 
+def _each_once(numbers: np.ndarray, role: str) -> np.ndarray:
+    if len(np.unique(numbers)) < len(numbers) or (numbers < 0).any():
+        raise DataError(f"{role}ids must name each {role} once, and have no gaps.")
+    return numbers
+
+
 def with_histories(factors: Factors, users: np.ndarray, histories: Histories) -> Factors:
     """A user's vector follows from the history, so nothing is trained."""
     factors = factors.grown(factors.users.grown(users), factors.items)
-    return replace(factors, histories=factors.histories.replaced(factors.users.find(users), histories))
+    numbers = _each_once(factors.users.find(users), "user")
+    if not factors.recency:  # The order of a list would else pass for that of time.
+        histories = histories._replace(moments=np.zeros_like(histories.moments))
+    return replace(factors, histories=factors.histories.replaced(numbers, histories))
 
 
 def with_owners(
     factors: Factors, items: np.ndarray, owners: Histories, fixed: Mapping[str, Any], watcher: Watcher
 ) -> Factors:
-    """`owners` has all the users of each of the items. Only those items are trained, and from nothing."""
+    """`owners` has all the users of each of the items. Only those items are trained."""
     factors = factors.grown(factors.users, factors.items.grown(items))
-    numbers, old = factors.items.find(items), factors.histories
-    if len(np.unique(numbers)) < len(numbers):
-        raise DataError("itemids names an item twice.")
+    numbers, old = _each_once(factors.items.find(items), "item"), factors.histories
     users = np.union1d(owners.items, old.owners[np.isin(old.items, numbers)])
     theirs, places = old.take(users), np.searchsorted(users, owners.items)
     given = Histories.of_rows(

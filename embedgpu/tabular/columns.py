@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedgpu.core.lists import first_places, offsets_of
+from embedgpu.core.counting import first_places
+from embedgpu.core.lists import offsets_of
 from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 from embedgpu.tabular.cells import as_id, describe_rounding, exact_limit, is_gap, is_missing
@@ -21,7 +22,8 @@ from embedgpu.tabular.origin import NOT_UTF8, TableOrigin
 from embedgpu.tabular.times import parse_times
 
 _SHOWN = 40  # Characters of a cell in a message.
-_SEVERAL = list, tuple, set, frozenset, np.ndarray
+_SEVERAL_BUT_TUPLES = list, set, frozenset, np.ndarray
+_SEVERAL = *_SEVERAL_BUT_TUPLES, tuple
 _PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
 
 
@@ -96,17 +98,23 @@ class Column:
             return self.nulls() | arrays.as_numpy(pc.match_substring_regex(self.values, r"^\s*$"))
         return self.nulls()
 
+    def holds_lists(self, *, keeps_tuples: bool = False) -> bool:
+        if not self._holds_objects:
+            return arrays.is_list(self.values.type)
+        several = _SEVERAL_BUT_TUPLES if keeps_tuples else _SEVERAL
+        return any(issubclass(kind, several) for kind in set(map(type, self.values)))
+
     def items(self, *, keeps_tuples: bool = False) -> tuple["Column", np.ndarray]:
         """The single values of all rows end to end, and where each row's start. Without lists, that is this column."""
-        several = (list, set, frozenset, np.ndarray) if keeps_tuples else _SEVERAL
-        if self._holds_objects and any(issubclass(kind, several) for kind in set(map(type, self.values))):
+        if not self.holds_lists(keeps_tuples=keeps_tuples):
+            return self, np.arange(len(self) + 1)
+        if self._holds_objects:
+            several = _SEVERAL_BUT_TUPLES if keeps_tuples else _SEVERAL
             rows = [_in_order(cell) if _is_several(cell, several) else [cell] for cell in self.values]
             values = np.fromiter((value for row in rows for value in row), object)
             bounds = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-        elif not self._holds_objects and arrays.is_list(self.values.type):
-            values, bounds = self.values.flatten(), arrays.list_bounds(self.values)
         else:
-            return self, np.arange(len(self) + 1)
+            values, bounds = self.values.flatten(), arrays.list_bounds(self.values)
         return replace(self, values=values, places=np.repeat(self.places, np.diff(bounds))), bounds
 
     @contextlib.contextmanager
@@ -192,7 +200,7 @@ class Column:
     def factorized(self) -> tuple["Column", np.ndarray]:
         """A column that holds each cell at least once, and each row's place in it. A cell is then read only once."""
         if self._holds_objects or not (pa.types.is_integer(self.values.type) or arrays.is_text(self.values.type)):
-            return self, np.arange(len(self))
+            return self, np.arange(len(self), dtype=np.int32)
         encoded = self.values.dictionary_encode(null_encoding="encode")
         codes = arrays.as_numpy(encoded.indices)
         places = self.places[first_places(codes, len(encoded.dictionary))]

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from embedgpu.backends.choice import open_backend
 from embedgpu.backends.gpu import products
-from embedgpu.config.histories import HistorySettings
+from embedgpu.config.histories import INPUT_SHARE, HistorySettings
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
@@ -64,13 +64,13 @@ def examples_of(sampler, tile, settings):
         draws.spans[:size].tolist(), draws.spans[size:].tolist(), draws.dropout_keys.tolist(), strict=False
     ):
         left, answers = np.zeros(FEATURES + ITEMS), np.zeros(ITEMS)
-        dropped = settings.dropout_lhs if settings.recency else 1 - settings.input_share * (1 - settings.dropout_lhs)
+        dropped = settings.dropout_lhs if settings.recency else 1 - INPUT_SHARE * (1 - settings.dropout_lhs)
         for place, position in enumerate([*range(words, first), *range(start, stop)]):
             if survives_dropout(key, place, dropped):
                 distance = 1 if position < first else stop - position
                 left[corpus.tokens[position]] = corpus.weights[position] / distance**settings.recency
         for place, position in enumerate(range(cut, end)):
-            if settings.recency or not survives_dropout(key, first - words + place, 1 - settings.input_share):
+            if settings.recency or not survives_dropout(key, first - words + place, 1 - INPUT_SHARE):
                 answers[corpus.tokens[position] - FEATURES] = corpus.weights[position] / (place + 1) ** settings.recency
         assert not (left[FEATURES:] * answers).any()
         if left.any() and answers.any():
@@ -112,7 +112,7 @@ def reference_wave(tables, squares, of_items, examples, counts, settings, rate):
     ("has_features", "keywords"),
     [
         (False, {"dim": 20, "neg_search_limit": 1000}),
-        (True, {"dim": 20, "neg_search_limit": 30, "dropout_lhs": 0.3, "input_share": 0.7}),
+        (True, {"dim": 20, "neg_search_limit": 30, "dropout_lhs": 0.3}),
         (True, {"dim": 132, "neg_search_limit": 70, "recency": 0.7, "deterministic": True}),
         (False, {"dim": 20, "neg_search_limit": 1, "recency": 2, "dropout_lhs": 0.2}),
     ],

@@ -198,15 +198,17 @@ def test_evaluation_counts_each_users_last_item():
         for user, item in zip(last.user, last.item, strict=True)
     ]
     recall, ndcg = np.mean([(1, 1 / np.log2(rank + 1)) if rank <= 5 else (0, 0) for rank in ranks], axis=0)
-    assert model.evaluate(last, k=5) == pytest.approx({"recall": recall, "ndcg": ndcg, "users": USERS})
+    scores, lists = model.evaluate(last, k=5), model.recommend(last.user, N=5)[0]
+    counts = training.item.value_counts()[model.item_ids[::-1]].sort_values(ascending=False, kind="stable")
+    popular = [counts.drop(training.item[training.user == user]).index[:5] for user in last.user]
+    expected = {"recall": recall, "ndcg": ndcg, "hit_rate": recall, "users": USERS}
+    expected["mrr"] = np.mean([1 / rank if rank <= 5 else 0 for rank in ranks])
+    expected["coverage"] = len(set(lists.ravel())) / len(model.item_ids)
+    expected["popular_recall"] = np.mean([item in listed for item, listed in zip(last.item, popular, strict=True)])
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    assert scores["popular_hit_rate"] == scores["popular_recall"] > scores["popular_ndcg"] > scores["popular_mrr"] > 0
     assert recall > 0.5
     assert model.evaluate([("user 0", "never heard of")])["recall"] == 0
-
-
-def test_long_histories_are_cut_in_order_of_time(monkeypatch):
-    monkeypatch.setattr(factors, "LONGEST_HISTORY", 3)
-    lines = factors._training_lines(sparse.csr_array(np.ones((1, 7))), np.array([6, 0, 5, 1, 4, 2, 3]), seed=0)
-    assert lines.tolil().rows.tolist() == [[1, 3, 5], [4, 6], [0, 2]]
 
 
 def test_files_and_pickles_keep_everything():

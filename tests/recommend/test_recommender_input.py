@@ -332,9 +332,9 @@ def test_the_users_of_a_new_item_can_be_a_table(model):
         (lambda table, matrix: table.recommend(0, sparse.csr_array((1, 10))), "fitted on a table"),
         (lambda table, matrix: table.recommend(900, [(100, 3), (101, 1)]), "flat list"),
         (lambda table, matrix: table.recommend([900, 901], {100: 1, 101: 1}), "none of them is asked about"),
-        (lambda table, matrix: table.recommend([0, 1], filter_items=[[103], [113]]), "flat list"),
-        (lambda table, matrix: table.recommend([0, 1], filter_items={0: [103]}), "holds lists"),
-        (lambda table, matrix: table.recommend([0, 1], filter_items=NEW), "every user alike"),
+        (lambda table, matrix: table.recommend([0, 1], filter_items=[[103], [113], [104]]), "each of the 2 ids"),
+        (lambda table, matrix: table.similar_items([100, 101], filter_items={100: [103]}), "holds lists"),
+        (lambda table, matrix: table.similar_items([100, 101], filter_items=NEW), "every user alike"),
         (lambda table, matrix: table.recommend(900, PLAYS[:3]), "none of them is asked about"),
         (lambda table, matrix: table.evaluate([(103, 0)]), "no held-out row has"),
         (lambda table, matrix: table.recommend(NEW), "userid must be"),
@@ -459,8 +459,8 @@ def test_a_file_and_a_pickle_of_version_2_open():
 
 def test_a_newer_version_asks_for_an_upgrade(model):
     with pytest.raises(embedgpu.ModelFileError, match="Upgrade"):
-        Recommender().__setstate__(model.__getstate__() | {"version": 3})
-    np.savez("m.npz", embedgpu_recommender=np.frombuffer(b'{"version": 3}', np.uint8))
+        Recommender().__setstate__(model.__getstate__() | {"version": 4})
+    np.savez("m.npz", embedgpu_recommender=np.frombuffer(b'{"version": 4}', np.uint8))
     with pytest.raises(embedgpu.ModelFileError, match="Upgrade"):
         Recommender.load("m.npz")
 

@@ -1,4 +1,4 @@
-"""The dense step for whole histories, whose keys are drawn from the catalogue. `cuda_kernels/catalogue.cuh` is the twin.
+"""The dense step for whole histories, whose keys come from the catalogue. `cuda_kernels/catalogue.cuh` is the twin.
 
 A thread owns some of the keys while they are encoded, some of the wave's groups of examples from drawing to their
 gradients, and last some of the rows. Every sum has a fixed order, so the number of threads does not change the result.
@@ -181,7 +181,8 @@ def _differentiate(
     lowest = splat(-_MASKED)
     for column in range(row, row + dense.pitch, LANES):
         lowest = lesser(lowest, splat(-ONE) * load(dense.scores, column))
-    highest, mass, wanted = -least(lowest), ZERO, ZERO
+    highest = -least(lowest)
+    mass = wanted = ZERO
     for answer in range(first, stop):
         score = _score_answer(dense, sampler, weights, rule, out, number, answer)
         if score > highest:
@@ -236,7 +237,7 @@ def _train_group(
             if key >= 0:
                 dense.scores[number * pitch + key] = _MASKED
         weight, gradient = work.draws.weights[example], gradients.start + example * stride
-        loss += _differentiate(dense, sampler, weights, rule, weight, out, number, gradient)
+        loss += float(_differentiate(dense, sampler, weights, rule, weight, out, number, gradient))
     if not rule.learns:
         return on_grid(loss)
     for start in range(0, keys, BLOCK):

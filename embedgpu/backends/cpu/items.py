@@ -93,7 +93,7 @@ def step_features(
         own = lexicon.first_output + item
         if sums.stepped_in[own] == wave:
             for feature in range(features.starts[item], features.starts[item + 1]):
-                row = np.int64(features.rows[feature])
+                row = int(np.int64(features.rows[feature]))
                 if row % threads == thread:
                     add_to_sum(sums, wave, row, sums.gradients, own * stride, features.weights[feature], stride)
     for row in range(thread, lexicon.first_output, threads):

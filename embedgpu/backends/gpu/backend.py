@@ -99,8 +99,10 @@ class GpuBackend:
 
     def from_host(self, vectors: np.ndarray) -> Vectors:
         dim = vectors.shape[1]
+        if dim != row_stride(dim):
+            vectors = np.pad(vectors, ((0, 0), (0, row_stride(dim) - dim)))
         with self.gpu.active():
-            return Vectors(self.gpu.upload(np.pad(vectors, ((0, 0), (0, row_stride(dim) - dim)))), dim)
+            return Vectors(self.gpu.upload(vectors), dim)
 
     def to_host(self, vectors: Vectors) -> np.ndarray:
         with self.gpu.active():
