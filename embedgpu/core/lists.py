@@ -11,6 +11,11 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return starts
 
 
+def evenly(values: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of them, from all over."""
+    return values[:: max(1, -(-len(values) // most))]
+
+
 def expand_ranges(starts: np.ndarray, lengths: np.ndarray, every: int = 1) -> np.ndarray:
     """The concatenation of range(start, start + length) for each pair, or each `every`-th element of it."""
     stops = np.cumsum(lengths)

@@ -1,4 +1,4 @@
-"""Settings that are known to be good for each kind of data. A recommender uses them, and `tune` starts from them."""
+"""Settings that are known to be good for each kind of data. `tune` starts from them."""
 
 import enum
 import math

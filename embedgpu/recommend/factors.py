@@ -9,6 +9,7 @@ import numpy as np
 
 from embedgpu.core.corpus import Bags
 from embedgpu.core.counting import counts_of
+from embedgpu.core.lists import evenly
 from embedgpu.core.pooling import SUM, pool, unit_rows
 from embedgpu.core.tables import Rows
 from embedgpu.errors import DataError
@@ -17,7 +18,7 @@ from embedgpu.recommend.features import FeatureTable
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Columns
-from embedgpu.recommend.new_items import FeatureMap, evenly
+from embedgpu.recommend.new_items import FeatureMap
 from embedgpu.recommend.repeats import Repeats
 
 log = logging.getLogger("embedgpu.data")
@@ -136,7 +137,7 @@ class Factors:
         assert self.feature_map
         numbers = self.items.find(features.owners)
         are_new = self.state.lengths[numbers] == 0
-        guesses = self.feature_map.vectors_for(self.feature_map.sums_of(features.values, self.item_features)[are_new])
+        guesses = self.feature_map.vectors_for(self.feature_map.sketches(features.values, self.item_features)[are_new])
         inputs, outputs = self.inputs.copy(), self.outputs.copy()
         inputs[numbers[are_new]], outputs[numbers[are_new]] = guesses
         lacking = features.owners[are_new][~guesses[1].any(axis=1)].tolist()

@@ -11,6 +11,7 @@ import numpy as np
 
 from embedgpu.backends.choice import has_gpu
 from embedgpu.config.settings import Settings
+from embedgpu.core.lists import evenly
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.recommend.attributes import Features
 from embedgpu.recommend.catalogue import Catalogue
@@ -22,14 +23,16 @@ from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
 from embedgpu.recommend.keywords import running, stored, without_idle
 from embedgpu.recommend.learning import Learner, passes_per_epoch
-from embedgpu.recommend.new_items import FeatureMap, evenly
+from embedgpu.recommend.new_items import FeatureMap
 from embedgpu.recommend.watching import Watcher
 from embedgpu.system.threads import usable_threads
 
 _FEWEST_ON_GPU = 20_000  # Interactions. With fewer, the CPU is done before a GPU has started.
 _MOST_WEIGHTS = 1 << 20  # That the usual one is taken from.
 _CALIBRATING_USERS, _CALIBRATING_PLACES = 1000, 10
+_MOST_REGRESSED, _FEWEST_CALIBRATING, _MOST_CALIBRATING = 50_000, 50, 2000  # Items.
 _FEWEST_EPOCHS_FOR_ROUNDS = 4
+_NO_ITEM_HAS_BOTH = "No item has both features and interactions. Do the two name items in the same way?"
 
 
 def _untrained(data: Interactions, user_features: Features | None, item_features: Features | None) -> Factors:
@@ -44,7 +47,7 @@ def _untrained(data: Interactions, user_features: Features | None, item_features
         raise DataError("No user has both features and interactions. Do the two name users in the same way?")
     of_items = item_features and FeatureTable.of(item_features, items, "item")
     if of_items and not np.diff(of_items.matrix.indptr)[liked.items].any():
-        raise DataError("No item has both features and interactions. Do the two name items in the same way?")
+        raise DataError(_NO_ITEM_HAS_BOTH)
     no_vectors = np.empty((len(items), 0), np.float32)
     return Factors(
         users=users,
@@ -127,15 +130,23 @@ def _chosen(factors: Factors, starts: list[Keywords], training: Training) -> Key
         )
 
 
-def _with_feature_map(factors: Factors, settings: Settings) -> Factors:
+def _with_feature_map(factors: Factors, features: Features, settings: Settings) -> Factors:
+    """Its scale is measured on the new items, or if those are few on trained ones, whose guesses are a bit too good."""
     assert factors.item_features
+    sketches, items = factors.item_features.sketches(features.values), factors.items.find(features.owners)
+    has_features, is_trained = np.diff(sketches.indptr) > 0, factors.state.lengths[items] > 0
+    old, new = np.flatnonzero(has_features & is_trained), np.flatnonzero(has_features & ~is_trained)
+    if not len(old):
+        raise DataError(_NO_ITEM_HAS_BOTH)
+    old = evenly(old, _MOST_REGRESSED)
+    feature_map = FeatureMap.fitted(sketches[old], factors.inputs[items[old]], factors.outputs[items[old]])
     users = evenly(np.flatnonzero(factors.histories.sizes), _CALIBRATING_USERS)
     queries, catalogue = factors.vectors_of(users, threads=1), Catalogue(factors.outputs, settings)
     places = int(np.clip(len(catalogue.numbers) // 4, 1, _CALIBRATING_PLACES))
     thresholds = catalogue.best(queries, places, owned=factors.histories.take(users)).scores[:, -1]
-    listing = queries, thresholds, places / len(catalogue.numbers)
+    guessed = sketches[evenly(new if len(new) >= _FEWEST_CALIBRATING else old, _MOST_CALIBRATING)]
     return replace(
-        factors, feature_map=FeatureMap.fitted(factors.item_features, factors.inputs, factors.outputs, *listing)
+        factors, feature_map=feature_map.calibrated(guessed, queries, thresholds, places / len(catalogue.numbers))
     )
 
 
@@ -153,5 +164,5 @@ def fitted(
         watcher.call_back_every(passes_per_epoch(keywords))
         factors = training.train(learner, None, keywords, range(keywords["epoch"]))
     if item_features:
-        factors = _with_feature_map(factors, training.running).with_guesses(item_features)
+        factors = _with_feature_map(factors, item_features, training.running).with_guesses(item_features)
     return factors

@@ -17,7 +17,7 @@ class Histories(NamedTuple):
     starts: np.ndarray  # int64
     items: np.ndarray  # int32
     weights: np.ndarray  # float32: the sum of its rows' weights. It is never 0.
-    moments: np.ndarray  # int32: it grows with time. Entries with the same have no order.
+    moments: np.ndarray  # int32: it grows with a user's time, or is 0 without one. Entries with the same have no order.
     repeats: np.ndarray  # int32: how often the user came back to it.
 
     @classmethod
@@ -182,14 +182,16 @@ def _merge_repeats(rows: Histories, latest: np.ndarray, sums: np.ndarray) -> Non
                 rows.repeats[entry] += rows.repeats[before] + int(is_return and weight > 0 and sums[item, 0] > 0)
             latest[item] = entry
             sums[item, int(weight < 0)] += weight
+        moment = latest_moment = 0  # They are numbered anew for each user, so that they stay small night after night.
         for entry in range(first, stop):
-            item = rows.items[entry]
+            moment += int(rows.moments[entry] != latest_moment)
+            item, latest_moment = rows.items[entry], rows.moments[entry]
             weight = np.float32(sums[item, 0] + sums[item, 1])
             if weight == 0:  # Where a dislike cancels a purchase, the user still has the item.
                 weight = np.float32(sums[item, 1])
             if latest[item] == entry and weight != 0:
                 rows.items[kept], rows.weights[kept] = item, weight
-                rows.moments[kept], rows.repeats[kept] = rows.moments[entry], rows.repeats[entry]
+                rows.moments[kept], rows.repeats[kept] = moment, rows.repeats[entry]
                 kept += 1
         first, rows.starts[user + 1] = stop, kept
 

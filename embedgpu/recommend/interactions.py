@@ -50,7 +50,7 @@ def matrix_of(rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, shape:
 class Columns(NamedTuple):
     """How a table was read. A model remembers it for later tables."""
 
-    names: dict[str, str]  # Of its users, items and weights, by role.
+    names: dict[str, str]  # Of its users, items and weights, by role. An empty one says that no column has it.
     times: list[str]
     time_format: str
 
@@ -73,7 +73,7 @@ class _File(NamedTuple):
             events = source.events(chosen)
         columns = Columns({}, [], reading.time_format)
         if not are_unnamed(source.table.names):
-            names = chosen.ids | {"weight": chosen.weight}
+            names = chosen.ids | {"weight": "" if reading.columns.get("weight") is False else chosen.weight}
             columns = columns._replace(names={role: name for role, name in names.items() if type(name) is str})
             columns = columns._replace(times=chosen.times if all(type(name) is str for name in chosen.times) else [])
         return cls(events, columns, source.unused(chosen))
@@ -81,7 +81,7 @@ class _File(NamedTuple):
     @property
     def kinds(self) -> tuple[bool, list[bool]]:
         """What the files of a folder must share: whether they have weights, and which of their times are dates."""
-        return "weight" in self.columns.names, [values.dtype.kind in "Mm" for values in self.events.times]
+        return bool(self.columns.names.get("weight")), [values.dtype.kind in "Mm" for values in self.events.times]
 
 
 def _read_folder(path: Any, reading: TableReading, *, with_times: bool) -> _File:

@@ -3,16 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from embedgpu.core.pooling import unit_rows
-from embedgpu.errors import DataError
 from embedgpu.model import Model
 from embedgpu.recommend.features import FeatureTable, require_same_form
 from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import matrix_of
 
 _RIDGE = 1.0  # Against vectors of length 1.
-_MOST_REGRESSED, _FEWEST_GUESSED, _MOST_GUESSED = 100_000, 50, 2000  # Items.
 _SCALES = 0.25, 4.0
 
 
@@ -33,15 +32,10 @@ class Projection(NamedTuple):
         return unit_rows(matrix_of(entries.row, Ids(self.columns).find(used)[places], weights, shape) @ self.vectors)
 
 
-def evenly(numbers: np.ndarray, most: int) -> np.ndarray:
-    """At most so many of them, from all over."""
-    return numbers[:: max(1, -(-len(numbers) // most))]
-
-
 class FeatureMap(NamedTuple):
-    """A ridge regression from the sum of an item's features' vectors to its input and its output.
+    """A ridge regression from an item's features to its input and its output.
 
-    That sum alone would lack what the items' own rows have in common.
+    The trained sum of its features' vectors would guess worse, since it lacks what the items' own rows have in common.
     """
 
     weights: np.ndarray  # Its last row is the intercept.
@@ -49,41 +43,33 @@ class FeatureMap(NamedTuple):
     encoder: Model | Projection | None = None  # and the features have random vectors.
 
     @classmethod
-    def fitted(
-        cls, table: FeatureTable, inputs: np.ndarray, outputs: np.ndarray, users: np.ndarray, thresholds: np.ndarray,
-        listed_share: float,
-    ) -> "FeatureMap":  # fmt: skip
-        """`users` are some users' vectors. `listed_share` of all items score above each one's threshold.
+    def fitted(cls, sketches: Any, inputs: np.ndarray, outputs: np.ndarray) -> "FeatureMap":
+        """Each argument has a row for each of some trained items."""
+        sketches, wanted = sketches.toarray(), np.hstack([inputs, outputs])
+        centre = sketches.mean(axis=0)
+        sketches -= centre
+        weights = np.linalg.solve(sketches.T @ sketches + _RIDGE * np.eye(len(centre)), sketches.T @ wanted)
+        return cls(np.vstack([weights, wanted.mean(axis=0) - centre @ weights]).astype(np.float32), scale=1.0)
 
-        A guess lies in the middle of its kind, where at full length it would beat every real item. So the scale is
-        the one at which the average guess is listed as often as the average item. It is measured on the new items,
-        or if those are few, on guesses for the known ones, which are somewhat too good.
+    def calibrated(self, sketches: Any, users: np.ndarray, thresholds: np.ndarray, listed_share: float) -> "FeatureMap":
+        """With the scale at which these items are listed as often as trained ones are.
+
+        `users` are some users' vectors, and `listed_share` of the trained items score above each one's threshold.
+        A guess lies in the middle of its kind, where at full length it would beat every real item.
         """
-        has_features, is_trained = np.diff(table.matrix.indptr) > 0, outputs.any(axis=1)
-        usable, new = np.flatnonzero(has_features & is_trained), np.flatnonzero(has_features & ~is_trained)
-        if not len(usable):
-            raise DataError("No item has both features and interactions. Do the two name items in the same way?")
-        usable = evenly(usable, _MOST_REGRESSED)
-        sums, wanted = unit_rows(table.matrix[usable] @ table.vectors), np.hstack([inputs[usable], outputs[usable]])
-        centre = sums.mean(axis=0)
-        centred = sums - centre
-        weights = np.linalg.solve(centred.T @ centred + _RIDGE * np.eye(len(centre)), centred.T @ wanted)
-        unscaled = cls(np.vstack([weights, wanted.mean(axis=0) - centre @ weights]).astype(np.float32), 1.0)
-        guessed = evenly(new if len(new) >= _FEWEST_GUESSED else usable, _MOST_GUESSED)
-        guesses = unscaled.vectors_for(unit_rows(table.matrix[guessed] @ table.vectors))[1]
-        ratios = (users @ guesses.T)[thresholds > 0] / thresholds[thresholds > 0, None]
+        ratios = (users @ self.vectors_for(sketches)[1].T)[thresholds > 0] / thresholds[thresholds > 0, None]
         least_listed = np.quantile(ratios, 1 - listed_share) if ratios.size else 1
-        return unscaled._replace(scale=float(np.clip(1 / max(least_listed, 1e-9), *_SCALES)))
+        return self._replace(scale=float(np.clip(1 / max(least_listed, 1e-9), *_SCALES)))
 
-    def vectors_for(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The inputs and the outputs for some unit sums of features. They are 0 where the sum is."""
-        both = np.where(sums.any(axis=1, keepdims=True), sums @ self.weights[:-1] + self.weights[-1], 0)
-        inputs, outputs = np.hsplit(both, 2)
-        return inputs, unit_rows(outputs) if self.scale is None else self.scale * outputs
-
-    def sums_of(self, values: Any, table: FeatureTable | None) -> np.ndarray:
+    def sketches(self, values: Any, table: FeatureTable | None) -> Any:
         if table:
-            return table.embed(values)
+            return table.sketches(values)
         assert self.encoder
         require_same_form(values, of_matrix=isinstance(self.encoder, Projection))
-        return self.encoder.embed(values)
+        return sparse.csr_array(self.encoder.embed(values))
+
+    def vectors_for(self, sketches: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs and the outputs. They are 0 for an item without a known feature."""
+        has_features = np.diff(sketches.indptr)[:, None] > 0
+        inputs, outputs = np.hsplit(np.where(has_features, sketches @ self.weights[:-1] + self.weights[-1], 0), 2)
+        return inputs, unit_rows(outputs) if self.scale is None else self.scale * outputs

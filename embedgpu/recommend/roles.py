@@ -98,7 +98,7 @@ class TableReading:
     @property
     def expected(self) -> list[Any]:
         """The names by which the header of a CSV can be told from a title above it."""
-        return [*self._all_given, *self.remembered.values(), *self.remembered_times, *_ROLE_OF]
+        return [*self._all_given, *filter(None, self.remembered.values()), *self.remembered_times, *_ROLE_OF]
 
     @property
     def _all_given(self) -> list[Any]:
@@ -118,6 +118,8 @@ class TableReading:
         free = [name for name in names if plain(name) not in claimed]
         if role in self.remembered:
             name = self.remembered[role]
+            if not name:
+                return None
             if positions_of(name, free) or positions_of(str(name).partition(".")[0], free):
                 return name
         claimed = {plain(name) for name in self.remembered.values()}

@@ -126,6 +126,7 @@ def _feature_table_in(state: State, prefix: str, owners: int, dim: int) -> Featu
         return None
     names = Ids.restored(state[f"{prefix}_names"])
     return FeatureTable(
+        role=prefix.removesuffix("_features"),
         names=names,
         idf=_floats_in(state, f"{prefix}_idf", len(names)),
         matrix=_matrix_in(state, f"{prefix}_", (owners, len(names))),

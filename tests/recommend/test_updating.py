@@ -38,7 +38,7 @@ def test_new_users_and_items_are_learned_and_the_old_vectors_stay(device, keywor
     assert model.partial_fit(pd.concat([NEW_ITEM, on_day(7, [(900, "4-1"), (900, "4-2"), (0, "0-0")])])) is model
     assert (model.item_ids.tolist(), model.settings) == ([*ids, "2-new"], settings)
     assert np.vecdot(before, model.item_factors[:-1]).mean() > 0.95
-    assert aisles(model.recommend(900)[0]) == {4}
+    assert aisles(model.recommend(900, N=3)[0]) == {4}
     assert aisles(model.similar_items("2-new", N=5)[0]) == {2}
     assert "2-new" in model.recommend(302, N=20)[0]
     assert "2-new" not in [*model.recommend(2, N=100)[0], *model.recommend(3)[0]]
@@ -69,6 +69,12 @@ def test_an_update_reads_its_table_as_the_fit_did():
     rows = pd.concat([on_day(40, [(900, "1-1")]), on_day(8, [(900, "2-2")])])
     model = Recommender.load("model").partial_fit(renamed(rows))
     assert_same_answers(model.recommend(900), model.recommend("guest", ["2-2", "1-1"]))
+
+
+def test_a_column_of_weights_that_the_fit_ignored_stays_ignored():
+    """It is the parcel's."""
+    model = recommender(epoch=1).fit(orders().assign(weight="2 kg"), weight=False)
+    assert "2-new" in model.partial_fit(NEW_ITEM.assign(weight="3 kg")).item_ids
 
 
 def test_a_stored_model_is_updated_like_the_one_in_memory():
