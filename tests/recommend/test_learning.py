@@ -77,9 +77,7 @@ def test_the_search_moves_towards_a_better_temperature_and_stops_a_model_that_ge
 def test_very_many_interactions_are_searched_on_a_sample_of_the_users(monkeypatch):
     monkeypatch.setattr(choosing, "MOST_SEARCHED", 1500)
     assert (
-        recommender()
-        .fit(orders(in_series=True), user_features={user: "same" for user in range(400)})
-        .settings["recency"]
+        recommender().fit(orders(in_series=True), user_features=dict.fromkeys(range(400), "same")).settings["recency"]
         > 0
     )
 
