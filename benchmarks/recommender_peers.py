@@ -19,20 +19,24 @@ _MOST_SEARCHED = 400_000  # Interactions. With more, ALS has the smaller grid, a
 BestFor = Callable[[np.ndarray, int], np.ndarray]
 
 
-def _best_of(scores: np.ndarray, owned: Any, k: int) -> np.ndarray:
+def _best_of(scores: Any, owned: Any, k: int) -> np.ndarray:
+    """`scores` are an array of NumPy's or of CuPy's."""
     scores[owned.nonzero()] = -np.inf
-    best = np.argpartition(-scores, k, axis=1)[:, :k]
-    return np.take_along_axis(best, np.argsort(-np.take_along_axis(scores, best, axis=1), axis=1), axis=1)
+    best, rows = (-scores).argpartition(k, axis=1)[:, :k], np.arange(len(scores))[:, None]
+    return np.array(best[rows, (-scores[rows, best]).argsort(axis=1)].tolist())
 
 
-def _in_parts(scores_for: Callable[[np.ndarray], np.ndarray], training: Any) -> BestFor:
-    return lambda users, k: np.vstack(
-        [_best_of(scores_for(part), training[part], k) for part in np.array_split(users, 1 + len(users) // 1000)]
-    )
+def _in_parts(best_for: BestFor) -> BestFor:
+    """It bounds the memory for scores. On a GPU, implicit also answers tens of thousands of users at once wrongly."""
+    return lambda users, k: np.vstack([best_for(part, k) for part in np.array_split(users, 1 + len(users) // 1000)])
+
+
+def _by_scores(scores_for: Callable[[np.ndarray], Any], training: Any) -> BestFor:
+    return _in_parts(lambda users, k: _best_of(scores_for(users), training[users], k))
 
 
 def _popularity(training: Any) -> BestFor:
-    return _in_parts(lambda users: np.tile(training.getnnz(0).astype(np.float32), (len(users), 1)), training)
+    return _by_scores(lambda users: np.tile(training.getnnz(0).astype(np.float32), (len(users), 1)), training)
 
 
 def _fitted_als(training: Any, device: str, **settings: Any) -> Any:
@@ -47,23 +51,25 @@ def _fitted_als(training: Any, device: str, **settings: Any) -> Any:
 
 def _als(training: Any, device: str, **settings: Any) -> BestFor:
     model = _fitted_als(training, device, **settings)
-    return lambda users, k: model.recommend(users, training[users], N=k)[0]
+    return _in_parts(lambda users, k: model.recommend(users, training[users], N=k)[0])
 
 
 def _ease(training: Any, device: str, ridge: float) -> BestFor:
-    """Steck's closed form. By Woodbury's identity it needs only the products of the users, who are mostly fewer."""
+    """Steck's closed form. Where the users are fewer, Woodbury's identity needs only their products."""
     arrays: Any = np
     if device == "gpu":
         import cupy
 
         arrays = cupy
     owned = arrays.asarray(training.astype(np.uint8).toarray()).astype(np.float32)
-    products = owned @ owned.T
+    has_fewer_users = training.shape[0] < training.shape[1]
+    products = owned @ owned.T if has_fewer_users else owned.T @ owned
     products[arrays.diag_indices(len(products))] += ridge
-    solved = arrays.linalg.solve(products, owned)
-    scores = -solved / (1 - (owned * solved).sum(axis=0))
-    scores = scores if device == "cpu" else arrays.ascontiguousarray(scores).get()
-    return _in_parts(lambda users: scores[users], training)
+    solved = arrays.linalg.solve(products, owned) if has_fewer_users else arrays.linalg.solve(products, owned.T).T
+    # Each way gives `owned` times the inverse of the items' products, and this is that inverse's diagonal.
+    diagonal = (1 - (owned * solved).sum(axis=0)) / ridge
+    float(diagonal.sum())  # It waits for a GPU.
+    return _by_scores(lambda users: -solved[users] / diagonal, training)
 
 
 def _tuned(fit: Callable[..., BestFor], grid: dict[str, Any], device: str, parts: list[Any], k: int) -> Row:

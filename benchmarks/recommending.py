@@ -10,6 +10,7 @@ import pandas as pd
 
 from benchmarks import interactions
 from benchmarks.harness import EMBEDGPU, WITH_PEAK_MEMORY, Bench, Row, timed
+from embedgpu.core.pooling import unit_rows
 from embedgpu.recommend import Recommender
 
 WITHOUT_ORDER = "gowalla", "amazon_cds", "lastfm", "movielens_100k", "gowalla_dense"
@@ -18,12 +19,12 @@ _NEW_SHARE, _DRAWS = 0.15, 5
 _DAY = 0.01  # Of the rows.
 
 
-def _fitted(bench: Bench, device: str, data: Any, **keywords: Any) -> tuple[Recommender, float]:
+def _fitted(bench: Bench, device: str, data: Any, seed: int = 0, **keywords: Any) -> tuple[Recommender, float]:
     """A small fit comes first, which loads the code and starts the device."""
     for columns in (["user", "item"], ["user", "item", "time"]):
         Recommender(device=device, epoch=1).fit(interactions.synthetic(5000, 200, 1000)[columns], show_progress=False)
     start = time.perf_counter()
-    model = Recommender(device=device, thread=bench.threads).fit(data, show_progress=False, **keywords)
+    model = Recommender(device=device, thread=bench.threads, seed=seed).fit(data, show_progress=False, **keywords)
     return model, round(time.perf_counter() - start, 2)
 
 
@@ -93,17 +94,24 @@ def _days(bench: Bench) -> Iterator[tuple[str, Any, np.ndarray, Any]]:
         yield name, table, np.asarray(is_new), test
 
 
+def _one_night(bench: Bench, device: str, seed: int, table: Any, is_new: np.ndarray, test: Any, k: int) -> Row:
+    model, _ = _fitted(bench, device, table[~is_new], seed)
+    before, start = unit_rows(model.item_factors), time.perf_counter()
+    model.partial_fit(table[is_new], show_progress=False)
+    row = {"update_s": time.perf_counter() - start}
+    cosines = np.vecdot(before, unit_rows(model.item_factors[: len(before)]))[before.any(axis=1)]
+    refitted, row["fit_s"] = _fitted(bench, device, table, seed)
+    for name, each in (("updated", model), ("refitted", refitted)):
+        row |= {f"{name}_{metric}": value for metric, value in _scores(each, test, k).items()}
+    return row | {"cosine": cosines.mean()}
+
+
 def nightly(bench: Bench) -> Iterator[Row]:
+    """MovieLens has so few users that two seeds differ by more than an update does, so it gets several."""
     for device, (name, table, is_new, test) in itertools.product(bench.devices, _days(bench)):
-        model, _ = _fitted(bench, device, table[~is_new])
-        before, start = model.item_factors, time.perf_counter()
-        model.partial_fit(table[is_new], show_progress=False)
-        row = {"data": name, "device": device, "update_s": round(time.perf_counter() - start, 2)}
-        cosines = np.vecdot(before, model.item_factors[: len(before)])[before.any(axis=1)]
-        refitted, seconds = _fitted(bench, device, table)
-        row |= {"fit_s": seconds, "cosine": round(float(cosines.mean()), 4)}
-        k = 20 if name == "gowalla" else 10
-        yield row | {"updated": _scores(model, test, k), "refitted": _scores(refitted, test, k)}
+        k, seeds = 20 if name == "gowalla" else 10, _DRAWS if name == "movielens_100k" else 1
+        nights = pd.DataFrame(_one_night(bench, device, seed, table, is_new, test, k) for seed in range(seeds))
+        yield {"data": name, "device": device, "seeds": seeds} | nights.mean().round(4).to_dict()
 
 
 def timed_calls(recommend: Callable[[int], object]) -> Row:
@@ -116,9 +124,9 @@ def timed_calls(recommend: Callable[[int], object]) -> Row:
 
 
 def calls(bench: Bench) -> Iterator[Row]:
-    """At the dim of each device's defaults. A single user is served by the CPU."""
+    """At each dim of the defaults. A single user is served by the CPU."""
     training = interactions.without_order(bench.data, "gowalla")[0]
-    for dim in (128, 256):
+    for dim in (128, 256, 512):
         model = Recommender(dim=dim, epoch=1, thread=bench.threads).fit(training, show_progress=False)
         yield {"dim": dim} | timed_calls(lambda user, model=model: model.recommend(user, training[user]))  # type: ignore[misc]
 

@@ -138,6 +138,8 @@ class RecommendFlags(TableFlags):
     time_format: str = _own("timeFormat", "the form of its dates, as %d/%m/%Y [ISO, or any clear one]")
     recency: float = like(specs_of(HistorySettings)["recency"], group=OWN, help="how much more recent items count; "
         "by default it is chosen on each user's last rows")  # fmt: skip
+    popularity_bias: float = like(specs_of(HistorySettings)["popularity_bias"], group=OWN, help="above 0 it favours "
+        "popular items, and below 0 rare ones; by default it is chosen on held-out rows")  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from embedgpu.cli.commands import RecommendFlags
 from embedgpu.cli.flags import Arguments, UsageError
-from embedgpu.config.histories import RECOMMENDER_SETTINGS
+from embedgpu.config.histories import OWN_SETTINGS, RECOMMENDER_SETTINGS
 from embedgpu.console.streams import remark, say
 from embedgpu.errors import SettingsError
 from embedgpu.system import atomic, extras, folders
@@ -29,7 +29,7 @@ def _refuse_idle(arguments: Arguments[RecommendFlags]) -> None:
     if not (own.output or own.test or (arguments.positional and (own.update or arguments.given.get("model")))):
         raise UsageError("Nothing would be kept. Give -output for the lists, or with a table -model.")
     settings = arguments.given.keys() & set(RECOMMENDER_SETTINGS) - _RUNNING
-    if (settings or "recency" in given) and (own.update or not arguments.positional):
+    if (settings or given & set(OWN_SETTINGS)) and (own.update or not arguments.positional):
         raise UsageError("Settings such as -dim belong to a new fit. A model that is loaded keeps its own.")
     if given & {"item_features", "user_features"} and not arguments.positional:
         raise UsageError("Features need a table to fit or to update with.")
@@ -84,11 +84,8 @@ def run_recommend(arguments: Arguments[RecommendFlags]) -> None:
     _check_outputs(arguments, saved, loaded)
 
     settings = {name: value for name, value in arguments.given.items() if name in RECOMMENDER_SETTINGS}
-    model = (
-        Recommender.load(loaded, **settings)
-        if loaded
-        else Recommender(**settings, recency=arguments.own_given.get("recency"))
-    )
+    settings |= {name: value for name, value in arguments.own_given.items() if name in OWN_SETTINGS}
+    model = Recommender.load(loaded, **settings) if loaded else Recommender(**settings)
     if arguments.positional:
         features: dict[str, Any] = {"item_features": own.item_features, "user_features": own.user_features}
         model.partial_fit(arguments.positional[0], **features, **_table_keywords(arguments))

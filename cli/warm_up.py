@@ -158,9 +158,13 @@ def _hybrid_search(data: Path, where: str) -> None:
 def _recommending(data: Path, where: str) -> None:
     if is_installed("scipy"):
         from embedgpu.recommend import Recommender
+        from embedgpu.recommend.catalogue import QUERIES_BEFORE_SCREEN
 
         rows = [(row % 5, row % 7) for row in range(20)]
-        Recommender(epoch=1, device=where).fit(rows, show_progress=False).recommend([0, 1])
+        model = Recommender(epoch=1, device=where).fit(rows, show_progress=False)
+        model.recommend([0, 1])
+        for _ in range(QUERIES_BEFORE_SCREEN + 1):
+            model.recommend(0)
 
 
 def _writers(data: Path, where: str) -> None:

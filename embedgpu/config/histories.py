@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from embedgpu.config.objectives import OVER_CATALOGUE, Loss
 from embedgpu.config.settings import Settings
-from embedgpu.config.specs import NOT_NEGATIVE, setting
+from embedgpu.config.specs import NOT_NEGATIVE, between, setting
 
-# Those that a user may give, besides the recency.
+# Those that a user may give: of `train`, and of the recommender alone.
 RECOMMENDER_SETTINGS = (
     "dim", "epoch", "lr", "term_lr", "loss", "temperature", "margin", "neg_search_limit", "batch_size", "norm",
     "dropout_lhs", "init_rand_sd", "max_train_time", "seed", "deterministic", "device", "thread",
 )  # fmt: skip
+OWN_SETTINGS = "recency", "popularity_bias"
 INPUT_SHARE = 0.5  # Without an order, each item is part of the input with this chance, and otherwise an answer.
 
 
@@ -22,6 +23,8 @@ class HistorySettings(Settings):
     recency: float = setting(0.0, "recency", "Training",
         "an item that is n places from the present counts 1 / n to this power; with 0, histories have no order",
         NOT_NEGATIVE)
+    popularity_bias: float = setting(0.0, "popularityBias", "Training",
+        "the length of an item's vector follows the number of its users to this power", between(-1, 1))
     # fmt: on
 
     @property

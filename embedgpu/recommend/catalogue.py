@@ -1,5 +1,6 @@
 """Vectors of items or of users, among which queries find their best on a device."""
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors, finite
 from embedgpu.prediction.predictor import Predictor
 from embedgpu.prediction.ranking import Ranker, cpu_seconds
 from embedgpu.recommend.histories import Histories
+from embedgpu.recommend.screening import Screen
 from embedgpu.system.threads import usable_threads
 
 NO_SCORE = np.finfo(np.float32).min  # As in `implicit`.
 NOTHING = np.empty(0, np.int64)
+QUERIES_BEFORE_SCREEN = 10  # Making it costs about as much as so many.
 
 
 class Best(NamedTuple):
@@ -47,7 +50,8 @@ class Catalogue:
         """It holds the vectors with these `numbers`. By default those are all that are not 0."""
         self.numbers = np.flatnonzero(vectors.any(axis=1)) if numbers is None else np.unique(numbers)
         self._vectors = vectors if len(self.numbers) == len(vectors) else vectors[self.numbers]
-        self._has_one_thread_or_gpu = usable_threads(settings.thread) == 1 or settings.device.startswith("gpu")
+        self._threads, self._insists_on_gpu = usable_threads(settings.thread), settings.device.startswith("gpu")
+        self._single_queries = 0
         # An item is a kind of candidates, with one member or none.
         is_held = np.bincount(self.numbers, minlength=len(vectors))
         self._members = Lists(offsets_of(is_held), np.arange(len(self.numbers), dtype=np.int32))
@@ -63,20 +67,30 @@ class Catalogue:
         own = nothing if owned is None else Lists(owned.starts, owned.items)
         return Mask(self._members, shared, np.zeros(queries, np.int64), own, nothing)
 
+    @functools.cached_property
+    def _screen(self) -> Screen:
+        return Screen.of(self._vectors, self._threads)
+
     def _best_for_one(self, query: np.ndarray, k: int, left_out: np.ndarray) -> Best:
-        """Reading the vectors is all the work, and BLAS shares that among threads that are already waiting."""
-        scores = finite(self._vectors @ query)
-        scores[self._members.starts[left_out[self.holds(left_out)]]] = NO_SCORE
-        place = max(0, len(scores) - k)
-        listed = np.flatnonzero((scores >= np.partition(scores, place)[place]) & (scores > NO_SCORE))
+        """On the host, where a device's pipeline would cost more than it saves."""
+        left_out = self._members.starts[left_out[self.holds(left_out)]]
+        self._single_queries += 1
+        if self._single_queries > QUERIES_BEFORE_SCREEN and finite(query).any():
+            rows = self._screen.candidates(query, k, left_out)
+            numbers, scores = self.numbers[rows], np.vecdot(self._vectors[rows], query)
+        else:
+            numbers, scores = self.numbers, finite(np.vecdot(self._vectors, query))
+            scores[left_out] = NO_SCORE
+        least = np.partition(scores, -k)[-k] if len(scores) > k else NO_SCORE
+        listed = np.flatnonzero((scores >= least) & (scores > NO_SCORE))
         listed = listed[np.argsort(scores[listed], kind="stable")[::-1][:k]]  # As a device breaks ties.
         best = Best.blank(1, k)
-        best.numbers[0, : len(listed)], best.scores[0, : len(listed)] = self.numbers[listed], scores[listed]
+        best.numbers[0, : len(listed)], best.scores[0, : len(listed)] = numbers[listed], scores[listed]
         return best
 
     def best(self, queries: np.ndarray, k: int, banned: np.ndarray = NOTHING, owned: Histories | None = None) -> Best:
         """No query gets those that are `banned`, or the items of its own history among `owned`."""
-        if len(queries) == 1 and k and len(self.numbers) and not self._has_one_thread_or_gpu:
+        if len(queries) == 1 and k and len(self.numbers) and not self._insists_on_gpu:
             return self._best_for_one(queries[0], k, banned if owned is None else np.append(banned, owned.items))
         best, mask = Best.blank(len(queries), k), self._mask(len(queries), banned, owned)
         k = min(k, len(self.numbers))

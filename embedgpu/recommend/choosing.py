@@ -1,4 +1,4 @@
-"""Choosing recency, temperature and epochs on held-out rows.
+"""Choosing recency, temperature, epochs and the bias for popular items on held-out rows.
 
 Short runs from scratch would favour a lower temperature than a long run wants. So one model trains on, in rounds. Each
 round tries a few changes from the same rows, and keeps the best. The rounds end when the model stops gaining.
@@ -6,14 +6,16 @@ round tries a few changes from the same rows, and keeps the best. The rounds end
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedgpu.config.settings import Settings
+from embedgpu.core.counting import counts_of
 from embedgpu.core.pooling import unit_rows
 from embedgpu.recommend.catalogue import Catalogue
-from embedgpu.recommend.factors import Factors
+from embedgpu.recommend.factors import Factors, lengths_by_popularity
 from embedgpu.recommend.histories import Histories
 from embedgpu.system.threads import usable_threads
 
@@ -21,6 +23,7 @@ log = logging.getLogger("embedgpu")
 FIRST_RECENCY = 0.75
 MOST_SEARCHED = 20_000_000  # Interactions.
 _STEPS = {"temperature": 1.18, "recency": 1.5}  # Factors, up and down.
+_BIAS_STEPS = -0.2, 0.25  # In temperatures.
 _HELD_OUT_SHARE = 0.15  # Of a history without an order.
 _FEWEST_USERS = 30
 _LISTED = 50  # A longer list than users see makes the score less noisy.
@@ -107,8 +110,8 @@ class Search(NamedTuple):
             if name not in self.fixed and keywords[name]:
                 yield from (keywords | {name: round(keywords[name] * factor, 3)} for factor in (1 / step, step))
 
-    def refined(self, trial: Trial, rounds: int) -> Keywords:
-        """The keywords after at most so many rounds. A model that gets worse by training on gets fewer epochs."""
+    def refined(self, trial: Trial, rounds: int) -> Trial:
+        """After at most so many rounds. A model that gets worse by training on gets fewer epochs."""
         for _ in range(rounds):
             keywords = trial.factors.keywords
             if not self.has_time():
@@ -116,8 +119,23 @@ class Search(NamedTuple):
             epochs = max(1, keywords["epoch"] // 8)
             best = _best_of(self._trial(trial, changed, epochs) for changed in self._changes(keywords))
             if trial.beats(best):
-                return keywords | {"epoch": min(keywords["epoch"], 2 * trial.epochs)}
+                shorter = keywords | {"epoch": min(keywords["epoch"], 2 * trial.epochs)}
+                return trial._replace(factors=replace(trial.factors, keywords=shorter))
             if best.factors.keywords == keywords and not best.beats(trial):
                 break
             trial = best
-        return trial.factors.keywords
+        return trial
+
+    def _biases(self, trial: Trial) -> Iterator[Trial]:
+        yield trial
+        factors, keywords = trial.factors, trial.factors.keywords
+        counts = counts_of(self.validation.training.liked().items, len(factors.items))
+        for step in _BIAS_STEPS:
+            bias = round(float(np.clip(keywords["popularity_bias"] + step * keywords["temperature"], -1, 1)), 3)
+            outputs = factors.outputs * lengths_by_popularity(counts, bias - keywords["popularity_bias"])[:, None]
+            changed = replace(factors, outputs=outputs, keywords=keywords | {"popularity_bias": bias})
+            yield Trial(changed, self.validation.gains(changed, self.running), trial.epochs)
+
+    def with_best_bias(self, trial: Trial) -> Trial:
+        """It only scales the outputs, so nothing is trained."""
+        return trial if "popularity_bias" in self.fixed or not self.has_time() else _best_of(self._biases(trial))

@@ -11,7 +11,8 @@ from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.learning import SPLITS_PER_EPOCH
 
 _FIRST_STEP = 0.9  # The length of Adagrad's first step on a row. An input's is capped at 1.
-_MOST_ITEMS_AT_FULL_DIM = 300_000
+_LEAST_DIM, _LARGEST_TABLE = 128, 8e7  # Numbers. The dim is halved until a table has no more.
+_POPULARITY_BIAS = 0.2  # In temperatures, without an order.
 _SCORES_IN_A_RUN, _SCORES_PER_INTERACTION = 4e11, 5e3  # What a GPU affords: the larger of the two.
 _KEYS_PER_ITEM_OF_A_HISTORY = 40  # On the CPU, the products then cost a few times as much as the rows.
 
@@ -24,14 +25,15 @@ class _Effort(NamedTuple):
     most_epochs: int
     waves_per_pass: int  # At least, unless they would be tiny.
     largest_batch: int
+    dim: int
 
 
 # By whether it is a GPU, and whether the histories have an order.
 _EFFORTS = {
-    (False, False): _Effort(1.1e7, 6, 32, waves_per_pass=4, largest_batch=384),
-    (False, True): _Effort(8e6, 2, 6, waves_per_pass=32, largest_batch=384),
-    (True, False): _Effort(8e8, 6, 64, waves_per_pass=8, largest_batch=8192),
-    (True, True): _Effort(2e8, 2, 8, waves_per_pass=32, largest_batch=16384),
+    (False, False): _Effort(1.1e7, 6, 16, waves_per_pass=4, largest_batch=384, dim=128),
+    (False, True): _Effort(8e6, 2, 6, waves_per_pass=32, largest_batch=384, dim=128),
+    (True, False): _Effort(8e8, 6, 32, waves_per_pass=8, largest_batch=8192, dim=512),
+    (True, True): _Effort(1e8, 1, 8, waves_per_pass=32, largest_batch=16384, dim=256),
 }
 
 
@@ -58,9 +60,8 @@ class Size(NamedTuple):
         """For one run without a search. `fixed` has the user's own, which win."""
         if fixed.get("loss") == "hinge":
             of_pairs = settings_for_histories(self.counts, on_gpu, fixed)
-            return {name: of_pairs[name] for name in ("dim", "lr", "epoch", "neg_search_limit", "batch_size")} | dict(
-                fixed
-            )
+            names = "dim", "lr", "epoch", "neg_search_limit", "batch_size"
+            return {name: of_pairs[name] for name in names} | {"popularity_bias": 0.0} | dict(fixed)
         effort, items = _EFFORTS[on_gpu, recency > 0], int(np.count_nonzero(self.counts))
         examples = self.interactions if recency else self.users
         epochs = int(np.clip(effort.interactions // self.interactions, effort.fewest_epochs, effort.most_epochs))
@@ -71,7 +72,10 @@ class Size(NamedTuple):
             keys = max(2048, max(_SCORES_IN_A_RUN, _SCORES_PER_INTERACTION * self.interactions) / examples_in_run)
         else:
             keys = np.clip(_KEYS_PER_ITEM_OF_A_HISTORY * self.interactions / examples, 512, 4096)
-        dim = fixed.get("dim", 256 if on_gpu and items <= _MOST_ITEMS_AT_FULL_DIM else 128)
+        dim = effort.dim
+        while dim > _LEAST_DIM and dim * items > _LARGEST_TABLE:
+            dim //= 2
+        dim = fixed.get("dim", dim)
         return {
             "loss": "softmax",
             "dim": dim,
@@ -81,4 +85,5 @@ class Size(NamedTuple):
             "neg_search_limit": int(min(keys, items)),
             "batch_size": int(np.clip(examples // effort.waves_per_pass, 24, effort.largest_batch)),
             "recency": recency,
+            "popularity_bias": 0.0 if recency else round(_POPULARITY_BIAS * self.temperature, 3),
         } | dict(fixed)

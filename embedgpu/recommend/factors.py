@@ -28,8 +28,17 @@ _MOST_TASTES = 100_000  # Users.
 class ItemState(NamedTuple):
     """What further training needs of each item."""
 
-    lengths: np.ndarray  # Of its output, before that got the length 1. It is 0 for an item that was never trained.
+    lengths: np.ndarray  # Its output times this is its trained row. It is 0 for an item that was never trained.
     squares: np.ndarray  # (2, items): Adagrad's sums for its input and its output.
+
+
+def lengths_by_popularity(counts: np.ndarray, bias: float) -> np.ndarray:
+    """For the outputs of items with so many users. That of a typical interaction's item is 1.
+
+    Training knows only directions. Those of rare items are the least certain, so their best scores are too high.
+    """
+    logs = np.log(counts.clip(1))
+    return np.exp(bias * (logs - logs @ counts / max(1, counts.sum()))).astype(np.float32)
 
 
 def _padded(values: np.ndarray, count: int, axis: int = 0) -> np.ndarray:

@@ -35,10 +35,12 @@ _FEWEST_EPOCHS_FOR_ROUNDS = 4
 _NO_ITEM_HAS_BOTH = "No item has both features and interactions. Do the two name items in the same way?"
 
 
-def _untrained(data: Interactions, user_features: Features | None, item_features: Features | None) -> Factors:
+def _untrained(
+    data: Interactions, user_features: Features | None, item_features: Features | None, threads: int
+) -> Factors:
     users = data.users.grown(user_features.owners) if user_features else data.users
     items = data.items.grown(item_features.owners) if item_features else data.items
-    histories = data.histories().with_users(len(users))
+    histories = data.histories(threads).with_users(len(users))
     liked = histories.liked()
     if liked.sizes.max(initial=0) < (1 if user_features else 2):
         raise DataError("No user has two items, so there is nothing to learn from.")
@@ -123,11 +125,10 @@ def _chosen(factors: Factors, starts: list[Keywords], training: Training) -> Key
             has_time=lambda: training.seconds_left(0.5) > 0,
         )
         trial = search.begin(starts)
-        if not has_rounds or trial.factors.keywords["epoch"] < _FEWEST_EPOCHS_FOR_ROUNDS:
-            return trial.factors.keywords
-        return search.refined(
-            trial, rounds=3 if training.on_gpu and len(factors.histories.items) <= MOST_SEARCHED else 1
-        )
+        if has_rounds and trial.factors.keywords["epoch"] >= _FEWEST_EPOCHS_FOR_ROUNDS:
+            is_cheap = training.on_gpu and len(factors.histories.items) <= MOST_SEARCHED
+            trial = search.refined(trial, rounds=3 if is_cheap else 1)
+        return search.with_best_bias(trial).factors.keywords
 
 
 def _with_feature_map(factors: Factors, features: Features, settings: Settings) -> Factors:
@@ -155,7 +156,7 @@ def fitted(
     watcher: Watcher,
 ) -> Factors:  # fmt: skip
     """`fixed` has the user's own keywords."""
-    factors = _untrained(data, user_features, item_features)
+    factors = _untrained(data, user_features, item_features, usable_threads(Settings(**running(fixed)).thread))
     size, fixed = Size.of(factors.histories, factors.counts), without_idle(fixed)
     training = Training(fixed, size.interactions, watcher)
     starts = [size.keywords(stored(fixed), recency, on_gpu=training.on_gpu) for recency in _recencies(factors, fixed)]

@@ -9,6 +9,10 @@ from embedgpu.compiled.jit import compiled
 from embedgpu.core.lists import expand_ranges, offsets_of
 from embedgpu.planning.sampling import RECENT_ITEMS
 from embedgpu.recommend.events import as_weights
+from embedgpu.system.threads import chunks, ordered_map
+
+_ROWS_FOR_A_THREAD = 1 << 20
+_PARTS_FOR_A_THREAD = 2  # Some users have far more rows than others.
 
 
 class Histories(NamedTuple):
@@ -29,21 +33,36 @@ class Histories(NamedTuple):
     @classmethod
     def of_rows(
         cls, users: np.ndarray, items: np.ndarray, weights: np.ndarray, moments: np.ndarray, *, user_count: int,
-        repeats: np.ndarray | None = None,
+        repeats: np.ndarray | None = None, threads: int = 1,
     ) -> "Histories":  # fmt: skip
         """Each user's rows are in order of time. Those with a negative user or item are left out."""
-        size = len(users)
-        repeats = np.zeros(size, np.int32) if repeats is None else repeats
+        repeats = np.zeros(len(users), np.int32) if repeats is None else repeats
         columns = (items, np.int32), (weights, np.float32), (moments, np.int32), (repeats, np.int32)
         rows = cls(np.empty(0, np.int64), *(np.require(values, kind, ["C", "W"]) for values, kind in columns))
-        out = cls(np.zeros(user_count + 2, np.int64), *(np.empty(size, kind) for _, kind in columns))
-        _sort_by_user(np.require(users, np.int32, ["C", "W"]), rows, out)
-        out = out._replace(starts=out.starts[:-1])
-        item_count = int(rows.items.max(initial=0)) + 1
-        _merge_repeats(out, np.empty(item_count, np.int64), np.empty((item_count, 2), np.float64))
-        merged = cls(out.starts, *(values[: out.starts[-1]] for values in out[1:]))
-        as_weights(merged.weights)
-        return merged
+        users, item_count = np.require(users, np.int32, ["C", "W"]), int(rows.items.max(initial=0)) + 1
+
+        def of_some(own: slice) -> Histories:
+            """Each thread reads all rows, which costs far less than scattering its own."""
+            starts = np.zeros(own.stop - own.start + 2, np.int64)
+            _count_rows(users, rows.items, own.start, starts)
+            out = cls(starts, *(np.empty(starts[-1], kind) for _, kind in columns))
+            _sort_by_user(users, rows, own.start, out)
+            out = out._replace(starts=starts[:-1])
+            _merge_repeats(out, np.empty(item_count, np.int64), np.empty((item_count, 2), np.float64))
+            as_weights(out.weights[: out.starts[-1]])
+            return cls(out.starts, *(values[: out.starts[-1]] for values in out[1:]))
+
+        threads = min(threads, len(users) // _ROWS_FOR_A_THREAD, user_count)
+        if threads <= 1:
+            return of_some(slice(0, user_count))
+        ranges = list(chunks(user_count, -(-user_count // (_PARTS_FOR_A_THREAD * threads))))
+        return cls._joined(list(ordered_map(of_some, ranges, threads)), threads)
+
+    @classmethod
+    def _joined(cls, parts: list["Histories"], threads: int = 1) -> "Histories":
+        """The users of one after those of the other."""
+        columns = ordered_map(np.concatenate, list(zip(*(part[1:] for part in parts), strict=True)), threads)
+        return cls(offsets_of(np.concatenate([part.sizes for part in parts])), *columns)
 
     @property
     def users(self) -> int:
@@ -95,9 +114,7 @@ class Histories(NamedTuple):
 
     def replaced(self, users: np.ndarray, others: "Histories") -> "Histories":
         """With one of the `others` in the place of each of these users' histories. No user stands twice."""
-        both = Histories(
-            np.append(self.starts, self.starts[-1] + others.starts[1:]), *map(np.append, self[1:], others[1:])
-        )
+        both = Histories._joined([self, others])
         sources = np.arange(self.users)
         sources[users] = self.users + np.arange(len(users))
         return both.take(sources)
@@ -149,17 +166,22 @@ def _copy_users(source: Histories, users: np.ndarray, out: Histories) -> None:
 
 
 @compiled
-def _sort_by_user(users: np.ndarray, rows: Histories, out: Histories) -> None:
-    """`out.starts` is 0, and has a spare place at its end."""
+def _count_rows(users: np.ndarray, items: np.ndarray, first_user: int, starts: np.ndarray) -> None:
+    """For some users. `starts` is 0, and gets each one's start a place late, where `_sort_by_user` counts it on."""
     for row in range(len(users)):
-        if users[row] >= 0 and rows.items[row] >= 0:
-            out.starts[users[row] + 2] += 1
-    for user in range(2, len(out.starts)):
-        out.starts[user] += out.starts[user - 1]
+        if 0 <= users[row] - first_user < len(starts) - 2 and items[row] >= 0:
+            starts[users[row] - first_user + 2] += 1
+    for user in range(2, len(starts)):
+        starts[user] += starts[user - 1]
+
+
+@compiled
+def _sort_by_user(users: np.ndarray, rows: Histories, first_user: int, out: Histories) -> None:
     for row in range(len(users)):
-        if users[row] >= 0 and rows.items[row] >= 0:
-            entry = out.starts[users[row] + 1]
-            out.starts[users[row] + 1] += 1
+        user = users[row] - first_user
+        if 0 <= user < len(out.starts) - 2 and rows.items[row] >= 0:
+            entry = out.starts[user + 1]
+            out.starts[user + 1] += 1
             out.items[entry], out.weights[entry] = rows.items[row], rows.weights[row]
             out.moments[entry], out.repeats[entry] = rows.moments[row], rows.repeats[row]
 

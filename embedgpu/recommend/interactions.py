@@ -155,5 +155,6 @@ class Interactions(NamedTuple):
         rows = {name: getattr(self, name)[are_kept] for name in ("owners", "owned", "weights", "moments")}
         return self._replace(**rows, times=None if self.times is None else self.times[are_kept])
 
-    def histories(self) -> Histories:
-        return Histories.of_rows(self.owners, self.owned, self.weights, self.moments, user_count=len(self.users))
+    def histories(self, threads: int = 1) -> Histories:
+        rows = self.owners, self.owned, self.weights, self.moments
+        return Histories.of_rows(*rows, user_count=len(self.users), threads=threads)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.histories import RECOMMENDER_SETTINGS, HistorySettings
+from embedgpu.config.histories import OWN_SETTINGS, RECOMMENDER_SETTINGS, HistorySettings
 from embedgpu.config.settings import SPECS, make_settings, only_settings
 from embedgpu.config.specs import INT32_MAX, specs_of, suggestion, warn_of_idle
 from embedgpu.errors import SettingsError
 
 RUNNING = "device", "thread"
-KEYWORDS = {*RECOMMENDER_SETTINGS, "recency"}
+KEYWORDS = {*RECOMMENDER_SETTINGS, *OWN_SETTINGS}
 _IMPLICIT_NAMES = {"factors": "dim", "iterations": "epoch", "learning_rate": "lr", "random_state": "seed"}
 _IMPLICIT_NAMES |= {"use_gpu": "device", "num_threads": "thread"}
 

@@ -9,14 +9,14 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.config.histories import HistorySettings
-from embedgpu.config.settings import Settings
+from embedgpu.config.settings import Settings, only_settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.counting import counts_of
 from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import Strings, padded
 from embedgpu.planning.lexicon import ItemFeatures
-from embedgpu.recommend.factors import Factors, ItemState
+from embedgpu.recommend.factors import Factors, ItemState, lengths_by_popularity
 from embedgpu.recommend.features import FeatureTable
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.lines import training_lines
@@ -37,7 +37,7 @@ def passes_per_epoch(keywords: Mapping[str, Any]) -> int:
 def settings_of(keywords: Mapping[str, Any]) -> Settings:
     """The hinge loss takes StarSpace's own step, with one item of a history against the others."""
     if keywords["loss"] == "hinge":
-        return Settings(**keywords, train_mode=1, share_emb=False, every_item=True)
+        return Settings(**only_settings(keywords), train_mode=1, share_emb=False, every_item=True)
     passes = keywords["epoch"] * passes_per_epoch(keywords)
     return HistorySettings(**{**keywords, "epoch": passes}, train_mode=1, share_emb=False)
 
@@ -98,7 +98,7 @@ class Learner:
         if start:
             self._put(start, model, squares)
         self._run.fit(model, observer=observer)
-        return self._taken(start or self._factors, model, squares)
+        return self._taken(start or self._factors, model, squares, keywords["popularity_bias"])
 
     def _by_parts(self, work: Any, settings: Settings) -> None:
         for_each(work, list(chunks(len(self._factors.items), _ROWS_AT_ONCE)), usable_threads(settings.thread))
@@ -131,16 +131,16 @@ class Learner:
 
         self._by_parts(put, model.settings)
 
-    def _taken(self, start: Factors, model: ModelData, squares: np.ndarray) -> Factors:
+    def _taken(self, start: Factors, model: ModelData, squares: np.ndarray, popularity_bias: float) -> Factors:
         """Items that the histories lack stay as they were."""
         values, first, dim = model.tables.values, self._first_item, model.settings.dim
         inputs, outputs = (np.zeros((len(start.items), dim), np.float32) for _ in range(2))
-        lengths = start.state.lengths.copy()
+        lengths, wanted = start.state.lengths.copy(), lengths_by_popularity(self.item_counts, popularity_bias)
 
         def take(items: slice) -> None:
             is_trained = self.item_counts[items] > 0
             whole = values[1, first:][items] + self._from_features(start, model, items)
-            np.copyto(lengths[items], np.linalg.norm(whole, axis=1).clip(1e-30), where=is_trained)
+            np.copyto(lengths[items], np.linalg.norm(whole, axis=1).clip(1e-30) / wanted[items], where=is_trained)
             if start.inputs.size:
                 inputs[items], outputs[items] = start.inputs[items], start.outputs[items]
             np.copyto(inputs[items], values[0, first:][items], where=is_trained[:, None])

@@ -31,8 +31,8 @@ from embedgpu.system import atomic
 class Recommender:
     """Learns to predict a part of each user's items from the rest, so it can serve any user who has a history.
 
-    The keywords are `recency`, some of those of `embedgpu.train`, or their names in `implicit`. The others follow from
-    the data, or are chosen on a held-out part of it.
+    The keywords are `recency`, `popularity_bias`, some of those of `embedgpu.train`, or their names in `implicit`.
+    The others follow from the data, or are chosen on a held-out part of it.
     """
 
     __module__ = "embedgpu.recommend"  # Pickles name the public path.

@@ -90,11 +90,13 @@ class Server:
         queries = unit_rows(self.factors.summed(inputs, features, self.threads))
         if not repeats:
             filters = filters.also_banning(histories)
+        cold = np.flatnonzero(~queries.any(axis=1))
+        if len(cold) == len(queries):
+            return self.popular(len(cold), k, filters)
         if repeats and self.factors.repeats:
             best = self._with_repeats(queries, histories, k, filters)
         else:
             best = self._best("outputs", queries, k, filters)
-        cold = np.flatnonzero(~queries.any(axis=1))
         if len(cold):
             best.numbers[cold], best.scores[cold] = self.popular(len(cold), k, filters.take(cold))
         return best

@@ -42,7 +42,7 @@ def _without_known_rows(rows: Interactions, factors: Factors) -> Interactions:
 def _keywords(factors: Factors, histories: Histories, fixed: Mapping[str, Any], *, on_gpu: bool) -> dict[str, Any]:
     """Those of the fit, but for what suits its device and its size, which may have been others."""
     kept = {name: value for name, value in factors.keywords.items() if name in KEYWORDS - _OF_A_RUN}
-    kept |= stored(without_idle(fixed))
+    kept = {"popularity_bias": 0.0} | kept | stored(without_idle(fixed))  # Older files have none.
     whole, part = (
         size.keywords(kept, factors.recency, on_gpu=on_gpu)
         for size in (

@@ -1,5 +1,8 @@
 """What a `Recommender` learns from order and from features, and how it chooses its settings."""
 
+import copy
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +10,7 @@ from scipy import sparse
 from shop import AISLES, PER_AISLE, aisles, assert_same_answers, orders, recommender
 
 import embedgpu
-from embedgpu.recommend import choosing, hold_out_from, hold_out_last, lines
+from embedgpu.recommend import choosing, histories, hold_out_from, hold_out_last, lines
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.times import order_in_time
 
@@ -58,13 +61,18 @@ def test_recency_is_refused_where_it_could_do_nothing():
 
 
 def test_the_search_moves_towards_a_better_temperature_and_stops_a_model_that_gets_worse():
+    @dataclass
+    class Trained:
+        keywords: dict
+        score: float
+
     def search(quality):
         def train(start, keywords, epochs):
-            return type("Trained", (), {"keywords": keywords, "score": quality(keywords["temperature"], epochs.stop)})
+            return Trained(keywords, quality(keywords["temperature"], epochs.stop))
 
         validation = type("Held", (), {"gains": lambda factors, running: np.full(50, factors.score)})
         own = choosing.Search(train, validation, {}, None, lambda: True)
-        return own.refined(own.begin([{"temperature": 0.1, "recency": 0, "epoch": 64}]), rounds=3)
+        return own.refined(own.begin([{"temperature": 0.1, "recency": 0, "epoch": 64}]), rounds=3).factors.keywords
 
     assert search(lambda temperature, epochs: epochs / 1e3 - abs(temperature - 0.14)) == {
         "temperature": 0.139,
@@ -72,6 +80,44 @@ def test_the_search_moves_towards_a_better_temperature_and_stops_a_model_that_ge
         "epoch": 64,
     }
     assert search(lambda temperature, epochs: -abs(epochs - 24.0))["epoch"] == 48
+
+
+def skewed_orders():
+    generator = np.random.default_rng(0)
+    return pd.DataFrame({"user": generator.integers(1000, size=8000), "item": generator.zipf(1.2, 8000) % 500})
+
+
+@pytest.mark.parametrize("loss", ["softmax", "hinge"])
+def test_an_items_length_follows_its_users_and_an_update_keeps_that(loss):
+    table = skewed_orders()
+    plain, biased = (recommender(epoch=2, loss=loss, popularity_bias=bias).fit(table) for bias in (0, 0.25))
+    lengths = np.linalg.norm(biased.item_factors, axis=1, keepdims=True)
+    np.testing.assert_allclose(biased.item_factors / lengths, plain.item_factors, atol=1e-5)
+    later = table.assign(user=table.user + 1000)[:2000]
+    for model, rows in ((copy.copy(biased), table), (biased.partial_fit(later), pd.concat([table, later]))):
+        users = rows.drop_duplicates().item.value_counts()[model.item_ids]
+        slope = np.polyfit(np.log(users), np.log(np.linalg.norm(model.item_factors, axis=1)), 1)[0]
+        assert slope == pytest.approx(0.25, abs=0.005)
+
+
+def test_the_search_favours_popular_items_where_users_have_no_tastes():
+    """There the model can only learn noise about the rare ones."""
+    model = recommender(dim=64).fit(skewed_orders())
+    assert model.settings["popularity_bias"] > recommender(epoch=1).fit(skewed_orders()).settings["popularity_bias"] > 0
+    assert recommender(popularity_bias=-0.1).fit(skewed_orders()).settings["popularity_bias"] == -0.1
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_histories_do_not_depend_on_the_threads_that_sort_them(monkeypatch, threads):
+    monkeypatch.setattr(histories, "_ROWS_FOR_A_THREAD", 10)
+    users, items, weights, moments = np.random.default_rng(threads).integers(-1, [[40], [20], [3], [50]], (4, 900))
+    alone, shared = (
+        Histories.of_rows(users, items, weights, np.sort(moments) + 2, user_count=43, threads=count)
+        for count in (1, threads)
+    )
+    assert alone.repeats.any()
+    for expected, actual in zip(alone, shared, strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def test_very_many_interactions_are_searched_on_a_sample_of_the_users(monkeypatch):

@@ -7,7 +7,8 @@ from scipy import sparse
 from shop import assert_same_answers, on_day, orders, recommender
 
 import embedgpu
-from embedgpu.recommend import hold_out_last, serving
+from embedgpu.config.settings import Settings
+from embedgpu.recommend import catalogue, hold_out_last, screening, serving
 
 USERS = [3, 0, 11, "guest"]
 OF_EACH = {3: ["3-1", "3-2", "3-7", "0-4", "3-9"], 0: ["0-1", "0-5", "3-1"], 11: [], "guest": ["1-1", "2-2", "4-4"]}
@@ -114,3 +115,25 @@ def test_explain_takes_the_matrix_of_all_users_as_implicit_does():
     matrix = sparse.csr_array(np.add.outer(np.arange(30), np.arange(12)) % 3 == 0)
     model = recommender(epoch=2).fit(matrix)
     assert model.explain(4, matrix, 5) == model.explain(4, matrix[[4]], 5) == model.explain(4, itemid=5)
+
+
+@pytest.mark.parametrize("dim", [1, 7, 128, 3000])
+@pytest.mark.parametrize("spread", [1e-3, 1])
+def test_the_screen_loses_nothing_even_among_vectors_that_it_cannot_tell_apart(monkeypatch, dim, spread):
+    monkeypatch.setattr(screening, "_NUMBERS_FOR_A_THREAD", 100 * dim)
+    generator = np.random.default_rng(dim)
+    vectors = np.sign(generator.normal(size=dim)) + spread * generator.standard_t(3, (300, dim))
+    vectors = vectors.astype(np.float32)
+    vectors[7], vectors[20:30] = 0, vectors[19]
+    held = catalogue.Catalogue(vectors, Settings(device="cpu"))
+    for query in vectors[10 : 10 + 4 * catalogue.QUERIES_BEFORE_SCREEN]:
+        k, banned = generator.choice([1, 10, 400]), generator.integers(300, size=20)
+        scores = np.vecdot(vectors, query)
+        expected = [row for row in np.argsort(scores, kind="stable")[::-1] if row != 7 and row not in banned][:k]
+        (found,) = held.best(query[None], k, banned).numbers
+        assert found[found >= 0].tolist() == expected
+
+
+def test_the_screen_lets_few_through():
+    vectors = np.random.default_rng(0).normal(size=(5000, 64)).astype(np.float32)
+    assert 10 <= len(screening.Screen.of(vectors, threads=1).candidates(vectors[0], 10, np.arange(3))) < 30
