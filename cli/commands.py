@@ -136,10 +136,12 @@ class RecommendFlags(TableFlags):
     weight: str = _own("weight", "the column of weights, or none [weight]")
     time: str = _own("time", "the column of times, several with commas, or none [one with a usual name]")
     time_format: str = _own("timeFormat", "the form of its dates, as %d/%m/%Y [ISO, or any clear one]")
-    recency: float = like(specs_of(HistorySettings)["recency"], group=OWN, help="how much more recent items count; "
-        "by default it is chosen on each user's last rows")  # fmt: skip
-    popularity_bias: float = like(specs_of(HistorySettings)["popularity_bias"], group=OWN, help="above 0 it favours "
-        "popular items, and below 0 rare ones; by default it is chosen on held-out rows")  # fmt: skip
+    # fmt: off
+    recency: float = like(specs_of(HistorySettings)["recency"], group=OWN,
+        help="how much more recent items count [chosen on each user's last rows]")
+    popularity_bias: float = like(specs_of(HistorySettings)["popularity_bias"], group=OWN,
+        help="more than 0 favours popular items, and less favours rare ones [chosen on held-out rows]")
+    # fmt: on
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,9 @@ def flag_help(specs: Iterable[Spec] = SPECS.values(), groups: Sequence[str] = GR
         lines.append(f"\n{group}:")
         for spec in specs:
             if spec.group == group:
-                text = describe(spec) + (f" [{show(spec.default)}]" if show(spec.default) else "")
+                text = describe(spec)
+                if show(spec.default) and not spec.help.endswith("]"):  # Else the help names the default itself.
+                    text += f" [{show(spec.default)}]"
                 lead = f"  -{spec.flag}".ljust(_HELP_INDENT)
                 lines += textwrap.wrap(text, _HELP_WIDTH, initial_indent=lead, subsequent_indent=" " * _HELP_INDENT)
     return "\n".join(lines)

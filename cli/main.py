@@ -17,6 +17,7 @@ from embedgpu.cli.commands import COMMANDS, OWN, QuantizeFlags
 from embedgpu.config.distilling import DISTILL_KEYWORDS
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
 from embedgpu.config.fasttext import OPTIONS, Options
+from embedgpu.config.histories import RECOMMENDER_SETTINGS
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, Flags
 from embedgpu.config.specs import specs_of, suggestion
@@ -48,8 +49,8 @@ def usage(name: str) -> str:
         return f"{text} Defaults are in brackets.\n{flags.flag_help(specs.values(), groups)}"
     if own := specs_of(command.own):
         text += "\n" + flags.flag_help(own.values(), [OWN])
-    if name == "distill":
-        text += f"\n\nIt also takes these of train's: {' '.join(f'-{SPECS[each].flag}' for each in DISTILL_KEYWORDS)}"
+    if borrowed := {"distill": DISTILL_KEYWORDS, "recommend": RECOMMENDER_SETTINGS}.get(name):
+        text += f"\n\nIt also takes these of train's: {' '.join(f'-{SPECS[each].flag}' for each in borrowed)}"
     if name in ("train", "test", "prepare"):
         text += f"\n\nEvery flag takes one value; defaults are in brackets.\n{flags.flag_help()}"
     return text

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -14,7 +14,11 @@ from embedgpu.config.histories import OWN_SETTINGS, RECOMMENDER_SETTINGS
 from embedgpu.console.streams import remark, say
 from embedgpu.errors import SettingsError
 from embedgpu.system import atomic, extras, folders
+from embedgpu.system.paths import FilePath
 from embedgpu.training.bar import can_show_bar
+
+if TYPE_CHECKING:
+    from embedgpu.recommend import Recommender
 
 log = logging.getLogger("embedgpu")
 _OF_THE_TABLE = "user", "item", "weight", "time", "time_format", "separator", "encoding", "header", "escape"
@@ -69,6 +73,32 @@ def _with_bar(batches: Iterator[Any], total: int, unit: str) -> Iterator[Any]:
             bar.update(len(batch[0]))
 
 
+def _save(model: "Recommender", path: str | None) -> None:
+    if path:
+        model.save(path)
+        remark(f"Wrote {path}.")
+
+
+def _write_lists(model: "Recommender", own: RecommendFlags, output: FilePath, *, repeats: bool) -> None:
+    from embedgpu.recommend import lists
+
+    filters = {name: Path(path) for name in ("items", "filter_items") if (path := getattr(own, name))}
+    if own.neighbours:
+        batches, owner, owners, listed = (
+            model.neighbours_in_batches(own.n, **filters),
+            "item",
+            model.item_ids,
+            "neighbour",
+        )
+    else:
+        batches = model.recommend_in_batches(own.n, filter_already_liked_items=not repeats, **filters)
+        owner, owners, listed = "user", model.user_ids, "item"
+        if repeats and own.repeats == "auto":
+            log.info("users come back to items, so their lists may repeat those; -repeats 0 leaves them out")
+    rows = lists.write(output, _with_bar(batches, len(owners), owner), {owner: owners, listed: model.item_ids})
+    remark(f"Wrote {rows:,} rows for {len(owners):,} {owner}s to {output}.")
+
+
 def run_recommend(arguments: Arguments[RecommendFlags]) -> None:
     _refuse_idle(arguments)
     extras.imported("scipy", "recommend", extra="recommend")
@@ -90,24 +120,14 @@ def run_recommend(arguments: Arguments[RecommendFlags]) -> None:
         features: dict[str, Any] = {"item_features": own.item_features, "user_features": own.user_features}
         model.partial_fit(arguments.positional[0], **features, **_table_keywords(arguments))
         remark(f"The model has {len(model.user_ids):,} users and {len(model.item_ids):,} items.")
+    if not loaded:
         log.info(f"its settings are {model.settings}")
-    if saved:
-        model.save(saved)
-        remark(f"Wrote {saved}.")
+        _save(model, saved)
     repeats = model.has_repeats if own.repeats == "auto" else own.repeats == "1"
     if own.test:
         scores = model.evaluate(own.test, k=own.n, filter_already_liked_items=not repeats, **_table_keywords(arguments))
         say(json.dumps(scores))
     if own.output:
-        filters = {name: Path(path) for name in ("items", "filter_items") if (path := getattr(own, name))}
-        if own.neighbours:
-            batches, columns, ids = model.neighbours_in_batches(own.n, **filters), ("item", "neighbour"), model.item_ids
-        else:
-            batches = model.recommend_in_batches(own.n, filter_already_liked_items=not repeats, **filters)
-            columns, ids = ("user", "item"), model.user_ids
-            if repeats:
-                log.info("users come back to items, so their lists may repeat those; -repeats 0 leaves them out")
-        rows = lists.write(
-            own.output, _with_bar(batches, len(ids), columns[0]), dict(zip(columns, (ids, model.item_ids), strict=True))
-        )
-        remark(f"Wrote {rows:,} rows for {len(ids):,} {columns[0]}s to {own.output}.")
+        _write_lists(model, own, own.output, repeats=repeats)
+    if loaded:  # An update is saved last, so that a job that has failed can simply be run again.
+        _save(model, saved)

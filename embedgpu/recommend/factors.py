@@ -41,9 +41,9 @@ def lengths_by_popularity(counts: np.ndarray, bias: float) -> np.ndarray:
     return np.exp(bias * (logs - logs @ counts / max(1, counts.sum()))).astype(np.float32)
 
 
-def _padded(values: np.ndarray, count: int, axis: int = 0) -> np.ndarray:
+def _padded(values: np.ndarray, count: int, axis: int = 0, filler: float = 0) -> np.ndarray:
     widths = [(0, count - size if number == axis else 0) for number, size in enumerate(values.shape)]
-    return np.pad(values, widths) if values.shape[axis] < count else values
+    return np.pad(values, widths, constant_values=filler) if values.shape[axis] < count else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Factors:
     state: ItemState
     keywords: dict[str, Any]  # That it was trained with.
     columns: Columns  # Of the table that it was fitted on.
-    latest_time: float | None = None  # Among all its rows, if they had times.
+    latest_times: np.ndarray | None = None  # Of each user's rows, or -inf, if the rows had times.
     user_features: FeatureTable | None = None
     item_features: FeatureTable | None = None
     feature_map: FeatureMap | None = None
@@ -134,6 +134,7 @@ class Factors:
             users=users,
             items=items,
             histories=self.histories.with_users(len(users)),
+            latest_times=None if self.latest_times is None else _padded(self.latest_times, len(users), filler=-np.inf),
             inputs=_padded(self.inputs, len(items)),
             outputs=_padded(self.outputs, len(items)),
             state=ItemState(_padded(self.state.lengths, len(items)), _padded(self.state.squares, len(items), axis=1)),

@@ -61,7 +61,7 @@ def _untrained(
         state=ItemState(np.zeros(len(items), np.float32), np.zeros((2, len(items)), np.float32)),
         keywords={},
         columns=data.columns,
-        latest_time=data.latest_time,
+        latest_times=data.latest_times(len(users)),
         user_features=of_users,
         item_features=of_items,
     )

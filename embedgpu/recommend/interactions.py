@@ -142,9 +142,14 @@ class Interactions(NamedTuple):
         times = events.times[0] if events.times else None
         return cls(users, items, owners, owned, events.weights, events.moments, times, columns)
 
-    @property
-    def latest_time(self) -> float | None:
-        return None if self.times is None or not len(self.times) else float(as_numbers(self.times[-1:])[0])
+    def latest_times(self, user_count: int) -> np.ndarray | None:
+        """Each user's, as a number. It is -inf for one without rows."""
+        if self.times is None:
+            return None
+        last_rows, latest = np.full(user_count, -1, np.int32), np.full(user_count, -np.inf)
+        np.maximum.at(last_rows, self.owners, np.arange(len(self.owners), dtype=np.int32))
+        latest[last_rows >= 0] = as_numbers(self.times[last_rows[last_rows >= 0]])
+        return latest
 
     def numbered_as(self, users: Ids, items: Ids) -> "Interactions":
         """With the numbers that a model gives these ids, or -1."""

@@ -124,9 +124,8 @@ class Recommender:
             return self.fit(new_rows, show_progress, item_features=item_features, user_features=user_features, **names)
         factors = self._server.factors
         reading = factors.columns.recalled_by(TableReading.of(names, "partial_fit"))
-        data = Interactions.of(
-            new_rows, reading, factors.users, with_times=factors.latest_time is not None or "time" in reading.columns
-        )
+        with_times = factors.latest_times is not None or "time" in reading.columns
+        data = Interactions.of(new_rows, reading, factors.users, with_times=with_times)
         if sparse.issparse(new_rows) and not (factors.users.are_places and factors.items.are_places):
             raise DataError("The model was fitted on a table, so it is unclear whose a matrix' rows are. Give a table.")
         features = _features(user_features, item_features, factors.users, factors.items, factors.columns)

@@ -42,7 +42,9 @@ def state_of(fixed: dict[str, Any], factors: Factors | None) -> State:
         return state
     histories, columns = factors.histories, factors.columns
     state |= {"users": factors.users.stored(), "items": factors.items.stored(), **factors.state._asdict()}
-    state |= {name: getattr(factors, name) for name in ("usual_weight", "inputs", "outputs", "keywords", "latest_time")}
+    state |= {
+        name: getattr(factors, name) for name in ("usual_weight", "inputs", "outputs", "keywords", "latest_times")
+    }
     state |= {"columns": columns.names, "time_columns": columns.times, "time_format": columns.time_format}
     state |= {"data": histories.weights, "indices": histories.items, "indptr": histories.starts}
     state |= {name: getattr(histories, name) for name in ("moments", "repeats") if getattr(histories, name).any()}
@@ -167,7 +169,7 @@ def _factors_in(state: State) -> Factors | None:
         state=_item_state_in(state, histories, outputs),
         keywords=state["keywords"],
         columns=Columns(state.get("columns", {}), state.get("time_columns", []), state.get("time_format", "")),
-        latest_time=state.get("latest_time"),
+        latest_times=None if state.get("latest_times") is None else state["latest_times"].reshape(len(users)),
         user_features=_feature_table_in(state, "user_features", len(users), dim),
         item_features=item_features,
         feature_map=feature_map,

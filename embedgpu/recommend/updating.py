@@ -29,9 +29,9 @@ _FROZEN = 1e20  # A sum for Adagrad that leaves a row no step.
 
 def _without_known_rows(rows: Interactions, factors: Factors) -> Interactions:
     """A job that is run again must not count its rows twice. Only their times can show that."""
-    if rows.times is None or factors.latest_time is None:
+    if rows.times is None or factors.latest_times is None:
         return rows
-    is_known = as_numbers(rows.times) <= factors.latest_time
+    is_known = as_numbers(rows.times) <= factors.latest_times[rows.owners]
     is_known[is_known] = factors.histories.holds(rows.owners[is_known], rows.owned[is_known])
     if not is_known.any():
         return rows
@@ -89,11 +89,10 @@ def with_rows(
     users = np.flatnonzero(new.sizes)
     if not len(users):
         return factors
-    times = [time for time in (factors.latest_time, rows.latest_time) if time is not None]
+    times = [each for each in (factors.latest_times, rows.latest_times(len(factors.users))) if each is not None]
     histories = factors.histories.replaced(users, factors.histories.take(users).followed_by(new.take(users)))
-    return _trained_on(
-        replace(factors, histories=histories, latest_time=max(times, default=None)), users, fixed, watcher
-    )
+    factors = replace(factors, histories=histories, latest_times=np.max(times, axis=0) if times else None)
+    return _trained_on(factors, users, fixed, watcher)
 
 
 def _each_once(numbers: np.ndarray, role: str) -> np.ndarray:

@@ -57,6 +57,21 @@ def test_the_nightly_job(cli):
     assert json.loads(cli("recommend -model shop -test tomorrow.csv -N 18").out)["hit_rate"] == 1
 
 
+def test_lists_that_fail_lose_no_fit_and_leave_no_half_done_update(cli):
+    orders().drop(columns="date").to_csv("orders.csv", index=False)
+    Path("stock.csv").write_text("sku\nunsold\n")
+    cli(f"recommend orders.csv -model shop -items stock.csv -output top.csv {SMALL}", expect=1)
+    fitted = Path("shop.npz").read_bytes()
+    cli("recommend orders.csv -update shop -items stock.csv -output top.csv", expect=1)
+    assert Path("shop.npz").read_bytes() == fitted and not Path("top.csv").exists()
+
+
+def test_its_own_settings_reach_the_model(cli):
+    orders().to_csv("orders.csv", index=False)
+    cli(f"recommend orders.csv -model shop -recency 0.3 -popularityBias -0.1 {SMALL}")
+    assert Recommender.load("shop").settings.items() >= {"recency": 0.3, "popularity_bias": -0.1}.items()
+
+
 def test_features_come_from_tables(cli):
     orders().to_csv("orders.csv", index=False)
     items = pd.DataFrame({"sku": [*orders().sku.unique(), "2-unsold"]})

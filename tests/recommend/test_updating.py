@@ -60,6 +60,14 @@ def test_a_job_that_is_run_again_counts_nothing_twice(model, caplog):
     assert "1-1" not in model.recommend(0, N=200)[0]
 
 
+def test_one_users_time_in_the_future_hides_no_other_users_purchases(model, caplog):
+    again = orders().query("customer_id == 1").iloc[0]
+    model.partial_fit(on_day(30_000, [(0, "0-1")]))
+    before = model.explain(1, itemid="1-1")
+    model.partial_fit(on_day(20, [(1, again.sku)]))
+    assert "skipped" not in caplog.text and model.explain(1, itemid="1-1") != before
+
+
 def test_an_update_reads_its_table_as_the_fit_did():
     def renamed(table):
         return table.assign(date=table.date.dt.strftime("%d/%m/%Y")).set_axis(["who", "what", "when"], axis=1)
