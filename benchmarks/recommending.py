@@ -1,6 +1,7 @@
 """`Recommender()` without settings: its quality, the nightly update, and its speed."""
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -132,7 +133,7 @@ def calls(bench: Bench) -> Iterator[Row]:
 
 
 def scale(bench: Bench) -> Iterator[Row]:
-    """100M rows of 1M users and 1M items: in the library without their times, and by the command with them."""
+    """100M rows of 1M users and 1M items: in the library without their times, and by the commands with them."""
     table = interactions.synthetic(100_000_000, 1_000_000, 1_000_000)
     earlier, day = table[: -len(table) // 100], table[-len(table) // 100 :]
     model, seconds = _fitted(bench, "gpu", earlier, time=False)
@@ -142,15 +143,13 @@ def scale(bench: Bench) -> Iterator[Row]:
     row |= {"users": users, "items": len(model.item_ids), "lists_s": round(time.perf_counter() - start, 1)}
     scores, start = model.evaluate(day[:20_000], k=10), time.perf_counter()
     model.partial_fit(day, show_progress=False)
-    yield (
-        row
-        | {"update_s": round(time.perf_counter() - start, 1)}
-        | {name: scores[name] for name in ("recall", "popular_recall")}
-    )
-    del model
-    table.to_parquet(orders := bench.scratch / "orders.parquet")
-    del table, earlier, day
-    run = timed(
-        *WITH_PEAK_MEMORY, *EMBEDGPU, "recommend", orders, "-output", bench.scratch / "lists.parquet", "-device", "gpu"
-    )
-    yield {"command_s": round(run.seconds, 1), "peak_gb": round(run.peak_bytes / 1e9, 1)}
+    row["update_s"] = round(time.perf_counter() - start, 1)
+    yield row | {name: scores[name] for name in ("recall", "popular_recall")}
+    earlier.to_parquet(orders := bench.scratch / "orders.parquet")
+    day.to_parquet(today := bench.scratch / "today.parquet")
+    del model, table, earlier, day
+    shop, lists = bench.scratch / "shop.npz", bench.scratch / "lists.parquet"
+    for job, words in {"fit": (orders, "-model", shop), "night": (today, "-update", shop, "-output", lists)}.items():
+        run = timed(*WITH_PEAK_MEMORY, *EMBEDGPU, "recommend", *words, "-device", "gpu")
+        row = {"command": job, "seconds": round(run.seconds, 1), "peak_gb": round(run.peak_bytes / 1e9, 1)}
+        yield row | {"settings": "".join(re.findall("its settings are (.*)", run.log))}
