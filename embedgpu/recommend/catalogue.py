@@ -22,6 +22,12 @@ NOTHING = np.empty(0, np.int64)
 QUERIES_BEFORE_SCREEN = 10  # Making it costs about as much as so many.
 
 
+def _as_ordered_integers(scores: np.ndarray) -> np.ndarray:
+    """Integers that sort as the floats do. One such key sorts several times as fast as `np.lexsort` sorts two."""
+    bits = scores.astype(np.float32).view(np.int32)
+    return np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
 class Best(NamedTuple):
     """A row for each query, with the best first. A place without an item has -1 and `NO_SCORE`."""
 
@@ -35,7 +41,7 @@ class Best(NamedTuple):
     @classmethod
     def among(cls, owners: np.ndarray, numbers: np.ndarray, scores: np.ndarray, queries: int, k: int) -> "Best":
         """Of scored pairs of a query and an item."""
-        order = np.lexsort((-scores, owners))
+        order = np.argsort((owners.astype(np.int64) << 32) - _as_ordered_integers(scores), kind="stable")
         places = np.arange(len(order)) - offsets_of(np.bincount(owners, minlength=queries))[owners[order]]
         best, order, places = cls.blank(queries, k), order[places < k], places[places < k]
         best.numbers[owners[order], places], best.scores[owners[order], places] = numbers[order], scores[order]

@@ -89,9 +89,10 @@ class Histories(NamedTuple):
     def entries_of(self, users: np.ndarray) -> np.ndarray:
         return expand_ranges(self.starts[users], self._sizes_of(users))
 
-    def take(self, users: np.ndarray) -> "Histories":
-        """These users' histories. The user -1 has an empty one."""
-        starts = offsets_of(self._sizes_of(users))
+    def take(self, users: np.ndarray, latest: np.ndarray | None = None) -> "Histories":
+        """These users' histories, or at most so many of the `latest` entries of each. The user -1 has none."""
+        sizes = self._sizes_of(users)
+        starts = offsets_of(sizes if latest is None else np.minimum(sizes, latest))
         taken = Histories(starts, *(np.empty(starts[-1], values.dtype) for values in self[1:]))
         _copy_users(self, users.astype(np.int64), taken)
         return taken
@@ -119,7 +120,7 @@ class Histories(NamedTuple):
         sources[users] = self.users + np.arange(len(users))
         return both.take(sources)
 
-    def followed_by(self, later: "Histories") -> "Histories":
+    def followed_by(self, later: "Histories", threads: int = 1) -> "Histories":
         """Each user's entries, and then those of the same user in `later`, which may have more users."""
         shift = self.moments.max(initial=0) + 1 if later.moments.any() else 0
         return Histories.of_rows(
@@ -129,6 +130,7 @@ class Histories(NamedTuple):
             np.append(self.moments, later.moments + shift),
             user_count=max(self.users, later.users),
             repeats=np.append(self.repeats, later.repeats),
+            threads=threads,
         )
 
     def matrix(self, item_count: int) -> Any:
@@ -159,7 +161,7 @@ class Histories(NamedTuple):
 @compiled
 def _copy_users(source: Histories, users: np.ndarray, out: Histories) -> None:
     for place in range(len(users)):
-        shift = source.starts[users[place]] - out.starts[place]
+        shift = source.starts[users[place] + 1] - out.starts[place + 1]
         for entry in range(out.starts[place], out.starts[place + 1]):
             out.items[entry], out.weights[entry] = source.items[entry + shift], source.weights[entry + shift]
             out.moments[entry], out.repeats[entry] = source.moments[entry + shift], source.repeats[entry + shift]

@@ -1,9 +1,9 @@
 """Repeat purchases: how likely a user is to come back to an item, on the scale of the scores of new ones."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 
 from embedgpu.recommend.catalogue import Best
 from embedgpu.recommend.histories import Histories
@@ -45,6 +45,8 @@ class Repeats(NamedTuple):
         chances_of_new = (1 - np.bincount(owners, chances)[owners]).clip(1e-6)
         step = max(1, len(outputs) // _SAMPLED_ITEMS)
         least_listed = best_new.scores.min(axis=1, keepdims=True, initial=1, where=best_new.numbers >= 0)
-        others = np.minimum(queries @ outputs[::step].T, least_listed) / temperature + np.log(step)
-        log_masses = logsumexp(np.hstack([others, best_new.scores.clip(-9) / temperature]), axis=1)
+        others = np.minimum(queries @ outputs[::step].T, least_listed) / temperature + math.log(step)
+        logits = np.hstack([others, best_new.scores.clip(-9) / temperature])
+        largest = logits.max(axis=1)
+        log_masses = largest + np.log(np.exp(logits - largest[:, None]).sum(axis=1))
         return (temperature * (np.log(chances / chances_of_new) + log_masses[owners])).astype(np.float32)

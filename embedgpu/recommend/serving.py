@@ -12,9 +12,10 @@ from embedgpu.recommend.catalogue import Best, Catalogue
 from embedgpu.recommend.factors import Factors
 from embedgpu.recommend.filters import Filters
 from embedgpu.recommend.histories import Histories
-from embedgpu.system.threads import chunks, usable_threads
+from embedgpu.system.threads import chunks, for_each, usable_threads
 
 _USERS_AT_ONCE, _PLACES_AT_ONCE, _PAIRS_AT_ONCE = 1 << 15, 1 << 22, 1 << 14
+_USERS_FOR_A_THREAD = 1 << 11
 
 
 def batches_of(queries: int, k: int = 1) -> Iterator[slice]:
@@ -69,19 +70,26 @@ class Server:
         return self._best("popularity", np.ones((queries, 1), np.float32), k, filters)
 
     def _with_repeats(self, queries: np.ndarray, histories: Histories, k: int, filters: Filters) -> Best:
-        factors, liked = self.factors, histories.liked()
-        assert factors.repeats
-        new = self._best("outputs", queries, k, filters.also_banning(histories))
+        factors, repeats = self.factors, self.factors.repeats
+        assert repeats
+        best = self._best("outputs", queries, k, filters.also_banning(histories))
         temperature = factors.keywords.get("temperature") or 0.1
-        scores = factors.repeats.scores(liked, queries, new, factors.outputs, temperature)
-        passes, is_listed = filters.passes(liked.owners, liked.items), new.numbers >= 0
-        return Best.among(
-            np.append(liked.owners[passes], np.nonzero(is_listed)[0]),
-            np.append(liked.items[passes], new.numbers[is_listed]),
-            np.append(scores[passes], new.scores[is_listed]),
-            len(queries),
-            k,
-        )
+
+        def mix_in(part: slice) -> None:
+            rows, new = np.arange(part.start, part.stop), Best(best.numbers[part], best.scores[part])
+            liked = histories.take(rows).liked()
+            scores = repeats.scores(liked, queries[part], new, factors.outputs, temperature)
+            passes, is_listed = filters.take(rows).passes(liked.owners, liked.items), new.numbers >= 0
+            best.numbers[part], best.scores[part] = Best.among(
+                np.append(liked.owners[passes], np.nonzero(is_listed)[0]),
+                np.append(liked.items[passes], new.numbers[is_listed]),
+                np.append(scores[passes], new.scores[is_listed]),
+                len(rows),
+                k,
+            )
+
+        for_each(mix_in, list(chunks(len(queries), _USERS_FOR_A_THREAD)), self.threads)
+        return best
 
     def recommend(
         self, inputs: Histories, features: Any, histories: Histories, k: int, filters: Filters, *, repeats: bool

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from embedgpu.config.settings import Settings
 from embedgpu.core.counting import counts_of
 from embedgpu.errors import DataError
 from embedgpu.recommend.attributes import Features
@@ -15,12 +16,14 @@ from embedgpu.recommend.factors import Factors, ItemState
 from embedgpu.recommend.fitting import Training
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
-from embedgpu.recommend.keywords import KEYWORDS, stored, without_idle
+from embedgpu.recommend.keywords import KEYWORDS, running, stored, without_idle
 from embedgpu.recommend.times import as_numbers
 from embedgpu.recommend.watching import Watcher
+from embedgpu.system.threads import usable_threads
 
 log = logging.getLogger("embedgpu.data")
 _FEWEST_REPLAYED = 256  # Users.
+_FEWEST_BEFORE = 16  # Old entries of a history that its new ones are predicted from.
 _SHARE_OF_EPOCHS = 1 / 8  # Of those that a fit would plan.
 _SHARE_OF_RATE = 0.4
 _OF_A_RUN = {"epoch", "batch_size", "neg_search_limit"}
@@ -39,32 +42,36 @@ def _without_known_rows(rows: Interactions, factors: Factors) -> Interactions:
     return rows.only(~is_known)
 
 
-def _keywords(factors: Factors, histories: Histories, fixed: Mapping[str, Any], *, on_gpu: bool) -> dict[str, Any]:
+def _keywords(factors: Factors, size: Size, fixed: Mapping[str, Any], *, on_gpu: bool) -> dict[str, Any]:
     """Those of the fit, but for what suits its device and its size, which may have been others."""
     kept = {name: value for name, value in factors.keywords.items() if name in KEYWORDS - _OF_A_RUN}
     kept = {"popularity_bias": 0.0} | kept | stored(without_idle(fixed))  # Older files have none.
-    whole, part = (
-        size.keywords(kept, factors.recency, on_gpu=on_gpu)
-        for size in (
-            Size.of(factors.histories, factors.counts),
-            Size.of(histories, counts_of(histories.items, len(factors.items))),
-        )
-    )
-    epochs = max(1, round(whole["epoch"] * _SHARE_OF_EPOCHS))
-    return whole | {"epoch": epochs, "lr": whole["lr"] * _SHARE_OF_RATE, "batch_size": part["batch_size"]}
+    return size.keywords(kept, factors.recency, on_gpu=on_gpu)
 
 
-def _trained_on(factors: Factors, users: np.ndarray, fixed: Mapping[str, Any], watcher: Watcher) -> Factors:
-    """On these users, and on as many others, who keep the model from drifting towards the few."""
+def _trained_on(
+    factors: Factors, users: np.ndarray, fixed: Mapping[str, Any], watcher: Watcher, added: np.ndarray | None = None
+) -> Factors:
+    """On these users, and on as many others, who keep the model from drifting towards the few.
+
+    `added` counts the new entries at the end of every history, if nothing else has changed.
+    """
     night = len(factors.histories.items)  # It seeds the draws, which should not be the same every time.
     others = np.setdiff1d(np.flatnonzero(factors.histories.sizes), users, assume_unique=True)
     others = np.random.default_rng([fixed.get("seed", 0), night]).permutation(others)
     users = np.append(users, others[: max(len(users), _FEWEST_REPLAYED)])
-    histories = factors.histories.take(users)
+    sizes, latest = factors.histories.sizes[users], None
+    training = Training(fixed, int(sizes.sum()), watcher)
+    keywords = _keywords(factors, Size.of(factors.histories, factors.counts), fixed, on_gpu=training.on_gpu)
+    epochs = keywords["epoch"] * _SHARE_OF_EPOCHS
+    if epochs < 0.5 and factors.recency and added is not None:  # A part of an epoch is the end of each history.
+        latest = added[users] + np.maximum(epochs * sizes, _FEWEST_BEFORE).astype(np.int64)
+    histories = factors.histories.take(users, latest)
     if not len(histories.liked().items):
         return factors
-    training = Training(fixed, len(histories.items), watcher)
-    keywords = _keywords(factors, histories, fixed, on_gpu=training.on_gpu)
+    size = Size.of(histories, counts_of(histories.items, len(factors.items)))
+    keywords["batch_size"] = _keywords(factors, size, fixed, on_gpu=training.on_gpu)["batch_size"]
+    keywords |= {"epoch": max(1, round(epochs)), "lr": keywords["lr"] * _SHARE_OF_RATE}
     with training.on(factors, histories, users) as learner:
         if not learner.lines.lines:
             return factors
@@ -90,9 +97,10 @@ def with_rows(
     if not len(users):
         return factors
     times = [each for each in (factors.latest_times, rows.latest_times(len(factors.users))) if each is not None]
-    histories = factors.histories.replaced(users, factors.histories.take(users).followed_by(new.take(users)))
+    threads = usable_threads(Settings(**running(fixed)).thread)
+    histories = factors.histories.replaced(users, factors.histories.take(users).followed_by(new.take(users), threads))
     factors = replace(factors, histories=histories, latest_times=np.max(times, axis=0) if times else None)
-    return _trained_on(factors, users, fixed, watcher)
+    return _trained_on(factors, users, fixed, watcher, added=new.sizes)
 
 
 def _each_once(numbers: np.ndarray, role: str) -> np.ndarray:

@@ -95,6 +95,21 @@ def test_what_users_come_back_to_is_listed_again_and_nothing_else(device):
     assert model.evaluate(last, k=1, filter_already_liked_items=False)["hit_rate"] == 1
 
 
+def test_repeats_are_ranked_alike_however_the_users_are_divided_among_threads(monkeypatch):
+    model = recommender(epoch=2).fit(pd.concat([orders(), orders().assign(date=pd.Timestamp("2024-03-01"))[::2]]))
+    keywords = {"N": 30, "filter_already_liked_items": False, "filter_items": OF_EACH}
+    together = model.recommend(USERS, **keywords)
+    monkeypatch.setattr(serving, "_USERS_FOR_A_THREAD", 1)
+    assert model.has_repeats
+    assert_same_answers(model.recommend(USERS, **keywords), together)
+
+
+def test_scored_pairs_are_ranked_whatever_their_signs():
+    scores = np.array([-1, 0.0, 2, -0.0, -np.inf, 1e-40, -3, np.inf, -1e-40], np.float32)
+    best = catalogue.Best.among(np.tile([2, 0], 9), np.repeat(np.arange(9), 2), np.repeat(scores, 2), queries=3, k=8)
+    assert best.numbers.tolist() == [[7, 2, 5, 1, 3, 8, 0, 6], [-1] * 8, [7, 2, 5, 1, 3, 8, 0, 6]]
+
+
 def test_two_lines_of_one_order_are_no_repeat():
     assert not recommender(epoch=1).fit(pd.concat([orders(), orders()])).has_repeats
 

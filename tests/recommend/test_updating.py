@@ -52,6 +52,18 @@ def test_new_rows_are_the_most_recent():
     assert model.recommend([0, 1], N=1)[0].tolist() == [["3-6"], ["4-10"]]
 
 
+def test_an_update_of_a_short_fit_learns_from_the_ends_of_long_histories_and_keeps_them_whole(device):
+    """Each user walks 60 steps along a ring of 100 items. A new item then comes to follow the item 50."""
+    walks = [(user, (user + step) % 100, step) for user in range(2000) for step in range(60)]
+    model = recommender(device, dim=64, recency=2, epoch=2).fit(pd.DataFrame(walks, columns=["user", "item", "time"]))
+    before = model.item_factors
+    model.partial_fit(pd.DataFrame({"user": range(91, 2000, 100), "item": 100, "time": 60}))
+    assert np.vecdot(before, model.item_factors[:-1]).mean() > 0.95
+    assert 100 in model.recommend("guest", [48, 49, 50], N=10)[0]
+    assert 100 not in model.recommend("guest", [8, 9, 10], N=10)[0]
+    assert sorted(model.recommend(91, N=200)[0]) == list(range(51, 91))
+
+
 def test_a_job_that_is_run_again_counts_nothing_twice(model, caplog):
     once = pickle.dumps(model.partial_fit(NEW_ITEM))
     assert pickle.dumps(model.partial_fit(pd.concat([orders(), NEW_ITEM]))) == once
