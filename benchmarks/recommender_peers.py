@@ -27,7 +27,7 @@ def _best_of(scores: Any, owned: Any, k: int) -> np.ndarray:
 
 
 def _in_parts(best_for: BestFor) -> BestFor:
-    """It bounds the memory for scores. On a GPU, implicit also answers tens of thousands of users at once wrongly."""
+    """It bounds the memory for scores."""
     return lambda users, k: np.vstack([best_for(part, k) for part in np.array_split(users, 1 + len(users) // 1000)])
 
 
@@ -39,13 +39,14 @@ def _popularity(training: Any) -> BestFor:
     return _by_scores(lambda users: np.tile(training.getnnz(0).astype(np.float32), (len(users), 1)), training)
 
 
-def _fitted_als(training: Any, device: str, **settings: Any) -> Any:
+def _fitted_als(training: Any, device: str, alpha: float = 1, **settings: Any) -> Any:
+    """`alpha` scales the matrix here, because on a GPU the `fit` of implicit 0.7.3 ignores its own."""
     from implicit.als import AlternatingLeastSquares
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):
         model = AlternatingLeastSquares(**settings, use_gpu=device == "gpu", random_state=0)
-        model.fit(training, show_progress=False)
+        model.fit(alpha * training, show_progress=False)
     return model
 
 
