@@ -242,7 +242,7 @@ def test_ctrl_c_inside_a_lock_of_the_thread_pool_does_not_hang(topics):
 
 def test_a_kill_while_saving_leaves_a_whole_model(topics):
     process = start_long_training("-saveEveryEpoch", "1", "-dim", "3000")
-    while not (Path("m").exists() and list(Path().glob("m*.partial-*"))):
+    while not (Path("m").exists() and Path("m.tsv").exists() and list(Path().glob("m*.partial-*"))):
         assert process.poll() is None
     process.kill()
     process.communicate()
