@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embedgpu.core.float_order import float_of, ordered_bits
 from embedgpu.curation.jobs import Job
 from embedgpu.curation.judge import Judge
 from embedgpu.curation.opening import RecordOptions
@@ -22,7 +23,6 @@ from embedgpu.prediction.ranking import Found
 ELIGIBLE = Key("eligible")  # The good records that pass the rules of the other models.
 _HALF = 16  # Bits.
 _SCORES_AT_ONCE = 1 << 22
-_SIGN = np.uint32(1 << 31)
 
 
 class Scorer(Pass):
@@ -58,16 +58,10 @@ def _ordered_bits(paths: Sequence[str]) -> Iterator[np.ndarray]:
                 content = file.read(4 * _SCORES_AT_ONCE)
                 waiting += content
                 if len(waiting) >= 4 * _SCORES_AT_ONCE or (number == len(paths) and not content):
-                    bits = (np.frombuffer(waiting, np.float32) + np.float32(0)).view(np.uint32)  # -0 becomes 0.
-                    yield np.where(bits & _SIGN, ~bits, bits | _SIGN)
+                    yield ordered_bits(np.frombuffer(waiting, np.float32))
                     waiting = bytearray()
                 if not content:
                     break
-
-
-def _score_of(ordered: int) -> np.float32:
-    bits = np.uint32(ordered)
-    return (bits ^ _SIGN if bits & _SIGN else ~bits).view(np.float32)
 
 
 def _place_of(counts: np.ndarray, rank: int) -> tuple[int, int]:
@@ -89,7 +83,7 @@ def _edge(paths: Sequence[str], wanted: int) -> tuple[np.float32, np.float32]:
     lowers = sum((np.bincount(bits, minlength=len(none)) for bits in inside), none)
     lower, _ = _place_of(lowers, rank)
     next_lower = np.flatnonzero(lowers[:lower]).max(initial=-1)
-    return _score_of((upper << _HALF) + lower), _score_of((upper << _HALF) + int(next_lower))
+    return float_of((upper << _HALF) + lower), float_of((upper << _HALF) + int(next_lower))
 
 
 def threshold_for(judge: Judge, paths: Sequence[str], eligible: int) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from embedgpu.backends.base import TopK
 from embedgpu.config.settings import Settings
 from embedgpu.core.exclusions import Mask
+from embedgpu.core.float_order import ordered_bits
 from embedgpu.core.lists import Lists, offsets_of
 from embedgpu.prediction.encoder import DeviceEncoder, GivenVectors, finite
 from embedgpu.prediction.predictor import Predictor
@@ -20,12 +21,6 @@ from embedgpu.system.threads import usable_threads
 NO_SCORE = np.finfo(np.float32).min  # As in `implicit`.
 NOTHING = np.empty(0, np.int64)
 QUERIES_BEFORE_SCREEN = 10  # Making it costs about as much as so many.
-
-
-def _as_ordered_integers(scores: np.ndarray) -> np.ndarray:
-    """Integers that sort as the floats do. One such key sorts several times as fast as `np.lexsort` sorts two."""
-    bits = scores.astype(np.float32).view(np.int32)
-    return np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 class Best(NamedTuple):
@@ -41,7 +36,8 @@ class Best(NamedTuple):
     @classmethod
     def among(cls, owners: np.ndarray, numbers: np.ndarray, scores: np.ndarray, queries: int, k: int) -> "Best":
         """Of scored pairs of a query and an item."""
-        order = np.argsort((owners.astype(np.int64) << 32) - _as_ordered_integers(scores), kind="stable")
+        # One key sorts several times as fast as `np.lexsort` sorts two.
+        order = np.argsort((owners.astype(np.int64) << 32) - ordered_bits(scores), kind="stable")
         places = np.arange(len(order)) - offsets_of(np.bincount(owners, minlength=queries))[owners[order]]
         best, order, places = cls.blank(queries, k), order[places < k], places[places < k]
         best.numbers[owners[order], places], best.scores[owners[order], places] = numbers[order], scores[order]

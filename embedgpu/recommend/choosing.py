@@ -131,7 +131,8 @@ class Search(NamedTuple):
         factors, keywords = trial.factors, trial.factors.keywords
         counts = counts_of(self.validation.training.liked().items, len(factors.items))
         for step in _BIAS_STEPS:
-            bias = round(float(np.clip(keywords["popularity_bias"] + step * keywords["temperature"], -1, 1)), 3) or 0.0
+            bias = round(float(np.clip(keywords["popularity_bias"] + step * keywords["temperature"], -1, 1)), 3)
+            bias = bias or 0.0  # `settings` should not show -0.0.
             outputs = factors.outputs * lengths_by_popularity(counts, bias - keywords["popularity_bias"])[:, None]
             changed = replace(factors, outputs=outputs, keywords=keywords | {"popularity_bias": bias})
             yield Trial(changed, self.validation.gains(changed, self.running), trial.epochs)

@@ -21,7 +21,7 @@ from embedgpu.recommend.factors import Factors, ItemState
 from embedgpu.recommend.features import FeatureTable
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
-from embedgpu.recommend.keywords import running, stored, without_idle
+from embedgpu.recommend.keywords import running, stored, threads_of, without_idle
 from embedgpu.recommend.learning import Learner, passes_per_epoch
 from embedgpu.recommend.new_items import FeatureMap
 from embedgpu.recommend.watching import Watcher
@@ -156,7 +156,7 @@ def fitted(
     watcher: Watcher,
 ) -> Factors:  # fmt: skip
     """`fixed` has the user's own keywords."""
-    factors = _untrained(data, user_features, item_features, usable_threads(Settings(**running(fixed)).thread))
+    factors = _untrained(data, user_features, item_features, threads_of(fixed))
     size, fixed = Size.of(factors.histories, factors.counts), without_idle(fixed)
     training = Training(fixed, size.interactions, watcher)
     starts = [size.keywords(stored(fixed), recency, on_gpu=training.on_gpu) for recency in _recencies(factors, fixed)]

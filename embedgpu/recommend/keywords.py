@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from embedgpu.config.histories import OWN_SETTINGS, RECOMMENDER_SETTINGS, HistorySettings
-from embedgpu.config.settings import SPECS, make_settings, only_settings
+from embedgpu.config.settings import SPECS, Settings, make_settings, only_settings
 from embedgpu.config.specs import INT32_MAX, specs_of, suggestion, warn_of_idle
 from embedgpu.errors import SettingsError
+from embedgpu.system.threads import usable_threads
 
 RUNNING = "device", "thread"
 KEYWORDS = {*RECOMMENDER_SETTINGS, *OWN_SETTINGS}
@@ -52,6 +53,10 @@ def as_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
 def running(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Those that say where to compute. No file keeps them."""
     return {name: value for name, value in keywords.items() if name in RUNNING}
+
+
+def threads_of(keywords: Mapping[str, Any]) -> int:
+    return usable_threads(Settings(**running(keywords)).thread)
 
 
 def stored(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -47,6 +47,6 @@ class Repeats(NamedTuple):
         least_listed = best_new.scores.min(axis=1, keepdims=True, initial=1, where=best_new.numbers >= 0)
         others = np.minimum(queries @ outputs[::step].T, least_listed) / temperature + math.log(step)
         logits = np.hstack([others, best_new.scores.clip(-9) / temperature])
-        largest = logits.max(axis=1)
+        largest = logits.max(axis=1)  # SciPy's logsumexp takes four times as long.
         log_masses = largest + np.log(np.exp(logits - largest[:, None]).sum(axis=1))
         return (temperature * (np.log(chances / chances_of_new) + log_masses[owners])).astype(np.float32)

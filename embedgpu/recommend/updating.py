@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from embedgpu.config.settings import Settings
 from embedgpu.core.counting import counts_of
 from embedgpu.errors import DataError
 from embedgpu.recommend.attributes import Features
@@ -16,10 +15,9 @@ from embedgpu.recommend.factors import Factors, ItemState
 from embedgpu.recommend.fitting import Training
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
-from embedgpu.recommend.keywords import KEYWORDS, running, stored, without_idle
+from embedgpu.recommend.keywords import KEYWORDS, stored, threads_of, without_idle
 from embedgpu.recommend.times import as_numbers
 from embedgpu.recommend.watching import Watcher
-from embedgpu.system.threads import usable_threads
 
 log = logging.getLogger("embedgpu.data")
 _FEWEST_REPLAYED = 256  # Users.
@@ -97,8 +95,8 @@ def with_rows(
     if not len(users):
         return factors
     times = [each for each in (factors.latest_times, rows.latest_times(len(factors.users))) if each is not None]
-    threads = usable_threads(Settings(**running(fixed)).thread)
-    histories = factors.histories.replaced(users, factors.histories.take(users).followed_by(new.take(users), threads))
+    lengthened = factors.histories.take(users).followed_by(new.take(users), threads_of(fixed))
+    histories = factors.histories.replaced(users, lengthened)
     factors = replace(factors, histories=histories, latest_times=np.max(times, axis=0) if times else None)
     return _trained_on(factors, users, fixed, watcher, added=new.sizes)
 
