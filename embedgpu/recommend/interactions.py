@@ -13,7 +13,7 @@ from embedgpu.recommend.events import Events, as_weights, opened
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.ids import Ids, Places
 from embedgpu.recommend.roles import TableReading, are_unnamed
-from embedgpu.recommend.times import as_numbers
+from embedgpu.recommend.times import as_numbers, ratio_of_units, usual_time
 from embedgpu.system import folders
 from embedgpu.system.threads import available_cores, ordered_map
 
@@ -83,6 +83,12 @@ class _File(NamedTuple):
         """What the files of a folder must share: whether they have weights, and which of their times are dates."""
         return bool(self.columns.names.get("weight")), [values.dtype.kind in "Mm" for values in self.events.times]
 
+    def counts_time_like(self, other: "_File") -> bool:
+        """Dates carry their unit, but numbers do not."""
+        if not (self.events.times and len(self.events.weights)) or self.events.times[0].dtype.kind in "Mm":
+            return True
+        return ratio_of_units(usual_time(self.events.times[0]), usual_time(other.events.times[0])) == 1
+
 
 def _read_folder(path: Any, reading: TableReading, *, with_times: bool) -> _File:
     listing = folders.list_files(path)
@@ -102,6 +108,8 @@ def _read_folder(path: Any, reading: TableReading, *, with_times: bool) -> _File
     for other_path, other in others:
         if other.kinds != first.kinds:
             raise DataError(f"'{first_path}' and '{other_path}' differ in their columns of times or of weights.")
+        if not other.counts_time_like(first):
+            raise DataError(f"'{first_path}' and '{other_path}' count time in different ways. Give both the same unit.")
     return first._replace(events=Events.joined([file.events for file in filled.values()]))
 
 

@@ -16,7 +16,7 @@ from embedgpu.recommend.fitting import Training
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
 from embedgpu.recommend.keywords import KEYWORDS, stored, threads_of, without_idle
-from embedgpu.recommend.times import as_numbers
+from embedgpu.recommend.times import as_numbers, ratio_of_units, usual_time
 from embedgpu.recommend.watching import Watcher
 
 log = logging.getLogger("embedgpu.data")
@@ -26,6 +26,23 @@ _SHARE_OF_EPOCHS = 1 / 8  # Of those that a fit would plan.
 _SHARE_OF_RATE = 0.4
 _OF_A_RUN = {"epoch", "batch_size", "neg_search_limit"}
 _FROZEN = 1e20  # A sum for Adagrad that leaves a row no step.
+
+
+def _in_the_models_unit(rows: Interactions, factors: Factors) -> Interactions:
+    """One export may count seconds, and the next one milliseconds."""
+    if rows.times is None or factors.latest_times is None:
+        return rows
+    known = factors.latest_times[np.isfinite(factors.latest_times)]
+    if not (len(rows.times) and len(known)):
+        return rows
+    given, usual = usual_time(rows.times), float(np.median(known))
+    ratio = ratio_of_units(given, usual)
+    if ratio is None:
+        raise DataError(
+            f"The new rows' times, which are near {given:,.0f}, cannot be compared with the model's, which are near "
+            f"{usual:,.0f}. Give them as the fit had them. A date counts as its seconds since 1970."
+        )
+    return rows._replace(times=as_numbers(rows.times) * ratio.numerator / ratio.denominator)
 
 
 def _without_known_rows(rows: Interactions, factors: Factors) -> Interactions:
@@ -84,6 +101,7 @@ def with_rows(
     """The new rows count as later than all that it has."""
     if factors.recency and data.times is None:
         data = data._replace(moments=np.ones(len(data.moments), np.int32))
+    data = _in_the_models_unit(data, factors)
     factors = factors.grown(
         factors.users.grown(data.users.names), factors.items.grown(data.items.names), user_features, item_features
     )

@@ -80,6 +80,49 @@ def test_one_users_time_in_the_future_hides_no_other_users_purchases(model, capl
     assert "skipped" not in caplog.text and model.explain(1, itemid="1-1") != before
 
 
+def with_times_in(unit, table):
+    if unit == "dates":
+        return table
+    if unit == "digits":
+        return table.assign(date=table.date.dt.strftime("%Y%m%d").astype(int))
+    return table.assign(date=table.date.dt.as_unit(unit).astype("int64"))
+
+
+@pytest.mark.parametrize("units", [("ms", "s", "ns"), ("dates", "ms", "s"), ("ns", "dates", "us")])
+def test_times_since_1970_are_compared_whatever_their_unit(units, caplog):
+    again = orders().query("customer_id == 1")[["customer_id", "sku"]].to_numpy()
+    fitted, first, second = units
+    expected = recommender(epoch=1).fit(orders()).partial_fit(on_day(8, again)).partial_fit(on_day(9, again))
+    model = recommender(epoch=1).fit(with_times_in(fitted, orders()))
+    model.partial_fit(with_times_in(first, on_day(8, again))).partial_fit(with_times_in(second, on_day(9, again)))
+    assert "skipped" not in caplog.text
+    model.partial_fit(with_times_in(fitted, on_day(9, again)))
+    assert "skipped 6 of 6 rows" in caplog.text
+    np.testing.assert_array_equal(model.user_factors, expected.user_factors)
+
+
+@pytest.mark.parametrize(("fitted", "given"), [("dates", "digits"), ("digits", "dates"), ("digits", "ms")])
+def test_times_that_cannot_be_compared_with_the_models_are_refused(fitted, given):
+    model = recommender(epoch=1).fit(with_times_in(fitted, orders()))
+    with pytest.raises(embedgpu.DataError, match="cannot be compared"):
+        model.partial_fit(with_times_in(given, NEW_ITEM))
+    assert "2-new" in model.partial_fit(with_times_in(fitted, NEW_ITEM)).item_ids
+
+
+def test_times_that_count_steps_may_grow_by_any_factor():
+    model = recommender(epoch=1).fit(orders().assign(date=1))
+    assert "2-new" in model.partial_fit(NEW_ITEM.assign(date=50_000)).item_ids
+
+
+@pytest.mark.parametrize(("earlier", "later"), [("ms", "s"), ("s", "digits")])
+def test_a_folder_whose_files_count_time_differently_is_refused(earlier, later):
+    Path("days").mkdir()
+    with_times_in(earlier, orders()).to_csv("days/1.csv", index=False)
+    with_times_in(later, NEW_ITEM).to_csv("days/2.csv", index=False)
+    with pytest.raises(embedgpu.DataError, match=r"1\.csv.*2\.csv.*count time in different ways"):
+        recommender(epoch=1).fit("days")
+
+
 def test_an_update_reads_its_table_as_the_fit_did():
     def renamed(table):
         return table.assign(date=table.date.dt.strftime("%d/%m/%Y")).set_axis(["who", "what", "when"], axis=1)
