@@ -41,6 +41,18 @@ def their_predictions(model, text, k):
     return {label: chance for chance, label in model.f.predict(text + "\n", k, 0.0, "strict")}
 
 
+def possible_hits(model, lines, k):
+    """The fewest and the most right labels among the top k. fastText's table of sigmoids makes ties, in no order."""
+    fewest = most = 0
+    for line in lines:
+        chances, wanted = their_predictions(model, line, -1), set(line.split())
+        wrong_first = sorted((-chance, label in wanted) for label, chance in chances.items())
+        right_first = sorted(((chance, label in wanted) for label, chance in chances.items()), reverse=True)
+        fewest += sum(is_right for _, is_right in wrong_first[:k])
+        most += sum(is_right for _, is_right in right_first[:k])
+    return fewest, most
+
+
 def train_with_peer(function, **options):
     """With fewer than eleven threads, fastText leaves part of its table uninitialised."""
     code = f"import fasttext; fasttext.{function}('train.txt', thread=11, verbose=0, **{options}).save_model('m.bin')"
@@ -103,10 +115,10 @@ def test_we_serve_fasttexts_classifier(peer, cli, device, loss, subwords):
         count, precision, recall = theirs.test("test.txt", k)
         out = cli(f"test m.bin test.txt {k} -device {device}").out.decode().split()
         assert out[::2] == ["N", f"P@{k}", f"R@{k}"]
-        # Its table of sigmoids makes ties, which it breaks by chance.
-        assert list(map(float, out[1::2])) == pytest.approx(
-            [count, precision, recall], abs=0.05 if loss in ("ova", "ns") else 6e-4
-        )
+        fewest, most = possible_hits(theirs, Path("test.txt").read_text().splitlines(), k)
+        hits, their_hits = round(float(out[3]) * count * k), round(precision * count * k)
+        assert fewest <= hits <= most and fewest <= their_hits <= most
+        assert (int(out[1]), float(out[5])) == (count, pytest.approx(recall * hits / their_hits, abs=6e-4))
     ours.save("again.bin")
     assert Path("again.bin").read_bytes() == Path("m.bin").read_bytes()
 
