@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from embedgpu.core.time_units import refuse_mixed_units
 from embedgpu.curation.training_lines import Converter
 from embedgpu.tabular.origin import TableOrigin
 from embedgpu.text.line_format import LineFormat, claim, spelling_of
@@ -104,7 +105,9 @@ class HistoryMaker(_RowByRow):
         if not times:
             return interactions, np.arange(len(interactions))
         moments = times[0].followed_by(times[1:]).times(self._time_format, "-timeFormat")
-        return interactions, np.argsort(moments, kind="stable")
+        order = np.argsort(moments, kind="stable")
+        refuse_mixed_units(moments[order])
+        return interactions, order
 
     def _texts(self, batches: Iterable[Batch]) -> Iterator[str]:
         interactions, order = self._interactions(batches)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from embedgpu.core.time_units import refuse_mixed_units
 from embedgpu.errors import DataError
 from embedgpu.recommend.forms import MAY_BE_MATRIX, as_table
 from embedgpu.recommend.ids import IdColumn, Ids
@@ -151,7 +152,10 @@ class EventTable(NamedTuple):
         weights = np.ones(len(places), np.float32)
         if chosen.weight is not None:
             weights = _weights(columns[chosen.weight].take(kept))
-        return Events(coded, weights, places, times).in_order()
+        events = Events(coded, weights, places, times).in_order()
+        if events.times:
+            refuse_mixed_units(events.times[0])
+        return events
 
 
 @contextlib.contextmanager

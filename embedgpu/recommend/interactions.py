@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from embedgpu.core.time_units import ratio_of_units
 from embedgpu.errors import DataError
 from embedgpu.recommend.events import Events, as_weights, opened
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.ids import Ids, Places
 from embedgpu.recommend.roles import TableReading, are_unnamed
-from embedgpu.recommend.times import as_numbers, ratio_of_units, usual_time
+from embedgpu.recommend.times import as_numbers, usual_time
 from embedgpu.system import folders
 from embedgpu.system.threads import available_cores, ordered_map
 

@@ -1,7 +1,6 @@
 """The order of rows in time. A row's time is one or more columns, with the most significant first."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +9,6 @@ if TYPE_CHECKING:
     from embedgpu.tabular.columns import Column
 
 Times = list[np.ndarray]
-_TICKS_IN_A_SECOND = 1, 10**3, 10**6, 10**9
-_EARLIEST, _LATEST = 3e8, 5e9  # Seconds since 1970, for the years from 1979 to 2128.
 
 
 def read_times(columns: Sequence["Column"], time_format: str = "") -> Times:
@@ -64,21 +61,3 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
 def usual_time(values: np.ndarray) -> float:
     """The middle one of sorted times, as a number."""
     return float(as_numbers(values[len(values) // 2 :][:1])[0])
-
-
-def _ticks_in_a_second(time: float) -> int | None:
-    return next((ticks for ticks in _TICKS_IN_A_SECOND if _EARLIEST <= time / ticks < _LATEST), None)
-
-
-def ratio_of_units(time: float, other: float) -> Fraction | None:
-    """What turns one table's times into another's, given a usual time of each. It is None if nothing does.
-
-    A time since 1970 shows its unit by its size. Other numbers, such as 20260314 or a count of steps, are taken to
-    have the same unit as each other, and as a time since 1970 only if they are about as large.
-    """
-    ticks, other_ticks = _ticks_in_a_second(time), _ticks_in_a_second(other)
-    if ticks and other_ticks:
-        return Fraction(other_ticks, ticks)
-    if (ticks or other_ticks) and max(abs(time), abs(other)) > 10 * min(abs(time), abs(other)):
-        return None
-    return Fraction(1)

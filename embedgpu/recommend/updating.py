@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedgpu.core.counting import counts_of
+from embedgpu.core.time_units import ratio_of_units
 from embedgpu.errors import DataError
 from embedgpu.recommend.attributes import Features
 from embedgpu.recommend.defaults import Size
@@ -16,7 +17,7 @@ from embedgpu.recommend.fitting import Training
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.interactions import Interactions
 from embedgpu.recommend.keywords import KEYWORDS, stored, threads_of, without_idle
-from embedgpu.recommend.times import as_numbers, ratio_of_units, usual_time
+from embedgpu.recommend.times import as_numbers, usual_time
 from embedgpu.recommend.watching import Watcher
 
 log = logging.getLogger("embedgpu.data")

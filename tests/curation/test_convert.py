@@ -339,6 +339,11 @@ def test_histories_are_in_order_of_time(convert, late, early, flags):
     assert not flags or "-timeFormat" in convert(table, common, expect=1).err
 
 
+def test_times_in_seconds_and_in_milliseconds_are_not_sorted_together(convert):
+    table = "u,i,t\nann,late,1700000001\nann,early,1700000000000\n"
+    assert "in different units" in convert(table, "-groupBy u -labels i -orderBy t", expect=1).err
+
+
 def test_no_relation_is_spelled_as_another_or_as_an_entity(convert):
     flags = "-header 0 -triples 1,2,3"
     lines = [line.split() for line in convert("a,Lookup,b\na,reverseLookup,b\n", flags).out.splitlines()]

@@ -10,7 +10,7 @@ from scipy import sparse
 from shop import AISLES, aisles, assert_same_answers, on_day, orders, recommender
 
 import embedgpu
-from embedgpu.recommend import Recommender
+from embedgpu.recommend import Recommender, hold_out_last
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NEW_ITEM = on_day(7, [(user, "2-new") for user in range(2, 200, AISLES)])
@@ -121,6 +121,19 @@ def test_a_folder_whose_files_count_time_differently_is_refused(earlier, later):
     with_times_in(later, NEW_ITEM).to_csv("days/2.csv", index=False)
     with pytest.raises(embedgpu.DataError, match=r"1\.csv.*2\.csv.*count time in different ways"):
         recommender(epoch=1).fit("days")
+
+
+@pytest.mark.parametrize(("earlier", "later"), [("ms", "s"), ("s", "ns"), ("ns", "us")])
+def test_one_table_that_mixes_units_of_time_is_refused(model, earlier, later):
+    mixed = pd.concat([with_times_in(earlier, orders()), with_times_in(later, NEW_ITEM)])
+    for read in (recommender(epoch=1).fit, model.partial_fit, hold_out_last):
+        with pytest.raises(embedgpu.DataError, match="in different units"):
+            read(mixed)
+
+
+def test_a_count_that_grows_through_the_sizes_of_times_since_1970_is_read_in_order():
+    rows = orders().assign(date=np.geomspace(1e3, 1e18, 2400).astype(np.int64))
+    assert hold_out_last(rows[::-1])[1].sort_index().equals(rows[5::6])
 
 
 def test_an_update_reads_its_table_as_the_fit_did():
