@@ -19,6 +19,7 @@ from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.source import cuda_source
 from embedgpu.config.distilling import DistillSettings
 from embedgpu.config.fasttext import implied_settings
+from embedgpu.config.graphs import GraphSettings
 from embedgpu.config.histories import HistorySettings
 from embedgpu.config.settings import declaration_of
 from embedgpu.core.corpus import Corpus
@@ -46,6 +47,7 @@ SETTINGS: list[dict[str, Any]] = [
     {"loss": "fullSoftmax", "dim": 400, "file_format": "labelDoc"},
     {"loss": "softmax", "popularity": True, "neg_search_limit": 4096, "deterministic": True},
 ]
+GRAPHS: list[dict[str, Any]] = [{"dim": 2048}, {"dim": 10, "deterministic": True}]
 
 
 def train_constants(
@@ -101,6 +103,9 @@ def main() -> int:
         variants = {
             "train.cu": [shape for shape in shapes if "fused" not in shape],
             "dense.cu": [shape for shape in shapes if "fused" in shape],
+            "triples.cu": [
+                train_constants(capability, each, serial=False, declaration=GraphSettings) for each in GRAPHS
+            ],
             "text.cu": reading_constants(),
             "centroids.cu": [{"dim": 100, "run": 2}, {"dim": 301, "run": 100}],
             "corpus.cu": [corpus_constants(ends_lines=True)],

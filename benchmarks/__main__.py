@@ -20,6 +20,8 @@ from benchmarks import (
     fasttext,
     filtering,
     gigabytes,
+    graph_peers,
+    graphs,
     parallel,
     pytorch,
     quality,
@@ -79,6 +81,12 @@ SUITES = {
     "recommend_calls": recommending.calls,
     "recommend_calls_baseline": recommender_peers.calls,
     "recommend_scale": recommending.scale,
+    "graphs": graphs.link_prediction,
+    "graph_baselines": graph_peers.pykeen,
+    "graph_evaluator": graph_peers.evaluator,
+    "node_vectors": graphs.node_vectors,
+    "graph_updates": graphs.updates,
+    "graph_scale": graphs.scale,
     "distill": sentences.distilled,
     "adapt": sentences.adapted,
     "tune_pairs": sentences.from_nothing,
@@ -123,7 +131,7 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=[name for name in SUITES if name != "huge"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--devices", nargs="+", choices=("cpu", "gpu"), help="by default, those that work")
-    parser.add_argument("--sets", nargs="+", default=[], help="the data sets for tune, deploy and recommend")
+    parser.add_argument("--sets", nargs="+", default=[], help="the data sets for tune, deploy, recommend and graphs")
     parser.add_argument("--compiled", dest="is_compiled", action="store_true", help="the caches are full already")
     parser.add_argument("--corpus", type=Path, help="keep the shards and the distilled model here, for later runs")
     parser.add_argument("--gigabytes", type=float, default=10, help="how much text those shards have")

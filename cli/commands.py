@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from embedgpu.config.distilling import DISTILL_KEYWORDS
 from embedgpu.config.fasttext import OPTIONS, AutotuneFlags, FastTextFlags, QuantizeOptions
+from embedgpu.config.graphs import GRAPH_SETTINGS, GraphSettings
 from embedgpu.config.histories import RECOMMENDER_SETTINGS, HistorySettings
 from embedgpu.config.settings import FORMAT_NAMES, READING_SETTINGS, SETTING_NAMES, SPECS, TABLE_SETTINGS
 from embedgpu.config.specs import NOT_NEGATIVE, POSITIVE, Constraint, Spec, like, one_of, setting, specs_of
@@ -141,6 +142,29 @@ class RecommendFlags(TableFlags):
         help="how much more recent items count [chosen on each user's last rows]")
     popularity_bias: float = like(specs_of(HistorySettings)["popularity_bias"], group=OWN,
         help="more than 0 favours popular items, and less favours rare ones [chosen on held-out rows]")
+    # fmt: on
+
+
+@dataclass(frozen=True)
+class GraphFlags(TableFlags):
+    seconds: float = setting(60.0, "seconds", OWN, "the time for a whole fit", POSITIVE)
+    update: FilePath | None = setting(None, "update", OWN, "a graph to add the triples to; it is saved again")
+    test: FilePath | None = setting(None, "test", OWN, "held-out triples; their filtered scores are printed as JSON")
+    queries: FilePath | None = setting(None, "queries", OWN, "triples with ? for what is asked; whole ones are scored")
+    output: FilePath | None = setting(None, "output", OWN, "the answers to write: .parquet, .csv or .tsv")
+    include_known: bool = setting(False, "includeKnown", OWN, "also list the answers that are known facts")
+    vectors: FilePath | None = setting(None, "vectors", OWN, "the entities' vectors to write: .parquet, .csv or .tsv")
+    head: str = _own("head", "the column of heads [one with a usual name, or the first]")
+    relation: str = _own("relation", "the column of relations, or none [one with a usual name, or the second of three]")
+    tail: str = _own("tail", "the column of tails [one with a usual name, or the last]")
+    weight: str = _own("weight", "in a plain network, the column of weights, or none [weight]")
+    # fmt: off
+    header: bool = like(specs_of(TableFlags)["header"], default=False,
+        help="whether a CSV has a header; unless this is given, it has one if its first row has usual names")
+    regularization: float = like(specs_of(GraphSettings)["regularization"], group=OWN,
+        help="the weight of the N3 penalty; unless this is given, it is chosen on held-out triples")
+    relation_weight: float = like(specs_of(GraphSettings)["relation_weight"], group=OWN,
+        help="the weight of predicting the relation; unless this is given, it is chosen on held-out triples")
     # fmt: on
 
 
@@ -286,6 +310,12 @@ COMMANDS = {
         "[TABLE|FOLDER] [-model MODEL | -update MODEL] [-output LISTS.parquet] [-N 10] [-neighbours 1]",
         "fit or update a recommender, and write each user's best items", range(2), own=RecommendFlags,
         uses=_REPORTING | {"model", *RECOMMENDER_SETTINGS}),
+    "graph": Command("graph",
+        "[TRIPLES|FOLDER] [-model GRAPH | -update GRAPH] [-test FILE [-filterBy FILES]] "
+        "[-queries FILE -output ANSWERS.tsv [-K 10]] [-vectors FILE]",
+        "fit or update a knowledge graph or a network, test it, and predict its links", range(2), own=GraphFlags,
+        uses=_REPORTING | {"model", "validation_file", "filter_by", "k", *GRAPH_SETTINGS},
+        writes=("output", "vectors", "checkpoint")),
     "classify": Command("classify",
         "MODEL [FILE|FOLDER...] [-output PATH] [-keep LABEL] [-threshold P | -top SHARE] [-json SUMMARY] "
         "[-model MODEL [its flags]]... [-distributed mpi]",

@@ -17,6 +17,7 @@ from embedgpu.cli.commands import COMMANDS, OWN, QuantizeFlags
 from embedgpu.config.distilling import DISTILL_KEYWORDS
 from embedgpu.config.fasttext import GROUPS as FASTTEXT_GROUPS
 from embedgpu.config.fasttext import OPTIONS, Options
+from embedgpu.config.graphs import GRAPH_SETTINGS
 from embedgpu.config.histories import RECOMMENDER_SETTINGS
 from embedgpu.config.objectives import OBJECTIVES
 from embedgpu.config.settings import SPECS, Flags
@@ -27,6 +28,11 @@ from embedgpu.system import memory, signals
 
 _BROKEN_PIPE_EXIT = 141
 _QUERY_COST_PER_BYTE = 30  # The model is not known yet. With most, a gigabyte is worth a GPU.
+_BORROWED_SETTINGS = {
+    "distill": DISTILL_KEYWORDS,
+    "recommend": RECOMMENDER_SETTINGS,
+    "graph": ("validation_file", *GRAPH_SETTINGS),
+}
 
 
 def overview(group: str = "") -> str:
@@ -49,7 +55,7 @@ def usage(name: str) -> str:
         return f"{text} Defaults are in brackets.\n{flags.flag_help(specs.values(), groups)}"
     if own := specs_of(command.own):
         text += "\n" + flags.flag_help(own.values(), [OWN])
-    if borrowed := {"distill": DISTILL_KEYWORDS, "recommend": RECOMMENDER_SETTINGS}.get(name):
+    if borrowed := _BORROWED_SETTINGS.get(name):
         text += f"\n\nIt also takes these of train's: {' '.join(f'-{SPECS[each].flag}' for each in borrowed)}"
     if name in ("train", "test", "prepare"):
         text += f"\n\nEvery flag takes one value; defaults are in brackets.\n{flags.flag_help()}"

@@ -102,15 +102,16 @@ def _write_lists(model: "Recommender", own: RecommendFlags, output: FilePath, *,
 def run_recommend(arguments: Arguments[RecommendFlags]) -> None:
     _refuse_idle(arguments)
     extras.imported("scipy", "recommend", extra="recommend")
-    from embedgpu.recommend import Recommender, lists
+    from embedgpu.recommend import Recommender
     from embedgpu.recommend.storage import with_ending
+    from embedgpu.tabular.writing import check_name
 
     own, named = arguments.own, arguments.given.get("model")
     loaded = own.update if arguments.positional else named
     saved = (named or own.update) if arguments.positional else None
     loaded, saved = (with_ending(path) if path else None for path in (loaded, saved))
     if own.output:
-        lists.check_name(own.output)
+        check_name(own.output)
     _check_outputs(arguments, saved, loaded)
 
     settings = {name: value for name, value in arguments.given.items() if name in RECOMMENDER_SETTINGS}

@@ -167,6 +167,13 @@ def _recommending(data: Path, where: str) -> None:
             model.recommend(0)
 
 
+def _linking(data: Path, where: str) -> None:
+    from embedgpu.graph import Graph
+
+    graph = Graph(dim=128, epoch=1, device=where).fit([(0, 0, 1), (1, 0, 2)], show_progress=False)
+    graph.evaluate([(0, 0, 2)])
+
+
 def _writers(data: Path, where: str) -> None:
     compile_writers()
 
@@ -199,9 +206,9 @@ def _around_training(data: Path, where: str) -> None:
 
 
 Piece = Callable[[Path, str], None]
-# None needs another. The three steps come first, and each takes as long as several of the rest.
+# None needs another. The four steps come first, and each takes as long as several of the rest.
 ON_ANY_DEVICE: list[Piece] = [
-    _tiled_step, _dense_step, _recommending, _spelled_queries, _quantized_tree, _testing, _plain_queries,
+    _tiled_step, _dense_step, _recommending, _linking, _spelled_queries, _quantized_tree, _testing, _plain_queries,
     _queries_in_pieces, _static_queries,
 ]  # fmt: skip
 ON_THE_CPU: list[Piece] = [*ON_ANY_DEVICE, _other_inputs, _around_training, _hybrid_search, _writers]

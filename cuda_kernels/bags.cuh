@@ -17,6 +17,8 @@ struct Rule {
     u32 drop_rhs;
     double start_rate;
     double rate_drop;
+    float regularization;
+    float relation_weight;
     bool learns;
     float concurrency_share;
     int tiles_at_once;

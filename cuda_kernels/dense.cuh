@@ -3,15 +3,16 @@
 #include "bags.cuh"
 #include "halves.cuh"
 
-enum Keys { OUTPUTS, BATCH, DRAWN, TARGETS, CATALOGUE };  // embedgpu/planning/waves.py describes them.
+enum Keys { OUTPUTS, BATCH, DRAWN, TARGETS, CATALOGUE, ENTITIES };  // embedgpu/planning/waves.py describes them.
 constexpr bool KEYS_ARE_BAGS = KEYS == BATCH || KEYS == DRAWN;
+constexpr bool HAS_CATALOGUE = KEYS == CATALOGUE || KEYS == ENTITIES;
 constexpr bool SOFTMAX = LOSS != ONE_VS_ALL;
 // A key's load sums |score gradient| times each input's squared length. It bounds how far a step moves its scores.
 constexpr bool HAS_LOADS = !KEYS_ARE_BAGS && !ADAGRAD;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST_EXPONENT = -1e30f;  // It is finite, so that it can be subtracted from itself.
 constexpr int KEY_TILE = 64;               // Vectors are padded to a multiple of this many.
-static_assert(EVERY_OUTPUT || KEYS == DRAWN || KEYS == TARGETS || KEYS == CATALOGUE, "the dense step lacks this loss");
+static_assert(EVERY_OUTPUT || KEYS == DRAWN || KEYS == TARGETS || HAS_CATALOGUE, "the dense step lacks this loss");
 
 // The host lists the waves, and reads their losses. A wave's bags are its inputs, its right sides and its drawn keys.
 struct Wave {
@@ -29,7 +30,7 @@ struct Wave {
 struct Input {
     float weight;  // 0 if there is no update.
     int answers;
-    int own_key;        // Among bags, the key that is its answer.
+    int own_key;        // Among bags or in a graph, the key that is its answer.
     float share;        // The part of its gradient that each feature takes.
     float mean_square;  // Of its gradient.
     // Of a history's answers: their summed weights, and the binary logarithm of the sum of their exponentials.
@@ -81,7 +82,7 @@ __device__ inline T& at(void* buffer, i64 index = 0) {
 __device__ inline int round_up(int count, int unit) { return (count + unit - 1) / unit * unit; }
 
 __device__ inline int count_keys(const Step& step, const Wave& wave) {
-    if (HISTORIES) return step.sampler.negatives;
+    if (HAS_CATALOGUE) return step.sampler.negatives;
     return KEYS_ARE_BAGS ? wave.examples + step.sampler.negatives : step.sampler.lexicon.outputs;
 }
 

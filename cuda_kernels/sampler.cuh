@@ -12,11 +12,18 @@ struct Corpus {
     i64 lines;
 };
 
-// embedgpu/planning/lexicon.py describes the fields of these two.
+// embedgpu/planning/lexicon.py describes the fields of these three.
 struct ItemFeatures {
     const i64* starts;
     const int* rows;  // Null if there are none.
     const float* weights;
+};
+
+struct Network {
+    const i64* starts;
+    const int* neighbours;
+    const float* shares;  // Null if all edges weigh the same.
+    int longest_walk;
 };
 
 struct Lexicon {
@@ -32,6 +39,7 @@ struct Lexicon {
     int outputs;
     const float* targets;
     ItemFeatures item_features;
+    Network network;
 };
 
 struct Sampler {

@@ -6,6 +6,7 @@
 #include "dense.cuh"
 
 constexpr float LARGEST_EXPONENT_STORED = 14;  // A half ends at 2^16, and loses digits below 2^-14.
+constexpr f16 MINUS_INFINITY = 0xFC00;
 
 // For the loads, an input's squared length rides in the column after its vector.
 __device__ inline void put_halves(const Operand& operand, int number, const Vector& vector, float factor, float rider) {
@@ -29,7 +30,7 @@ struct Eight {
         for (int i = 0; i < 4; ++i) {
             const int key = 8 * eighth + 2 * i;
             const float2 both = floats(pairs[i]);
-            const float2 offsets = KEYS_ARE_BAGS || HISTORIES ? at<float2>(dense.keys.offsets, key / 2) : float2{};
+            const float2 offsets = KEYS_ARE_BAGS || HAS_CATALOGUE ? at<float2>(dense.keys.offsets, key / 2) : float2{};
             values[2 * i] = key < keys ? log_weight(both.x, offsets.x, loss) : IGNORED;
             values[2 * i + 1] = key + 1 < keys ? log_weight(both.y, offsets.y, loss) : IGNORED;
         }
@@ -55,7 +56,6 @@ __device__ inline void join_threads(float& highest, float& mass, float& loss) {
 
 // Takes the items of a history, from its first to its last answer, out of the example's row of scores.
 __device__ inline void mask_history(const Step& step, const Wave& wave, int example, f16* row) {
-    constexpr f16 MINUS_INFINITY = 0xFC00;
     const Lexicon& lexicon = step.sampler.lexicon;
     const Bag left = at<Bag>(step.dense.bags, example), right = at<Bag>(step.dense.bags, wave.examples + example);
     const i64 phase = phase_of_wave(step.sampler, wave.first_tile), stop = right.start + right.size;
@@ -63,7 +63,6 @@ __device__ inline void mask_history(const Step& step, const Wave& wave, int exam
         const int key = key_of_item(lexicon, phase, step.sampler.corpus.tokens[position] - lexicon.first_output);
         if (key >= 0) row[key] = MINUS_INFINITY;
     }
-    __syncthreads();
 }
 
 // The scores are in bits, and are those of the examples from `first` on.
@@ -73,9 +72,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) weigh_scores(Step step, u8
     const int example = first + blockIdx.x, keys = count_keys(step, wave), eighths = round_up(keys, KEY_TILE) / 8;
     uint4* row = &at<uint4>(dense.scores, i64(blockIdx.x) * eighths);
     float highest = LOWEST_EXPONENT, mass = 0, loss = 0;
-    if (HISTORIES) {
-        mask_history(step, wave, example, reinterpret_cast<f16*>(row));
-        if (threadIdx.x == 0) highest = at<Input>(dense.examples, example).answers_log2_mass, mass = 1;
+    if (HAS_CATALOGUE) {
+        const Input& input = at<Input>(dense.examples, example);
+        if (HISTORIES) mask_history(step, wave, example, reinterpret_cast<f16*>(row));
+        if (!HISTORIES && threadIdx.x == 0 && input.own_key >= 0) at<f16>(row, input.own_key) = MINUS_INFINITY;
+        if (threadIdx.x == 0) highest = input.answers_log2_mass, mass = 1;
+        __syncthreads();
     }
 #pragma unroll 4
     for (int eighth = threadIdx.x; eighth < eighths; eighth += THREADS) {

@@ -1,6 +1,6 @@
 """StarSpace and fastText embeddings, trained on the GPU or the CPU.
 
-The names in `__all__` are the public API. Submodules are internal, except `embedgpu.fasttext`,
+The names in `__all__` are the public API. Submodules are internal, except `embedgpu.fasttext`, `embedgpu.graph`,
 `embedgpu.recommend`, `embedgpu.sklearn` and `embedgpu.starwrap`.
 """
 

@@ -127,6 +127,37 @@ def magnitude(builder: Any, value: Any) -> Any:
     return call(builder, f"llvm.fabs.v{LANES}f32", _VECTOR, value)
 
 
+def _each_pair(builder: Any, value: Any, first: int, second: int) -> Any:
+    """Rearrange each two neighbouring lanes, which hold the real and the imaginary part of a complex number."""
+    return _shuffle(builder, value, value, [pair + part for pair in range(0, LANES, 2) for part in (first, second)])
+
+
+@operation(vector, vector)
+def conjugate(builder: Any, value: Any) -> Any:
+    return builder.fmul(value, ir.Constant(_VECTOR, [1.0, -1.0] * (LANES // 2)))
+
+
+@operation(vector, vector, vector)
+def complex_product(builder: Any, a: Any, b: Any) -> Any:
+    times_i = builder.fmul(_each_pair(builder, b, 1, 0), ir.Constant(_VECTOR, [-1.0, 1.0] * (LANES // 2)))
+    return builder.fadd(
+        builder.fmul(_each_pair(builder, a, 0, 0), b), builder.fmul(_each_pair(builder, a, 1, 1), times_i)
+    )
+
+
+@operation(vector, vector, vector)
+def over_root(builder: Any, a: Any, b: Any) -> Any:
+    """a / sqrt(b)."""
+    return builder.fdiv(a, call(builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, b))
+
+
+@operation(vector, vector)
+def modulus(builder: Any, value: Any) -> Any:
+    """Of each complex number, in both of its lanes."""
+    squares = builder.fmul(value, value)
+    return call(builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, builder.fadd(squares, _each_pair(builder, squares, 1, 0)))
+
+
 @operation(vector, vector)
 def exp(builder: Any, x: Any) -> Any:
     """To about 3e-7, with arguments held between -60 and 60. NaN stays NaN."""

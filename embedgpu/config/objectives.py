@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 # The codes by which the sampler and the step know them. `sampler.cuh` and `losses.cuh` have the same.
 STARSPACE, SUPERVISED, SKIPGRAM, CBOW = range(4)
 HINGE, SAMPLED_SOFTMAX, NEGATIVE_SAMPLING, FULL_SOFTMAX, ONE_VS_ALL, HIERARCHICAL_SOFTMAX = range(6)
-TO_TARGET, MASKED_SOFTMAX = range(6, 8)
+TO_TARGET, MASKED_SOFTMAX, TRIPLE_SOFTMAX = range(6, 9)
 
 
 class Tool(enum.Enum):
@@ -26,6 +26,12 @@ class Loss(NamedTuple):
     is_softmax: bool = False  # An output's probability depends on the scores of all the others.
     has_targets: bool = False  # An example's answer is a given vector, and there are no negatives.
     splits_histories: bool = False  # A part of a line is the input, and the rest are answers. Neither is a negative.
+    has_operator: bool = False  # An example is a triple, whose relation acts on its head.
+
+    @property
+    def has_catalogue(self) -> bool:
+        """Whether a wave is one batch, whose keys are all the labels, or drawn ones that stand for all."""
+        return self.splits_histories or self.has_operator
 
     @property
     def is_sampled_softmax(self) -> bool:
@@ -72,9 +78,10 @@ class Objective:
         return self.outputs == "words"
 
 
-# No flag chooses these two.
+# No flag chooses these three.
 DISTILLING = Loss(TO_TARGET, 0, has_targets=True)
 OVER_CATALOGUE = Loss(MASKED_SOFTMAX, 0.3, is_softmax=True, splits_histories=True)
+OVER_ENTITIES = Loss(TRIPLE_SOFTMAX, 0.3, is_softmax=True, has_operator=True)
 _FULL_SOFTMAX = Loss(FULL_SOFTMAX, 0.3, scores_every_output=True, is_softmax=True)
 _STARSPACE = Objective(
     code=STARSPACE,
@@ -94,6 +101,7 @@ _STARSPACE = Objective(
     cost_per_byte=1,
     merges=(128, 16),
 )
+GRAPH = replace(_STARSPACE, caps_rows=False)
 _SUPERVISED = Objective(
     code=SUPERVISED,
     tool=Tool.FASTTEXT,

@@ -167,6 +167,12 @@ def warn_of_idle(instance: Any, inherited: Container[str] = ()) -> None:
             log.warning(f"-{spec.flag} has no effect {spec.idle.when}")
 
 
+def checked_count(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise SettingsError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
+
+
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that proposes the known name nearest to a mistyped one, or nothing."""
 

@@ -160,9 +160,10 @@ class Tables:
         return cls(storage, settings.dim, regions, usable_threads(settings.thread))
 
     def draw(self, settings: Settings) -> Draw:
-        """Set the initial weights. fastText's outputs start as 0."""
+        """Set the initial weights. fastText's outputs start as 0, and so do a graph's sums."""
         zeros = self.regions.span("labels") if settings.traits.outputs else slice(0, 0)
-        self.pending = Draw.of(settings, self.sides * self.rows, zeros)
+        sides = 1 if settings.loss_traits.has_operator else self.sides
+        self.pending = Draw.of(settings, sides * self.rows, zeros)
         return self.pending
 
     def settle(self) -> None:

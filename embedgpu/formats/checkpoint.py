@@ -1,4 +1,7 @@
-"""A checkpoint: a safetensors model, with the optimiser's state and the run's position beside it."""
+"""A checkpoint: a safetensors model, with the optimiser's state and the run's position beside it.
+
+That of a graph has only the tables in the place of the model.
+"""
 
 import json
 from collections.abc import Mapping
@@ -51,7 +54,13 @@ def write(
 ) -> None:
     arrays = {"squares": squares} | ({} if best is None else {"best": best})
     description = {"version": VERSION, "record": asdict(record), "position": asdict(position)}
-    contents = tensors.encode(model, usable_threads(model.settings.thread), arrays, {_KIND: description})
+    threads = usable_threads(model.settings.thread)
+    if model.settings.loss_traits.has_operator:  # Its rows have no names, so it is no model.
+        contents = framing.encode(
+            {_KIND: description}, arrays | {"tables": model.tables.values.reshape(-1, model.settings.dim)}, threads
+        )
+    else:
+        contents = tensors.encode(model, threads, arrays, {_KIND: description})
     atomic.write_files({path: contents}, expendable=True)
 
 
@@ -81,10 +90,10 @@ def _progress(metadata: Mapping[str, str]) -> tuple[Record, Position]:
     return record, position
 
 
-def is_finished(path: FilePath) -> bool:
-    """Whether the run that wrote it has ended. It reads only the header."""
+def record_of(path: FilePath) -> Record:
+    """It reads only the header."""
     with refused_as(ModelFileError, _REFUSAL.format(path)):
-        return _progress(framing.read_metadata(path))[0].finished
+        return _progress(framing.read_metadata(path))[0]
 
 
 def read(path: FilePath, settings: Settings) -> Checkpoint:
@@ -94,12 +103,17 @@ def read(path: FilePath, settings: Settings) -> Checkpoint:
         data = bytes_of(file, threads, mapped=settings.mmap)
         framed = framing.Framed(data)
         record, position = _progress(framed.metadata)
-        model = tensors.read(data)
-        if model.seal:
-            model.seal.verify(threads)
+        if "tables" in framed.names:
+            tables, seal = framed.tensor("tables", np.float32, 2), framed.seal(["tables", "squares"])
+            values = tables.reshape(2, -1, tables.shape[1])
+        else:
+            model = tensors.read(data)
+            values, seal = model.tables.values, model.seal
+        if seal:
+            seal.verify(threads)
         squares = framed.tensor("squares", np.float32, 2)
         best = framed.tensor("best", np.float32, 2) if record.best_epoch >= 0 else None
-        sides, rows, dim = model.tables.values.shape
+        sides, rows, dim = values.shape
         if squares.shape != (sides * rows, 2) or (best is not None and best.shape != (sides * rows, dim)):
             raise Damaged("its tensors do not fit together")
-    return Checkpoint(record, position, model.tables.values, squares, best)
+    return Checkpoint(record, position, values, squares, best)

@@ -16,6 +16,7 @@ from embedgpu.formats.contents import Contents, Damaged
 from embedgpu.system.paths import FilePath
 
 _KIND = "embedgpu"
+GRAPH_KIND = "embedgpu_graph"
 _KEPT = struct.Struct("<q")
 _NAMES = "lhs", "rhs", "quantized", *codes.NAMES, *framing.DICTIONARY_TENSORS
 _CHECKPOINT_NAMES = "squares", "best"
@@ -53,6 +54,8 @@ def stored_settings(path: FilePath) -> dict[str, Any]:
 
 def read(data: np.ndarray) -> Contents:
     framed = framing.Framed(data)
+    if GRAPH_KIND in framed.metadata:
+        raise Damaged("it is a graph. Open it with embedgpu.graph.Graph.load, or with the command `graph`")
     if _KIND not in framed.metadata:
         raise Damaged("it is a safetensors file, but not an embedgpu model")
     stored, spelling, history = contents.parse_description(framed.metadata[_KIND])

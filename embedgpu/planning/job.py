@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embedgpu.config.graphs import GraphSettings
 from embedgpu.config.objectives import NEGATIVE_SAMPLING
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
@@ -17,9 +18,10 @@ from embedgpu.core.rarity import Rarity
 from embedgpu.core.shards import sample_of
 from embedgpu.errors import DataError
 from embedgpu.planning.concurrency import has_drawn_keys, safe_concurrency
-from embedgpu.planning.lexicon import ItemFeatures, Lexicon
+from embedgpu.planning.lexicon import ItemFeatures, Lexicon, Network
 from embedgpu.planning.profile import Profile, sample_profile
 from embedgpu.planning.sampling import INDEX_STEP, Census, Sampler, count_negatives
+from embedgpu.planning.triples import profile_of_triples
 from embedgpu.system.threads import usable_threads
 
 # The rates of the updates in flight on one row may add up to this. Adagrad bears more than plain SGD, because
@@ -41,6 +43,7 @@ _RATE_OF_ONE_UPDATE = 0.25  # At a higher rate, an update of a shared negative c
 _FEWEST_TILES_IN_FLIGHT = 4  # If they can be smaller. Shared negatives add noise, which more tiles average out.
 LOSS_GRID = 2.0**16  # Sums of multiples of its inverse are exact, so their order does not matter.
 ADAGRAD_EPSILON = 1e-6
+ELEMENT_EPSILON = 1e-12  # Where Adagrad has a sum for each element.
 SMALLEST_SCORE_GRAD = 1e-8  # StarSpace leaves a negative alone when rate times score gradient is below this.
 _CPU_SPEED = 6e9  # `floats_per_example` a second, on one core.
 _CPU_FLOATS_PER_DRAW = 1600  # Finding an example's bags misses the cache, and takes as long as this many.
@@ -69,6 +72,8 @@ class Rule(NamedTuple):
     start_rate: float
     rate_drop: float  # Per tile.
     serial: bool
+    regularization: np.float32  # These two are a graph's.
+    relation_weight: np.float32
     learns: bool = True  # Validation only measures.
     # The trainer sets these for each stage.
     concurrency_share: np.float32 = np.float32(1)  # Of the full concurrency, at which crowding is counted.
@@ -96,6 +101,8 @@ class Rule(NamedTuple):
             start_rate=settings.lr,
             rate_drop=(settings.lr - settings.term_lr) / max(1, settings.epoch * tiles_per_epoch),
             serial=job.serial,
+            regularization=np.float32(settings.regularization if isinstance(settings, GraphSettings) else 0),
+            relation_weight=np.float32(settings.relation_weight if isinstance(settings, GraphSettings) else 0),
         )
 
 
@@ -149,7 +156,7 @@ class Job:
 
         With fewer outputs than a device asks for, each tile scores them alone. Only fastText's losses can do that.
         """
-        if self.settings.training_loss.has_targets or self.settings.training_loss.splits_histories:
+        if self.settings.training_loss.has_targets or self.settings.training_loss.has_catalogue:
             return True
         if has_drawn_keys(self.settings, self.census.examples):
             return not self.serial
@@ -235,7 +242,7 @@ class Job:
 
 def plan_job(
     model: ModelData, corpus: Corpus, validation: Corpus | None = None, serial: bool = False,
-    targets: np.ndarray | None = None, item_features: ItemFeatures | None = None,
+    targets: np.ndarray | None = None, item_features: ItemFeatures | None = None, network: Network | None = None,
 ) -> Job:  # fmt: skip
     """Count and profile the examples with which a model is to be trained. `targets` are padded like its rows."""
     settings, lexicon = model.settings, Lexicon.of(model)
@@ -243,11 +250,16 @@ def plan_job(
         lexicon = lexicon._replace(targets=targets.reshape(-1))
     if item_features is not None:
         lexicon = lexicon._replace(item_features=item_features)
+    if network is not None:
+        lexicon = lexicon._replace(network=network)
     for examples in filter(None, (corpus, validation)):
         if settings.has_word_examples and not Census.of([examples], settings).words:
             raise DataError("-trainWord needs words, and the usable lines hold only labels.")
     is_large = corpus.nbytes > 4 * _SAMPLE_BYTES  # A sample spares indexing its words, or fetching them from a GPU.
     sample = sample_of(corpus, _SAMPLE_BYTES / corpus.nbytes, settings.seed) if is_large else corpus.on_host()
-    profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
+    if settings.training_loss.has_operator:
+        profile = profile_of_triples(sample, lexicon.first_output)
+    else:
+        profile = sample_profile(Sampler.of(sample, settings, lexicon=lexicon), settings, model.tables.rhs_offset)
     census = Census.of([corpus], settings)
     return Job(settings, corpus, validation, census, profile, model.tables.rows, serial, lexicon, rarity=model.rarity)

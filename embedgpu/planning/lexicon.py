@@ -21,6 +21,15 @@ class ItemFeatures(NamedTuple):
     weights: np.ndarray  # float32
 
 
+class Network(NamedTuple):
+    """What random walks follow. Node i has the edges from starts[i] to starts[i + 1]."""
+
+    starts: np.ndarray  # int64
+    neighbours: np.ndarray  # int32
+    shares: np.ndarray  # float32: of its node's weight, that of the edges before each. Empty if all weigh the same.
+    longest_walk: int  # 0 if there is no network.
+
+
 def _chances_in_catalogue(counts: np.ndarray, keys: int) -> np.ndarray:
     """They add up to `keys`, and follow the square roots of the counts up to 1. An item that nobody has gets 0."""
     if keys >= np.count_nonzero(counts):
@@ -51,12 +60,14 @@ class Lexicon(NamedTuple):
     # float32, flat (targets, row stride): unit vectors. With any, a line's item is the number of its own, and no row.
     targets: np.ndarray
     item_features: ItemFeatures
+    network: Network
 
     @classmethod
     def none(cls) -> "Lexicon":
         drawing = np.empty(0, np.uint32), np.empty(0, np.int64), np.empty(0, np.float32)
         no_features = ItemFeatures(*Lists.none(), np.empty(0, np.float32))
-        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0, np.empty(0, np.float32), no_features)
+        no_network = Network(*Lists.none(), np.empty(0, np.float32), 0)
+        return cls(*Lists.none(), 0, *drawing, *Lists.none(), 0, 0, np.empty(0, np.float32), no_features, no_network)
 
     @property
     def longest_path(self) -> int:
@@ -72,7 +83,7 @@ class Lexicon(NamedTuple):
         outputs = model.tables.regions.span(settings.traits.outputs or "labels")
         counts = np.maximum(1, dictionary.counts[outputs])
         lexicon = lexicon._replace(first_output=outputs.start, outputs=len(counts))
-        if settings.training_loss.splits_histories:
+        if settings.training_loss.has_catalogue:
             chances = _chances_in_catalogue(dictionary.counts[outputs], settings.neg_search_limit)
             return lexicon._replace(noise=offsets_of((chances * CERTAIN).astype(np.int64)))
         if not (settings.traits.outputs or settings.corrects_for_draws):

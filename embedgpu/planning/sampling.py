@@ -35,6 +35,8 @@ def _tile_counts(pairs: int, words: int, tile_size: int) -> tuple[int, int]:
 
 
 def _count_pairs(corpus: Corpus, settings: Settings) -> int:
+    if settings.training_loss.has_operator:  # See `triples.py`.
+        return len(corpus.tokens) // 3 * 2
     if settings.visits_every_item:
         return corpus.items
     return corpus.lines if settings.mode.has_pairs else 0
@@ -73,7 +75,7 @@ def count_negatives(settings: Settings, lexicon: Lexicon, examples: int) -> int:
     """Per tile."""
     if settings.training_loss.follows_paths or settings.training_loss.has_targets or settings.ranks_within_batch:
         return 0
-    if settings.training_loss.splits_histories:
+    if settings.training_loss.has_catalogue:
         return -int(-lexicon.noise[-1] // CERTAIN)
     if settings.training_loss.scores_every_output:
         return lexicon.outputs

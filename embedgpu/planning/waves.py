@@ -20,6 +20,7 @@ class Keys(enum.IntEnum):
     DRAWN = 2  # Those, which are labels here, and drawn labels that stand for all the others.
     TARGETS = 3  # Each example has only its own, a given vector. There are no products.
     CATALOGUE = 4  # Every item, or drawn ones that stand for all, but for those of the example's own history.
+    ENTITIES = 5  # Every entity of a graph, or drawn ones that stand for all. Its relations are keys too.
 
     @property
     def are_bags(self) -> bool:
@@ -31,6 +32,8 @@ class Keys(enum.IntEnum):
             return cls.TARGETS
         if settings.training_loss.splits_histories:
             return cls.CATALOGUE
+        if settings.training_loss.has_operator:
+            return cls.ENTITIES
         if settings.ranks_within_batch:
             return cls.BATCH
         return cls.DRAWN if settings.corrects_for_draws else cls.OUTPUTS

@@ -13,14 +13,15 @@ from scipy import sparse
 
 from embedgpu.errors import DataError
 from embedgpu.recommend.events import as_weights, opened
-from embedgpu.recommend.forms import fields_of, has_default_index, is_collection, is_pandas
+from embedgpu.recommend.forms import has_default_index
 from embedgpu.recommend.histories import Histories
-from embedgpu.recommend.ids import Ids, read_ids
 from embedgpu.recommend.interactions import as_matrix
 from embedgpu.recommend.roles import TableReading, is_amount
 from embedgpu.tabular.cells import is_missing, library_of
+from embedgpu.tabular.ids import Ids, read_ids
 from embedgpu.tabular.names import plain
 from embedgpu.tabular.opening import format_named, is_frame
+from embedgpu.tabular.rows import fields_of, is_collection, is_pandas
 
 _LONG_ROW = 8  # A list of more numbers than this, half of them zeros, is no list of ids.
 

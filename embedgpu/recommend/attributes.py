@@ -11,14 +11,15 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.errors import DataError
-from embedgpu.recommend.forms import has_default_index, is_collection, is_pandas, with_index_as_columns
-from embedgpu.recommend.ids import Ids, read_ids
+from embedgpu.recommend.forms import has_default_index
 from embedgpu.recommend.interactions import as_matrix
 from embedgpu.recommend.roles import TableReading
 from embedgpu.tabular.cells import is_gap
+from embedgpu.tabular.ids import Ids, read_ids
 from embedgpu.tabular.names import plain, positions_of
 from embedgpu.tabular.numbers import is_number
 from embedgpu.tabular.opening import is_frame, open_table
+from embedgpu.tabular.rows import is_collection, is_pandas, with_index_as_columns
 from embedgpu.text.cells import encoded, spelled
 
 _BIN_WIDTHS = 0.5, 1.5, 4  # In octaves. The nearer two numbers are, the more bins they share.

@@ -10,12 +10,12 @@ import numpy as np
 from embedgpu.core.time_units import refuse_mixed_units
 from embedgpu.errors import DataError
 from embedgpu.recommend.forms import MAY_BE_MATRIX, as_table
-from embedgpu.recommend.ids import IdColumn, Ids
-from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed
+from embedgpu.recommend.roles import ROLES, TableReading
 from embedgpu.recommend.times import Times, moments_of, order_in_time, read_times
 from embedgpu.system.threads import ordered_map
+from embedgpu.tabular.ids import IdColumn, Ids
 from embedgpu.tabular.layout import Format
-from embedgpu.tabular.names import plain
+from embedgpu.tabular.names import are_unnamed, plain
 from embedgpu.tabular.opening import open_table
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from embedgpu.errors import DataError
 from embedgpu.recommend.attributes import Features
 from embedgpu.recommend.features import FeatureTable
 from embedgpu.recommend.histories import Histories
-from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Columns
 from embedgpu.recommend.new_items import FeatureMap
 from embedgpu.recommend.repeats import Repeats
+from embedgpu.tabular.ids import Ids
 
 log = logging.getLogger("embedgpu.data")
 _MOST_TASTES = 100_000  # Users.

@@ -8,7 +8,7 @@ from scipy import sparse
 from embedgpu.core.lists import offsets_of
 from embedgpu.errors import DataError
 from embedgpu.recommend.attributes import Features
-from embedgpu.recommend.ids import Ids, as_array
+from embedgpu.tabular.ids import Ids, as_array
 from embedgpu.text.folding import pieces_of
 
 _MOST_FEATURES = 1 << 17

@@ -10,8 +10,8 @@ from scipy import sparse
 from embedgpu.recommend.arguments import Axis, HistoryReader, is_table, listed_ids
 from embedgpu.recommend.catalogue import NOTHING
 from embedgpu.recommend.events import opened
-from embedgpu.recommend.forms import is_collection, is_pandas
 from embedgpu.recommend.histories import Histories
+from embedgpu.tabular.rows import is_collection, is_pandas
 
 log = logging.getLogger("embedgpu.data")
 

@@ -8,10 +8,19 @@ from typing import Any
 import numpy as np
 
 from embedgpu.errors import DataError
-from embedgpu.recommend.ids import Ids
-from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed, role_of
-from embedgpu.tabular.cells import is_missing, library_of
+from embedgpu.recommend.roles import ROLES, TableReading, role_of
+from embedgpu.tabular.cells import is_missing
+from embedgpu.tabular.ids import Ids
+from embedgpu.tabular.names import are_unnamed
 from embedgpu.tabular.opening import is_frame
+from embedgpu.tabular.rows import (
+    columns_of_records,
+    columns_of_rows,
+    fields_of,
+    is_collection,
+    is_pandas,
+    with_index_as_columns,
+)
 
 Columns = dict[Any, Any]
 MAY_BE_MATRIX = (
@@ -20,56 +29,15 @@ MAY_BE_MATRIX = (
 )
 
 
-def is_collection(value: Any) -> bool:
-    """Whether it holds several values. A text is one, and so is an array without dimensions."""
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
-
-
-def is_pandas(value: Any, ndim: int) -> bool:
-    """Whether it is a Series (1) or a DataFrame (2)."""
-    return library_of(value) == "pandas" and hasattr(value, "iloc") and value.ndim == ndim
-
-
 def has_default_index(table: Any) -> bool:
     """Whether the labels of pandas' rows are nameless and only count them."""
     index = table.index
     return index.name is None and index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
 
 
-def with_index_as_columns(frame: Any) -> Any:
-    """A DataFrame whose index has become columns, if it has names or holds times."""
-    if frame.index.name is None and frame.index.dtype.kind == "M":
-        frame = frame.rename_axis("index")
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return frame.reset_index(levels) if levels else frame
-
-
-def fields_of(row: Any) -> Mapping[Any, Any] | None:
-    """A row's values by their names, if it has any: as a dictionary, a named tuple or a database's row has."""
-    if isinstance(row, Mapping):
-        return row
-    if isinstance(row, tuple | list) and hasattr(row, "__fields__"):  # Spark's.
-        return dict(zip(row.__fields__, row, strict=True))
-    if hasattr(row, "_fields"):
-        return dict(zip(row._fields, row, strict=True))
-    if hasattr(row, "keys"):
-        return dict(row)
-    return None
-
-
-def _of_records(rows: Iterable[Any]) -> Columns:
-    records = [fields_of(row) or {} for row in rows]
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: [record.get(name) for record in records] for name in names}
-
-
 def _of_rows(rows: Any, reading: TableReading) -> tuple[Columns, TableReading]:
     """Columns that are numbered from 0, and a reading in which the third and fourth are weights and times."""
-    if isinstance(rows, np.ndarray) and rows.ndim == 2:
-        columns = list(np.asarray(rows).T if isinstance(rows, np.matrix) else rows.T)
-    else:
-        widths = {len(row) if isinstance(row, tuple | list | np.ndarray) else 0 for row in rows}
-        columns = [list(column) for column in zip(*rows, strict=True)] if len(widths) == 1 and widths != {0} else []
+    columns = columns_of_rows(rows)
     is_told = {"user", "item"} <= reading.columns.keys()
     if len(columns) > len(ROLES) and not is_told:
         raise DataError(MAY_BE_MATRIX)
@@ -163,5 +131,5 @@ def as_table(data: Any, reading: TableReading, users: Ids | None = None) -> tupl
         raise DataError(f"Interactions must be a sparse matrix, a table or rows, not {type(data).__name__}.")
     rows = data if isinstance(data, np.ndarray) else list(data)
     if len(rows) and fields_of(rows[0]) is not None:
-        return _of_records(rows), reading
+        return columns_of_records(rows), reading
     return _of_rows(rows, reading)

@@ -12,11 +12,12 @@ from embedgpu.core.time_units import ratio_of_units
 from embedgpu.errors import DataError
 from embedgpu.recommend.events import Events, as_weights, opened
 from embedgpu.recommend.histories import Histories
-from embedgpu.recommend.ids import Ids, Places
-from embedgpu.recommend.roles import TableReading, are_unnamed
+from embedgpu.recommend.roles import TableReading
 from embedgpu.recommend.times import as_numbers, usual_time
 from embedgpu.system import folders
 from embedgpu.system.threads import available_cores, ordered_map
+from embedgpu.tabular.ids import Ids, Places
+from embedgpu.tabular.names import are_unnamed
 
 log = logging.getLogger("embedgpu.data")
 

@@ -68,9 +68,3 @@ def without_idle(keywords: Mapping[str, Any]) -> dict[str, Any]:
     settings = make_settings({"loss": "softmax"} | only_settings(keywords))
     warn_of_idle(settings)
     return {name: value for name, value in keywords.items() if name not in SPECS or not SPECS[name].is_idle(settings)}
-
-
-def checked_count(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise SettingsError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value)

@@ -8,8 +8,8 @@ from scipy import sparse
 from embedgpu.core.pooling import unit_rows
 from embedgpu.model import Model
 from embedgpu.recommend.features import FeatureTable, require_same_form
-from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import matrix_of
+from embedgpu.tabular.ids import Ids
 
 _RIDGE = 1.0  # Against vectors of length 1.
 _SCALES = 0.25, 4.0

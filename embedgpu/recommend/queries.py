@@ -13,9 +13,9 @@ from embedgpu.recommend.catalogue import Best
 from embedgpu.recommend.factors import Factors
 from embedgpu.recommend.filters import Filters
 from embedgpu.recommend.histories import Histories
-from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.roles import TableReading
 from embedgpu.recommend.serving import Server, batches_of
+from embedgpu.tabular.ids import Ids
 
 Found = tuple[np.ndarray, np.ndarray]
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # Whose the lists are, their ids, and their scores.

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from embedgpu.config.settings import Settings
+from embedgpu.config.specs import checked_count
 from embedgpu.errors import DataError, SettingsError
 from embedgpu.recommend import storage, updating
 from embedgpu.recommend.arguments import HistoryReader, asked_ids
@@ -17,15 +18,15 @@ from embedgpu.recommend.catalogue import Best
 from embedgpu.recommend.factors import Factors
 from embedgpu.recommend.filters import Filters
 from embedgpu.recommend.fitting import fitted
-from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Columns, Interactions
-from embedgpu.recommend.keywords import as_keywords, checked_count, running, stored
+from embedgpu.recommend.keywords import as_keywords, running, stored
 from embedgpu.recommend.queries import AskedUsers, Batch, Found, item_axis, most_listed, named, user_axis
 from embedgpu.recommend.roles import TableReading
 from embedgpu.recommend.scoring import evaluated
 from embedgpu.recommend.serving import Server
 from embedgpu.recommend.watching import Callback, Watcher
 from embedgpu.system import atomic
+from embedgpu.tabular.ids import Ids
 
 
 class Recommender:

@@ -1,13 +1,12 @@
 """Which columns of a table hold its users, items, weights and times."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from embedgpu.errors import DataError
 from embedgpu.tabular.layout import Layout
-from embedgpu.tabular.names import plain, positions_of
+from embedgpu.tabular.names import ROW_NUMBERS, are_unnamed, plain, positions_of
 
 ROLES = "user", "item", "weight", "time"
 _USERS = "customer client member visitor account buyer shopper listener reviewer viewer reader session"
@@ -36,8 +35,6 @@ _ROLE_OF = {plain(name): role for role, lists in _USUAL_NAMES.items() for names 
 # These are never ids. They are weights only if the user says so, since a low rating may mean a dislike.
 _AMOUNTS = {"rating", "ratings", "score", "stars", "count", "plays", "playcount", "clicks", "views", "quantity"}
 _AMOUNTS |= {"amount", "value", "price", "confidence", "weights"}
-_ROW_NUMBERS = {"", "index", "unnamed:0"}  # What pandas makes of an index.
-_GENERATED = re.compile(r"(?:column_?|f|_c)?([0-9]+)")
 
 
 def role_of(name: Any) -> str | None:
@@ -47,13 +44,6 @@ def role_of(name: Any) -> str | None:
 
 def is_amount(name: Any) -> bool:
     return plain(name) in _AMOUNTS or role_of(name) == "weight"
-
-
-def are_unnamed(names: Sequence[Any]) -> bool:
-    """Whether a library has only numbered the columns."""
-    matches = [_GENERATED.fullmatch(str(name)) for name in names]
-    numbers = [int(match[1]) if match else -1 for match in matches]
-    return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
 def _usual_column(role: str, names: Sequence[Any]) -> Any:
@@ -141,7 +131,7 @@ class TableReading:
         """The columns of one or both of "user" and "item". Only unnamed ones are taken by their place."""
         chosen = {role: self.find(role, names) for role in roles}
         claimed = {plain(name) for name in chosen.values() if name is not None}
-        claimed |= set(map(plain, self._all_given)) | _ROW_NUMBERS
+        claimed |= set(map(plain, self._all_given)) | ROW_NUMBERS
         free = [name for name in names if plain(name) not in claimed and not (role_of(name) or is_amount(name))]
         missing = [role for role in roles if chosen[role] is None]
         is_only_choice = len(missing) == len(free) == 1

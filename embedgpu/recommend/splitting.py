@@ -12,13 +12,14 @@ from scipy import sparse
 
 from embedgpu.errors import DataError
 from embedgpu.recommend.events import Chosen, Events, EventTable, opened
-from embedgpu.recommend.forms import is_collection, is_of_columns, is_pandas
-from embedgpu.recommend.ids import as_array
-from embedgpu.recommend.roles import ROLES, TableReading, are_unnamed
+from embedgpu.recommend.forms import is_of_columns
+from embedgpu.recommend.roles import ROLES, TableReading
 from embedgpu.recommend.times import order_in_time, read_times
 from embedgpu.tabular.cells import library_of
-from embedgpu.tabular.names import positions_of
+from embedgpu.tabular.ids import as_array
+from embedgpu.tabular.names import are_unnamed, positions_of
 from embedgpu.tabular.opening import is_frame
+from embedgpu.tabular.rows import is_collection, is_pandas
 
 if TYPE_CHECKING:
     from embedgpu.tabular.columns import Column

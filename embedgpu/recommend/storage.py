@@ -17,9 +17,9 @@ from embedgpu.model import Model
 from embedgpu.recommend.factors import Factors, ItemState
 from embedgpu.recommend.features import FeatureTable
 from embedgpu.recommend.histories import Histories
-from embedgpu.recommend.ids import Ids
 from embedgpu.recommend.interactions import Columns
 from embedgpu.recommend.new_items import FeatureMap, Projection
+from embedgpu.tabular.ids import Ids
 
 State = dict[str, Any]
 # Version 2 added the names of the table's columns, `Projection`, and to a pickle its checksum. Version 3 added the

@@ -1,4 +1,7 @@
-"""CSV and TSV. Python's `csv` parses them: unlike Arrow's and DuckDB's readers, it notices an unclosed quote."""
+"""CSV and TSV. Python's `csv` parses them: unlike Arrow's and DuckDB's readers, it notices an unclosed quote.
+
+Where whole columns are read, Arrow takes the rows before the first that has a quote or is otherwise in doubt.
+"""
 
 import csv
 import itertools
@@ -8,18 +11,25 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from embedgpu.errors import DataError
-from embedgpu.system.streams import LONGEST_LINE, check_line_length
+from embedgpu.system.streams import LONGEST_LINE, check_line_length, named_failure
+from embedgpu.system.threads import available_cores, ordered_map
+from embedgpu.tabular.columns import Column
 from embedgpu.tabular.dialect import Dialect, find_header, is_remark, number_columns
 from embedgpu.tabular.layout import Format, Layout, separator_named
 from embedgpu.tabular.lines import Line, Record, TextTable
 from embedgpu.tabular.names import describe_absence, positions_of
+from embedgpu.tabular.plain_rows import plain_columns, whole_lines, without_lines
+from embedgpu.tabular.table import Batch
 
 log = logging.getLogger("embedgpu.data")
 _HEAD_LINES, _HEAD_SIZE = 100, 1 << 22  # The header is looked for in these.
 MOST_LINES = 10**6  # Of one record.
 _CHECKED_LINES = 1 << 12
 _LONG_RECORD = 1 << 16  # A shorter one is not worth checking against the limit.
+_PLAIN_BLOCK = 1 << 22  # Bytes.
 _LINE_ENDS = "\r\n"
 _DRAWN = re.compile(r"[-+:|\s]*")
 # What the shells of databases, Spark and pandas print under a table.
@@ -162,10 +172,10 @@ class _RecordReader:
 class _ShortRows:
     """Tells rows that leave out their empty last cells from rows that a line break in an unquoted cell has cut."""
 
-    def __init__(self, width: int, wanted_width: int) -> None:
+    def __init__(self, width: int, wanted_width: int, full_rows: int) -> None:
         """`wanted_width` is the number of cells up to the last column that is read."""
         self._width, self._wanted_width = width, wanted_width
-        self.count = self.first_line = self._full_rows = 0
+        self.count, self.first_line, self._full_rows = 0, 0, full_rows
         self._lack_wanted_cells = False
         self._all_join = True  # So far, short rows have always joined their neighbours to make a full row.
         self._joined_width = 0
@@ -196,7 +206,8 @@ class DelimitedTable(TextTable):
     def __init__(self, path: str, chunks: Iterable[bytes], layout: Layout, expected: Sequence[Any]) -> None:
         """`chunks` is the text as UTF-8. The header is the first line that has most of the `expected` names."""
         csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-        super().__init__(path, chunks)
+        self._chunks, self._head_chunks, self._plain_rows = iter(chunks), [b""], 0
+        super().__init__(path, self._keeping_the_head())
         self.layout = layout
         head = _head_of(self._lines)
         if all(map(is_remark, head)):
@@ -212,6 +223,43 @@ class DelimitedTable(TextTable):
         self._first_line = header.start + 1
         self._has_titles = not all(map(is_remark, head[: header.start]))
         self._lines = itertools.chain(head[header.stop :], self._lines)
+        self._lines_above = header.stop
+        self._has_rule = any(_is_rule(line.text.split(self.dialect.separator)) for line in head)
+        self._all_chunks, self._head_chunks = itertools.chain(self._head_chunks, self._chunks), []
+
+    def _keeping_the_head(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            if self._head_chunks:
+                self._head_chunks.append(chunk)
+            yield chunk
+
+    def _all_batches(self, names: Sequence[Any]) -> Iterator[Batch]:
+        separator = self.dialect.separator
+        if len(self.names) > 1 and len(separator) == 1 and separator.isascii() and not self._has_rule:
+            with named_failure(self.path):
+                yield from self._plain_batches({name: self._position(name) for name in names})
+        yield from super()._all_batches(names)
+
+    def _plain_batches(self, positions: dict[Any, int]) -> Iterator[Batch]:
+        """It leaves the lines from the first block on that is not plain."""
+        first_name = self.names[0] if self.layout.header else ""
+        cut = ordered_map(
+            lambda block: (block, plain_columns(block, self.dialect.separator, len(self.names), first_name)),
+            without_lines(whole_lines(self._all_chunks, _PLAIN_BLOCK), self._lines_above),
+            available_cores(),
+        )
+        self._lines = iter([])
+        for block, cells in cut:
+            first = self._lines_above + self._plain_rows + 1
+            if cells is None:
+                self._lines = self._read_lines(itertools.chain([block], (later for later, _ in cut)), first)
+                return
+            places = np.arange(first, first + len(cells[0]))
+            columns = {
+                name: Column(cells[at], name, self.origin, places, is_untyped=True) for name, at in positions.items()
+            }
+            self._plain_rows += len(places)
+            yield Batch(columns, places, len(block))
 
     def has(self, name: Any) -> bool:
         """Whether `name` finds a column."""
@@ -230,7 +278,7 @@ class DelimitedTable(TextTable):
         """Without blank rows, repeats of the header, the line under it, and footers."""
         width, has_header = len(self.names), self.layout.header
         rule = None
-        rows = 0
+        rows = self._plain_rows
         for record in _RecordReader(self, self._lines, may_change_escape=not self.layout.escape):
             line, cells, text = record
             if not any(map(str.strip, cells)) or text == rule:
@@ -251,8 +299,8 @@ class DelimitedTable(TextTable):
         model = "the header" if self.layout.header else "the first row"
         if self._has_titles:
             log.info(f"{model} is on line {self._first_line}; the lines above it are skipped")
-        first_width = 0
-        short_rows = _ShortRows(width, wanted_width)
+        first_width = width if self._plain_rows else 0
+        short_rows = _ShortRows(width, wanted_width, self._plain_rows)
         for record in self._data_rows():
             line, cells, text = record
             first_width = first_width or len(cells)

@@ -45,10 +45,10 @@ class TextTable(Table):
         self.origin = TableOrigin.of_text(path)
         self._lines = self._read_lines(chunks)
 
-    def _read_lines(self, chunks: Iterable[bytes]) -> Iterator[Line]:
+    def _read_lines(self, chunks: Iterable[bytes], first: int = 1) -> Iterator[Line]:
         with named_failure(self.path):
             file = io.TextIOWrapper(as_stream(chunks), "utf-8", "surrogateescape", newline="")
-            for number, text in enumerate(file, 1):
+            for number, text in enumerate(file, first):
                 if "\0" in text:
                     raise self.origin.fault(number, _ZERO_BYTE)
                 if not text.isascii():

@@ -9,6 +9,8 @@ from embedgpu.config.specs import suggestion
 
 _MOST_LISTED, _LONGEST_LISTED = 20, 40
 _SPACING = re.compile(r"[\s_\u200b\ufeff-]")
+ROW_NUMBERS = {"", "index", "unnamed:0"}  # What pandas makes of an index.
+_GENERATED = re.compile(r"(?:column_?|f|_c)?([0-9]+)")
 
 
 def plain(name: Any) -> str:
@@ -23,6 +25,13 @@ def positions_of(name: Any, names: Sequence[Any]) -> list[int]:
     exact = [position for position in alike if names[position] == name]
     trimmed = [position for position in alike if str(names[position]).strip() == name]
     return exact or trimmed or alike
+
+
+def are_unnamed(names: Sequence[Any]) -> bool:
+    """Whether a library has only numbered the columns."""
+    matches = [_GENERATED.fullmatch(str(name)) for name in names]
+    numbers = [int(match[1]) if match else -1 for match in matches]
+    return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
 def dotted_splits(name: Any) -> Iterator[tuple[str, str]]:

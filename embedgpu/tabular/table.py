@@ -63,11 +63,14 @@ class Table(abc.ABC):
 
     def read(self, names: Sequence[Any]) -> dict[Any, Column]:
         """The named columns, whole."""
-        batches = list(self.batches(names, 16 * BATCH_SIZE))
+        batches = list(self._all_batches(names))
         if not batches:
             nothing = pa.nulls(0, pa.large_string())
             return {name: Column(nothing, name, self.origin, np.empty(0, np.int64)) for name in names}
         return {name: batches[0][name].followed_by([batch[name] for batch in batches[1:]]) for name in names}
+
+    def _all_batches(self, names: Sequence[Any]) -> Iterator[Batch]:
+        return self.batches(names, 16 * BATCH_SIZE)
 
     def _absence(self, name: Any) -> DataError:
         return self.origin.table_fault(describe_absence(name, self.names, "it has"))

@@ -12,7 +12,7 @@ from embedgpu.core.corpus import Corpus
 from embedgpu.core.tables import Tables
 from embedgpu.distributed.group import Group
 from embedgpu.planning.job import Job
-from embedgpu.planning.lexicon import ItemFeatures
+from embedgpu.planning.lexicon import ItemFeatures, Network
 from embedgpu.training import head_start
 from embedgpu.training.trainer import StreamingTrainer, Trainer
 
@@ -25,12 +25,13 @@ class Examples(contextlib.AbstractContextManager):
     def __init__(
         self, corpus: Corpus, validation: Corpus | None = None, group: Group | None = None, *,
         serves_many: bool = False, targets: np.ndarray | None = None, item_features: ItemFeatures | None = None,
+        network: Network | None = None,
     ) -> None:  # fmt: skip
         """In a group, `corpus` is this process's part. If it `serves_many` models, even a short job is worth a GPU.
 
-        `targets` and `item_features` are those of the `Lexicon`.
+        `targets`, `item_features` and `network` are those of the `Lexicon`.
         """
-        self.serves_many, self.targets, self.item_features = serves_many, targets, item_features
+        self.serves_many, self.targets, self.item_features, self.network = serves_many, targets, item_features, network
         self.corpus, self.validation, self.group = corpus, validation, group or Group()
         self._copies: dict[str, Corpus] = {}
         self._backends: dict[str, Backend] = {}

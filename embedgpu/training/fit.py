@@ -40,15 +40,17 @@ class _Fitting:
         corpus, validation, group = examples.corpus, examples.validation, examples.group
         self._model, self._examples, self._group = model, examples, group
         self._save, self._review, self._review_interval = save, review, review_interval
-        self._checkpoints = Checkpoints(model, corpus, validation, group) if model.settings.checkpoint else None
-        # A wave of histories is one tile, so it cannot start again with fewer.
-        can_narrow = not (group.is_distributed or model.settings.training_loss.splits_histories)
+        self._checkpoints = Checkpoints(model, examples) if model.settings.checkpoint else None
+        # A wave over a catalogue is one tile, so it cannot start again with fewer.
+        can_narrow = not (group.is_distributed or model.settings.training_loss.has_catalogue)
         self._beginning = Beginning(model) if can_narrow else None
         squares, self._best = self._checkpoints.restore() if self._checkpoints else (None, None)
         self._is_untrained = model.is_untrained and squares is None
         with phase("planning"):
             settings = replace(model.settings, seed=seed_of_part(model.settings.seed, group.share.number))
-            of_lexicon: dict[str, Any] = {"targets": examples.targets, "item_features": examples.item_features}
+            of_lexicon: dict[str, Any] = {
+                name: getattr(examples, name) for name in ("targets", "item_features", "network")
+            }
             job = replace(
                 plan_job(model.with_settings(settings), corpus, validation, **of_lexicon),
                 squares=model.squares if squares is None else squares,

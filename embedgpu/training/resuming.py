@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedgpu.config.settings import Settings
-from embedgpu.core.corpus import Corpus
 from embedgpu.core.history import Epoch, Position
 from embedgpu.core.model_data import ModelData
-from embedgpu.distributed.group import Group
 from embedgpu.errors import OutputError, SettingsError
 from embedgpu.formats import checkpoint, framing
 from embedgpu.formats.checkpoint import Checkpoint, Record
@@ -20,6 +18,7 @@ from embedgpu.formats.names import require_fitting_name
 from embedgpu.system import atomic
 from embedgpu.system.threads import chunks, ordered_map, usable_threads
 from embedgpu.system.timing import phase
+from embedgpu.training.examples import Examples
 
 log = logging.getLogger("embedgpu")
 _DIGESTED_AT_ONCE = 1 << 22
@@ -37,11 +36,13 @@ def _flags(settings: Settings) -> dict[str, Any]:
     return settings.stored() | {"validation_patience": settings.validation_patience, "keep_best": settings.keep_best}
 
 
-def _digest(model: ModelData, corpus: Corpus, validation: Corpus | None) -> str:
+def _digest(model: ModelData, examples: Examples) -> str:
     known = framing.dictionary_tensors(model.dictionary)
     if model.dictionary.spelling.tokenizer:  # As it was given, which is how every checkpoint has digested it.
         known["tokenizer"] = np.frombuffer(model.dictionary.spelling.tokenizer.definition, np.uint8)
-    arrays = [*known.values(), *corpus, *(validation or ())]
+    arrays = [*known.values(), *examples.corpus, *(examples.validation or ())]
+    if examples.network:
+        arrays += [examples.network.neighbours, examples.network.shares]
     stretches = (array[part] for array in arrays for part in chunks(len(array), _DIGESTED_AT_ONCE))
     digests = ordered_map(
         lambda stretch: hashlib.sha256(stretch.data).digest(), stretches, usable_threads(model.settings.thread)
@@ -56,18 +57,18 @@ def check_checkpoint(settings: Settings) -> None:
     path = settings.checkpoint
     if path and Path(path).exists():
         atomic.refuse_stream(path, "a checkpoint is read again")
-        if not (checkpoint.is_finished(path) or settings.resume):
+        if not (checkpoint.record_of(path).finished or settings.resume):
             raise SettingsError(f"'{path}' holds an unfinished run. Add -resume 1, or delete it to start anew.")
     elif path:
         require_fitting_name(path, "A checkpoint")
 
 
 class Checkpoints:
-    def __init__(self, model: ModelData, corpus: Corpus, validation: Corpus | None, group: Group) -> None:
+    def __init__(self, model: ModelData, examples: Examples) -> None:
         assert model.settings.checkpoint
-        self._model, self._group, self._path = model, group, model.settings.checkpoint
+        self._model, self._group, self._path = model, examples.group, model.settings.checkpoint
         with phase("digesting the data"):
-            self._data = group.gather(_digest(model, corpus, validation))
+            self._data = self._group.gather(_digest(model, examples))
         self._layouts: list[list[Any]] = []
         self._is_failing = False
         self._last = self._read() if model.settings.resume else None
@@ -84,6 +85,8 @@ class Checkpoints:
             raise self._refusal(f"rank {found.index(False)} does not see it. Put it on a shared file system")
         settings = self._model.settings
         last = checkpoint.read(self._path, settings)
+        if ("regularization" in last.record.flags) != settings.loss_traits.has_operator:
+            raise self._refusal("only one of the two runs is of a graph")
         objective = last.record.flags.get("objective", "starspace")
         if objective != settings.objective:
             raise self._refusal(f"it is of a {objective} run")

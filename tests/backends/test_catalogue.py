@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from draws import cpu_draws, gpu_draws
+from draws import cpu_draws, gpu_draws, multiplicities, phase_of
 from reference import survives_dropout
 from scipy import sparse
 
@@ -13,7 +13,7 @@ from embedgpu.core.dictionary import Dictionary
 from embedgpu.core.model_data import ModelData
 from embedgpu.core.symbols import pack_strings
 from embedgpu.planning.job import plan_job
-from embedgpu.planning.lexicon import CERTAIN, ItemFeatures
+from embedgpu.planning.lexicon import ItemFeatures
 from embedgpu.recommend.histories import Histories
 from embedgpu.recommend.lines import training_lines
 from embedgpu.training.trainer import Trainer
@@ -40,21 +40,6 @@ def prepared(has_features, **keywords):
     model.tables.values[:] = generator.normal(0, 0.3 * settings.dim**-0.5, model.tables.values.shape)
     features = ItemFeatures(of_items.indptr.astype(np.int64), of_items.indices, of_items.data)
     return model, plan_job(model, corpus, item_features=features), of_items.toarray()
-
-
-def phase_of(seed, tile):
-    mixed = (seed - 0x9E3779B97F4A7C15) % 2**64
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ mixed >> shift) * factor % 2**64
-    return ((mixed ^ mixed >> 31) + tile * 0x9E3779B97F4A7C15) % 2**64 * CERTAIN >> 64
-
-
-def multiplicities(noise, phase):
-    """How many items each stands for in a wave. It is 0 for those that are not drawn."""
-    drawn = np.searchsorted(noise, np.arange(phase, noise[-1], CERTAIN), "right") - 1
-    counts = np.zeros(len(noise) - 1)
-    np.add.at(counts, drawn, CERTAIN / np.diff(noise)[drawn])
-    return counts
 
 
 def examples_of(sampler, tile, settings):

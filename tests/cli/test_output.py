@@ -108,7 +108,7 @@ def refuse_to_replace(monkeypatch, name, times=float("inf")):
 def test_a_failing_checkpoint_warns_once_and_the_run_goes_on(cli, model, monkeypatch):
     refuse_to_replace(monkeypatch, "c", times=2)
     assert cli(f"{TRAIN} -model n -checkpoint c").err.count("Access is denied. Training goes on") == 1
-    assert table("n").shape == table("m").shape and checkpoint.is_finished("c")
+    assert table("n").shape == table("m").shape and checkpoint.record_of("c").finished
     assert not list(Path().glob("*.partial-*"))
 
 

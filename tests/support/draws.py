@@ -5,6 +5,7 @@ from helpers import bag
 from reference import survives_dropout
 
 from embedgpu.backends.gpu.device import open_gpu
+from embedgpu.planning.lexicon import CERTAIN
 from embedgpu.planning.sampling import Draws, draw_tile
 
 
@@ -54,3 +55,18 @@ def fasttext_tile_of(sampler, number, rhs_offset):
     inputs = [[row for row, _ in _expanded(lexicon, [(word, 1) for word in words])] for words in bags[:size]]
     answers = [[rhs_offset + word for word in words] for words in bags[size:]]
     return list(zip(inputs, answers, strict=True)), (rhs_offset - 1 - draws.spans[2 * size :, 0]).tolist()
+
+
+def phase_of(seed, tile):
+    mixed = (seed - 0x9E3779B97F4A7C15) % 2**64
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ mixed >> shift) * factor % 2**64
+    return ((mixed ^ mixed >> 31) + tile * 0x9E3779B97F4A7C15) % 2**64 * CERTAIN >> 64
+
+
+def multiplicities(noise, phase):
+    """How many items each stands for in a wave. It is 0 for those that are not drawn."""
+    drawn = np.searchsorted(noise, np.arange(phase, noise[-1], CERTAIN), "right") - 1
+    counts = np.zeros(len(noise) - 1)
+    np.add.at(counts, drawn, CERTAIN / np.diff(noise)[drawn])
+    return counts

@@ -15,9 +15,10 @@ from pathlib import Path
 
 from embedgpu.cli.main import main
 
-OURS = ("embedgpu", "embedgpu.recommend", "embedgpu.sklearn")
+OURS = ("embedgpu", "embedgpu.graph", "embedgpu.recommend", "embedgpu.sklearn")
 OF_PEERS = ("embedgpu.fasttext", "embedgpu.starwrap")  # The docs promise all that the peer's module has.
 MADE_BY_USERS = (
+    "Graph",
     "Recommender",
     "FastTextClassifier",
     "StarSpaceClassifier",

@@ -9,14 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from embedgpu.backends.cpu.dense_workspace import BLOCK
-from embedgpu.backends.cpu.items import (
-    ItemSums,
-    add_to_sum,
-    compose_item,
-    step_features,
-    step_item,
-)
+from embedgpu.backends.cpu.items import compose_item, step_features, step_item
 from embedgpu.backends.cpu.products import Matrix, add_product
+from embedgpu.backends.cpu.row_sums import RowSums, add_to_sum
 from embedgpu.backends.cpu.rows import (
     ONE,
     ZERO,
@@ -59,10 +54,10 @@ class CatalogueWorkspace(NamedTuple):
     answers: np.ndarray  # int64 (examples, 2): the range of its answers among its group's features.
     # For each thread.
     key_grads: np.ndarray  # (threads, BLOCK + 1, stride)
-    sums: ItemSums
+    sums: RowSums
 
     @classmethod
-    def empty(cls, examples: int, keys: int, stride: int, threads: int, sums: ItemSums) -> "CatalogueWorkspace":
+    def empty(cls, examples: int, keys: int, stride: int, threads: int, sums: RowSums) -> "CatalogueWorkspace":
         pitch = LANES * (-(-keys // LANES) | 1)
         return cls(
             pitch=pitch,

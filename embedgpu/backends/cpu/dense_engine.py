@@ -8,7 +8,9 @@ from embedgpu.backends.cpu.catalogue import CatalogueWorkspace, train_histories
 from embedgpu.backends.cpu.dense import train_waves
 from embedgpu.backends.cpu.dense_workspace import DenseWorkspace, Layout
 from embedgpu.backends.cpu.engine import THREADS_OF_A_WAVE, CpuEngine
-from embedgpu.backends.cpu.items import ItemSums
+from embedgpu.backends.cpu.row_softmax import GROUP
+from embedgpu.backends.cpu.row_sums import RowSums
+from embedgpu.backends.cpu.triples import TripleWorkspace, train_triples
 from embedgpu.compiled.simd import LANES
 from embedgpu.core.tables import Tables
 from embedgpu.planning.job import LARGEST_TILE, SMALLEST_TILE, Job, Rule
@@ -77,7 +79,7 @@ class CatalogueCpuEngine(CpuEngine):
     def __init__(self, job: Job, tables: Tables) -> None:
         super().__init__(job, tables)
         stride, threads = self._weights.stride, self._threads
-        sums = ItemSums.empty(tables.rows, stride, threads)
+        sums = RowSums.empty(tables.rows, stride, threads)
         self._dense = CatalogueWorkspace.empty(self._stacked * self._group, job.negatives, stride, threads, sums)
 
     def _plan(self, job: Job, threads: int) -> None:
@@ -101,10 +103,40 @@ class CatalogueCpuEngine(CpuEngine):
         return train_histories(self._dense, *arguments[:-1])
 
 
+class TripleCpuEngine(CpuEngine):
+    """For a graph."""
+
+    def __init__(self, job: Job, tables: Tables) -> None:
+        super().__init__(job, tables)
+        self._dense = TripleWorkspace.empty(job, self._groups * GROUP, self._weights.stride, self._threads)
+
+    def _plan(self, job: Job, threads: int) -> None:
+        self.in_waves, self.most_tiles, self._stacked = True, 1, 1
+        self.tile_size = min(job.settings.batch_size, job.census.pairs)
+        self._groups = -(-self.tile_size // GROUP)
+        self._threads = min(threads, self._groups)
+
+    def _drawn_at_once(self, staged: Sampler) -> Sampler:
+        return staged._replace(tile_size=1, negatives=0)  # It has no bags.
+
+    def _threads_for(self, tiles_at_once: int) -> int:
+        return self._threads
+
+    def _scratch_bytes(self, job: Job, stride: int) -> int:
+        examples, keys = self._groups * GROUP, job.negatives + job.lexicon.first_output
+        return 4 * (keys * examples + stride * (keys + 9 * examples + job.table_rows))
+
+    def _train_tiles(self, *arguments: Any) -> tuple[int, int]:
+        sampler, weights, rule, _, _, barrier, thread, first, _ = arguments
+        return train_triples(self._dense, sampler, weights, rule, barrier, thread, first)
+
+
 def engine_for(job: Job, tables: Tables) -> CpuEngine:
     """Threads meet several times a wave, which pays only if the outputs are most of the work, and give each enough."""
     if job.settings.training_loss.splits_histories:
         return CatalogueCpuEngine(job, tables)
+    if job.settings.training_loss.has_operator:
+        return TripleCpuEngine(job, tables)
     threads = 1 if job.settings.deterministic else usable_threads(job.settings.thread)  # Waves meet in any case.
     is_dense = job.is_dense(max(_OUTPUTS_PER_THREAD * threads, job.profile.lhs_size))
     return (DenseCpuEngine if is_dense else CpuEngine)(job, tables)

@@ -3,31 +3,15 @@
 A row is stepped once a wave, by the sum of its gradients, so a feature that half of the items have stays sound.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from embedgpu.backends.cpu.rows import ONE, ZERO, add_scaled, dot, fill, keep_turning_part, scale_row, unit_factor
-from embedgpu.backends.cpu.workspace import RHS, Weights
+from embedgpu.backends.cpu.row_sums import RowSums, add_to_sum, step_row
+from embedgpu.backends.cpu.rows import ONE, ZERO, add_scaled, keep_turning_part, scale_row, unit_factor
+from embedgpu.backends.cpu.workspace import Weights
 from embedgpu.compiled.jit import helper, inlined
 from embedgpu.compiled.simd import LANES, load, splat, store, total
-from embedgpu.core.tables import aligned_zeros
-from embedgpu.planning.job import ADAGRAD_EPSILON, Rule
+from embedgpu.planning.job import Rule
 from embedgpu.planning.lexicon import Lexicon
-
-
-class ItemSums(NamedTuple):
-    """For each row of a table. Waves are numbered from 1, which spares clearing anything between them."""
-
-    gradients: np.ndarray  # Flat float32 (rows, stride),
-    summed_in: np.ndarray  # int64: the wave that they are of,
-    stepped_in: np.ndarray  # and the last wave that stepped it.
-    waves: np.ndarray  # int64: each thread's count of the waves.
-
-    @classmethod
-    def empty(cls, rows: int, stride: int, threads: int) -> "ItemSums":
-        summed_in, stepped_in = np.zeros((2, rows), np.int64)
-        return cls(aligned_zeros(rows * stride), summed_in, stepped_in, np.zeros(threads, np.int64))
 
 
 @inlined
@@ -47,27 +31,9 @@ def compose_item(weights: Weights, lexicon: Lexicon, item: int, out: np.ndarray,
     scale_row(out, target, stride, unit_factor(square))
 
 
-@inlined
-def add_to_sum(
-    sums: ItemSums, wave: int, row: int, source: np.ndarray, vector: int, factor: np.float32, stride: int
-) -> None:
-    if sums.summed_in[row] != wave:
-        sums.summed_in[row] = wave
-        fill(sums.gradients, row * stride, stride, ZERO)
-    add_scaled(sums.gradients, row * stride, source, vector, factor, stride)
-
-
-@inlined
-def _step_row(weights: Weights, rule: Rule, rate: np.float32, row: int, source: np.ndarray, gradient: int) -> None:
-    stride, row = weights.stride, weights.rhs_offset + row
-    weights.squares[row, RHS] += dot(source, gradient, gradient, stride) / np.float32(rule.dim)
-    step = rate / np.sqrt(weights.squares[row, RHS] + np.float32(ADAGRAD_EPSILON))
-    add_scaled(weights.table, row * stride, source, gradient, -step, stride)
-
-
 @helper
 def step_item(
-    weights: Weights, lexicon: Lexicon, rule: Rule, rate: np.float32, sums: ItemSums, wave: int, item: int,
+    weights: Weights, lexicon: Lexicon, rule: Rule, rate: np.float32, sums: RowSums, wave: int, item: int,
     vectors: np.ndarray, gradient: int, spare: int,
 ) -> None:  # fmt: skip
     """`vectors` has its gradient as a key, and room for another row. Its gradient as an answer is in `sums`."""
@@ -76,7 +42,7 @@ def step_item(
         add_scaled(vectors, gradient, sums.gradients, row * stride, ONE, stride)
     compose_item(weights, lexicon, item, vectors, spare)
     keep_turning_part(vectors, gradient, vectors, spare, stride)
-    _step_row(weights, rule, rate, row, vectors, gradient)
+    step_row(weights, rule, rate, row, vectors, gradient)
     sums.stepped_in[row] = wave
     if len(lexicon.item_features.rows):
         for column in range(0, stride, LANES):
@@ -85,7 +51,7 @@ def step_item(
 
 @helper
 def step_features(
-    weights: Weights, lexicon: Lexicon, rule: Rule, rate: np.float32, sums: ItemSums, thread: int, threads: int
+    weights: Weights, lexicon: Lexicon, rule: Rule, rate: np.float32, sums: RowSums, thread: int, threads: int
 ) -> None:
     """Step this thread's share of the features, by the gradients of the items that the wave has stepped."""
     stride, features, wave = weights.stride, lexicon.item_features, sums.waves[thread]
@@ -98,4 +64,4 @@ def step_features(
                     add_to_sum(sums, wave, row, sums.gradients, own * stride, features.weights[feature], stride)
     for row in range(thread, lexicon.first_output, threads):
         if sums.summed_in[row] == wave:
-            _step_row(weights, rule, rate, row, sums.gradients, row * stride)
+            step_row(weights, rule, rate, row, sums.gradients, row * stride)

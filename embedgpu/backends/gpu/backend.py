@@ -15,6 +15,7 @@ from embedgpu.backends.gpu.reading import GpuReader, SummedRows
 from embedgpu.backends.gpu.rows import pool
 from embedgpu.backends.gpu.shape import choose_shape
 from embedgpu.backends.gpu.tiled_engine import TiledGpuEngine
+from embedgpu.backends.gpu.triple_engine import TripleGpuEngine
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Bags
 from embedgpu.core.encoder import Encoder
@@ -36,6 +37,8 @@ class GpuBackend:
         self.device, self.hardware = f"gpu:{index}", self.gpu.name
 
     def engine(self, job: Job, tables: Tables) -> Engine:
+        if job.settings.training_loss.has_operator:
+            return TripleGpuEngine(self.gpu, job, tables)
         return (DenseGpuEngine if is_dense(job) else TiledGpuEngine)(self.gpu, job, tables)
 
     def prepare(self, settings: Settings, job: Job | None = None) -> None:
@@ -45,11 +48,11 @@ class GpuBackend:
             elif (
                 job
                 or settings.training_loss.has_targets
-                or settings.training_loss.splits_histories
+                or settings.training_loss.has_catalogue
                 or (settings.ranks_among_keys and not settings.corrects_for_draws)
             ):
                 shape = DenseShape.of(settings, self.gpu)
-                self.gpu.module("dense.cu", shape._asdict())
+                self.gpu.module(shape.source, shape._asdict())
                 if not (shape.fused or settings.training_loss.has_targets):
                     self.gpu.load_cublas()
             self.gpu.module("rows.cu")

@@ -33,7 +33,7 @@ _SHORTEST_PORTION, _LONGEST_PORTION = 4, 10  # Features, in a bag of average len
 _RESIDENT_THREADS = 1024  # On a multiprocessor.
 _WAVES_AT_ONCE = 32  # Their launches are recorded once, and then replayed with one call.
 _SETTLING_BLOCKS = 8  # For each multiprocessor.
-_INPUT_BYTES = 28
+INPUT_BYTES = 28
 _KERNELS_OF_KEYS = {
     Keys.OUTPUTS: ["encode_outputs", "differentiate", "update_outputs"],
     Keys.BATCH: ["match_keys", "differentiate"],
@@ -48,18 +48,28 @@ def is_dense(job: Job) -> bool:
     return job.is_dense(fewest_outputs=max(_FEWEST_OUTPUTS, job.profile.lhs_size / 3))
 
 
+def workspace_of(arrays: dict[str, Any], gpu: Gpu, portions: int) -> SimpleNamespace:
+    """The `DenseWorkspace` of `dense.cuh`."""
+    inputs, keys = (
+        SimpleNamespace(**{field: arrays[f"{name}_{field}"] for field in ("halves", "offsets", "riders", "sums")})
+        for name in ("input", "key")
+    )
+    return SimpleNamespace(**arrays, inputs=inputs, keys=keys, product_blocks=gpu.multiprocessors, portions=portions)
+
+
 class DenseGpuEngine(GpuEngine):
     in_waves = True
 
     def __init__(self, gpu: Gpu, job: Job, tables: Tables, shape: DenseShape | None = None) -> None:
         self.shape = shape or DenseShape.of(job.settings, gpu)
-        super().__init__(gpu, job, tables, "dense.cu", self.shape)
+        self._subwarps = self.shape.threads // self.shape.lanes
+        super().__init__(gpu, job, tables, self.shape.source, self.shape)
 
     def _plan(self, job: Job) -> None:
         gpu, shape = self._gpu, self.shape
         waves = Waves.of(job, _WIDEST_WAVE, min(LARGEST_TILE, blocks_for(job.safe_concurrency, _TILES_PER_WAVE)))
         self.tile_size, self.most_tiles = waves.tile_size, waves.most_tiles
-        self._keys, self._subwarps = waves.keys, shape.threads // shape.lanes
+        self._keys = waves.keys
         names = ["encode", "update_bags", *_KERNELS_OF_KEYS[waves.keys]]
         names += ["settle_rows"] if shape.lists_rows else []
         self._kernels = {name: gpu.kernel("dense.cu", name, shape._asdict()) for name in names}
@@ -85,46 +95,53 @@ class DenseGpuEngine(GpuEngine):
     def _count_pooled_bags(self, examples: int) -> int:
         return examples + (self._count_keys(examples) if self._keys.are_bags else 0)
 
+    def _layouts_of_sums(self, count: int) -> Layouts:
+        sum_bytes = 32 if self.shape.deterministic else 16  # sizeof(AnswerSum)
+        return {"answer_sums": ((count, self.shape.chunks + 1, sum_bytes), np.uint8), "is_answer": ((count,), np.bool_)}
+
     def _layouts(self, examples: int, keys: int) -> Layouts:
         chunks_of_row, pooled = self.shape.chunks, self._count_pooled_bags(examples)
-        sum_bytes = 32 if self.shape.deterministic else 16  # sizeof(AnswerSum)
         summed = self._job.table_rows if self.shape.histories else keys
-        return self._products.layouts | {
-            "bags": ((max(2 * examples, pooled), BAG_BYTES), np.uint8),
-            "vectors": ((pooled, chunks_of_row, 4), np.float32),
-            "portion_sums": ((pooled * self._portions if self._portions > 1 else 0, chunks_of_row + 1, 4), np.float32),
-            "examples": ((examples, _INPUT_BYTES), np.uint8),
-            "fingerprints": ((keys if self._keys.are_bags else 0,), np.uint64),
-            "answer_sums": ((summed, chunks_of_row + 1, sum_bytes), np.uint8),
-            "is_answer": ((summed,), np.bool_),
-            "listed": ((summed if self.shape.histories else 0,), np.int32),
-            "input_riders": ((padded(examples),), np.float32),
-            "key_riders": ((padded(keys),), np.float32),
-            "input_offsets": ((padded(examples),), np.float32),
-            "key_offsets": ((padded(keys),), np.float32),
-        }
+        return (
+            self._products.layouts
+            | self._layouts_of_sums(summed)
+            | {
+                "bags": ((max(2 * examples, pooled), BAG_BYTES), np.uint8),
+                "vectors": ((pooled, chunks_of_row, 4), np.float32),
+                "portion_sums": (
+                    (pooled * self._portions if self._portions > 1 else 0, chunks_of_row + 1, 4),
+                    np.float32,
+                ),
+                "examples": ((examples, INPUT_BYTES), np.uint8),
+                "fingerprints": ((keys if self._keys.are_bags else 0,), np.uint64),
+                "listed": ((summed if self.shape.histories else 0,), np.int32),
+                "input_riders": ((padded(examples),), np.float32),
+                "key_riders": ((padded(keys),), np.float32),
+                "input_offsets": ((padded(examples),), np.float32),
+                "key_offsets": ((padded(keys),), np.float32),
+            }
+        )
 
     def _allocate_scratch(self) -> None:
-        """The `DenseWorkspace` of `dense.cuh`, and the list of waves."""
         gpu, examples = self._gpu, self.most_tiles * self.tile_size
         keys = self._count_keys(examples)
         kind = FusedProducts if self.shape.fused else StoredProducts
         self._products: Products = NoProducts() if self._keys is Keys.TARGETS else kind(gpu, self.shape, examples, keys)
-        layouts = self._layouts(examples, keys)
+        arrays = self._allocate(self._layouts(examples, keys), f"Scoring {keys:,} candidates")
+        workspace = workspace_of(arrays, gpu, self._portions)
+        self._scratch = SimpleNamespace(arrays=arrays, workspace=workspace, waves=self._allocate_waves())
+
+    def _allocate(self, layouts: Layouts, purpose: str) -> dict[str, Any]:
         size = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts.values())
-        self._require_memory(size, f"Scoring {keys:,} candidates", self._job.cure_for_scratch)
-        arrays = {name: gpu.zeros(shape, dtype) for name, (shape, dtype) in layouts.items()}
-        inputs, keys_operand = (
-            SimpleNamespace(**{field: arrays[f"{name}_{field}"] for field in ("halves", "offsets", "riders", "sums")})
-            for name in ("input", "key")
-        )
-        workspace = SimpleNamespace(
-            **arrays, inputs=inputs, keys=keys_operand, product_blocks=gpu.multiprocessors, portions=self._portions
-        )
-        waves = gpu.empty((_WAVES_AT_ONCE, struct_layout("dense.cu", "Wave").itemsize), np.uint8)
-        self._scratch = SimpleNamespace(arrays=arrays, workspace=workspace, waves=waves)
-        wave_parameter = self._kernels["encode"].parameters[1]
+        self._require_memory(size, purpose, self._job.cure_for_scratch)
+        return {name: self._gpu.zeros(shape, dtype) for name, (shape, dtype) in layouts.items()}
+
+    def _allocate_waves(self) -> Any:
+        """The list of waves. `_slots` gets each of its places as an argument."""
+        waves = self._gpu.empty((_WAVES_AT_ONCE, struct_layout("dense.cu", "Wave").itemsize), np.uint8)
+        wave_parameter = next(iter(self._kernels.values())).parameters[1]
         self._slots = [wave_parameter.pack(waves[slot]) for slot in range(_WAVES_AT_ONCE)]
+        return waves
 
     def _launch(self, name: str, subwarps: int, *arguments: Packed) -> None:
         self._kernels[name].launch(blocks_for(subwarps, self._subwarps), self.shape.threads, *arguments)
@@ -166,16 +183,19 @@ class DenseGpuEngine(GpuEngine):
             self._recording = step.bytes, self._gpu.record(launch_all)
         return self._recording[1]
 
-    def _train(self, step: Packed, rule: Rule, waves: np.ndarray) -> np.ndarray:
-        """Returns the losses of up to `_WAVES_AT_ONCE` waves. The slots after them are empty."""
-        listed = np.zeros(_WAVES_AT_ONCE, waves.dtype)
-        listed[: len(waves)] = waves
-        self._scratch.waves.set(listed.view(np.uint8).reshape(_WAVES_AT_ONCE, -1))
+    def _launch_waves(self, step: Packed, rule: Rule, waves: np.ndarray) -> None:
         if self._products.can_be_recorded and 2 * len(waves) > _WAVES_AT_ONCE:
             self._recorded(step, rule).launch()
         else:
             for slot, examples in enumerate(waves["examples"].tolist()):
                 self._launch_wave(step, rule, slot, examples)
+
+    def _train(self, step: Packed, rule: Rule, waves: np.ndarray) -> np.ndarray:
+        """Returns the losses of up to `_WAVES_AT_ONCE` waves. The slots after them are empty."""
+        listed = np.zeros(_WAVES_AT_ONCE, waves.dtype)
+        listed[: len(waves)] = waves
+        self._scratch.waves.set(listed.view(np.uint8).reshape(_WAVES_AT_ONCE, -1))
+        self._launch_waves(step, rule, waves)
         return self._scratch.waves.get().view(waves.dtype)["loss"][: len(waves), 0]
 
     def _list_waves(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
@@ -191,24 +211,20 @@ class DenseGpuEngine(GpuEngine):
         waves["rate"] = rule.start_rate - waves["first_tile"] * rule.rate_drop
         return waves
 
+    def _begin(self, staged: Sampler, rule: Rule) -> Packed:
+        """Prepare for a range of waves, and return their `Step`."""
+        sampler = staged._replace(negatives=self._job.negatives)
+        fields = SimpleNamespace(sampler=sampler, weights=self._weights, rule=rule, dense=self._scratch.workspace)
+        step = self._kernels["encode"].parameters[0].pack(fields)
+        if self._keys is Keys.OUTPUTS:  # A merge may have changed their rows.
+            self._launch("encode_outputs", padded(self._job.negatives), step)
+        return step
+
     def run(self, staged: Sampler, rule: Rule, first: int, stop: int) -> np.ndarray:
         epochs, waves = staged.epochs_of(first, stop), self._list_waves(staged, rule, first, stop)
         if not len(waves):
             return np.zeros(len(epochs))
         with self._gpu.active():
-            step = (
-                self._kernels["encode"]
-                .parameters[0]
-                .pack(
-                    SimpleNamespace(
-                        sampler=staged._replace(negatives=self._job.negatives),
-                        weights=self._weights,
-                        rule=rule,
-                        dense=self._scratch.workspace,
-                    )
-                )
-            )
-            if self._keys is Keys.OUTPUTS:  # A merge may have changed their rows.
-                self._launch("encode_outputs", padded(self._job.negatives), step)
+            step = self._begin(staged, rule)
             losses = [self._train(step, rule, waves[part]) for part in chunks(len(waves), _WAVES_AT_ONCE)]
         return np.bincount(waves["first_tile"] // staged.tiles - epochs.start, np.concatenate(losses), len(epochs))

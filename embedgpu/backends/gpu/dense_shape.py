@@ -46,6 +46,10 @@ class DenseShape(NamedTuple):
     serial: bool = False
 
     @property
+    def source(self) -> str:
+        return "triples.cu" if self.keys == Keys.ENTITIES else "dense.cu"
+
+    @property
     def chunks(self) -> int:
         return count_chunks(self.dim)
 
@@ -60,7 +64,7 @@ class DenseShape(NamedTuple):
         stages = min(_MOST_STAGES, (card.shared_per_block - STATIC_SHARED_BYTES) // _tile_bytes(panels_width))
         fused = panels_width <= _WIDEST_FUSED and card.capability >= _OLDEST_FUSED and stages >= _FEWEST_STAGES
         fused = fused and keys is not Keys.TARGETS  # They need no products, and the others compile sooner.
-        fused = fused and keys is not Keys.CATALOGUE  # Only scores that are stored can be masked.
+        fused = fused and not settings.training_loss.has_catalogue  # Only scores that are stored can be masked.
         riders = 1 if keys is Keys.OUTPUTS and not settings.adagrad else 0  # Only plain SGD asks for an output's load.
         return cls(
             **shared_constants(settings, card),
@@ -69,7 +73,7 @@ class DenseShape(NamedTuple):
             width=panels_width if fused else row_stride(4 * chunks + riders),
             lanes=min(32, max(4, power_of_two_from(chunks if chunks <= 8 else chunks / 2))),
             subwords=bool(settings.maxn) and settings.has_word_examples,
-            lists_rows=settings.deterministic or settings.traits.caps_rows,
+            lists_rows=settings.deterministic or settings.traits.caps_rows or keys is Keys.ENTITIES,
             fused=fused,
             product_threads=384 if panels_width <= 2 * _PANEL else 256,  # As many as the registers allow.
             stages=stages if fused else 0,

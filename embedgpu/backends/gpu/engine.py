@@ -97,7 +97,8 @@ class GpuEngine(abc.ABC):
         hot = profile.rows[(profile.rows < tables.rows) & (profile.frequency > _HOT_FREQUENCY)]
         hot = hot[: max(_FEWEST_HOT_ROWS, self.most_tiles * self.tile_size)]
         is_swept = self._capped_rows > 0 and not self._shape.lists_rows
-        summed = rows if self._shape.deterministic else 0  # The rows that need integer sums.
+        steps_bags = not job.settings.training_loss.has_operator
+        summed = rows if self._shape.deterministic and steps_bags else 0  # The rows that need integer sums.
         listed = rows if self._shape.lists_rows else 0
         sums_per_row = -(-tables.dim // 4) * 4 + 4  # As SUMS_PER_ROW in `table.cuh`.
         size = 8 * summed * (sums_per_row + 1) + 4 * rows * stride

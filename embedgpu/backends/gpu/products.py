@@ -99,7 +99,7 @@ class StoredProducts:
 
     def __init__(self, gpu: Gpu, shape: DenseShape, examples: int, keys: int) -> None:
         self._gpu, self._threads = gpu, shape.threads
-        self._weigh_scores = gpu.kernel("dense.cu", "weigh_scores", shape._asdict())
+        self._weigh_scores = gpu.kernel(shape.source, "weigh_scores", shape._asdict())
         strips = blocks_for(examples, max(1, _MOST_SCORE_BYTES // (2 * padded(keys))))
         self._strip = blocks_for(examples, strips)
         self._strips: dict[int, list[_Strip]] = {}  # For each size of a wave.

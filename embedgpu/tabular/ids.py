@@ -1,4 +1,4 @@
-"""Users' and items' ids, and the numbers of their rows."""
+"""The ids of users, items or entities, and the numbers of their rows."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from embedgpu.errors import DataError
 
 
 class UnknownIdError(DataError, IndexError):
-    """The model lacks a user or an item. `implicit` raises an `IndexError` for that."""
+    """The model lacks an id. `implicit` raises an `IndexError` for that."""
 
 
 def as_array(values: Iterable[Any]) -> np.ndarray:
@@ -57,6 +57,18 @@ class Ids:
         if names.dtype.kind == "i":
             return Ids(names[np.sort(np.unique(names, return_index=True)[1])].astype(np.int64))
         return Ids(as_array(dict.fromkeys(names.tolist())))
+
+    @staticmethod
+    def with_numbers(names: np.ndarray) -> tuple["Ids", np.ndarray]:
+        """The distinct ones, and the number of each name among those."""
+        if names.dtype.kind == "i":
+            _, firsts, places = np.unique(names, return_index=True, return_inverse=True)
+            order, numbers = np.argsort(firsts), np.empty_like(firsts)
+            numbers[order] = np.arange(len(order))
+            return Ids(names[firsts[order]].astype(np.int64)), numbers[places]
+        seen: dict[Any, int] = {}
+        numbers = np.array([seen.setdefault(name, len(seen)) for name in names.tolist()], np.int64)
+        return Ids(as_array(seen)), numbers
 
     def __len__(self) -> int:
         return len(self.names)
@@ -188,10 +200,14 @@ class IdColumn(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> "IdColumn":
         return IdColumn(self.names, self.codes[rows])
 
+    def used(self) -> np.ndarray:
+        """The codes that stand, in the order of their first rows."""
+        firsts = first_places(self.codes, len(self.names))
+        return np.argsort(firsts, kind="stable")[: np.count_nonzero(firsts < len(self.codes))]
+
     def numbered(self) -> tuple[Ids, np.ndarray]:
         """The distinct ids, and each row's number among them."""
-        firsts = first_places(self.codes, len(self.names))
-        used = np.argsort(firsts, kind="stable")[: np.count_nonzero(firsts < len(self.codes))]
+        used = self.used()
         ids, numbers = Ids.distinct(self.names[used]), np.zeros(len(self.names), np.int32)
         numbers[used] = np.arange(len(used)) if len(ids) == len(used) else ids.find(self.names[used])
         return ids, numbers[self.codes]
