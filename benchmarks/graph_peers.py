@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -98,32 +98,36 @@ def pykeen(bench: Bench) -> Iterator[Row]:
         yield {"data": name, "device": device, "model": "PyKEEN", **shown, "seconds": seconds, "epochs": epochs}
 
 
-def evaluator(bench: Bench) -> Iterator[Row]:
-    """Both evaluators rank the scores of one `Graph`."""
+def _as_model(graph: Graph, training: Any) -> Any:
+    """A model of PyKEEN's that gives the graph's scores."""
     import torch
     from pykeen.models import FixedModel
 
+    entities, relations = (
+        np.array(sorted(ids, key=ids.get)) for ids in (training.entity_to_id, training.relation_to_id)
+    )
+    candidates = graph.entity_vectors[np.argsort([training.entity_to_id[each] for each in graph.entities])]
+
+    class Scores(FixedModel):
+        def score_t(self, hr_batch: Any, **options: Any) -> Any:
+            heads, links = hr_batch.numpy().T
+            return torch.from_numpy(graph.query_vectors(head=entities[heads], relation=relations[links]) @ candidates.T)
+
+        def score_h(self, rt_batch: Any, **options: Any) -> Any:
+            links, tails = rt_batch.numpy().T
+            return torch.from_numpy(graph.query_vectors(relation=relations[links], tail=entities[tails]) @ candidates.T)
+
+    return Scores(triples_factory=training)
+
+
+def evaluator(bench: Bench) -> Iterator[Row]:
+    """Both evaluators rank the scores of one `Graph`."""
     for name in bench.chosen(["umls", "codex_s"]):
         training, valid, test = _factories(bench, name, with_reciprocals=False)
         graph = Graph(seconds=10).fit(training)
-        entities, relations = (
-            np.array(sorted(ids, key=ids.get)) for ids in (training.entity_to_id, training.relation_to_id)
+        theirs, ours = (
+            _evaluated(_as_model(graph, training), training, valid, test),
+            graph.evaluate(test, filter_by=valid),
         )
-        candidates = graph.entity_vectors[np.argsort([training.entity_to_id[each] for each in graph.entities])]
-
-        def scores(
-            pairs: Any, roles: dict[str, np.ndarray], graph: Graph = graph, keys: np.ndarray = candidates
-        ) -> Any:
-            asked = {role: ids[column] for (role, ids), column in zip(roles.items(), pairs.numpy().T, strict=True)}
-            return torch.from_numpy(graph.query_vectors(**asked) @ keys.T)
-
-        model = FixedModel(triples_factory=training)
-        model.score_t = _ignoring_options(functools.partial(scores, roles={"head": entities, "relation": relations}))
-        model.score_h = _ignoring_options(functools.partial(scores, roles={"relation": relations, "tail": entities}))
-        theirs, ours = _evaluated(model, training, valid, test), graph.evaluate(test, filter_by=valid)
         holds = all(np.isclose(ours[key], theirs[key], rtol=1e-4) for key in _METRICS)
         yield {"data": name, "ours": {key: ours[key] for key in _METRICS}, "pykeen": theirs, "holds": holds}
-
-
-def _ignoring_options(function: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda *pairs, **options: function(next(iter([*pairs, *options.values()])))

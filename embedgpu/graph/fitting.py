@@ -77,7 +77,7 @@ class Fitting:
             [entities, relations, entities], size=(examples // 2, 3), dtype=np.int32
         )
         made_up = Knowledge(Facts(triples), entities, relations, is_network=False)
-        with Learner.on(made_up, triples, on_gpu=self._pace.on_gpu) as learner:
+        with Learner.on(made_up, on_gpu=self._pace.on_gpu) as learner:
             self._train(learner, keywords | {"epoch": 1})
 
     def _held_out(self, validation: np.ndarray | None, first: Keywords) -> tuple[Knowledge, np.ndarray, list[Facts]]:
@@ -95,7 +95,7 @@ class Fitting:
         training, held, known = self._held_out(validation, first)
         if len(held) < (_FEWEST_HELD if validation is None else 1):
             return None
-        with Learner.on(training, training.examples(), on_gpu=pace.on_gpu) as learner:
+        with Learner.on(training, on_gpu=pace.on_gpu) as learner:
 
             def seconds_of(keywords: Keywords) -> float:
                 return keywords["epoch"] * pace.epoch_seconds(keywords) + pace.ranking_seconds(
@@ -160,7 +160,7 @@ class Fitting:
             return epoch.index > 0 and seconds > pace.left
 
         may_stop = pace.reads_clock and "epoch" not in self._fixed
-        with Learner.on(knowledge, knowledge.examples(), on_gpu=pace.on_gpu, group=group) as learner:
+        with Learner.on(knowledge, on_gpu=pace.on_gpu, group=group) as learner:
             model = learner.train(keywords, self._watcher, review=is_late if may_stop else None)
         settled = {name: keywords[name] for name in SETTLED} | {"epoch": len(model.history)}
         with phase("fetching the tables"):

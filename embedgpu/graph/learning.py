@@ -53,11 +53,9 @@ class Learner:
 
     @classmethod
     @contextlib.contextmanager
-    def on(
-        cls, knowledge: Knowledge, examples: np.ndarray, *, on_gpu: bool, group: Group | None = None
-    ) -> Iterator["Learner"]:
-        """In a group every process gives all the examples, and trains on its share of them."""
-        rank, ranks = (group or Group()).share
+    def on(cls, knowledge: Knowledge, *, on_gpu: bool, group: Group | None = None) -> Iterator["Learner"]:
+        """In a group every process knows all the facts, and trains on its share of them."""
+        (rank, ranks), examples = (group or Group()).share, knowledge.examples()
         own = examples[rank::ranks] if len(examples) >= ranks else examples
         with Run(group=group) as run:
             run.use(corpus_of_triples(own), serves_many=on_gpu, network=knowledge.network())

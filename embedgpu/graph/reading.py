@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Set
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -106,8 +107,10 @@ def _read_file(path: str, reading: TripleReading) -> _Part:
 def _as_table(data: Any, reading: TripleReading) -> Any:
     if is_pandas(data, 2):
         return with_index_as_columns(data)
-    if is_frame(data):
+    if is_frame(data) and not isinstance(data, Set):  # The `edges` of NetworkX are both a set and a dictionary.
         return data
+    if hasattr(data, "adjacency"):  # A graph of NetworkX's.
+        data = [values | {"head": head, "tail": tail} for head, tail, values in data.edges(data=True)]
     if hasattr(data, "mapped_triples"):  # PyKEEN's factories. Those with labels have them in `triples`.
         data = data.triples if hasattr(data, "entity_to_id") else np.asarray(data.mapped_triples)
     if not is_collection(data) or hasattr(data, "tocoo"):

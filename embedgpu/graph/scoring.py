@@ -1,16 +1,17 @@
 """Testing link prediction: the filtered rank of each triple's tail, and of its head."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from embedgpu.errors import DataError
 from embedgpu.graph.embeddings import Embeddings
 from embedgpu.graph.facts import HEAD, RELATION, TAIL, Facts, known_only, mask_of
 from embedgpu.graph.fitted import Fitted
 from embedgpu.graph.reading import Triples
 
+log = logging.getLogger("embedgpu.data")
 _HITS = 1, 3, 10
 
 
@@ -39,7 +40,7 @@ def evaluated(fitted: Fitted, embeddings: Embeddings, test: Triples, others: Seq
     triples, *true = (each.numbered_as(fitted.entities, fitted.relations) for each in (test, *others))
     are_known = (triples >= 0).all(axis=1)
     if not are_known.any():
-        raise DataError("Every triple has an id that the graph does not know. Are the columns in the right order?")
+        log.warning("every triple has an id that the graph does not know; are the columns in the right order?")
     known = [knowledge.facts, knowledge.as_facts(known_only(np.concatenate([triples, *true])))]
     ranks = np.full((2, len(triples)), np.inf)
     ranks[:, are_known] = filtered_ranks(embeddings, triples[are_known], known, is_network=knowledge.is_network)

@@ -17,6 +17,7 @@ from embedgpu.core.lists import offsets_of
 from embedgpu.errors import DataError
 from embedgpu.tabular import arrays
 from embedgpu.tabular.cells import as_id, describe_rounding, exact_limit, is_gap, is_missing
+from embedgpu.tabular.factorizing import factorized
 from embedgpu.tabular.numbers import DecimalMarks, UnreadableText, is_gap_word
 from embedgpu.tabular.origin import NOT_UTF8, TableOrigin
 from embedgpu.tabular.times import parse_times
@@ -201,10 +202,8 @@ class Column:
         """A column that holds each cell at least once, and each row's place in it. A cell is then read only once."""
         if self._holds_objects or not (pa.types.is_integer(self.values.type) or arrays.is_text(self.values.type)):
             return self, np.arange(len(self), dtype=np.int32)
-        encoded = self.values.dictionary_encode(null_encoding="encode")
-        codes = arrays.as_numpy(encoded.indices)
-        places = self.places[first_places(codes, len(encoded.dictionary))]
-        return replace(self, values=encoded.dictionary, places=places), codes
+        distinct, codes = factorized(self.values)
+        return replace(self, values=distinct, places=self.places[first_places(codes, len(distinct))]), codes
 
     def ids(self) -> np.ndarray:
         """int64 or uint64 if all are whole numbers, and otherwise objects as they were given. A gap is 0 or None.

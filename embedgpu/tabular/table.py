@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedgpu.errors import DataError
+from embedgpu.system.threads import available_cores, ordered_map
 from embedgpu.tabular.columns import Column
 from embedgpu.tabular.layout import Format
 from embedgpu.tabular.names import describe_absence, positions_of
@@ -67,7 +68,12 @@ class Table(abc.ABC):
         if not batches:
             nothing = pa.nulls(0, pa.large_string())
             return {name: Column(nothing, name, self.origin, np.empty(0, np.int64)) for name in names}
-        return {name: batches[0][name].followed_by([batch[name] for batch in batches[1:]]) for name in names}
+
+        def joined(name: Any) -> Column:
+            return batches[0][name].followed_by([batch[name] for batch in batches[1:]])
+
+        threads = available_cores() if len(batches) > 1 else 1
+        return dict(zip(names, ordered_map(joined, names, threads), strict=True))
 
     def _all_batches(self, names: Sequence[Any]) -> Iterator[Batch]:
         return self.batches(names, 16 * BATCH_SIZE)

@@ -77,7 +77,7 @@ def test_scores_stay_in_line_with_their_rows(graph):
     np.testing.assert_array_equal(scores, [graph.score(TEST[:1])[0], np.nan, np.nan, *graph.score(TEST[1::-1])])
 
 
-def test_a_test_is_filtered_and_counts_what_is_unknown_as_missed(device):
+def test_a_test_is_filtered_and_counts_what_is_unknown_as_missed(device, caplog):
     graph = Graph(**QUICK | {"epoch": 2}, device=device).fit(TRAIN[100:])
     tested, other, known = (
         [*TEST, ("nobody", "parent_of", "c1.1"), ("p1.0", "likes", "c1.1")],
@@ -103,8 +103,8 @@ def test_a_test_is_filtered_and_counts_what_is_unknown_as_missed(device):
     assert scores["relations"]["sibling_of"]["mrr"] == pytest.approx((1 / ranks[are_siblings]).mean())
     assert scores["relations"]["likes"]["mrr"] == 0
     assert graph.evaluate(tested, [other[:50], pd.DataFrame(other[50:])]) == scores != graph.evaluate(tested)
-    with pytest.raises(DataError, match="right order"):
-        graph.evaluate([(head, tail, relation) for head, relation, tail in TEST])
+    assert graph.evaluate([(head, tail, relation) for head, relation, tail in TEST])["mrr"] == 0
+    assert "right order" in caplog.text
 
 
 def test_a_tie_takes_the_mean_rank(device):

@@ -85,6 +85,9 @@ FORMS = {
     "other names": lambda: FRAME.set_axis(["drug", "interaction", "disease"], axis=1),
     "Polars": lambda: pl.DataFrame(ROWS, orient="row"),
     "PyKEEN's factory": lambda: SimpleNamespace(mapped_triples=NUMBERED, entity_to_id={}, triples=np.array(ROWS)),
+    "NetworkX's graph": lambda: SimpleNamespace(
+        adjacency=0, edges=lambda data: [(h, t, {"relation": r}) for h, r, t in ROWS]
+    ),
     "TSV": lambda: written("train.txt", as_text(ROWS)),
     "TSV from Windows": lambda: written("t.tsv", as_text(ROWS).replace("\n", "\r\n") + "\r\n", "utf-16"),
     "spaces": lambda: Path(written("t.txt.gz", as_text(ROWS, " "))),
