@@ -1,11 +1,13 @@
 """Measure embedgpu and its peers. Each result is printed as a line of JSON."""
 
 import argparse
+import functools
 import json
 import logging
 import platform
 import re
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import embedgpu
@@ -34,13 +36,13 @@ from benchmarks import (
     tuning,
     wide,
 )
-from benchmarks.harness import EMBEDGPU, Bench, timed
+from benchmarks.harness import EMBEDGPU, Bench, Row, timed
 from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
 from embedgpu.backends.choice import open_backend
 from embedgpu.system.threads import available_cores
 
-SUITES = {
+SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "tasks": quality.embedgpu_tasks,
     "starspace": quality.starspace_tasks,
     "fasttext": fasttext.quality,
@@ -81,7 +83,8 @@ SUITES = {
     "recommend_calls": recommending.calls,
     "recommend_calls_baseline": recommender_peers.calls,
     "recommend_scale": recommending.scale,
-    "graphs": graphs.link_prediction,
+    "graphs": functools.partial(graphs.link_prediction, gives_validation=True),
+    "graphs_alone": functools.partial(graphs.link_prediction, gives_validation=False),
     "graph_baselines": graph_peers.pykeen,
     "graph_evaluator": graph_peers.evaluator,
     "node_vectors": graphs.node_vectors,

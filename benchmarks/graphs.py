@@ -39,19 +39,19 @@ def triples_of(data: Path, name: str, split: str) -> list[Triple]:
     ]
 
 
-def _timed_fit(graph: Graph, triples: object) -> Row:
+def _timed_fit(graph: Graph, triples: object, validation: object = None) -> Row:
     start = time.perf_counter()
-    graph.fit(triples)
+    graph.fit(triples, validation=validation)
     return {"seconds": round(time.perf_counter() - start, 1), "validation_mrr": graph.validation_mrr} | graph.settings
 
 
-def link_prediction(bench: Bench) -> Iterator[Row]:
-    """A fit sees only the training triples. The published validation triples serve only as a filter."""
+def link_prediction(bench: Bench, *, gives_validation: bool) -> Iterator[Row]:
+    """No fit trains on the published validation triples. One that is not given them holds out its own."""
     for device, name in itertools.product(bench.devices, bench.chosen(GRAPHS)):
         train, valid, test = (triples_of(bench.data, name, split) for split in ("train", "valid", "test"))
         on_gpu, on_cpu, target = GRAPHS[name]
         graph = Graph(seconds=on_gpu if device == "gpu" else on_cpu, device=device, thread=bench.threads)
-        fit, scores = _timed_fit(graph, train), graph.evaluate(test, filter_by=valid)
+        fit, scores = _timed_fit(graph, train, valid if gives_validation else None), graph.evaluate(test, valid)
         shown = {key: round(scores[key], 4) for key in ("mrr", "hit@1", "hit@3", "hit@10", "mean_rank", "unknown")}
         yield {"data": name, "device": device, **shown, "target": target, **fit}
 
@@ -140,7 +140,20 @@ def _write_graph(path: Path, triples: int, entities: int, threads: int) -> None:
 
 def scale(bench: Bench) -> Iterator[Row]:
     """The whole command: reading, one epoch and saving. A graph a tenth as large shows how the memory grows."""
-    fixed = "-dim", 128, "-epoch", 1, "-lr", 0.15, "-regularization", 0.01, "-relationWeight", 0.25
+    fixed = (
+        "-dim",
+        128,
+        "-epoch",
+        1,
+        "-negSearchLimit",
+        4096,
+        "-lr",
+        0.15,
+        "-regularization",
+        0.01,
+        "-relationWeight",
+        0.25,
+    )
     model = bench.scratch / "graph.safetensors"
     for triples, entities, name in (
         (10**7, 500_000, "small.parquet"),

@@ -98,11 +98,7 @@ def run_graph(arguments: Arguments[GraphFlags]) -> None:
         if not group.leads:
             return
     if arguments.positional:
-        mrr = (
-            ""
-            if loaded or graph.validation_mrr is None
-            else f" Its best trial had an MRR of {graph.validation_mrr:.4f}."
-        )
+        mrr = "" if loaded or graph.validation_mrr is None else f" Its validation MRR is {graph.validation_mrr:.4f}."
         remark(f"The graph has {len(graph.entities):,} entities.{mrr}")
     if not loaded:
         _save(graph, saved)

@@ -83,9 +83,9 @@ def require_device(settings: Settings, turn: int = 0) -> None:
         open_backend(settings.device, settings.thread, turn)
 
 
-def has_gpu(settings: Settings) -> bool:
+def has_gpu(settings: Settings, turn: int = 0) -> bool:
     """Whether a long job would run on one."""
-    return Backends(settings).run(None, math.inf, lambda backend: backend.device != "cpu")
+    return Backends(settings, turn=turn).run(None, math.inf, lambda backend: backend.device != "cpu")
 
 
 class Backends:

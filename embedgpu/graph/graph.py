@@ -19,10 +19,10 @@ from embedgpu.errors import DataError, SettingsError
 from embedgpu.formats.names import require_fitting_name
 from embedgpu.graph import layouts, storage, updating
 from embedgpu.graph.embeddings import Embeddings
-from embedgpu.graph.facts import HEAD, RELATION, TAIL, known_only, mask_of
+from embedgpu.graph.facts import HEAD, RELATION, TAIL, mask_of
 from embedgpu.graph.fitted import Fitted
 from embedgpu.graph.fitting import Fitting, for_inner_runs
-from embedgpu.graph.knowledge import Knowledge
+from embedgpu.graph.given import GivenGraph
 from embedgpu.graph.queries import Answers, Questions
 from embedgpu.graph.reading import Triples
 from embedgpu.graph.roles import TripleReading
@@ -99,7 +99,7 @@ class Graph:
 
     @property
     def validation_mrr(self) -> float | None:
-        """That of the best trial, or None if the fit made none."""
+        """On the validation triples that were given, or else that of the best trial. It is None without either."""
         return self._serving.fitted.validation_mrr
 
     @property
@@ -134,34 +134,18 @@ class Graph:
             `separator`, `escape` and `encoding` describe a CSV file.
         """
         started, settings, reading = working_time(), GraphSettings(**self._fixed), TripleReading.of(names, "fit")
+        if validation is None and layouts.VALID in layouts.splits_in(triples):
+            validation = triples
         with joined(settings.distributed) as group:
             self._check_run(settings, [triples, validation], is_leader=group.leads)
             require_device(settings, group.local_rank)
-            with phase("reading"):
-                data = Triples.of(triples, reading)
-            entities, relations, columns = data.entities, data.relations, data.columns
-            if relations is None and self._fixed.get("relation_weight"):
+            graph = GivenGraph.of(triples, validation, reading)
+            if graph.relations is None and self._fixed.get("relation_weight"):
                 raise SettingsError("A plain network has no relations, so relation_weight cannot go with it.")
-            nothing = Knowledge.none(is_network=relations is None)
-            with phase("sorting the facts"):
-                knowledge = nothing.joined(data.numbers, data.weights, len(entities), len(relations or [None]))
-            del data
-            if validation is None and layouts.VALID in layouts.splits_in(triples):
-                validation = triples
-            if validation is not None:
-                given = known_only(
-                    Triples.of(validation, TripleReading.of(names, "validation", columns), layouts.VALID).numbered_as(
-                        entities, relations
-                    )
-                )
-                validation = knowledge.as_facts(given).without(knowledge.facts)
-                if not len(validation):
-                    raise DataError("Every validation triple is a training triple, or has an id that those lack.")
             with contextlib.closing(Watcher(show_progress if group.leads else False, self._seconds)) as watcher:
-                learned, choice = Fitting(knowledge, self._fixed, self._seconds, started, watcher).run(
-                    validation, group
-                )
-        self._serve(Fitted(entities, relations, knowledge, learned, choice.keywords, columns, choice.validation_mrr))
+                fitting = Fitting(graph.knowledge, self._fixed, self._seconds, started, watcher, group)
+                learned, (keywords, mrr) = fitting.run(graph.validation)
+        self._serve(Fitted(graph.entities, graph.relations, graph.knowledge, learned, keywords, graph.columns, mrr))
         return self
 
     @staticmethod

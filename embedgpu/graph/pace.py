@@ -7,6 +7,7 @@ from embedgpu.graph.knowledge import Knowledge
 from embedgpu.system.timing import working_time
 
 Keywords = dict[str, Any]
+_SECONDS_PER_FACT, _SECONDS_PER_NUMBER = 5e-8, 5e-9  # Counting facts, and fetching a table.
 _USUAL_THREADS = 4
 _THREAD_SCALING = 0.85  # n threads are n to this power times as fast as one.
 
@@ -53,6 +54,10 @@ class Pace:
 
     def ranking_seconds(self, dim: int, triples: int) -> float:
         return self._slowness * self._costs.ranking * 2 * triples * self._knowledge.entities * dim
+
+    def overhead(self, dim: int) -> float:
+        """What the host does around a run."""
+        return _SECONDS_PER_FACT * len(self._knowledge.facts) + _SECONDS_PER_NUMBER * self._knowledge.entities * dim
 
     def spend(self, estimate: float) -> None:
         self._estimated += estimate

@@ -15,6 +15,7 @@ class Watcher(Observer):
     def __init__(self, show_progress: bool | None, seconds: float) -> None:
         self.last_run: Progress | None = None
         self._seconds, self._started, self._share_before = seconds, working_time(), -1.0
+        self._best_mrr = 0.0
         self._bar: Any = None
         if can_show_bar() if show_progress is None else show_progress:
             from tqdm.auto import tqdm
@@ -22,8 +23,9 @@ class Watcher(Observer):
             self._bar = tqdm(total=1, desc="choosing settings", bar_format=_FORMAT, dynamic_ncols=True)
 
     def found(self, mrr: float) -> None:
+        self._best_mrr = max(self._best_mrr, mrr)
         if self._bar is not None:
-            self._bar.set_postfix_str(f"validation MRR {mrr:.4f}")
+            self._bar.set_postfix_str(f"validation MRR {self._best_mrr:.4f}")
 
     def begin_last_run(self) -> None:
         if self._bar is not None:

@@ -78,7 +78,7 @@ def test_the_last_run_grows_with_the_time_and_stays_within_it(on_gpu):
     work = []
     for seconds in 10, 100, 10_000, 1_000_000:
         sizing, own = sizing_for(seconds, on_gpu)
-        last = sizing.final(sizing.first_trial(seconds), {"dim", "epoch"}, ranks=1)
+        last = sizing.final(sizing.first_trial(seconds), {"dim", "epoch"})
         work.append(last["epoch"] * own.epoch_seconds(last))
         assert work[-1] <= seconds
     assert work == sorted(work) and (last["dim"], last["neg_search_limit"]) == (2048, 15_000)
@@ -172,3 +172,10 @@ def test_ranks_train_one_graph(device):
     done = ranks(2, f"graph train.txt -model g -dim 32 -seconds 2 -deterministic 1 -distributed mpi -device {device}")
     assert done.stderr.count("Wrote g.") == 1
     assert Graph.load("g").evaluate(TEST)["mrr"] > 0.8
+
+
+def test_given_epochs_leave_room_for_trials_and_narrow_the_last_run():
+    sizing, own = sizing_for(60, epoch=1000)
+    trial = sizing.first_trial(27)
+    last = sizing.final(sizing.with_dim(trial, 2048), set())
+    assert (trial["epoch"], last["epoch"]) == (16, 1000) and 1000 * own.epoch_seconds(last) < 60
