@@ -101,6 +101,7 @@ def run_graph(arguments: Arguments[GraphFlags]) -> None:
         mrr = "" if loaded or graph.validation_mrr is None else f" Its validation MRR is {graph.validation_mrr:.4f}."
         remark(f"The graph has {len(graph.entities):,} entities.{mrr}")
     if not loaded:
+        log.info(f"its settings are {graph.settings}")
         _save(graph, saved)
     if own.test:
         scores = graph.evaluate(own.test, filters, **names)

@@ -4,7 +4,6 @@ The weights of the losses and the rate come first, in short and narrow runs. The
 helps, and last the weights are tried again in finer steps.
 """
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ import numpy as np
 from embedgpu.graph.pace import Keywords
 from embedgpu.graph.sizing import MOST_EPOCHS, Sizing
 
-log = logging.getLogger("embedgpu")
 CHOSEN = "regularization", "relation_weight", "lr", "dim", "epoch"
 
 
@@ -79,18 +77,20 @@ class Search:
         if self._climb((self._sizing.with_dim(start, dim) for dim in wider), least_lead=-0.5):
             self.may_grow.discard("dim")
 
-    def _lengthen(self) -> None:
-        start = self.best.keywords
-        longer = [start | {"epoch": start["epoch"] << step} for step in range(1, 9)]
-        if self._climb((each for each in longer if each["epoch"] <= MOST_EPOCHS), least_lead=0):
-            self.may_grow.discard("epoch")
+    def _lengthen(self, doublings: int) -> bool:
+        """Returns whether a longer run was no better."""
+        start, most = self.best.keywords, self._fixed.get("epoch", MOST_EPOCHS)
+        longer = [start | {"epoch": start["epoch"] << step} for step in range(1, doublings + 1)]
+        return self._climb((each for each in longer if each["epoch"] <= most), least_lead=0)
 
     def run(self) -> None:
         for name in _RANGES:
             self._vary(name, power=1)
         self._vary("regularization", power=0.5)
         self._widen()
-        if "epoch" not in self._fixed:
-            self._lengthen()
+        self._lengthen(doublings=1)
+        self._vary("relation_weight", power=1)  # It slows the start of a run, and pays only later.
+        if self._lengthen(doublings=MOST_EPOCHS.bit_length()):
+            self.may_grow.discard("epoch")
         for name in _RANGES:
             self._vary(name, power=0.5)

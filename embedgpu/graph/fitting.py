@@ -154,7 +154,7 @@ class Fitting:
 
     def _last_run(self, keywords: Keywords) -> ModelData:
         """Should it fall behind its plan, it stops after the last epoch that fits."""
-        log.info(f"training with {described(keywords)}")
+        log.debug(f"training with {described(keywords)}")
         self._watcher.begin_last_run()
         pace, epoch_began = self._pace, working_time()
 

@@ -79,8 +79,8 @@ class Sizing:
         """From the best trial's. `may_grow` has "dim" and "epoch", unless the search saw no gain from more."""
         wanted = most = self._fixed_epochs or best["epoch"]
         if "epoch" in may_grow and not self._fixed_epochs:
-            wanted = min(MOST_EPOCHS, max(_TRIAL_EPOCHS, 2 * best["epoch"]))
-            most = min(MOST_EPOCHS, 2 * wanted)
+            wanted = min(MOST_EPOCHS, max(2 * _TRIAL_EPOCHS, best["epoch"]))
+            most = min(MOST_EPOCHS, 4 * wanted)
         sized = [self.with_dim(best, dim) for dim in self.dims if dim <= best["dim"] or "dim" in may_grow]
         # Unless the user has fixed the epochs, the best trial's dim is worth having fewer of them.
         is_kept = [each["dim"] == best["dim"] and not self._fixed_epochs for each in sized]

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from made_up_graphs import QUICK, as_text, communities, families, split
 
@@ -83,7 +82,7 @@ FORMS = {
     "a frame with an index": lambda: FRAME.set_index("head"),
     "a frame of categories": lambda: FRAME.astype("category"),
     "other names": lambda: FRAME.set_axis(["drug", "interaction", "disease"], axis=1),
-    "Polars": lambda: pl.DataFrame(ROWS, orient="row"),
+    "Polars": lambda: pytest.importorskip("polars").DataFrame(ROWS, orient="row"),
     "PyKEEN's factory": lambda: SimpleNamespace(mapped_triples=NUMBERED, entity_to_id={}, triples=np.array(ROWS)),
     "NetworkX's graph": lambda: SimpleNamespace(
         adjacency=0, edges=lambda data: [(h, t, {"relation": r}) for h, r, t in ROWS]
