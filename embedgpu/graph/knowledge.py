@@ -12,7 +12,7 @@ from embedgpu.graph.facts import HEAD, RELATION, TAIL, Facts, pair_keys
 from embedgpu.planning.lexicon import Network
 
 _NODES_IN_REACH = 2000  # The longest walks could end at about so many.
-_FEWEST_STEPS, _MOST_STEPS = 2, 10
+_FEWEST_STEPS, _MOST_STEPS = 3, 10
 
 
 def both_ways(edges: np.ndarray) -> np.ndarray:
