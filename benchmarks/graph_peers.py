@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import time
 from collections.abc import Iterator
@@ -85,6 +86,8 @@ def _evaluated(model: Any, training: Any, valid: Any, test: Any) -> Row:
 
 def pykeen(bench: Bench) -> Iterator[Row]:
     """The test triples that it drops count as missed, as they do for us."""
+    if not importlib.util.find_spec("pykeen"):
+        return
     for device, name in itertools.product(bench.devices, bench.chosen(GRAPHS)):
         training, valid, test = _factories(bench, name, with_reciprocals=True)
         seconds = GRAPHS[name][0 if device == "gpu" else 1]
@@ -122,6 +125,8 @@ def _as_model(graph: Graph, training: Any) -> Any:
 
 def evaluator(bench: Bench) -> Iterator[Row]:
     """Both evaluators rank the scores of one `Graph`."""
+    if not importlib.util.find_spec("pykeen"):
+        return
     for name in bench.chosen(["umls", "codex_s"]):
         training, valid, test = _factories(bench, name, with_reciprocals=False)
         graph = Graph(seconds=10).fit(training)

@@ -26,7 +26,7 @@ GRAPHS = {
 }
 Triple = tuple[str, ...]
 _NETWORK_SECONDS = {"gpu": 20, "cpu": 180}
-_RELATIONS, _COMMUNITIES = 1000, 1000
+_RELATIONS, _COMMUNITIES, _NEAR_COMMUNITIES = 1000, 1000, 4
 
 
 def triples_of(data: Path, name: str, split: str) -> list[Triple]:
@@ -105,11 +105,11 @@ def node_vectors(bench: Bench) -> Iterator[Row]:
 
 
 def _made_up_triples(count: int, entities: int, seed: int) -> pa.Table:
-    """A relation leads from each community to one other. Relations and tails have a long tail of popularity."""
+    """A relation stays in a community or leads to a near one, which one epoch can learn. Popularity has a long tail."""
     generator = np.random.default_rng(seed)
     heads, relations = generator.integers(entities, size=count), (_RELATIONS ** generator.random(count)).astype(int) - 1
     members = ((entities // _COMMUNITIES) ** generator.random(count)).astype(int) - 1
-    tails = members * _COMMUNITIES + (heads + relations + 1) % _COMMUNITIES
+    tails = members * _COMMUNITIES + (heads + relations % _NEAR_COMMUNITIES) % _COMMUNITIES
     return pa.table({"head": heads, "relation": relations, "tail": tails})
 
 

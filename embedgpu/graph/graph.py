@@ -64,7 +64,8 @@ class Graph:
     def __init__(self, *, seconds: float = 60, **keywords: Any) -> None:
         if isinstance(seconds, bool) or not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
             raise SettingsError(f"seconds must be a number above 0, not {seconds!r}")
-        self._seconds, self._fixed = float(seconds), _checked(keywords)
+        self._seconds: float = float(seconds)
+        self._fixed: dict[str, Any] = _checked(keywords)
         self._served: _Serving | None = None
 
     def _stored_keywords(self) -> dict[str, Any]:

@@ -35,7 +35,8 @@ class Knowledge(NamedTuple):
         if not len(edges):
             raise DataError("Every edge has the weight 0.")
         facts = Facts.of(edges)
-        places = np.searchsorted(*(pair_keys(each[:, HEAD], each[:, TAIL]) for each in (facts.triples, edges)))
+        distinct, given = (pair_keys(each[:, HEAD], each[:, TAIL]) for each in (facts.triples, edges))
+        places = np.searchsorted(distinct, given)
         summed = np.bincount(places, weights).clip(max=np.finfo(np.float32).max).astype(np.float32)
         return cls(facts, nodes, 1, is_network=True, weights=summed)
 

@@ -1,7 +1,7 @@
 """Answering a table of questions into a table, and writing the entities' vectors as one."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 from embedgpu.errors import DataError
 from embedgpu.graph.facts import HEAD, RELATION, TAIL
 from embedgpu.graph.graph import Graph
-from embedgpu.graph.queries import COLUMN_NAMES
+from embedgpu.graph.queries import COLUMN_NAMES, Answers
 from embedgpu.graph.reading import Triples
 from embedgpu.system.paths import FilePath
 from embedgpu.system.threads import chunks
@@ -26,6 +26,11 @@ _OPEN = -2  # The number of a cell that is asked for.
 class _Listing:
     def __init__(self, graph: Graph, k: int, include_known: bool) -> None:
         self._graph, self._options = graph, {"k": k, "include_known": include_known}
+        self._answering: dict[int, Callable[..., Answers]] = {
+            HEAD: graph.heads,
+            RELATION: graph.relations,
+            TAIL: graph.tails,
+        }
         self.entities, self.relations = (
             Ids(graph.entities),
             None if graph.relation_ids is None else Ids(graph.relation_ids),
@@ -49,18 +54,13 @@ class _Listing:
             cells = self._cells(triples[are_whole])
             scores = self._graph.score({COLUMN_NAMES[column]: names for column, names in cells.items()})
             yield self._table(queries[are_whole], cells, [None] * len(scores), scores)
-        for asked, answer in {
-            HEAD: self._graph.heads,
-            RELATION: self._graph.relations,
-            TAIL: self._graph.tails,
-        }.items():
+        for asked, answer in self._answering.items():
             own = np.flatnonzero(triples[:, asked] == _OPEN)
             if len(own):
                 given = {column: names for column, names in self._cells(triples[own]).items() if column != asked}
-                keywords: dict[str, Any] = {
-                    COLUMN_NAMES[column]: names for column, names in given.items()
-                } | self._options
-                ids, scores = answer(**keywords)  # type: ignore[operator]
+                ids, scores = answer(
+                    **{COLUMN_NAMES[column]: names for column, names in given.items()}, **self._options
+                )
                 rows, places = np.nonzero(~np.isnan(scores))
                 cells = {column: names[rows] for column, names in given.items()} | {asked: ids[rows, places]}
                 yield self._table(queries[own][rows], cells, places + 1, scores[rows, places])

@@ -44,7 +44,8 @@ def evaluated(fitted: Fitted, embeddings: Embeddings, test: Triples, others: Seq
     known = [knowledge.facts, knowledge.as_facts(known_only(np.concatenate([triples, *true])))]
     ranks = np.full((2, len(triples)), np.inf)
     ranks[:, are_known] = filtered_ranks(embeddings, triples[are_known], known, is_network=knowledge.is_network)
-    results = metrics_of(ranks, entities) | {"triples": len(triples), "unknown": int(np.count_nonzero(~are_known))}
+    results: dict[str, Any] = metrics_of(ranks, entities)
+    results |= {"triples": len(triples), "unknown": int(np.count_nonzero(~are_known))}
     results |= {"heads": metrics_of(ranks[0], entities), "tails": metrics_of(ranks[1], entities), "relations": {}}
     if fitted.relations and test.relations:
         relations = test.numbers[:, RELATION]

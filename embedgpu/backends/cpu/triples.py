@@ -149,7 +149,7 @@ def train_triples(
     dense: TripleWorkspace, sampler: Sampler, weights: Weights, rule: Rule, barrier: Barrier, thread: int, first: int
 ) -> tuple[int, int]:
     """As `train_tiles` does in waves. A wave is one tile."""
-    threads, scores_relations = barrier.threads, rule.relation_weight > 0
+    threads, scores_relations = barrier.threads, bool(rule.relation_weight > 0)
     for tile in range(first, barrier.stop):
         epoch, place = divmod(tile, sampler.pair_tiles)
         groups = -(-min(sampler.tile_size, sampler.pairs - place * sampler.tile_size) // GROUP)
