@@ -25,6 +25,7 @@ _USUAL_NAMES["weight"] = ["weight"]
 _ROLE_OF = {plain(name): role for role, names in _USUAL_NAMES.items() for name in names}
 _AMOUNTS = {"count", "score", "rating", "value", "weights", "strength", "confidence", "time", "timestamp", "date"}
 _CELL = re.compile(r'[^\t,;|"]+')
+_MOST_TITLES = 10  # Lines above a header.
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,18 @@ class TripleReading:
 
     def layout_of(self, text: str) -> Layout:
         """For a CSV that starts so. The files of graphs often have no header."""
-        lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("#", "sep="))][:1]
-        has_header = bool(self.names) or any(self.is_header([*_CELL.findall(line), *line.split()]) for line in lines)
-        return Layout(**{"header": has_header, **self.layout})
+        return Layout(**{"header": bool(self.names) or self._has_header(text), **self.layout})
+
+    def _has_header(self, text: str) -> bool:
+        """It is the first line, or stands under titles, which have fewer cells than it has."""
+        lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("#", "sep="))]
+        most_cells = 0
+        for line in lines[: _MOST_TITLES + 1]:
+            cells = _CELL.findall(line)
+            if len(cells) > most_cells and self.is_header(cells if most_cells else [*cells, *line.split()]):
+                return True
+            most_cells = max(most_cells, len(cells))
+        return False
 
     @property
     def expected(self) -> list[Any]:

@@ -96,6 +96,10 @@ FORMS = {
     "CSV with short names": lambda: written(
         "t.csv", as_text([('"h"', '"t"', '"r"'), *((h, t, r) for h, r, t in ROWS)], ",")
     ),
+    "CSV under titles": lambda: written(
+        "t.csv",
+        "Our facts,,\nMarch,,\n" + as_text([("tail", "head", "relation"), *((t, h, r) for h, r, t in ROWS)], ","),
+    ),
     "Parquet": lambda: saved("t.parquet", "to_parquet"),
     "JSON Lines": lambda: saved("t.jsonl", "to_json", orient="records", lines=True),
     "shards": shards,
@@ -167,6 +171,11 @@ def test_keywords_settle_each_doubt():
     assert read(FRAME.assign(weight=2), weight=False) == ROWS
     with pytest.raises(TypeError, match="heads"):
         read(ROWS, heads=0)
+
+
+def test_a_later_fact_that_sounds_like_a_header_is_a_fact():
+    rows = [*ROWS[:2], ("subject", "opposite", "object"), *ROWS[2:]]
+    assert read(written("t.tsv", as_text(rows))) == rows
 
 
 def test_more_relations_than_entities_are_no_wrong_order():
