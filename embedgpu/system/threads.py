@@ -33,7 +33,9 @@ def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) ->
         yield from map(function, items)
         return
     pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    workers: set[int] = set()
+    pool = ThreadPoolExecutor(threads, initializer=lambda: workers.add(threading.get_ident()))
+    is_abandoned = False
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -41,8 +43,14 @@ def ordered_map(function: Callable[[A], R], items: Iterable[A], threads: int) ->
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except GeneratorExit:
+        is_abandoned = True
+        raise
     finally:
-        pool.shutdown(cancel_futures=True)
+        # The garbage collector may close this on any thread, even on one that holds a lock which a join needs.
+        pool.shutdown(wait=not is_abandoned, cancel_futures=True)
+        if threading.get_ident() not in workers:
+            wait([future for future in pending if not future.cancelled()])
 
 
 def in_background(work: Callable[[], R]) -> Future[R]:

@@ -37,3 +37,36 @@ def test_a_window_is_shared_and_an_ended_user_frees_its_places():
             assert not taken.wait(0.05)  # There is a place, but too few bytes.
         waiting.join()
         assert taken.is_set()
+
+
+def test_an_abandoned_map_finishes_its_running_work_and_joins_no_thread(monkeypatch):
+    started, finished = [], []
+
+    def work(item):
+        started.append(item)
+        threading.Event().wait(0.02)
+        finished.append(item)
+
+    results = ordered_map(work, range(100), 2)
+    next(results)
+    monkeypatch.setattr(threading.Thread, "join", lambda *_: pytest.fail("A join can deadlock in the collector."))
+    results.close()
+    assert sorted(finished) == sorted(started) and len(started) < 100
+
+
+def test_a_map_can_be_closed_on_one_of_its_own_threads():
+    is_paused, is_closed = threading.Event(), threading.Event()
+
+    def work(item):
+        if item == 1:
+            is_running.set()
+            is_paused.wait()
+            results.close()
+            is_closed.set()
+        is_running.wait()
+
+    is_running = threading.Event()
+    results = ordered_map(work, range(100), 2)
+    next(results)
+    is_paused.set()
+    assert is_closed.wait(30)
