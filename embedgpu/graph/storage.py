@@ -24,14 +24,17 @@ VERSION = 1
 _TENSORS = "rows", "squares", "facts", "weights", "ids"
 
 
+def _stored_ids(fitted: Fitted) -> list[Any]:
+    return [None if ids is None else ids.stored() for ids in (fitted.entities, fitted.relations)]
+
+
 def _ids_as_json(fitted: Fitted) -> np.ndarray:
     """As a tensor, since other readers limit the size of the metadata."""
-    lists = [None if ids is None else ids.stored() for ids in (fitted.entities, fitted.relations)]
     for ids in filter(None, (fitted.entities, fitted.relations)):
         if not all(issubclass(kind, str | int | float | np.number | np.bool) for kind in ids.kinds):
             kinds = " and ".join(sorted(kind.__name__ for kind in ids.kinds))
             raise DataError(f"A file keeps ids that are numbers or strings, and these are {kinds}. Pickle this graph.")
-    return np.frombuffer(json.dumps(lists).encode(), np.uint8)
+    return np.frombuffer(json.dumps(_stored_ids(fitted)).encode(), np.uint8)
 
 
 def encode(fixed: dict[str, Any], fitted: Fitted, *, with_ids: bool = True) -> Iterator[Any]:
@@ -89,8 +92,7 @@ def read(path: FilePath) -> tuple[dict[str, Any], Fitted]:
 def pickled(fixed: dict[str, Any], fitted: Fitted | None) -> dict[str, Any]:
     if fitted is None:
         return {"fixed": fixed}
-    ids = [None if each is None else each.stored() for each in (fitted.entities, fitted.relations)]
-    return {"file": b"".join(encode(fixed, fitted, with_ids=False)), "ids": ids}
+    return {"file": b"".join(encode(fixed, fitted, with_ids=False)), "ids": _stored_ids(fitted)}
 
 
 def unpickled(state: dict[str, Any]) -> tuple[dict[str, Any], Fitted | None]:
