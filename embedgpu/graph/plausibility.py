@@ -1,5 +1,7 @@
 """Refusing a table without names whose columns, or whose first row, are hardly what their places say."""
 
+import re
+
 import numpy as np
 
 from embedgpu.core.counting import counts_of
@@ -10,6 +12,14 @@ _FEWEST_IDS = 10  # With fewer in a column, nothing can be told.
 _MOST_COMPARED = 1 << 16  # Rows.
 _RELATED = 0.25  # Two columns that share more of their ids hold the same kind of thing.
 _LONELY_SHARE = 0.01
+# Their lines look like edges, but some are counts or lists of nodes.
+_OTHER_FORMATS = {"Pajek's": r"(?im)^\*vertices\s+\d", "Matrix Market's": r"^%%MatrixMarket"}
+
+
+def refuse_other_formats(text: str, table: str) -> None:
+    for name, pattern in _OTHER_FORMATS.items():
+        if re.search(pattern, text):
+            raise DataError(f"{table} is in {name} format. Save its edges as a table, with one on each row.")
 
 
 def _overlap(first: set[str], second: set[str]) -> float:

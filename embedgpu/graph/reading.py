@@ -12,7 +12,7 @@ import numpy as np
 from embedgpu.errors import DataError
 from embedgpu.graph import layouts
 from embedgpu.graph.facts import HEAD, RELATION, TAIL
-from embedgpu.graph.plausibility import check_first_row, check_order
+from embedgpu.graph.plausibility import check_first_row, check_order, refuse_other_formats
 from embedgpu.graph.roles import TripleReading
 from embedgpu.system.threads import available_cores, ordered_map
 from embedgpu.tabular.ids import IdColumn, Ids, as_array
@@ -93,7 +93,9 @@ def _read_file(path: str, reading: TripleReading) -> _Part:
     with contextlib.ExitStack() as closing:
         content, layout = Content.of(path, closing), Layout(**reading.layout)
         if recognize(path, content.head, layout) is Format.DELIMITED:
-            layout = reading.layout_of(text_of(content.head, layout))
+            start = text_of(content.head, layout)
+            refuse_other_formats(start, f"'{path}'")
+            layout = reading.layout_of(start)
         expected = reading.expected if layout.header else ["2"]
         part = _read_table(closing.enter_context(open_table(path, expected, layout, content=content)), reading)
     if not layout.header and "header" not in reading.layout and part.are_whole.any():

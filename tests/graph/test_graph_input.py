@@ -140,6 +140,8 @@ REFUSED = {
     "OpenKE's order": (lambda: written("kg.txt", as_text((h, t, r) for h, r, t in NUMBERED)), "relation='3'"),
     "an unknown header": (lambda: written("t.csv", as_text([("drug", "does", "gene"), *ROWS], ",")), "may be a header"),
     "one of a network": (lambda: written("t.csv", as_text([("user", "friend"), *EDGES], ",")), "may be a header"),
+    "Pajek": (lambda: written("g.net", "*Vertices 3\n*Edges\n1 2\n2 3\n"), "Pajek's format"),
+    "Matrix Market": (lambda: written("g.mtx", "%%MatrixMarket matrix coordinate\n3 3 1\n2 1\n"), "Matrix Market's"),
     "a header among rows": (lambda: [("head", "relation", "tail"), *ROWS], "is a header"),
     "a column that may be relations": (lambda: FRAME.rename(columns={"relation": "type"}), "unclear what the columns"),
     "four columns": (lambda: [(*row, 2014) for row in ROWS], "unclear what the columns"),
