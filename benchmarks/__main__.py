@@ -36,6 +36,7 @@ from benchmarks import (
     tuning,
     wide,
 )
+from benchmarks.derived import derive
 from benchmarks.harness import EMBEDGPU, Bench, Row, timed
 from benchmarks.sweep import suites as sweep
 from benchmarks.tasks import TASKS
@@ -147,6 +148,7 @@ def main() -> int:
     for name in options.tasks if {"tasks", "starspace"} & set(options.suites) else ():
         if not (path := TASKS[name].train_file(options.data)).is_file():
             parser.error(f"{path} is missing")
+    derive(options.data)
     logging.getLogger("embedgpu").setLevel(logging.ERROR)
     gpu = _gpu_name()
     devices, failed = options.devices or (["cpu", "gpu"] if gpu else ["cpu"]), False

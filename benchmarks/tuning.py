@@ -15,7 +15,6 @@ import numpy as np
 
 import embedgpu
 from benchmarks.harness import EMBEDGPU, Bench, Row, timed
-from benchmarks.sweep.derived import derive
 
 _TEXTS = "clinc150", "ag_news_subset", "wisesight_thai", "langid75", "bibtex", "cooking"
 _GRAPHS = "fb15k237_lines", "fb15k"
@@ -53,7 +52,6 @@ def _ranks(model: embedgpu.Model, test: Path, **keywords: Any) -> Row:
 
 
 def ours(bench: Bench) -> Iterator[Row]:
-    derive(bench.data)
     for name, device in itertools.product(bench.chosen([*_TEXTS, *_GRAPHS, _SEARCH]), bench.devices):
         folder, running = bench.data / name, {"device": device, "thread": bench.threads}
         if name in _TEXTS:
@@ -139,7 +137,6 @@ def _commonest_answers(folder: Path) -> Row:
 
 
 def baselines(bench: Bench) -> Iterator[Row]:
-    derive(bench.data)
     for name in bench.chosen([*_TEXTS, *_GRAPHS, _SEARCH]):
         start = time.perf_counter()
         row = (_svm if name in _TEXTS else _commonest_answers if name in _GRAPHS else _bm25)(bench.data / name)

@@ -15,7 +15,6 @@ import embedgpu
 from benchmarks.dense import Pace, generated_corpus, generated_lines
 from benchmarks.harness import Bench, LoopTimer, Row, seconds_of
 from benchmarks.sentence_tasks import joined_pairs, stsb
-from benchmarks.sweep.derived import derive
 from embedgpu.config.settings import Settings
 from embedgpu.core.corpus import Corpus
 from embedgpu.core.dictionary import Dictionary
@@ -48,7 +47,6 @@ def _beside_pytorch(dictionary: Dictionary, corpus: Corpus, dim: int) -> Row:
 
 
 def widths(bench: Bench) -> Iterator[Row]:
-    derive(bench.data)
     settings = replace(_SOFTMAX, device="cpu")
     dictionary, corpus = TextInput.at(bench.data / "fb15k237_lines" / "train.txt", settings).read(settings)
     for dim in DIMS if "gpu" in bench.devices else ():

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.sweep.derived import derive
+from benchmarks.derived import derive
 from benchmarks.sweep.setting import Setting
 from embedgpu import ModelFileError
 

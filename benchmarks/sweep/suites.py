@@ -12,7 +12,6 @@ from typing import Any
 import embedgpu
 from benchmarks.harness import EMBEDGPU, Bench, Row, in_processes, timed
 from benchmarks.quality import SEEDS
-from benchmarks.sweep.derived import derive
 from benchmarks.sweep.setting import Setting, recorded
 
 TOLERANCE = 0.02
@@ -48,7 +47,6 @@ def sweep_with(
 
     Each of a run's threads gets a core, since how many really overlap is part of what is tested.
     """
-    derive(bench.data)
     calls = [(bench.data, train, setting, seed, way) for setting in settings for seed in seeds]
     scores, gaps = in_processes(score_once, calls, max(1, bench.threads // way.get("thread", bench.threads))), []
     for setting in settings:

@@ -1,4 +1,4 @@
-"""The sweep's data sets that follow from others. The peers' recorded scores hold for exactly these lines."""
+"""The data sets that follow from others. The peers' recorded scores hold for exactly these lines."""
 
 import math
 import random
@@ -9,6 +9,7 @@ from pathlib import Path
 Lines = list[bytes]
 _LABEL = b"__label__"
 _RARE, _COMMON, _COMMON_PER_RARE = b"__label__2", b"__label__1", 99
+_UNSEEN_PARAGRAPHS = 413
 
 
 def _lines(path: Path) -> Lines:
@@ -93,6 +94,13 @@ def _films(ratings: Lines) -> tuple[Lines, Lines]:
     return _by_user([[own[start : start + 40] for start in range(0, len(own) - 10, 7)] for own in films.values()])
 
 
+def _unseen_paragraphs(train: Lines, test: Lines, paragraphs: Lines) -> tuple[Lines, Lines, Lines]:
+    """No training question is about the last paragraphs, and every test question is."""
+    unseen = tuple(b"\t" + paragraph for paragraph in paragraphs[-_UNSEEN_PARAGRAPHS:])
+    about_others = [line for line in train if not line.endswith(unseen)]
+    return about_others, [line for line in test if line.endswith(unseen)], paragraphs
+
+
 _SPLITS = ("train.txt", "test.txt")
 _ALL_SPLITS = (*_SPLITS, "valid.txt")
 # For each data set, the folder and the files that it follows from.
@@ -101,6 +109,7 @@ _RECIPES: dict[str, tuple[str, tuple[str, ...], Callable[..., tuple[Lines, ...]]
     "clinc150_weighted": ("clinc150", _SPLITS, _weighted),
     "cooking_top10": ("cooking", _SPLITS, _commonest_labels),
     "langid_top10": ("langid75", _SPLITS, _commonest_labels),
+    "squad_unseen": ("squad_dev", (*_SPLITS, "basedoc.txt"), _unseen_paragraphs),
     "beauty_lines": ("amazon_beauty", ("sequences.tsv",), _purchases),
     "movielens_lines": ("movielens_100k", ("ratings.tsv",), _films),
     **{f"{name}_lines": (name, _ALL_SPLITS, _graph) for name in ("umls", "codex_s", "wn18rr", "fb15k237")},
@@ -113,5 +122,6 @@ def derive(data: Path) -> None:
         if (data / source).exists() and not (data / name / "test.txt").exists():
             (data / name).mkdir(exist_ok=True)
             splits = recipe(*(_lines(data / source / file) for file in files))
-            for split, lines in zip(_ALL_SPLITS, splits, strict=False):
+            names = files if "train.txt" in files else _SPLITS
+            for split, lines in zip(names, splits, strict=True):
                 (data / name / split).write_bytes(b"".join(line + b"\n" for line in lines))
