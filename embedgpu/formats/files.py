@@ -179,6 +179,8 @@ def _read(data: np.ndarray, path: FilePath, settings: Settings) -> tuple[Content
         return fasttext.read(data), Format.FASTTEXT
     if framing.recognises(head):
         return tensors.read(data), Format.SAFETENSORS
+    if head.startswith(b"PK") and os.fspath(path).endswith(".npz"):
+        raise Damaged("it is an .npz file. Open a recommender's with Recommender.load, or with the command `recommend`")
     if word2vec.recognises(data):
         return word2vec.read(data, os.fspath(path), os.fsencode(settings.label), threads), Format.WORD2VEC
     contents, has_header = vectors.read(data, os.fspath(path), os.fsencode(settings.label), threads)

@@ -140,3 +140,10 @@ def test_a_mistake_is_named_and_changes_nothing(cli, folder_of_days, words, mess
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     assert message in cli(f"recommend {words}", expect=1).err
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+@pytest.mark.parametrize(("command", "model"), [("recommend", "shop.npz"), ("graph", "links.safetensors")])
+def test_another_command_names_the_one_that_opens_the_file(cli, command, model):
+    Path("pairs.csv").write_text("1,2\n2,3\n1,3\n")
+    cli(f"{command} pairs.csv -header 0 -model {model} -epoch 1")
+    assert f"with the command `{command}`" in cli(f"info {model}", expect=1).err
