@@ -2,7 +2,6 @@
 
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from embedgpu.cli.commands import GraphFlags
@@ -11,7 +10,6 @@ from embedgpu.config.graphs import GRAPH_SETTINGS, OWN_GRAPH_SETTINGS
 from embedgpu.config.specs import checked_count
 from embedgpu.console.streams import remark, say
 from embedgpu.distributed.group import joined
-from embedgpu.errors import SettingsError
 from embedgpu.formats.names import require_fitting_name
 from embedgpu.graph import Graph, layouts, listing
 from embedgpu.graph.reading import Triples
@@ -42,7 +40,6 @@ def _refuse_idle(arguments: Arguments[GraphFlags]) -> None:
 
 
 def _check_outputs(arguments: Arguments[GraphFlags], filters: list[str], saved: Any, loaded: Any) -> None:
-    """A result in a folder of shards would be taken for triples by the next run."""
     own, checkpoint = arguments.own, arguments.given.get("checkpoint")
     for table in filter(None, [own.output, own.vectors]):
         check_name(table)
@@ -55,9 +52,8 @@ def _check_outputs(arguments: Arguments[GraphFlags], filters: list[str], saved: 
     inputs = [file for table in tables for file in layouts.all_files(table)]
     atomic.check_outputs(outputs, [*inputs, None if loaded == saved else loaded])
     for folder in arguments.positional:
-        for output in filter(None, outputs):
-            if Path(output).resolve().is_relative_to(Path(folder).resolve()) and not layouts.splits_in(folder):
-                raise SettingsError(f"'{output}' lies in the folder '{folder}', which the next run would read it from.")
+        if not layouts.splits_in(folder):  # Of a folder with splits, only those are read.
+            atomic.check_outside(outputs, folder)
 
 
 def _save(graph: Graph, path: Any) -> None:

@@ -12,7 +12,6 @@ from embedgpu.cli.commands import RecommendFlags
 from embedgpu.cli.flags import Arguments, UsageError
 from embedgpu.config.histories import OWN_SETTINGS, RECOMMENDER_SETTINGS
 from embedgpu.console.streams import remark, say
-from embedgpu.errors import SettingsError
 from embedgpu.system import atomic, extras, folders
 from embedgpu.system.paths import FilePath
 from embedgpu.training.bar import can_show_bar
@@ -55,15 +54,12 @@ def _table_keywords(arguments: Arguments[RecommendFlags]) -> dict[str, Any]:
 
 
 def _check_outputs(arguments: Arguments[RecommendFlags], saved: str | None, loaded: str | None) -> None:
-    """A result in the folder that is read would be taken for interactions by the next run."""
     own, outputs = arguments.own, [arguments.own.output, saved]
     tables = [*arguments.positional, own.test, own.items, own.filter_items, own.item_features, own.user_features]
     inputs = [file.path for table in tables if table for file in folders.list_files(table).files]
     atomic.check_outputs(outputs, [*inputs, None if loaded == saved else loaded])
     for table in arguments.positional:
-        for output in filter(None, outputs):
-            if Path(output).resolve().is_relative_to(Path(table).resolve()):
-                raise SettingsError(f"'{output}' lies in the folder '{table}', which the next run would read it from.")
+        atomic.check_outside(outputs, table)
 
 
 def _with_bar(batches: Iterator[Any], total: int, unit: str) -> Iterator[Any]:

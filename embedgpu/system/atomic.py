@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import IO, Any
 
-from embedgpu.errors import OutputError
+from embedgpu.errors import OutputError, SettingsError
 from embedgpu.system.hub import files_of_model
 from embedgpu.system.memory import format_size
 from embedgpu.system.paths import FilePath, refuse_url
@@ -121,6 +121,13 @@ def check_outputs(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath 
     check_distinct(paths, inputs)
     for path in paths:
         _check_writable(path)
+
+
+def check_outside(outputs: Iterable[FilePath | None], folder: FilePath) -> None:
+    """For a folder of shards, in which the next run would take a result for one more of them."""
+    for output in filter(None, outputs):
+        if Path(output).resolve().is_relative_to(Path(folder).resolve()):
+            raise SettingsError(f"'{output}' lies in the folder '{folder}', which the next run would read it from.")
 
 
 def check_output(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None:
