@@ -83,9 +83,9 @@ def require_device(settings: Settings, turn: int = 0) -> None:
         open_backend(settings.device, settings.thread, turn)
 
 
-def has_gpu(settings: Settings, turn: int = 0) -> bool:
-    """Whether a long job would run on one."""
-    return Backends(settings, turn=turn).run(None, math.inf, lambda backend: backend.device != "cpu")
+def has_gpu(settings: Settings, turn: int = 0, *, announce: bool = False) -> bool:
+    """Whether a long job would run on one. A job of many runs announces that here, once for them all."""
+    return Backends(settings, announce, turn).run(None, math.inf, lambda backend: backend.device != "cpu")
 
 
 class Backends:
@@ -124,7 +124,8 @@ class Backends:
                 reason = " ".join(str(error).split()).rstrip(".")
                 self._gpu_problem = reason if isinstance(error, DeviceError) else ""  # A smaller job may fit.
             else:
-                self._announce(backend.name, f"the job would take {estimate}")
+                is_estimated = math.isfinite(cpu_seconds)
+                self._announce(backend.name, f"the job would take {estimate}" if is_estimated else "the job is long")
                 return result
         self._announce("the CPU", reason)
         return work(self._get("cpu"))

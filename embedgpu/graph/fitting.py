@@ -69,7 +69,7 @@ class Fitting:
         self._knowledge, self._fixed, self._watcher, self._group = knowledge, fixed, watcher, group
         self._settings = settings = GraphSettings(**fixed)
         self._pace = Pace(
-            knowledge, seconds, started, on_gpu=has_gpu(settings, group.local_rank),
+            knowledge, seconds, started, on_gpu=has_gpu(settings, group.local_rank, announce=True),
             threads=usable_threads(settings.thread), deterministic=settings.deterministic,
         )  # fmt: skip
         self._sizing = Sizing(knowledge, for_inner_runs(fixed), self._pace, ranks=group.share.parts)

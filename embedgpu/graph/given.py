@@ -8,7 +8,7 @@ import numpy as np
 from embedgpu.errors import DataError
 from embedgpu.graph import layouts
 from embedgpu.graph.facts import known_only
-from embedgpu.graph.knowledge import Knowledge
+from embedgpu.graph.knowledge import Knowledge, relation_count
 from embedgpu.graph.reading import Triples
 from embedgpu.graph.roles import TripleReading
 from embedgpu.system.timing import phase
@@ -29,7 +29,7 @@ class GivenGraph(NamedTuple):
         entities, relations = data.entities, data.relations
         with phase("sorting the facts"):
             nothing = Knowledge.none(is_network=relations is None)
-            knowledge = nothing.joined(data.numbers, data.weights, len(entities), len(relations or [None]))
+            knowledge = nothing.joined(data.numbers, data.weights, len(entities), relation_count(relations))
         if validation is not None:
             held = Triples.of(validation, replace(reading, remembered=data.columns, is_first=False), layouts.VALID)
             validation = knowledge.as_facts(known_only(held.numbered_as(entities, relations))).without(knowledge.facts)

@@ -1,6 +1,7 @@
 """What is known of a graph, as numbers: its facts, or for a plain network its edges and their weights."""
 
 import math
+from collections.abc import Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,11 @@ _FEWEST_STEPS, _MOST_STEPS = 3, 10
 
 def both_ways(edges: np.ndarray) -> np.ndarray:
     return np.concatenate([edges, edges[:, ::-1]])
+
+
+def relation_count(relations: Sized | None) -> int:
+    """A network has no relations with ids, and one without."""
+    return 1 if relations is None else len(relations)
 
 
 class Knowledge(NamedTuple):

@@ -46,7 +46,8 @@ class Learned(NamedTuple):
 class Learner:
     """Trains on one set of triples, any number of times."""
 
-    def __init__(self, run: Run, knowledge: Knowledge) -> None:
+    def __init__(self, run: Run, knowledge: Knowledge, *, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         of_relations = counts_of(knowledge.facts.triples[:, RELATION], knowledge.relations)
         counts = np.append(np.repeat(of_relations, 2), knowledge.degrees).clip(min=1)  # Every entity is a rival.
         self._run, self._dictionary = run, nameless_dictionary(counts, knowledge.relations)
@@ -59,7 +60,7 @@ class Learner:
         own = examples[rank::ranks] if len(examples) >= ranks else examples
         with Run(group=group) as run:
             run.use(corpus_of_triples(own), serves_many=on_gpu, network=knowledge.network())
-            yield cls(run, knowledge)
+            yield cls(run, knowledge, on_gpu=on_gpu)
 
     def train(
         self,
@@ -69,7 +70,10 @@ class Learner:
         review: Review | None = None,
     ) -> ModelData:
         """Its tables may still be on a GPU."""
-        model = replace(ModelData.untrained(GraphSettings(**keywords), self._dictionary), is_untrained=False)
+        settings = GraphSettings(**keywords)
+        if not self._on_gpu:  # `auto` has chosen for the whole fit.
+            settings = replace(settings, device="cpu")
+        model = replace(ModelData.untrained(settings, self._dictionary), is_untrained=False)
         if start:
             start.put_into(model)
         self._run.fit(model, review, observer=observer, fetch=False)

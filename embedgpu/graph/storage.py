@@ -13,7 +13,7 @@ from embedgpu.formats.contents import Damaged, as_damage, refused_as, require_kn
 from embedgpu.formats.tensors import GRAPH_KIND
 from embedgpu.graph.facts import Facts
 from embedgpu.graph.fitted import Fitted
-from embedgpu.graph.knowledge import Knowledge
+from embedgpu.graph.knowledge import Knowledge, relation_count
 from embedgpu.graph.learning import Learned
 from embedgpu.system.mapping import bytes_of
 from embedgpu.system.paths import FilePath, refuse_url
@@ -68,7 +68,7 @@ def decode(data: np.ndarray, ids: list[Any] | None = None) -> tuple[dict[str, An
         knowledge = Knowledge(
             facts=Facts(framed.tensor("facts", np.int32, 2)),
             entities=len(entities),
-            relations=len(relations or [None]),
+            relations=relation_count(relations),
             is_network=relations is None,
             weights=framed.tensor("weights", np.float32) if "weights" in framed.names else None,
         )

@@ -11,6 +11,7 @@ from embedgpu.config.graphs import GraphSettings
 from embedgpu.errors import DataError
 from embedgpu.graph.fitted import Fitted
 from embedgpu.graph.fitting import for_inner_runs
+from embedgpu.graph.knowledge import relation_count
 from embedgpu.graph.learning import Learned, Learner
 from embedgpu.graph.pace import Keywords
 from embedgpu.graph.reading import Triples
@@ -38,12 +39,12 @@ def with_triples(fitted: Fitted, data: Triples, fixed: Keywords, watcher: Watche
     if relations is not None and data.relations is not None:
         relations = relations.grown(data.relations.names)
     new = data.numbered_as(entities, relations)
-    knowledge = fitted.knowledge.joined(new, data.weights, len(entities), len(relations or [None]))
+    knowledge = fitted.knowledge.joined(new, data.weights, len(entities), relation_count(relations))
     if data.weights is None and len(knowledge.facts) == len(fitted.knowledge.facts):
         return fitted
     keywords = fitted.keywords | for_inner_runs(fixed)
     keywords["epoch"] = max(min(_FEWEST_EPOCHS, 2 * keywords["epoch"]), keywords["epoch"] // _SHORTENING)
     watcher.begin_last_run()
-    with Learner.on(knowledge, on_gpu=has_gpu(GraphSettings(**keywords))) as learner:
+    with Learner.on(knowledge, on_gpu=has_gpu(GraphSettings(**keywords), announce=True)) as learner:
         learned = Learned.of(learner.train(keywords, watcher, start=fitted.learned))
     return replace(fitted, entities=entities, relations=relations, knowledge=knowledge, learned=learned)

@@ -74,7 +74,7 @@ class Training:
         self.fixed, self.watcher, self.seed = fixed, watcher, fixed.get("seed", 0)
         self.running = Settings(**running(fixed))
         is_worth_asking = self.running.device != "auto" or interactions >= _FEWEST_ON_GPU
-        self.on_gpu = is_worth_asking and has_gpu(self.running)
+        self.on_gpu = is_worth_asking and has_gpu(self.running, announce=True)
         if not self.on_gpu:
             self.running = replace(self.running, device="cpu")
         self._began = time.perf_counter()

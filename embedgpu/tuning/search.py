@@ -127,7 +127,7 @@ class Tuner:
         if self._metric.needs_classifier and not settings.traits.is_classifier:
             raise SettingsError(f"{self._metric.name} is a metric for `supervised`. Use precision@K or recall@K.")
         fixed, size = self._task.fixed, self._task.model_size
-        on_gpu = has_gpu(settings)
+        on_gpu = has_gpu(settings, announce=not settings.deterministic)  # Repeatable trials each choose.
         known = good_settings(
             self._kind, bench.model, bench.corpus, fixed, on_gpu=on_gpu, model_size=size, continues=self._task.continues
         )

@@ -76,6 +76,21 @@ def test_gpu_fails_with_cause_and_remedy_and_auto_falls_back(
     assert re.search(f"^embedgpu: using the CPU: .*{re.escape(remedy)}", cli(TRAIN).err, re.M)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "tune -trainFile train.txt -model m -seconds 1",
+        "graph links.csv -model m.safetensors -seconds 1",
+        "recommend links.csv -header 0 -model m.npz -dim 8 -epoch 1",
+    ],
+)
+def test_a_job_of_many_runs_says_once_why_it_has_no_gpu(cli, topics, broken_gpu, command):
+    broken_gpu(RuntimeError("it fell off the bus"))
+    Path("links.csv").write_text("".join(f"{row // 100},{row % 199}\n" for row in range(21_000)))
+    (said,) = re.findall("using the CPU.*", cli(command).err)
+    assert "it fell off the bus" in said
+
+
 def test_doctor_reports_a_failure(cli, broken_gpu):
     broken_gpu(RuntimeError("cudaErrorNoDevice"))
     assert re.search(
