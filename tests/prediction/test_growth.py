@@ -125,13 +125,16 @@ def test_batches_change_no_result(device, monkeypatch):
 
     def results():
         found = model.predict(iter(["", *lines[1:]]), 3, labels=[[], *labels[1:]], exclude_input=True)
-        metrics = model.evaluate(lines, prediction_file="p", exclude_lhs=True)
+        metrics = dataclasses.asdict(model.evaluate(lines, prediction_file="p", exclude_lhs=True))
+        sums = [metrics.pop(name) for name in ("mrr", "ndcg_at_k", "mean_recall_at_k")]  # Their order rounds them.
         vectors = model.embed(lines), model.word_vectors(lines)
-        return dataclasses.astuple(found), vectors, dataclasses.asdict(metrics), Path("p").read_text()
+        return (dataclasses.astuple(found), vectors, metrics, Path("p").read_text()), sums
 
-    whole = results()
+    whole, whole_sums = results()
     monkeypatch.setattr(ranking, "NUMBERS_PER_BATCH", 300)
-    np.testing.assert_equal(results(), whole)
+    batched, batched_sums = results()
+    np.testing.assert_equal(batched, whole)
+    assert batched_sums == pytest.approx(whole_sums, rel=1e-12)
 
 
 @pytest.mark.parametrize("labels", [None, [[]] * 5001], ids=["texts", "with labels"])
