@@ -1,4 +1,4 @@
-"""Refusing a table without names whose columns, or whose first row, are hardly what their places say."""
+"""Refusing a table without names whose columns or rows are hardly what their places say."""
 
 import re
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from embedgpu.core.counting import counts_of
 from embedgpu.errors import DataError
+from embedgpu.graph.roles import USUAL_SPELLINGS
 from embedgpu.tabular.ids import IdColumn
 
 _FEWEST_IDS = 10  # With fewer in a column, nothing can be told.
@@ -47,6 +48,21 @@ def check_order(columns: list[IdColumn], names: list[object], table: str) -> Non
         raise DataError(
             f"The columns of {table} do not look like heads, relations and tails. Give weight={third!r} if the last "
             f"has weights, and otherwise name the relations' column, as in relation={second!r} or relation={third!r}."
+        )
+
+
+def check_later_rows(columns: list[IdColumn], table: str) -> None:
+    """Files that were joined can leave a header among the facts. Its cells are usual names that no fact has."""
+    are_named = []
+    for each in sorted(columns, key=lambda column: len(column.names)):  # The fewest names settle it soonest.
+        if each.names.dtype != object or USUAL_SPELLINGS.isdisjoint(each.names):
+            return
+        are_named.append(np.array([name in USUAL_SPELLINGS for name in each.names])[each.codes])
+    if are_named[0].any() and all(np.array_equal(are_named[0], other) for other in are_named[1:]):
+        cells = [each.names[each.codes[are_named[0].argmax()]] for each in columns]
+        raise DataError(
+            f"{table} starts without a header, but its row {', '.join(map(repr, cells))} looks like one. "
+            "Remove that row, or give header=False if it is a fact."
         )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from embedgpu.errors import DataError
 from embedgpu.graph import layouts
 from embedgpu.graph.facts import HEAD, RELATION, TAIL
-from embedgpu.graph.plausibility import check_first_row, check_order, refuse_other_formats
+from embedgpu.graph.plausibility import check_first_row, check_later_rows, check_order, refuse_other_formats
 from embedgpu.graph.roles import TripleReading
 from embedgpu.system.threads import available_cores, ordered_map
 from embedgpu.tabular.ids import IdColumn, Ids, as_array
@@ -100,6 +100,7 @@ def _read_file(path: str, reading: TripleReading) -> _Part:
         part = _read_table(closing.enter_context(open_table(path, expected, layout, content=content)), reading)
     if not layout.header and "header" not in reading.layout and part.are_whole.any():
         check_first_row(list(part.ids.values()), f"'{path}'")
+        check_later_rows(list(part.ids.values()), f"'{path}'")
     if numbering:
         for role, column in part.ids.items():
             part.ids[role] = numbering.named(column, path, role if role == "relation" else "entity", layout.encoding)

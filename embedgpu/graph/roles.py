@@ -23,6 +23,9 @@ _ENDINGS = "", "_label", "_name", "_id", "_node", "_node_id", "_entity"
 _USUAL_NAMES = {role: [word + end for word in words.split() for end in _ENDINGS] for role, words in _WORDS.items()}
 _USUAL_NAMES["weight"] = ["weight"]
 _ROLE_OF = {plain(name): role for role, names in _USUAL_NAMES.items() for name in names}
+USUAL_SPELLINGS = {
+    case(name) for names in _USUAL_NAMES.values() for name in names for case in (str.lower, str.title, str.upper)
+}
 _AMOUNTS = {"count", "score", "rating", "value", "weights", "strength", "confidence", "time", "timestamp", "date"}
 _CELL = re.compile(r'[^\t,;|"]+')
 _MOST_TITLES = 10  # Lines above a header.

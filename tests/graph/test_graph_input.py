@@ -180,6 +180,23 @@ def test_a_later_fact_that_sounds_like_a_header_is_a_fact():
     assert read(written("t.tsv", as_text(rows))) == rows
 
 
+@pytest.mark.parametrize("header", [("head", "relation", "tail"), ("Subject", "Predicate", "Object")])
+def test_a_header_among_the_facts_is_refused(header):
+    rows = [*ROWS[:20], header, *ROWS[20:]]
+    path = written("joined.tsv", as_text(rows))
+    with pytest.raises(DataError, match=f"row '{header[0]}'.* looks like one"):
+        read(path)
+    assert read(path, header=False) == rows
+
+
+def test_a_header_among_edges_is_refused_unless_its_names_are_nodes():
+    edges = "".join(f"{node},{node + 1}\n" for node in range(30)) + "source,target\n"
+    graph = Graph(**QUICK | {"relation_weight": 0})
+    with pytest.raises(DataError, match="looks like one"):
+        graph.fit(written("joined.csv", edges))
+    assert "source" in graph.fit(written("words.csv", f"{edges}source,7\n")).entities
+
+
 def test_more_relations_than_entities_are_no_wrong_order():
     rows = [(head, relation, (head + relation) % 14) for head in range(14) for relation in range(55)]
     assert read(rows) == rows
